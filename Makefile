@@ -1,0 +1,47 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+KERNELS := $(wildcard engine/kernels/native/csrc/*)
+PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+
+.PHONY: install redis serve test quick lint protos clean
+
+install: .venv/installed redis
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(KERNELS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "kvbaton needs Python 3.11 or later: make install PYTHON=python3.12"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+redis:
+	@command -v redis-server >/dev/null || sh deploy/install-redis.sh
+
+serve: install
+	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+quick: install
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/buf lint
+	@rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
+	@diff -r -x '*.proto' -x __init__.py -x __pycache__ build/stubs/kvbaton/protos/v1 protos/v1 || \
+		{ echo "The stubs are out of date: make protos"; exit 1; }
+
+protos: install
+	$(call PROTOC,.)
+
+clean:
+	rm -rf .venv build dist *.egg-info engine/kernels/native/*.so

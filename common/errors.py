@@ -1,0 +1,59 @@
+"""The one error type, which maps to a gRPC status, an HTTP status and a command's exit message."""
+
+from collections.abc import Iterable
+from enum import Enum
+
+from pydantic import ValidationError
+
+
+class Code(Enum):
+    """Named as gRPC names them."""
+
+    INVALID_ARGUMENT = "invalid_argument"
+    NOT_FOUND = "not_found"
+    ALREADY_EXISTS = "already_exists"
+    CANCELLED = "cancelled"
+    RESOURCE_EXHAUSTED = "resource_exhausted"
+    UNAVAILABLE = "unavailable"
+    DEADLINE_EXCEEDED = "deadline_exceeded"
+    INTERNAL = "internal"
+
+    @property
+    def http_status(self) -> int:
+        return {
+            Code.INVALID_ARGUMENT: 400,
+            Code.NOT_FOUND: 404,
+            Code.ALREADY_EXISTS: 409,
+            Code.CANCELLED: 499,
+            Code.RESOURCE_EXHAUSTED: 429,
+            Code.UNAVAILABLE: 503,
+            Code.DEADLINE_EXCEEDED: 504,
+            Code.INTERNAL: 500,
+        }[self]
+
+
+class KvbatonError(Exception):
+    """A failure whose message names its cause and, where there is one, the fix."""
+
+    def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.param = param
+
+
+def excerpt(value: object) -> str:
+    """A user's value as a message may quote it: short, on one line, and safe to encode."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def one_of(names: Iterable[object]) -> str:
+    *rest, last = map(str, names)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The field that failed validation, and why."""
+    problem = error.errors()[0]
+    return ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")

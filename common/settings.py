@@ -1,0 +1,144 @@
+"""Every setting. Each is a flag, and a variable named KVBATON_ and the setting in capitals."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from kvbaton.common.model_config import Dtype
+
+RoleName = Literal["prefill", "decode"]
+DtypeOrAuto = Literal["auto", Dtype]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def _whole_pages(size: int) -> int:
+    if size % 16 or not 16 <= size <= 1024:
+        raise ValueError("must be a multiple of 16, from 16 to 1024")
+    return size
+
+
+def _redis_url(url: str) -> str:
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("must start with redis://, rediss:// or unix://")
+    return url
+
+
+BlockSize = Annotated[int, AfterValidator(_whole_pages)]
+RedisUrl = Annotated[str, AfterValidator(_redis_url)]
+
+
+def setting(default: Any, help: str, **checks: Any) -> Any:
+    return Field(default, description=help, **checks)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="KVBATON_", env_ignore_empty=True, frozen=True)
+
+    @classmethod
+    def exactly(cls, **given: Any) -> Self:
+        """Defaults for all else, whatever this process's variables say."""
+        defaults = {
+            name: field.default for name, field in cls.model_fields.items() if not field.is_required()
+        }
+        return cls(**defaults | given)
+
+    def environment(self) -> dict[str, str]:
+        """The variables that give another process these very settings."""
+        return {f"KVBATON_{k.upper()}": str(v) for k, v in self.model_dump().items() if v is not None}
+
+
+class ServiceSettings(Settings):
+    host: str = setting("127.0.0.1", "Address to listen on.")
+    redis_url: RedisUrl | None = setting(None, "The Redis through which the services meet.")
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "Least severe message to log.")
+
+
+class ModelSettings(Settings):
+    model: str = Field(description="A name on the Hugging Face hub, or a folder.")
+    max_model_len: Annotated[int, Field(ge=2)] | None = setting(
+        None, "Longest prompt plus answer, in tokens. Default: the model's."
+    )
+
+
+class GrpcServiceSettings(ServiceSettings):
+    grpc_port: Port = setting(0, "gRPC port; 0 takes a free one.")
+    metrics_port: Port = setting(0, "Port of /metrics; 0 takes a free one, which the status lists.")
+    advertise_address: str | None = setting(None, "HOST or HOST:PORT by which peers reach this service.")
+
+
+class SideSettings(Settings):
+    """What may differ between the pools. `serve` has --prefill-X and --decode-X for each."""
+
+    block_size: BlockSize = setting(16, "Tokens in a KV block.")
+    kv_dtype: DtypeOrAuto = setting("auto", "Type of the KV cache; auto follows --dtype.")
+    kv_blocks: PositiveInt | None = setting(None, "Blocks in a group's pool. Default: by free memory.")
+    max_batch_tokens: PositiveInt = setting(256, "Most tokens in one step.", le=16384)
+
+
+class EngineSettings(ModelSettings, SideSettings):
+    dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
+    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"] = setting(
+        "auto", "CPU kernels; auto takes the fastest that this CPU runs."
+    )
+    max_sequences: PositiveInt = setting(128, "Most sequences that a group runs at once.", le=4096)
+    memory: ByteSize | None = setting(None, "Memory to plan with, such as 16GiB. Default: what is free.")
+    kv_memory_fraction: float = setting(0.5, "Share of the memory left by the weights for KV.", gt=0, le=1)
+    cores: str | None = setting(
+        None,
+        "Cores to compute on, such as 0-3,8. Default: all.",
+        pattern=r"^\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*$",
+    )
+    kv_transport: Literal["auto", "grpc"] = setting("auto", "auto uses shared memory within a host.")
+    transfer_timeout: PositiveFloat = setting(10.0, "Seconds of silence that end a KV transfer.")
+
+
+class WorkerSettings(EngineSettings, GrpcServiceSettings):
+    threads: PositiveInt | None = setting(None, "Threads to compute with. Default: one for each core.")
+
+
+class RoutingSettings(ModelSettings):
+    served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
+    remote_prefill: Literal["auto", "always"] = setting(
+        "auto", "auto lets a decode group compute a prompt that is too short to be worth a transfer."
+    )
+    max_queue: PositiveInt = setting(1024, "Most requests that may wait at one decode group.")
+    journal_ttl: PositiveInt = setting(600, "Seconds for which Redis keeps a request after its last change.")
+
+
+class RouterSettings(RoutingSettings, GrpcServiceSettings):
+    grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
+    prefill_addresses: str = setting("", "Prefill groups to use besides those in Redis, comma-separated.")
+    decode_addresses: str = setting("", "Decode groups to use besides those in Redis, comma-separated.")
+
+
+class GatewaySettings(ServiceSettings):
+    port: Port = setting(8000, "HTTP port; 0 takes a free one.")
+    address: str | None = setting(
+        None, "A router's gRPC address. Default: one in Redis, else 127.0.0.1:50051."
+    )
+
+
+class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
+    redis_url: RedisUrl | None = setting(None, "A Redis for request state. Default: start a private one.")
+    port: Port = setting(8000, "HTTP port; 0 takes a free one.")
+    grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
+    prefill: NonNegativeInt = setting(1, "Prefill groups. With 0 the decode groups compute the prompts.")
+    decode: PositiveInt = setting(1, "Decode groups.")
+
+    prefill_block_size: BlockSize | None = setting(None, "--block-size for the prefill groups.")
+    prefill_kv_dtype: DtypeOrAuto | None = setting(None, "--kv-dtype for the prefill groups.")
+    prefill_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the prefill groups.")
+    prefill_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the prefill groups.")
+    decode_block_size: BlockSize | None = setting(None, "--block-size for the decode groups.")
+    decode_kv_dtype: DtypeOrAuto | None = setting(None, "--kv-dtype for the decode groups.")
+    decode_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the decode groups.")
+    decode_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the decode groups.")
+
+    def part(self, kind: type[Settings]) -> dict[str, Any]:
+        return self.model_dump(include=set(kind.model_fields))
+
+    def side(self, role: RoleName) -> dict[str, Any]:
+        """The engine's settings for one pool."""
+        own = {name: getattr(self, f"{role}_{name}") for name in SideSettings.model_fields}
+        return self.part(EngineSettings) | {name: value for name, value in own.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The decode role: takes over a prompt's KV and generates the answer."""

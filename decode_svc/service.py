@@ -1,0 +1,113 @@
+"""The decode role: a sequence grows by each token that is sampled for it, here or at a prefill group."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvbaton.common import rpc
+from kvbaton.common.service import log
+from kvbaton.decode_svc.follower import Follower
+from kvbaton.engine.role import Group, Role, Work
+from kvbaton.engine.sequence import Sequence
+from kvbaton.protos.v1 import worker_pb2_grpc
+from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
+from kvbaton.protos.v1.worker_pb2 import Command, Token
+
+
+@dataclass
+class Arrival:
+    """A hand-off from the reservation until both its halves, KV and first tokens, have ended."""
+
+    sequence: Sequence
+    confirmed: bool = False
+    first_tokens: list[Token] | None = None
+
+
+class Decode(Role):
+    kind = ROLE_DECODE
+    service = "kvbaton.v1.Decode"
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._follower = Follower(self.engine.ranks, group.info.block_size, group.transfer_timeout)
+        self._arrivals: dict[Work, Arrival] = {}
+
+    def add_to(self, server: rpc.Server) -> None:
+        worker_pb2_grpc.add_DecodeServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
+
+    def first_sequence(self, work: Work) -> Sequence:
+        return Sequence.of_prompt(work.job, incoming=work.hand_off)
+
+    def admitted(self, sequence: Sequence) -> None:
+        super().admitted(sequence)
+        if sequence.incoming:
+            self._arrivals[self.work[sequence.job.id]] = Arrival(sequence)
+
+    def advanced(self, sequence: Sequence, tokens: list[Token]) -> None:
+        if tokens:
+            work = self.work[sequence.job.id]
+            work.link.report.tokens.extend(tokens)
+            self._extend(work, sequence, tokens)
+
+    def obey(self, work: Work, command: Command) -> None:
+        arrival = self._arrivals.get(work)
+        if command.HasField("pull") and arrival and not work.cancel_transfer:
+            self._pull(work, arrival, command.pull.address)
+        elif command.HasField("proceed") and arrival:
+            arrival.first_tokens = list(command.proceed.first_tokens)
+            self._take_over_if_complete(work, arrival)
+        else:
+            super().obey(work, command)
+
+    def end(self, work: Work, sequence: Sequence) -> None:
+        self._arrivals.pop(work, None)
+        super().end(work, sequence)
+
+    def _pull(self, work: Work, arrival: Arrival, address: str) -> None:
+        def on_end(fetch: asyncio.Task[Counter[str]]) -> None:
+            if fetch.cancelled():
+                pass
+            elif error := fetch.exception():
+                log.warning("Recomputing a prompt whose KV did not arrive from %s: %s", address, error)
+                self.engine.metrics.failed_transfers.inc()
+            else:
+                arrival.confirmed = True
+                self.kv_bytes_received += fetch.result().total()
+                for transport, size in fetch.result().items():
+                    self.engine.metrics.received_bytes.labels(transport).inc(size)
+            self.transfer_ended(work, arrival.sequence)
+            self._take_over_if_complete(work, arrival)
+
+        fetch = asyncio.create_task(self._follower.fetch(address, arrival.sequence))
+        fetch.add_done_callback(on_end)
+        self.transfer_started(work, arrival.sequence, fetch.cancel)
+
+    def _take_over_if_complete(self, work: Work, arrival: Arrival) -> None:
+        """Whatever did not arrive, KV or first tokens, is then simply a gap for the scheduler."""
+        sequence = arrival.sequence
+        if sequence.ended or work.cancel_transfer or arrival.first_tokens is None:
+            return
+        del self._arrivals[work]
+        sequence.incoming = False
+        if arrival.confirmed:  # sampling the first tokens here needs the last one computed here
+            self.scheduler.advance(sequence, len(sequence.tokens) - (0 if arrival.first_tokens else 1))
+        if arrival.first_tokens:
+            self._extend(work, sequence, arrival.first_tokens)
+
+    def _extend(self, work: Work, sequence: Sequence, tokens: Iterable[Token]) -> None:
+        """Appends each choice's token. A prompt's other choices become sequences of their own, which
+        find its full blocks in the prefix cache."""
+        ends = work.job.sampling.finish_reason
+        going_on = [token for token in tokens if not ends(token.id, sequence.generated + 1)]
+        if not going_on:
+            self.end(work, sequence)
+            return
+        for token in reversed(going_on[1:]):
+            sibling = Sequence(
+                work.job, [token.choice], [*sequence.tokens, token.id], hashes=[*sequence.hashes]
+            )
+            work.sequences.append(sibling)
+            self.scheduler.add(sibling, first=True)
+        sequence.choices = [going_on[0].choice]
+        sequence.tokens.append(going_on[0].id)

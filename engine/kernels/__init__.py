@@ -1,0 +1,1 @@
+"""The fused operations that a back end supplies to the decoder."""

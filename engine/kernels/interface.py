@@ -1,0 +1,93 @@
+"""What a back end supplies. Activations are float32 tensors of [rows, width].
+
+A kernel may return a buffer of its own, which stays valid until the next call of the same kernel
+on a matrix of the same shape.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kvbaton.engine.step import Batch, Draws, Ints, Sampled
+
+Layers = Callable[[Tensor, Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation."""
+
+    weight: Tensor  # float32
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention, apart from its projections."""
+
+    layer: int  # in the cache
+    head_starts: tuple[int, ...]  # [KV heads + 1] each KV head's first query head
+    rotation: Tensor  # [positions, (cos, sin), head size / 2]
+    window: int | None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    heads: int
+    head_size: int
+    slots: int
+    dtype: torch.dtype
+
+
+class Matrix(Protocol):
+    """Weights of [outputs, inputs], in the form that the back end multiplies fastest."""
+
+    def lookup(self, tokens: Ints) -> Tensor:
+        """The weights' rows, as embeddings; zeros for an id outside them."""
+
+    def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        """norm(x) @ weights.T + bias; or for a gated matrix, silu(gate) * up."""
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """residual + project(x). It may overwrite `residual`."""
+
+
+class KvCache(Protocol):
+    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        """Rotates Q and K, stores K and V, and attends to them as stored. It may overwrite `qkv`."""
+
+    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        """Fills wire[layer, (K, V), token, head, channel], which has the cache's dtype."""
+
+    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        """The reverse of `read`. Both may run beside a step that uses other slots."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> Matrix: ...
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix: ...
+
+    def kv_cache(self, shape: CacheShape) -> KvCache: ...
+
+    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+        """One token from each row."""
+
+    def compile(self, layers: Layers) -> Layers:
+        """The same function, made cheap to call. It must consist of this back end's kernels alone."""
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts to `dtype`, keeping every value finite as the cache requires."""
+    if x.dtype == dtype:
+        return x
+    limit = torch.finfo(dtype).max
+    return x.float().clamp(-limit, limit).to(dtype)

@@ -1,0 +1,96 @@
+"""csrc/kernels.h as ctypes sees it, and the choice among the compiled variants."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
+from functools import cache
+from importlib.util import find_spec
+
+from kvbaton.common import host
+
+PAGE_TOKENS = 16
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+# Fastest first, with the CPU flags that each needs.
+VARIANTS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2, "portable": set()}
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Batch(Structure):
+    _fields_ = _fields(c_void_p, "row_starts positions table_starts tables") + _fields(
+        c_int64, "chunks block_size"
+    )
+
+
+class Call(Structure):
+    _fields_ = _fields(c_void_p, "kernel arguments")
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int64, "type inputs outputs gated")
+
+
+class Linear(Structure):
+    _fields_ = (
+        ("matrix", Matrix),
+        *_fields(c_void_p, "x norm operand out"),
+        ("accumulate", c_int64),
+        ("eps", c_double),
+    )
+
+
+class Lookup(Structure):
+    _fields_ = (("matrix", Matrix), *_fields(c_void_p, "tokens out"))
+
+
+class KvCache(Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "type heads head_size pages"))
+
+
+class Attention(Structure):
+    _fields_ = (
+        ("cache", KvCache),
+        *_fields(c_void_p, "qkv out head_starts rotation q_norm k_norm"),
+        *_fields(c_int64, "layer window"),
+        ("eps", c_double),
+    )
+
+
+class Sample(Structure):
+    _fields_ = (*_fields(c_void_p, "logits draws edits tokens logprobs"), ("vocabulary", c_int64))
+
+
+_FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
+    "pool_open": (c_void_p, [c_int]),
+    "pool_close": (None, [c_void_p]),
+    "pool_run": (None, [c_void_p, POINTER(Call), c_int64, c_int64, POINTER(Batch), c_void_p, c_int64]),
+    "panel_columns": (c_int, []),
+    "word_depth": (c_int, [c_int]),
+    "linear_scratch_bytes": (c_int64, []),
+    "attention_scratch_bytes": (c_int64, [c_int64, c_int64]),
+    "sample_scratch_bytes": (c_int64, [c_int64]),
+    "kv_copy": (None, [POINTER(KvCache), c_void_p, c_int, c_void_p, *[c_int64] * 5]),
+}
+
+
+def _path(variant: str) -> str | None:
+    spec = find_spec(f"{__package__}._{variant}")
+    return spec.origin if spec else None
+
+
+def usable_variants() -> list[str]:
+    """Those that were compiled and that this CPU can run, fastest first."""
+    flags = set(host.cpu_field("flags").split())
+    return [variant for variant, needs in VARIANTS.items() if needs <= flags and _path(variant)]
+
+
+@cache
+def load(variant: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(_path(variant))
+    for name, (result, arguments) in _FUNCTIONS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library

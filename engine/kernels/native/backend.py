@@ -1,0 +1,146 @@
+"""The kernel interface on the C library: packs weights, and fills in each kernel's arguments."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm
+from kvbaton.engine.kernels.native import abi
+from kvbaton.engine.kernels.native.machine import Machine
+from kvbaton.engine.step import Batch, Draws, Ints, Sampled
+
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    if tensor is None:
+        return None
+    if tensor.dtype != torch.float32 or not tensor.is_contiguous():
+        raise ValueError("the kernels take contiguous float32 tensors")
+    return tensor.data_ptr()
+
+
+def _pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
+    """Adds zeros until both sizes are multiples of these."""
+    extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
+    return F.pad(tensor, extra) if any(extra) else tensor.contiguous()
+
+
+class PackedMatrix:
+    def __init__(self, machine: Machine, parts: list[Tensor], bias: Tensor | None) -> None:
+        """Two parts are a gate and an up projection, which share each panel half and half."""
+        self._machine = machine
+        self._outputs, inputs = parts[0].shape
+        dtype = parts[0].dtype
+        panel, depth = machine.library.panel_columns(), machine.library.word_depth(_TYPES[dtype])
+        width, word = panel // len(parts), torch.int32 if depth * dtype.itemsize == 4 else torch.int16
+        panels, steps = -(-self._outputs // width), -(-inputs // depth)
+        self._weights = machine.arena.zeros(panels, steps, len(parts), width, dtype=word)
+        for index, part in enumerate(parts):
+            words = _pad(part, width, depth).view(word).view(panels, width, steps)
+            self._weights[:, :, index].copy_(words.transpose(1, 2))
+        self._bias = None if bias is None else _pad(bias.float()[:, None], panel).clone()
+        self._abi = abi.Matrix(
+            self._weights.data_ptr(),
+            _address(self._bias),
+            _TYPES[dtype],
+            inputs,
+            self._outputs,
+            len(parts) == 2,
+        )
+        self._inputs, self._use = inputs, ("project", inputs, len(parts))
+        machine.need_scratch(machine.library.linear_scratch_bytes())
+
+    def lookup(self, tokens: Ints) -> Tensor:
+        out = self._machine.buffer("lookup", len(tokens), self._inputs)
+        self._machine.call("lookup", abi.Lookup(self._abi, tokens.ctypes.data, out.data_ptr()), len(tokens))
+        return out
+
+    def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        return self._multiply(
+            x, norm, self._machine.buffer(self._use, len(x), self._outputs), accumulate=False
+        )
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return self._multiply(x, None, residual, accumulate=True)
+
+    def _multiply(self, x: Tensor, norm: Norm | None, out: Tensor, accumulate: bool) -> Tensor:
+        rows = x.shape[0]
+        operand = self._machine.buffer("operand", rows, self._inputs + -self._inputs % 16)
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
+        arguments = abi.Linear(self._abi, *map(_address, (x, weight, operand, out)), accumulate, eps)
+        self._machine.call("linear", arguments, rows)
+        return out
+
+
+class PagedCache:
+    def __init__(self, machine: Machine, shape: CacheShape) -> None:
+        self._machine, self._shape = machine, shape
+        size = (shape.layers, 2, shape.heads, shape.slots, shape.head_size)
+        self._data = machine.arena.zeros(*size, dtype=shape.dtype)
+        pages = shape.slots // abi.PAGE_TOKENS
+        self._abi = abi.KvCache(
+            self._data.data_ptr(), _TYPES[shape.dtype], shape.heads, shape.head_size, pages
+        )
+        self._head_starts: dict[tuple[int, ...], Ints] = {}
+
+    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        a, machine, head_size = attention, self._machine, self._shape.head_size
+        machine.need_scratch(machine.library.attention_scratch_bytes(len(a.rotation), head_size))
+        out = machine.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
+        head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
+        arguments = abi.Attention(
+            cache=self._abi,
+            qkv=_address(qkv),
+            out=_address(out),
+            head_starts=head_starts.ctypes.data,
+            rotation=_address(a.rotation),
+            q_norm=_address(a.q_norm.weight if a.q_norm else None),
+            k_norm=_address(a.k_norm.weight if a.k_norm else None),
+            layer=a.layer,
+            window=a.window or len(a.rotation),
+            eps=a.q_norm.eps if a.q_norm else 0,
+        )
+        machine.call("rotate_and_store", arguments, len(qkv), batch)
+        machine.call("attend", arguments, len(qkv), batch)
+        return out
+
+    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        self._copy(slots, layers, heads, wire, to_cache=False)
+
+    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        self._copy(slots, layers, heads, wire, to_cache=True)
+
+    def _copy(self, slots: Ints, layers: range, heads: range, wire: Tensor, to_cache: bool) -> None:
+        expected = (len(layers), 2, len(slots), len(heads), self._shape.head_size)
+        if (wire.shape, wire.dtype) != (expected, self._shape.dtype) or not wire.is_contiguous():
+            raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self._shape.dtype}")
+        place = (len(slots), layers.start, len(layers), heads.start, len(heads))
+        self._machine.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *place)
+
+
+class NativeBackend:
+    def __init__(self, variant: str, threads: int, max_rows: int) -> None:
+        self.name = f"native {variant}"
+        self._machine = Machine(variant, threads, max_rows)
+
+    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> PackedMatrix:
+        return PackedMatrix(self._machine, [weights], bias)
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
+        return PackedMatrix(self._machine, [gate, up], None)
+
+    def kv_cache(self, shape: CacheShape) -> PagedCache:
+        return PagedCache(self._machine, shape)
+
+    def compile(self, layers: Layers) -> Layers:
+        return self._machine.compile(layers)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+        rows, vocabulary = logits.shape
+        tokens, logprobs = np.empty(rows, np.int32), np.empty(rows, np.float32)
+        arrays = (array.ctypes.data for array in (draws.settings, draws.edits, tokens, logprobs))
+        self._machine.need_scratch(self._machine.library.sample_scratch_bytes(vocabulary))
+        self._machine.call("sample", abi.Sample(_address(logits), *arrays, vocabulary), rows)
+        return Sampled(tokens.tolist(), logprobs.tolist())

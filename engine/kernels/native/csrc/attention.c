@@ -1,0 +1,159 @@
+// Paged attention, the same for prefill and decode. A task is up to TASK_QUERIES queries that share
+// a KV head: scores against the keys, a softmax for each query, then the weighted values.
+// Positions that a query may not see get a weight of exactly zero, which leaves every sum as it
+// was; so a query's result does not depend on which others share its task.
+#include "kv_cache.h"
+#include "pool.h"
+#include "tile.h"
+
+enum {
+    TASK_QUERIES = 8 * TILE_ROWS,
+    STRIDE_TOKENS = MAX((int)PANEL, (int)PAGE_TOKENS),  // a task's range is whole multiples of this
+    VALUE_PAGES = 8,                                    // stay in the first-level cache for all tiles
+};
+
+typedef struct {
+    const attention_arguments *a;
+    int64_t queries;
+    int64_t first, tokens;           // the positions that any of the queries sees
+    int64_t position[TASK_QUERIES];  // of each query
+    float *out[TASK_QUERIES];
+    const char *keys, *values;
+    int64_t *page_offsets;  // bytes from `keys` or `values` to each page from `first` on
+    float *q, *sums;        // [query][row_stride]
+    float *scores;          // [query][score_stride]
+    int64_t row_stride, score_stride;
+} task;
+
+int64_t attention_scratch_bytes(int64_t positions, int64_t head_size) {
+    int64_t tokens = round_up(positions, STRIDE_TOKENS) + 16;
+    int64_t floats = TASK_QUERIES * (2 * round_up(head_size, PANEL) + tokens);
+    return (int64_t)sizeof(float) * floats + (int64_t)sizeof(int64_t) * (tokens / PAGE_TOKENS + 2 * VALUE_PAGES);
+}
+
+INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64_t token) {
+    columns keys = {.stride = PAGE_TOKENS * word_bytes(type)}, ahead = keys;
+    EACH_VEC(v) {
+        int64_t at = token + v * LANES, inside = at % PAGE_TOKENS * word_bytes(type);
+        keys.at[v] = t->keys + t->page_offsets[at / PAGE_TOKENS] + inside;
+        ahead.at[v] = t->keys + t->page_offsets[(at + STRIDE_TOKENS) / PAGE_TOKENS] + inside;
+    }
+    const float *q = t->q + query * t->row_stride;
+    const int64_t steps = t->a->cache.head_size / depth_of(type);
+    tile sums;
+    tile_start(rows, &sums, NULL, 0, 0);
+    if (query == 0) tile_add(rows, type, &sums, q, t->row_stride, keys, steps, TILE_VECS, ahead);
+    else tile_add(rows, type, &sums, q, t->row_stride, keys, steps, 0, ahead);
+    tile_store(rows, &sums, t->scores + query * t->score_stride + token, t->score_stride);
+}
+
+// Channels past the head's end read their neighbours in the page; those sums are dropped.
+INLINE void value_tile(int rows, dtype type, const task *t, int64_t query, span pages, int64_t channel) {
+    const int64_t steps = PAGE_TOKENS / depth_of(type);
+    float *out = t->sums + query * t->row_stride + channel;
+    tile sums;
+    tile_start(rows, &sums, out, t->row_stride, pages.start > 0);
+    for (int64_t page = pages.start; page < pages.stop; page++) {
+        columns values = {.stride = t->a->cache.head_size * word_bytes(type)}, ahead = values;
+        EACH_VEC(v) {
+            const char *start = t->values + (channel + v * LANES) * word_bytes(type);
+            values.at[v] = start + t->page_offsets[page];
+            ahead.at[v] = start + t->page_offsets[page + VALUE_PAGES / 2];
+        }
+        const float *weights = t->scores + query * t->score_stride + page * steps;
+        if (query == 0) tile_add(rows, type, &sums, weights, t->score_stride, values, steps, TILE_VECS, ahead);
+        else tile_add(rows, type, &sums, weights, t->score_stride, values, steps, 0, ahead);
+    }
+    tile_store(rows, &sums, out, t->row_stride);
+}
+
+// Turns one query's scores into weights, in place, and returns their sum.
+static float soften(const task *t, int64_t query) {
+    const int64_t tokens = t->tokens, seen = t->position[query] + 1 - t->first;
+    const dtype type = t->a->cache.type;
+    float *scores = t->scores + query * t->score_stride;
+    for (int64_t i = 0; i < seen - t->a->window; i++) scores[i] = -INFINITY;
+    for (int64_t i = seen; i < tokens; i++) scores[i] = -INFINITY;
+    const float peak = row_peak(scores, tokens), scale = 1.0f / sqrtf((float)t->a->cache.head_size);
+    vec total = {0};
+    for (int64_t i = 0; i < tokens; i += LANES) {
+        vec weights = vec_exp((vec_load(scores + i) - peak) * scale);
+        total += weights;
+        store_operand(type, scores, i, weights);
+    }
+    return vec_sum(total);
+}
+
+// Query number i of a chunk is token i / group, head i % group among those of the KV head.
+static void set_up(task *t, const context *c, int64_t chunk, int64_t head, span queries) {
+    const attention_arguments *a = t->a;
+    const batch *b = c->batch;
+    const int64_t size = a->cache.head_size, group = a->head_starts[head + 1] - a->head_starts[head];
+    t->queries = queries.stop - queries.start;
+    t->row_stride = round_up(size, PANEL);
+    t->q = (float *)c->scratch;
+    t->sums = t->q + TASK_QUERIES * t->row_stride;
+    t->scores = t->sums + TASK_QUERIES * t->row_stride;
+    for (int64_t i = 0; i < t->queries; i++) {
+        int64_t token = (queries.start + i) / group, row = b->row_starts[chunk] + token;
+        int64_t offset = (a->head_starts[head] + (queries.start + i) % group) * size;
+        t->position[i] = b->positions[chunk] + token;
+        t->out[i] = a->out + row * query_heads(a) * size + offset;
+        for (int64_t j = 0; j < size; j += LANES)
+            store_operand(a->cache.type, t->q + i * t->row_stride, j,
+                          vec_load_part(qkv_row(a, row) + offset + j, size - j, 0));
+    }
+    const int64_t last = t->position[t->queries - 1];
+    t->first = MAX(t->position[0] + 1 - a->window, 0) / STRIDE_TOKENS * STRIDE_TOKENS;
+    t->tokens = round_up(last + 1, STRIDE_TOKENS) - t->first;
+    t->score_stride = t->tokens + 16;  // an odd number of cache lines, so that rows do not collide
+    t->keys = head_pages(&a->cache, a->layer, KEYS, head);
+    t->values = head_pages(&a->cache, a->layer, VALUES, head);
+    t->page_offsets = (int64_t *)(t->scores + TASK_QUERIES * t->score_stride);
+    // Pages past the sequence's end, which are only fetched or masked, repeat its last one.
+    for (int64_t page = 0; page < t->tokens / PAGE_TOKENS + VALUE_PAGES; page++) {
+        int64_t slot = slot_of(b, chunk, MIN(t->first + page * PAGE_TOKENS, last));
+        t->page_offsets[page] = slot / PAGE_TOKENS * page_bytes(&a->cache);
+    }
+}
+
+static void run(const task *t) {
+    const kv_cache *cache = &t->a->cache;
+    for (int64_t token = 0; token < t->tokens; token += PANEL)
+        for (int64_t query = 0; query < t->queries; query += TILE_ROWS)
+            SPECIALISED(score_tile, t->queries - query, cache->type, t, query, token)
+
+    float totals[TASK_QUERIES];
+    for (int64_t query = 0; query < t->queries; query++) totals[query] = soften(t, query);
+
+    const int64_t pages = (t->position[t->queries - 1] - t->first) / PAGE_TOKENS + 1;
+    for (int64_t page = 0; page < pages; page += VALUE_PAGES) {
+        span some = {page, MIN(page + VALUE_PAGES, pages)};
+        for (int64_t channel = 0; channel < cache->head_size; channel += PANEL)
+            for (int64_t query = 0; query < t->queries; query += TILE_ROWS)
+                SPECIALISED(value_tile, t->queries - query, cache->type, t, query, some, channel)
+    }
+    for (int64_t query = 0; query < t->queries; query++)
+        for (int64_t i = 0; i < cache->head_size; i += LANES) {
+            vec sums = vec_load(t->sums + query * t->row_stride + i);
+            vec_store_part(t->out[query] + i, sums * (1.0f / totals[query]), cache->head_size - i);
+        }
+}
+
+void attend(const context *c, const void *arguments) {
+    task t = {.a = arguments};
+    const batch *b = c->batch;
+    // Every thread walks the whole list of tasks and stops at those that it has claimed.
+    int64_t number = 0, claimed = claim_task(c);
+    for (int64_t chunk = 0; chunk < b->chunks; chunk++)
+        for (int64_t head = 0; head < t.a->cache.heads; head++) {
+            int64_t group = t.a->head_starts[head + 1] - t.a->head_starts[head];
+            int64_t queries = (b->row_starts[chunk + 1] - b->row_starts[chunk]) * group;
+            for (int64_t start = 0; start < queries; start += TASK_QUERIES) {
+                if (number++ != claimed) continue;
+                set_up(&t, c, chunk, head, (span){start, MIN(start + TASK_QUERIES, queries)});
+                run(&t);
+                claimed = claim_task(c);
+            }
+        }
+}

@@ -1,0 +1,88 @@
+// Everything that writes to the KV cache or copies out of it.
+#include "kv_cache.h"
+
+#include "pool.h"
+
+INLINE void copy_strided(char *packed, char *spread, int to_spread, int64_t count, int bytes,
+                         int64_t stride) {
+    if (to_spread)
+        for (int64_t i = 0; i < count; i++) copy_word(spread + i * stride, packed + i * bytes, bytes);
+    else
+        for (int64_t i = 0; i < count; i++) copy_word(packed + i * bytes, spread + i * stride, bytes);
+}
+
+// One token's channels of one head, between their place in a page and a plain row.
+static void copy_head(const kv_cache *cache, char *pages, int kind, int64_t slot, char *row, int to_cache) {
+    const int size = element_bytes(cache->type), depth = depth_of(cache->type), word = size * depth;
+    const int64_t channels = cache->head_size, token = slot % PAGE_TOKENS;
+    char *page = pages + slot / PAGE_TOKENS * page_bytes(cache);
+    if (kind == KEYS) {
+        if (word == 4) copy_strided(row, page + token * 4, to_cache, channels / depth, 4, PAGE_TOKENS * 4);
+        else copy_strided(row, page + token * 2, to_cache, channels, 2, PAGE_TOKENS * 2);
+    } else if (depth == 2) {
+        copy_strided(row, page + token / 2 * channels * 4 + token % 2 * 2, to_cache, channels, 2, 4);
+    } else {
+        char *at = page + token * channels * size;
+        memcpy(to_cache ? at : row, to_cache ? row : at, (size_t)(channels * size));
+    }
+}
+
+void kv_copy(const kv_cache *cache, char *wire, int to_cache, const int32_t *slots, int64_t tokens,
+             int64_t first_layer, int64_t layers, int64_t first_head, int64_t heads) {
+    const int64_t row_bytes = cache->head_size * element_bytes(cache->type);
+    for (int64_t layer = first_layer; layer < first_layer + layers; layer++)
+        for (int kind = KEYS; kind <= VALUES; kind++, wire += tokens * heads * row_bytes)
+            for (int64_t head = 0; head < heads; head++) {
+                char *pages = head_pages(cache, layer, kind, first_head + head);
+                for (int64_t i = 0; i < tokens; i++)
+                    copy_head(cache, pages, kind, slots[i], wire + (i * heads + head) * row_bytes, to_cache);
+            }
+}
+
+// The cache holds only finite values: attention multiplies the unused end of a page by zero, and
+// an infinity left there by one request would turn into NaN for the next.
+static void store_head(const attention_arguments *a, int kind, int64_t head, int64_t slot, const float *x) {
+    const kv_cache *cache = &a->cache;
+    const vec limit = vec_all(cache->type == F16 ? 65504.0f : 0x1.fep127f);
+    char row[MAX_HEAD_SIZE * sizeof(float)];
+    for (int64_t i = 0; i < cache->head_size; i += LANES) {
+        vec v = vec_min(vec_max(vec_load_part(x + i, cache->head_size - i, 0), -limit), limit);
+        store_elements(cache->type, row + i * element_bytes(cache->type), v);
+    }
+    copy_head(cache, head_pages(cache, a->layer, kind, head), kind, slot, row, 1);
+}
+
+static void rotate(const attention_arguments *a, float *x, const float *norm, int64_t position) {
+    const int64_t size = a->cache.head_size, half = size / 2;
+    if (norm) {
+        float scale = inverse_rms(x, size, (float)a->eps);
+        for (int64_t i = 0; i < size; i++) x[i] = x[i] * scale * norm[i];
+    }
+    const float *restrict cos = a->rotation + position * size, *restrict sin = cos + half;
+    float *restrict low = x, *restrict high = x + half;
+    for (int64_t i = 0; i < half; i++) {
+        float l = low[i], h = high[i];
+        low[i] = l * cos[i] - h * sin[i];
+        high[i] = h * cos[i] + l * sin[i];
+    }
+}
+
+// Normalises and rotates Q and K in place, and writes K and V to their slots.
+void rotate_and_store(const context *c, const void *arguments) {
+    const attention_arguments *a = arguments;
+    const batch *b = c->batch;
+    const int64_t size = a->cache.head_size, heads = a->cache.heads;
+    span mine = my_share(c, c->rows);
+    for (int64_t row = mine.start, chunk = 0; row < mine.stop; row++) {
+        while (row >= b->row_starts[chunk + 1]) chunk++;
+        int64_t position = b->positions[chunk] + row - b->row_starts[chunk];
+        int64_t slot = slot_of(b, chunk, position);
+        float *x = qkv_row(a, row);
+        for (int64_t head = 0; head < query_heads(a); head++, x += size) rotate(a, x, a->q_norm, position);
+        for (int64_t head = 0; head < heads; head++, x += size) {
+            rotate(a, x, a->k_norm, position);
+            store_head(a, KEYS, head, slot, x);
+            store_head(a, VALUES, head, slot, x + heads * size);
+        }
+    }
+}

@@ -1,0 +1,26 @@
+// Where a head's pages lie, and where a sequence's pages are among them.
+#pragma once
+
+#include "vector.h"
+
+enum { KEYS, VALUES };
+enum { MAX_HEAD_SIZE = 256 };
+
+INLINE int64_t page_bytes(const kv_cache *cache) {
+    return PAGE_TOKENS * cache->head_size * element_bytes(cache->type);
+}
+
+INLINE char *head_pages(const kv_cache *cache, int64_t layer, int kind, int64_t head) {
+    return cache->data + ((layer * 2 + kind) * cache->heads + head) * cache->pages * page_bytes(cache);
+}
+
+INLINE int64_t slot_of(const batch *b, int64_t chunk, int64_t position) {
+    return b->tables[b->table_starts[chunk] + position / b->block_size] * b->block_size +
+           position % b->block_size;
+}
+
+INLINE int64_t query_heads(const attention_arguments *a) { return a->head_starts[a->cache.heads]; }
+
+INLINE float *qkv_row(const attention_arguments *a, int64_t row) {
+    return a->qkv + row * (query_heads(a) + 2 * a->cache.heads) * a->cache.head_size;
+}

@@ -1,0 +1,130 @@
+// Products with packed weights, fused with the normalisation before them and with the bias,
+// gated activation or residual sum after them.
+#include "pool.h"
+#include "tile.h"
+
+enum {
+    BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
+    SLAB_BYTES = 96 << 10,        // of a panel at a time; the next slab is fetched meanwhile
+};
+
+int panel_columns(void) { return PANEL; }
+int word_depth(dtype type) { return depth_of(type); }
+int64_t linear_scratch_bytes(void) { return BLOCK_ROWS * PANEL * sizeof(float); }
+
+static int64_t steps_of(const matrix *m) { return ceil_div(m->inputs, depth_of(m->type)); }
+static int64_t operand_stride(const matrix *m) { return round_up(m->inputs, 16) / depth_of(m->type); }
+
+static void prepare_row(const linear_arguments *a, int64_t row) {
+    const int64_t n = a->matrix.inputs;
+    const dtype type = a->matrix.type;
+    const float *x = a->x + row * n, *norm = a->norm;
+    float *operand = a->operand + row * operand_stride(&a->matrix);
+    float scale = norm ? inverse_rms(x, n, (float)a->eps) : 1;
+    for (int64_t i = 0; i < n; i += LANES) {
+        vec v = vec_load_part(x + i, n - i, 0);
+        store_operand(type, operand, i, norm ? v * scale * vec_load_part(norm + i, n - i, 0) : v);
+    }
+}
+
+typedef struct {
+    const float *x;
+    float *sums;
+    const char *weights, *ahead;
+    int64_t x_stride, steps, resume, ahead_stride;
+} slab_tile;
+
+INLINE void multiply_tile(int rows, dtype type, const slab_tile *s) {
+    columns w = {.stride = PANEL * word_bytes(type)}, ahead = {.stride = s->ahead_stride};
+    EACH_VEC(v) {
+        w.at[v] = s->weights + v * LANES * word_bytes(type);
+        ahead.at[v] = s->ahead + v * 64;
+    }
+    tile t;
+    tile_start(rows, &t, s->sums, PANEL, (int)s->resume);
+    if (ahead.stride > 64) tile_add(rows, type, &t, s->x, s->x_stride, w, s->steps, TILE_VECS, ahead);
+    else tile_add(rows, type, &t, s->x, s->x_stride, w, s->steps, 1, ahead);
+    tile_store(rows, &t, s->sums, PANEL);
+}
+
+// sums[row][column] for one panel and one block of rows.
+static void multiply_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
+    const matrix *m = &a->matrix;
+    const int64_t steps = steps_of(m), step_bytes = PANEL * word_bytes(m->type);
+    const int64_t slab_steps = ceil_div(steps, ceil_div(steps * step_bytes, SLAB_BYTES));
+    const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS);
+    slab_tile s = {.x_stride = operand_stride(m), .ahead_stride = ceil_div(step_bytes, tiles)};
+    for (int64_t step = 0; step < steps; step += slab_steps) {
+        s.steps = MIN(slab_steps, steps - step);
+        s.resume = step > 0;
+        s.weights = m->weights + (panel * steps + step) * step_bytes;
+        // Several tiles each fetch a part of the next slab; a lone one just reads ahead of itself.
+        s.ahead = s.weights + (tiles > 1 ? s.steps * step_bytes : 4096);
+        for (int64_t i = 0; i < tiles; i++, s.ahead += s.steps * s.ahead_stride) {
+            int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
+            s.x = a->operand + (block.start + first) * s.x_stride + step;
+            s.sums = sums + first * PANEL;
+            SPECIALISED(multiply_tile, count, m->type, &s)
+        }
+    }
+}
+
+static void finish_panel(const linear_arguments *a, int64_t panel, span block, const float *sums) {
+    const matrix m = a->matrix;
+    const int width = m.gated ? PANEL / 2 : PANEL, accumulate = (int)a->accumulate;
+    const int64_t first = panel * width, count = MIN(width, m.outputs - first);
+    float *out = a->out + block.start * m.outputs + first;
+    for (int64_t row = block.start; row < block.stop; row++, sums += PANEL, out += m.outputs) {
+        for (int i = 0; i < count; i += LANES) {
+            vec v = vec_load(sums + i);
+            if (m.bias) v += vec_load(m.bias + panel * PANEL + i);
+            if (m.gated) v = v / (1.0f + vec_exp(-v)) * vec_load(sums + width + i);
+            if (accumulate) v += vec_load_part(out + i, count - i, 0);
+            vec_store_part(out + i, v, count - i);
+        }
+    }
+}
+
+void linear(const context *c, const void *arguments) {
+    const linear_arguments *a = arguments;
+    span mine = my_share(c, c->rows);
+    for (int64_t row = mine.start; row < mine.stop; row++) prepare_row(a, row);
+    barrier(c);
+
+    const int64_t panels = ceil_div(a->matrix.outputs, a->matrix.gated ? PANEL / 2 : PANEL);
+    int64_t blocks = ceil_div(c->rows, BLOCK_ROWS);
+    // With rows enough to hide a second reading of the weights, split them to even out the shares.
+    while (panels * blocks % c->threads && panels * blocks < 16 * c->threads &&
+           c->rows / (blocks + 1) >= 4 * TILE_ROWS)
+        blocks++;
+    mine = my_share(c, blocks * panels);
+    for (int64_t task = mine.start; task < mine.stop; task++) {
+        int64_t index = task / panels, panel = task % panels;
+        span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
+        multiply_panel(a, panel, block, (float *)c->scratch);
+        finish_panel(a, panel, block, (float *)c->scratch);
+    }
+}
+
+// Reads embeddings out of a packed matrix, so that a tied head and table are stored once.
+void lookup(const context *c, const void *arguments) {
+    const lookup_arguments *a = arguments;
+    const matrix *m = &a->matrix;
+    const int size = element_bytes(m->type), depth = depth_of(m->type), word = size * depth;
+    span mine = my_share(c, c->rows);
+    for (int64_t row = mine.start; row < mine.stop; row++) {
+        int64_t token = a->tokens[row];
+        float *out = a->out + row * m->inputs;
+        if (token < 0 || token >= m->outputs) {
+            memset(out, 0, (size_t)m->inputs * sizeof(float));
+            continue;
+        }
+        const char *column = m->weights + (token / PANEL * steps_of(m) * PANEL + token % PANEL) * word;
+        for (int64_t i = 0; i < m->inputs; i += LANES) {
+            char elements[sizeof(vec)] = {0};
+            for (int j = 0; j < LANES && i + j < m->inputs; j += depth)
+                copy_word(elements + j * size, column + (i + j) / depth * PANEL * word, word);
+            vec_store_part(out + i, load_elements(m->type, elements), m->inputs - i);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+// The thread pool. A whole list of kernels runs on one wake-up, with spinning barriers between.
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_SLEEP = 1500 };
+
+typedef struct {
+    pool *pool;
+    int index;
+    pthread_t id;
+} helper;
+
+struct pool {
+    _Alignas(64) atomic_int arrived;
+    _Alignas(64) atomic_uint barriers;
+    _Alignas(64) atomic_llong next_task;
+    _Alignas(64) atomic_uint runs;
+    const call *calls;  // NULL tells the helpers to exit
+    int64_t count, scratch_bytes;
+    context shared;
+    pthread_mutex_t lock;
+    pthread_cond_t woken;
+    helper *helpers;
+};
+
+void relax(int64_t turn) {
+    if (turn > SPINS_BEFORE_YIELD) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+void barrier(const context *c) {
+    pool *p = c->pool;
+    unsigned passed = atomic_load(&p->barriers);
+    if (atomic_fetch_add(&p->arrived, 1) + 1 == c->threads) {
+        atomic_store_explicit(&p->arrived, 0, memory_order_relaxed);
+        atomic_store_explicit(&p->next_task, 0, memory_order_relaxed);
+        atomic_store_explicit(&p->barriers, passed + 1, memory_order_release);
+    }
+    for (int64_t turn = 0; atomic_load(&p->barriers) == passed; turn++) relax(turn);
+}
+
+int64_t claim_task(const context *c) { return atomic_fetch_add(&c->pool->next_task, 1); }
+
+static void take_part(pool *p, int thread) {
+    // Copied first: after the last barrier the caller may already be setting up the next run.
+    context c = p->shared;
+    const call *calls = p->calls, *end = calls + p->count;
+    c.thread = thread;
+    c.scratch += thread * p->scratch_bytes;
+    for (; calls < end; calls++) {
+        calls->kernel(&c, calls->arguments);
+        barrier(&c);
+    }
+}
+
+static void *help(void *argument) {
+    helper *me = argument;
+    pool *p = me->pool;
+    for (unsigned done = 0;; done++) {
+        for (int turn = 0; turn < SPINS_BEFORE_SLEEP && atomic_load(&p->runs) == done; turn++) relax(0);
+        pthread_mutex_lock(&p->lock);
+        while (atomic_load(&p->runs) == done) pthread_cond_wait(&p->woken, &p->lock);
+        pthread_mutex_unlock(&p->lock);
+        if (!p->calls) return NULL;
+        take_part(p, me->index);
+    }
+}
+
+static void wake_helpers(pool *p) {
+    pthread_mutex_lock(&p->lock);
+    atomic_fetch_add(&p->runs, 1);
+    pthread_mutex_unlock(&p->lock);
+    pthread_cond_broadcast(&p->woken);
+}
+
+// NULL if the system refuses the memory or a thread.
+pool *pool_open(int threads) {
+    pool *p = aligned_alloc(_Alignof(pool), sizeof(pool));
+    if (!p) return NULL;
+    *p = (pool){.shared = {.pool = p, .threads = 1},
+                .lock = PTHREAD_MUTEX_INITIALIZER,
+                .woken = PTHREAD_COND_INITIALIZER,
+                .helpers = calloc((size_t)threads, sizeof(helper))};
+    for (int i = 1; i < threads; p->shared.threads = ++i) {
+        if (p->helpers) p->helpers[i] = (helper){.pool = p, .index = i};
+        if (!p->helpers || pthread_create(&p->helpers[i].id, NULL, help, &p->helpers[i])) {
+            pool_close(p);
+            return NULL;
+        }
+    }
+    return p;
+}
+
+void pool_close(pool *p) {
+    p->calls = NULL;
+    wake_helpers(p);
+    for (int i = 1; i < p->shared.threads; i++) pthread_join(p->helpers[i].id, NULL);
+    free(p->helpers);
+    free(p);
+}
+
+void pool_run(pool *p, const call *calls, int64_t count, int64_t rows, const batch *batch, char *scratch,
+              int64_t scratch_bytes_a_thread) {
+    if (!count || !rows) return;
+    p->calls = calls;
+    p->count = count;
+    p->scratch_bytes = scratch_bytes_a_thread;
+    p->shared.rows = rows;
+    p->shared.batch = batch;
+    p->shared.scratch = scratch;
+    wake_helpers(p);
+    take_part(p, 0);
+}

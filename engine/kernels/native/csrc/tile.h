@@ -1,0 +1,61 @@
+// The inner loop of every product: up to TILE_ROWS rows by PANEL columns, summed in registers.
+// Each sum takes its terms in order, so it does not matter how many rows share the tile.
+#pragma once
+
+#include "vector.h"
+
+enum { TILE_ROWS = 6, PANEL = TILE_VECS * LANES };
+
+#define EACH_ROW(r) _Pragma("GCC unroll 6") for (int r = 0; r < rows; r++)
+#define EACH_VEC(v) _Pragma("GCC unroll 4") for (int v = 0; v < TILE_VECS; v++)
+
+typedef struct {
+    vec sums[TILE_ROWS][TILE_VECS];
+} tile;
+
+// Where a tile's columns are: each vector's first word, and the bytes from one step to the next.
+typedef struct {
+    const char *at[TILE_VECS];
+    int64_t stride;
+} columns;
+
+INLINE void tile_start(int rows, tile *t, const float *from, int64_t stride, int resume) {
+    EACH_ROW(r) EACH_VEC(v) t->sums[r][v] = resume ? vec_load(from + r * stride + v * LANES) : (vec){0};
+}
+
+INLINE void tile_store(int rows, const tile *t, float *to, int64_t stride) {
+    EACH_ROW(r) EACH_VEC(v) vec_store(to + r * stride + v * LANES, t->sums[r][v]);
+}
+
+// Adds x[row][step] * w[step][column] over `steps`, and meanwhile fetches `ahead` into the cache.
+INLINE void tile_add(int rows, dtype type, tile *t, const float *x, int64_t x_stride, columns w,
+                     int64_t steps, int fetches, columns ahead) {
+    for (int64_t step = 0; step < steps; step++) {
+        vec words[TILE_VECS];
+        EACH_VEC(v) {
+            words[v] = load_words(type, w.at[v] + step * w.stride);
+            if (v < fetches) __builtin_prefetch(ahead.at[v] + step * ahead.stride, 0, 2);
+        }
+        EACH_ROW(r) EACH_VEC(v) {
+            t->sums[r][v] = multiply_add(type, words[v], x + r * x_stride + step, t->sums[r][v]);
+        }
+    }
+}
+
+// Calls `function(rows, type, ...)` with both as constants, so that the tile stays in registers.
+#define WITH_TYPE(function, rows, type, ...)                   \
+    switch (type) {                                            \
+    case F32: function(rows, F32, __VA_ARGS__); break;         \
+    case F16: function(rows, F16, __VA_ARGS__); break;         \
+    default: function(rows, BF16, __VA_ARGS__); break;         \
+    }
+
+#define SPECIALISED(function, rows, type, ...)                 \
+    switch (rows) {                                            \
+    case 1: WITH_TYPE(function, 1, type, __VA_ARGS__) break;   \
+    case 2: WITH_TYPE(function, 2, type, __VA_ARGS__) break;   \
+    case 3: WITH_TYPE(function, 3, type, __VA_ARGS__) break;   \
+    case 4: WITH_TYPE(function, 4, type, __VA_ARGS__) break;   \
+    case 5: WITH_TYPE(function, 5, type, __VA_ARGS__) break;   \
+    default: WITH_TYPE(function, 6, type, __VA_ARGS__) break;  \
+    }

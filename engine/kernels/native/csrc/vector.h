@@ -1,0 +1,214 @@
+// The vector layer: the only file that knows an instruction set. The build compiles every kernel
+// once for each variant, with that variant's flags and with contraction off, so that a product
+// is fused with a sum only where vec_fma says so and inlining cannot change a result.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+enum { LANES = 16, TILE_VECS = 4 };
+#elif defined(__AVX2__)
+#include <immintrin.h>
+enum { LANES = 8, TILE_VECS = 2 };
+#else
+enum { LANES = 4, TILE_VECS = 2 };
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Subtracting zero keeps every value's bits, and compiles to a broadcast.
+INLINE vec vec_all(float x) { return x - (vec){0}; }
+
+INLINE vec vec_load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void vec_store(void *to, vec v) { memcpy(to, &v, sizeof v); }
+
+// The `_part` forms touch only the first `n` lanes, for widths that LANES does not divide.
+INLINE vec vec_load_part(const float *from, int64_t n, float rest) {
+    if (n >= LANES) return vec_load(from);
+    vec v = vec_all(rest);
+    memcpy(&v, from, (size_t)MAX(n, 0) * sizeof(float));
+    return v;
+}
+
+INLINE void vec_store_part(float *to, vec v, int64_t n) {
+    if (n >= LANES) vec_store(to, v);
+    else memcpy(to, &v, (size_t)MAX(n, 0) * sizeof(float));
+}
+
+INLINE vec vec_select(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+// vec_max and vec_min give `b` where `a` is NaN.
+#if defined(__AVX512F__)
+INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE uint32_t lanes_at_least(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+INLINE uvec widen(hvec h) { return (uvec)_mm512_cvtepu16_epi32((__m256i)h); }
+INLINE vec from_f16(hvec h) { return _mm512_cvtph_ps((__m256i)h); }
+INLINE hvec to_f16(vec v) { return (hvec)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__AVX2__)
+INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec vec_min(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE uint32_t lanes_at_least(vec a, vec b) { return (uint32_t)_mm256_movemask_ps((vec)(a >= b)); }
+INLINE uvec widen(hvec h) { return (uvec)_mm256_cvtepu16_epi32((__m128i)h); }
+INLINE vec from_f16(hvec h) { return _mm256_cvtph_ps((__m128i)h); }
+INLINE hvec to_f16(vec v) { return (hvec)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#else
+INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, b); }
+INLINE uvec widen(hvec h) { return __builtin_convertvector(h, uvec); }
+
+INLINE uint32_t lanes_at_least(vec a, vec b) {
+    ivec bits = (a >= b) & (ivec){1, 2, 4, 8};
+    return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
+}
+
+// Finite values only. The product moves the exponent from float16's bias to float32's.
+INLINE vec from_f16(hvec h) {
+    uvec bits = widen(h);
+    return (vec)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+}
+
+INLINE hvec to_f16(vec v) {
+    uvec size = (uvec)v & 0x7fffffff;
+    uvec normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    // Beside 0.5 a float32's last bit is worth 2^-24, the step between float16's subnormals.
+    uvec subnormal = (uvec)((vec)size + 0.5f) - (uvec)vec_all(0.5f);
+    uvec bits = (uvec)vec_select((vec)size < 0x1p-14f, (vec)subnormal, (vec)normal);
+    return __builtin_convertvector(bits | ((uvec)v >> 16 & 0x8000), hvec);
+}
+#endif
+
+#if defined(__AVX512BF16__)
+// Two bfloat16 products go into each lane at once, so bfloat16 data is stored in pairs.
+INLINE int depth_of(dtype type) { return type == BF16 ? 2 : 1; }
+INLINE hvec to_bf16(vec v) { return (hvec)_mm512_cvtneps_pbh(v); }
+
+INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
+    if (type != BF16) return vec_fma(w, vec_all(*x), sum);
+    int32_t pair;
+    memcpy(&pair, x, sizeof pair);
+    return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)_mm512_set1_epi32(pair));
+}
+#else
+INLINE int depth_of(dtype type) { return (void)type, 1; }
+
+INLINE hvec to_bf16(vec v) {
+    uvec bits = (uvec)v;
+    return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, hvec);
+}
+
+INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
+    return (void)type, vec_fma(w, vec_all(*x), sum);
+}
+#endif
+
+// A word is what one lane takes in one step of a product: depth_of(type) elements.
+INLINE int element_bytes(dtype type) { return type == F32 ? 4 : 2; }
+INLINE int word_bytes(dtype type) { return element_bytes(type) * depth_of(type); }
+
+INLINE void copy_word(char *to, const char *from, int bytes) {
+    if (bytes == 4) memcpy(to, from, 4);
+    else memcpy(to, from, 2);
+}
+
+INLINE vec load_elements(dtype type, const void *from) {
+    if (type == F32) return vec_load(from);
+    hvec h;
+    memcpy(&h, from, sizeof h);
+    return type == F16 ? from_f16(h) : (vec)(widen(h) << 16);
+}
+
+INLINE void store_elements(dtype type, void *to, vec v) {
+    if (type == F32) {
+        vec_store(to, v);
+    } else {
+        hvec h = type == F16 ? to_f16(v) : to_bf16(v);
+        memcpy(to, &h, sizeof h);
+    }
+}
+
+INLINE vec load_words(dtype type, const void *from) {
+    return depth_of(type) == 2 ? vec_load(from) : load_elements(type, from);
+}
+
+// Writes elements `at`.. of a row that multiply_add will read against weights of `type`.
+INLINE void store_operand(dtype type, float *row, int64_t at, vec v) {
+    if (depth_of(type) == 2) store_elements(type, (uint16_t *)row + at, v);
+    else vec_store(row + at, v);
+}
+
+INLINE float vec_sum(vec v) {
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half; half /= 2)
+#pragma GCC unroll 8
+        for (int i = 0; i < half; i++) v[i] += v[i + half];
+    return v[0];
+}
+
+INLINE float vec_peak(vec v) {
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half; half /= 2)
+#pragma GCC unroll 8
+        for (int i = 0; i < half; i++) v[i] = MAX(v[i], v[i + half]);
+    return v[0];
+}
+
+// e^x as 2^n * e^r with |r| <= ln(2)/2. Exactly 0 below -87 and for NaN; levels off at e^88.
+INLINE vec vec_exp(vec x) {
+    const float round_off = 0x1.8p23f;  // adding this leaves a whole number in the low bits
+    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+    ivec large_enough = x > -87.0f;
+    x = vec_min(x, vec_all(88.0f));
+    vec shifted = vec_fma(x, vec_all((float)M_LOG2E), vec_all(round_off));
+    vec n = shifted - round_off;
+    vec r = vec_fma(n, vec_all(-ln2_low), vec_fma(n, vec_all(-ln2_high), x));
+    vec series = vec_fma(vec_all(1.0f / 720), r, vec_all(1.0f / 120));
+    series = vec_fma(series, r, vec_all(1.0f / 24));
+    series = vec_fma(series, r, vec_all(1.0f / 6));
+    series = vec_fma(series, r, vec_all(0.5f));
+    series = vec_fma(series, r, vec_all(1.0f));
+    series = vec_fma(series, r, vec_all(1.0f));
+    return (vec)(large_enough & (ivec)((uvec)series + ((uvec)shifted << 23)));
+}
+
+INLINE float row_peak(const float *x, int64_t n) {
+    vec peak = vec_all(-INFINITY);
+    for (int64_t i = 0; i < n; i += LANES)
+        peak = vec_max(vec_load_part(x + i, n - i, -INFINITY), peak);
+    return vec_peak(peak);
+}
+
+// What RMS normalisation multiplies a row by, before its weights.
+INLINE float inverse_rms(const float *x, int64_t n, float eps) {
+    vec squares = {0};
+    for (int64_t i = 0; i < n; i += LANES) {
+        vec v = vec_load_part(x + i, n - i, 0);
+        squares = vec_fma(v, v, squares);
+    }
+    return 1.0f / sqrtf(vec_sum(squares) / (float)n + eps);
+}

@@ -1,0 +1,1 @@
+"""One decoder for every family and device, and the reading of its weights."""

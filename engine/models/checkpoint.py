@@ -1,0 +1,34 @@
+"""Reads tensors by name from safetensors files."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvbaton.common.errors import KvbatonError
+
+
+class Checkpoint:
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._paths |= dict.fromkeys(file.keys(), path)
+            except SafetensorError as error:
+                raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if name not in self._paths:
+            raise KvbatonError(f"The weights lack {name}, which config.json calls for.")
+        # Opened for each tensor, so that the file's pages do not stay mapped beside the packed copy.
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise KvbatonError(
+                f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}."
+            )
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise KvbatonError(f"{name} is {tensor.dtype}. Quantized checkpoints are not supported.")
+        return tensor.to(dtype)

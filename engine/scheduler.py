@@ -1,0 +1,160 @@
+"""Decides what each step computes. No tensors, no I/O, and no phases: a sequence has known tokens
+and computed tokens, and a step closes some of the difference within a token budget.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from kvbaton.common.block_hash import extend_hashes, reusable_blocks
+from kvbaton.common.limits import MAX_CHOICES
+from kvbaton.engine.block_pool import BlockPool
+from kvbaton.engine.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    stop: int
+    choices: tuple[int, ...]  # to sample; none unless the chunk reaches the last known token
+
+
+def max_draws(max_sequences: int) -> int:
+    return max(max_sequences, MAX_CHOICES)
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, block_size: int, max_batch_tokens: int, max_sequences: int) -> None:
+        self.pool = pool
+        self.block_size = block_size
+        self._max_batch_tokens = max_batch_tokens
+        self._max_sequences = max_sequences
+        self.waiting: deque[Sequence] = deque()  # these hold nothing
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+        self._admitted: list[Sequence] = []
+
+    def add(self, sequence: Sequence, first: bool = False) -> None:
+        if first:
+            self.waiting.appendleft(sequence)
+        else:
+            self.waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Its blocks are freed once nothing pins them."""
+        if sequence.ended:
+            return
+        sequence.ended = True
+        if sequence.blocks:
+            self.running.remove(sequence)
+        else:
+            self.waiting.remove(sequence)
+        self._free_if_done(sequence)
+
+    def pin(self, sequence: Sequence) -> None:
+        sequence.pins += 1
+
+    def unpin(self, sequence: Sequence) -> None:
+        sequence.pins -= 1
+        self._free_if_done(sequence)
+
+    def reserve(self) -> None:
+        """Admits the incoming sequences at the head of the queue: they need blocks, but no step."""
+        while self.waiting and self.waiting[0].incoming and self._admit_next():
+            pass
+
+    def schedule(self) -> list[Chunk]:
+        """The next step. Each chunk pins its sequence until `complete`."""
+        chunks: list[Chunk] = []
+        tokens, draws = self._max_batch_tokens, max_draws(self._max_sequences)
+
+        def take(sequence: Sequence) -> None:
+            nonlocal tokens, draws
+            count = min(sequence.gap, tokens)
+            choices = tuple(sequence.choices) if count == sequence.gap else ()
+            if count and len(choices) <= draws and self._grow(sequence):
+                chunks.append(Chunk(sequence, sequence.scheduled, sequence.scheduled + count, choices))
+                sequence.scheduled += count
+                self.pin(sequence)
+                tokens -= count
+                draws -= len(choices)
+
+        preemptions = self.preemptions
+        # Streams that lack one token go first, so that a long prompt never starves them.
+        for sequence in sorted(self.running, key=lambda s: s.gap > 1):
+            if sequence.blocks:  # not preempted for an older one just now
+                take(sequence)
+        while tokens and self.waiting and preemptions == self.preemptions and self._admit_next():
+            take(self.running[-1])
+        return chunks
+
+    def complete(self, chunk: Chunk) -> None:
+        self.advance(chunk.sequence, chunk.stop)
+        self.unpin(chunk.sequence)
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Records that the KV up to `computed` is in place, and offers its full blocks for reuse."""
+        filled = range(sequence.computed // self.block_size, computed // self.block_size)
+        if filled:
+            extend_hashes(sequence.hashes, sequence.tokens, self.block_size)
+        for index in filled:
+            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+        sequence.computed = computed
+        sequence.scheduled = max(sequence.scheduled, computed)
+
+    def take_admitted(self) -> list[Sequence]:
+        """The sequences that got blocks for the first time since the last call."""
+        admitted, self._admitted = self._admitted, []
+        return admitted
+
+    def _admit_next(self) -> bool:
+        """Takes blocks for all the known tokens at once: a prompt that starts can also finish."""
+        sequence = self.waiting[0]
+        if len(self.running) >= self._max_sequences:
+            return False
+        hashes = extend_hashes(sequence.hashes, sequence.tokens, self.block_size)
+        reused = reusable_blocks(hashes, self.pool.cached, len(sequence.tokens), self.block_size)
+        blocks = self.pool.take(self._blocks_for(sequence) - reused, hashes[:reused])
+        if blocks is None:
+            return False
+        sequence.blocks = blocks
+        sequence.computed = sequence.scheduled = reused * self.block_size
+        sequence.admissions += 1
+        self.running.append(self.waiting.popleft())
+        if sequence.admissions == 1:
+            self._admitted.append(sequence)
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds blocks for its known tokens, at the cost of younger sequences; or lets it wait.
+
+        The oldest sequence therefore always advances, once the pins on the others are gone.
+        """
+        if not (missing := self._blocks_for(sequence) - len(sequence.blocks)):
+            return True
+        while (blocks := self.pool.take(missing)) is None:
+            younger = self.running[self.running.index(sequence) + 1 :]
+            victim = next((s for s in reversed(younger) if not s.pins and not s.incoming), None)
+            if victim is None:
+                return False
+            self._preempt(victim)
+        sequence.blocks += blocks
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._free(sequence)
+        self.add(sequence, first=True)
+        self.preemptions += 1
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.block_size)
+
+    def _free_if_done(self, sequence: Sequence) -> None:
+        if sequence.ended and not sequence.pins:
+            self._free(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = sequence.scheduled = 0

@@ -1,0 +1,35 @@
+"""A sequence: a job's prompt, the tokens made so far, and how much of them the cache holds."""
+
+from dataclasses import dataclass, field
+
+from kvbaton.common.job import Job
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    job: Job
+    # The choices to sample. A prompt stands for all of them until their first tokens part them.
+    choices: list[int]
+    tokens: list[int]
+    incoming: bool = False  # its KV is on its way from another group, so it is not computed here
+
+    computed: int = 0  # tokens whose KV is in `blocks`
+    scheduled: int = 0  # the same, once the steps in flight have ended
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+    pins: int = 0  # steps and transfers that use `blocks`; while any does, they are not reused
+    admissions: int = 0
+    ended: bool = False
+
+    @classmethod
+    def of_prompt(cls, job: Job, incoming: bool = False) -> "Sequence":
+        return cls(job, list(range(job.sampling.n)), list(job.prompt), incoming)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def gap(self) -> int:
+        """Known tokens that no step has taken on yet."""
+        return 0 if self.incoming else len(self.tokens) - self.scheduled

@@ -1,0 +1,49 @@
+"""The plain data that passes between the scheduler and a runner."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+# The native sampler reads these two as C structures.
+DRAW = np.dtype(
+    [(name, "f8") for name in ("temperature", "top_p", "min_p", "uniform")]
+    + [(name, "i8") for name in ("top_k", "wants_logprob", "first_edit", "edits")]
+)
+# An edit divides a positive logit by `penalty` or multiplies a negative one, then adds `offset`.
+EDIT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's tokens: a chunk of consecutive positions from each sequence."""
+
+    tokens: Ints  # [rows]
+    row_starts: Ints  # [chunks + 1]
+    positions: Ints  # [chunks] of each chunk's first token
+    table_starts: Ints  # [chunks + 1] into `tables`
+    tables: Ints  # each sequence's blocks
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """The tokens to sample. Several may come from one row."""
+
+    rows: Ints  # [draws]
+    settings: NDArray[np.void]  # [draws] of DRAW
+    edits: NDArray[np.void]  # of EDIT
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    batch: Batch
+    draws: Draws
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    tokens: list[int]  # [draws]
+    logprobs: list[float]  # 0 where not asked for

@@ -1,0 +1,1 @@
+"""The OpenAI sidecar: a translation to the router's gRPC API."""

@@ -1,0 +1,93 @@
+"""One HTTP request's exchange with the router, which ends at once if the client goes away."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+
+from pydantic_core import to_json
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from kvbaton.client.aio import AsyncClient
+from kvbaton.client.messages import Completion, Event, Usage
+from kvbaton.common.errors import KvbatonError
+from kvbaton.gateway.replies import CompletionReply, Json, error_body, usage_body
+from kvbaton.gateway.requests import Body
+
+_Stream = AsyncGenerator[Event]
+_SSE_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def error_response(error: KvbatonError, status: int | None = None) -> Response:
+    return JSONResponse(error_body(error), status or error.code.http_status)
+
+
+class Exchange(Response):
+    def __init__(self, client: AsyncClient, body: Body, reply: type[CompletionReply], model: str) -> None:
+        super().__init__()
+        self._client, self._body = client, body
+        self._id = f"{reply.prefix}-{secrets.token_hex(16)}"
+        self._reply = reply(self._id, model)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def cancel_on_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            answering.cancel()
+
+        async with asyncio.TaskGroup() as tasks:
+            answering = tasks.create_task(self._answer(scope, receive, send))
+            watching = tasks.create_task(cancel_on_disconnect())
+            answering.add_done_callback(lambda _: watching.cancel())
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                streams = await self._accepted_streams(stack)
+                if self._body.stream:
+                    return await self._stream(streams, send)
+                completions = [Completion.of([event async for event in stream]) for stream in streams]
+            except KvbatonError as error:
+                return await error_response(error)(scope, receive, send)
+        choices = [choice for completion in completions for choice in completion.choices]
+        whole = self._reply.whole(choices, usage_body(completion.usage for completion in completions))
+        return await JSONResponse(whole)(scope, receive, send)
+
+    async def _accepted_streams(self, stack: AsyncExitStack) -> list[_Stream]:
+        """One for each prompt. Any refusal comes before the status line, and so gets its own status."""
+        prompts, options, streams = self._body.prompts(), self._body.options(), []
+        for index, prompt in enumerate(prompts):
+            options["request_id"] = self._id if len(prompts) == 1 else f"{self._id}-{index}"
+            streams.append(await stack.enter_async_context(aclosing(self._client.stream(prompt, **options))))
+            await anext(streams[-1])
+        return streams
+
+    async def _stream(self, streams: list[_Stream], send: Send) -> None:
+        usages: list[Usage] = []
+
+        async def write(data: Json) -> None:
+            await send(
+                {"type": "http.response.body", "body": b"data: %b\n\n" % to_json(data), "more_body": True}
+            )
+
+        async def relay(first_choice: int, stream: _Stream) -> None:
+            async for event in stream:
+                await write(self._reply.chunk(first_choice + event.choice, event))
+                if event.usage:
+                    usages.append(event.usage)
+
+        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
+        try:
+            async with asyncio.TaskGroup() as relays:
+                for index, stream in enumerate(streams):
+                    relays.create_task(relay(index * self._body.n, stream))
+            if self._body.stream_options.include_usage:
+                await write(self._reply.usage_chunk(usage_body(usages)))
+        except* KvbatonError as errors:
+            await write(error_body(next(e for e in errors.exceptions if isinstance(e, KvbatonError))))
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -1,0 +1,54 @@
+"""The gateway's process."""
+
+import asyncio
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from kvbaton.common import rpc
+from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
+from kvbaton.common.settings import GatewaySettings
+from kvbaton.common.store import open_store
+from kvbaton.gateway.app import create_app
+from kvbaton.gateway.upstream import Upstream
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # run_until_signalled has them
+
+
+def run_gateway(settings: GatewaySettings) -> None:
+    set_up_logging(new_id("gateway"), settings.log_level)
+    run_until_signalled(_serve(settings))
+
+
+async def _serve(settings: GatewaySettings) -> None:
+    with rpc.bind(settings.host, settings.port, "--port") as listener:
+        async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
+            upstream = Upstream(settings.address, store)
+            tasks.create_task(upstream.follow_registrations())
+            config = uvicorn.Config(
+                create_app(upstream),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            )
+            config.load()
+            server = _Server(config)
+            gc.freeze()
+            announce_ready(rpc.join_address(settings.host, listener.getsockname()[1]))
+            try:
+                await server.serve([listener])
+            finally:
+                # As if the clients had left: each exchange then ends in its ordinary way.
+                for connection in list(server.server_state.connections):
+                    connection.transport.abort()
+                await asyncio.gather(*server.server_state.tasks, return_exceptions=True)

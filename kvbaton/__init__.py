@@ -1,0 +1,9 @@
+"""kvbaton serves large language models as a gRPC mesh. These names are its Python interface."""
+
+from kvbaton.client.aio import AsyncClient
+from kvbaton.client.blocking import Client
+from kvbaton.client.messages import Choice, Completion, Event, Usage
+from kvbaton.common.errors import Code, KvbatonError
+
+__version__ = "0.1.0"
+__all__ = ["AsyncClient", "Choice", "Client", "Code", "Completion", "Event", "KvbatonError", "Usage"]

@@ -1,0 +1,3 @@
+from kvbaton.cli.main import main
+
+main()

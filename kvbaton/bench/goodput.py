@@ -1,0 +1,73 @@
+"""The highest request rate at which nine requests in ten meet their latency targets."""
+
+import asyncio
+import math
+import random
+import sys
+from collections.abc import Awaitable, Callable
+
+from kvbaton.bench.server import Server, Timing, random_prompt
+from kvbaton.common.errors import Code, KvbatonError
+
+FIRST_TOKEN, PER_TOKEN, PAUSE = 2.0, 0.05, 0.25  # seconds
+PROBE_REQUESTS = 50
+PRECISION = 1.1
+LOWEST_RATE, HIGHEST_RATE = 0.1, 4096.0
+
+
+class _Missed(Exception):
+    """Too many requests have missed for the rest to matter."""
+
+
+def on_target(timing: Timing) -> bool:
+    return (
+        timing.first_token <= FIRST_TOKEN and timing.per_token <= PER_TOKEN and timing.longest_pause <= PAUSE
+    )
+
+
+async def sustains(server: Server, rate: float, requests: int) -> bool:
+    rng, misses = random.Random(requests), 0  # every server and rate gets the same lengths and gaps
+    gaps = [rng.expovariate(1) for _ in range(requests)]
+
+    async def send(prompt_tokens: int, tokens: int) -> None:
+        nonlocal misses
+        try:
+            met = on_target(await server.complete(random_prompt(prompt_tokens), tokens))
+        except KvbatonError as error:
+            if error.code is not Code.UNAVAILABLE:
+                raise
+            met = False
+        misses += not met
+        if misses > requests / 10:
+            raise _Missed
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            clock = asyncio.get_running_loop().time
+            due, scale = clock(), requests / rate / sum(gaps)  # so that the rate is exact, not just expected
+            for gap in gaps:
+                tasks.create_task(send(rng.randint(128, 896), rng.randint(32, 160)))
+                due += gap * scale
+                await asyncio.sleep(due - clock())
+    except* _Missed:
+        pass
+    passed = misses <= requests / 10
+    print(f"  {rate:.2f} requests/s, {requests} requests: {'met' if passed else 'missed'}", file=sys.stderr)
+    await server.complete(random_prompt(16), 1)  # returns once the server has worked off its queue
+    return passed
+
+
+async def highest_rate(trial: Callable[[float, int], Awaitable[bool]], rate: float, requests: int) -> float:
+    """Brackets the rate with short trials, then steps down until a full one confirms it. 0 if none does."""
+    met, missed = 0.0, math.inf
+    while LOWEST_RATE <= rate <= HIGHEST_RATE and missed > met * PRECISION:
+        if await trial(rate, min(PROBE_REQUESTS, requests)):
+            met = rate
+        else:
+            missed = rate
+        rate = met * 2 if missed == math.inf else math.sqrt(met * missed) or missed / 2
+    while met >= LOWEST_RATE:
+        if await trial(met, requests):
+            return met
+        met /= PRECISION
+    return 0.0

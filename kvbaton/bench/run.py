@@ -1,0 +1,55 @@
+"""Runs workloads against several servers in turn, so that a noisy machine slows them alike."""
+
+import os
+import platform
+import sys
+from collections import defaultdict
+from statistics import median
+from typing import Any
+
+import aiohttp
+
+from kvbaton.bench.server import SILENCE_SECONDS, Server, random_prompt
+from kvbaton.bench.workloads import LONG, SHORT, Plan
+from kvbaton.common import host
+from kvbaton.common.errors import KvbatonError, excerpt, one_of
+
+
+async def compare(
+    names: list[str], urls: list[str], model: str | None, api_key: str | None, plan: Plan, repeats: int
+) -> dict[str, Any]:
+    workloads = SHORT | LONG
+    for name in names:
+        if name not in workloads:
+            raise KvbatonError(f"There is no workload {excerpt(name)}. Choose {one_of(workloads)}.")
+    runs: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    async with aiohttp.ClientSession(
+        # A connection for each request: a server may close an idle one just as it is reused.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    ) as session:
+        servers = [Server(session, url, model) for url in urls]
+        for server in servers:
+            await server.complete(random_prompt(32), 8)  # warms it up, and fails early
+        for name in names:
+            for server in servers * (repeats if name in SHORT else 1):
+                try:
+                    figures = await workloads[name](server, plan)
+                except* KvbatonError as errors:
+                    raise errors.exceptions[0] from None
+                for figure, value in figures.items():
+                    runs[name, figure][server.url].append(value)
+                    print(f"{name} at {server.url}: {value:,.2f} {figure}", file=sys.stderr)
+        models = {server.url: await server.find_model() for server in servers}
+    results = [
+        {
+            "workload": name,
+            "figure": figure,
+            "median": {u: median(v) for u, v in by_url.items()},
+            "runs": dict(by_url),
+        }
+        for (name, figure), by_url in runs.items()
+    ]
+    cpu = host.cpu_field("model name") or platform.machine()
+    return {"client": f"{cpu}, {len(os.sched_getaffinity(0))} cores", "models": models, "results": results}

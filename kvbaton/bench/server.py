@@ -1,0 +1,94 @@
+"""Sends streamed completions to one server and times their chunks."""
+
+import json
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import aiohttp
+
+from kvbaton.common.errors import Code, KvbatonError
+
+TOKEN_IDS = range(16, 256)  # in every vocabulary
+SILENCE_SECONDS = 300
+
+
+def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
+    """Unseeded unless asked, so that no run finds an earlier one's prompts in a cache."""
+    return (rng or random).choices(TOKEN_IDS, k=tokens)
+
+
+@dataclass(frozen=True)
+class Timing:
+    sent: float
+    chunks: list[float]  # when each arrived
+    tokens: int
+    cached_tokens: int
+
+    @property
+    def first_token(self) -> float:
+        return self.chunks[0] - self.sent
+
+    @property
+    def per_token(self) -> float:
+        return (self.chunks[-1] - self.chunks[0]) / max(self.tokens - 1, 1)
+
+    @property
+    def longest_pause(self) -> float:
+        return max((later - earlier for earlier, later in pairwise(self.chunks)), default=0.0)
+
+
+class Server:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None) -> None:
+        self.url, self._session, self._model = url, session, model
+        self._api = f"{url if '://' in url else f'http://{url}'}".rstrip("/").removesuffix("/v1") + "/v1"
+
+    async def find_model(self) -> str:
+        if self._model is None:
+            async with self._request("GET", "models", None) as response:
+                self._model = str((await response.json())["data"][0]["id"])
+        return self._model
+
+    async def complete(self, prompt: list[int], tokens: int, n: int = 1) -> Timing:
+        body = {"model": await self.find_model(), "prompt": prompt, "max_tokens": tokens, "n": n}
+        body |= {"ignore_eos": True, "temperature": 1, "top_k": 40}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        usage: dict[str, Any] = {}
+        sent, chunks = time.perf_counter(), []
+        async with self._request("POST", "completions", body) as response:
+            async for line in response.content:
+                now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
+                if not line.startswith(b"data:") or data == b"[DONE]":
+                    continue
+                chunk = json.loads(data)
+                if "error" in chunk:
+                    raise KvbatonError(f"{self.url} broke off: {chunk['error']}", Code.UNAVAILABLE)
+                if chunk.get("choices"):
+                    chunks.append(now)
+                usage = chunk.get("usage") or usage
+        made = usage.get("completion_tokens", len(chunks))
+        if made != tokens * n or not chunks:
+            raise KvbatonError(f"{self.url} made {made} tokens, not {tokens * n}. It must honour ignore_eos.")
+        return Timing(
+            sent, chunks, tokens, (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        )
+
+    @asynccontextmanager
+    async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, f"{self._api}/{route}", json=body) as response:
+                if not response.ok:
+                    code = Code.UNAVAILABLE if response.status in (429, 503) else Code.INVALID_ARGUMENT
+                    raise KvbatonError(
+                        f"{self.url} answered {response.status}: {(await response.text())[:500]}", code
+                    )
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            message = (
+                f"No answer from {self.url}: {error or 'timed out'}. Start the server, or give its --url."
+            )
+            raise KvbatonError(message, Code.UNAVAILABLE) from None

@@ -1,0 +1,76 @@
+"""`kvbaton bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvbaton.common.errors import KvbatonError
+
+
+def bench(
+    workloads: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Of single, prefill, batch, stall (the default four), goodput, trace and latency."
+        ),
+    ] = None,
+    url: Annotated[
+        list[str] | None, typer.Option(help="A server; repeat to compare. Default: this host's.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="KVBATON_API_KEY", help="Sent as a bearer token.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each short workload; the median counts.")] = 3,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", help="Write the results here; - is stdout.")
+    ] = None,
+    input_len: Annotated[int, typer.Option(min=1, help="latency: tokens in a prompt.")] = 32,
+    output_len: Annotated[int, typer.Option(min=1, help="latency: tokens in an answer.")] = 128,
+    batch_size: Annotated[int, typer.Option(min=1, help="latency: requests sent at once.")] = 8,
+    n: Annotated[int, typer.Option(min=1, help="latency: answers to each prompt.")] = 1,
+    num_iters: Annotated[int, typer.Option(min=1, help="latency: batches to time.")] = 10,
+    rate: Annotated[float, typer.Option(min=0.01, help="goodput: requests a second to start from.")] = 1.0,
+    requests: Annotated[
+        int, typer.Option(min=1, help="goodput, trace: requests that decide the figure.")
+    ] = 200,
+    trace: Annotated[Path | None, typer.Option(help="trace: a file in Mooncake's format.")] = None,
+    stretch: Annotated[float, typer.Option(min=0, help="trace: multiplies its times.")] = 2.0,
+) -> None:
+    """Measure any OpenAI-compatible server."""
+    import uvloop
+
+    from kvbaton.bench.run import compare
+    from kvbaton.bench.workloads import Plan
+    from kvbaton.cli.table import print_table
+
+    if json_path and str(json_path) != "-" and (json_path.is_dir() or not json_path.parent.is_dir()):
+        raise KvbatonError(f"--json {json_path} cannot be written. Name a file in a folder that exists.")
+    plan = Plan(input_len, output_len, batch_size, n, num_iters, rate, requests, trace, stretch)
+    urls = list(dict.fromkeys(url or ["http://127.0.0.1:8000"]))
+    report = uvloop.run(
+        compare(workloads or ["single", "prefill", "batch", "stall"], urls, model, api_key, plan, repeats)
+    )
+    if str(json_path) == "-":
+        print(json.dumps(report, indent=2))
+        return
+    rows = []
+    for result in report["results"]:
+        first, *others = values = [result["median"][each] for each in urls]
+        ratios = [f"{first / other:.2f}" if other else "-" for other in others]
+        rows.append(
+            [
+                result["workload"],
+                result["figure"],
+                *(f"{v:,.{0 if v >= 1000 else 2}f}" for v in values),
+                *ratios,
+            ]
+        )
+    print(f"Load sent from {report['client']}\n")
+    print_table(
+        ["workload", "figure", *urls, *(f"first / server {i + 2}" for i in range(len(urls) - 1))], rows
+    )
+    if json_path:
+        json_path.write_text(json.dumps(report, indent=2) + "\n")

@@ -1,0 +1,126 @@
+"""The commands. Each imports what it runs, so that no process pays for another's libraries."""
+
+import json
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import kvbaton
+from kvbaton.cli.bench import bench
+from kvbaton.cli.options import with_settings
+from kvbaton.client.messages import DEFAULT_ADDRESS
+from kvbaton.common.errors import KvbatonError
+from kvbaton.common.settings import GatewaySettings, RouterSettings, ServeSettings, WorkerSettings
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+Address = Annotated[str, typer.Option(envvar="KVBATON_ADDRESS", help="A router's gRPC address.")]
+
+
+@app.callback(invoke_without_command=True)
+def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Serves large language models as a gRPC mesh of prefill and decode groups.
+
+    Every flag of a service is also a variable: --max-model-len is KVBATON_MAX_MODEL_LEN.
+    """
+    if version:
+        print(f"kvbaton {kvbaton.__version__}")
+        raise typer.Exit
+
+
+@app.command()
+@with_settings(ServeSettings)
+def serve(settings: ServeSettings) -> None:
+    """Run the whole mesh on this host."""
+    from kvbaton.launch.serve import serve
+
+    serve(settings)
+
+
+@app.command()
+@with_settings(RouterSettings)
+def router(settings: RouterSettings) -> None:
+    """Run one router."""
+    from kvbaton.router.main import run_router
+
+    run_router(settings)
+
+
+@app.command()
+@with_settings(WorkerSettings)
+def prefill(settings: WorkerSettings) -> None:
+    """Run one prefill group."""
+    from kvbaton.engine.worker import run_worker
+    from kvbaton.prefill_svc.service import Prefill
+
+    run_worker(Prefill, settings)
+
+
+@app.command()
+@with_settings(WorkerSettings)
+def decode(settings: WorkerSettings) -> None:
+    """Run one decode group."""
+    from kvbaton.decode_svc.service import Decode
+    from kvbaton.engine.worker import run_worker
+
+    run_worker(Decode, settings)
+
+
+@app.command()
+@with_settings(GatewaySettings)
+def gateway(settings: GatewaySettings) -> None:
+    """Run one OpenAI gateway."""
+    from kvbaton.gateway.main import run_gateway
+
+    run_gateway(settings)
+
+
+@app.command()
+def chat(
+    message: Annotated[str | None, typer.Argument(help="Ask this, print the answer and exit.")] = None,
+    address: Address = DEFAULT_ADDRESS,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: float = 0.7,
+    max_tokens: Annotated[int | None, typer.Option(help="Longest answer.")] = None,
+) -> None:
+    """Talk to a running mesh."""
+    from kvbaton.cli.chat import Conversation
+
+    with kvbaton.Client(address) as client:
+        conversation = Conversation(client, system, {"temperature": temperature, "max_tokens": max_tokens})
+        if message is None:
+            conversation.converse()
+        else:
+            conversation.ask(message)
+
+
+@app.command()
+def status(
+    address: Address = DEFAULT_ADDRESS,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the JSON of /status.")] = False,
+) -> None:
+    """Show a running mesh's groups and routers."""
+    from kvbaton.cli.status import print_status
+
+    with kvbaton.Client(address) as client:
+        found = client.status()
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_status(found)
+
+
+app.command()(bench)
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy only shuffles indices here
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    try:
+        app(prog_name="kvbaton")
+    except KvbatonError as error:
+        sys.exit(f"kvbaton: {error.message}")

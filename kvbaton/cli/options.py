@@ -1,0 +1,70 @@
+"""Makes a command's flags from its settings class, so that each setting is written down once."""
+
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import typer
+from pydantic import ValidationError
+
+from kvbaton.common.errors import KvbatonError, first_problem
+from kvbaton.common.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+_VLLM_SPELLINGS = {
+    "kv_dtype": "--kv-cache-dtype",
+    "max_batch_tokens": "--max-num-batched-tokens",
+    "max_sequences": "--max-num-seqs",
+}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
+    def decorate(run: Callable[[S], None]) -> Callable[..., None]:
+        def command(**given: Any) -> None:
+            try:
+                settings = kind(**{name: value for name, value in given.items() if value is not None})
+            except ValidationError as error:
+                raise _explained(error) from None
+            run(settings)
+
+        command.__name__, command.__doc__ = run.__name__, run.__doc__
+        command.__signature__ = Signature([_parameter(kind, name) for name in kind.model_fields])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _parameter(kind: type[Settings], name: str) -> Parameter:
+    field = kind.model_fields[name]
+    if name == "model":
+        option = typer.Argument(None, help=field.description, show_default=False)
+    else:
+        option = typer.Option(
+            None,
+            flag(name),
+            *([_VLLM_SPELLINGS[name]] if name in _VLLM_SPELLINGS else []),
+            help=f"{field.description}"
+            + (f" Default: {field.default}." if field.default not in (None, "") else ""),
+            metavar="|".join(_choices(field.annotation)) or "VALUE",
+            show_default=False,
+        )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=str | None)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+def _explained(error: ValidationError) -> KvbatonError:
+    field, problem = first_problem(error)
+    name = field.partition(".")[0]
+    if name == "model":
+        return KvbatonError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.")
+    return KvbatonError(f"{flag(name)} (KVBATON_{name.upper()}): {problem}.")

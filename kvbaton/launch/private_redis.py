@@ -1,0 +1,43 @@
+"""A Redis for one mesh alone: on a socket that only this user can reach, and with nothing on disk."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from kvbaton.common.child import Child, stop
+from kvbaton.common.errors import Code, KvbatonError
+
+START_SECONDS = 10
+
+
+def find_redis() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
+@asynccontextmanager
+async def private_redis(program: str) -> AsyncIterator[str]:
+    """Yields its URL."""
+    # Not TMPDIR, if that is too long for a socket's path.
+    parent = None if len(tempfile.gettempdir()) < 70 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="kvbaton-", dir=parent) as folder:
+        socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
+        options = {"port": 0, "unixsocket": socket, "save": "", "dir": folder, "logfile": log}
+        flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+        child = Child("Redis", [program, *flags], os.environ)
+        try:
+            for _ in range(START_SECONDS * 100):
+                if socket.exists() or not child.running:
+                    break
+                await asyncio.sleep(0.01)
+            if not socket.exists():
+                said = log.read_text().strip().rpartition("\n")[2] if log.exists() else ""
+                raise KvbatonError(
+                    f"{program} did not start. {said} Mend it, or give --redis-url.", Code.UNAVAILABLE
+                )
+            yield f"unix://{socket}"
+        finally:
+            await stop([child])

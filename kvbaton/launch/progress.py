@@ -1,0 +1,39 @@
+"""What `serve` tells the person who started it."""
+
+import json
+import shlex
+import time
+from typing import Any
+
+from kvbaton.client.messages import DEFAULT_ADDRESS
+from kvbaton.common.model_config import ModelConfig
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+
+    def say(self, topic: str, news: str) -> None:
+        print(f"[{time.monotonic() - self._started:5.1f} s] {topic:<10} {news}", flush=True)
+
+    def model(self, name: str, config: ModelConfig) -> None:
+        self.say("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
+
+    def ready(self, status: dict[str, Any], http: str, grpc: str, can_chat: bool) -> None:
+        for g in status["groups"]:
+            pool = f"KV for {g['kv_blocks_total'] * g['block_size']:,} tokens"
+            self.say(g["role"], f"{g['id']}: {g['device']}, {g['kernels']} kernels, {g['dtype']}, {pool}")
+        self.say("ready", f"up to {status['max_model_len']:,} tokens a request")
+        body: dict[str, Any]
+        if can_chat:
+            route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+        else:
+            route, body = "completions", {"prompt": "Once upon a time"}
+        data = shlex.quote(json.dumps({"model": status["model"], **body}))
+        lines = [
+            f"\n  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n\nTry it:\n",
+            f"  curl http://{http}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {data}",
+        ]
+        if can_chat:
+            lines.append("  kvbaton chat" + ("" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"))
+        print(*lines, "\nCtrl-C stops everything.", sep="\n", flush=True)

@@ -1,0 +1,1 @@
+"""Moves KV between ranks: who needs which slice, and the transports."""

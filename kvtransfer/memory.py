@@ -1,0 +1,24 @@
+"""What a transfer needs of a rank's KV cache."""
+
+from typing import Protocol
+
+from kvbaton.common.model_config import DTYPE_BYTES
+from kvbaton.kvtransfer.plan import Part, Slots
+
+
+class KvMemory(Protocol):
+    """Buffers are in the wire layout. A copy is over when its call returns, so a cancelled
+    transfer leaves no write behind to land in a block's next use."""
+
+    part: Part
+    dtype: str
+    head_size: int
+    slots: int
+
+    def read(self, slots: Slots, part: Part, into: memoryview) -> None: ...
+
+    def write(self, slots: Slots, part: Part, data: memoryview, dtype: str) -> None: ...
+
+
+def token_bytes(part: Part, head_size: int, dtype: str) -> int:
+    return 2 * len(part) * head_size * DTYPE_BYTES[dtype]

@@ -1,0 +1,50 @@
+"""One connection and one mapping for each peer, kept while it is in use and a little longer."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from kvbaton.common import rpc
+from kvbaton.kvtransfer.segment import map_segment
+from kvbaton.protos.v1.transfer_pb2 import Segment
+
+IDLE_SECONDS = 30
+
+
+class Peer:
+    def __init__(self, address: str) -> None:
+        self.channel = rpc.channel(address)
+        self.users = 0
+        self.expiry: asyncio.TimerHandle | None = None
+        self._mapped: tuple[bytes, memoryview | None] = (b"", None)
+
+    def shared_memory(self, segment: Segment) -> memoryview | None:
+        if segment.nonce != self._mapped[0]:  # a restarted peer has a new one
+            self._mapped = (segment.nonce, map_segment(segment))
+        return self._mapped[1]
+
+
+class Peers:
+    """A dead peer's connection and memory go when it has been idle; its address is never banned."""
+
+    def __init__(self) -> None:
+        self._peers: dict[str, Peer] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def use(self, address: str) -> AsyncIterator[Peer]:
+        peer = self._peers.get(address) or self._peers.setdefault(address, Peer(address))
+        if peer.expiry:
+            peer.expiry.cancel()
+        peer.users += 1
+        try:
+            yield peer
+        finally:
+            peer.users -= 1
+            if not peer.users:
+                peer.expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._forget, address)
+
+    def _forget(self, address: str) -> None:
+        closing = asyncio.create_task(self._peers.pop(address).channel.close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)

@@ -1,0 +1,76 @@
+"""The KvTransfer service: reads slices of one rank's cache for whoever pulls them."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kvbaton.common import rpc
+from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.kvtransfer.memory import KvMemory, token_bytes
+from kvbaton.kvtransfer.plan import Part, Slots
+from kvbaton.kvtransfer.segment import Staging
+from kvbaton.protos.v1 import transfer_pb2_grpc
+from kvbaton.protos.v1.transfer_pb2 import Holder, Piece, PullRequest
+
+SERVICE = "kvbaton.v1.KvTransfer"
+MESSAGE_BYTES = 256 << 10  # Python's gRPC is fastest near this size
+TRAY_BYTES = 4 << 20
+TRAYS = 16
+
+
+class Source:
+    def __init__(self, memory: KvMemory, shared_memory: bool, timeout: float) -> None:
+        self._memory, self._timeout = memory, timeout
+        tray_bytes = max(TRAY_BYTES, token_bytes(memory.part, memory.head_size, memory.dtype))
+        self._staging = Staging(tray_bytes, TRAYS) if shared_memory else None
+
+    def add_to(self, server: rpc.Server, address: str) -> Holder:
+        transfer_pb2_grpc.add_KvTransferServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
+        layers, heads = self._memory.part.spans()
+        segment = self._staging.segment.description if self._staging else None
+        return Holder(address=address, layers=layers, heads=heads, segment=segment)
+
+    async def Pull(self, _: Any, context: rpc.Context) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                request = await context.read()
+            if not isinstance(request, PullRequest):
+                return
+            slots, part = np.array(request.slots, np.int32), Part.of(request)
+            if not part or part & self._memory.part != part:
+                raise KvbatonError(f"This rank holds {self._memory.part}, not {part}.")
+            if ((slots < 0) | (slots >= self._memory.slots)).any():
+                raise KvbatonError(f"This pool has only {self._memory.slots} slots.")
+            if request.shared_memory and self._staging:
+                await self._lend(context, slots, part, self._staging)
+            else:
+                await self._stream(context, slots, part)
+        except TimeoutError:
+            silent = f"The puller was silent for {self._timeout} s."
+            await rpc.abort(context, KvbatonError(silent, Code.DEADLINE_EXCEEDED))
+        except KvbatonError as error:
+            await rpc.abort(context, error)
+
+    async def _lend(self, context: rpc.Context, slots: Slots, part: Part, staging: Staging) -> None:
+        for some, size in self._pieces(slots, part, staging.tray_bytes):
+            async with asyncio.timeout(self._timeout), staging.tray() as offset:
+                self._memory.read(some, part, staging.segment.memory[offset : offset + size])
+                await context.write(Piece(tokens=len(some), offset=offset))
+                if not isinstance(await context.read(), PullRequest):
+                    raise KvbatonError("The puller did not answer a piece.")
+
+    async def _stream(self, context: rpc.Context, slots: Slots, part: Part) -> None:
+        for some, size in self._pieces(slots, part, MESSAGE_BYTES):
+            data = bytearray(size)
+            self._memory.read(some, part, memoryview(data))
+            async with asyncio.timeout(self._timeout):
+                await context.write(Piece(tokens=len(some), data=bytes(data)))
+
+    def _pieces(self, slots: Slots, part: Part, most_bytes: int) -> Iterator[tuple[Slots, int]]:
+        size = token_bytes(part, self._memory.head_size, self._memory.dtype)
+        tokens = max(most_bytes // size, 1)
+        for start in range(0, len(slots), tokens):
+            some = slots[start : start + tokens]
+            yield some, len(some) * size

@@ -1,0 +1,88 @@
+"""The prefill role: a sequence ends with its first tokens, and a lease keeps its blocks for the pull."""
+
+import asyncio
+from typing import Any
+
+import grpc
+
+from kvbaton.common import rpc
+from kvbaton.engine.role import Group, Role
+from kvbaton.engine.sequence import Sequence
+from kvbaton.prefill_svc.lease import Lease
+from kvbaton.protos.v1 import worker_pb2_grpc
+from kvbaton.protos.v1.transfer_pb2 import Offer
+from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL
+from kvbaton.protos.v1.worker_pb2 import FollowRequest, Progress, Token
+
+
+class Prefill(Role):
+    kind = ROLE_PREFILL
+    service = "kvbaton.v1.Prefill"
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._leases: dict[int, Lease] = {}
+
+    def add_to(self, server: rpc.Server) -> None:
+        worker_pb2_grpc.add_PrefillServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
+
+    def admitted(self, sequence: Sequence) -> None:
+        super().admitted(sequence)
+        work, info = self.work[sequence.job.id], self.group.info
+        if not work.hand_off:
+            return
+
+        def on_end() -> None:
+            del self._leases[work.job.id]
+            self.transfer_ended(work, sequence)
+
+        offer = Offer(
+            holders=self.group.holders,
+            kv_dtype=info.kv_dtype,
+            block_size=info.block_size,
+            blocks=sequence.blocks,
+        )
+        lease = self._leases[work.job.id] = Lease(
+            offer, len(sequence.tokens), self.group.transfer_timeout, on_end
+        )
+        self.transfer_started(work, sequence, lease.end)
+        lease.advance(sequence.computed)
+
+    def advanced(self, sequence: Sequence, tokens: list[Token]) -> None:
+        work = self.work[sequence.job.id]
+        if lease := self._leases.get(work.job.id):
+            lease.advance(sequence.computed)
+        if tokens:
+            work.link.report.tokens.extend(tokens)
+            self.end(work, sequence)
+
+    async def Follow(self, _: Any, context: rpc.Context) -> None:
+        request = await context.read()
+        lease = self._leases.get(request.job) if isinstance(request, FollowRequest) else None
+        if lease is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "The lease has ended.")
+        try:
+            progress = Progress(offer=lease.offer, ready_tokens=lease.ready)
+            while lease.held:
+                await context.write(progress)
+                if progress.ready_tokens == lease.tokens:
+                    break
+                await lease.wait_for_change()
+                progress = Progress(ready_tokens=lease.ready)
+            if not await self._held_until_pulled(lease, context):
+                await context.abort(grpc.StatusCode.ABORTED, "The lease ended before the pull did.")
+        finally:
+            lease.end()
+
+    async def _held_until_pulled(self, lease: Lease, context: rpc.Context) -> bool:
+        try:
+            while lease.held:
+                request = await asyncio.wait_for(context.read(), self.group.transfer_timeout)
+                if not isinstance(request, FollowRequest):
+                    return False
+                if request.pulled_tokens == lease.tokens:
+                    return lease.held
+                lease.renew()
+        except TimeoutError:
+            pass
+        return False

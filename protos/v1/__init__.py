@@ -1,0 +1,1 @@
+"""Package kvbaton.v1. `make protos` regenerates the stubs."""

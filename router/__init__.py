@@ -1,0 +1,1 @@
+"""The public gRPC API: tokenizing, admission, placement and the journal."""

@@ -1,0 +1,36 @@
+"""The router's metrics. The names are public."""
+
+import time
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from kvbaton.common.metrics import SECONDS, new_registry
+from kvbaton.protos.v1.router_pb2 import RequestState
+from kvbaton.router.answer import Answer
+
+
+class RouterMetrics:
+    def __init__(self) -> None:
+        self.registry = r = new_registry()
+        self.running = Gauge("kvbaton_running_requests", "Requests in progress", registry=r)
+        self.groups = Gauge("kvbaton_groups", "Groups in service", ["role"], registry=r)
+        self.requests = Counter("kvbaton_requests", "Requests by how they ended", ["outcome"], registry=r)
+        self._prompt = Counter("kvbaton_prompt_tokens", "Tokens of accepted prompts", registry=r)
+        self._cached = Counter("kvbaton_cached_prompt_tokens", "Of those, served from a cache", registry=r)
+        self._generated = Counter("kvbaton_generated_tokens", "Tokens of answers", registry=r)
+        self._first = Histogram(
+            "kvbaton_time_to_first_token_seconds", "From arrival", buckets=SECONDS, registry=r
+        )
+        self._pace = Histogram(
+            "kvbaton_time_per_token_seconds", "A request's mean after its first", buckets=SECONDS, registry=r
+        )
+
+    def ended(self, answer: Answer, arrived_at: float) -> None:
+        self.requests.labels(RequestState.Name(answer.state).removeprefix("REQUEST_STATE_").lower()).inc()
+        self._prompt.inc(len(answer.job.prompt))
+        self._cached.inc(answer.cached_tokens)
+        self._generated.inc(answer.completion_tokens)
+        if answer.first_token_at:
+            self._first.observe(answer.first_token_at - arrived_at)
+            if later := max(len(choice.tokens) for choice in answer.choices) - 1:
+                self._pace.observe((time.monotonic() - answer.first_token_at) / later)

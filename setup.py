@@ -1,0 +1,35 @@
+"""Builds the CPU kernels: one plain shared library for each instruction set.
+
+They link neither torch nor Python. Each is optional, so a missing or old compiler loses that
+variant and not the install.
+"""
+
+import platform
+from glob import glob
+
+from setuptools import Extension, setup
+
+SOURCES = "kvbaton/engine/kernels/native/csrc"
+FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-wrapv"]
+FLAGS += ["-fno-math-errno", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+VARIANTS: dict[str, list[str]] = {"portable": []}
+if platform.machine() == "x86_64":
+    VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+
+setup(
+    ext_modules=[
+        Extension(
+            f"kvbaton.engine.kernels.native._{name}",
+            sources=sorted(glob(f"{SOURCES}/*.c")),
+            depends=sorted(glob(f"{SOURCES}/*.h")),
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+            optional=True,
+        )
+        for name, flags in VARIANTS.items()
+    ]
+)
