@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from kvbaton.engine.engine import Ranks
+from kvbaton.engine.engine import Engine
 from kvbaton.engine.sequence import Sequence
 from kvbaton.kvtransfer.peers import Peers
 from kvbaton.kvtransfer.plan import slots_of
@@ -15,8 +15,8 @@ PULL_TOKENS = 512  # at a time, so that the source hears from us during a long t
 
 
 class Follower:
-    def __init__(self, ranks: Ranks, block_size: int, timeout: float) -> None:
-        self._ranks, self._block_size, self._timeout = ranks, block_size, timeout
+    def __init__(self, engine: Engine, timeout: float) -> None:
+        self._engine, self._timeout = engine, timeout
         self._peers = Peers()
 
     async def fetch(self, address: str, sequence: Sequence) -> Counter[str]:
@@ -43,8 +43,9 @@ class Follower:
                 while first and progress:
                     while pulled < progress.ready_tokens:
                         tokens = range(pulled, min(pulled + PULL_TOKENS, progress.ready_tokens))
-                        into = slots_of(sequence.blocks, self._block_size, tokens)
-                        carried += await self._ranks.pull(first.offer, tokens, into)
+                        into = slots_of(sequence.blocks, self._engine.scheduler.block_size, tokens)
+                        carried += await self._engine.ranks.pull(first.offer, tokens, into)
+                        self._engine.metrics.pulled_tokens.inc(len(tokens))
                         pulled = tokens.stop
                         await report()
                     progress = await read()  # None only once the call has ended OK

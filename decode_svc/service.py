@@ -30,7 +30,7 @@ class Decode(Role):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        self._follower = Follower(self.engine.ranks, group.info.block_size, group.transfer_timeout)
+        self._follower = Follower(self.engine, group.transfer_timeout)
         self._arrivals: dict[Work, Arrival] = {}
 
     def add_to(self, server: rpc.Server) -> None:

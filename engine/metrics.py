@@ -20,6 +20,9 @@ class WorkerMetrics:
         self.computed_tokens = Counter("kvbaton_computed_tokens", "Tokens run through the model", registry=r)
         self.sampled_tokens = Counter("kvbaton_sampled_tokens", "Tokens sampled", registry=r)
         self.cached_tokens = Counter("kvbaton_prefix_hit_tokens", "Prompt tokens found cached", registry=r)
+        self.pulled_tokens = Counter(
+            "kvbaton_kv_pulled_tokens", "Tokens pulled, confirmed or not", registry=r
+        )
         self.failed_transfers = Counter("kvbaton_kv_transfers_failed", "Transfers recomputed", registry=r)
         self.received_bytes = Counter("kvbaton_kv_received_bytes", "KV pulled", ["transport"], registry=r)
         for transport in TRANSPORTS:

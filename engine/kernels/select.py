@@ -2,6 +2,7 @@
 
 import torch
 
+from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError, one_of
 from kvbaton.common.service import log
 from kvbaton.engine.kernels.interface import Backend
@@ -24,4 +25,7 @@ def cpu_backend(kernels: str, threads: int, max_rows: int) -> Backend:
         raise KvbatonError(
             f"--kernels {kernels} was not built or cannot run on this CPU. Use {one_of(usable)}."
         )
-    return TorchBackend() if kernels == "torch" else NativeBackend(kernels, threads, max_rows)
+    if kernels == "torch":
+        return TorchBackend()
+    cores = host.usable_cores()
+    return NativeBackend(kernels, cores if len(cores) == threads else [None] * threads, max_rows)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from kvbaton.common import host
 
-PAGE_TOKENS = 16
+SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -47,7 +47,7 @@ class Lookup(Structure):
 
 
 class KvCache(Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "type heads head_size pages"))
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "type layers heads head_size"))
 
 
 class Attention(Structure):
@@ -64,7 +64,7 @@ class Sample(Structure):
 
 
 _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
-    "pool_open": (c_void_p, [c_int]),
+    "pool_open": (c_void_p, [c_int, POINTER(c_int)]),
     "pool_close": (None, [c_void_p]),
     "pool_run": (None, [c_void_p, POINTER(Call), c_int64, c_int64, POINTER(Batch), c_void_p, c_int64]),
     "panel_columns": (c_int, []),

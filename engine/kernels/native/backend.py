@@ -1,5 +1,8 @@
 """The kernel interface on the C library: packs weights, and fills in each kernel's arguments."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,7 @@ from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.machine import Machine
 from kvbaton.engine.step import Batch, Draws, Ints, Sampled
 
+WARM_BYTES = 128 << 20  # of the cache are touched at start-up, so that the first requests wait for no page
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
@@ -77,12 +81,11 @@ class PackedMatrix:
 class PagedCache:
     def __init__(self, machine: Machine, shape: CacheShape) -> None:
         self._machine, self._shape = machine, shape
-        size = (shape.layers, 2, shape.heads, shape.slots, shape.head_size)
-        self._data = machine.arena.zeros(*size, dtype=shape.dtype)
-        pages = shape.slots // abi.PAGE_TOKENS
-        self._abi = abi.KvCache(
-            self._data.data_ptr(), _TYPES[shape.dtype], shape.heads, shape.head_size, pages
-        )
+        slabs = -(-shape.slots // abi.SLAB_SLOTS)
+        sizes = (shape.layers, shape.heads, shape.head_size)
+        self._data = machine.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
+        self._data.view(-1)[: WARM_BYTES // shape.dtype.itemsize].zero_()
+        self._abi = abi.KvCache(self._data.data_ptr(), _TYPES[shape.dtype], *sizes)
         self._head_starts: dict[tuple[int, ...], Ints] = {}
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -121,9 +124,9 @@ class PagedCache:
 
 
 class NativeBackend:
-    def __init__(self, variant: str, threads: int, max_rows: int) -> None:
+    def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int) -> None:
         self.name = f"native {variant}"
-        self._machine = Machine(variant, threads, max_rows)
+        self._machine = Machine(variant, cores, max_rows)
 
     def matrix(self, weights: Tensor, bias: Tensor | None = None) -> PackedMatrix:
         return PackedMatrix(self._machine, [weights], bias)

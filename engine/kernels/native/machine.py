@@ -6,7 +6,7 @@ call from Python, with one release of the GIL and one wake-up of the threads.
 
 import ctypes
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,11 +21,15 @@ _Call = tuple[str, ctypes.Structure]
 
 
 class Machine:
-    def __init__(self, variant: str, threads: int, max_rows: int) -> None:
+    def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int) -> None:
+        """There is a thread for each of `cores`, tied to that core unless it is None."""
+        threads = len(cores)
         self.library = abi.load(variant)
         self.arena = Arena()
         self._threads, self._max_rows = threads, max_rows
-        self._pool = self.library.pool_open(threads)
+        self._pool = self.library.pool_open(
+            threads, (ctypes.c_int * threads)(*(-1 if c is None else c for c in cores))
+        )
         if not self._pool:
             raise KvbatonError(
                 f"Could not start {threads} threads. Lower --threads.", Code.RESOURCE_EXHAUSTED

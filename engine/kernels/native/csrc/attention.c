@@ -113,7 +113,7 @@ static void set_up(task *t, const context *c, int64_t chunk, int64_t head, span 
     // Pages past the sequence's end, which are only fetched or masked, repeat its last one.
     for (int64_t page = 0; page < t->tokens / PAGE_TOKENS + VALUE_PAGES; page++) {
         int64_t slot = slot_of(b, chunk, MIN(t->first + page * PAGE_TOKENS, last));
-        t->page_offsets[page] = slot / PAGE_TOKENS * page_bytes(&a->cache);
+        t->page_offsets[page] = page_offset(&a->cache, slot);
     }
 }
 

@@ -11,7 +11,10 @@
 
 typedef enum { F32, F16, BF16 } dtype;
 
-enum { PAGE_TOKENS = 16 };  // K and V are stored in pages of this many slots; a block is whole pages
+enum {
+    PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
+    SLAB_PAGES = 32,   // a head's pages lie together in runs of this many
+};
 
 // One step's tokens, as runs of consecutive positions: a chunk for each sequence.
 typedef struct {
@@ -62,11 +65,12 @@ typedef struct {
     float *out;
 } lookup_arguments;
 
-// data[layer][K, V][head][page]. Inside a page K is [channel / depth][token][depth] and V is
-// [token / depth][channel][depth], so that both of attention's products run like a linear layer.
+// data[slab][layer][K, V][head][page]: attention reads long runs, yet a pool that fills from the
+// front touches its memory a little at a time. Inside a page K is [channel / depth][token][depth]
+// and V is [token / depth][channel][depth], so that attention's products run like a linear layer.
 typedef struct {
     char *data;
-    int64_t type, heads, head_size, pages;
+    int64_t type, layers, heads, head_size;
 } kv_cache;
 
 typedef struct {
@@ -99,7 +103,8 @@ typedef struct {
     int64_t vocabulary;
 } sample_arguments;
 
-EXPORT pool *pool_open(int threads);
+// `cores` has one for each thread, the caller's first; -1 leaves a thread to the scheduler.
+EXPORT pool *pool_open(int threads, const int32_t *cores);
 EXPORT void pool_close(pool *);
 EXPORT void pool_run(pool *, const call *, int64_t calls, int64_t rows, const batch *, char *scratch,
                      int64_t scratch_bytes_a_thread);

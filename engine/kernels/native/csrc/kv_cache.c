@@ -15,7 +15,7 @@ INLINE void copy_strided(char *packed, char *spread, int to_spread, int64_t coun
 static void copy_head(const kv_cache *cache, char *pages, int kind, int64_t slot, char *row, int to_cache) {
     const int size = element_bytes(cache->type), depth = depth_of(cache->type), word = size * depth;
     const int64_t channels = cache->head_size, token = slot % PAGE_TOKENS;
-    char *page = pages + slot / PAGE_TOKENS * page_bytes(cache);
+    char *page = pages + page_offset(cache, slot);
     if (kind == KEYS) {
         if (word == 4) copy_strided(row, page + token * 4, to_cache, channels / depth, 4, PAGE_TOKENS * 4);
         else copy_strided(row, page + token * 2, to_cache, channels, 2, PAGE_TOKENS * 2);

@@ -11,7 +11,13 @@ INLINE int64_t page_bytes(const kv_cache *cache) {
 }
 
 INLINE char *head_pages(const kv_cache *cache, int64_t layer, int kind, int64_t head) {
-    return cache->data + ((layer * 2 + kind) * cache->heads + head) * cache->pages * page_bytes(cache);
+    return cache->data + ((layer * 2 + kind) * cache->heads + head) * SLAB_PAGES * page_bytes(cache);
+}
+
+// From head_pages() to the page of a slot.
+INLINE int64_t page_offset(const kv_cache *cache, int64_t slot) {
+    int64_t page = slot / PAGE_TOKENS, slab_pages = cache->layers * 2 * cache->heads * SLAB_PAGES;
+    return (page / SLAB_PAGES * slab_pages + page % SLAB_PAGES) * page_bytes(cache);
 }
 
 INLINE int64_t slot_of(const batch *b, int64_t chunk, int64_t position) {

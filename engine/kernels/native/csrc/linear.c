@@ -5,7 +5,7 @@
 
 enum {
     BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
-    SLAB_BYTES = 96 << 10,        // of a panel at a time; the next slab is fetched meanwhile
+    STRETCH_BYTES = 96 << 10,     // of a panel at a time; the next stretch is fetched meanwhile
 };
 
 int panel_columns(void) { return PANEL; }
@@ -32,9 +32,9 @@ typedef struct {
     float *sums;
     const char *weights, *ahead;
     int64_t x_stride, steps, resume, ahead_stride;
-} slab_tile;
+} stretch_tile;
 
-INLINE void multiply_tile(int rows, dtype type, const slab_tile *s) {
+INLINE void multiply_tile(int rows, dtype type, const stretch_tile *s) {
     columns w = {.stride = PANEL * word_bytes(type)}, ahead = {.stride = s->ahead_stride};
     EACH_VEC(v) {
         w.at[v] = s->weights + v * LANES * word_bytes(type);
@@ -51,14 +51,14 @@ INLINE void multiply_tile(int rows, dtype type, const slab_tile *s) {
 static void multiply_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
     const matrix *m = &a->matrix;
     const int64_t steps = steps_of(m), step_bytes = PANEL * word_bytes(m->type);
-    const int64_t slab_steps = ceil_div(steps, ceil_div(steps * step_bytes, SLAB_BYTES));
+    const int64_t stretch_steps = ceil_div(steps, ceil_div(steps * step_bytes, STRETCH_BYTES));
     const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS);
-    slab_tile s = {.x_stride = operand_stride(m), .ahead_stride = ceil_div(step_bytes, tiles)};
-    for (int64_t step = 0; step < steps; step += slab_steps) {
-        s.steps = MIN(slab_steps, steps - step);
+    stretch_tile s = {.x_stride = operand_stride(m), .ahead_stride = ceil_div(step_bytes, tiles)};
+    for (int64_t step = 0; step < steps; step += stretch_steps) {
+        s.steps = MIN(stretch_steps, steps - step);
         s.resume = step > 0;
         s.weights = m->weights + (panel * steps + step) * step_bytes;
-        // Several tiles each fetch a part of the next slab; a lone one just reads ahead of itself.
+        // Several tiles each fetch a part of the next stretch; a lone one just reads ahead of itself.
         s.ahead = s.weights + (tiles > 1 ? s.steps * step_bytes : 4096);
         for (int64_t i = 0; i < tiles; i++, s.ahead += s.steps * s.ahead_stride) {
             int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;

@@ -1,4 +1,5 @@
 // The thread pool. A whole list of kernels runs on one wake-up, with spinning barriers between.
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
@@ -10,7 +11,7 @@ enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_SLEEP = 1500 };
 
 typedef struct {
     pool *pool;
-    int index;
+    int index, core;
     pthread_t id;
 } helper;
 
@@ -25,6 +26,7 @@ struct pool {
     pthread_mutex_t lock;
     pthread_cond_t woken;
     helper *helpers;
+    int callers_core;
 };
 
 void relax(int64_t turn) {
@@ -59,9 +61,20 @@ static void take_part(pool *p, int thread) {
     }
 }
 
+// Left to itself, the scheduler wakes a helper on its waker's core, and the two then take turns.
+static void stay_on(int core) {
+    static _Thread_local int current = -1;
+    if (core < 0 || core == current) return;
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    CPU_SET(current = core, &set);
+    sched_setaffinity(0, sizeof set, &set);
+}
+
 static void *help(void *argument) {
     helper *me = argument;
     pool *p = me->pool;
+    stay_on(me->core);
     for (unsigned done = 0;; done++) {
         for (int turn = 0; turn < SPINS_BEFORE_SLEEP && atomic_load(&p->runs) == done; turn++) relax(0);
         pthread_mutex_lock(&p->lock);
@@ -80,15 +93,16 @@ static void wake_helpers(pool *p) {
 }
 
 // NULL if the system refuses the memory or a thread.
-pool *pool_open(int threads) {
+pool *pool_open(int threads, const int32_t *cores) {
     pool *p = aligned_alloc(_Alignof(pool), sizeof(pool));
     if (!p) return NULL;
     *p = (pool){.shared = {.pool = p, .threads = 1},
+                .callers_core = cores[0],
                 .lock = PTHREAD_MUTEX_INITIALIZER,
                 .woken = PTHREAD_COND_INITIALIZER,
                 .helpers = calloc((size_t)threads, sizeof(helper))};
     for (int i = 1; i < threads; p->shared.threads = ++i) {
-        if (p->helpers) p->helpers[i] = (helper){.pool = p, .index = i};
+        if (p->helpers) p->helpers[i] = (helper){.pool = p, .index = i, .core = cores[i]};
         if (!p->helpers || pthread_create(&p->helpers[i].id, NULL, help, &p->helpers[i])) {
             pool_close(p);
             return NULL;
@@ -108,6 +122,7 @@ void pool_close(pool *p) {
 void pool_run(pool *p, const call *calls, int64_t count, int64_t rows, const batch *batch, char *scratch,
               int64_t scratch_bytes_a_thread) {
     if (!count || !rows) return;
+    stay_on(p->callers_core);
     p->calls = calls;
     p->count = count;
     p->scratch_bytes = scratch_bytes_a_thread;

@@ -1,0 +1,95 @@
+import json
+
+import pytest
+
+from kvbaton import KvbatonError
+from kvbaton.bench.goodput import highest_rate, on_target
+from kvbaton.bench.server import Timing
+from kvbaton.bench.trace import read_trace
+from tests.support.mesh import free_port, metric, run
+
+LINES = [
+    {"timestamp": 500, "input_length": 1600, "output_length": 40, "hash_ids": [0, 1, 2, 3]},
+    {"timestamp": 1500, "input_length": 1600, "output_length": 2, "hash_ids": [0, 1, 4, 5]},
+]
+
+
+@pytest.fixture
+def trace(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text(
+        "\n".join(map(json.dumps, LINES)) + "\n\n", "utf-8-sig", newline="\r\n"
+    )
+    return path
+
+
+@pytest.mark.parametrize("start", [0.2, 1, 50])
+async def test_the_search_ends_within_a_tenth_of_a_rate_that_the_full_trial_confirms(start):
+    async def trial(rate, requests):
+        return rate <= (3.0 if requests == 200 else 4.0)
+
+    assert 3.0 / 1.1 < await highest_rate(trial, start, 200) <= 3.0
+
+
+async def test_a_server_that_never_meets_the_targets_has_no_goodput():
+    async def trial(rate, requests):
+        return False
+
+    assert await highest_rate(trial, 1, 200) == 0
+
+
+@pytest.mark.parametrize(
+    ("chunks", "tokens", "met"),
+    [([1.9, 2.1], 10, True), ([2.1, 2.2], 10, False), ([1, 1.2, 1.4], 5, False), ([1, 1.3], 100, False)],
+)
+def test_all_three_targets_count(chunks, tokens, met):
+    assert on_target(Timing(0, chunks, tokens, 0)) == met
+
+
+def test_a_trace_keeps_its_shared_prefixes(trace):
+    first, second = read_trace(trace, 10)
+    assert [(a.at, len(a.prompt), a.tokens) for a in (first, second)] == [(0, 100, 10), (1, 100, 1)]
+    assert first.prompt[:64] == second.prompt[:64]
+    assert first.prompt[64:] != second.prompt[64:]
+    trace.write_text(json.dumps(LINES[0]) + '\n{"timestamp": 1}')
+    with pytest.raises(KvbatonError, match="line 2: input_length"):
+        read_trace(trace, 10)
+
+
+def test_latency_sends_what_its_flags_say(mesh, tmp_path):
+    router = mesh.client.status()["routers"][0]["metrics_address"]
+    before = metric(router, "kvbaton_generated_tokens_total")
+    flags = ["--input-len", 20, "--output-len", 5, "--batch-size", 3, "--n", 2, "--num-iters", 4]
+    done = run("bench", "latency", "--url", f"http://{mesh.http}/v1", *flags, "--json", tmp_path / "out.json")
+    assert "batch p90, s" in done.stdout
+    assert len(json.loads((tmp_path / "out.json").read_text())["results"]) == 3
+    assert metric(router, "kvbaton_generated_tokens_total") - before == 8 + 5 * 3 * 2 * 4
+
+
+@pytest.mark.slow
+def test_every_workload_runs_against_two_servers(mesh, trace):
+    urls = [f"http://{mesh.http}", mesh.http]
+    flags = [
+        "--url",
+        urls[0],
+        "--url",
+        urls[1],
+        "--repeats",
+        1,
+        "--trace",
+        trace,
+        "--requests",
+        2,
+        "--rate",
+        3000,
+    ]
+    done = run("bench", "single", "prefill", "batch", "stall", "trace", "goodput", *flags, "--json", "-")
+    results = {result["figure"]: result["median"] for result in json.loads(done.stdout)["results"]}
+    assert len(results) == 8
+    assert all(list(by_url) == urls for by_url in results.values())
+    assert results["prompt tokens cached, %"][urls[0]] == 32
+
+
+def test_a_missing_server_is_named():
+    done = run("bench", "--url", url := f"http://127.0.0.1:{free_port()}")
+    assert done.returncode == 1
+    assert f"No answer from {url}" in done.stderr

@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import pytest
+
+from kvbaton import KvbatonError
+from kvbaton.common.fingerprint import differences, fingerprint
+from kvbaton.common.model_config import parse_config
+from kvbaton.common.model_files import ModelFiles
+from tests.support.tiny import END_OF_TURN, EOS, LLAMA3_ROPE, REAL_MODEL
+
+CONFIG = {"model_type": "llama", "vocab_size": 259, "hidden_size": 64, "intermediate_size": 104}
+CONFIG |= {"num_hidden_layers": 3, "num_attention_heads": 8}
+
+
+def test_old_and_new_spellings_mean_the_same():
+    scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
+    old = parse_config(CONFIG | {"rope_theta": 5e4, "rope_scaling": scaling, "torch_dtype": "float16"})
+    assert old == parse_config(CONFIG | {"rope_parameters": LLAMA3_ROPE, "dtype": "float16", "head_dim": 8})
+    assert (old.rope.type, old.rope.theta, old.dtype, old.kv_heads) == ("llama3", 5e4, "float16", 8)
+    assert parse_config(CONFIG | {"rope_scaling": {"type": "linear", "factor": 4}}).rope.type == "linear"
+
+
+@pytest.mark.parametrize(
+    ("config", "windows"),
+    [
+        ({"model_type": "mistral"}, (4096, 4096, 4096)),
+        ({"model_type": "mistral", "sliding_window": None}, (None, None, None)),
+        ({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 0}, (None, None, None)),
+        (
+            {"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 2, "use_sliding_window": True},
+            (None, None, 9),
+        ),
+    ],
+)
+def test_sliding_windows(config, windows):
+    assert parse_config(CONFIG | config).windows == windows
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2 is not supported, only llama, mistral, qwen2 or qwen3"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"num_key_value_heads": 3}, "3 KV heads"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(config, named):
+    with pytest.raises(KvbatonError, match=named):
+        parse_config(CONFIG | config)
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("qwen2"), tmp_path / "my model")
+
+
+def test_shards_and_every_eos_id_are_found(folder):
+    files = ModelFiles.open(str(folder))
+    assert len(files.weights()) > 1
+    assert files.eos_ids() == {EOS, END_OF_TURN}
+
+
+def test_a_config_saved_on_windows_reads_the_same(folder):
+    expected, path = ModelFiles.open(str(folder)).config, folder / "config.json"
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert ModelFiles.open(str(folder)).config == expected
+
+
+@pytest.mark.parametrize("pattern", ["config.json", "tokenizer.json", "model-00002*"])
+def test_a_missing_file_is_named(folder, pattern):
+    (path,) = folder.glob(pattern)
+    path.unlink()
+    with pytest.raises(KvbatonError, match=f"has no {path.name}"):
+        ModelFiles.open(str(folder)).weights()
+
+
+def test_the_fingerprint_names_what_differs(tiny, folder):
+    def of(path):
+        return fingerprint(ModelFiles.open(str(path)))
+
+    original = of(tiny("qwen2"))
+    assert differences(original, of(folder)) == []
+    assert differences(original, of(tiny("qwen2", seed=1))) == ["weights"]
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"]["rope_theta"] = 123
+    (folder / "config.json").write_text(json.dumps(config))
+    assert differences(original, of(folder)) == ["rope"]
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_hub_model_has_its_fingerprint(tmp_path):
+    cached = ModelFiles.open(REAL_MODEL)
+    assert fingerprint(cached) == fingerprint(
+        ModelFiles.open(str(shutil.copytree(cached.folder, tmp_path / "copy")))
+    )

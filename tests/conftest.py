@@ -1,0 +1,46 @@
+import functools
+
+import hypothesis
+import pytest
+import transformers
+
+from tests.support.mesh import Mesh, Process, free_port
+from tests.support.tiny import write_model
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(kind) is the folder of a random model."""
+
+    @functools.cache
+    def make(kind="llama3", **overrides):
+        return write_model(tmp_path_factory.mktemp(kind), kind, **overrides)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def shared_mesh(tiny):
+    flags = ["--remote-prefill", "always", "--max-batch-tokens", 64, "--kv-blocks", 512]
+    with Mesh(tiny(), *flags) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def mesh(shared_mesh):
+    """One prefill and one decode group, which every test must leave clean."""
+    yield shared_mesh
+    shared_mesh.assert_clean()
+
+
+@pytest.fixture
+def redis_url(tmp_path):
+    port = free_port()
+    flags = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", tmp_path]
+    with Process(*flags, command=["redis-server"]) as redis:
+        redis.wait_for("Ready to accept")
+        yield f"redis://127.0.0.1:{port}"

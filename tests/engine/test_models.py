@@ -1,0 +1,65 @@
+import copy
+
+import pytest
+import torch
+
+from tests.support.backends import DTYPES, NATIVE, Offline
+from tests.support.mesh import fresh_prompt
+from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
+
+
+@torch.no_grad()
+def test_the_tiny_models_notice_swapped_kv_heads(tiny):
+    model, prompt = oracle(tiny()), torch.tensor([fresh_prompt(40)])
+    swapped = copy.deepcopy(model)
+    attention = swapped.model.layers[-1].self_attn
+    for weights in (attention.k_proj.weight, attention.v_proj.weight):
+        weights.copy_(weights.roll(len(weights) // 2, 0))
+    assert not torch.equal(model(prompt).logits.argmax(-1), swapped(prompt).logits.argmax(-1))
+
+
+@pytest.mark.parametrize("kernels", [*NATIVE, "torch"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_parity_with_transformers(tiny, kind, kernels):
+    prompt = fresh_prompt(150)
+    (made,) = Offline(tiny(kind), kernels, chunk=64).generate((prompt, {"max_tokens": 20, "temperature": 0}))
+    assert_parity(tiny(kind), prompt, made)
+
+
+@pytest.mark.parametrize("kernels", [*NATIVE, "torch"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_parity_in_half_precision(tiny, dtype, kernels):
+    prompt = fresh_prompt(50)
+    (made,) = Offline(tiny("qwen3"), kernels, dtype).generate((prompt, {"max_tokens": 60}))
+    assert_half_precision_parity(tiny("qwen3"), prompt, made, dtype)
+
+
+def assert_the_same_however_computed(model, kernels, dtype, tokens):
+    options = {"max_tokens": tokens, "temperature": 1.5, "top_k": 50, "top_p": 0.95, "frequency_penalty": 0.3}
+    request, others = (fresh_prompt(140), options), [(fresh_prompt(n), options) for n in (1, 77, 30)]
+    alone = Offline(model, kernels, dtype, threads=1)
+    (expected,) = alone.generate(request)
+    assert alone.generate(request) == [expected]  # from the prefix cache
+
+    crowded = Offline(model, kernels, dtype, threads=3, block_size=48, chunk=37)
+    assert crowded.generate(*others[:2], request, others[2])[2] == expected
+
+    cramped = Offline(model, kernels, dtype, threads=2, blocks=14, chunk=500)
+    assert cramped.generate(others[1], request)[1] == expected
+    assert cramped.scheduler.preemptions
+
+    # What was decoded above is a prefill here.
+    (rest,) = Offline(model, kernels, dtype, block_size=128).generate((*request, expected.token_ids[:-5]))
+    assert (rest.token_ids, rest.logprobs) == (expected.token_ids[-5:], expected.logprobs[-5:])
+
+
+@pytest.mark.parametrize("kernels", NATIVE)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", ["mistral", "qwen3"])
+def test_results_are_bit_identical_whatever_the_batch_chunk_block_or_threads(tiny, kind, dtype, kernels):
+    assert_the_same_however_computed(tiny(kind), kernels, dtype, tokens=40)
+
+
+@pytest.mark.slow
+def test_the_real_model_is_bit_identical_too():
+    assert_the_same_however_computed(REAL_MODEL, NATIVE[0], torch.bfloat16, tokens=24)

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from transformers import generation
+
+from kvbaton.common.job import Job, Sampling
+from kvbaton.engine.batching import build_step, uniform
+from kvbaton.engine.scheduler import Chunk
+from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.step import Draws
+from tests.support.backends import NATIVE, make_backend
+
+DRAWS = 500
+
+
+@pytest.fixture(params=[*NATIVE, "torch"])
+def backend(request):
+    torch.manual_seed(0)
+    return make_backend(request.param)
+
+
+def sample(backend, logits, prompt=(0,), made=(), draws=DRAWS, **options):
+    """Draws at evenly spaced quantiles, so that the tokens' shares are the probabilities."""
+    sequence = Sequence(Job(0, prompt, Sampling(100, 0, **options)), [0], [*prompt, *made])
+    one = build_step([Chunk(sequence, 0, len(sequence.tokens), (0,))], 16).draws
+    settings = one.settings.repeat(draws)
+    settings["uniform"] = (np.arange(draws) + 0.5) / draws
+    return backend.sample(logits.repeat(draws, 1), Draws(one.rows.repeat(draws), settings, one.edits))
+
+
+def assert_distribution(tokens, scores):
+    shares = torch.bincount(torch.tensor(tokens), minlength=len(scores)) / len(tokens)
+    assert (shares.cumsum(0) - scores.softmax(0).cumsum(0)).abs().max() <= 1 / DRAWS
+    assert scores[tokens].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.3},
+        {"top_k": 40},
+        {"top_k": 2, "temperature": 5.0},
+        {"top_p": 0.9},
+        {"top_p": 0.0},
+        {"min_p": 0.05},
+        {"temperature": 1.7, "top_k": 300, "top_p": 0.6, "min_p": 0.2},
+    ],
+)
+def test_filters_give_the_distribution_of_transformers(backend, options):
+    logits = torch.randn(1003) * 3
+    warpers = {
+        "temperature": generation.TemperatureLogitsWarper,
+        "top_k": generation.TopKLogitsWarper,
+        "top_p": generation.TopPLogitsWarper,
+        "min_p": generation.MinPLogitsWarper,
+    }
+    scores = generation.LogitsProcessorList(warpers[k](options[k]) for k in warpers if k in options)(
+        None, logits[None]
+    )
+    assert_distribution(sample(backend, logits, **options).tokens, scores[0])
+
+
+def test_penalties_bias_and_bans(backend):
+    logits = torch.tensor([2.0, -1.0, 1.5, 0.5, 1.0, 3.0, 0.0])
+    options = {"repetition_penalty": 2.0, "presence_penalty": 0.25, "frequency_penalty": 0.5}
+    options |= {"logit_bias": {3: 1.0, 4: -0.5}, "min_tokens": 4, "stop_token_ids": (5,), "logprobs": True}
+    sampled = sample(backend, logits, prompt=(0, 1), made=(2, 2, 3), **options)
+    expected = [2 / 2, -1 * 2, 1.5 / 2 - 0.25 - 2 * 0.5, 0.5 / 2 - 0.25 - 0.5 + 1, 1 - 0.5, -torch.inf, 0]
+    assert_distribution(sampled.tokens, torch.tensor(expected))
+    torch.testing.assert_close(torch.tensor(sampled.logprobs), logits.log_softmax(0)[sampled.tokens])
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"temperature": 1e-300}, {"temperature": 2e-5}, {"top_k": 1}]
+)
+def test_greedy(backend, options):
+    logits = torch.randn(5000)
+    assert set(sample(backend, logits, draws=5, **options).tokens) == {int(logits.argmax())}
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
+@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 3, "top_p": 0.5, "min_p": 0.1}])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(backend, value, options):
+    tokens = sample(backend, torch.full((37,), value), draws=8, logprobs=True, **options).tokens
+    assert all(0 <= token < 37 for token in tokens)
+
+
+def test_randomness_is_keyed_by_seed_choice_and_position():
+    values = [
+        uniform(seed, choice, at) for seed in (-(2**63), 0, 1) for choice in range(10) for at in range(100)
+    ]
+    assert len(set(values)) == len(values)
+    assert np.histogram(values, 10, (0, 1))[0].min() > 250

@@ -1,0 +1,119 @@
+"""The scheduler and its pool, against a model of the cache that remembers what each slot holds."""
+
+import random
+from collections import Counter, deque
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvbaton.common.job import Job, Sampling
+from kvbaton.engine.block_pool import BlockPool
+from kvbaton.engine.scheduler import Scheduler
+from kvbaton.engine.sequence import Sequence
+
+BLOCK = 4
+
+
+def sequence(prompt, max_tokens=1, incoming=False):
+    return Sequence.of_prompt(Job(0, tuple(prompt), Sampling(max_tokens, 0)), incoming)
+
+
+class Simulation:
+    def __init__(self, blocks, budget, depth):
+        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, max_sequences=5)
+        self.budget, self.depth, self.in_flight = budget, depth, deque()
+        self.slots, self.index, self.everyone = {}, set(), []
+
+    def write(self, s, start, stop):
+        assert all(self.slots[s.blocks[i // BLOCK], i % BLOCK] == s.tokens[: i + 1] for i in range(start))
+        self.slots |= {(s.blocks[i // BLOCK], i % BLOCK): s.tokens[: i + 1] for i in range(start, stop)}
+
+    def tick(self):
+        scheduler = self.scheduler
+        if len(self.in_flight) < self.depth and (chunks := scheduler.schedule()):
+            assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
+            self.in_flight.append(chunks)
+        elif self.in_flight:
+            for chunk in self.in_flight.popleft():
+                s = chunk.sequence
+                self.write(s, chunk.start, chunk.stop)
+                scheduler.complete(chunk)
+                if chunk.choices and not s.ended:
+                    s.tokens.append(sum(s.tokens) % 2)
+                    if s.generated == s.job.sampling.max_tokens:
+                        scheduler.end(s)
+        else:
+            for s in [s for s in scheduler.running if s.incoming]:
+                self.write(s, s.computed, len(s.tokens) - 1)
+                scheduler.advance(s, len(s.tokens) - 1)
+                s.incoming = False
+        scheduler.reserve()
+        self.check()
+
+    def check(self):
+        pool = self.scheduler.pool
+        held = Counter(block for s in self.everyone for block in s.blocks)
+        assert len(held) == pool.in_use
+        assert all(block in pool.cached.values() for block, holders in held.items() if holders > 1)
+        assert not any(s.blocks for s in self.scheduler.waiting)
+        for block_hash, cached in pool.take_changes().items():
+            (self.index.add if cached else self.index.discard)(block_hash)
+        assert self.index == pool.cached.keys()
+
+
+@given(st.integers(0, 2**32), st.integers(8, 20), st.integers(1, 24), st.integers(1, 3))
+def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, blocks, budget, depth):
+    rng, simulation = random.Random(seed), Simulation(blocks, budget, depth)
+    scheduler, cancelled = simulation.scheduler, set()
+    for _ in range(20):
+        s = sequence(
+            rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12), rng.random() < 0.3
+        )
+        simulation.everyone.append(s)
+        scheduler.add(s)
+        for _ in range(rng.randint(0, 6)):
+            simulation.tick()
+        if rng.random() < 0.2:
+            cancelled.add(victim := rng.choice(simulation.everyone))
+            scheduler.end(victim)
+    for _ in range(10_000):
+        if not (scheduler.waiting or scheduler.running or simulation.in_flight):
+            break
+        simulation.tick()
+    assert all(s.generated == s.job.sampling.max_tokens for s in simulation.everyone if s not in cancelled)
+    assert scheduler.pool.in_use == 0
+
+
+def test_a_long_prompt_is_chunked_behind_the_running_streams():
+    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=8, max_sequences=4)
+    long, stream = sequence(range(100)), sequence([7], incoming=True)
+    scheduler.add(long)
+    scheduler.add(stream)
+    scheduler.complete(*scheduler.schedule())
+    scheduler.reserve()
+    stream.incoming = False
+    assert [(c.sequence, c.start, c.stop) for c in scheduler.schedule()] == [(stream, 0, 1), (long, 8, 15)]
+
+
+def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():
+    scheduler = Scheduler(BlockPool(2), BLOCK, 8, 4)
+    scheduler.add(s := sequence(range(8), incoming=True))
+    scheduler.reserve()
+    scheduler.pin(s)
+    scheduler.end(s)
+    assert scheduler.pool.in_use == 2
+    scheduler.unpin(s)
+    assert scheduler.pool.in_use == 0
+
+
+def test_eviction_takes_the_least_recently_used_and_ends_before_starts():
+    pool = BlockPool(4)
+    for hashes in ([b"a1", b"a2"], [b"b1", b"b2"]):
+        blocks = pool.take(2)
+        for block, block_hash in zip(blocks, hashes, strict=True):
+            pool.publish(block, block_hash)
+        pool.release(blocks)
+    pool.release(pool.take(0, [b"a1", b"a2"]))
+    assert pool.take(3, [b"a1", b"a2"]) is None
+    pool.take(1)
+    assert pool.cached.keys() == {b"a1", b"a2", b"b1"}

@@ -1,0 +1,38 @@
+import pytest
+
+from kvbaton import KvbatonError
+from kvbaton.common.model_config import parse_config
+from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.sizing import PROCESS_BYTES, plan_sizes
+
+GIB = 2**30
+LLAMA_8B = parse_config(
+    {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+    | {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+    | {"max_position_embeddings": 131072, "torch_dtype": "bfloat16"}
+)
+
+
+def sizes(spare, **settings):
+    memory = 2 * LLAMA_8B.parameters + PROCESS_BYTES + spare
+    return plan_sizes(LLAMA_8B, EngineSettings(model="m", **settings), memory)
+
+
+def test_the_pool_takes_its_share_of_what_the_weights_leave():
+    assert round(LLAMA_8B.parameters / 1e9, 2) == 8.03
+    assert (sizes(8 * GIB).blocks, sizes(8 * GIB).context) == (2048, 32768)  # 128 KiB a token
+    assert sizes(8 * GIB, kv_dtype="float32", block_size=32).blocks == 512
+
+
+@pytest.mark.parametrize(
+    ("spare", "settings", "message"),
+    [
+        (-GIB, {}, r"needs 15\.3 GiB before any KV.*has 14\.3 GiB"),
+        (GIB, {"kv_blocks": 1000}, "at most 512 blocks"),
+        (GIB, {"max_model_len": 5000}, "pool of 4096 tokens"),
+        (GIB, {"max_model_len": 200_000}, "more than this model's 131072"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_figures(spare, settings, message):
+    with pytest.raises(KvbatonError, match=message):
+        sizes(spare, **settings)

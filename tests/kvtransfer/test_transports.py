@@ -1,0 +1,104 @@
+"""The contract of a transport, over real gRPC."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import grpc
+import numpy as np
+import pytest
+import torch
+
+from kvbaton import KvbatonError
+from kvbaton.common import rpc
+from kvbaton.engine.kernels.interface import CacheShape
+from kvbaton.engine.kv_memory import CacheMemory
+from kvbaton.kvtransfer.plan import Part, slots_of
+from kvbaton.kvtransfer.puller import TRANSPORTS, Puller
+from kvbaton.kvtransfer.segment import OwnSegment, map_segment
+from kvbaton.kvtransfer.source import Source
+from kvbaton.protos.v1.transfer_pb2 import Offer, PullRequest, Segment
+from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
+from tests.support.backends import NATIVE, make_backend
+
+PART, HEAD_SIZE, SLOTS = Part(range(4), range(4)), 64, 2048
+
+
+def memory(kernels, dtype, part=PART):
+    shape = CacheShape(len(part.layers), len(part.heads), HEAD_SIZE, SLOTS, getattr(torch, dtype))
+    return CacheMemory(make_backend(kernels).kv_cache(shape), part, dtype, HEAD_SIZE, SLOTS)
+
+
+def contents(kv, slots):
+    out = torch.empty(
+        len(kv.part.layers), 2, len(slots), len(kv.part.heads), HEAD_SIZE, dtype=getattr(torch, kv.dtype)
+    )
+    kv.read(slots, kv.part, memoryview(out.view(torch.uint8).numpy()))
+    return out
+
+
+@asynccontextmanager
+async def offered(kv, silence=10):
+    async with rpc.listen("127.0.0.1", 0) as server:
+        holder = Source(kv, True, silence).add_to(server, f"127.0.0.1:{server.port}")
+        await server.start()
+        yield Offer(
+            holders=[holder], kv_dtype=kv.dtype, block_size=32, blocks=torch.randperm(SLOTS // 32).tolist()
+        )
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), [(NATIVE[0], "float32"), (NATIVE[0], "bfloat16"), ("torch", "float16")]
+)
+async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
+    source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, Part(range(1, 4), range(2, 4)))
+    tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # more than one tray or message holds
+    async with offered(source) as offer:
+        source.write(slots_of(offer.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
+        into = slots_of(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
+        carried = await Puller(target, transport == "shared_memory", 10).pull(offer, tokens, into)
+    assert torch.equal(contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
+    assert carried == {transport: kv[1:, :, :, 2:].numel() * 4}
+
+
+async def test_a_segment_of_another_host_falls_back_to_grpc():
+    async with offered(memory("torch", "float32")) as offer:
+        offer.holders[0].segment.nonce = offer.holders[0].segment.nonce[:4] + bytes(12)
+        carried = await Puller(memory("torch", "float32"), True, 10).pull(
+            offer, range(4), np.arange(4, dtype=np.int32)
+        )
+    assert list(carried) == ["grpc"]
+
+
+def test_only_a_segment_is_ever_opened():
+    own = OwnSegment(10)
+    own.memory[:2] = b"kv"
+    assert bytes(map_segment(own.description)[:2]) == b"kv"
+    assert map_segment(Segment(pid=own.description.pid, descriptor=1, nonce=own.description.nonce)) is None
+    own.close()
+    assert map_segment(own.description) is None
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_bad_or_dead_source_is_an_error(transport):
+    puller, into = (
+        Puller(memory("torch", "float32"), transport == "shared_memory", 10),
+        np.arange(4, dtype=np.int32),
+    )
+    async with offered(memory(NATIVE[0], "float32")) as offer:
+        offer.blocks[0] = 10**6
+        with pytest.raises(KvbatonError, match="only 2048 slots"):
+            await puller.pull(offer, range(4), into)
+    with pytest.raises(KvbatonError):
+        await puller.pull(offer, range(32, 36), into)
+
+
+async def test_a_silent_puller_loses_its_tray_and_the_call():
+    async with (
+        offered(memory("torch", "float32"), silence=0.1) as offer,
+        rpc.channel(offer.holders[0].address) as channel,
+    ):
+        call, (layers, heads) = KvTransferStub(channel).Pull(), PART.spans()
+        await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))
+        assert (await call.read()).tokens == 1
+        assert await asyncio.wait_for(call.code(), 10) == grpc.StatusCode.DEADLINE_EXCEEDED

@@ -1,0 +1,210 @@
+"""The commands, as people run them."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+import kvbaton
+from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, http, run, wait_until
+from tests.support.tiny import REAL_MODEL, assert_parity
+
+
+def test_status_and_chat(mesh):
+    table = run("status", "--address", mesh.grpc).stdout
+    assert all(group["id"] in table for group in mesh.groups())
+    assert json.loads(run("status", "--json", env=os.environ | {"KVBATON_ADDRESS": mesh.grpc}).stdout)[
+        "ready"
+    ]
+
+    turns, options = [{"role": "user", "content": "one"}], {"temperature": 0, "max_tokens": 5}
+    first = mesh.client.generate(turns, **options).text
+    turns += [{"role": "assistant", "content": first}, {"role": "user", "content": "two"}]
+    second = mesh.client.generate(turns, **options).text
+    chat = run(
+        "chat",
+        "--address",
+        mesh.grpc,
+        "--temperature",
+        0,
+        "--max-tokens",
+        5,
+        input=b"one\ntwo\n/new\none\n",
+        text=False,
+    )
+    assert chat.stdout.decode() == f"{first}\n{second}\n{first}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--block-size", 20], "--block-size (KVBATON_BLOCK_SIZE): must be a multiple of 16"),
+        (["--decode", 0], "--decode (KVBATON_DECODE)"),
+        (["--max-model-len", 9000], "more than this model's 8192"),
+        (["--memory", "100MB"], "before any KV"),
+        (["--cores", "9999"], "not among this process's cores"),
+        (["--redis-url", "redis://127.0.0.1:1"], "Check --redis-url"),
+    ],
+)
+def test_serve_says_in_one_line_why_it_cannot_start(tiny, arguments, message):
+    done = run("serve", tiny(), "--port", 0, "--grpc-port", 0, *arguments)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert message in done.stderr
+
+
+def test_a_taken_port_is_named(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = run("serve", tiny(), "--port", 0, "--grpc-port", taken.getsockname()[1])
+    assert "Address already in use. Change --grpc-port" in done.stderr
+
+
+@pytest.mark.slow
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path):
+    done = run(
+        "serve",
+        "distilbert/distilgpt2",
+        "--port",
+        0,
+        "--grpc-port",
+        0,
+        env=os.environ | {"HF_HUB_CACHE": str(tmp_path)},
+    )
+    assert "model_type gpt2 is not supported" in done.stderr
+    assert list(tmp_path.rglob("config.json"))
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.slow
+def test_a_worker_that_cannot_load_stops_the_mesh_with_its_reason(tiny, tmp_path):
+    weights = shutil.copytree(tiny(), tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    done = run("serve", weights.parent, "--port", 0, "--grpc-port", 0)
+    assert done.returncode == 1
+    assert "model.safetensors is damaged" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_nothing_behind(tiny, number):
+    shared_memory = set(os.listdir("/dev/shm"))
+    with Mesh(tiny()) as mesh:
+        next(
+            stream := iter(
+                mesh.openai.completions.create(
+                    model="tiny",
+                    prompt=fresh_prompt(50),
+                    max_tokens=8000,
+                    stream=True,
+                    extra_body={"ignore_eos": True},
+                )
+            )
+        )
+        children, folder = mesh.descendants(), Path(mesh.redis_url.removeprefix("unix://")).parent
+        assert (len(children), folder.stat().st_mode & 0o777) == (5, 0o700)
+        os.killpg(mesh.process.pid, number)
+        status = mesh.process.wait(20)
+        del stream
+        if number == signal.SIGKILL:
+            wait_until(lambda: not any(map(alive, children)), "the children to die", 10)
+            shutil.rmtree(folder)
+        else:
+            assert (status, any(map(alive, children)), folder.exists()) == (0, False, False)
+    assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@pytest.mark.slow
+def test_without_redis_it_serves_and_says_what_is_lost(tiny, tmp_path):
+    with Mesh(tiny(), env={"PATH": str(tmp_path), "KVBATON_KV_BLOCKS": "33"}) as mesh:
+        assert "not installed, so ended requests cannot be looked up" in mesh.output
+        assert_parity(
+            mesh.model,
+            prompt := fresh_prompt(40),
+            mesh.client.generate(prompt, max_tokens=5, **EXACT).choices[0],
+        )
+        assert (mesh.client.status()["redis"], mesh.group("decode")["kv_blocks_total"]) == ("none", 33)
+        assert mesh.received()
+
+
+@pytest.mark.slow
+def test_placement_over_several_groups_follows_cache_and_load(tiny):
+    with Mesh(tiny(), "--prefill", 2, "--decode", 2, "--kv-blocks", 600) as mesh:
+        prompts = [fresh_prompt(320) for _ in range(3)]
+        for prompt in prompts:
+            mesh.client.generate(prompt, max_tokens=2)
+        assert all(group["kv_bytes_received"] for group in mesh.groups("decode"))
+        for prompt in [*prompts, *reversed(prompts)]:
+            assert mesh.client.generate(prompt + fresh_prompt(40), max_tokens=2).usage.cached_tokens == 320
+
+        received = mesh.received()
+        assert mesh.client.generate(prompts[0], max_tokens=2).usage.cached_tokens == 304
+        assert mesh.received() == received  # the decode group computed the short rest itself
+
+        streams = [mesh.client.stream(prompts[0], ignore_eos=True) for _ in range(2)]
+        for stream in streams:
+            next(stream), next(stream)
+        assert [group["running"] for group in mesh.groups("decode")] == [1, 1]
+        for stream in streams:
+            stream.close()
+        mesh.assert_clean()
+
+
+@pytest.mark.slow
+def test_single_services_meet_through_redis_in_any_order(tiny, redis_url):
+    ready, meet = r"ready at (\S+)", ["--redis-url", redis_url]
+    with Process("gateway", "--port", 0, *meet) as gateway:
+        health = f"http://{gateway.wait_for(ready)[1]}/health"
+        assert http(health)[0] == 503
+        with (
+            Process("router", tiny(), "--grpc-port", 0, *meet) as router,
+            kvbaton.Client(router.wait_for(ready)[1]) as client,
+        ):
+
+            def received_after_a_request():
+                assert_parity(
+                    tiny(),
+                    prompt := fresh_prompt(40),
+                    client.generate(prompt, max_tokens=5, **EXACT).choices[0],
+                )
+                return client.status()["groups"][-1]["kv_bytes_received"]
+
+            def wait_for_groups(count):
+                wait_until(lambda: len(client.status()["groups"]) == count, f"{count} groups", 60)
+
+            assert http(health)[0] == 503
+            with Process("decode", tiny(), *meet):
+                wait_until(lambda: http(health)[0] == 200, "health", 60)
+                with Process("prefill", tiny(seed=1), *meet):
+                    wait_for_groups(2)
+                    assert received_after_a_request() == 0
+                    assert "differs in weights" in client.status()["groups"][0]["problem"]
+                with Process("prefill", tiny(), *meet):
+                    wait_until(received_after_a_request, "a hand-off", 60)
+            wait_for_groups(0)
+            assert http(health)[0] == 503
+
+
+@pytest.mark.slow
+def test_the_real_model_streams_a_sensible_answer():
+    with Mesh(REAL_MODEL) as mesh:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        stream = mesh.openai.chat.completions.create(
+            model="tiny", messages=question, temperature=0, stream=True
+        )
+        chunks = [chunk.choices[0] for chunk in stream]
+        assert "Paris" in "".join(chunk.delta.content for chunk in chunks)
+        assert chunks[-1].finish_reason == "stop"
+        assert all(group["kernels"].startswith("native") for group in mesh.groups())
+        assert mesh.received(transport="shared_memory")
+
+
+@pytest.mark.slow
+def test_the_real_model_has_parity_in_float32():
+    with Mesh(REAL_MODEL, "--dtype", "float32") as mesh:
+        prompt = mesh.client.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
+        assert_parity(REAL_MODEL, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
+        assert mesh.received()

@@ -1,0 +1,29 @@
+from kvbaton.router.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
+
+
+def candidate(name, uncached=1000, queued=0, streams=0, has_room=True, placed=0):
+    return Candidate(name, uncached, queued, streams, has_room, placed)
+
+
+def test_prefill_follows_the_cache_until_the_queue_outweighs_it():
+    cold = candidate("cold")
+    assert pick_prefill([cold, candidate("warm", uncached=100, queued=800)]).group == "warm"
+    assert pick_prefill([cold, candidate("warm", uncached=100, queued=1000)]).group == "cold"
+
+
+def test_a_decode_cache_counts_for_more_when_the_group_must_compute_the_prompt():
+    groups = [candidate("idle"), candidate("warm", uncached=10, streams=2)]
+    assert pick_decode(groups, 100, remote_prefill=True).group == "idle"
+    assert pick_decode(groups, 100, remote_prefill=False).group == "warm"
+
+
+def test_a_full_pool_is_avoided_and_equals_take_turns():
+    assert (
+        pick_decode([candidate("full", has_room=False), candidate("busy", streams=9)], 100, True).group
+        == "busy"
+    )
+    assert pick_decode([candidate("a", placed=1), candidate("b")], 100, True).group == "b"
+
+
+def test_a_short_remainder_is_not_worth_a_hand_off():
+    assert [worth_a_hand_off(tokens) for tokens in (1, 16, 17, 1000)] == [False, False, True, True]

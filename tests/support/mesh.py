@@ -1,0 +1,192 @@
+"""Real kvbaton processes for tests."""
+
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+import kvbaton
+
+KVBATON = [sys.executable, "-m", "kvbaton"]
+EXACT = {"temperature": 0, "ignore_eos": True, "logprobs": True}
+
+
+def wait_until(condition, what, seconds=30.0):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+_prompts = random.Random(0)
+
+
+def fresh_prompt(tokens):
+    """One that no cache has seen."""
+    return _prompts.choices(range(256), k=tokens)
+
+
+def run(*arguments, **options):
+    options = {"capture_output": True, "text": True, "timeout": 120} | options
+    return subprocess.run([*KVBATON, *map(str, arguments)], check=False, **options)
+
+
+def http(url, body=None, method=None):
+    """The status and the body, also of an error."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, data, method=method), timeout=60) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def metric(address, name, **labels):
+    samples = [
+        s
+        for family in text_string_to_metric_families(http(f"http://{address}/metrics")[1])
+        for s in family.samples
+    ]
+    assert any(s.name == name for s in samples) or labels, f"{address} has no {name}"
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextmanager
+def frozen(*pids):
+    """Yields a function that thaws them early."""
+
+    def send(number):
+        for pid in filter(alive, pids):
+            os.kill(pid, number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield lambda: send(signal.SIGCONT)
+    finally:
+        send(signal.SIGCONT)
+
+
+class Process:
+    def __init__(self, *arguments, command=KVBATON, env=None, cwd=None):
+        self._log = tempfile.NamedTemporaryFile(prefix="test-log-")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        print(self.output)
+        self._log.close()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def wait_for(self, pattern, seconds=120):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        return wait_until(found, pattern, seconds)
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+class Mesh(Process):
+    """`kvbaton serve`, ready."""
+
+    def __init__(self, model, *flags, **options):
+        self.model = model
+        ports = ["--port", 0, "--grpc-port", 0]
+        super().__init__("serve", model, *ports, "--served-model-name", "tiny", *flags, **options)
+        try:
+            self.http, self.grpc = self.wait_for(r"(?s)API +http://(\S+)/v1\s+gRPC +(\S+).*Ctrl-C").groups()
+        except BaseException:
+            self.stop()
+            raise
+        self.client = kvbaton.Client(self.grpc)
+        self.openai = openai.OpenAI(base_url=f"http://{self.http}/v1", api_key="none", max_retries=0)
+
+    def __exit__(self, *error):
+        self.client.close()
+        self.openai.close()
+        output = self.output
+        super().__exit__()
+        assert "Traceback" not in output
+
+    @property
+    def redis_url(self):
+        return re.search(r"unix://\S+", self.output)[0]
+
+    def post(self, route, body):
+        status, text = http(f"http://{self.http}/v1/{route}", body)
+        return status, json.loads(text)
+
+    def groups(self, role=None):
+        return [group for group in self.client.status()["groups"] if role in (None, group["role"])]
+
+    def group(self, role):
+        (group,) = self.groups(role)
+        return group
+
+    def total(self, role, name, **labels):
+        return sum(metric(group["metrics_address"], name, **labels) for group in self.groups(role))
+
+    def received(self, **labels):
+        return self.total("decode", "kvbaton_kv_received_bytes_total", **labels)
+
+    def descendants(self):
+        return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
+
+    def assert_clean(self):
+        def clean():
+            status = self.client.status()
+            busy = [g["kv_blocks_in_use"] + g["running"] + g["waiting"] for g in status["groups"]]
+            return (
+                not any(busy)
+                and not status["routers"][0]["running"]
+                and not self.total(None, "kvbaton_worker_jobs")
+            )
+
+        wait_until(clean, "a clean mesh", 5)

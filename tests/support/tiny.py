@@ -1,0 +1,101 @@
+"""Tiny random checkpoints, written by transformers, and transformers as the oracle for them."""
+
+import functools
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS, END_OF_TURN, VOCABULARY = 256, 257, 258, 259
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<eot>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+KINDS = {
+    "llama2": (
+        "llama",
+        {
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+            "attention_bias": True,
+        },
+    ),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 24}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 3}),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+}
+
+
+def byte_tokenizer():
+    """A byte's id is its value."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocabulary = {chr(byte): byte for byte in printable} | {
+        chr(256 + i): byte for i, byte in enumerate(others)
+    }
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<eot>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return tokenizer
+
+
+def write_model(folder, kind, seed=0, **overrides):
+    family, extra = KINDS[kind]
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 5}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 8192}
+    config = transformers.AutoConfig.for_model(
+        family, bos_token_id=BOS, eos_token_id=EOS, **sizes | extra | overrides
+    )
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, weights in model.named_parameters():
+            weights.normal_(1 if "norm" in name else 0, 0.15)
+    model.generation_config.eos_token_id = [EOS, END_OF_TURN]
+    model.save_pretrained(folder, max_shard_size="200KB" if family.startswith("qwen") else "1GB")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def oracle(model, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+
+
+@torch.no_grad()
+def oracle_logprobs(model, prompt, tokens, dtype=torch.float32):
+    """[len(tokens), vocabulary]: the distribution from which each of `tokens` was drawn."""
+    logits = oracle(model, dtype)(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, len(prompt) - 1 :]
+    return logits.float().log_softmax(-1)
+
+
+def chosen(logprobs, tokens):
+    return logprobs[range(len(tokens)), tokens]
+
+
+def assert_parity(model, prompt, choice, greedy=True):
+    expected = oracle_logprobs(model, prompt, choice.token_ids)
+    if greedy:
+        assert choice.token_ids == expected.argmax(-1).tolist()
+    torch.testing.assert_close(
+        torch.tensor(choice.logprobs), chosen(expected, choice.token_ids), atol=1e-4, rtol=0
+    )
+
+
+def assert_half_precision_parity(model, prompt, choice, dtype):
+    exact = chosen(oracle_logprobs(model, prompt, choice.token_ids), choice.token_ids)
+    theirs = chosen(oracle_logprobs(model, prompt, choice.token_ids, dtype), choice.token_ids)
+    assert (torch.tensor(choice.logprobs) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
