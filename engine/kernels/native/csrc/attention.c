@@ -28,7 +28,8 @@ typedef struct {
 int64_t attention_scratch_bytes(int64_t positions, int64_t head_size) {
     int64_t tokens = round_up(positions, STRIDE_TOKENS) + 16;
     int64_t floats = TASK_QUERIES * (2 * round_up(head_size, PANEL) + tokens);
-    return (int64_t)sizeof(float) * floats + (int64_t)sizeof(int64_t) * (tokens / PAGE_TOKENS + 2 * VALUE_PAGES);
+    int64_t offsets = tokens / PAGE_TOKENS + 2 * VALUE_PAGES;
+    return (int64_t)sizeof(float) * floats + (int64_t)sizeof(int64_t) * offsets;
 }
 
 INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64_t token) {
@@ -61,25 +62,30 @@ INLINE void value_tile(int rows, dtype type, const task *t, int64_t query, span 
             ahead.at[v] = start + t->page_offsets[page + VALUE_PAGES / 2];
         }
         const float *weights = t->scores + query * t->score_stride + page * steps;
-        if (query == 0) tile_add(rows, type, &sums, weights, t->score_stride, values, steps, TILE_VECS, ahead);
-        else tile_add(rows, type, &sums, weights, t->score_stride, values, steps, 0, ahead);
+        if (query) tile_add(rows, type, &sums, weights, t->score_stride, values, steps, 0, ahead);
+        else tile_add(rows, type, &sums, weights, t->score_stride, values, steps, TILE_VECS, ahead);
     }
     tile_store(rows, &sums, out, t->row_stride);
 }
 
 // Turns one query's scores into weights, in place, and returns their sum.
-static float soften(const task *t, int64_t query) {
+INLINE float soften(dtype type, const task *t, int64_t query) {
     const int64_t tokens = t->tokens, seen = t->position[query] + 1 - t->first;
-    const dtype type = t->a->cache.type;
     float *scores = t->scores + query * t->score_stride;
     for (int64_t i = 0; i < seen - t->a->window; i++) scores[i] = -INFINITY;
     for (int64_t i = seen; i < tokens; i++) scores[i] = -INFINITY;
-    const float peak = row_peak(scores, tokens), scale = 1.0f / sqrtf((float)t->a->cache.head_size);
+    vec peaks[TILE_VECS];
+    EACH_VEC(v) peaks[v] = vec_all(-INFINITY);
+    for (int64_t i = 0; i < tokens; i += PANEL)
+        EACH_VEC(v) peaks[v] = vec_max(vec_load(scores + i + v * LANES), peaks[v]);
+    EACH_VEC(v) peaks[0] = vec_max(peaks[v], peaks[0]);
+
+    const float peak = vec_peak(peaks[0]), scale = (float)M_LOG2E / sqrtf((float)t->a->cache.head_size);
     vec total = {0};
-    for (int64_t i = 0; i < tokens; i += LANES) {
-        vec weights = vec_exp((vec_load(scores + i) - peak) * scale);
-        total += weights;
-        store_operand(type, scores, i, weights);
+    for (int64_t i = 0; i < tokens; i += PANEL) {
+        vec weights[TILE_VECS];
+        EACH_VEC(v) total += weights[v] = vec_exp2((vec_load(scores + i + v * LANES) - peak) * scale);
+        EACH_VEC(v) store_operand(type, scores, i + v * LANES, weights[v]);
     }
     return vec_sum(total);
 }
@@ -124,7 +130,8 @@ static void run(const task *t) {
             SPECIALISED(score_tile, t->queries - query, cache->type, t, query, token)
 
     float totals[TASK_QUERIES];
-    for (int64_t query = 0; query < t->queries; query++) totals[query] = soften(t, query);
+    for (int64_t query = 0; query < t->queries; query++)
+        totals[query] = depth_of(cache->type) == 2 ? soften(BF16, t, query) : soften(F32, t, query);
 
     const int64_t pages = (t->position[t->queries - 1] - t->first) / PAGE_TOKENS + 1;
     for (int64_t page = 0; page < pages; page += VALUE_PAGES) {
@@ -140,20 +147,30 @@ static void run(const task *t) {
         }
 }
 
+static int64_t queries_of(const attention_arguments *a, const batch *b, int64_t chunk, int64_t head) {
+    int64_t group = a->head_starts[head + 1] - a->head_starts[head];
+    return (b->row_starts[chunk + 1] - b->row_starts[chunk]) * group;
+}
+
+// Tasks are numbered by head and then chunk, which gives every thread a share of a long prompt.
 void attend(const context *c, const void *arguments) {
     task t = {.a = arguments};
-    const batch *b = c->batch;
-    // Every thread walks the whole list of tasks and stops at those that it has claimed.
-    int64_t number = 0, claimed = claim_task(c);
-    for (int64_t chunk = 0; chunk < b->chunks; chunk++)
-        for (int64_t head = 0; head < t.a->cache.heads; head++) {
-            int64_t group = t.a->head_starts[head + 1] - t.a->head_starts[head];
-            int64_t queries = (b->row_starts[chunk + 1] - b->row_starts[chunk]) * group;
-            for (int64_t start = 0; start < queries; start += TASK_QUERIES) {
-                if (number++ != claimed) continue;
-                set_up(&t, c, chunk, head, (span){start, MIN(start + TASK_QUERIES, queries)});
-                run(&t);
-                claimed = claim_task(c);
-            }
+    const int64_t chunks = c->batch->chunks, pairs = t.a->cache.heads * chunks;
+    int64_t tasks = 0;
+    for (int64_t pair = 0; pair < pairs; pair++)
+        tasks += ceil_div(queries_of(t.a, c->batch, pair % chunks, pair / chunks), TASK_QUERIES);
+
+    int64_t pair = 0, first = 0;  // the number of this pair's first task
+    for (int64_t number; (number = claim_task(c, tasks)) >= 0;) {
+        if (number < first) pair = first = 0;
+        int64_t queries;
+        while (queries = queries_of(t.a, c->batch, pair % chunks, pair / chunks),
+               number >= first + ceil_div(queries, TASK_QUERIES)) {
+            first += ceil_div(queries, TASK_QUERIES);
+            pair++;
         }
+        int64_t start = (number - first) * TASK_QUERIES;
+        set_up(&t, c, pair % chunks, pair / chunks, (span){start, MIN(start + TASK_QUERIES, queries)});
+        run(&t);
+    }
 }

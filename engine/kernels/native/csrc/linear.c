@@ -21,10 +21,10 @@ static void prepare_row(const linear_arguments *a, int64_t row) {
     const float *x = a->x + row * n, *norm = a->norm;
     float *operand = a->operand + row * operand_stride(&a->matrix);
     float scale = norm ? inverse_rms(x, n, (float)a->eps) : 1;
-    for (int64_t i = 0; i < n; i += LANES) {
-        vec v = vec_load_part(x + i, n - i, 0);
-        store_operand(type, operand, i, norm ? v * scale * vec_load_part(norm + i, n - i, 0) : v);
-    }
+    EACH_PART(i, left, n, {
+        vec v = vec_load_part(x + i, left, 0);
+        store_operand(type, operand, i, norm ? v * scale * vec_load_part(norm + i, left, 0) : v);
+    });
 }
 
 typedef struct {
@@ -69,20 +69,27 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
     }
 }
 
-static void finish_panel(const linear_arguments *a, int64_t panel, span block, const float *sums) {
-    const matrix m = a->matrix;
-    const int width = m.gated ? PANEL / 2 : PANEL, accumulate = (int)a->accumulate;
-    const int64_t first = panel * width, count = MIN(width, m.outputs - first);
-    float *out = a->out + block.start * m.outputs + first;
-    for (int64_t row = block.start; row < block.stop; row++, sums += PANEL, out += m.outputs) {
-        for (int i = 0; i < count; i += LANES) {
+INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, const float *sums, int gated,
+                        int64_t count) {
+    const int64_t width = gated ? PANEL / 2 : PANEL, outputs = a->matrix.outputs, accumulate = a->accumulate;
+    const float *bias = a->matrix.bias;
+    float *out = a->out + block.start * outputs + panel * width;
+    for (int64_t row = block.start; row < block.stop; row++, sums += PANEL, out += outputs)
+        EACH_PART(i, left, count, {
             vec v = vec_load(sums + i);
-            if (m.bias) v += vec_load(m.bias + panel * PANEL + i);
-            if (m.gated) v = v / (1.0f + vec_exp(-v)) * vec_load(sums + width + i);
-            if (accumulate) v += vec_load_part(out + i, count - i, 0);
-            vec_store_part(out + i, v, count - i);
-        }
-    }
+            if (bias) v += vec_load(bias + panel * PANEL + i);
+            if (gated) v = v / (1.0f + vec_exp(-v)) * vec_load(sums + width + i);
+            if (accumulate) v += vec_load_part(out + i, left, 0);
+            vec_store_part(out + i, v, left);
+        });
+}
+
+static void finish_panel(const linear_arguments *a, int64_t panel, span block, const float *sums) {
+    const int gated = (int)a->matrix.gated, width = gated ? PANEL / 2 : PANEL;
+    const int64_t left = a->matrix.outputs - panel * width;
+    if (left < width) finish_rows(a, panel, block, sums, gated, left);
+    else if (gated) finish_rows(a, panel, block, sums, 1, PANEL / 2);
+    else finish_rows(a, panel, block, sums, 0, PANEL);
 }
 
 void linear(const context *c, const void *arguments) {
@@ -93,12 +100,10 @@ void linear(const context *c, const void *arguments) {
 
     const int64_t panels = ceil_div(a->matrix.outputs, a->matrix.gated ? PANEL / 2 : PANEL);
     int64_t blocks = ceil_div(c->rows, BLOCK_ROWS);
-    // With rows enough to hide a second reading of the weights, split them to even out the shares.
-    while (panels * blocks % c->threads && panels * blocks < 16 * c->threads &&
-           c->rows / (blocks + 1) >= 4 * TILE_ROWS)
+    // With rows enough to hide another reading of the weights, smaller tasks let the threads end together.
+    while (c->threads > 1 && panels * blocks < 16 * c->threads && c->rows / (blocks + 1) >= 10 * TILE_ROWS)
         blocks++;
-    mine = my_share(c, blocks * panels);
-    for (int64_t task = mine.start; task < mine.stop; task++) {
+    for (int64_t task; (task = claim_task(c, blocks * panels)) >= 0;) {
         int64_t index = task / panels, panel = task % panels;
         span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
         multiply_panel(a, panel, block, (float *)c->scratch);

@@ -7,9 +7,12 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_SLEEP = 1500 };
+#include "vector.h"
+
+enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_SLEEP = 1500, SHARES_TO_HELP = 3 };
 
 typedef struct {
+    _Alignas(64) atomic_llong claimed;  // of this thread's share
     pool *pool;
     int index, core;
     pthread_t id;
@@ -18,15 +21,13 @@ typedef struct {
 struct pool {
     _Alignas(64) atomic_int arrived;
     _Alignas(64) atomic_uint barriers;
-    _Alignas(64) atomic_llong next_task;
     _Alignas(64) atomic_uint runs;
     const call *calls;  // NULL tells the helpers to exit
     int64_t count, scratch_bytes;
     context shared;
     pthread_mutex_t lock;
     pthread_cond_t woken;
-    helper *helpers;
-    int callers_core;
+    helper helpers[];  // the first stands for the caller
 };
 
 void relax(int64_t turn) {
@@ -41,13 +42,22 @@ void barrier(const context *c) {
     unsigned passed = atomic_load(&p->barriers);
     if (atomic_fetch_add(&p->arrived, 1) + 1 == c->threads) {
         atomic_store_explicit(&p->arrived, 0, memory_order_relaxed);
-        atomic_store_explicit(&p->next_task, 0, memory_order_relaxed);
+        for (int i = 0; i < c->threads; i++)
+            atomic_store_explicit(&p->helpers[i].claimed, 0, memory_order_relaxed);
         atomic_store_explicit(&p->barriers, passed + 1, memory_order_release);
     }
     for (int64_t turn = 0; atomic_load(&p->barriers) == passed; turn++) relax(turn);
 }
 
-int64_t claim_task(const context *c) { return atomic_fetch_add(&c->pool->next_task, 1); }
+int64_t claim_task(const context *c, int64_t count) {
+    for (int turn = 0; turn < MIN(c->threads, 1 + SHARES_TO_HELP); turn++) {
+        context owner = {.thread = (c->thread + turn) % c->threads, .threads = c->threads};
+        span share = my_share(&owner, count);
+        int64_t task = share.start + atomic_fetch_add(&c->pool->helpers[owner.thread].claimed, 1);
+        if (task < share.stop) return task;
+    }
+    return -1;
+}
 
 static void take_part(pool *p, int thread) {
     // Copied first: after the last barrier the caller may already be setting up the next run.
@@ -94,16 +104,12 @@ static void wake_helpers(pool *p) {
 
 // NULL if the system refuses the memory or a thread.
 pool *pool_open(int threads, const int32_t *cores) {
-    pool *p = aligned_alloc(_Alignof(pool), sizeof(pool));
+    pool *p = aligned_alloc(_Alignof(pool), sizeof(pool) + (size_t)threads * sizeof(helper));
     if (!p) return NULL;
-    *p = (pool){.shared = {.pool = p, .threads = 1},
-                .callers_core = cores[0],
-                .lock = PTHREAD_MUTEX_INITIALIZER,
-                .woken = PTHREAD_COND_INITIALIZER,
-                .helpers = calloc((size_t)threads, sizeof(helper))};
-    for (int i = 1; i < threads; p->shared.threads = ++i) {
-        if (p->helpers) p->helpers[i] = (helper){.pool = p, .index = i, .core = cores[i]};
-        if (!p->helpers || pthread_create(&p->helpers[i].id, NULL, help, &p->helpers[i])) {
+    *p = (pool){.shared = {.pool = p}, .lock = PTHREAD_MUTEX_INITIALIZER, .woken = PTHREAD_COND_INITIALIZER};
+    for (int i = 0; i < threads; p->shared.threads = ++i) {
+        p->helpers[i] = (helper){.pool = p, .index = i, .core = cores[i]};
+        if (i && pthread_create(&p->helpers[i].id, NULL, help, &p->helpers[i])) {
             pool_close(p);
             return NULL;
         }
@@ -115,14 +121,13 @@ void pool_close(pool *p) {
     p->calls = NULL;
     wake_helpers(p);
     for (int i = 1; i < p->shared.threads; i++) pthread_join(p->helpers[i].id, NULL);
-    free(p->helpers);
     free(p);
 }
 
 void pool_run(pool *p, const call *calls, int64_t count, int64_t rows, const batch *batch, char *scratch,
               int64_t scratch_bytes_a_thread) {
     if (!count || !rows) return;
-    stay_on(p->callers_core);
+    stay_on(p->helpers[0].core);
     p->calls = calls;
     p->count = count;
     p->scratch_bytes = scratch_bytes_a_thread;

@@ -6,8 +6,9 @@
 // Waits for every thread. pool_run puts one between kernels.
 void barrier(const context *);
 
-// Hands out 0, 1, 2, ... to whichever thread asks; starts again at each barrier.
-int64_t claim_task(const context *);
+// Hands out each of `count` tasks once between two barriers, then -1. A thread goes through its own
+// share in order, and then helps with the others', so a slow core does not hold up the rest.
+int64_t claim_task(const context *, int64_t count);
 
 typedef struct {
     int64_t start, stop;

@@ -15,12 +15,14 @@ int64_t sample_scratch_bytes(int64_t vocabulary) { return 8 * round_up(vocabular
 
 static void keep_at_least(candidates *c, float floor) {
     int64_t kept = 0;
-    for (int64_t i = 0; i < c->count; i += LANES)
-        for (uint32_t lanes = lanes_at_least(vec_load(c->weights + i), vec_all(floor)); lanes; lanes &= lanes - 1) {
+    for (int64_t i = 0; i < c->count; i += LANES) {
+        uint32_t lanes = lanes_at_least(vec_load(c->weights + i), vec_all(floor));
+        for (; lanes; lanes &= lanes - 1) {
             int64_t at = i + __builtin_ctz(lanes);
             c->space_for_ids[kept] = c->ids ? c->ids[at] : (int32_t)at;
             c->weights[kept++] = c->weights[at];
         }
+    }
     vec_store(c->weights + kept, (vec){0});
     c->ids = c->space_for_ids;
     c->count = kept;
@@ -95,7 +97,8 @@ static int32_t first_peak(const float *logits, int64_t n, float peak) {
 static float logprob(const float *logits, int64_t n, int32_t token) {
     float peak = row_peak(logits, n);
     vec total = {0};
-    for (int64_t i = 0; i < n; i += LANES) total += vec_exp(vec_load_part(logits + i, n - i, -INFINITY) - peak);
+    for (int64_t i = 0; i < n; i += LANES)
+        total += vec_exp(vec_load_part(logits + i, n - i, -INFINITY) - peak);
     return logits[token] - peak - logf(vec_sum(total));
 }
 
@@ -113,8 +116,9 @@ static int32_t sample_row(const float *logits, int64_t n, const draw *d, const e
     if (d->temperature == 0) return first_peak(logits, n, peak);
 
     const float sharpness = (float)(1 / d->temperature);
-    for (int64_t i = 0; i < n; i += LANES)
-        vec_store(c.weights + i, vec_exp((vec_load_part(logits + i, n - i, -INFINITY) - peak) * sharpness));
+    EACH_PART(i, left, n, {
+        vec_store(c.weights + i, vec_exp((vec_load_part(logits + i, left, -INFINITY) - peak) * sharpness));
+    });
     if (d->top_k > 0 && d->top_k < n) keep_heaviest(&c, (measure){.count = (float)d->top_k});
     if (d->top_p < 1)
         keep_heaviest(&c, (measure){.mass = MAX((float)d->top_p * measure_at_least(&c, 0).mass, 1)});
@@ -124,9 +128,9 @@ static int32_t sample_row(const float *logits, int64_t n, const draw *d, const e
 
 void sample(const context *c, const void *arguments) {
     const sample_arguments *a = arguments;
-    for (int64_t row; (row = claim_task(c)) < c->rows;) {
+    for (int64_t row; (row = claim_task(c, c->rows)) >= 0;) {
         const float *logits = a->logits + row * a->vocabulary;
-        int32_t token = a->tokens[row] = sample_row(logits, a->vocabulary, &a->draws[row], a->edits, c->scratch);
-        a->logprobs[row] = a->draws[row].wants_logprob ? logprob(logits, a->vocabulary, token) : 0;
+        a->tokens[row] = sample_row(logits, a->vocabulary, &a->draws[row], a->edits, c->scratch);
+        a->logprobs[row] = a->draws[row].wants_logprob ? logprob(logits, a->vocabulary, a->tokens[row]) : 0;
     }
 }

@@ -55,6 +55,15 @@ INLINE void vec_store_part(float *to, vec v, int64_t n) {
     else memcpy(to, &v, (size_t)MAX(n, 0) * sizeof(float));
 }
 
+// Runs the body for each vector of a row of `n`, with `left` a constant in all but the last.
+#define EACH_PART(i, left, n, ...)                                                       \
+    do {                                                                                 \
+        int64_t i = 0;                                                                   \
+        for (const int64_t left = LANES; i + LANES <= (n); i += LANES) { __VA_ARGS__; }  \
+        const int64_t left = (n) - i;                                                    \
+        if (left > 0) { __VA_ARGS__; }                                                   \
+    } while (0)
+
 INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
@@ -178,37 +187,33 @@ INLINE float vec_peak(vec v) {
     return v[0];
 }
 
-// e^x as 2^n * e^r with |r| <= ln(2)/2. Exactly 0 below -87 and for NaN; levels off at e^88.
-INLINE vec vec_exp(vec x) {
+// 2^x for x <= 126, as 2^n * 2^r with |r| <= 1/2. Exactly 1 at 0, and 0 below -125 and for NaN.
+// The polynomial is a minimax fit, within 9e-08 of 2^r.
+INLINE vec vec_exp2(vec x) {
     const float round_off = 0x1.8p23f;  // adding this leaves a whole number in the low bits
-    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-    ivec large_enough = x > -87.0f;
-    x = vec_min(x, vec_all(88.0f));
-    vec shifted = vec_fma(x, vec_all((float)M_LOG2E), vec_all(round_off));
-    vec n = shifted - round_off;
-    vec r = vec_fma(n, vec_all(-ln2_low), vec_fma(n, vec_all(-ln2_high), x));
-    vec series = vec_fma(vec_all(1.0f / 720), r, vec_all(1.0f / 120));
-    series = vec_fma(series, r, vec_all(1.0f / 24));
-    series = vec_fma(series, r, vec_all(1.0f / 6));
-    series = vec_fma(series, r, vec_all(0.5f));
+    vec shifted = x + round_off, r = x - (shifted - round_off);
+    vec series = vec_fma(vec_all(1.326472708e-03f), r, vec_all(9.671512862e-03f));
+    series = vec_fma(series, r, vec_all(5.550733746e-02f));
+    series = vec_fma(series, r, vec_all(2.402224208e-01f));
+    series = vec_fma(series, r, vec_all(6.931469776e-01f));
     series = vec_fma(series, r, vec_all(1.0f));
-    series = vec_fma(series, r, vec_all(1.0f));
-    return (vec)(large_enough & (ivec)((uvec)series + ((uvec)shifted << 23)));
+    return (vec)((x > -125.0f) & (ivec)((uvec)series + ((uvec)shifted << 23)));
 }
+
+INLINE vec vec_exp(vec x) { return vec_exp2(vec_min(vec_all(126.0f), x * (float)M_LOG2E)); }
 
 INLINE float row_peak(const float *x, int64_t n) {
     vec peak = vec_all(-INFINITY);
-    for (int64_t i = 0; i < n; i += LANES)
-        peak = vec_max(vec_load_part(x + i, n - i, -INFINITY), peak);
+    EACH_PART(i, left, n, peak = vec_max(vec_load_part(x + i, left, -INFINITY), peak));
     return vec_peak(peak);
 }
 
 // What RMS normalisation multiplies a row by, before its weights.
 INLINE float inverse_rms(const float *x, int64_t n, float eps) {
     vec squares = {0};
-    for (int64_t i = 0; i < n; i += LANES) {
-        vec v = vec_load_part(x + i, n - i, 0);
+    EACH_PART(i, left, n, {
+        vec v = vec_load_part(x + i, left, 0);
         squares = vec_fma(v, v, squares);
-    }
+    });
     return 1.0f / sqrtf(vec_sum(squares) / (float)n + eps);
 }
