@@ -1,5 +1,6 @@
 """Runs workloads against several servers in turn, so that a noisy machine slows them alike."""
 
+import asyncio
 import os
 import platform
 import sys
@@ -13,6 +14,8 @@ from kvbaton.bench.server import SILENCE_SECONDS, Server, random_prompt
 from kvbaton.bench.workloads import LONG, SHORT, Plan
 from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError, excerpt, one_of
+
+SETTLE_SECONDS = 2  # a server may spin for a while after its last request, on the next one's cores
 
 
 async def compare(
@@ -34,6 +37,7 @@ async def compare(
             await server.complete(random_prompt(32), 8)  # warms it up, and fails early
         for name in names:
             for server in servers * (repeats if name in SHORT else 1):
+                await asyncio.sleep(SETTLE_SECONDS if len(servers) > 1 else 0)
                 try:
                     figures = await workloads[name](server, plan)
                 except* KvbatonError as errors:
