@@ -43,9 +43,9 @@ class Child:
             await asyncio.sleep(0.05)
         code = self._process.returncode
         if code >= 0:
-            return f"{self.name} exited with status {code}"
+            return f"exited with status {code}"
         hint = " (out of memory, perhaps)" if -code == signal.SIGKILL else ""
-        return f"{self.name} was killed by {signal.Signals(-code).name}{hint}"
+        return f"was killed by {signal.Signals(-code).name}{hint}"
 
     def send(self, number: signal.Signals) -> None:
         self._process.send_signal(number)

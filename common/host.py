@@ -17,7 +17,7 @@ def parse_cores(text: str) -> list[int]:
     return sorted({core for first, _, last in spans for core in range(int(first), int(last or first) + 1)})
 
 
-def format_cores(cores: Iterable[int]) -> str:
+def format_ranges(cores: Iterable[int]) -> str:
     spans: list[list[int]] = []
     for core in sorted(cores):
         if spans and spans[-1][1] == core - 1:
@@ -28,7 +28,7 @@ def format_cores(cores: Iterable[int]) -> str:
 
 
 def cpu_field(name: str, root: Path = ROOT) -> str:
-    found = re.search(rf"^{name}\s*:(.*)$", _read(root / "proc/cpuinfo"), re.MULTILINE)
+    found = re.search(rf"^{name}\s*:(.*)$", read(root / "proc/cpuinfo"), re.MULTILINE)
     return found[1].strip() if found else ""
 
 
@@ -37,7 +37,7 @@ def allowed_cores(wanted: str | None) -> set[int]:
     allowed = os.sched_getaffinity(0)
     cores = set(parse_cores(wanted)) if wanted else allowed
     if not cores or not cores <= allowed:
-        raise KvbatonError(f"--cores {wanted} is not among this process's cores, {format_cores(allowed)}.")
+        raise KvbatonError(f"--cores {wanted} is not among this process's cores, {format_ranges(allowed)}.")
     return cores
 
 
@@ -49,8 +49,8 @@ def usable_cores(root: Path = ROOT, allowed: Iterable[int] | None = None) -> lis
     cores: dict[tuple[int, int], int] = {}
     for cpu in sorted(os.sched_getaffinity(0) if allowed is None else allowed):
         topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        siblings = parse_cores(_read(topology / "thread_siblings_list")) or [cpu]
-        cores.setdefault((int(_read(topology / "physical_package_id") or 0), siblings[0]), cpu)
+        siblings = parse_cores(read(topology / "thread_siblings_list")) or [cpu]
+        cores.setdefault((int(read(topology / "physical_package_id") or 0), siblings[0]), cpu)
     return [cores[key] for key in sorted(cores)]
 
 
@@ -58,8 +58,8 @@ def cpu_quota(root: Path = ROOT) -> float:
     """The cores' worth of time that the cgroups allow; infinite without a limit."""
     quotas = [math.inf]
     for group in _cgroups("cpu", root):
-        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
-        quota, period = _read(group / "cpu.max").split() or version_1
+        version_1 = [read(group / "cpu.cfs_quota_us"), read(group / "cpu.cfs_period_us")]
+        quota, period = read(group / "cpu.max").split() or version_1
         if quota.isdigit():
             quotas.append(int(quota) / int(period))
     return min(quotas)
@@ -74,9 +74,9 @@ def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be allocated, within the host's memory and every enclosing cgroup's."""
     available = [1024 * _entry(root / "proc/meminfo", "MemAvailable:")]
     for group in _cgroups("memory", root):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
         if limit.isdigit():
-            used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
+            used = int(read(group / "memory.current") or read(group / "memory.usage_in_bytes") or 0)
             stat = group / "memory.stat"
             page_cache = sum(
                 _entry(stat, f"total_{name}") or _entry(stat, name)
@@ -88,7 +88,7 @@ def available_memory(root: Path = ROOT) -> int:
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's cgroup and its ancestors, in version 2's hierarchy or version 1's."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -97,9 +97,10 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _entry(path: Path, key: str) -> int:
-    found = re.search(rf"^{key}\s+(\d+)", _read(path), re.MULTILINE)
+    found = re.search(rf"^{key}\s+(\d+)", read(path), re.MULTILINE)
     return int(found[1]) if found else 0
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
+    """One of the kernel's files; empty if this kernel has none such."""
     return path.read_text().strip() if path.is_file() else ""

@@ -50,6 +50,12 @@ def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
 
 
+def from_here(address: str) -> str:
+    """How this host reaches one of its own listeners."""
+    name, _, port = address.rpartition(":")
+    return f"127.0.0.1:{port}" if is_wildcard(name.strip("[]")) else address
+
+
 def advertised(host: str, port: int, advertise: str | None) -> tuple[str, int]:
     """The host and port by which peers reach a listener."""
     if advertise is None:

@@ -1,5 +1,6 @@
 """Every setting. Each is a flag, and a variable named KVBATON_ and the setting in capitals."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -9,6 +10,8 @@ from kvbaton.common.model_config import Dtype
 
 RoleName = Literal["prefill", "decode"]
 DtypeOrAuto = Literal["auto", Dtype]
+DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
+Degree = Annotated[int, Field(ge=1, le=1024)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -43,6 +46,13 @@ class Settings(BaseSettings):
         }
         return cls(**defaults | given)
 
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls.exactly(**json.loads(text))
+
+    def part(self, kind: type["Settings"]) -> dict[str, Any]:
+        return self.model_dump(include=set(kind.model_fields))
+
     def environment(self) -> dict[str, str]:
         """The variables that give another process these very settings."""
         return {f"KVBATON_{k.upper()}": str(v) for k, v in self.model_dump().items() if v is not None}
@@ -70,6 +80,9 @@ class GrpcServiceSettings(ServiceSettings):
 class SideSettings(Settings):
     """What may differ between the pools. `serve` has --prefill-X and --decode-X for each."""
 
+    tp: Degree = setting(1, "Tensor-parallel ranks in each stage.")
+    pp: Degree = setting(1, "Pipeline stages.")
+    device: DeviceOrAuto = setting("auto", "auto takes what the group detects.")
     block_size: BlockSize = setting(16, "Tokens in a KV block.")
     kv_dtype: DtypeOrAuto = setting("auto", "Type of the KV cache; auto follows --dtype.")
     kv_blocks: PositiveInt | None = setting(None, "Blocks in a group's pool. Default: by free memory.")
@@ -91,10 +104,22 @@ class EngineSettings(ModelSettings, SideSettings):
     )
     kv_transport: Literal["auto", "grpc"] = setting("auto", "auto uses shared memory within a host.")
     transfer_timeout: PositiveFloat = setting(10.0, "Seconds of silence that end a KV transfer.")
+    liveness_timeout: float = setting(3.0, "Seconds of silence after which a peer counts as frozen.", ge=1)
+    executor: Literal["local", "ray"] = setting("local", "What starts the ranks.")
+    ray_address: str | None = setting(None, "HOST:PORT of a Ray cluster, or auto. Default: a private one.")
+    start_timeout: PositiveFloat = setting(60.0, "Seconds to wait for room on Ray, or for ranks to meet.")
+    collective_interface: str | None = setting(
+        None, "Network interface between a group's ranks. Default: that of each node's address."
+    )
+
+    @property
+    def on_ray(self) -> bool:
+        return self.executor == "ray" or self.ray_address is not None
 
 
 class WorkerSettings(EngineSettings, GrpcServiceSettings):
-    threads: PositiveInt | None = setting(None, "Threads to compute with. Default: one for each core.")
+    threads: PositiveInt | None = setting(None, "Threads for all the ranks. Default: one for each core.")
+    ray_share: float = setting(0.5, "Share of --ray-address's CPUs to take, without --threads.", gt=0, le=1)
 
 
 class RoutingSettings(ModelSettings):
@@ -126,17 +151,20 @@ class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
     prefill: NonNegativeInt = setting(1, "Prefill groups. With 0 the decode groups compute the prompts.")
     decode: PositiveInt = setting(1, "Decode groups.")
 
+    prefill_tp: Degree | None = setting(None, "--tp for the prefill groups.")
+    prefill_pp: Degree | None = setting(None, "--pp for the prefill groups.")
+    prefill_device: DeviceOrAuto | None = setting(None, "--device for the prefill groups.")
     prefill_block_size: BlockSize | None = setting(None, "--block-size for the prefill groups.")
     prefill_kv_dtype: DtypeOrAuto | None = setting(None, "--kv-dtype for the prefill groups.")
     prefill_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the prefill groups.")
     prefill_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the prefill groups.")
+    decode_tp: Degree | None = setting(None, "--tp for the decode groups.")
+    decode_pp: Degree | None = setting(None, "--pp for the decode groups.")
+    decode_device: DeviceOrAuto | None = setting(None, "--device for the decode groups.")
     decode_block_size: BlockSize | None = setting(None, "--block-size for the decode groups.")
     decode_kv_dtype: DtypeOrAuto | None = setting(None, "--kv-dtype for the decode groups.")
     decode_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the decode groups.")
     decode_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the decode groups.")
-
-    def part(self, kind: type[Settings]) -> dict[str, Any]:
-        return self.model_dump(include=set(kind.model_fields))
 
     def side(self, role: RoleName) -> dict[str, Any]:
         """The engine's settings for one pool."""

@@ -7,12 +7,14 @@ import time
 from collections import Counter, deque
 from typing import Protocol
 
+from kvbaton.common import rpc
 from kvbaton.engine.batching import build_step
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.scheduler import Chunk, Scheduler
 from kvbaton.engine.sequence import Sequence
 from kvbaton.engine.step import Ints, Sampled, Step
-from kvbaton.protos.v1.transfer_pb2 import Offer
+from kvbaton.protos.v1.transfer_pb2 import Holder, Offer
+from kvbaton.protos.v1.types_pb2 import RankInfo
 from kvbaton.protos.v1.worker_pb2 import Token
 
 
@@ -20,6 +22,10 @@ class Ranks(Protocol):
     """A group's ranks, driven as one."""
 
     depth: int  # steps that may be in flight; they end in order
+    infos: list[RankInfo]
+
+    def holders(self, server: rpc.Server, address: str) -> list[Holder]:
+        """Where their KV may be pulled. A rank in this process serves it on the group's own server."""
 
     def run(self, step: Step) -> asyncio.Future[Sampled]: ...
 

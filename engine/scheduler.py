@@ -24,8 +24,12 @@ def max_draws(max_sequences: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, block_size: int, max_batch_tokens: int, max_sequences: int) -> None:
+    def __init__(
+        self, pool: BlockPool, block_size: int, max_batch_tokens: int, max_sequences: int, depth: int = 1
+    ) -> None:
+        """`depth` is how many steps may be in flight: one for each pipeline stage."""
         self.pool = pool
+        self._depth = depth
         self.block_size = block_size
         self._max_batch_tokens = max_batch_tokens
         self._max_sequences = max_sequences
@@ -67,12 +71,14 @@ class Scheduler:
         """The next step. Each chunk pins its sequence until `complete`."""
         chunks: list[Chunk] = []
         tokens, draws = self._max_batch_tokens, max_draws(self._max_sequences)
+        # A stream cannot be in two steps at once, so a pipeline fills only if each step leaves some out.
+        seats = -(-(sum(not s.incoming for s in self.running) + len(self.waiting)) // self._depth)
 
         def take(sequence: Sequence) -> None:
             nonlocal tokens, draws
             count = min(sequence.gap, tokens)
             choices = tuple(sequence.choices) if count == sequence.gap else ()
-            if count and len(choices) <= draws and self._grow(sequence):
+            if count and len(chunks) < seats and len(choices) <= draws and self._grow(sequence):
                 chunks.append(Chunk(sequence, sequence.scheduled, sequence.scheduled + count, choices))
                 sequence.scheduled += count
                 self.pin(sequence)
@@ -84,7 +90,9 @@ class Scheduler:
         for sequence in sorted(self.running, key=lambda s: s.gap > 1):
             if sequence.blocks:  # not preempted for an older one just now
                 take(sequence)
-        while tokens and self.waiting and preemptions == self.preemptions and self._admit_next():
+        while tokens and len(chunks) < seats and self.waiting and preemptions == self.preemptions:
+            if not self._admit_next():
+                break
             take(self.running[-1])
         return chunks
 

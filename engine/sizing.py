@@ -1,10 +1,12 @@
-"""Settles a group's types and sizes from its settings, its model and the memory that it has."""
+"""Settles a group's types and sizes from its settings, its model and the memory that its ranks have."""
 
 from dataclasses import dataclass
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
 from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.models.sharding import Layout, shards
+from kvbaton.kvtransfer.memory import token_bytes
 
 PROCESS_BYTES = 350 << 20  # Python, torch and a step's buffers
 
@@ -19,25 +21,30 @@ class Sizes:
 
 
 def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int) -> Sizes:
+    """`memory` is each rank's. Every rank has the same blocks, so the most crowded one decides."""
     dtype = config.dtype if settings.dtype == "auto" else settings.dtype
     kv_dtype = dtype if settings.kv_dtype == "auto" else settings.kv_dtype
     context = config.context_within(settings.max_model_len)
-    weights = config.parameters * DTYPE_BYTES[dtype]
-    block = (
-        2 * config.layers * config.kv_heads * config.head_size * settings.block_size * DTYPE_BYTES[kv_dtype]
-    )
+    needs = [
+        (
+            s.parameters * DTYPE_BYTES[dtype],
+            settings.block_size * token_bytes(s.kv, config.head_size, kv_dtype),
+        )
+        for s in shards(config, Layout(settings.tp, settings.pp))
+    ]
+    weights, block = min(needs, key=lambda need: (memory - need[0] - PROCESS_BYTES) / need[1])
     spare = memory - weights - PROCESS_BYTES
     if spare < block:
         raise KvbatonError(
-            f"A group needs {_gib(weights + PROCESS_BYTES)} before any KV, {_gib(weights)} of it for "
-            f"{dtype} weights, but has {_gib(memory)}. Run fewer groups (--prefill 0 is one), or a smaller "
-            "model or --dtype.",
+            f"A rank needs {gib(weights + PROCESS_BYTES)} before any KV, {gib(weights)} of it for {dtype} "
+            f"weights, but has {gib(memory)}. Run fewer groups (--prefill 0 is one), spread the "
+            "model over more devices or hosts with --tp or --pp, or use a smaller model or --dtype.",
             Code.RESOURCE_EXHAUSTED,
         )
     if settings.kv_blocks and settings.kv_blocks * block > spare:
         raise KvbatonError(
-            f"--kv-blocks {settings.kv_blocks} needs {_gib(settings.kv_blocks * block)}, but the weights "
-            f"leave {_gib(spare)}: at most {spare // block} blocks.",
+            f"--kv-blocks {settings.kv_blocks} needs {gib(settings.kv_blocks * block)}, but the weights "
+            f"leave {gib(spare)}: at most {spare // block} blocks.",
             Code.RESOURCE_EXHAUSTED,
         )
     # Past a full context for every sequence and as much again of cache, more is of little use.
@@ -52,5 +59,5 @@ def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int) -> Si
     return Sizes(dtype, kv_dtype, settings.block_size, blocks, min(context, blocks * settings.block_size))
 
 
-def _gib(size: int) -> str:
+def gib(size: int) -> str:
     return f"{size / 2**30:.1f} GiB"

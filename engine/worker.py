@@ -1,77 +1,119 @@
-"""A worker group's process: loads the model, then serves one role until it is told to stop."""
+"""A worker group's process: starts its ranks, then serves one role until it is told to stop."""
 
 import asyncio
 import gc
 import os
+from collections.abc import Sequence
 
-from kvbaton.common import host, rpc
+from kvbaton.common import rpc
 from kvbaton.common.fingerprint import fingerprint
 from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
+from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.common.store import open_store
 from kvbaton.engine.block_pool import BlockPool
-from kvbaton.engine.engine import Engine
+from kvbaton.engine.blueprint import Blueprint, draw_up, runnable_kind
+from kvbaton.engine.devices.detect import this_host
+from kvbaton.engine.devices.hardware import Node
+from kvbaton.engine.engine import Engine, Ranks
+from kvbaton.engine.kernels.native.abi import NOT_BUILT
 from kvbaton.engine.metrics import WorkerMetrics
-from kvbaton.engine.rank import Rank
+from kvbaton.engine.models.sharding import Shard
+from kvbaton.engine.ranks.executor import Executor
+from kvbaton.engine.ranks.start_up import open_cohort, own_settings
 from kvbaton.engine.role import Group, Role
 from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sizing import plan_sizes
-from kvbaton.kvtransfer import source
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 
-def run_worker(role: type[Role], settings: WorkerSettings) -> None:
+def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | None) -> None:
+    """With no executor, the group's one rank runs in this process."""
     group_id = new_id(role.service.rpartition(".")[2].lower())
     set_up_logging(group_id, settings.log_level)
     rpc.bind(settings.host, settings.grpc_port, "--grpc-port").close()  # before a long load, not after
-    files = ModelFiles.open(settings.model)
-    sizes = plan_sizes(files.config, settings, settings.memory or host.available_memory())
-    os.sched_setaffinity(0, host.allowed_cores(settings.cores))
-    rank = Rank(files, settings, sizes, settings.threads or host.thread_budget(len(host.usable_cores())))
-    info = GroupInfo(
-        id=group_id,
-        role=role.kind,
-        pids=[os.getpid()],
-        device="cpu",
-        kernels=rank.kernels,
-        tp=1,
-        pp=1,
-        dtype=sizes.dtype,
-        kv_dtype=sizes.kv_dtype,
-        block_size=sizes.block_size,
-        kv_blocks_total=sizes.blocks,
-        max_tokens=sizes.context,
-        fingerprint=fingerprint(files),
-    )
-    gc.freeze()  # else a full collection walks all of torch, and every stream pauses for it
-    run_until_signalled(_serve(role, settings, info, rank, files.config.vocabulary))
+    worker = Worker(group_id, role, settings)
+    if executor:
+        run_until_signalled(worker.serve_over(executor))
+    else:
+        blueprint = worker.plan([this_host(cores=settings.cores)])
+        run_until_signalled(worker.serve(blueprint, worker.load_here(blueprint)))
 
 
-async def _serve(
-    kind: type[Role], settings: WorkerSettings, info: GroupInfo, rank: Rank, vocabulary: int
-) -> None:
-    pool = BlockPool(info.kv_blocks_total)
-    scheduler = Scheduler(pool, info.block_size, settings.max_batch_tokens, settings.max_sequences)
-    engine = Engine(scheduler, rank, WorkerMetrics(scheduler))
-    with serve_metrics(engine.metrics.registry, settings.host, settings.metrics_port) as metrics_port:
-        async with (
-            open_store(settings.redis_url) as store,
-            rpc.listen(settings.host, settings.grpc_port) as server,
-            asyncio.TaskGroup() as tasks,
-        ):
-            name, port = rpc.advertised(settings.host, server.port, settings.advertise_address)
-            info.address, info.metrics_address = (
-                rpc.join_address(name, port),
-                rpc.join_address(name, metrics_port),
+class Worker:
+    def __init__(self, group_id: str, role: type[Role], settings: WorkerSettings) -> None:
+        self._role, self._settings = role, settings
+        self._files = ModelFiles.open(settings.model)
+        self._info = GroupInfo(id=group_id, role=role.kind, tp=settings.tp, pp=settings.pp)
+
+    def plan(self, nodes: Sequence[Node]) -> Blueprint:
+        kind, warning = runnable_kind(self._settings.device, nodes)
+        blueprint = draw_up(self._files.config, self._settings, nodes, kind)
+        if warning:
+            log.warning(warning)
+        return blueprint
+
+    def load_here(self, blueprint: Blueprint) -> Ranks:
+        (seat,) = blueprint.seats
+        os.sched_setaffinity(0, seat.share.cores)
+        from kvbaton.engine.ranks.rank import Rank
+        from kvbaton.engine.ranks.team import Team
+
+        files = self._files
+        rank = Rank(files, own_settings(self._settings, seat), blueprint.sizes, Team(Shard(files.config)))
+        rank.infos[0].node = str(seat.node)
+        self._info.fingerprint.update(fingerprint(files))
+        return rank
+
+    async def serve_over(self, executor: Executor) -> None:
+        async with executor.launch(self.plan) as (blueprint, processes):
+            digests = fingerprint(self._files)
+            self._info.fingerprint.update(digests)
+            async with open_cohort(blueprint, processes, self._files, digests, self._settings) as cohort:
+                await self.serve(blueprint, cohort)
+
+    async def serve(self, blueprint: Blueprint, ranks: Ranks) -> None:
+        s, info = self._settings, self._describe(blueprint, ranks)
+        pool = BlockPool(info.kv_blocks_total)
+        scheduler = Scheduler(pool, info.block_size, s.max_batch_tokens, s.max_sequences, ranks.depth)
+        engine = Engine(scheduler, ranks, WorkerMetrics(scheduler))
+        gc.freeze()  # else a full collection walks all of torch, and every stream pauses for it
+        with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:
+            async with (
+                open_store(s.redis_url) as store,
+                rpc.listen(s.host, s.grpc_port) as server,
+                asyncio.TaskGroup() as tasks,
+            ):
+                name, port = rpc.advertised(s.host, server.port, s.advertise_address)
+                info.address = rpc.join_address(name, port)
+                info.metrics_address = rpc.join_address(name, metrics_port)
+                holders = ranks.holders(server, info.address)
+                role = self._role(
+                    Group(info, engine, holders, self._files.config.vocabulary, s.transfer_timeout)
+                )
+                role.add_to(server)
+                await server.start(role.service)
+                await server.set_serving(True)
+                tasks.create_task(engine.run(role))
+                if store:
+                    tasks.create_task(store.stay_registered(info))
+                announce_ready(info.address)
+
+    def _describe(self, blueprint: Blueprint, ranks: Ranks) -> GroupInfo:
+        sizes, kernels = blueprint.sizes, ranks.infos[0].kernels
+        if kernels == "torch" and self._settings.kernels == "auto":
+            log.warning(NOT_BUILT)
+        self._info.MergeFrom(
+            GroupInfo(
+                pids=dict.fromkeys([os.getpid(), *(rank.pid for rank in ranks.infos)]),
+                ranks=ranks.infos,
+                device=blueprint.kind,
+                kernels=kernels,
+                dtype=sizes.dtype,
+                kv_dtype=sizes.kv_dtype,
+                block_size=sizes.block_size,
+                kv_blocks_total=sizes.blocks,
+                max_tokens=sizes.context,
             )
-            holders = [rank.source.add_to(server, info.address)]
-            role = kind(Group(info, engine, holders, vocabulary, settings.transfer_timeout))
-            role.add_to(server)
-            await server.start(role.service, source.SERVICE)
-            await server.set_serving(True)
-            tasks.create_task(engine.run(role))
-            if store:
-                tasks.create_task(store.stay_registered(info))
-            announce_ready(info.address)
+        )
+        return self._info

@@ -69,6 +69,19 @@ class KvCache(Protocol):
         """The reverse of `read`. Both may run beside a step that uses other slots."""
 
 
+class Collective(Protocol):
+    """Joins the results of a stage's ranks. All of them make the same calls in the same order."""
+
+    name: str
+    compilable: bool  # it consists of the back end's own kernels
+
+    def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
+        """residual + the sum of every rank's part, taken in their order. It may overwrite `residual`."""
+
+    def gather(self, logits: Tensor) -> Tensor:
+        """The ranks' logits side by side. Only the first rank may use the result."""
+
+
 class Backend(Protocol):
     name: str
 

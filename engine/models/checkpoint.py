@@ -1,4 +1,4 @@
-"""Reads tensors by name from safetensors files."""
+"""Reads slices of tensors by name from safetensors files."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from kvbaton.common.errors import KvbatonError
 
 class Checkpoint:
     def __init__(self, paths: list[Path]) -> None:
+        self.bytes_read = 0
         self._paths: dict[str, Path] = {}
         for path in paths:
             try:
@@ -19,16 +20,17 @@ class Checkpoint:
             except SafetensorError as error:
                 raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *part: range) -> Tensor:
+        """`shape` is the whole tensor's, and `part` has a range for each of its leading axes."""
         if name not in self._paths:
             raise KvbatonError(f"The weights lack {name}, which config.json calls for.")
         # Opened for each tensor, so that the file's pages do not stay mapped beside the packed copy.
         with safe_open(self._paths[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise KvbatonError(
-                f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}."
-            )
+            whole = file.get_slice(name)
+            if (stored := tuple(whole.get_shape())) != shape:
+                raise KvbatonError(f"{name} has the shape {stored}, but config.json implies {shape}.")
+            tensor: Tensor = whole[tuple(slice(axis.start, axis.stop) for axis in part)]
+        self.bytes_read += tensor.nbytes
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise KvbatonError(f"{name} is {tensor.dtype}. Quantized checkpoints are not supported.")
         return tensor.to(dtype)

@@ -9,10 +9,17 @@ import typer
 
 import kvbaton
 from kvbaton.cli.bench import bench
+from kvbaton.cli.doctor import doctor
 from kvbaton.cli.options import with_settings
 from kvbaton.client.messages import DEFAULT_ADDRESS
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.settings import GatewaySettings, RouterSettings, ServeSettings, WorkerSettings
+from kvbaton.common.settings import (
+    GatewaySettings,
+    RouterSettings,
+    ServeSettings,
+    ServiceSettings,
+    WorkerSettings,
+)
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -55,9 +62,10 @@ def router(settings: RouterSettings) -> None:
 def prefill(settings: WorkerSettings) -> None:
     """Run one prefill group."""
     from kvbaton.engine.worker import run_worker
+    from kvbaton.launch.executors import executor_for
     from kvbaton.prefill_svc.service import Prefill
 
-    run_worker(Prefill, settings)
+    run_worker(Prefill, settings, executor_for(settings))
 
 
 @app.command()
@@ -66,8 +74,9 @@ def decode(settings: WorkerSettings) -> None:
     """Run one decode group."""
     from kvbaton.decode_svc.service import Decode
     from kvbaton.engine.worker import run_worker
+    from kvbaton.launch.executors import executor_for
 
-    run_worker(Decode, settings)
+    run_worker(Decode, settings, executor_for(settings))
 
 
 @app.command()
@@ -114,7 +123,25 @@ def status(
         print_status(found)
 
 
+app.command()(doctor)
 app.command()(bench)
+
+
+@app.command(hidden=True)
+@with_settings(ServiceSettings)
+def rank(settings: ServiceSettings) -> None:
+    from kvbaton.common.service import announce_ready, run_until_signalled, set_up_logging
+    from kvbaton.engine.ranks.server import serve_rank
+
+    set_up_logging("rank", settings.log_level)
+    run_until_signalled(serve_rank(settings, announce_ready))
+
+
+@app.command(hidden=True)
+def ray_head(cpus: Annotated[int, typer.Option(envvar="KVBATON_CPUS")]) -> None:
+    from kvbaton.launch.ray_cluster import run_head
+
+    run_head(cpus)
 
 
 def main() -> None:

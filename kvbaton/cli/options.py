@@ -13,6 +13,9 @@ from kvbaton.common.settings import Settings
 S = TypeVar("S", bound=Settings)
 
 _VLLM_SPELLINGS = {
+    "tp": "--tensor-parallel-size",
+    "pp": "--pipeline-parallel-size",
+    "executor": "--distributed-executor-backend",
     "kv_dtype": "--kv-cache-dtype",
     "max_batch_tokens": "--max-num-batched-tokens",
     "max_sequences": "--max-num-seqs",
@@ -23,14 +26,18 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def parse(kind: type[S], given: dict[str, Any]) -> S:
+    """None leaves a setting to its variable or its default."""
+    try:
+        return kind(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        raise _explained(error) from None
+
+
 def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
     def decorate(run: Callable[[S], None]) -> Callable[..., None]:
         def command(**given: Any) -> None:
-            try:
-                settings = kind(**{name: value for name, value in given.items() if value is not None})
-            except ValidationError as error:
-                raise _explained(error) from None
-            run(settings)
+            run(parse(kind, given))
 
         command.__name__, command.__doc__ = run.__name__, run.__doc__
         command.__signature__ = Signature([_parameter(kind, name) for name in kind.model_fields])  # type: ignore[attr-defined]

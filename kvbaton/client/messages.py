@@ -150,6 +150,7 @@ def status_json(status: pb.StatusResponse) -> dict[str, Any]:
             "problem": group.problem,
         }
         | {"pids": list(group.info.pids), "fingerprint": dict(group.info.fingerprint)}
+        | {"ranks": [_fields(rank) for rank in group.info.ranks]}
         for group in status.groups
     ]
     return _fields(status) | {"groups": groups, "routers": [_fields(router) for router in status.routers]}

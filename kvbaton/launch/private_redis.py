@@ -3,13 +3,13 @@
 import asyncio
 import os
 import shutil
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from kvbaton.common.child import Child, stop
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.launch.folder import private_folder
 
 START_SECONDS = 10
 
@@ -21,9 +21,7 @@ def find_redis() -> str | None:
 @asynccontextmanager
 async def private_redis(program: str) -> AsyncIterator[str]:
     """Yields its URL."""
-    # Not TMPDIR, if that is too long for a socket's path.
-    parent = None if len(tempfile.gettempdir()) < 70 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="kvbaton-", dir=parent) as folder:
+    with private_folder() as folder:
         socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
         options = {"port": 0, "unixsocket": socket, "save": "", "dir": folder, "logfile": log}
         flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]

@@ -22,7 +22,10 @@ class Progress:
     def ready(self, status: dict[str, Any], http: str, grpc: str, can_chat: bool) -> None:
         for g in status["groups"]:
             pool = f"KV for {g['kv_blocks_total'] * g['block_size']:,} tokens"
-            self.say(g["role"], f"{g['id']}: {g['device']}, {g['kernels']} kernels, {g['dtype']}, {pool}")
+            layout = f", TP={g['tp']} x PP={g['pp']}" if len(g["ranks"]) > 1 else ""
+            self.say(
+                g["role"], f"{g['id']}: {g['device']}{layout}, {g['kernels']} kernels, {g['dtype']}, {pool}"
+            )
         self.say("ready", f"up to {status['max_model_len']:,} tokens a request")
         body: dict[str, Any]
         if can_chat:

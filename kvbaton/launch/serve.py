@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from kvbaton.client.aio import AsyncClient
-from kvbaton.common import host, rpc
+from kvbaton.common import rpc
 from kvbaton.common.child import stop
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_files import ModelFiles
@@ -19,14 +19,13 @@ from kvbaton.common.settings import (
     WorkerSettings,
 )
 from kvbaton.common.store import Store
-from kvbaton.engine.sizing import plan_sizes
+from kvbaton.launch.groups import plan_groups
+from kvbaton.launch.private_ray import private_ray
 from kvbaton.launch.private_redis import find_redis, private_redis
 from kvbaton.launch.progress import Progress
 from kvbaton.launch.services import Service
-from kvbaton.launch.shares import divide_cores
 
 JOIN_SECONDS = 30
-FRONT_BYTES = 400 << 20  # the router, the gateway, Redis and the launcher
 
 
 def serve(settings: ServeSettings) -> None:
@@ -39,26 +38,9 @@ def serve(settings: ServeSettings) -> None:
         pass
     files = ModelFiles.open(settings.model)
     progress.model(settings.model, files.config)
-    workers = _plan_workers(settings, files)
+    workers = plan_groups(settings, files)
     files.weights()
     run_until_signalled(Mesh(settings, files, progress).run(workers))
-
-
-def _plan_workers(settings: ServeSettings, files: ModelFiles) -> list[tuple[RoleName, WorkerSettings]]:
-    """Gives each group its share of the cores and the memory, or refuses before any weights are fetched."""
-    roles: list[RoleName] = ["prefill"] * settings.prefill
-    roles += ["decode"] * settings.decode
-    cores = host.usable_cores(allowed=host.allowed_cores(settings.cores))
-    memory = max((settings.memory or host.available_memory() - FRONT_BYTES) // len(roles), 1)
-    workers = []
-    for role, share in zip(
-        roles, divide_cores(cores, host.thread_budget(len(cores)), len(roles)), strict=True
-    ):
-        own = {"model": str(files.folder), "cores": host.format_cores(share.cores), "threads": share.threads}
-        worker = WorkerSettings.exactly(**settings.side(role) | own | {"memory": memory})
-        plan_sizes(files.config, worker, memory)
-        workers.append((role, worker))
-    return workers
 
 
 class Mesh:
@@ -71,6 +53,10 @@ class Mesh:
         s = self._settings
         async with AsyncExitStack() as stack:
             self._common["redis_url"] = await self._redis(stack)
+            if s.on_ray and not s.ray_address:
+                ray = await stack.enter_async_context(private_ray(sum(w.tp * w.pp for _, w in workers)))
+                self._progress.say("ray", f"private, at {ray}")
+                workers = [(role, w.model_copy(update={"ray_address": ray})) for role, w in workers]
             stack.push_async_callback(self._stop)
             addresses = await self._start_workers(workers)
             routing = s.part(RoutingSettings) | {"model": str(self._files.folder)}
@@ -79,11 +65,11 @@ class Mesh:
                 "host": s.host,
                 "grpc_port": s.grpc_port,
             }
-            grpc = self._local(
+            grpc = rpc.from_here(
                 await self._start("router", "router", RouterSettings.exactly(**routing, **addresses))
             )
             gateway = GatewaySettings.exactly(host=s.host, port=s.port, address=grpc)
-            http = self._local(await self._start("gateway", "gateway", gateway))
+            http = rpc.from_here(await self._start("gateway", "gateway", gateway))
             await self._announce(len(workers), http, grpc)
             await self._supervise()
 
@@ -109,7 +95,9 @@ class Mesh:
 
     async def _start_workers(self, workers: list[tuple[RoleName, WorkerSettings]]) -> dict[str, str]:
         async def start(number: int, role: RoleName, settings: WorkerSettings) -> str:
-            self._progress.say(role, f"loading, on cores {settings.cores}")
+            self._progress.say(
+                role, f"loading, on cores {settings.cores}" if settings.cores else "loading, on Ray"
+            )
             return await self._start(f"{role} group {number}", role, settings)
 
         async with asyncio.TaskGroup() as tasks:
@@ -126,11 +114,6 @@ class Mesh:
     ) -> str:
         self._services.append(service := Service(name, command, settings.model_copy(update=self._common)))
         return await service.address()
-
-    def _local(self, address: str) -> str:
-        """How this host reaches a listener of the mesh."""
-        name = "127.0.0.1" if rpc.is_wildcard(self._settings.host) else self._settings.host
-        return rpc.join_address(name, int(address.rpartition(":")[2]))
 
     async def _announce(self, groups: int, http: str, grpc: str) -> None:
         async with AsyncClient(grpc) as client:
@@ -154,7 +137,7 @@ class Mesh:
         """Runs for as long as a request can be served."""
 
         async def watch(service: Service) -> None:
-            ending = await service.ended()
+            ending = f"{service.name} {await service.ended()}"
             others = any(other.running and other.command == service.command for other in self._services)
             if not others and service.command != "prefill":
                 raise KvbatonError(f"The mesh cannot go on: {ending}.", Code.UNAVAILABLE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Mapping
 
 from kvbaton.common.child import Child, python_command
 from kvbaton.common.errors import Code, KvbatonError
@@ -10,12 +11,16 @@ from kvbaton.common.settings import Settings
 
 
 class Service(Child):
-    def __init__(self, name: str, command: str, settings: Settings) -> None:
+    def __init__(
+        self, name: str, command: str, settings: Settings, variables: Mapping[str, str] = {}
+    ) -> None:
         self.command = command
         read_end, write_end = os.pipe()
         # Through the environment: other users can read a command line, and a URL may hold a password.
-        environment = {k: v for k, v in os.environ.items() if not k.upper().startswith("KVBATON_")}
-        environment |= settings.environment() | {READY_FD: str(write_end)}
+        environment = {
+            k: v for k, v in os.environ.items() if k == "KVBATON_ROOT" or not k.upper().startswith("KVBATON_")
+        }
+        environment |= settings.environment() | {**variables, READY_FD: str(write_end)}
         super().__init__(name, python_command("kvbaton", command), environment, [write_end])
         os.close(write_end)
         self._pipe = read_end
@@ -31,5 +36,5 @@ class Service(Child):
             loop.remove_reader(self._pipe)
             os.close(self._pipe)
         if not address:
-            raise KvbatonError(f"The mesh did not start: {await self.ended()}.", Code.UNAVAILABLE)
+            raise KvbatonError(f"Start-up failed: {self.name} {await self.ended()}.", Code.UNAVAILABLE)
         return address

@@ -230,6 +230,7 @@ class GroupInfo(_message.Message):
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -248,13 +249,17 @@ class GroupInfo(_message.Message):
     """The longest sequence that the group can hold, by its model and its pool."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Every process of the group."""
+        """Every process of the group, its own first. Under Ray, ranks may be on other hosts."""
 
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """A digest for each of weights, config, rope, tokenizer and protocol. KV passes only between
         groups that agree on all of them.
         """
+
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankInfo]:
+        """Stage by stage, and in the order of their shards."""
 
     def __init__(
         self,
@@ -274,14 +279,58 @@ class GroupInfo(_message.Message):
         kv_blocks_total: _builtins.int = ...,
         max_tokens: _builtins.int = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ranks: _abc.Iterable[Global___RankInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "role", b"role", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GroupInfo: _TypeAlias = GroupInfo  # noqa: Y015
+
+@_typing.final
+class RankInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
+    ALL_REDUCE_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    pid: _builtins.int
+    stage: _builtins.int
+    position: _builtins.int
+    """Among its stage's ranks."""
+    threads: _builtins.int
+    kernels: _builtins.str
+    all_reduce: _builtins.str
+    """How its stage sums: "shared memory", "gloo", or empty for a stage of one rank."""
+    weight_bytes: _builtins.int
+    """What it read of the checkpoint."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        stage: _builtins.int = ...,
+        position: _builtins.int = ...,
+        threads: _builtins.int = ...,
+        kernels: _builtins.str = ...,
+        all_reduce: _builtins.str = ...,
+        weight_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reduce", b"all_reduce", "kernels", b"kernels", "node", b"node", "pid", b"pid", "position", b"position", "stage", b"stage", "threads", b"threads", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankInfo: _TypeAlias = RankInfo  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):

@@ -71,7 +71,7 @@ def test_a_core_counts_once_however_many_threads_it_has(tmp_path):
 
 def test_core_lists():
     assert host.parse_cores("8,0-3") == [0, 1, 2, 3, 8]
-    assert host.format_cores([8, 0, 1, 2, 3]) == "0-3,8"
+    assert host.format_ranges([8, 0, 1, 2, 3]) == "0-3,8"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
+from kvbaton.engine.models.sharding import Shard
+from kvbaton.engine.ranks.team import Team
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import Sequence
@@ -36,9 +38,9 @@ class Offline:
     def __init__(self, model, kernels, dtype=torch.float32, threads=2, block_size=16, blocks=256, chunk=256):
         files, backend = ModelFiles.open(str(model)), make_backend(kernels, threads)
         c = files.config
-        decoder = Loader(c, Checkpoint(files.weights()), backend, dtype).decoder(1024)
+        decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype).decoder(1024)
         cache = backend.kv_cache(CacheShape(c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype))
-        self._runner = Runner(backend, decoder, cache)
+        self._runner = Runner(backend, decoder, cache, Team(Shard(c)))
         self.scheduler = Scheduler(BlockPool(blocks), block_size, chunk, 64)
 
     def generate(self, *requests):

@@ -6,8 +6,14 @@ from functools import cache
 from importlib.util import find_spec
 
 from kvbaton.common import host
+from kvbaton.common.errors import KvbatonError, one_of
 
 SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
+COUNT_BYTES = 128
+NOT_BUILT = (
+    "The native kernels were not built, so plain torch serves: it is several times slower, and a seed's "
+    "tokens may vary with the load. Install a C compiler and reinstall kvbaton."
+)
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -63,6 +69,12 @@ class Sample(Structure):
     _fields_ = (*_fields(c_void_p, "logits draws edits tokens logprobs"), ("vocabulary", c_int64))
 
 
+class AllReduce(Structure):
+    _fields_ = _fields(c_void_p, "counts trays part residual") + _fields(
+        c_int64, "rank ranks tray_floats width"
+    )
+
+
 _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "pool_open": (c_void_p, [c_int, POINTER(c_int)]),
     "pool_close": (None, [c_void_p]),
@@ -81,10 +93,24 @@ def _path(variant: str) -> str | None:
     return spec.origin if spec else None
 
 
+def built_variants() -> list[str]:
+    return [variant for variant in VARIANTS if _path(variant)]
+
+
 def usable_variants() -> list[str]:
     """Those that were compiled and that this CPU can run, fastest first."""
     flags = set(host.cpu_field("flags").split())
-    return [variant for variant, needs in VARIANTS.items() if needs <= flags and _path(variant)]
+    return [variant for variant in built_variants() if VARIANTS[variant] <= flags]
+
+
+def choose_kernels(wanted: str) -> str:
+    """The variant that a --kernels setting stands for here, or `torch`."""
+    usable = [*usable_variants(), "torch"]
+    if wanted not in ("auto", *usable):
+        raise KvbatonError(
+            f"--kernels {wanted} was not built or cannot run on this CPU. Use {one_of(usable)}."
+        )
+    return usable[0] if wanted == "auto" else wanted
 
 
 @cache

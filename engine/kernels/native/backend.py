@@ -126,24 +126,24 @@ class PagedCache:
 class NativeBackend:
     def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int) -> None:
         self.name = f"native {variant}"
-        self._machine = Machine(variant, cores, max_rows)
+        self.machine = Machine(variant, cores, max_rows)
 
     def matrix(self, weights: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return PackedMatrix(self._machine, [weights], bias)
+        return PackedMatrix(self.machine, [weights], bias)
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
-        return PackedMatrix(self._machine, [gate, up], None)
+        return PackedMatrix(self.machine, [gate, up], None)
 
     def kv_cache(self, shape: CacheShape) -> PagedCache:
-        return PagedCache(self._machine, shape)
+        return PagedCache(self.machine, shape)
 
     def compile(self, layers: Layers) -> Layers:
-        return self._machine.compile(layers)
+        return self.machine.compile(layers)
 
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:
         rows, vocabulary = logits.shape
         tokens, logprobs = np.empty(rows, np.int32), np.empty(rows, np.float32)
         arrays = (array.ctypes.data for array in (draws.settings, draws.edits, tokens, logprobs))
-        self._machine.need_scratch(self._machine.library.sample_scratch_bytes(vocabulary))
-        self._machine.call("sample", abi.Sample(_address(logits), *arrays, vocabulary), rows)
+        self.machine.need_scratch(self.machine.library.sample_scratch_bytes(vocabulary))
+        self.machine.call("sample", abi.Sample(_address(logits), *arrays, vocabulary), rows)
         return Sampled(tokens.tolist(), logprobs.tolist())

@@ -26,7 +26,7 @@ class Machine:
         threads = len(cores)
         self.library = abi.load(variant)
         self.arena = Arena()
-        self._threads, self._max_rows = threads, max_rows
+        self._threads, self.max_rows = threads, max_rows
         self._pool = self.library.pool_open(
             threads, (ctypes.c_int * threads)(*(-1 if c is None else c for c in cores))
         )
@@ -42,10 +42,10 @@ class Machine:
 
     def buffer(self, use: Hashable, rows: int, width: int) -> Tensor:
         """The same memory for the same use and width, which keeps it in the processor's cache."""
-        if rows > self._max_rows:
-            raise ValueError(f"{rows} rows, but the back end was made for {self._max_rows}")
+        if rows > self.max_rows:
+            raise ValueError(f"{rows} rows, but the back end was made for {self.max_rows}")
         if (use, width) not in self._buffers:
-            self._buffers[use, width] = self.arena.zeros(self._max_rows, width)
+            self._buffers[use, width] = self.arena.zeros(self.max_rows, width)
         return self._buffers[use, width][:rows]
 
     def need_scratch(self, bytes_a_thread: int) -> None:
@@ -71,7 +71,7 @@ class Machine:
             self.buffer(replay, rows, width).copy_(x)
             if recorded is None:
                 self._recording = calls
-                out = layers(self.buffer(replay, self._max_rows, width), batch)
+                out = layers(self.buffer(replay, self.max_rows, width), batch)
                 self._recording = None
                 recorded = self._link(calls), out
             self._run(recorded[0], rows, batch)

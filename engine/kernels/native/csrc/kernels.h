@@ -103,6 +103,16 @@ typedef struct {
     int64_t vocabulary;
 } sample_arguments;
 
+enum { COUNT_BYTES = 128 };  // so that no two ranks' counts share a cache line
+
+typedef struct {
+    char *counts;       // [ranks], shared
+    float *trays;       // [2][ranks][tray_floats], shared
+    const float *part;  // [rows, width]
+    float *residual;    // the same shape; takes the sum
+    int64_t rank, ranks, tray_floats, width;
+} all_reduce_arguments;
+
 // `cores` has one for each thread, the caller's first; -1 leaves a thread to the scheduler.
 EXPORT pool *pool_open(int threads, const int32_t *cores);
 EXPORT void pool_close(pool *);
@@ -120,6 +130,7 @@ EXPORT void lookup(const context *, const void *);
 EXPORT void rotate_and_store(const context *, const void *);
 EXPORT void attend(const context *, const void *);
 EXPORT void sample(const context *, const void *);
+EXPORT void all_reduce(const context *, const void *);
 
 // Copies between the cache and wire[layer][K, V][token][head][channel], on the calling thread.
 EXPORT void kv_copy(const kv_cache *, char *wire, int to_cache, const int32_t *slots, int64_t tokens,

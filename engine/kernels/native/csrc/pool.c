@@ -6,10 +6,11 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "vector.h"
 
-enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_SLEEP = 1500, SHARES_TO_HELP = 3 };
+enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_NAP = 20000, SPINS_BEFORE_SLEEP = 1500, SHARES_TO_HELP = 3 };
 
 typedef struct {
     _Alignas(64) atomic_llong claimed;  // of this thread's share
@@ -31,7 +32,8 @@ struct pool {
 };
 
 void relax(int64_t turn) {
-    if (turn > SPINS_BEFORE_YIELD) sched_yield();
+    if (turn > SPINS_BEFORE_NAP) usleep(50);
+    else if (turn > SPINS_BEFORE_YIELD) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif

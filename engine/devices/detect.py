@@ -1,0 +1,53 @@
+"""Detects a host's hardware from its files and variables."""
+
+import os
+import platform
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+
+from kvbaton.common import host
+from kvbaton.engine.devices.cards import detect_ascend, detect_cuda
+from kvbaton.engine.devices.hardware import Cpu, Hardware, Node
+from kvbaton.engine.devices.tpu import detect_tpu
+
+INSTRUCTION_SETS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "asimd", "sve", "bf16")
+_BOOT_ID = "proc/sys/kernel/random/boot_id"
+
+
+def detect(
+    root: Path | None = None, cores: str | None = None, variables: Mapping[str, str] = os.environ
+) -> Hardware:
+    """Reads sys/ and dev/ under `root`, which defaults to KVBATON_ROOT and then to /."""
+    root = root or Path(variables.get("KVBATON_ROOT") or "/")
+    found = [each for look in (detect_tpu, detect_cuda, detect_ascend) if (each := look(root, variables))]
+    cpu = _cpu(root if (root / "proc/meminfo").is_file() else host.ROOT, cores)
+    return Hardware(
+        host_id(root), socket.gethostname(), cpu, max(found, key=lambda a: len(a.devices), default=None)
+    )
+
+
+def host_id(root: Path = host.ROOT) -> str:
+    """The same in every container on a machine."""
+    return host.read(root / _BOOT_ID) or f"{host.read(host.ROOT / _BOOT_ID)}{root}"
+
+
+def this_host(root: Path | None = None, cores: str | None = None) -> Node:
+    return Node("local", "127.0.0.1", detect(root, cores))
+
+
+def _cpu(root: Path, wanted: str | None) -> Cpu:
+    numa = [
+        host.parse_cores(host.read(p)) for p in sorted(root.glob("sys/devices/system/node/node*/cpulist"))
+    ]
+    node_of = {core: index for index, cores in enumerate(numa) for core in cores}
+    cores = sorted(host.usable_cores(root, host.allowed_cores(wanted)), key=lambda core: node_of.get(core, 0))
+    flags = (host.cpu_field("flags", root) or host.cpu_field("Features", root)).split()
+    return Cpu(
+        model=host.cpu_field("model name", root) or platform.machine(),
+        instruction_sets=tuple(name for name in INSTRUCTION_SETS if name in flags),
+        cores=tuple(cores),
+        numa_nodes=len({node_of.get(core, 0) for core in cores}),
+        threads=host.thread_budget(len(cores), root),
+        memory=host.available_memory(root),
+    )

@@ -1,0 +1,36 @@
+"""Tensor parallelism, applied from outside: slices of a matrix that act as the whole of it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvbaton.engine.kernels.interface import Collective, Matrix, Norm
+from kvbaton.engine.step import Ints
+
+
+@dataclass(frozen=True)
+class InputSlice:
+    """Each rank multiplies some of the inputs, and the products are summed."""
+
+    own: Matrix
+    collective: Collective
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return self.collective.add_to(residual, self.own.project(x))
+
+
+@dataclass(frozen=True)
+class VocabularySlice:
+    """Each rank holds the rows of some tokens."""
+
+    own: Matrix
+    first_token: int
+    collective: Collective
+
+    def lookup(self, tokens: Ints) -> Tensor:
+        found = self.own.lookup(tokens - self.first_token)
+        return self.collective.add_to(torch.zeros_like(found), found)
+
+    def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        return self.collective.gather(self.own.project(x, norm))

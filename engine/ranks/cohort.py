@@ -1,0 +1,62 @@
+"""Several rank processes, driven as one."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+
+from kvbaton.common import rpc
+from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.engine.ranks.member import Member
+from kvbaton.engine.ranks.wire import pack
+from kvbaton.engine.step import Ints, Sampled, Step
+from kvbaton.protos.v1.rank_pb2 import Loaded, Order, Outcome, PullKv
+from kvbaton.protos.v1.transfer_pb2 import Holder, Offer, Span
+
+STEP_SECONDS = 600
+
+
+class Cohort:
+    def __init__(self, loaded: Iterable[tuple[Member, Loaded]]) -> None:
+        in_order = sorted(loaded, key=lambda pair: (pair[1].info.stage, pair[1].info.position))
+        self._members = [member for member, _ in in_order]
+        self._holders = [each.holder for _, each in in_order]
+        self.infos = [each.info for _, each in in_order]
+        self.depth = self.infos[-1].stage + 1
+        # Its tokens imply that every rank has finished with the step's blocks: its stage's sums
+        # waited for them all, as each earlier stage's did for its own.
+        self._sampler = self._members[-1 - self.infos[-1].position]
+
+    def holders(self, server: rpc.Server, address: str) -> list[Holder]:
+        return self._holders
+
+    def run(self, step: Step) -> asyncio.Future[Sampled]:
+        message = pack(step)
+        for member in self._members:
+            if member is not self._sampler:
+                member.tell(Order(step=message))
+        return asyncio.ensure_future(self._sampled(self._sampler.ask(Order(step=message))))
+
+    async def pull(self, offer: Offer, tokens: range, into: Ints) -> Counter[str]:
+        pull = PullKv(offer=offer, tokens=Span(start=tokens.start, stop=tokens.stop), into=into.tolist())
+        orders = {member: Order(pull=pull) for member in self._members}
+        outcomes = [member.ask(order) for member, order in orders.items()]
+        try:
+            await asyncio.wait(outcomes)
+        except asyncio.CancelledError:
+            for member, order in orders.items():
+                member.tell(Order(abandon=order.id))
+            await asyncio.wait(outcomes)  # until then a rank may still write
+            raise
+        results = [outcome.result().pulled for outcome in outcomes]
+        if problem := next((result.problem for result in results if result.problem), None):
+            raise KvbatonError(problem, Code.UNAVAILABLE)
+        return sum((Counter(dict(result.carried)) for result in results), Counter())
+
+    async def _sampled(self, outcome: asyncio.Future[Outcome]) -> Sampled:
+        try:
+            async with asyncio.timeout(STEP_SECONDS):
+                sampled = (await outcome).sampled
+        except TimeoutError:
+            message = f"{self._sampler.name} has not finished a step in {STEP_SECONDS} s."
+            raise KvbatonError(message, Code.UNAVAILABLE) from None
+        return Sampled(sampled.tokens[:], sampled.logprobs[:])

@@ -1,0 +1,82 @@
+"""What `kvbaton doctor` finds out, as JSON."""
+
+import asyncio
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from kvbaton.common import host
+from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import WorkerSettings
+from kvbaton.engine.blueprint import draw_up, runnable_kind
+from kvbaton.engine.devices import findings
+from kvbaton.engine.devices.detect import this_host
+from kvbaton.engine.devices.hardware import Kind, Node
+from kvbaton.engine.devices.placement import choose_kind, place
+from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
+from kvbaton.engine.models.sharding import Layout, shards
+from kvbaton.launch.private_ray import require_ray
+from kvbaton.launch.private_redis import find_redis
+
+
+def examine(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
+    """`settings.model` is empty if none was named."""
+    nodes, problems = _survey(settings.ray_address, root) if settings.ray_address else ([this_host(root)], [])
+    kind, plan = choose_kind(settings.device, nodes), None
+    problems += findings.problems(nodes) + [NOT_BUILT] * (kind == "cpu" and not usable_variants())
+    notes = findings.notes(nodes) + [warning for warning in [runnable_kind("auto", nodes)[1]] if warning]
+    if not (settings.redis_url or find_redis()):
+        notes.append("Redis is not installed here. Install redis-server, or give `serve` a --redis-url.")
+    try:
+        if nodes and settings.model:
+            plan = _plan(settings, nodes, kind)
+        elif nodes and (settings.device != "auto" or settings.tp * settings.pp > 1):
+            place(nodes, Layout(settings.tp, settings.pp), kind)
+    except KvbatonError as error:
+        problems.append(error.message)
+    return {
+        "device": kind,
+        "count": findings.usable_count(nodes, kind),
+        "problems": problems,
+        "notes": notes,
+        "nodes": [{"name": str(n), **asdict(n.hardware), "ray_resources": n.resources} for n in nodes],
+        "plan": plan,
+    }
+
+
+def _survey(address: str, root: Path | None) -> tuple[list[Node], list[str]]:
+    try:
+        require_ray()
+        from kvbaton.launch import ray_cluster
+
+        with ray_cluster.connected(address):
+            found = asyncio.run(ray_cluster.survey(root))
+            return found.nodes(), found.failures + found.mismatches()
+    except KvbatonError as error:
+        return [], [error.message]
+
+
+def _plan(settings: WorkerSettings, nodes: list[Node], kind: Kind) -> dict[str, Any]:
+    config, layout = ModelFiles.open(settings.model).config, Layout(settings.tp, settings.pp)
+    blueprint = draw_up(config, settings, nodes, kind)
+    ranks = [
+        {
+            "rank": rank,
+            "stage": seat.stage,
+            "node": str(seat.node),
+            "device": f"{kind} {seat.device.name}"
+            if seat.device
+            else f"cores {host.format_ranges(seat.share.cores)}",
+            "local_rank": seat.local_rank,
+            "local_size": seat.local_size,
+            "layers": host.format_ranges(shard.layers),
+            "heads": host.format_ranges(shard.query_heads),
+            "kv_heads": host.format_ranges(shard.kv_heads),
+            "environment": dict(seat.environment),
+        }
+        for rank, (seat, shard) in enumerate(zip(blueprint.seats, shards(config, layout), strict=True))
+    ]
+    tokens = blueprint.sizes.blocks * blueprint.sizes.block_size
+    summary = f"{settings.model} fits at {layout} in {blueprint.sizes.dtype}, with KV for {tokens:,} tokens."
+    return {"summary": summary, "kv_tokens": tokens, "ranks": ranks}
