@@ -10,7 +10,12 @@ import sys
 
 PR_SET_PDEATHSIG = 1
 
+
+def on_parents_death(number: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+
+
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    on_parents_death(signal.SIGKILL)
     if os.getppid() == int(sys.argv[1]):  # else it died before the tie was made
         os.execv(sys.argv[2], sys.argv[2:])

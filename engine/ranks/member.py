@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 
 import grpc
@@ -34,7 +35,7 @@ class Member:
         self.tell(order)
         return self._awaited.setdefault(order.id, asyncio.get_running_loop().create_future())
 
-    async def run(self) -> None:
+    async def run(self, everyone: Sequence["Member"]) -> None:
         """Carries orders and outcomes, until it raises the cause of the rank's end."""
         async with rpc.channel(self.process.address) as channel:
             call = RankStub(channel).Drive()
@@ -54,7 +55,7 @@ class Member:
                     tasks.create_task(write())
                     tasks.create_task(watch())
                     while isinstance(outcome := await call.read(), Outcome):
-                        self._receive(outcome)
+                        self._receive(outcome, everyone)
                     raise EOFError
             except* (grpc.aio.AioRpcError, asyncio.InvalidStateError, EOFError):
                 cause = f"cannot be reached at {self.process.address}"
@@ -62,8 +63,11 @@ class Member:
                     cause = await asyncio.wait_for(self.process.ended(), 0.3)
                 raise self._failed(f"{cause}.") from None
 
-    def _receive(self, outcome: Outcome) -> None:
+    def _receive(self, outcome: Outcome, everyone: Sequence["Member"]) -> None:
         self.watchdog.feed()
+        if outcome.HasField("notice"):
+            for member in everyone:
+                member.tell(Order(notice=outcome.notice))
         if outcome.HasField("failure"):
             raise self._failed(f"failed: {outcome.failure}")
         if (waiter := self._awaited.pop(outcome.id, None)) and not waiter.done():

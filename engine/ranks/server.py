@@ -6,7 +6,6 @@ Nothing here imports torch at the top: a device runtime reads its variables as i
 import asyncio
 import gc
 import os
-import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -22,6 +21,7 @@ from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 from kvbaton.engine.kernels.native.abi import choose_kernels
 from kvbaton.engine.models.sharding import Layout, Shard
+from kvbaton.engine.ranks.board import Board
 from kvbaton.engine.ranks.install import describe_install
 from kvbaton.engine.ranks.wire import unpack
 from kvbaton.engine.sizing import Sizes
@@ -61,7 +61,12 @@ class RankServer:
         self._host, self._stack = host, stack
         self._outcomes: asyncio.Queue[pb.Outcome] = asyncio.Queue()
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._listener: socket.socket | None = None
+        loop = asyncio.get_running_loop()
+        self._board = Board(
+            lambda key, value: loop.call_soon_threadsafe(
+                self._outcomes.put_nowait, pb.Outcome(notice=pb.Notice(key=key, value=value))
+            )
+        )
         self._driven = False
 
     async def Drive(self, orders: AsyncIterator[pb.Order], context: rpc.Context) -> None:
@@ -83,7 +88,9 @@ class RankServer:
                 tasks.create_task(write())
                 tasks.create_task(beat())
                 async for order in orders:
-                    if not order.HasField("abandon"):
+                    if order.HasField("notice"):
+                        self._board.receive(order.notice.key, order.notice.value)
+                    elif not order.HasField("abandon"):
                         self._tasks[order.id] = tasks.create_task(self._answer(order))
                     elif pull := self._tasks.get(order.abandon):
                         asyncio.get_running_loop().call_soon(
@@ -123,10 +130,7 @@ class RankServer:
             fingerprint if prepare.check_weights else description_fingerprint, self._files
         )
         install = describe_install() | digests | {"kernels": choose_kernels(self._settings.kernels)}
-        if prepare.hosts_rendezvous:
-            self._listener = rpc.bind(prepare.host, 0, "--collective-interface")
-        port = self._listener.getsockname()[1] if self._listener else 0
-        return pb.Outcome(prepared=pb.Prepared(install=install, rendezvous_port=port))
+        return pb.Outcome(prepared=pb.Prepared(install=install))
 
     async def _on_join(self, join: pb.Join) -> pb.Outcome:
         def import_and_join() -> list[int]:
@@ -134,7 +138,7 @@ class RankServer:
 
             s = self._settings
             self._team = Team(Shard(self._files.config, Layout(s.tp, s.pp)))
-            return self._team.join(join, self._prepare.host, s.collective_interface, self._listener)
+            return self._team.join(join, self._prepare.host, s.collective_interface, self._board)
 
         return pb.Outcome(joined=pb.Joined(seats=await asyncio.to_thread(import_and_join)))
 

@@ -43,9 +43,10 @@ async def open_cohort(
         for i, (seat, p) in enumerate(zip(seats, processes, strict=True))
     ]
     async with asyncio.TaskGroup() as tasks:
-        streams = [tasks.create_task(member.run()) for member in members]
+        streams = [tasks.create_task(member.run(members)) for member in members]
         start_up = _StartUp(members, seats, settings)
-        await start_up.join(await start_up.compare(files, fingerprint))
+        await start_up.compare(files, fingerprint)
+        await start_up.join()
         yield await start_up.load(blueprint)
         for stream in streams:
             stream.cancel()
@@ -55,8 +56,7 @@ class _StartUp:
     def __init__(self, members: list[Member], seats: list[Seat], settings: WorkerSettings) -> None:
         self._members, self._seats, self._settings = members, seats, settings
 
-    async def compare(self, files: ModelFiles, fingerprint: Mapping[str, str]) -> int:
-        """Returns the port of the ranks' rendezvous."""
+    async def compare(self, files: ModelFiles, fingerprint: Mapping[str, str]) -> None:
         interface = self._settings.collective_interface or os.environ.get("GLOO_SOCKET_IFNAME")
         settings = self._settings.model_copy(
             update={"model": str(files.folder), "collective_interface": interface}
@@ -71,7 +71,6 @@ class _StartUp:
                 repository=files.repository or "",
                 check_weights=seat.node.hardware.host_id not in checked_hosts,
                 host=seat.node.address,
-                hosts_rendezvous=seat is self._seats[0],
             )
             checked_hosts.add(seat.node.hardware.host_id)
             orders.append(Order(prepare=prepare))
@@ -81,14 +80,10 @@ class _StartUp:
             problem = mismatch(member.name, theirs.install, "its group's process", ours)
             if problem := problem or mismatch(member.name, theirs.install, "rank 0", first):
                 raise KvbatonError(problem)
-        return prepared[0].rendezvous_port
 
-    async def join(self, port: int) -> None:
-        seats, rendezvous = self._seats, self._seats[0].node.address
-        joins = [
-            Join(rendezvous_host=rendezvous, rendezvous_port=port, stage=s.stage, seat=i, ordinal=s.ordinal)
-            for i, s in enumerate(seats)
-        ]
+    async def join(self) -> None:
+        seats = self._seats
+        joins = [Join(stage=seat.stage, seat=i, ordinal=seat.ordinal) for i, seat in enumerate(seats)]
         fix = " If the hosts reach each other on another network, set --collective-interface."
         outcomes = await self._ask(
             [Order(join=j) for j in joins], self._settings.start_timeout, "reach its peers", fix

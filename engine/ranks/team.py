@@ -15,12 +15,29 @@ from kvbaton.engine.kernels.interface import Backend, Collective
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.collective import SharedMemoryCollective, shared_bytes
 from kvbaton.engine.models.sharding import Shard
+from kvbaton.engine.ranks.board import Board
 from kvbaton.kvtransfer.segment import OwnSegment, map_segment
 from kvbaton.protos.v1.rank_pb2 import Join
 from kvbaton.protos.v1.transfer_pb2 import Segment
 
 dist: Any = torch.distributed  # its stubs lack what a group of our own needs
 _NEVER = timedelta(days=1)  # the group times every wait, and knows better whom to blame
+
+
+class _Store(dist.Store):  # type: ignore[misc]
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+
+    def set(self, key: str, value: bytes) -> None:
+        self._board.post(key, bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._board.read(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self._board.read(key)
 
 
 class Team:
@@ -32,7 +49,7 @@ class Team:
         self._stage: Any = None  # the ranks of its stage
         self._lane: Any = None  # the rank at its position in each stage
 
-    def join(self, join: Join, host: str, interface: str | None, listener: socket.socket | None) -> list[int]:
+    def join(self, join: Join, host: str, interface: str | None, board: Board) -> list[int]:
         """Returns its stage's seats in the collective's order, which alone decides who holds which shard."""
         layout, gloo = self.shard.layout, dist.ProcessGroupGloo
         options = gloo._Options()
@@ -47,13 +64,7 @@ class Team:
                 f"group's hosts have; this one has {', '.join(name for _, name in socket.if_nameindex())}."
             ) from None
         options._devices, options._timeout = [device], _NEVER
-        self._store = dist.TCPStore(
-            join.rendezvous_host,
-            join.rendezvous_port,
-            is_master=bool(listener),
-            timeout=_NEVER,
-            master_listen_fd=listener.detach() if listener else None,  # or it listens on every address
-        )
+        self._store = _Store(board)
 
         def group(name: str, ordinal: int, size: int) -> Any:
             return gloo(dist.PrefixStore(name, self._store), ordinal, size, options)

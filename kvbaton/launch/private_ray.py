@@ -32,6 +32,7 @@ def isolate(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     shared = NO_REPORTS | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps it to loopback
+        "RAY_TMPDIR": str(folder),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }

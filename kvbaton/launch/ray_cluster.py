@@ -24,6 +24,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import announce_ready, log, set_up_logging
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
+from kvbaton.common.tether import on_parents_death
 from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.devices.detect import detect
 from kvbaton.engine.devices.hardware import RAY_RESOURCES, Hardware, Node
@@ -43,7 +44,8 @@ _HANDS_OFF = {
 
 
 def run_head(cpus: int) -> None:
-    """The process of a private cluster. Ray's own processes die with it."""
+    """The process of a private cluster. It leads a process group, which it takes with it."""
+    on_parents_death(signal.SIGTERM)
     with chdir(Path.home()):
         context: Any = ray.init(
             address="local",
@@ -53,9 +55,10 @@ def run_head(cpus: int) -> None:
             object_store_memory=80 << 20,  # the least; nothing is put there
             log_to_driver=False,
             logging_level=logging.ERROR,
-            _temp_dir=str(Path.home()),
         )
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(
+        signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL)
+    )  # Ray's agents would linger a minute
     announce_ready(context.address_info["gcs_address"])
     threading.Event().wait()
 

@@ -26,7 +26,7 @@ from kvbaton.protos.v1 import transfer_pb2 as kvbaton_dot_protos_dot_v1_dot_tran
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvbaton/protos/v1/rank.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xea\x01\n\x05Order\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x07prepare\x18\x02 \x01(\x0b\x32\x13.kvbaton.v1.PrepareH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12%\n\x04load\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.LoadShardH\x00\x12#\n\x04step\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.RunStepH\x00\x12\"\n\x04pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.PullKvH\x00\x12\x11\n\x07\x61\x62\x61ndon\x18\x07 \x01(\x03H\x00\x42\x08\n\x06\x61\x63tion\"\xfc\x01\n\x07Outcome\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x12(\n\x08prepared\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.PreparedH\x00\x12$\n\x06joined\x18\x04 \x01(\x0b\x32\x12.kvbaton.v1.JoinedH\x00\x12$\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.kvbaton.v1.LoadedH\x00\x12,\n\x07sampled\x18\x06 \x01(\x0b\x32\x19.kvbaton.v1.SampledTokensH\x00\x12$\n\x06pulled\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.PulledH\x00\x42\x08\n\x06result\"\xec\x01\n\x07Prepare\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x39\n\x0b\x65nvironment\x18\x02 \x03(\x0b\x32$.kvbaton.v1.Prepare.EnvironmentEntry\x12\r\n\x05unset\x18\x03 \x03(\t\x12\x12\n\nrepository\x18\x04 \x01(\t\x12\x15\n\rcheck_weights\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x12\x18\n\x10hosts_rendezvous\x18\x07 \x01(\x08\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\x08Prepared\x12\x32\n\x07install\x18\x01 \x03(\x0b\x32!.kvbaton.v1.Prepared.InstallEntry\x12\x17\n\x0frendezvous_port\x18\x02 \x01(\x05\x1a.\n\x0cInstallEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"f\n\x04Join\x12\x17\n\x0frendezvous_host\x18\x01 \x01(\t\x12\x17\n\x0frendezvous_port\x18\x02 \x01(\x05\x12\r\n\x05stage\x18\x03 \x01(\x05\x12\x0c\n\x04seat\x18\x04 \x01(\x05\x12\x0f\n\x07ordinal\x18\x05 \x01(\x05\"\x17\n\x06Joined\x12\r\n\x05seats\x18\x01 \x03(\x05\"z\n\tLoadShard\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x05\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\x05\x12\x17\n\x0f\x61\x64vertised_host\x18\x06 \x01(\t\"P\n\x06Loaded\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.kvbaton.v1.RankInfo\x12\"\n\x06holder\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.Holder\"\xb8\x01\n\x07RunStep\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x12\n\nrow_starts\x18\x02 \x01(\x0c\x12\x11\n\tpositions\x18\x03 \x01(\x0c\x12\x14\n\x0ctable_starts\x18\x04 \x01(\x0c\x12\x0e\n\x06tables\x18\x05 \x01(\x0c\x12\x12\n\nblock_size\x18\x06 \x01(\x05\x12\x11\n\tdraw_rows\x18\x07 \x01(\x0c\x12\x15\n\rdraw_settings\x18\x08 \x01(\x0c\x12\x12\n\ndraw_edits\x18\t \x01(\x0c\"1\n\rSampledTokens\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"Z\n\x06PullKv\x12 \n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.Offer\x12 \n\x06tokens\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x0c\n\x04into\x18\x03 \x03(\x05\"{\n\x06Pulled\x12\x30\n\x07\x63\x61rried\x18\x01 \x03(\x0b\x32\x1f.kvbaton.v1.Pulled.CarriedEntry\x12\x0f\n\x07problem\x18\x02 \x01(\t\x1a.\n\x0c\x43\x61rriedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32;\n\x04Rank\x12\x33\n\x05\x44rive\x12\x11.kvbaton.v1.Order\x1a\x13.kvbaton.v1.Outcome(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvbaton/protos/v1/rank.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\x90\x02\n\x05Order\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x07prepare\x18\x02 \x01(\x0b\x32\x13.kvbaton.v1.PrepareH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12%\n\x04load\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.LoadShardH\x00\x12#\n\x04step\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.RunStepH\x00\x12\"\n\x04pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.PullKvH\x00\x12\x11\n\x07\x61\x62\x61ndon\x18\x07 \x01(\x03H\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.kvbaton.v1.NoticeH\x00\x42\x08\n\x06\x61\x63tion\"\xa2\x02\n\x07Outcome\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x12(\n\x08prepared\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.PreparedH\x00\x12$\n\x06joined\x18\x04 \x01(\x0b\x32\x12.kvbaton.v1.JoinedH\x00\x12$\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.kvbaton.v1.LoadedH\x00\x12,\n\x07sampled\x18\x06 \x01(\x0b\x32\x19.kvbaton.v1.SampledTokensH\x00\x12$\n\x06pulled\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.PulledH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.kvbaton.v1.NoticeH\x00\x42\x08\n\x06result\"\xd2\x01\n\x07Prepare\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x39\n\x0b\x65nvironment\x18\x02 \x03(\x0b\x32$.kvbaton.v1.Prepare.EnvironmentEntry\x12\r\n\x05unset\x18\x03 \x03(\t\x12\x12\n\nrepository\x18\x04 \x01(\t\x12\x15\n\rcheck_weights\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"n\n\x08Prepared\x12\x32\n\x07install\x18\x01 \x03(\x0b\x32!.kvbaton.v1.Prepared.InstallEntry\x1a.\n\x0cInstallEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"$\n\x06Notice\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"4\n\x04Join\x12\r\n\x05stage\x18\x01 \x01(\x05\x12\x0c\n\x04seat\x18\x02 \x01(\x05\x12\x0f\n\x07ordinal\x18\x03 \x01(\x05\"\x17\n\x06Joined\x12\r\n\x05seats\x18\x01 \x03(\x05\"z\n\tLoadShard\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x05\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\x05\x12\x17\n\x0f\x61\x64vertised_host\x18\x06 \x01(\t\"P\n\x06Loaded\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.kvbaton.v1.RankInfo\x12\"\n\x06holder\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.Holder\"\xb8\x01\n\x07RunStep\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x12\n\nrow_starts\x18\x02 \x01(\x0c\x12\x11\n\tpositions\x18\x03 \x01(\x0c\x12\x14\n\x0ctable_starts\x18\x04 \x01(\x0c\x12\x0e\n\x06tables\x18\x05 \x01(\x0c\x12\x12\n\nblock_size\x18\x06 \x01(\x05\x12\x11\n\tdraw_rows\x18\x07 \x01(\x0c\x12\x15\n\rdraw_settings\x18\x08 \x01(\x0c\x12\x12\n\ndraw_edits\x18\t \x01(\x0c\"1\n\rSampledTokens\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"Z\n\x06PullKv\x12 \n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.Offer\x12 \n\x06tokens\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x0c\n\x04into\x18\x03 \x03(\x05\"{\n\x06Pulled\x12\x30\n\x07\x63\x61rried\x18\x01 \x03(\x0b\x32\x1f.kvbaton.v1.Pulled.CarriedEntry\x12\x0f\n\x07problem\x18\x02 \x01(\t\x1a.\n\x0c\x43\x61rriedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32;\n\x04Rank\x12\x33\n\x05\x44rive\x12\x11.kvbaton.v1.Order\x1a\x13.kvbaton.v1.Outcome(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,35 +40,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PULLED_CARRIEDENTRY']._loaded_options = None
   _globals['_PULLED_CARRIEDENTRY']._serialized_options = b'8\001'
   _globals['_ORDER']._serialized_start=110
-  _globals['_ORDER']._serialized_end=344
-  _globals['_OUTCOME']._serialized_start=347
-  _globals['_OUTCOME']._serialized_end=599
-  _globals['_PREPARE']._serialized_start=602
-  _globals['_PREPARE']._serialized_end=838
-  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_start=788
-  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_end=838
-  _globals['_PREPARED']._serialized_start=841
-  _globals['_PREPARED']._serialized_end=976
-  _globals['_PREPARED_INSTALLENTRY']._serialized_start=930
-  _globals['_PREPARED_INSTALLENTRY']._serialized_end=976
-  _globals['_JOIN']._serialized_start=978
-  _globals['_JOIN']._serialized_end=1080
-  _globals['_JOINED']._serialized_start=1082
-  _globals['_JOINED']._serialized_end=1105
-  _globals['_LOADSHARD']._serialized_start=1107
-  _globals['_LOADSHARD']._serialized_end=1229
-  _globals['_LOADED']._serialized_start=1231
-  _globals['_LOADED']._serialized_end=1311
-  _globals['_RUNSTEP']._serialized_start=1314
-  _globals['_RUNSTEP']._serialized_end=1498
-  _globals['_SAMPLEDTOKENS']._serialized_start=1500
-  _globals['_SAMPLEDTOKENS']._serialized_end=1549
-  _globals['_PULLKV']._serialized_start=1551
-  _globals['_PULLKV']._serialized_end=1641
-  _globals['_PULLED']._serialized_start=1643
-  _globals['_PULLED']._serialized_end=1766
-  _globals['_PULLED_CARRIEDENTRY']._serialized_start=1720
-  _globals['_PULLED_CARRIEDENTRY']._serialized_end=1766
-  _globals['_RANK']._serialized_start=1768
-  _globals['_RANK']._serialized_end=1827
+  _globals['_ORDER']._serialized_end=382
+  _globals['_OUTCOME']._serialized_start=385
+  _globals['_OUTCOME']._serialized_end=675
+  _globals['_PREPARE']._serialized_start=678
+  _globals['_PREPARE']._serialized_end=888
+  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_start=838
+  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_end=888
+  _globals['_PREPARED']._serialized_start=890
+  _globals['_PREPARED']._serialized_end=1000
+  _globals['_PREPARED_INSTALLENTRY']._serialized_start=954
+  _globals['_PREPARED_INSTALLENTRY']._serialized_end=1000
+  _globals['_NOTICE']._serialized_start=1002
+  _globals['_NOTICE']._serialized_end=1038
+  _globals['_JOIN']._serialized_start=1040
+  _globals['_JOIN']._serialized_end=1092
+  _globals['_JOINED']._serialized_start=1094
+  _globals['_JOINED']._serialized_end=1117
+  _globals['_LOADSHARD']._serialized_start=1119
+  _globals['_LOADSHARD']._serialized_end=1241
+  _globals['_LOADED']._serialized_start=1243
+  _globals['_LOADED']._serialized_end=1323
+  _globals['_RUNSTEP']._serialized_start=1326
+  _globals['_RUNSTEP']._serialized_end=1510
+  _globals['_SAMPLEDTOKENS']._serialized_start=1512
+  _globals['_SAMPLEDTOKENS']._serialized_end=1561
+  _globals['_PULLKV']._serialized_start=1563
+  _globals['_PULLKV']._serialized_end=1653
+  _globals['_PULLED']._serialized_start=1655
+  _globals['_PULLED']._serialized_end=1778
+  _globals['_PULLED_CARRIEDENTRY']._serialized_start=1732
+  _globals['_PULLED_CARRIEDENTRY']._serialized_end=1778
+  _globals['_RANK']._serialized_start=1780
+  _globals['_RANK']._serialized_end=1839
 # @@protoc_insertion_point(module_scope)

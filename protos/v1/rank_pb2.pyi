@@ -35,6 +35,7 @@ class Order(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     ABANDON_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """From 1. The outcome repeats it."""
     abandon: _builtins.int
@@ -51,6 +52,10 @@ class Order(_message.Message):
 
     @_builtins.property
     def pull(self) -> Global___PullKv: ...
+    @_builtins.property
+    def notice(self) -> Global___Notice:
+        """Another rank's notice, or its own. It has no outcome."""
+
     def __init__(
         self,
         *,
@@ -61,12 +66,13 @@ class Order(_message.Message):
         step: Global___RunStep | None = ...,
         pull: Global___PullKv | None = ...,
         abandon: _builtins.int = ...,
+        notice: Global___Notice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "action", b"action", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "action", b"action", "join", b"join", "load", b"load", "notice", b"notice", "prepare", b"prepare", "pull", b"pull", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "action", b"action", "id", b"id", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "action", b"action", "id", b"id", "join", b"join", "load", b"load", "notice", b"notice", "prepare", b"prepare", "pull", b"pull", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "abandon"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "abandon", "notice"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
@@ -83,6 +89,7 @@ class Outcome(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
     PULLED_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     failure: _builtins.str
     """The rank cannot go on."""
@@ -96,6 +103,10 @@ class Outcome(_message.Message):
     def sampled(self) -> Global___SampledTokens: ...
     @_builtins.property
     def pulled(self) -> Global___Pulled: ...
+    @_builtins.property
+    def notice(self) -> Global___Notice:
+        """For the group to pass on to every rank. It has no id."""
+
     def __init__(
         self,
         *,
@@ -106,12 +117,13 @@ class Outcome(_message.Message):
         loaded: Global___Loaded | None = ...,
         sampled: Global___SampledTokens | None = ...,
         pulled: Global___Pulled | None = ...,
+        notice: Global___Notice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "joined", b"joined", "loaded", b"loaded", "notice", b"notice", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "joined", b"joined", "loaded", b"loaded", "notice", b"notice", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "prepared", "joined", "loaded", "sampled", "pulled"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "prepared", "joined", "loaded", "sampled", "pulled", "notice"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
@@ -149,7 +161,6 @@ class Prepare(_message.Message):
     REPOSITORY_FIELD_NUMBER: _builtins.int
     CHECK_WEIGHTS_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
-    HOSTS_RENDEZVOUS_FIELD_NUMBER: _builtins.int
     settings: _builtins.str
     """The group's settings as JSON, with this rank's own cores and threads."""
     repository: _builtins.str
@@ -158,7 +169,6 @@ class Prepare(_message.Message):
     """Also digest the weights: this rank is the first on a host other than the group's own."""
     host: _builtins.str
     """The address by which the other ranks reach this one."""
-    hosts_rendezvous: _builtins.bool
     @_builtins.property
     def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -172,11 +182,10 @@ class Prepare(_message.Message):
         repository: _builtins.str = ...,
         check_weights: _builtins.bool = ...,
         host: _builtins.str = ...,
-        hosts_rendezvous: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_weights", b"check_weights", "environment", b"environment", "host", b"host", "hosts_rendezvous", b"hosts_rendezvous", "repository", b"repository", "settings", b"settings", "unset", b"unset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_weights", b"check_weights", "environment", b"environment", "host", b"host", "repository", b"repository", "settings", b"settings", "unset", b"unset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -207,8 +216,6 @@ class Prepared(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     INSTALL_FIELD_NUMBER: _builtins.int
-    RENDEZVOUS_PORT_FIELD_NUMBER: _builtins.int
-    rendezvous_port: _builtins.int
     @_builtins.property
     def install(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Version, package path, Python, torch and kernels, and the model's fingerprint."""
@@ -217,27 +224,46 @@ class Prepared(_message.Message):
         self,
         *,
         install: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        rendezvous_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["install", b"install", "rendezvous_port", b"rendezvous_port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["install", b"install"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Prepared: _TypeAlias = Prepared  # noqa: Y015
 
 @_typing.final
+class Notice(_message.Message):
+    """How ranks find each other: an entry of torch.distributed's store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    value: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        value: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Notice: _TypeAlias = Notice  # noqa: Y015
+
+@_typing.final
 class Join(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    RENDEZVOUS_HOST_FIELD_NUMBER: _builtins.int
-    RENDEZVOUS_PORT_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
     ORDINAL_FIELD_NUMBER: _builtins.int
-    rendezvous_host: _builtins.str
-    rendezvous_port: _builtins.int
     stage: _builtins.int
     seat: _builtins.int
     """Its number among all the group's ranks."""
@@ -245,15 +271,13 @@ class Join(_message.Message):
     def __init__(
         self,
         *,
-        rendezvous_host: _builtins.str = ...,
-        rendezvous_port: _builtins.int = ...,
         stage: _builtins.int = ...,
         seat: _builtins.int = ...,
         ordinal: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ordinal", b"ordinal", "rendezvous_host", b"rendezvous_host", "rendezvous_port", b"rendezvous_port", "seat", b"seat", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ordinal", b"ordinal", "seat", b"seat", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,7 +45,7 @@ class RankServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Drive(self, request_iterator, context):
-        """An outcome with no id is a sign of life.
+        """An empty outcome is a sign of life.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,13 +36,13 @@ class RankStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RankAsyncStub: ...
     Drive: _grpc.StreamStreamMultiCallable[_rank_pb2.Order, _rank_pb2.Outcome]
-    """An outcome with no id is a sign of life."""
+    """An empty outcome is a sign of life."""
 
 @_typing.type_check_only
 class RankAsyncStub(RankStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Drive: _aio.StreamStreamMultiCallable[_rank_pb2.Order, _rank_pb2.Outcome]  # type: ignore[assignment]
-    """An outcome with no id is a sign of life."""
+    """An empty outcome is a sign of life."""
 
 class RankServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -51,6 +51,6 @@ class RankServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_rank_pb2.Order],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rank_pb2.Outcome], _abc.AsyncIterator[_rank_pb2.Outcome]]:
-        """An outcome with no id is a sign of life."""
+        """An empty outcome is a sign of life."""
 
 def add_RankServicer_to_server(servicer: RankServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

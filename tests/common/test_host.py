@@ -1,16 +1,10 @@
 import pytest
 
 from kvbaton.common import host, rpc
+from tests.support.devices import tree
 
 GIB = 2**30
 MEMINFO = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemAvailable:   {40 << 20} kB\n"}
-
-
-def tree(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
-    return root
 
 
 @pytest.mark.parametrize(

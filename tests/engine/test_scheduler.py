@@ -20,7 +20,7 @@ def sequence(prompt, max_tokens=1, incoming=False):
 
 class Simulation:
     def __init__(self, blocks, budget, depth):
-        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, max_sequences=5)
+        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, max_sequences=5, depth=depth)
         self.budget, self.depth, self.in_flight = budget, depth, deque()
         self.slots, self.index, self.everyone = {}, set(), []
 
@@ -93,6 +93,13 @@ def test_a_long_prompt_is_chunked_behind_the_running_streams():
     scheduler.reserve()
     stream.incoming = False
     assert [(c.sequence, c.start, c.stop) for c in scheduler.schedule()] == [(stream, 0, 1), (long, 8, 15)]
+
+
+def test_a_pipeline_gets_a_batch_for_each_stage():
+    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=64, max_sequences=8, depth=3)
+    for token in range(6):
+        scheduler.add(sequence([token]))
+    assert [len(scheduler.schedule()) for _ in range(4)] == [2, 2, 2, 0]
 
 
 def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():

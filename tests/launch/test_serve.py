@@ -44,6 +44,8 @@ def test_status_and_chat(mesh):
     [
         (["--block-size", 20], "--block-size (KVBATON_BLOCK_SIZE): must be a multiple of 16"),
         (["--decode", 0], "--decode (KVBATON_DECODE)"),
+        (["--decode-pp", 6], "PP=6 is more stages than this model's 5 layers"),
+        (["--tp", 9], "TP=9 is more ranks than this model's 8 attention heads"),
         (["--max-model-len", 9000], "more than this model's 8192"),
         (["--memory", "100MB"], "before any KV"),
         (["--cores", "9999"], "not among this process's cores"),

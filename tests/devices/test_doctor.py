@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from tests.support.devices import tpu_host
+from tests.support.mesh import run
+
+
+def test_a_plain_host_has_no_problems_and_shows_where_each_rank_would_go(tiny, tmp_path):
+    done = run("doctor", tiny(), "--tensor-parallel-size", 3, "--pp", 2, "--root", tmp_path)
+    rows = [line.split()[-3:] for line in done.stdout.splitlines() if line[:1].isdigit()]
+    heads = [["0-2", "0"], ["3-5", "0-1"], ["6-7", "1"]]
+    assert rows == [[layers, *own] for layers in ("0-2", "3-4") for own in heads]
+    assert (done.returncode, "No problems found" in done.stdout) == (0, True)
+
+
+def test_missing_device_nodes_are_a_problem(tmp_path):
+    done = run("doctor", "--json", "--root", tpu_host(tmp_path, "v5p", 4, nodes=0))
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["device"], report["count"], len(report["problems"])) == (1, "xla", 0, 1)
+    assert "usable: 0" in run("doctor", "--root", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (["--pp", 6], "more stages than this model's 5 layers"),
+        (["--device", "cuda"], "needs 1 GPU, but this host has 0 GPUs"),
+        (["--ray-address", "127.0.0.1:1"], "No Ray cluster answers at 127.0.0.1:1"),
+    ],
+)
+def test_what_does_not_fit_is_a_problem(tiny, tmp_path, flags, problem):
+    done = run("doctor", tiny(), "--json", "--root", tmp_path, *flags)
+    assert done.returncode == 1
+    assert problem in json.loads(done.stdout)["problems"][0]

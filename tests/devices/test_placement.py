@@ -1,0 +1,99 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from kvbaton import KvbatonError
+from kvbaton.engine.devices.detect import detect
+from kvbaton.engine.devices.hardware import Cpu, Hardware, Node
+from kvbaton.engine.devices.placement import place
+from kvbaton.engine.models.sharding import Layout
+from tests.support.devices import cuda_host, tpu_slice
+
+BOUNDS = ("TPU_ACCELERATOR_TYPE", "TPU_TOPOLOGY", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
+
+
+def bounds(seats):
+    return {tuple(seat.environment[name] for name in BOUNDS) for seat in seats}
+
+
+def cpu_node(name, cpus, host=None):
+    hardware = Hardware(host or name, name, Cpu("X", (), tuple(range(8)), 1, 8, 2**35))
+    return Node(name, name, hardware, {"CPU": 8}, {"CPU": cpus})
+
+
+def test_chips_that_ray_does_not_list_serve_anyway(tmp_path):
+    seats = place(tpu_slice(tmp_path, "v5p-16", 2), Layout(8), "xla")
+    assert bounds(seats) == {("v5p-16", "2x2x2", "1,1,2", "2,2,1")}
+    assert {seat.environment["TPU_WORKER_HOSTNAMES"] for seat in seats} == {"192.0.2.99,192.0.2.98"}
+
+
+@pytest.mark.parametrize("tp", [16, 3])
+def test_a_size_that_does_not_fit_gets_the_counts_and_those_that_do(tmp_path, tp):
+    nodes = tpu_slice(tmp_path, "v5p-16", 2) + tpu_slice(tmp_path, "v5p-16", 2, name="other")
+    with pytest.raises(KvbatonError, match=r"this slice has 8 chips on 2 hosts\. What fits: TP 1, 2, 4 or 8"):
+        place(nodes, Layout(tp), "xla")
+
+
+def test_chips_without_device_nodes_are_named_with_the_fix(tmp_path):
+    with pytest.raises(KvbatonError, match=r"4 TPU v5p chips, but 0 have a device node.*runtime version"):
+        place(tpu_slice(tmp_path, "v5p-16", 2, nodes=0), Layout(4), "xla")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_v4_64_plans_the_same_in_any_node_order(tmp_path, seed):
+    nodes = tpu_slice(tmp_path, "v4-64", 8)
+    shuffled = random.Random(seed).sample(nodes, 8)
+
+    staged = place(shuffled, Layout(4, 8), "xla")
+    expected = [(node, stage, i, 4) for stage, node in enumerate(nodes) for i in range(4)]
+    assert [(s.node, s.stage, s.local_rank, s.local_size) for s in staged] == expected
+    assert bounds(staged) == {("v4-8", "2x2x1", "1,1,1", "2,2,1")}
+    assert {seat.environment["TPU_WORKER_ID"] for seat in staged} == {"0"}
+
+    wide = place(shuffled, Layout(32), "xla")
+    assert [
+        (s.node, int(s.environment["TPU_WORKER_ID"]), s.local_rank, s.local_size) for s in wide
+    ] == expected
+    assert bounds(wide) == {("v4-64", "2x4x4", "1,2,4", "2,2,1")}
+
+
+def test_two_stages_on_one_tpu_host_have_their_own_chips_and_ports(tmp_path):
+    seats = place(tpu_slice(tmp_path, "v6e-8", 1, chips=8), Layout(2, 4), "xla")
+    for name in ("TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT"):
+        assert len({seat.environment[name] for seat in seats}) == 8
+    assert seats[2].environment["TPU_PROCESS_ADDRESSES"] == "localhost:8478,localhost:8479"
+
+
+def test_two_ray_nodes_on_one_host_never_share_a_device(tmp_path):
+    hardware = detect(cuda_host(tmp_path, 2), None, {})
+    nodes = [Node(name, "127.0.0.1", hardware, {"GPU": 2}) for name in "ab"]
+    assert [seat.device.name for seat in place(nodes, Layout(2), "cuda")] == ["0", "1"]
+    with pytest.raises(KvbatonError, match="needs 4 GPUs, but this cluster has 2 GPUs on 1 host"):
+        place(nodes, Layout(4), "cuda")
+
+
+def test_a_stage_keeps_to_a_host_where_it_fits_and_else_spans(tmp_path):
+    small, large = (
+        Node(str(n), str(n), detect(cuda_host(tmp_path / str(n), n), None, {}), {}) for n in (2, 4)
+    )
+    assert {seat.node.id for seat in place([small, large], Layout(3), "cuda")} == {"4"}
+    seats = place([small, replace(large, taken=frozenset({"GPU-1abc"}))], Layout(5), "cuda")
+    assert [
+        (s.node.id, s.local_rank, s.local_size, s.environment["CUDA_VISIBLE_DEVICES"]) for s in seats
+    ] == [
+        *(("4", i, 3, "0,2,3") for i in range(3)),
+        *(("2", i, 2, "0,1") for i in range(2)),
+    ]
+
+
+def test_cpu_ranks_give_up_threads_before_they_span_nodes():
+    def placed(nodes, layout):
+        return [(seat.node.id, seat.share.threads) for seat in place(nodes, layout, "cpu")]
+
+    assert placed([cpu_node("a", 8), cpu_node("b", 8)], Layout(2)) == [("a", 4), ("a", 4)]
+    assert placed([cpu_node("a", 8), cpu_node("b", 8)], Layout(1, 2)) == [("a", 8), ("b", 8)]
+    assert placed([cpu_node("a", 1), cpu_node("b", 1)], Layout(2)) == [("a", 1), ("b", 1)]
+    assert placed([cpu_node("a", 8, "one"), cpu_node("b", 8, "one")], Layout(1, 2)) == [("a", 4), ("b", 4)]
+    with pytest.raises(KvbatonError, match="needs 4 CPUs, but the Ray cluster has 3 free of 16 on 2 nodes"):
+        placed([cpu_node("a", 2), cpu_node("b", 1)], Layout(2, 2))

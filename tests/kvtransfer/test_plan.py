@@ -1,0 +1,56 @@
+"""Shards and the transfer plan, over any model and any two layouts."""
+
+from collections import Counter
+from itertools import product
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvbaton.common.model_config import parse_config
+from kvbaton.engine.models.sharding import Layout, shards
+from kvbaton.kvtransfer.plan import plan, slots_of
+
+
+@st.composite
+def two_groups(draw):
+    layers, kv_heads, group = draw(st.integers(1, 9)), draw(st.integers(1, 8)), draw(st.integers(1, 7))
+    sizes = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 104, "head_dim": 8}
+    sizes |= {
+        "num_hidden_layers": layers,
+        "num_attention_heads": kv_heads * group,
+        "num_key_value_heads": kv_heads,
+    }
+    config = parse_config({"model_type": "llama", **sizes})
+    layouts = st.builds(Layout, st.integers(1, kv_heads * group), st.integers(1, layers))
+    return shards(config, draw(layouts)), shards(config, draw(layouts))
+
+
+@given(two_groups())
+def test_every_element_arrives_exactly_once_from_a_rank_that_holds_it(groups):
+    sources = [shard.kv for shard in groups[0]]
+    for target in groups[1]:
+        reads = plan(target.kv, sources)
+        arrived = Counter(cell for _, part in reads for cell in product(part.layers, part.heads))
+        assert arrived == Counter(product(target.layers, target.kv_heads))
+        assert all(part & sources[index] == part for index, part in reads)
+
+
+@given(two_groups())
+def test_shards_cover_the_model_once_and_each_query_head_keeps_its_kv_head(groups):
+    c = groups[0][0].config
+    for name, count in [("query_heads", c.query_heads), ("intermediate", 104), ("vocabulary", 259)]:
+        held = Counter(cell for s in groups[0] for cell in product(s.layers, getattr(s, name)))
+        assert held == Counter(product(range(c.layers), range(count)))
+    for s in groups[0]:
+        read = [head for i, head in enumerate(s.kv_heads) for _ in range(*s.head_starts[i : i + 2])]
+        assert read == [head // (c.query_heads // c.kv_heads) for head in s.query_heads]
+    assert sum(shard.samples for shard in groups[0]) == 1
+
+
+@given(st.permutations(range(8)), st.sampled_from([16, 48, 128]), st.integers(0, 127), st.integers(1, 128))
+def test_a_token_has_one_slot_in_any_block_size(blocks, size, start, stop):
+    every_slot = [block * size + offset for block in blocks for offset in range(size)]
+    assert (
+        slots_of(blocks, size, range(start, max(start + 1, stop))).tolist()
+        == every_slot[start : max(start + 1, stop)]
+    )

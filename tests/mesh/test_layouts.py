@@ -1,0 +1,72 @@
+"""Any prefill layout feeds any decode layout, with real rank processes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from kvbaton.common.model_files import ModelFiles
+from tests.support.mesh import EXACT, Mesh, fresh_prompt
+from tests.support.tiny import REAL_MODEL, assert_half_precision_parity, assert_parity
+
+pytestmark = pytest.mark.slow
+HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 48, "--kv-blocks", 64]
+NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72}
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "flags"),
+    [
+        ("llama2", {}, "--prefill-tp 4"),
+        ("qwen2", {}, "--decode-tp 4 --decode-block-size 32"),
+        ("qwen3", {}, "--prefill-tp 2 --decode-tp 4 --kv-transport grpc"),
+        ("mistral", {}, "--prefill-tp 3 --decode-tp 2 --prefill-block-size 48"),
+        ("llama3", NINE_AND_THREE, "--tensor-parallel-size 2 --kernels torch"),
+        ("llama3", {}, "--prefill-pp 2"),
+        ("llama2", {}, "--decode-pp 2"),
+        ("qwen2", {}, "--prefill-pp 2 --decode-pp 3 --kv-transport grpc"),
+        ("llama3", NINE_AND_THREE, "--prefill-tp 2 --prefill-pp 2 --decode-pp 3"),
+    ],
+)
+def test_parity_between_layouts(tiny, kind, overrides, flags):
+    with Mesh(tiny(kind, **overrides), *HAND_OFF, *flags.split()) as mesh:
+        prompts = [fresh_prompt(length) for length in (1, 17, 150, 64)]
+        with ThreadPoolExecutor(4) as pool:
+            done = list(
+                pool.map(lambda prompt: mesh.client.generate(prompt, max_tokens=12, **EXACT), prompts)
+            )
+        for prompt, completion in zip(prompts, done, strict=True):
+            assert_parity(mesh.model, prompt, completion.choices[0])
+        assert mesh.total("decode", "kvbaton_computed_tokens_total") == 4 * 11  # so no prompt was recomputed
+        assert mesh.received(transport="grpc" if "grpc" in flags else "shared_memory")
+
+        # Nearly uniform, so every rank's last tokens are drawn, and any padding would be.
+        drawn = mesh.client.generate(prompts[0], n=64, max_tokens=8, temperature=1e3, ignore_eos=True, seed=0)
+        assert 250 < max(token for choice in drawn.choices for token in choice.token_ids) < 259
+        for group in mesh.groups():
+            ranks = group["tp"] * group["pp"]
+            assert len(group["pids"]) == ranks + (ranks > 1)
+            sums = "" if group["tp"] == 1 else "gloo" if "torch" in flags else "shared memory"
+            assert {rank["all_reduce"] for rank in group["ranks"]} == {sums}
+        mesh.assert_clean()
+
+
+@pytest.mark.parametrize("narrow", ["prefill", "decode"])
+def test_kv_dtypes_differ_along_with_the_layouts(tiny, narrow):
+    with Mesh(
+        tiny(), *HAND_OFF, "--prefill-tp", 2, "--decode-pp", 2, f"--{narrow}-kv-dtype", "float16"
+    ) as mesh:
+        (choice,) = mesh.client.generate(prompt := fresh_prompt(100), max_tokens=40, **EXACT).choices
+        assert_half_precision_parity(mesh.model, prompt, choice, torch.float16)
+        assert mesh.received() == 100 * 5 * 2 * 16 * (2 if narrow == "prefill" else 4)
+
+
+@pytest.mark.parametrize("executor", ["local", "ray"])
+def test_the_real_model_gives_the_unsharded_text(executor):
+    layout = ["--prefill-tp", 2, "--decode-pp", 2, "--executor", executor]
+    with Mesh(REAL_MODEL, "--dtype", "float32", *layout) as mesh:
+        prompt = mesh.client.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
+        assert_parity(REAL_MODEL, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
+        assert mesh.received()
+        whole = 4 * ModelFiles.open(REAL_MODEL).config.parameters
+        assert all(rank["weight_bytes"] < 0.7 * whole for group in mesh.groups() for rank in group["ranks"])

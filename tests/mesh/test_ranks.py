@@ -1,0 +1,104 @@
+"""A group's ranks: their order, their start-up and their end."""
+
+import asyncio
+import os
+import random
+import signal
+from contextlib import ExitStack
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from kvbaton.common.fingerprint import fingerprint
+from kvbaton.common.job import Job, Sampling
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import WorkerSettings
+from kvbaton.engine.batching import build_step
+from kvbaton.engine.blueprint import draw_up
+from kvbaton.engine.devices.detect import this_host
+from kvbaton.engine.ranks.executor import RankProcess
+from kvbaton.engine.ranks.start_up import open_cohort
+from kvbaton.engine.scheduler import Chunk
+from kvbaton.engine.sequence import Sequence
+from tests.support.backends import Made
+from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, run, wait_until
+from tests.support.namespaces import OWN_PIDS, UNSHARE, needs_namespaces
+from tests.support.tiny import assert_parity
+
+pytestmark = pytest.mark.slow
+
+
+async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
+    """Starts rank processes whose collective numbers them as `ordinals` says."""
+    files, settings = (
+        ModelFiles.open(str(model)),
+        WorkerSettings(model="", tp=len(ordinals) // pp, pp=pp, kv_blocks=8),
+    )
+    blueprint = draw_up(files.config, settings, [this_host()], "cpu")
+    seats = [replace(seat, ordinal=ordinal) for seat, ordinal in zip(blueprint.seats, ordinals, strict=True)]
+    sequence = Sequence.of_prompt(Job(0, tuple(prompt), Sampling(10, 0, temperature=0, logprobs=True)))
+    sequence.blocks, made = list(range(8)), Made()
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(Process("rank", command=[*before, *KVBATON])) for _ in seats]
+        processes = [
+            RankProcess(r.wait_for(r"ready at (\S+)")[1], "127.0.0.1", asyncio.Event().wait) for r in ranks
+        ]
+        async with open_cohort(
+            replace(blueprint, seats=seats), processes, files, fingerprint(files), settings
+        ) as cohort:
+            for start in [0, *range(len(prompt), len(prompt) + 9)]:
+                sampled = await cohort.run(
+                    build_step([Chunk(sequence, start, len(sequence.tokens), (0,))], 16)
+                )
+                sequence.tokens += sampled.tokens
+                made.token_ids += sampled.tokens
+                made.logprobs += sampled.logprobs
+    return made, cohort.infos, [rank.process.pid for rank in ranks]
+
+
+async def test_shards_follow_the_collectives_order_and_not_the_launchers(tiny):
+    ordinals = [2, 0, 1, 1, 2, 0]
+    made, infos, pids = await generate_on_ranks(tiny(), prompt := fresh_prompt(40), ordinals, pp=2)
+    assert_parity(tiny(), prompt, made)
+    assert [info.pid for info in infos] == [pids[seat] for seat in (1, 2, 0, 5, 3, 4)]
+
+
+@needs_namespaces
+async def test_ranks_that_share_no_memory_sum_over_gloo_to_the_same_bits(tiny):
+    prompt, ordinals = fresh_prompt(40), random.Random(0).sample(range(3), 3)
+    together, shared, _ = await generate_on_ranks(tiny(), prompt, ordinals, 1)
+    apart, networked, _ = await generate_on_ranks(tiny(), prompt, ordinals, 1, [*UNSHARE, *OWN_PIDS])
+    assert (shared[0].all_reduce, networked[0].all_reduce, apart) == ("shared memory", "gloo", together)
+
+
+def test_a_collective_on_the_wrong_interface_names_the_setting(tiny):
+    done = run("decode", tiny(), "--tp", 2, "--collective-interface", "nosuch0")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "cannot listen on the interface nosuch0. Set --collective-interface" in done.stderr
+
+
+@pytest.mark.parametrize("when", ["loading", "serving"])
+def test_ranks_do_not_outlive_a_killed_parent(tiny, when):
+    shared_memory = set(os.listdir("/dev/shm"))
+    with Process("decode", tiny(), "--tp", 2) as group:
+        ranks = wait_until(lambda: (c := psutil.Process(group.process.pid).children())[1:] and c, "the ranks")
+        if when == "loading":
+            wait_until(lambda: any("torch" in m.path for m in ranks[0].memory_maps()), "torch")
+        else:
+            group.wait_for("ready at")
+        group.process.kill()
+        wait_until(lambda: not any(alive(rank.pid) for rank in ranks), "the ranks to die", 10)
+    assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "has been silent for 3 s")],
+)
+def test_a_dead_or_frozen_rank_takes_its_group_out_of_service_with_the_cause(tiny, number, cause):
+    with Mesh(tiny(), "--prefill", 0, "--tp", 2) as mesh:
+        pids = mesh.group("decode")["pids"]
+        os.kill(pids[2], number)
+        mesh.wait_for(rf"Rank 1 on \S+ \(pid {pids[2]}\) {cause}", 10)
+        wait_until(lambda: not any(map(alive, pids)), "the group to end", 10)

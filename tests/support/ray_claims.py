@@ -1,0 +1,34 @@
+"""`python ray_claims.py MODEL ADDRESS KIND TP...` starts a group's rank actors for each TP, on devices that
+exist only as files, and prints where they went. They are given no orders, so they load nothing.
+"""
+
+import asyncio
+import json
+import sys
+from contextlib import AsyncExitStack
+from functools import partial
+
+from kvbaton import KvbatonError
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import WorkerSettings
+from kvbaton.engine.blueprint import draw_up
+from kvbaton.launch import ray_cluster
+
+
+async def main(model, address, kind, *sizes):
+    async with AsyncExitStack() as stack:
+        stack.enter_context(ray_cluster.connected(address))
+        for tp in sizes:
+            settings = WorkerSettings(model=model, tp=tp, start_timeout=1)
+            plan = partial(draw_up, ModelFiles.open(model).config, settings, kind=kind)
+            try:
+                blueprint, _ = await stack.enter_async_context(ray_cluster.rank_actors(settings, plan))
+                print(
+                    json.dumps([[seat.node.hardware.host_id, seat.device.name] for seat in blueprint.seats])
+                )
+            except KvbatonError as error:
+                print(json.dumps(error.message))
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
