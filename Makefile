@@ -7,7 +7,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis serve test quick lint protos clean
+.PHONY: install redis serve test quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -29,6 +29,9 @@ test: lint
 
 quick: install
 	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+chaos: install
+	CHAOS_SECONDS=600 $(BIN)/pytest tests/faults/test_chaos.py -rP $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -54,6 +54,7 @@ class Child:
 async def stop(children: Iterable[Child]) -> None:
     async def stop_one(child: Child) -> None:
         child.send(signal.SIGTERM)
+        child.send(signal.SIGCONT)
         try:
             await asyncio.wait_for(child.ended(), GRACE_SECONDS)
         except TimeoutError:

@@ -10,8 +10,11 @@ class Code(Enum):
     """Named as gRPC names them."""
 
     INVALID_ARGUMENT = "invalid_argument"
+    UNAUTHENTICATED = "unauthenticated"
+    PERMISSION_DENIED = "permission_denied"
     NOT_FOUND = "not_found"
     ALREADY_EXISTS = "already_exists"
+    ABORTED = "aborted"
     CANCELLED = "cancelled"
     RESOURCE_EXHAUSTED = "resource_exhausted"
     UNAVAILABLE = "unavailable"
@@ -22,8 +25,11 @@ class Code(Enum):
     def http_status(self) -> int:
         return {
             Code.INVALID_ARGUMENT: 400,
+            Code.UNAUTHENTICATED: 401,
+            Code.PERMISSION_DENIED: 403,
             Code.NOT_FOUND: 404,
             Code.ALREADY_EXISTS: 409,
+            Code.ABORTED: 409,
             Code.CANCELLED: 499,
             Code.RESOURCE_EXHAUSTED: 429,
             Code.UNAVAILABLE: 503,
@@ -40,6 +46,11 @@ class KvbatonError(Exception):
         self.message = message
         self.code = code
         self.param = param
+
+    @property
+    def retry_after(self) -> int | None:
+        """Seconds after which the same request may well succeed."""
+        return 1 if self.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE) else None
 
 
 def excerpt(value: object) -> str:

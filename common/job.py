@@ -38,6 +38,7 @@ class Sampling:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     logprobs: bool = False
+    cache_salt: str = ""
 
     def to_proto(self) -> types_pb2.Sampling:
         return types_pb2.Sampling(**asdict(self))
@@ -73,6 +74,10 @@ class Job:
         check_token_ids("logit_bias", given.logit_bias, vocabulary)
         check_token_ids("stop_token_ids", given.stop_token_ids, vocabulary)
         _check_stops(given)
+        if len(given.cache_salt) > limits.MAX_SALT_LENGTH:
+            raise KvbatonError(
+                f"cache_salt may have {limits.MAX_SALT_LENGTH} characters.", param="cache_salt"
+            )
         stop_tokens = {*given.stop_token_ids, *(() if given.ignore_eos else eos)}
         if len(stop_tokens) > limits.MAX_STOP_TOKENS:
             raise KvbatonError(f"Give at most {limits.MAX_STOP_TOKENS} stop tokens.", param="stop_token_ids")
@@ -98,6 +103,7 @@ class Job:
             stop=tuple(given.stop),
             stop_token_ids=tuple(sorted(stop_tokens)),
             logprobs=given.logprobs,
+            cache_salt=given.cache_salt,
         )
         return cls(id, tuple(prompt), sampling)
 

@@ -1,8 +1,14 @@
 """Limits on what a request may bring. docs/api.md lists them."""
 
 MAX_MESSAGE_BYTES = 32 << 20  # an HTTP body or a gRPC message
+MAX_PUNCTUATION = {",": 2_000_000, "[{:": 300_000}  # in an HTTP body
+MAX_FIELDS = 256  # of a request, or of a message in it
 MAX_CHOICES = 128
 MAX_PROMPTS = 256  # in one completions request
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_STOP_TOKENS = 1024
+MAX_MESSAGES = 10_000  # in one chat
+MAX_SALT_LENGTH = 256
+UPLOAD_SECONDS = 120  # for an HTTP body to arrive
+READER_SECONDS = 300  # for which a caller may leave its stream unread

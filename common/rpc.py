@@ -1,9 +1,11 @@
 """gRPC servers and channels, set up the same way everywhere, and errors across them."""
 
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from ipaddress import ip_address
+from types import ModuleType
 from typing import Any, NoReturn
 
 import grpc
@@ -11,35 +13,51 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton.common import limits
+from kvbaton.common.credentials import Credentials, Tls
 from kvbaton.common.errors import Code, KvbatonError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _PARAM_TRAILER = "kvbaton-param"
+_OWN_TRAILER = "kvbaton-error"
 
-CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),  # a long prefill is silent, and must stay watched
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.min_reconnect_backoff_ms", 2000),  # despite its name, the limit on a handshake
     ("grpc.enable_http_proxy", 0),  # a shell's http_proxy is for the internet, not for the mesh
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit an old one's back-off
 ]
+# Services have watchdogs of their own, so for them pings only clear away dead connections.
+PATIENT = [("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 20_000)]
+WATCHFUL = [
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 2500),
+    ("grpc.http2.ping_timeout_ms", 2500),
+]
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # else a second mesh on the port would silently take half the calls
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
+    *PATIENT,
     ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 4000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 400),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
-def channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+def channel(address: str, tls: Tls | None = None) -> grpc.aio.Channel:
+    made: grpc.aio.Channel = open_channel(grpc.aio, address, tls, PATIENT)
+    return made
+
+
+def open_channel(api: ModuleType, address: str, tls: Tls | None, keepalive: list[tuple[str, int]]) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    if tls is None:
+        return api.insecure_channel(address, [*_CHANNEL_OPTIONS, *keepalive])
+    name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+    return api.secure_channel(address, tls.for_channel(), [*_CHANNEL_OPTIONS, *keepalive, *name])
 
 
 def join_address(host: str, port: int) -> str:
@@ -48,6 +66,13 @@ def join_address(host: str, port: int) -> str:
 
 def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def from_here(address: str) -> str:
@@ -98,31 +123,67 @@ class Server:
             await self.health.set(service, states.SERVING if serving else states.NOT_SERVING)
 
 
+Guard = Callable[[str | None], object]  # takes the authorization header, and raises to refuse
+
+
+class _Guards(grpc.aio.ServerInterceptor):
+    """Refuses a call before its request is read. Health and reflection are open."""
+
+    def __init__(self, guards: Mapping[str, Guard], otherwise: Guard) -> None:
+        self._guards, self._otherwise = guards, otherwise
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        service = handler_call_details.method.split("/")[1]
+        try:
+            if service.startswith("kvbaton."):
+                shown = dict(handler_call_details.invocation_metadata).get("authorization")
+                self._guards.get(service, self._otherwise)(shown)
+        except KvbatonError as error:
+
+            async def refuse(_: object, context: Context, error: KvbatonError = error) -> None:
+                await abort(context, error)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)
+
+
 @asynccontextmanager
-async def listen(host: str, port: int) -> AsyncIterator[Server]:
+async def listen(
+    host: str, port: int, credentials: Credentials = Credentials(), guards: Mapping[str, Guard] = {}
+) -> AsyncIterator[Server]:
+    """A service with no guard of its own takes the mesh's token."""
     if port:
         bind(host, port, "--grpc-port").close()  # gRPC's own failure does not say why
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[_Guards(guards, credentials.lock.open)])
     servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    address, tls = join_address(host, port), credentials.tls
+    port = server.add_secure_port(address, tls.for_server()) if tls else server.add_insecure_port(address)
     try:
-        yield Server(server, server.add_insecure_port(join_address(host, port)), servicer, [])
+        yield Server(server, port, servicer, [])
     finally:
         await server.stop(None)
 
 
 async def abort(context: Context, error: KvbatonError) -> NoReturn:
-    trailers = [(_PARAM_TRAILER, error.param)] if error.param else []
-    await context.abort(grpc.StatusCode[error.code.name], error.message[:2000], tuple(trailers))
+    values = {_OWN_TRAILER: error.code.value, _PARAM_TRAILER: error.param, "retry-after": error.retry_after}
+    trailers = tuple((name, str(value)) for name, value in values.items() if value)
+    await context.abort(grpc.StatusCode[error.code.name], error.message[:2000], trailers)
+
+
+def lost_peer(error: Any) -> bool:
+    """Whether a call failed because its server went away, and not by that server's decision."""
+    codes = grpc.StatusCode
+    broken = error.code() in (codes.UNAVAILABLE, codes.CANCELLED, codes.INTERNAL)
+    return broken and all(name != _OWN_TRAILER for name, _ in error.trailing_metadata() or ())
 
 
 def error_from(error: Any, address: str) -> KvbatonError:
     """What a failed call to `address`, blocking or not, means to its caller."""
     code = Code.__members__.get(error.code().name, Code.INTERNAL)
     message = error.details() or code.name
-    if code is Code.UNAVAILABLE and message.startswith(("failed to connect", "errors resolving", "DNS")):
-        message = (
-            f"No router answers at {address}. Start one with `kvbaton serve MODEL`, or give its address."
-        )
+    if lost_peer(error):
+        fix = "Start one with `kvbaton serve MODEL`, or check its address and the TLS settings."
+        code, message = Code.UNAVAILABLE, f"No router answers at {address}. {fix} gRPC says: {message}"
     param = next((value for key, value in error.trailing_metadata() or () if key == _PARAM_TRAILER), None)
     return KvbatonError(message, code, param)

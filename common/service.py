@@ -5,13 +5,17 @@ import logging
 import os
 import secrets
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
 import uvloop
 
-READY_FD = "KVBATON_READY_FD"  # a launcher's pipe, on which a service writes its address
+from kvbaton.common.watchdog import HEARTBEAT_SECONDS
+
+READY_FD = (
+    "KVBATON_READY_FD"  # a launcher's pipe, on which a service writes its address and then signs of life
+)
 
 log = logging.getLogger("kvbaton")
 
@@ -27,22 +31,32 @@ def set_up_logging(name: str, level: str) -> None:
 
 def announce_ready(address: str) -> None:
     if descriptor := os.environ.pop(READY_FD, None):
-        with open(int(descriptor), "w") as pipe:
-            print(address, file=pipe)
+        os.write(int(descriptor), f"{address}\n".encode())
+        os.set_blocking(int(descriptor), False)
+        _beat(int(descriptor))
     else:
         log.info("ready at %s", address)
 
 
-def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """Runs `main`, and cancels it at the first SIGINT, SIGTERM or SIGHUP."""
+def _beat(pipe: int) -> None:
+    with suppress(RuntimeError, BrokenPipeError, BlockingIOError):  # no event loop, or nobody listens
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, _beat, pipe)
+        os.write(pipe, b"\n")
+
+
+def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], bool] = bool) -> None:
+    """Runs `main`, and cancels it at SIGINT, SIGHUP or a SIGTERM that `drain` does not take up."""
 
     async def run() -> None:
         task = asyncio.ensure_future(main)
+
+        def stop(number: int) -> None:
+            if not (task.cancelling() or (number == signal.SIGTERM and drain())):
+                task.cancel()
+
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(
-                    number, lambda: task.cancelling() or task.cancel()
-                )
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
         with suppress(asyncio.CancelledError):
             await task
 

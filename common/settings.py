@@ -3,10 +3,21 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from kvbaton.common.credentials import Credentials, Lock, Tls, is_key
+from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_config import Dtype
+from kvbaton.common.rpc import is_loopback
 
 RoleName = Literal["prefill", "decode"]
 DtypeOrAuto = Literal["auto", Dtype]
@@ -27,6 +38,18 @@ def _redis_url(url: str) -> str:
     return url
 
 
+def _key(key: str) -> str:
+    if not is_key(key):
+        raise ValueError("must have 1 to 1024 ASCII characters, with no space or comma")
+    return key
+
+
+def _listed(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Key = Annotated[str, AfterValidator(_key)]
+Keys = Annotated[tuple[Key, ...], NoDecode, BeforeValidator(_listed)]
 BlockSize = Annotated[int, AfterValidator(_whole_pages)]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]
 
@@ -55,13 +78,50 @@ class Settings(BaseSettings):
 
     def environment(self) -> dict[str, str]:
         """The variables that give another process these very settings."""
-        return {f"KVBATON_{k.upper()}": str(v) for k, v in self.model_dump().items() if v is not None}
+        given = {name: value for name, value in self.model_dump().items() if value is not None}
+        return {
+            f"KVBATON_{k.upper()}": ",".join(v) if isinstance(v, tuple) else str(v) for k, v in given.items()
+        }
 
 
-class ServiceSettings(Settings):
+class TlsSettings(Settings):
+    tls_ca: str | None = setting(None, "PEM file of the authority that signed the services' certificates.")
+    tls_cert: str | None = setting(None, "PEM file of this process's certificate, for gRPC over TLS.")
+    tls_key: str | None = setting(None, "PEM file of its key.")
+    tls_server_name: str | None = setting(None, "The name in peers' certificates. Default: their address.")
+
+
+class ServiceSettings(TlsSettings):
+    tls_mutual: bool = setting(False, "Require a certificate of every gRPC caller.")
+    mesh_token: Key | None = setting(None, "A secret that the services share and require of each other.")
+    insecure: bool = setting(False, "Listen beyond loopback with no credentials.")
     host: str = setting("127.0.0.1", "Address to listen on.")
     redis_url: RedisUrl | None = setting(None, "The Redis through which the services meet.")
     log_level: Literal["debug", "info", "warning", "error"] = setting("info", "Least severe message to log.")
+
+    def credentials(self) -> Credentials:
+        tls = Tls.read(self.tls_ca, self.tls_cert, self.tls_key, self.tls_server_name, self.tls_mutual)
+        return Credentials(self.mesh_token, tls)
+
+    def check_exposure(self, host: str, guarded: bool, flag: str) -> None:
+        if not (guarded or self.insecure or is_loopback(host)):
+            raise KvbatonError(
+                f"Anyone who can reach {host} could use this service. Set {flag}, or pass --insecure."
+            )
+
+    def check_internal_exposure(self, host: str) -> None:
+        self.check_exposure(host, bool(self.mesh_token or self.tls_mutual), "--mesh-token or --tls-mutual")
+
+
+class KeySettings(Settings):
+    api_key: Keys = setting((), "A key that callers must show. Repeat it for several.")
+
+    def api_lock(self) -> Lock:
+        return Lock(self.api_key, "API key")
+
+
+class LivenessSettings(Settings):
+    liveness_timeout: float = setting(3.0, "Seconds of silence after which a peer counts as frozen.", ge=1)
 
 
 class ModelSettings(Settings):
@@ -89,7 +149,7 @@ class SideSettings(Settings):
     max_batch_tokens: PositiveInt = setting(256, "Most tokens in one step.", le=16384)
 
 
-class EngineSettings(ModelSettings, SideSettings):
+class EngineSettings(ModelSettings, SideSettings, LivenessSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
     kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"] = setting(
         "auto", "CPU kernels; auto takes the fastest that this CPU runs."
@@ -104,7 +164,7 @@ class EngineSettings(ModelSettings, SideSettings):
     )
     kv_transport: Literal["auto", "grpc"] = setting("auto", "auto uses shared memory within a host.")
     transfer_timeout: PositiveFloat = setting(10.0, "Seconds of silence that end a KV transfer.")
-    liveness_timeout: float = setting(3.0, "Seconds of silence after which a peer counts as frozen.", ge=1)
+    drain_timeout: PositiveFloat = setting(120.0, "Seconds that a draining group gives its last requests.")
     executor: Literal["local", "ray"] = setting("local", "What starts the ranks.")
     ray_address: str | None = setting(None, "HOST:PORT of a Ray cluster, or auto. Default: a private one.")
     start_timeout: PositiveFloat = setting(60.0, "Seconds to wait for room on Ray, or for ranks to meet.")
@@ -122,12 +182,16 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
     ray_share: float = setting(0.5, "Share of --ray-address's CPUs to take, without --threads.", gt=0, le=1)
 
 
-class RoutingSettings(ModelSettings):
+class RoutingSettings(ModelSettings, KeySettings, LivenessSettings):
+    admin_key: Key | None = setting(None, "The key for `kvbaton drain`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     remote_prefill: Literal["auto", "always"] = setting(
         "auto", "auto lets a decode group compute a prompt that is too short to be worth a transfer."
     )
-    max_queue: PositiveInt = setting(1024, "Most requests that may wait at one decode group.")
+    max_queue: PositiveInt = setting(
+        256, "Most requests with no token yet, at a router, for each decode group."
+    )
+    recovery_timeout: PositiveFloat = setting(30.0, "Seconds that a request waits when no group is left.")
     journal_ttl: PositiveInt = setting(600, "Seconds for which Redis keeps a request after its last change.")
 
 
@@ -137,11 +201,20 @@ class RouterSettings(RoutingSettings, GrpcServiceSettings):
     decode_addresses: str = setting("", "Decode groups to use besides those in Redis, comma-separated.")
 
 
-class GatewaySettings(ServiceSettings):
+class GatewaySettings(ServiceSettings, KeySettings):
     port: Port = setting(8000, "HTTP port; 0 takes a free one.")
     address: str | None = setting(
-        None, "A router's gRPC address. Default: one in Redis, else 127.0.0.1:50051."
+        None, "Routers' gRPC addresses, comma-separated. Default: those in Redis, else 127.0.0.1:50051."
     )
+
+
+class ClientSettings(TlsSettings):
+    address: str = setting("127.0.0.1:50051", "A router's gRPC address, or several with commas.")
+    api_key: Keys = setting((), "The key to show.")
+
+
+class AdminSettings(ClientSettings):
+    admin_key: Key | None = setting(None, "The router's --admin-key.")
 
 
 class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
@@ -150,6 +223,7 @@ class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
     grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
     prefill: NonNegativeInt = setting(1, "Prefill groups. With 0 the decode groups compute the prompts.")
     decode: PositiveInt = setting(1, "Decode groups.")
+    routers: PositiveInt = setting(1, "Routers. All but the first take free ports, which the status lists.")
 
     prefill_tp: Degree | None = setting(None, "--tp for the prefill groups.")
     prefill_pp: Degree | None = setting(None, "--pp for the prefill groups.")

@@ -1,9 +1,10 @@
 """All that is kept in Redis: who is alive, and the request journal. docs/redis.md has the format."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal
 
 import redis.asyncio as redis
@@ -12,23 +13,57 @@ from redis.backoff import NoBackoff
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
-from kvbaton.protos.v1.router_pb2 import RequestRecord, RouterStatus
+from kvbaton.protos.v1.router_pb2 import (
+    REQUEST_STATE_CANCELLED,
+    REQUEST_STATE_FINISHED,
+    RequestRecord,
+    RouterStatus,
+)
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 PREFIX = "kvbaton:v1"  # the format's version
 REGISTRATION_TTL = 6  # seconds
-TIMEOUT = 2.0
+TIMEOUT = 1.0
+MOST_CONNECTIONS = 10_000  # the library's default would fail a burst of requests
 
 _Kind = Literal["group", "router"]
 
 
 @dataclass(frozen=True)
 class JournalEntry:
-    """A record in two parts, so that a long prompt is written once."""
+    """A record in two parts, so that a long prompt is written once. None is a part that Redis has."""
 
-    request_id: str
-    request: RequestRecord | None  # id, prompt and sampling; None if Redis already has them
-    progress: RequestRecord  # the rest
+    key: str
+    epoch: int
+    writer: str  # the first to write at an epoch owns the record until a higher one is written
+    request: RequestRecord | None  # id, prompt and sampling
+    progress: RequestRecord | None  # the rest
+
+
+class Verdict(Enum):
+    WRITTEN = 0
+    INCOMPLETE = 1  # Redis has lost a part
+    CANCELLED = 2
+    SUPERSEDED = 3  # nothing was written
+
+
+_WRITE = """
+local verdicts = {}
+for i, key in ipairs(KEYS) do
+  local epoch, writer, request, progress = tonumber(ARGV[4*i-2]), ARGV[4*i-1], ARGV[4*i], ARGV[4*i+1]
+  local held = redis.call('HMGET', key, 'epoch', 'writer', 'cancelled')
+  local highest = tonumber(held[1] or 0)
+  if highest > epoch or (highest == epoch and held[2] ~= writer) then
+    verdicts[i] = 3
+  else
+    if request ~= '' then redis.call('HSET', key, 'epoch', epoch, 'writer', writer, 'request', request) end
+    if progress ~= '' then redis.call('HSET', key, 'progress', progress) end
+    redis.call('EXPIRE', key, ARGV[1])
+    verdicts[i] = held[3] and 2 or 1 - redis.call('HEXISTS', key, 'request')
+  end
+end
+return verdicts
+"""
 
 
 class Store:
@@ -37,10 +72,18 @@ class Store:
     def __init__(self, url: str) -> None:
         try:
             self._redis: Any = redis.Redis.from_url(
-                url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 1)
+                url,
+                max_connections=MOST_CONNECTIONS,
+                socket_timeout=TIMEOUT,
+                socket_connect_timeout=TIMEOUT,
+                retry=Retry(NoBackoff(), 1),
             )
-        except ValueError as error:
-            raise KvbatonError(f"--redis-url is malformed: {error}.") from None
+            self._redis.connection_pool.make_connection()  # only this checks the URL's options
+        except (ValueError, TypeError):  # whose messages may quote the password
+            form = "redis[s]://[USER:PASSWORD@]HOST:PORT[/DB][?ssl_ca_certs=FILE]"
+            raise KvbatonError(
+                f"--redis-url is malformed. Write {form}, percent-encoding the password."
+            ) from None
         self.reachable: bool | None = None  # not known before the first call
 
     async def ping(self) -> None:
@@ -62,7 +105,8 @@ class Store:
                 await asyncio.sleep(1)
         finally:
             with suppress(redis.RedisError, OSError):
-                await self._redis.delete(key)
+                if self.reachable:
+                    await self._redis.delete(key)
 
     async def groups(self) -> list[GroupInfo]:
         return [GroupInfo.FromString(value) for value in await self._registered("group")]
@@ -70,25 +114,40 @@ class Store:
     async def routers(self) -> list[RouterStatus]:
         return [RouterStatus.FromString(value) for value in await self._registered("router")]
 
-    async def write_journal(self, entries: Iterable[JournalEntry], ttl: int) -> list[str]:
-        """Returns the ids whose `request` part Redis turns out to have lost."""
-        ids = []
-        async with self._call(), self._redis.pipeline() as batch:
-            for entry in entries:
-                key = f"{PREFIX}:request:{entry.request_id}"
-                parts = {"progress": entry.progress} | ({"request": entry.request} if entry.request else {})
-                batch.hset(key, mapping={name: part.SerializeToString() for name, part in parts.items()})
-                batch.expire(key, ttl)
-                batch.hexists(key, "request")
-                ids.append(entry.request_id)
-            replies = await batch.execute()
-        return [request_id for request_id, whole in zip(ids, replies[2::3], strict=True) if not whole]
-
-    async def read_journal(self, request_id: str) -> RequestRecord | None:
+    async def write_journal(self, entries: Sequence[JournalEntry], ttl: int) -> list[Verdict]:
+        keys = [f"{PREFIX}:request:{entry.key}" for entry in entries]
+        values = [
+            value
+            for e in entries
+            for value in (
+                e.epoch,
+                e.writer,
+                *(p.SerializeToString() if p else b"" for p in (e.request, e.progress)),
+            )
+        ]
         async with self._call():
-            parts = await self._redis.hmget(f"{PREFIX}:request:{request_id}", ["request", "progress"])
-        # Concatenated protobuf messages parse as one.
-        return None if None in parts else RequestRecord.FromString(b"".join(parts))
+            return list(map(Verdict, await self._redis.eval(_WRITE, len(keys), *keys, ttl, *values)))
+
+    async def read_journal(self, key: str) -> RequestRecord | None:
+        async with self._call(urgent=True):
+            *parts, cancelled = await self._redis.hmget(
+                f"{PREFIX}:request:{key}", "request", "progress", "cancelled"
+            )
+        if None in parts:
+            return None
+        record = RequestRecord.FromString(b"".join(parts))  # concatenated protobuf messages parse as one
+        if cancelled and record.state != REQUEST_STATE_FINISHED:
+            record.state = REQUEST_STATE_CANCELLED
+        return record
+
+    async def cancel(self, key: str, ttl: int) -> None:
+        """The request's writer, if it has one, learns of it at its next write."""
+        async with self._call(urgent=True), self._redis.pipeline() as batch:
+            await (
+                batch.hset(f"{PREFIX}:request:{key}", "cancelled", 1)
+                .expire(f"{PREFIX}:request:{key}", ttl)
+                .execute()
+            )
 
     async def close(self) -> None:
         await self._redis.aclose()
@@ -102,7 +161,10 @@ class Store:
         return [value for value in values if value is not None]
 
     @asynccontextmanager
-    async def _call(self) -> AsyncIterator[None]:
+    async def _call(self, urgent: bool = False) -> AsyncIterator[None]:
+        """An urgent call has somebody waiting, and leaves it to the others to find Redis again."""
+        if urgent and self.reachable is False:
+            raise KvbatonError("Redis is unreachable. Try again shortly.", Code.UNAVAILABLE)
         try:
             yield
         except (redis.RedisError, OSError) as error:

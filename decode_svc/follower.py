@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from kvbaton.common.credentials import Credentials
 from kvbaton.engine.engine import Engine
 from kvbaton.engine.sequence import Sequence
 from kvbaton.kvtransfer.peers import Peers
@@ -15,9 +16,9 @@ PULL_TOKENS = 512  # at a time, so that the source hears from us during a long t
 
 
 class Follower:
-    def __init__(self, engine: Engine, timeout: float) -> None:
+    def __init__(self, engine: Engine, timeout: float, credentials: Credentials) -> None:
         self._engine, self._timeout = engine, timeout
-        self._peers = Peers()
+        self._peers = Peers(credentials)
 
     async def fetch(self, address: str, sequence: Sequence) -> Counter[str]:
         """Pulls the prompt's KV from `sequence.computed` on, and returns the bytes by transport.
@@ -27,7 +28,7 @@ class Follower:
         carried: Counter[str] = Counter()
         pulled, total = sequence.computed, len(sequence.tokens)
         async with self._peers.use(address) as peer:
-            call = PrefillStub(peer.channel).Follow()
+            call = PrefillStub(peer.channel).Follow(metadata=peer.metadata)
 
             async def read() -> Progress | None:
                 message = await asyncio.wait_for(call.read(), self._timeout)

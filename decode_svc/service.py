@@ -30,19 +30,14 @@ class Decode(Role):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        self._follower = Follower(self.engine, group.transfer_timeout)
+        self._follower = Follower(self.engine, group.settings.transfer_timeout, group.settings.credentials())
         self._arrivals: dict[Work, Arrival] = {}
 
     def add_to(self, server: rpc.Server) -> None:
         worker_pb2_grpc.add_DecodeServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
 
-    def first_sequence(self, work: Work) -> Sequence:
-        return Sequence.of_prompt(work.job, incoming=work.hand_off)
-
-    def admitted(self, sequence: Sequence) -> None:
-        super().admitted(sequence)
-        if sequence.incoming:
-            self._arrivals[self.work[sequence.job.id]] = Arrival(sequence)
+    def begin_hand_off(self, work: Work) -> None:
+        self._arrivals[work] = Arrival(work.first)
 
     def advanced(self, sequence: Sequence, tokens: list[Token]) -> None:
         if tokens:
@@ -57,6 +52,8 @@ class Decode(Role):
         elif command.HasField("proceed") and arrival:
             arrival.first_tokens = list(command.proceed.first_tokens)
             self._take_over_if_complete(work, arrival)
+        elif command.HasField("stop_pull") and work.cancel_transfer:
+            work.cancel_transfer()
         else:
             super().obey(work, command)
 
@@ -81,7 +78,8 @@ class Decode(Role):
 
         fetch = asyncio.create_task(self._follower.fetch(address, arrival.sequence))
         fetch.add_done_callback(on_end)
-        self.transfer_started(work, arrival.sequence, fetch.cancel)
+        # Once only: a cancelled fetch still waits for its ranks to stop writing.
+        self.transfer_started(work, arrival.sequence, lambda: fetch.cancelling() or fetch.cancel())
 
     def _take_over_if_complete(self, work: Work, arrival: Arrival) -> None:
         """Whatever did not arrive, KV or first tokens, is then simply a gap for the scheduler."""
@@ -104,8 +102,9 @@ class Decode(Role):
             self.end(work, sequence)
             return
         for token in reversed(going_on[1:]):
+            tokens_so_far, hashes = [*sequence.tokens, token.id], [*sequence.hashes]
             sibling = Sequence(
-                work.job, [token.choice], [*sequence.tokens, token.id], hashes=[*sequence.hashes]
+                work.job, [token.choice], tokens_so_far, probation=sequence.probation, hashes=hashes
             )
             work.sequences.append(sibling)
             self.scheduler.add(sibling, first=True)

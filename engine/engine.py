@@ -8,6 +8,7 @@ from collections import Counter, deque
 from typing import Protocol
 
 from kvbaton.common import rpc
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.batching import build_step
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.scheduler import Chunk, Scheduler
@@ -16,6 +17,8 @@ from kvbaton.engine.step import Ints, Sampled, Step
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer
 from kvbaton.protos.v1.types_pb2 import RankInfo
 from kvbaton.protos.v1.worker_pb2 import Token
+
+STEP_SECONDS = 600
 
 
 class Ranks(Protocol):
@@ -35,7 +38,7 @@ class Ranks(Protocol):
 
 class Listener(Protocol):
     def admitted(self, sequence: Sequence) -> None:
-        """A prompt has its blocks; `sequence.computed` of it came from the cache."""
+        """A sequence has its blocks; `sequence.computed` of it came from the cache."""
 
     def advanced(self, sequence: Sequence, tokens: list[Token]) -> None:
         """A chunk is computed. If it was the last, `tokens` has one for each choice."""
@@ -43,11 +46,15 @@ class Listener(Protocol):
     def settled(self) -> None:
         """Nothing more happens until a step ends or the engine is woken."""
 
+    async def announce_trial(self) -> None:
+        """Returns once the routers know whom to blame for the next step, should it be the group's last."""
+
 
 class Engine:
     def __init__(self, scheduler: Scheduler, ranks: Ranks, metrics: WorkerMetrics) -> None:
         self.scheduler, self.ranks, self.metrics = scheduler, ranks, metrics
         self._woken = asyncio.Event()
+        self._in_flight: deque[tuple[asyncio.Future[Sampled], list[Chunk], float]] = deque()
 
     def wake(self, *_: object) -> None:
         """Call after any change to the scheduler."""
@@ -55,7 +62,7 @@ class Engine:
 
     async def run(self, listener: Listener) -> None:
         scheduler = self.scheduler
-        in_flight: deque[tuple[asyncio.Future[Sampled], list[Chunk], float]] = deque()
+        in_flight, was_trial = self._in_flight, False
         while True:
             self._woken.clear()
             while in_flight and in_flight[0][0].done():
@@ -63,16 +70,28 @@ class Engine:
                 self.metrics.step_seconds.observe(time.monotonic() - started)
                 self._finish(chunks, step.result(), listener)
             while len(in_flight) < self.ranks.depth and (chunks := scheduler.schedule()):
-                step = self.ranks.run(build_step(chunks, scheduler.block_size))
+                work = build_step(chunks, scheduler.block_size)
+                if scheduler.on_trial or was_trial:
+                    was_trial = bool(scheduler.on_trial)
+                    self._announce_admissions(listener)
+                    await listener.announce_trial()
+                step = self.ranks.run(work)
                 step.add_done_callback(self.wake)
                 in_flight.append((step, chunks, time.monotonic()))
             scheduler.reserve()
-            for sequence in scheduler.take_admitted():
-                if not sequence.generated:
-                    self.metrics.cached_tokens.inc(sequence.computed)
-                    listener.admitted(sequence)
+            self._announce_admissions(listener)
             listener.settled()
             await self._woken.wait()
+
+    async def watch(self) -> None:
+        """Raises if a step hangs, which the group's signs of life would not show."""
+        while not (self._in_flight and time.monotonic() - self._in_flight[0][2] > STEP_SECONDS):  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        raise KvbatonError(f"A step has not ended in {STEP_SECONDS} s.", Code.UNAVAILABLE)
+
+    def _announce_admissions(self, listener: Listener) -> None:
+        for sequence in self.scheduler.take_admitted():
+            listener.admitted(sequence)
 
     def _finish(self, chunks: list[Chunk], sampled: Sampled, listener: Listener) -> None:
         draws = zip(sampled.tokens, sampled.logprobs, strict=True)

@@ -3,19 +3,24 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import ClassVar
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.job import Job
+from kvbaton.common.job import Job, check_token_ids
+from kvbaton.common.settings import WorkerSettings
+from kvbaton.common.watchdog import Watchdog
 from kvbaton.engine.engine import Engine
 from kvbaton.engine.link import Link
 from kvbaton.engine.sequence import Sequence
 from kvbaton.protos.v1 import types_pb2
 from kvbaton.protos.v1.transfer_pb2 import Holder
 from kvbaton.protos.v1.types_pb2 import GroupInfo, Load
-from kvbaton.protos.v1.worker_pb2 import Command, Start, Token
+from kvbaton.protos.v1.worker_pb2 import Command, Report, Start, Token
+
+TRIAL_NOTICE_SECONDS = 0.5  # a router that reads no faster does not hold up the step
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Group:
     engine: Engine
     holders: list[Holder]
     vocabulary: int
-    transfer_timeout: float
+    settings: WorkerSettings
 
 
 @dataclass(eq=False)
@@ -33,8 +38,9 @@ class Work:
 
     job: Job
     link: Link
-    hand_off: bool
-    sequences: list[Sequence] = field(default_factory=list)
+    start: Start
+    first: Sequence
+    sequences: list[Sequence]
     cancel_transfer: Callable[[], object] | None = None
 
 
@@ -46,6 +52,7 @@ class Role(ABC):
         self.group, self.engine, self.scheduler = group, group.engine, group.engine.scheduler
         self.work: dict[int, Work] = {}
         self.kv_bytes_received = 0
+        self.draining = asyncio.Event()
         self._links: set[Link] = set()
         self.engine.metrics.jobs.set_function(lambda: len(self.work))
 
@@ -55,12 +62,17 @@ class Role(ABC):
     @abstractmethod
     def advanced(self, sequence: Sequence, tokens: list[Token]) -> None: ...
 
-    def first_sequence(self, work: Work) -> Sequence:
-        return Sequence.of_prompt(work.job)
+    @abstractmethod
+    def begin_hand_off(self, work: Work) -> None:
+        """Its first sequence has its blocks."""
 
     def admitted(self, sequence: Sequence) -> None:
-        report = self.work[sequence.job.id].link.report
-        report.admitted.add(job=sequence.job.id, cached_tokens=sequence.computed)
+        work = self.work[sequence.job.id]
+        if sequence is work.first:
+            self.engine.metrics.cached_tokens.inc(sequence.computed)
+            work.link.report.admitted.add(job=work.job.id, cached_tokens=sequence.computed)
+            if work.start.hand_off:
+                self.begin_hand_off(work)
 
     def settled(self) -> None:
         s = self.scheduler
@@ -73,28 +85,56 @@ class Role(ABC):
             kv_blocks_in_use=s.pool.in_use,
             kv_bytes_received=self.kv_bytes_received,
         )
+        state = Report(
+            load=load, on_trial=s.on_trial.job.id if s.on_trial else 0, draining=self.draining.is_set()
+        )
         changes = s.pool.take_changes()
         for link in self._links:
-            link.flush(load, changes)
+            link.flush(state, changes)
+
+    async def announce_trial(self) -> None:
+        self.settled()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TRIAL_NOTICE_SECONDS):
+                for link in list(self._links):
+                    await link.written.wait()
+
+    def drain(self) -> None:
+        self.draining.set()
+        self.engine.wake()
+
+    async def drained(self) -> None:
+        """Routers move what they can to other groups, and the rest ends here."""
+        await asyncio.sleep(0.1 if self._links else 0)  # for the starts that are on their way
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.group.settings.drain_timeout):
+                while self.work or not all(link.written.is_set() for link in self._links):  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
 
     async def Attach(self, commands: AsyncIterator[Command], context: rpc.Context) -> None:
         link = Link(self.group.info, list(self.scheduler.pool.cached))
-        self._links.add(link)
-        writer = asyncio.create_task(link.write_reports(context))
-        self.engine.wake()
-        try:
+        watchdog = Watchdog(self.group.settings.liveness_timeout)
+
+        async def read() -> None:
             async for command in commands:
-                if command.HasField("start"):
-                    self._start(link, command.job, command.start)
-                elif work := self.work.get(command.job):  # else it ended as the command travelled
-                    self.obey(work, command)
-                self.engine.wake()
+                watchdog.feed()
+                self._follow(link, command)
+
+        self._links.add(link)
+        self.engine.wake()
+        tasks = [
+            asyncio.create_task(t)
+            for t in (read(), watchdog.expired(), link.write_reports(context), link.beat())
+        ]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._links.remove(link)
             for work in [work for work in self.work.values() if work.link is link]:
                 self._abort(work, None)
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     def obey(self, work: Work, command: Command) -> None:
         if command.HasField("abort"):
@@ -114,19 +154,49 @@ class Role(ABC):
         work.cancel_transfer = None
         self._forget_if_done(work)
 
+    def _follow(self, link: Link, command: Command) -> None:
+        if command.HasField("start"):
+            self._start(link, command.job, command.start)
+        elif command.HasField("drain"):
+            self.drain()
+        elif work := self.work.get(command.job):  # else it ended as the command travelled
+            self.obey(work, command)
+        else:
+            return
+        self.engine.wake()
+
     def _start(self, link: Link, job_id: int, start: Start) -> None:
         link.starts_seen += 1
+        same_request = [work for work in self.work.values() if work.start.request == start.request]
+        if any(work.start.epoch > start.epoch for work in same_request):
+            link.report.refused.add(job=job_id, superseded=True)
+            return
         try:
-            if job_id in self.work:
-                raise KvbatonError("This job has already started.")
-            vocabulary, context = self.group.vocabulary, self.group.info.max_tokens
-            job = Job.validated(job_id, start.prompt, start.sampling, vocabulary=vocabulary, context=context)
+            job = self._validated(job_id, start)
         except KvbatonError as error:
             link.report.refused.add(job=job_id, reason=error.message)
             return
-        work = self.work[job_id] = Work(job, link, start.hand_off)
-        work.sequences.append(self.first_sequence(work))
-        self.scheduler.add(work.sequences[0])
+        for work in same_request:
+            if work.start.epoch < start.epoch:
+                work.link.report.refused.add(job=work.job.id, superseded=True)
+                self._abort(work, None)
+        incoming = start.hand_off and self.kind == types_pb2.ROLE_DECODE
+        first = Sequence(job, start.choices[:], [*job.prompt, *start.made], incoming, start.probation)
+        self.work[job_id] = Work(job, link, start, first, [first])
+        self.scheduler.add(first, first=bool(start.made))  # a stream that has begun waits behind no prompt
+
+    def _validated(self, job_id: int, start: Start) -> Job:
+        vocabulary, context = self.group.vocabulary, self.group.info.max_tokens
+        job = Job.validated(job_id, start.prompt, start.sampling, vocabulary=vocabulary, context=context)
+        check_token_ids("made", start.made, vocabulary)
+        choices = len(start.choices)
+        if (
+            job_id in self.work
+            or not 0 < choices <= job.sampling.n
+            or len(start.made) >= job.sampling.max_tokens
+        ):
+            raise KvbatonError("The job has already started, or has nothing left to make.")
+        return job
 
     def _abort(self, work: Work, choice: int | None) -> None:
         for sequence in [s for s in work.sequences if choice is None or s.choices == [choice]]:

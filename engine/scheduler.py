@@ -5,7 +5,7 @@ and computed tokens, and a step closes some of the difference within a token bud
 from collections import deque
 from dataclasses import dataclass
 
-from kvbaton.common.block_hash import extend_hashes, reusable_blocks
+from kvbaton.common.block_hash import reusable_blocks
 from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.engine.block_pool import BlockPool
 from kvbaton.engine.sequence import Sequence
@@ -36,6 +36,9 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()  # these hold nothing
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self.on_trial: Sequence | None = None  # has the step in flight to itself
+        self._suspects_turn = True
+        self._chunks_in_flight = 0
         self._admitted: list[Sequence] = []
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
@@ -68,43 +71,33 @@ class Scheduler:
             pass
 
     def schedule(self) -> list[Chunk]:
-        """The next step. Each chunk pins its sequence until `complete`."""
-        chunks: list[Chunk] = []
-        tokens, draws = self._max_batch_tokens, max_draws(self._max_sequences)
-        # A stream cannot be in two steps at once, so a pipeline fills only if each step leaves some out.
-        seats = -(-(sum(not s.incoming for s in self.running) + len(self.waiting)) // self._depth)
+        """The next step. Each chunk pins its sequence until `complete`.
 
-        def take(sequence: Sequence) -> None:
-            nonlocal tokens, draws
-            count = min(sequence.gap, tokens)
-            choices = tuple(sequence.choices) if count == sequence.gap else ()
-            if count and len(chunks) < seats and len(choices) <= draws and self._grow(sequence):
-                chunks.append(Chunk(sequence, sequence.scheduled, sequence.scheduled + count, choices))
-                sequence.scheduled += count
-                self.pin(sequence)
-                tokens -= count
-                draws -= len(choices)
-
-        preemptions = self.preemptions
-        # Streams that lack one token go first, so that a long prompt never starves them.
-        for sequence in sorted(self.running, key=lambda s: s.gap > 1):
-            if sequence.blocks:  # not preempted for an older one just now
-                take(sequence)
-        while tokens and len(chunks) < seats and self.waiting and preemptions == self.preemptions:
-            if not self._admit_next():
-                break
-            take(self.running[-1])
+        A sequence on probation gets steps to itself, with nothing else in flight, in turns with the rest.
+        """
+        if self.on_trial:
+            return []
+        suspects_turn = self._suspects_turn and any(s.probation and s.gap for s in self.running)
+        if suspects_turn and self._chunks_in_flight:
+            return []
+        chunks = (self._trial() if suspects_turn else []) or self._shared_step() or self._trial()
+        self._suspects_turn = not self.on_trial
         return chunks
 
     def complete(self, chunk: Chunk) -> None:
-        self.advance(chunk.sequence, chunk.stop)
-        self.unpin(chunk.sequence)
+        sequence = chunk.sequence
+        self._chunks_in_flight -= 1
+        if self.on_trial:
+            self.on_trial = None
+            sequence.probation -= bool(chunk.choices)
+        self.advance(sequence, chunk.stop)
+        self.unpin(sequence)
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV up to `computed` is in place, and offers its full blocks for reuse."""
         filled = range(sequence.computed // self.block_size, computed // self.block_size)
         if filled:
-            extend_hashes(sequence.hashes, sequence.tokens, self.block_size)
+            sequence.hash_blocks(self.block_size)
         for index in filled:
             self.pool.publish(sequence.blocks[index], sequence.hashes[index])
         sequence.computed = computed
@@ -115,12 +108,57 @@ class Scheduler:
         admitted, self._admitted = self._admitted, []
         return admitted
 
+    def _shared_step(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        tokens, draws = self._max_batch_tokens, max_draws(self._max_sequences)
+        # A stream cannot be in two steps at once, so a pipeline fills only if each step leaves some out.
+        seats = -(-(sum(not s.incoming for s in self.running) + len(self.waiting)) // self._depth)
+
+        def add(sequence: Sequence) -> None:
+            nonlocal tokens, draws
+            if (
+                len(chunks) < seats
+                and not sequence.probation
+                and (chunk := self._take(sequence, tokens, draws))
+            ):
+                chunks.append(chunk)
+                tokens -= chunk.stop - chunk.start
+                draws -= len(chunk.choices)
+
+        preemptions = self.preemptions
+        # Streams that lack one token go first, so that a long prompt never starves them.
+        for sequence in sorted(self.running, key=lambda s: s.gap > 1):
+            if sequence.blocks:  # not preempted for an older one just now
+                add(sequence)
+        while tokens and len(chunks) < seats and self.waiting and preemptions == self.preemptions:
+            if not self._admit_next():
+                break
+            add(self.running[-1])
+        return chunks
+
+    def _trial(self) -> list[Chunk]:
+        for sequence in [] if self._chunks_in_flight else [s for s in self.running if s.probation]:
+            if sequence.blocks and (chunk := self._take(sequence, self._max_batch_tokens, MAX_CHOICES)):
+                self.on_trial = sequence
+                return [chunk]
+        return []
+
+    def _take(self, sequence: Sequence, tokens: int, draws: int) -> Chunk | None:
+        count = min(sequence.gap, tokens)
+        choices = tuple(sequence.choices) if count == sequence.gap else ()
+        if not (count and len(choices) <= draws and self._grow(sequence)):
+            return None
+        sequence.scheduled += count
+        self._chunks_in_flight += 1
+        self.pin(sequence)
+        return Chunk(sequence, sequence.scheduled - count, sequence.scheduled, choices)
+
     def _admit_next(self) -> bool:
         """Takes blocks for all the known tokens at once: a prompt that starts can also finish."""
         sequence = self.waiting[0]
         if len(self.running) >= self._max_sequences:
             return False
-        hashes = extend_hashes(sequence.hashes, sequence.tokens, self.block_size)
+        hashes = sequence.hash_blocks(self.block_size)
         reused = reusable_blocks(hashes, self.pool.cached, len(sequence.tokens), self.block_size)
         blocks = self.pool.take(self._blocks_for(sequence) - reused, hashes[:reused])
         if blocks is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvbaton.common.block_hash import extend_hashes
 from kvbaton.common.job import Job
 
 
@@ -12,6 +13,7 @@ class Sequence:
     choices: list[int]
     tokens: list[int]
     incoming: bool = False  # its KV is on its way from another group, so it is not computed here
+    probation: int = 0  # tokens still to be sampled in steps of its own, since it may crash them
 
     computed: int = 0  # tokens whose KV is in `blocks`
     scheduled: int = 0  # the same, once the steps in flight have ended
@@ -21,9 +23,8 @@ class Sequence:
     admissions: int = 0
     ended: bool = False
 
-    @classmethod
-    def of_prompt(cls, job: Job, incoming: bool = False) -> "Sequence":
-        return cls(job, list(range(job.sampling.n)), list(job.prompt), incoming)
+    def hash_blocks(self, block_size: int) -> list[bytes]:
+        return extend_hashes(self.hashes, self.tokens, block_size, self.job.sampling.cache_salt)
 
     @property
     def generated(self) -> int:

@@ -31,20 +31,29 @@ def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | 
     """With no executor, the group's one rank runs in this process."""
     group_id = new_id(role.service.rpartition(".")[2].lower())
     set_up_logging(group_id, settings.log_level)
+    settings.check_internal_exposure(settings.host)
     rpc.bind(settings.host, settings.grpc_port, "--grpc-port").close()  # before a long load, not after
     worker = Worker(group_id, role, settings)
     if executor:
-        run_until_signalled(worker.serve_over(executor))
+        run_until_signalled(worker.serve_over(executor), worker.drain)
     else:
         blueprint = worker.plan([this_host(cores=settings.cores)])
-        run_until_signalled(worker.serve(blueprint, worker.load_here(blueprint)))
+        run_until_signalled(worker.serve(blueprint, worker.load_here(blueprint)), worker.drain)
 
 
 class Worker:
     def __init__(self, group_id: str, role: type[Role], settings: WorkerSettings) -> None:
-        self._role, self._settings = role, settings
+        self._kind, self._settings, self._credentials = role, settings, settings.credentials()
+        self._role: Role | None = None
         self._files = ModelFiles.open(settings.model)
         self._info = GroupInfo(id=group_id, role=role.kind, tp=settings.tp, pp=settings.pp)
+
+    def drain(self) -> bool:
+        """False if the group is not serving yet, or is already draining."""
+        if self._role is None or self._role.draining.is_set():
+            return False
+        self._role.drain()
+        return True
 
     def plan(self, nodes: Sequence[Node]) -> Blueprint:
         kind, warning = runnable_kind(self._settings.device, nodes)
@@ -81,23 +90,25 @@ class Worker:
         with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:
             async with (
                 open_store(s.redis_url) as store,
-                rpc.listen(s.host, s.grpc_port) as server,
+                rpc.listen(s.host, s.grpc_port, self._credentials) as server,
                 asyncio.TaskGroup() as tasks,
             ):
                 name, port = rpc.advertised(s.host, server.port, s.advertise_address)
                 info.address = rpc.join_address(name, port)
                 info.metrics_address = rpc.join_address(name, metrics_port)
                 holders = ranks.holders(server, info.address)
-                role = self._role(
-                    Group(info, engine, holders, self._files.config.vocabulary, s.transfer_timeout)
-                )
+                role = self._role = self._kind(Group(info, engine, holders, self._files.config.vocabulary, s))
                 role.add_to(server)
                 await server.start(role.service)
                 await server.set_serving(True)
-                tasks.create_task(engine.run(role))
-                if store:
-                    tasks.create_task(store.stay_registered(info))
+                duties = [engine.run(role), engine.watch(), *([store.stay_registered(info)] if store else [])]
+                running = list(map(tasks.create_task, duties))
                 announce_ready(info.address)
+                await role.draining.wait()
+                await server.set_serving(False)
+                await role.drained()
+                for task in running:
+                    task.cancel()
 
     def _describe(self, blueprint: Blueprint, ranks: Ranks) -> GroupInfo:
         sizes, kernels = blueprint.sizes, ranks.infos[0].kernels

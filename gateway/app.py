@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import time
 
 from fastapi import FastAPI, Request
@@ -8,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
+from kvbaton.client.aio import AsyncClient
 from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.metrics import new_registry
@@ -23,12 +25,16 @@ def create_app(upstream: Upstream) -> FastAPI:
     registry, started = new_registry(), int(time.time())
     app.add_middleware(Measured, registry=registry)
 
-    async def generate(request: Request, kind: type[Body], reply: type[CompletionReply]) -> Response:
-        body = kind.parse(await _read_body(request))
-        return Exchange(upstream.client, body, reply, body.model or await upstream.model())
+    def client_of(request: Request) -> AsyncClient:
+        return upstream.client(request.headers.get("authorization"))
 
-    async def model_card() -> Json:
-        status = await upstream.status()
+    async def generate(request: Request, kind: type[Body], reply: type[CompletionReply]) -> Response:
+        client = client_of(request)  # first: a stranger's body is not even read
+        body = kind.parse(await _read_body(request))
+        return Exchange(client, body, reply, body.model or await upstream.model(client))
+
+    async def model_card(request: Request) -> Json:
+        status = await upstream.status(client_of(request))
         card = {"id": status["model"], "object": "model", "created": started, "owned_by": "kvbaton"}
         return card | {"max_model_len": status["max_model_len"]}
 
@@ -41,12 +47,12 @@ def create_app(upstream: Upstream) -> FastAPI:
         return await generate(request, CompletionBody, CompletionReply)
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [await model_card()]})
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [await model_card(request)]})
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        card = await model_card()
+    async def model(request: Request, name: str) -> Response:
+        card = await model_card(request)
         if name != card["id"]:
             message = f"The model {excerpt(name)} does not exist. This mesh serves {card['id']}."
             raise KvbatonError(message, Code.NOT_FOUND, "model")
@@ -55,15 +61,15 @@ def create_app(upstream: Upstream) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         try:
-            if (await upstream.status())["ready"]:
+            if await upstream.ready():
                 return JSONResponse({"status": "ok"})
         except KvbatonError as error:
             return error_response(error, 503)
         raise KvbatonError("No decode group is ready. See /status.", Code.UNAVAILABLE)
 
     @app.get("/status")
-    async def status() -> Response:
-        return JSONResponse(await upstream.status())
+    async def status(request: Request) -> Response:
+        return JSONResponse(await upstream.status(client_of(request)))
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -85,10 +91,13 @@ def create_app(upstream: Upstream) -> FastAPI:
 async def _read_body(request: Request) -> bytes:
     body = bytearray()
     try:
-        async for part in request.stream():
-            body += part
-            if len(body) > limits.MAX_MESSAGE_BYTES:
-                raise HTTPException(413, f"the body is over {limits.MAX_MESSAGE_BYTES >> 20} MiB")
+        async with asyncio.timeout(limits.UPLOAD_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > limits.MAX_MESSAGE_BYTES:
+                    raise HTTPException(413, f"the body is over {limits.MAX_MESSAGE_BYTES >> 20} MiB")
+    except TimeoutError:
+        raise HTTPException(408, f"the body took over {limits.UPLOAD_SECONDS} s") from None
     except ClientDisconnect:
         raise KvbatonError("The client left.", Code.CANCELLED) from None
     return bytes(body)

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.messages import Completion, Event, Usage
-from kvbaton.common.errors import KvbatonError
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.gateway.replies import CompletionReply, Json, error_body, usage_body
 from kvbaton.gateway.requests import Body
 
@@ -24,7 +24,10 @@ _SSE_HEADERS = [
 
 
 def error_response(error: KvbatonError, status: int | None = None) -> Response:
-    return JSONResponse(error_body(error), status or error.code.http_status)
+    headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+    if error.code is Code.UNAUTHENTICATED:
+        headers["WWW-Authenticate"] = "Bearer"
+    return JSONResponse(error_body(error), status or error.code.http_status, headers)
 
 
 class Exchange(Response):

@@ -2,12 +2,13 @@
 
 import asyncio
 import gc
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
 
-from kvbaton.common import rpc
+from kvbaton.common import limits, rpc
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import GatewaySettings
 from kvbaton.common.store import open_store
@@ -25,13 +26,16 @@ class _Server(uvicorn.Server):
 
 def run_gateway(settings: GatewaySettings) -> None:
     set_up_logging(new_id("gateway"), settings.log_level)
+    settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
     run_until_signalled(_serve(settings))
 
 
 async def _serve(settings: GatewaySettings) -> None:
     with rpc.bind(settings.host, settings.port, "--port") as listener:
+        # Connections inherit this: the kernel drops one whose client has stopped reading.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.READER_SECONDS)
         async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
-            upstream = Upstream(settings.address, store)
+            upstream = Upstream(settings, store)
             tasks.create_task(upstream.follow_registrations())
             config = uvicorn.Config(
                 create_app(upstream),

@@ -15,6 +15,8 @@ def error_body(error: KvbatonError) -> Json:
     code = error.code.value
     if error.code is Code.RESOURCE_EXHAUSTED:
         kind, code = "rate_limit_error", "rate_limit_exceeded"
+    elif error.code is Code.UNAUTHENTICATED:
+        code = "invalid_api_key"
     elif error.code is Code.NOT_FOUND and error.param == "model":
         code = "model_not_found"
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}

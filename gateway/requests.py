@@ -10,6 +10,7 @@ from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError, excerpt, first_problem
 
 _TokenKey = Annotated[int, Field(strict=False)]  # a JSON key is a string
+_FAST = Field(fail_fast=True)  # or a million bad items make a million errors, while every stream waits
 
 
 class _Object(BaseModel):
@@ -23,6 +24,8 @@ class _Object(BaseModel):
     def _drop_what_is_omitted(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > limits.MAX_FIELDS:
+            raise ValueError(f"an object may have at most {limits.MAX_FIELDS} fields")
 
         def omitted(name: str, value: object) -> bool:
             neutral = cls.unsupported.get(name, ())
@@ -53,13 +56,14 @@ class Body(_Object):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[_TokenKey, float] | None = None
-    stop: list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    logit_bias: Annotated[dict[_TokenKey, float], _FAST] | None = None
+    stop: Annotated[list[str], _FAST] | None = None
+    stop_token_ids: Annotated[list[int], _FAST] | None = None
     ignore_eos: bool | None = None
+    cache_salt: str | None = None
     # Labels for the caller's own records. They have no effect on an answer at OpenAI either.
     user: str | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], _FAST] | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -68,6 +72,12 @@ class Body(_Object):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        # Parsing holds up every stream for as long as there are values, and punctuation bounds those.
+        for marks, most in limits.MAX_PUNCTUATION.items():
+            if sum(map(body.count, marks.encode())) > most:
+                raise KvbatonError(
+                    f"The body has more than {most:,} of the characters {marks} in it. Send less."
+                )
         try:
             given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
         except ValueError as error:
@@ -105,14 +115,14 @@ class CompletionBody(Body):
     @classmethod
     def _as_batch(cls, prompt: Any) -> Any:
         def is_one(p: Any) -> bool:
-            return isinstance(p, str) or (isinstance(p, list) and all(type(token) is int for token in p))
+            return isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int})
 
         if is_one(prompt):
             return [prompt]
-        if not isinstance(prompt, list) or not all(map(is_one, prompt)):
+        if not isinstance(prompt, list) or not all(map(is_one, prompt[: limits.MAX_PROMPTS])):
             raise ValueError("must be a string, a list of token ids, or a list of either")
         if len(prompt) > limits.MAX_PROMPTS:
-            raise ValueError(f"give at most {limits.MAX_PROMPTS} prompts in one request")
+            raise ValueError(f"must be token ids, or at most {limits.MAX_PROMPTS} prompts")
         return prompt
 
     def prompts(self) -> list[Prompt]:
@@ -157,7 +167,7 @@ class ChatBody(Body):
         "store": (False,),
         "service_tier": ("auto", "default"),
     }
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = None
 
     def options(self) -> Options:

@@ -1,4 +1,4 @@
-"""The router that the gateway talks to: a given one, or one that is registered in Redis."""
+"""The routers that the gateway talks to: given ones, or those that are registered in Redis."""
 
 import asyncio
 from contextlib import suppress
@@ -6,40 +6,51 @@ from typing import Any
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.messages import DEFAULT_ADDRESS
+from kvbaton.common.credentials import key_in
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import Store
 
 STATUS_SECONDS = 5
 
 
 class Upstream:
-    def __init__(self, address: str | None, store: Store | None) -> None:
-        self._store = None if address else store
-        self._client = None if self._store else AsyncClient(address or DEFAULT_ADDRESS, STATUS_SECONDS)
+    def __init__(self, settings: GatewaySettings, store: Store | None) -> None:
+        self._tls, self._lock = settings.part(TlsSettings), settings.api_lock()
+        self._store = None if settings.address else store
+        self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
         self._model: str | None = None
 
-    @property
-    def client(self) -> AsyncClient:
+    def client(self, authorization: str | None) -> AsyncClient:
+        """One that shows the caller's key, so that the router knows whose request it is."""
+        self._lock.open(authorization)
+        return self._any_client().with_key(key_in(authorization))
+
+    async def ready(self) -> bool:
+        return await self._any_client().ready()
+
+    async def status(self, client: AsyncClient) -> dict[str, Any]:
+        status = await client.status()
+        self._model = status["model"]
+        return status
+
+    async def model(self, client: AsyncClient) -> str:
+        return self._model or str((await self.status(client))["model"])
+
+    async def follow_registrations(self) -> None:
+        while self._store:
+            with suppress(KvbatonError):
+                if addresses := [router.address for router in await self._store.routers()]:
+                    self._client = self._client or self._connect(addresses[0])
+                    self._client.add_routers(addresses)
+            await asyncio.sleep(0.5)
+
+    def _connect(self, addresses: str) -> AsyncClient:
+        return AsyncClient(addresses, STATUS_SECONDS, **self._tls)
+
+    def _any_client(self) -> AsyncClient:
         if self._client is None:
             raise KvbatonError(
                 "No router is registered in Redis yet. Start `kvbaton router`.", Code.UNAVAILABLE
             )
         return self._client
-
-    async def status(self) -> dict[str, Any]:
-        status = await self.client.status()
-        self._model = status["model"]
-        return status
-
-    async def model(self) -> str:
-        return self._model or str((await self.status())["model"])
-
-    async def follow_registrations(self) -> None:
-        """Moves to another router once ours is no longer registered and one is."""
-        while self._store:
-            with suppress(KvbatonError):
-                addresses = [router.address for router in await self._store.routers()]
-                if addresses and not (self._client and self._client.address in addresses):
-                    # The old channel is not closed: its streams may still be running.
-                    self._client, self._model = AsyncClient(addresses[0], STATUS_SECONDS), None
-            await asyncio.sleep(0.5)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from kvbaton.common import rpc
+from kvbaton.common.credentials import Credentials
 from kvbaton.kvtransfer.segment import map_segment
 from kvbaton.protos.v1.transfer_pb2 import Segment
 
@@ -12,8 +13,8 @@ IDLE_SECONDS = 30
 
 
 class Peer:
-    def __init__(self, address: str) -> None:
-        self.channel = rpc.channel(address)
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        self.channel, self.metadata = rpc.channel(address, credentials.tls), credentials.metadata
         self.users = 0
         self.expiry: asyncio.TimerHandle | None = None
         self._mapped: tuple[bytes, memoryview | None] = (b"", None)
@@ -27,13 +28,14 @@ class Peer:
 class Peers:
     """A dead peer's connection and memory go when it has been idle; its address is never banned."""
 
-    def __init__(self) -> None:
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
         self._peers: dict[str, Peer] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Peer]:
-        peer = self._peers.get(address) or self._peers.setdefault(address, Peer(address))
+        peer = self._peers.get(address) or self._peers.setdefault(address, Peer(address, self._credentials))
         if peer.expiry:
             peer.expiry.cancel()
         peer.users += 1

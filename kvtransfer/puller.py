@@ -5,6 +5,7 @@ from collections import Counter
 
 import grpc
 
+from kvbaton.common.credentials import Credentials
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
 from kvbaton.kvtransfer.peers import Peers
@@ -22,9 +23,11 @@ def broken_transfer(failure: BaseException, timeout: float) -> KvbatonError:
 
 
 class Puller:
-    def __init__(self, memory: KvMemory, shared_memory: bool, timeout: float) -> None:
+    def __init__(
+        self, memory: KvMemory, shared_memory: bool, timeout: float, credentials: Credentials = Credentials()
+    ) -> None:
         self._memory, self._shared_memory, self._timeout = memory, shared_memory, timeout
-        self._peers = Peers()
+        self._peers = Peers(credentials)
 
     async def pull(self, offer: Offer, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
@@ -46,7 +49,7 @@ class Puller:
         size, done = token_bytes(part, self._memory.head_size, dtype), 0
         async with self._peers.use(holder.address) as peer:
             shared = peer.shared_memory(holder.segment) if self._shared_memory else None
-            call = KvTransferStub(peer.channel).Pull()
+            call = KvTransferStub(peer.channel).Pull(metadata=peer.metadata)
             try:
                 async with asyncio.timeout(self._timeout) as silence:
                     layers, heads = part.spans()

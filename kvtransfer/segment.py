@@ -25,6 +25,7 @@ class OwnSegment:
     def __init__(self, size: int) -> None:
         nonce = secrets.token_bytes(16)
         descriptor = os.memfd_create(_name(nonce))
+        os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, _HEADER + size)
         whole = memoryview(mmap.mmap(descriptor, 0))
         whole[: len(nonce)] = nonce

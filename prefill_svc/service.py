@@ -1,12 +1,13 @@
 """The prefill role: a sequence ends with its first tokens, and a lease keeps its blocks for the pull."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 import grpc
 
 from kvbaton.common import rpc
-from kvbaton.engine.role import Group, Role
+from kvbaton.engine.role import Group, Role, Work
 from kvbaton.engine.sequence import Sequence
 from kvbaton.prefill_svc.lease import Lease
 from kvbaton.protos.v1 import worker_pb2_grpc
@@ -22,15 +23,13 @@ class Prefill(Role):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._leases: dict[int, Lease] = {}
+        self._timeout = group.settings.transfer_timeout
 
     def add_to(self, server: rpc.Server) -> None:
         worker_pb2_grpc.add_PrefillServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
 
-    def admitted(self, sequence: Sequence) -> None:
-        super().admitted(sequence)
-        work, info = self.work[sequence.job.id], self.group.info
-        if not work.hand_off:
-            return
+    def begin_hand_off(self, work: Work) -> None:
+        sequence, info = work.first, self.group.info
 
         def on_end() -> None:
             del self._leases[work.job.id]
@@ -42,9 +41,7 @@ class Prefill(Role):
             block_size=info.block_size,
             blocks=sequence.blocks,
         )
-        lease = self._leases[work.job.id] = Lease(
-            offer, len(sequence.tokens), self.group.transfer_timeout, on_end
-        )
+        lease = self._leases[work.job.id] = Lease(offer, len(sequence.tokens), self._timeout, on_end)
         self.transfer_started(work, sequence, lease.end)
         lease.advance(sequence.computed)
 
@@ -57,7 +54,9 @@ class Prefill(Role):
             self.end(work, sequence)
 
     async def Follow(self, _: Any, context: rpc.Context) -> None:
-        request = await context.read()
+        request = None
+        with suppress(TimeoutError):
+            request = await asyncio.wait_for(context.read(), self._timeout)
         lease = self._leases.get(request.job) if isinstance(request, FollowRequest) else None
         if lease is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "The lease has ended.")
@@ -77,7 +76,7 @@ class Prefill(Role):
     async def _held_until_pulled(self, lease: Lease, context: rpc.Context) -> bool:
         try:
             while lease.held:
-                request = await asyncio.wait_for(context.read(), self.group.transfer_timeout)
+                request = await asyncio.wait_for(context.read(), self._timeout)
                 if not isinstance(request, FollowRequest):
                     return False
                 if request.pulled_tokens == lease.tokens:

@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 
-from kvbaton.common.errors import KvbatonError
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.job import Job
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1.types_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
@@ -13,18 +14,35 @@ from kvbaton.protos.v1.worker_pb2 import Token
 from kvbaton.router.text_stream import Decode, Detokenizer, StopFinder
 
 
+def request_key(owner: str, request_id: str) -> str:
+    """Each API key has request ids of its own."""
+    return f"{owner}/{request_id}" if owner else request_id
+
+
+def superseded() -> KvbatonError:
+    return KvbatonError("A Resume has taken the request over.", Code.ABORTED)
+
+
 @dataclass
 class Choice:
     detokenizer: Detokenizer
     stops: StopFinder
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
 
 
 class Answer:
-    def __init__(self, request_id: str, job: Job, decode: Decode, text_context: Sequence[int]) -> None:
-        """`text_context` is what the answer's text continues, which decides its leading space."""
-        self.request_id, self.job = request_id, job
+    def __init__(self, owner: str, request_id: str, job: Job, decode: Decode, chat: bool) -> None:
+        self.request_id, self.key, self.job, self._chat = (
+            request_id,
+            request_key(owner, request_id),
+            job,
+            chat,
+        )
+        self.epoch = 1
+        self.weights = ""  # the digest of those that made its first token
+        text_context = () if chat else job.prompt  # what the text continues decides its leading space
         self.choices = [
             Choice(Detokenizer(decode, text_context), StopFinder(job.sampling.stop))
             for _ in range(job.sampling.n)
@@ -32,6 +50,7 @@ class Answer:
         self.state = pb.REQUEST_STATE_RUNNING
         self.cached_tokens = 0
         self.completion_tokens = 0
+        self.replayed_tokens = 0
         self.first_token_at: float | None = None
         self._unfinished = job.sampling.n
         self._error: KvbatonError | None = None
@@ -63,6 +82,7 @@ class Answer:
         event.token_ids.append(token.id)
         if sampling.logprobs:
             event.logprobs.append(token.logprob)
+            choice.logprobs.append(token.logprob)
         choice.finish_reason = FINISH_REASON_STOP if choice.stops.found else reason
         if choice.finish_reason:
             event.text += choice.stops.flush()
@@ -73,19 +93,45 @@ class Answer:
         self._news.set()
         return not choice.finish_reason
 
+    def replay(self, index: int, made: pb.ChoiceRecord, received: int) -> None:
+        """Rebuilds a choice's text state from its tokens. The caller already has the first `received`."""
+        for count, (token, logprob) in enumerate(
+            zip(made.token_ids, chain(made.logprobs, repeat(0.0)), strict=False), 1
+        ):
+            self.add(Token(choice=index, id=token, logprob=logprob))
+            if count <= received:
+                self._unsent.pop(index, None)
+        self.replayed_tokens, self.first_token_at = self.completion_tokens, None
+
+    def supersede(self) -> None:
+        self.cut_short(pb.REQUEST_STATE_DISCONNECTED, superseded())
+
+    def cancel(self) -> None:
+        self.cut_short(pb.REQUEST_STATE_CANCELLED, KvbatonError("The request was cancelled.", Code.CANCELLED))
+
     def cut_short(self, state: pb.RequestState.ValueType, error: KvbatonError) -> None:
         if self.running:
             self.state, self._error = state, error
             self._news.set()
 
-    async def events(self) -> AsyncIterator[pb.Event]:
-        yield pb.Event(request_id=self.request_id, seed=self.job.sampling.seed)
+    async def events(self, routers: Sequence[str]) -> AsyncIterator[pb.Event]:
+        yield pb.Event(
+            request_id=self.request_id, seed=self.job.sampling.seed, epoch=self.epoch, routers=routers
+        )
+        if (
+            self.state == pb.REQUEST_STATE_FINISHED and not self._unsent
+        ):  # a resumed caller lacks only the usage
+            first = self.choices[0]
+            self._unsent[0] = pb.Event(offset=len(first.tokens), finish_reason=first.finish_reason)
+        weights_sent = False
         while self._unsent or self.running:
             if not self._unsent:
                 self._news.clear()
                 await self._news.wait()
                 continue
             event = self._unsent.pop(next(iter(self._unsent)))
+            if not weights_sent:
+                event.weights, weights_sent = self.weights, True
             if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:
                 event.usage.prompt_tokens = len(self.job.prompt)
                 event.usage.completion_tokens = self.completion_tokens
@@ -97,12 +143,24 @@ class Answer:
     def request_record(self) -> pb.RequestRecord:
         job = self.job
         return pb.RequestRecord(
-            request_id=self.request_id, prompt_token_ids=job.prompt, sampling=job.sampling.to_proto()
+            request_id=self.request_id,
+            prompt_token_ids=job.prompt,
+            sampling=job.sampling.to_proto(),
+            chat=self._chat,
         )
 
     def progress_record(self) -> pb.RequestRecord:
-        choices = [pb.ChoiceRecord(token_ids=c.tokens, finish_reason=c.finish_reason) for c in self.choices]
-        return pb.RequestRecord(state=self.state, choices=choices, cached_tokens=self.cached_tokens)
+        choices = [
+            pb.ChoiceRecord(token_ids=c.tokens, logprobs=c.logprobs, finish_reason=c.finish_reason)
+            for c in self.choices
+        ]
+        return pb.RequestRecord(
+            state=self.state,
+            choices=choices,
+            cached_tokens=self.cached_tokens,
+            epoch=self.epoch,
+            weights=self.weights,
+        )
 
     def record(self) -> pb.RequestRecord:
         record = self.request_record()

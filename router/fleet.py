@@ -5,17 +5,20 @@ Redis only says where to knock. A group is in service for as long as its stream 
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 
 import grpc
 
 from kvbaton.common import rpc
+from kvbaton.common.credentials import Credentials
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import differences
 from kvbaton.common.service import log
 from kvbaton.common.store import Store
-from kvbaton.protos.v1.router_pb2 import GroupStatus
+from kvbaton.common.watchdog import HEARTBEAT_SECONDS, Watchdog
+from kvbaton.protos.v1.router_pb2 import GroupStatus, RouterStatus
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
 from kvbaton.protos.v1.worker_pb2 import Command, Report
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
@@ -23,19 +26,30 @@ from kvbaton.router.group import Group
 
 POLL_SECONDS = 0.5
 GREETING_SECONDS = 5
+WARN_AFTER = 30  # failures to attach
+_BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, EOFError)
 
 Door = tuple[Role.ValueType, str]  # a role and an address
 
 
 class Fleet:
-    def __init__(self, fingerprint: Mapping[str, str], given: set[Door]) -> None:
+    def __init__(
+        self,
+        fingerprint: Mapping[str, str],
+        given: set[Door],
+        credentials: Credentials,
+        liveness_timeout: float,
+    ) -> None:
+        self._credentials, self._liveness_timeout = credentials, liveness_timeout
+        self._failures: Counter[str] = Counter()  # in a row, by address
+        self.routers: list[RouterStatus] = []  # as Redis last listed them
         self._fingerprint, self._given = fingerprint, given
-        self._groups: dict[str, Group] = {}
+        self.groups: dict[str, Group] = {}
         self._attached: set[Door] = set()
         self.changed = asyncio.Event()
 
     def usable(self, role: Role.ValueType) -> list[Group]:
-        return [group for group in self._groups.values() if group.info.role == role and not group.problem]
+        return [group for group in self.groups.values() if group.info.role == role and group.state == "ready"]
 
     def partners(self, decode: Group) -> list[Group]:
         """The prefill groups whose KV means the same to `decode`."""
@@ -46,13 +60,14 @@ class Fleet:
             GroupStatus(
                 info=group.info,
                 load=group.load,
-                state="incompatible" if group.problem else "ready",
+                state=group.state,
                 problem=group.problem or self._why_unpaired(group),
             )
-            for group in sorted(self._groups.values(), key=lambda group: (group.info.role, group.info.id))
+            for group in sorted(self.groups.values(), key=lambda group: (group.info.role, group.info.id))
         ]
 
     async def watch(self, store: Store | None) -> None:
+        registered: set[Door] = set()  # kept while Redis is away, so that a thawed group is found again
         async with asyncio.TaskGroup() as tasks:
 
             def knock(doors: set[Door]) -> None:
@@ -60,12 +75,24 @@ class Fleet:
                     self._attached.add(door)
                     tasks.create_task(self._attach(*door))
 
-            while True:
-                knock(self._given)
-                if store:
+            async def read_registrations(store: Store) -> None:
+                nonlocal registered
+                while True:
                     with suppress(KvbatonError):
-                        knock({(info.role, info.address) for info in await store.groups()})
+                        registered = {(info.role, info.address) for info in await store.groups()}
+                        knock(registered)
+                        await self.find_routers(store)
+                    await asyncio.sleep(POLL_SECONDS)
+
+            if store:
+                tasks.create_task(read_registrations(store))
+            while True:
+                knock(doors := self._given | registered)
+                self._failures = Counter({address: self._failures[address] for _, address in doors})
                 await asyncio.sleep(POLL_SECONDS)
+
+    async def find_routers(self, store: Store) -> None:
+        self.routers = await store.routers()
 
     def _why_unpaired(self, group: Group) -> str:
         others = self.usable(ROLE_DECODE if group.info.role == ROLE_PREFILL else ROLE_PREFILL)
@@ -77,43 +104,69 @@ class Fleet:
 
     async def _attach(self, role: Role.ValueType, address: str) -> None:
         try:
-            async with rpc.channel(address) as channel:
-                call = (PrefillStub(channel) if role == ROLE_PREFILL else DecodeStub(channel)).Attach()
+            async with rpc.channel(address, self._credentials.tls) as channel:
+                stub = PrefillStub(channel) if role == ROLE_PREFILL else DecodeStub(channel)
+                call = stub.Attach(metadata=self._credentials.metadata)
                 greeting = await asyncio.wait_for(call.read(), GREETING_SECONDS)
-                if isinstance(greeting, Report) and greeting.info.id not in self._groups:
+                if isinstance(greeting, Report) and greeting.info.id not in self.groups:
                     await self._serve(call, greeting)
-        except* (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, EOFError) as failures:
-            log.debug("No stream to %s: %r", address, failures.exceptions[0])
+        except* _BROKEN as failures:
+            self._explain(address, failures.exceptions[0])
         finally:
             self._attached.remove((role, address))
+
+    def _explain(self, address: str, failure: BaseException) -> None:
+        """A dead group's registration lingers a little, so only a door that stays shut is news."""
+        self._failures[address] += 1
+        if self._failures[address] == WARN_AFTER:
+            cause = failure.details() if isinstance(failure, grpc.aio.AioRpcError) else "no greeting"
+            log.warning("Cannot use the group at %s; check its address, token and TLS: %s", address, cause)
 
     async def _serve(self, call: "grpc.aio.StreamStreamCall[Command, Report]", greeting: Report) -> None:
         info = greeting.info
         differing = ", ".join(differences(self._fingerprint, info.fingerprint))
         group = Group(info, f"It differs from the router's model in {differing}." if differing else "")
         group.receive(greeting)
-        self._groups[info.id] = group
+        self.groups[info.id] = group
+        self._failures.pop(info.address, None)
         self.changed.set()
-        log.log(
-            logging.DEBUG if (info.role, info.address) in self._given else logging.INFO, "%s joined", info.id
-        )
+        given = (info.role, info.address) in self._given
+        log.log(logging.DEBUG if given else logging.INFO, "%s joined", info.id)
         if problem := group.problem or self._why_unpaired(group):
             log.warning("%s: %s", info.id, problem)
+        try:
+            await self._carry(call, group)
+        except* _BROKEN as failures:
+            frozen = isinstance(failures.exceptions[0], TimeoutError)
+            what = "has drained" if group.draining else "is silent" if frozen else "went away"
+            log.log(logging.INFO if group.draining else logging.WARNING, "%s %s", info.id, what)
+        finally:
+            del self.groups[info.id]
+            self.changed.set()
+            group.close()
+
+    async def _carry(self, call: "grpc.aio.StreamStreamCall[Command, Report]", group: Group) -> None:
+        watchdog = Watchdog(self._liveness_timeout)
 
         async def write() -> None:
             while True:
                 await call.write(await group.commands.get())
 
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(write())
-                while isinstance(report := await call.read(), Report):
-                    group.receive(report)
-                raise EOFError
-        except* Exception:
-            log.warning("%s left", info.id)
-            raise
-        finally:
-            del self._groups[info.id]
-            self.changed.set()
-            group.close()
+        async def beat() -> None:
+            while True:
+                group.send(Command())
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+
+        async def watch() -> None:
+            await watchdog.expired()
+            raise TimeoutError
+
+        async with asyncio.TaskGroup() as tasks:
+            for duty in (write(), beat(), watch()):
+                tasks.create_task(duty)
+            while isinstance(report := await call.read(), Report):
+                watchdog.feed()
+                if report.draining != group.draining:
+                    self.changed.set()
+                group.receive(report)
+            raise EOFError

@@ -1,111 +1,100 @@
-"""Takes one request through the groups. worker.proto has the order of a hand-off's messages."""
+"""Sees a request to its end. Every unfinished choice has a leg, and a lost leg is simply started again
+from the tokens so far: a first start, a failover, a drain and a resumption are all `replan`.
+"""
 
-from kvbaton.common.block_hash import extend_hashes
+import asyncio
+
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_FAILED
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
-from kvbaton.protos.v1.worker_pb2 import Abort, Command, Proceed, Pull, Token
+from kvbaton.protos.v1.worker_pb2 import Refused
 from kvbaton.router.answer import Answer
 from kvbaton.router.fleet import Fleet
-from kvbaton.router.group import Group
-from kvbaton.router.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
+from kvbaton.router.group import Group, Loss
+from kvbaton.router.leg import Leg
+
+MOST_STRIKES = 2  # crashes of a step of its own
+# Tokens to make alone after a crash. A fault in a request comes back at the same token, so the first
+# probation is short; but a dying group's last tokens may be lost, which puts that token further off.
+PROBATIONS = (1, 16)
 
 
 class Flight:
     def __init__(self, answer: Answer, fleet: Fleet, settings: RoutingSettings) -> None:
-        self.answer, self._job, self._fleet, self._settings = answer, answer.job, fleet, settings
-        self._hashes: dict[int, list[bytes]] = {}  # by block size
-        self._decode: Group | None = None
-        self._prefill: Group | None = None
-        self._handing_off = False  # the decode group has yet to be told to proceed
-        self._cached_at_decode = 0
-        self._first_tokens: list[Token] = []
+        self.answer, self._fleet, self._settings = answer, fleet, settings
+        self.started = False
+        self.recoveries = 0
+        self._legs: list[Leg] = []
+        self._crashed: set[str] = set()  # ids of groups
+        self._strikes = self._probation = 0
+        self._stranded: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
-        sampling = self._job.sampling
-        groups = [g for g in self._fleet.usable(ROLE_DECODE) if self._fits(g, sampling.max_tokens)]
-        if not groups:
-            raise KvbatonError("No decode group is ready. See `kvbaton status`.", Code.UNAVAILABLE)
-        if not (groups := self._with_queue_room(groups)):
-            raise KvbatonError("The queues are full. Try again shortly.", Code.RESOURCE_EXHAUSTED)
-        remote = any(map(self._partners, groups))
-        best = pick_decode(self._candidates(groups), sampling.max_tokens, remote)
-        partners = self._partners(best.group)
-        hand_off = bool(partners) and (
-            self._settings.remote_prefill == "always" or worth_a_hand_off(best.uncached)
-        )
-        if hand_off and sampling.max_tokens == 1:  # the first token is the whole answer
-            self._start_prefill(partners, hand_off=False)
-        else:
-            self._decode, self._handing_off = best.group, hand_off
-            best.group.start(self._job, self, best.uncached, hand_off)
+        self.started = True
+        self.replan()
+
+    def replan(self) -> None:
+        """Call whenever the fleet has changed."""
+        if not (self.started and self.answer.running):
+            return
+        groups = [group for group in self._fleet.usable(ROLE_DECODE) if self._suits(group)]
+        for leg in self._legs:
+            if groups and leg.on_draining_group:  # with nowhere to go, it ends where it is
+                leg.close()
+        self._legs = [leg for leg in self._legs if not leg.closed]
+        covered = {index for leg in self._legs for index in leg.choices}
+        loose = {
+            i: c.tokens for i, c in enumerate(self.answer.choices) if not (c.finish_reason or i in covered)
+        }
+        if loose and not groups:
+            loop = asyncio.get_running_loop()
+            self._stranded = self._stranded or loop.call_later(self._settings.recovery_timeout, self._give_up)
+            return
+        self._stop_waiting()
+        for choices in [[i for i in loose if not loose[i]], *([i] for i in loose if loose[i])]:
+            if choices:
+                self._legs.append(Leg(self.answer, choices, self._probation, self._fleet, self))
+                self._legs[-1].start(groups, self._settings.remote_prefill == "always")
+        self._probation = 0
 
     def close(self) -> None:
-        """Frees whatever the groups still hold for the request."""
-        for group in (self._decode, self._prefill):
-            if group:
-                group.drop(self._job.id)
+        self._stop_waiting()
+        while self._legs:
+            self._legs.pop().close()
 
-    def admitted(self, group: Group, cached_tokens: int) -> None:
-        self.answer.cached_tokens = cached_tokens
-        if not (self._handing_off and self._decode):
-            return
-        if group is self._prefill:
-            self._decode.send(Command(job=self._job.id, pull=Pull(address=group.info.address)))
-            return
-        # The prefill group is picked only now, by the freshest load.
-        self._cached_at_decode = cached_tokens
-        if partners := self._partners(group):
-            self._start_prefill(partners, hand_off=True)
+    def leg_lost(self, group: Group, loss: Loss) -> None:
+        self.recoveries += 1
+        self._strikes += loss is Loss.CRASHED_ALONE
+        if loss is not Loss.DRAINED:
+            self._crashed.add(group.info.id)
+            self._probation = PROBATIONS[len(self._crashed) > 1]
+        if self._strikes >= MOST_STRIKES:
+            self._fail(f"The request crashed {MOST_STRIKES} groups that ran it alone. Do not send it again.")
+        self.replan()
+
+    def leg_refused(self, group: Group, refusal: Refused) -> None:
+        if refusal.superseded:
+            self.answer.supersede()
+            self.close()
         else:
-            self._proceed([])
+            self._fail(f"{group.info.id} refused the request: {refusal.reason}")
 
-    def sampled(self, group: Group, token: Token) -> None:
-        goes_on = self.answer.add(token)
-        if not self.answer.running:
-            self.close()
-        elif group is self._prefill:
-            self._first_tokens.append(token)
-            if len(self._first_tokens) == self._job.sampling.n:  # they all come in one report
-                self._proceed(
-                    [t for t in self._first_tokens if not self.answer.choices[t.choice].finish_reason]
-                )
-        elif not goes_on:
-            group.send(Command(job=self._job.id, abort=Abort(choice=token.choice)))
+    def _suits(self, group: Group) -> bool:
+        job, weights = self.answer.job, self.answer.weights
+        fits = len(job.prompt) + job.sampling.max_tokens <= group.info.max_tokens
+        return fits and weights in ("", group.info.fingerprint["weights"])
 
-    def lost(self, group: Group, reason: str) -> None:
-        if group is self._decode or self._decode is None:
-            error = KvbatonError(f"{group.info.id} {reason}. Send the request again.", Code.UNAVAILABLE)
-            self.answer.cut_short(REQUEST_STATE_FAILED, error)
-            self.close()
-        elif self._handing_off:
-            self.answer.cached_tokens = self._cached_at_decode
-            self._proceed([])
+    def _give_up(self) -> None:
+        which = " with the request's weights" if self.answer.weights else ""
+        waited = f"{self._settings.recovery_timeout:g} s"
+        self._fail(f"No decode group{which} came in {waited}. See `kvbaton status`.", Code.UNAVAILABLE)
 
-    def _start_prefill(self, groups: list[Group], hand_off: bool) -> None:
-        best = pick_prefill(self._candidates(groups))
-        self._prefill = best.group
-        best.group.start(self._job, self, best.uncached, hand_off)
+    def _stop_waiting(self) -> None:
+        if self._stranded:
+            self._stranded.cancel()
+            self._stranded = None
 
-    def _proceed(self, first_tokens: list[Token]) -> None:
-        self._handing_off = False
-        if self._decode:
-            self._decode.send(Command(job=self._job.id, proceed=Proceed(first_tokens=first_tokens)))
-
-    def _partners(self, decode: Group) -> list[Group]:
-        return self._with_queue_room(
-            [group for group in self._fleet.partners(decode) if self._fits(group, 1)]
-        )
-
-    def _with_queue_room(self, groups: list[Group]) -> list[Group]:
-        return [group for group in groups if group.waiting < self._settings.max_queue]
-
-    def _fits(self, group: Group, new_tokens: int) -> bool:
-        return len(self._job.prompt) + new_tokens <= group.info.max_tokens
-
-    def _candidates(self, groups: list[Group]) -> list[Candidate[Group]]:
-        prompt = self._job.prompt
-        for size in {group.info.block_size for group in groups} - self._hashes.keys():
-            self._hashes[size] = extend_hashes([], prompt, size)
-        return [group.candidate(len(prompt), self._hashes[group.info.block_size]) for group in groups]
+    def _fail(self, message: str, code: Code = Code.INTERNAL) -> None:
+        self.answer.cut_short(REQUEST_STATE_FAILED, KvbatonError(message, code))
+        self.close()

@@ -2,13 +2,21 @@
 
 import asyncio
 from collections import deque
+from enum import Enum, auto
 from typing import Protocol
 
 from kvbaton.common.block_hash import reusable_blocks
-from kvbaton.common.job import Job
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo, Load
-from kvbaton.protos.v1.worker_pb2 import Abort, Command, Report, Start, Token
+from kvbaton.protos.v1.worker_pb2 import Abort, Command, Refused, Report, Start, Token
 from kvbaton.router.placement import Candidate
+
+
+class Loss(Enum):
+    """How a job came to lose its group."""
+
+    DRAINED = auto()
+    CRASHED = auto()  # or froze, perhaps because of this job
+    CRASHED_ALONE = auto()  # in a step that this job had to itself
 
 
 class Passenger(Protocol):
@@ -18,7 +26,9 @@ class Passenger(Protocol):
 
     def sampled(self, group: "Group", token: Token) -> None: ...
 
-    def lost(self, group: "Group", reason: str) -> None: ...
+    def refused(self, group: "Group", refusal: Refused) -> None: ...
+
+    def lost(self, group: "Group", loss: Loss) -> None: ...
 
 
 class Group:
@@ -26,36 +36,40 @@ class Group:
         self.info = info
         self.problem = problem  # why the router cannot use it, if so
         self.load = Load()
+        self.draining = False
         self.commands: asyncio.Queue[Command] = asyncio.Queue()
         self._cached: set[bytes] = set()
         self._passengers: dict[int, Passenger] = {}
+        self._on_trial = 0
         self._started = 0
         self._unseen: deque[int] = deque()  # tokens to compute, of each start that `load` predates
 
     @property
-    def waiting(self) -> int:
-        return self.load.waiting + len(self._unseen)
+    def state(self) -> str:
+        return "incompatible" if self.problem else "draining" if self.draining else "ready"
 
-    def candidate(self, prompt_tokens: int, hashes: list[bytes]) -> Candidate["Group"]:
+    def candidate(self, tokens: int, hashes: list[bytes]) -> Candidate["Group"]:
         size = self.info.block_size
-        uncached = prompt_tokens - size * reusable_blocks(hashes, self._cached, prompt_tokens, size)
+        uncached = tokens - size * reusable_blocks(hashes, self._cached, tokens, size)
         return Candidate(
             group=self,
             uncached=uncached,
             queued=self.load.pending_tokens + sum(self._unseen),
-            streams=self.load.running + self.waiting,
+            streams=self.load.running + self.load.waiting + len(self._unseen),
             has_room=uncached <= size * (self.info.kv_blocks_total - self.load.kv_blocks_in_use),
             placed=self._started,
         )
 
-    def start(self, job: Job, passenger: Passenger, uncached: int, hand_off: bool) -> None:
-        self._passengers[job.id] = passenger
+    def start(self, job: int, start: Start, passenger: Passenger, uncached: int) -> None:
+        self._passengers[job] = passenger
         self._started += 1
-        self._unseen.append(0 if hand_off and self.info.role != ROLE_PREFILL else uncached)
-        start = Start(prompt=job.prompt, sampling=job.sampling.to_proto(), hand_off=hand_off)
+        self._unseen.append(0 if start.hand_off and self.info.role != ROLE_PREFILL else uncached)
+        command = Command(job=job, start=start)
         if self.info.role == ROLE_PREFILL:  # its pool need not fit the answer
-            start.sampling.max_tokens, start.sampling.min_tokens = 1, min(job.sampling.min_tokens, 1)
-        self.send(Command(job=job.id, start=start))
+            sampling = command.start.sampling
+            sampling.max_tokens = len(start.made) + 1
+            sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
+        self.send(command)
 
     def send(self, command: Command) -> None:
         self.commands.put_nowait(command)
@@ -66,6 +80,7 @@ class Group:
 
     def receive(self, report: Report) -> None:
         self.load.CopyFrom(report.load)
+        self.draining, self._on_trial = report.draining, report.on_trial
         while len(self._unseen) > self._started - report.starts_seen:
             self._unseen.popleft()
         self._cached.update(report.cached)
@@ -76,10 +91,12 @@ class Group:
         for token in report.tokens:
             if passenger := self._passengers.get(token.job):
                 passenger.sampled(self, token)
-        for refused in report.refused:
-            if passenger := self._passengers.pop(refused.job, None):
-                passenger.lost(self, f"refused the request: {refused.reason}")
+        for refusal in report.refused:
+            if passenger := self._passengers.pop(refusal.job, None):
+                passenger.refused(self, refusal)
 
     def close(self) -> None:
-        while self._passengers:
-            self._passengers.popitem()[1].lost(self, "went away")
+        for job in list(self._passengers):  # oldest first
+            if passenger := self._passengers.pop(job, None):
+                crash = Loss.CRASHED_ALONE if job == self._on_trial else Loss.CRASHED
+                passenger.lost(self, Loss.DRAINED if self.draining else crash)

@@ -1,23 +1,39 @@
-"""Writes requests to Redis in batches, off the token path, and reads them back."""
+"""Writes requests to Redis, and learns there of cancellations and takeovers through other routers.
+
+A request's first write claims its id. The later ones go in batches, off the token path.
+"""
 
 import asyncio
+import secrets
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.store import JournalEntry, Store
-from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_CANCELLED, REQUEST_STATE_DISCONNECTED, RequestRecord
+from kvbaton.common.store import JournalEntry, Store, Verdict
+from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_CANCELLED, REQUEST_STATE_FINISHED, RequestRecord
 from kvbaton.router.answer import Answer
 
 FLUSH_SECONDS = 0.25
+CLAIM_SECONDS = 0.5  # a request waits no longer for a Redis that has just frozen
 MOST_UNWRITTEN = 1000  # ended requests kept for a Redis that is away
 
 
-@dataclass
+@dataclass(eq=False)
 class _Page:
     answer: Answer
+    writer: str = field(default_factory=lambda: secrets.token_hex(8))
     written: tuple[int, int] | None = None  # the state and token count that Redis has
-    renew_at: float = 0.0
+    claiming: bool = True
+
+    @property
+    def mark(self) -> tuple[int, int]:
+        return self.answer.state, self.answer.completion_tokens
+
+    def entry(self) -> JournalEntry:
+        a = self.answer
+        request = None if self.written else a.request_record()
+        progress = None if self.written == self.mark else a.progress_record()
+        return JournalEntry(a.key, a.epoch, self.writer, request, progress)
 
 
 class Journal:
@@ -25,27 +41,48 @@ class Journal:
         self._store, self._ttl = store, ttl
         self._pages: dict[str, _Page] = {}
 
-    def open(self, answer: Answer) -> None:
-        """Follows an answer until its end has been written."""
+    def holds(self, key: str) -> bool:
+        return key in self._pages
+
+    async def claim(self, answer: Answer) -> bool:
+        """Follows an answer until its end is written. False if its id, at its epoch, is another's.
+
+        With Redis away nobody can say so, and the request is served.
+        """
+        if self._store is None:
+            return True
+        page = self._pages[answer.key] = _Page(answer)
+        try:
+            with suppress(KvbatonError, TimeoutError):
+                if self._store.reachable:
+                    async with asyncio.timeout(CLAIM_SECONDS):
+                        return await self._write(self._store, [page]) != [Verdict.SUPERSEDED]
+            return True
+        finally:
+            page.claiming = False
+
+    async def read(self, key: str) -> RequestRecord | None:
+        """Raises UNAVAILABLE if only Redis could know, and it is away."""
+        own = self._pages[key].answer.record() if key in self._pages else None
+        try:
+            stored = await self._store.read_journal(key) if self._store else None
+        except KvbatonError:
+            if own is None:
+                raise
+            return own
+        newer = stored and (not own or stored.epoch > own.epoch or stored.state == REQUEST_STATE_CANCELLED)
+        return stored if newer else own
+
+    async def cancel(self, key: str) -> None:
+        if (page := self._pages.get(key)) and page.answer.state != REQUEST_STATE_FINISHED:
+            page.answer.cancel()
+            page.answer.state = REQUEST_STATE_CANCELLED  # also if its caller had already left
         if self._store:
-            self._pages[answer.request_id] = _Page(answer)
-
-    async def read(self, request_id: str) -> RequestRecord | None:
-        if page := self._pages.get(request_id):
-            return page.answer.record()
-        return await self._store.read_journal(request_id) if self._store else None
-
-    async def cancel(self, record: RequestRecord) -> None:
-        """Marks a request whose caller went away as one that nobody wants."""
-        if record.state != REQUEST_STATE_DISCONNECTED:
-            return
-        if page := self._pages.get(record.request_id):
-            page.answer.state = REQUEST_STATE_CANCELLED
-        elif self._store:
-            progress = RequestRecord(
-                state=REQUEST_STATE_CANCELLED, choices=record.choices, cached_tokens=record.cached_tokens
-            )
-            await self._store.write_journal([JournalEntry(record.request_id, None, progress)], self._ttl)
+            try:
+                await self._store.cancel(key, self._ttl)
+            except KvbatonError:
+                if page is None:  # else the next flush says so
+                    raise
 
     async def run(self) -> None:
         if self._store is None:
@@ -56,41 +93,30 @@ class Journal:
                 try:
                     await self._flush(self._store)
                 except KvbatonError:
-                    ended = [id for id, page in self._pages.items() if not page.answer.running]
-                    for request_id in ended[:-MOST_UNWRITTEN]:
-                        del self._pages[request_id]
+                    ended = [key for key, page in self._pages.items() if not page.answer.running]
+                    for key in ended[:-MOST_UNWRITTEN]:
+                        del self._pages[key]
         finally:
             with suppress(KvbatonError):
-                await self._flush(self._store)
+                if self._store.reachable:
+                    await self._flush(self._store)
 
     async def _flush(self, store: Store) -> None:
-        now = asyncio.get_running_loop().time()
-        due = [
-            (p, _mark(p.answer))
-            for p in self._pages.values()
-            if p.written != _mark(p.answer) or p.renew_at < now
-        ]
-        if not due:
-            return
-        entries = [
-            JournalEntry(
-                p.answer.request_id,
-                None if p.written else p.answer.request_record(),
-                p.answer.progress_record(),
-            )
-            for p, _ in due
-        ]
-        lost = set(await store.write_journal(entries, self._ttl))
-        for page, mark in due:
+        """Unchanged pages too: that renews them, and shows whether Redis still has them."""
+        if pages := [page for page in self._pages.values() if not page.claiming]:
+            await self._write(store, pages)
+
+    async def _write(self, store: Store, pages: list[_Page]) -> list[Verdict]:
+        marks = [page.mark for page in pages]
+        verdicts = await store.write_journal([page.entry() for page in pages], self._ttl)
+        for page, mark, verdict in zip(pages, marks, verdicts, strict=True):
             answer = page.answer
-            page.written, page.renew_at = None if answer.request_id in lost else mark, now + self._ttl / 2
-            if (
-                not answer.running
-                and page.written == _mark(answer)
-                and self._pages.get(answer.request_id) is page
-            ):
-                del self._pages[answer.request_id]
-
-
-def _mark(answer: Answer) -> tuple[int, int]:
-    return answer.state, answer.completion_tokens
+            page.written = None if verdict is Verdict.INCOMPLETE else mark
+            if verdict is Verdict.CANCELLED:
+                answer.cancel()
+            elif verdict is Verdict.SUPERSEDED:
+                answer.supersede()
+            done = verdict is Verdict.SUPERSEDED or (not answer.running and page.written == page.mark)
+            if done and self._pages.get(answer.key) is page:
+                del self._pages[answer.key]
+        return verdicts

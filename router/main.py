@@ -13,8 +13,9 @@ from kvbaton.common.service import announce_ready, new_id, run_until_signalled, 
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import open_store
 from kvbaton.protos.v1.router_pb2 import RouterStatus
-from kvbaton.protos.v1.router_pb2_grpc import add_RouterServicer_to_server
+from kvbaton.protos.v1.router_pb2_grpc import add_AdminServicer_to_server, add_RouterServicer_to_server
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
+from kvbaton.router.admin import Admin
 from kvbaton.router.fleet import Door, Fleet
 from kvbaton.router.service import Router
 
@@ -22,6 +23,7 @@ from kvbaton.router.service import Router
 def run_router(settings: RouterSettings) -> None:
     me = RouterStatus(id=new_id("router"), pid=os.getpid())
     set_up_logging(me.id, settings.log_level)
+    settings.check_exposure(settings.host, bool(settings.api_key or settings.tls_mutual), "--api-key")
     if not (settings.redis_url or settings.decode_addresses):
         raise KvbatonError("A router needs --redis-url, or --decode-addresses, to find its worker groups.")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one prompt at a time has no use for a pool
@@ -33,18 +35,28 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
     known: set[Door] = {
         (role, address) for role in given for address in given[role].replace(",", " ").split()
     }
-    fleet = Fleet(description_fingerprint(files), known)
+    credentials = settings.credentials()
+    fleet = Fleet(description_fingerprint(files), known, credentials, settings.liveness_timeout)
     async with open_store(settings.redis_url) as store:
         router = Router(settings, files, fleet, store, me)
+        admin = Admin(settings, fleet)
+        guards: dict[str, rpc.Guard] = {
+            "kvbaton.v1.Router": router.lock.open,
+            "kvbaton.v1.Admin": admin.guard,
+        }
         with serve_metrics(router.metrics.registry, settings.host, settings.metrics_port) as metrics_port:
-            async with asyncio.TaskGroup() as tasks, rpc.listen(settings.host, settings.grpc_port) as server:
+            async with (
+                asyncio.TaskGroup() as tasks,
+                rpc.listen(settings.host, settings.grpc_port, credentials, guards) as server,
+            ):
                 name, port = rpc.advertised(settings.host, server.port, settings.advertise_address)
                 me.address, me.metrics_address = (
                     rpc.join_address(name, port),
                     rpc.join_address(name, metrics_port),
                 )
                 add_RouterServicer_to_server(router, server.grpc)  # type: ignore[arg-type]
-                await server.start("kvbaton.v1.Router")
+                add_AdminServicer_to_server(admin, server.grpc)  # type: ignore[arg-type]
+                await server.start(*guards)
                 tasks.create_task(fleet.watch(store))
                 tasks.create_task(router.journal.run())
                 if store:
@@ -53,6 +65,7 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
                 announce_ready(me.address)
                 while True:
                     fleet.changed.clear()
+                    router.fleet_changed()
                     router.metrics.groups.labels("prefill").set(len(fleet.usable(ROLE_PREFILL)))
                     router.metrics.groups.labels("decode").set(len(fleet.usable(ROLE_DECODE)))
                     await server.set_serving(bool(fleet.usable(ROLE_DECODE)))

@@ -6,13 +6,16 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from kvbaton.common.metrics import SECONDS, new_registry
 from kvbaton.protos.v1.router_pb2 import RequestState
-from kvbaton.router.answer import Answer
+from kvbaton.router.flight import Flight
 
 
 class RouterMetrics:
     def __init__(self) -> None:
         self.registry = r = new_registry()
         self.running = Gauge("kvbaton_running_requests", "Requests in progress", registry=r)
+        self.queued = Gauge("kvbaton_queued_requests", "Of those, with no token yet", registry=r)
+        self._recoveries = Counter("kvbaton_recoveries", "Restarts after the loss of a group", registry=r)
+        self._resumed = Counter("kvbaton_resumed_requests", "Requests taken over by Resume", registry=r)
         self.groups = Gauge("kvbaton_groups", "Groups in service", ["role"], registry=r)
         self.requests = Counter("kvbaton_requests", "Requests by how they ended", ["outcome"], registry=r)
         self._prompt = Counter("kvbaton_prompt_tokens", "Tokens of accepted prompts", registry=r)
@@ -25,11 +28,16 @@ class RouterMetrics:
             "kvbaton_time_per_token_seconds", "A request's mean after its first", buckets=SECONDS, registry=r
         )
 
-    def ended(self, answer: Answer, arrived_at: float) -> None:
+    def ended(self, flight: Flight, arrived_at: float) -> None:
+        answer = flight.answer
         self.requests.labels(RequestState.Name(answer.state).removeprefix("REQUEST_STATE_").lower()).inc()
+        self._recoveries.inc(flight.recoveries)
+        self._generated.inc(answer.completion_tokens - answer.replayed_tokens)
+        if answer.epoch > 1:  # its prompt and its times belong to its first call
+            self._resumed.inc()
+            return
         self._prompt.inc(len(answer.job.prompt))
         self._cached.inc(answer.cached_tokens)
-        self._generated.inc(answer.completion_tokens)
         if answer.first_token_at:
             self._first.observe(answer.first_token_at - arrived_at)
             if later := max(len(choice.tokens) for choice in answer.choices) - 1:

@@ -2,27 +2,25 @@
 
 import asyncio
 import functools
-import re
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from kvbaton.common import rpc
+from kvbaton.common import limits, rpc
 from kvbaton.common.errors import Code, KvbatonError, excerpt
-from kvbaton.common.job import Job, check_token_ids
+from kvbaton.common.job import check_token_ids
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import Store
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
-from kvbaton.router.answer import Answer
+from kvbaton.router.admission import Admission, check_request_id
+from kvbaton.router.answer import Answer, request_key, superseded
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.flight import Flight
 from kvbaton.router.journal import Journal
 from kvbaton.router.metrics import RouterMetrics
-from kvbaton.router.tokenizer import Tokenizer
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -51,110 +49,150 @@ class Router:
         me: pb.RouterStatus,
     ) -> None:
         self._settings, self._fleet, self._store, self._me = settings, fleet, store, me
-        self._model = settings.served_model_name or settings.model
-        self._vocabulary = files.config.vocabulary
-        self._context = files.config.context_within(settings.max_model_len)
-        self._tokenizer = Tokenizer(files, self._context)
+        self._admission = Admission(settings, files, fleet)
         self._flights: dict[str, Flight] = {}
+        self.lock = settings.api_lock()
         self.journal = Journal(store, settings.journal_ttl)
         self.metrics = RouterMetrics()
         self.metrics.running.set_function(lambda: len(self._flights))
+        self.metrics.queued.set_function(lambda: len(self._admission.queue))
+
+    def fleet_changed(self) -> None:
+        for flight in self._flights.values():
+            flight.replan()
 
     @_handler
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
-        arrived_at = time.monotonic()
-        try:
-            flight = self._launch(await asyncio.to_thread(self._admit, request, self._context_now()))
-        except KvbatonError:
-            self.metrics.requests.labels("refused").inc()
-            raise
-        answer = flight.answer
-        try:
-            async for event in answer.events():
-                await context.write(event)
-        finally:
-            answer.cut_short(pb.REQUEST_STATE_DISCONNECTED, KvbatonError("The caller left.", Code.CANCELLED))
-            flight.close()
-            del self._flights[answer.request_id]
-            self._me.running = len(self._flights)
-            self.metrics.ended(answer, arrived_at)
+        async def admit() -> Answer:
+            answer = await self._admission.new(self._owner(context), request)
+            if answer.key in self._flights or self.journal.holds(answer.key):
+                raise _taken(answer)
+            return answer
+
+        await self._stream(admit, context, resuming=False)
 
     @_handler
-    async def Cancel(self, request: pb.CancelRequest, _: rpc.Context) -> pb.CancelResponse:
-        if flight := self._flights.get(request.request_id):
-            error = KvbatonError("The request was cancelled.", Code.CANCELLED)
-            flight.answer.cut_short(pb.REQUEST_STATE_CANCELLED, error)
+    async def Resume(self, request: pb.ResumeRequest, context: rpc.Context) -> None:
+        async def admit() -> Answer:
+            record = None
+            try:
+                record = await self._record(request.request_id, context)
+            except KvbatonError as error:
+                if error.code is Code.INVALID_ARGUMENT or not request.HasField("request"):
+                    raise
+            if record and record.state == pb.REQUEST_STATE_CANCELLED:
+                raise KvbatonError("The request was cancelled.", Code.CANCELLED)
+            answer = await self._admission.resumed(self._owner(context), request, record)
+            if earlier := self._flights.get(answer.key):
+                if request.epoch and earlier.answer.epoch >= answer.epoch:
+                    raise superseded()
+                answer.epoch = max(answer.epoch, earlier.answer.epoch + 1)
+                earlier.answer.supersede()
+                earlier.close()
+            return answer
+
+        await self._stream(admit, context, resuming=True)
+
+    @_handler
+    async def Cancel(self, request: pb.CancelRequest, context: rpc.Context) -> pb.CancelResponse:
+        key = request_key(self._owner(context), check_request_id(request.request_id))
+        if flight := self._flights.get(key):
+            flight.answer.cancel()
             flight.close()
         else:
-            await self.journal.cancel(await self._record(request.request_id))
+            await self._record(request.request_id, context)
+        await self.journal.cancel(key)
         return pb.CancelResponse()
 
     @_handler
-    async def GetRequest(self, request: pb.GetRequestRequest, _: rpc.Context) -> pb.RequestRecord:
-        flight = self._flights.get(request.request_id)
-        return flight.answer.record() if flight else await self._record(request.request_id)
+    async def GetRequest(self, request: pb.GetRequestRequest, context: rpc.Context) -> pb.RequestRecord:
+        return await self._record(request.request_id, context)
 
     @_handler
     async def Tokenize(self, request: pb.TokenizeRequest, _: rpc.Context) -> pb.TokenizeResponse:
-        return pb.TokenizeResponse(token_ids=await asyncio.to_thread(self._tokenizer.encode, request))
+        a = self._admission
+        return await a.off_the_loop(
+            request.ByteSize(), lambda: pb.TokenizeResponse(token_ids=a.tokenizer.encode(request))
+        )
 
     @_handler
     async def Detokenize(self, request: pb.DetokenizeRequest, _: rpc.Context) -> pb.DetokenizeResponse:
-        if len(request.token_ids) > self._context:
-            raise KvbatonError(f"Give at most {self._context} tokens at a time.", param="token_ids")
-        check_token_ids("token_ids", request.token_ids, self._vocabulary)
-        return pb.DetokenizeResponse(text=self._tokenizer.decode(request.token_ids, special=True))
+        a = self._admission
+        if len(request.token_ids) > a.context:
+            raise KvbatonError(f"Give at most {a.context} tokens at a time.", param="token_ids")
+        check_token_ids("token_ids", request.token_ids, a.vocabulary)
+        return pb.DetokenizeResponse(text=a.tokenizer.decode(request.token_ids, special=True))
 
     @_handler
     async def Status(self, request: pb.StatusRequest, _: rpc.Context) -> pb.StatusResponse:
-        status = pb.StatusResponse(model=self._model, routers=[self._me], redis="none")
-        if self._store:
-            if self._store.reachable:  # else /health would wait for a frozen Redis at every probe
-                with suppress(KvbatonError):
-                    status.routers.extend(r for r in await self._store.routers() if r.id != self._me.id)
-            status.redis = "connected" if self._store.reachable else "unreachable"
-        status.groups.extend(self._fleet.status())
-        status.ready, status.max_model_len = bool(self._fleet.usable(ROLE_DECODE)), self._context_now()
-        return status
-
-    def _context_now(self) -> int:
-        """What can never fit a pool is refused like what does not fit the model."""
-        pools = [group.info.max_tokens for group in self._fleet.usable(ROLE_DECODE)]
-        return min(self._context, max(pools, default=self._context))
-
-    def _admit(self, request: pb.GenerateRequest, context: int) -> Answer:
-        """Validates and tokenizes. It runs on a thread, so that a long prompt pauses no stream."""
-        if request.model and request.model != self._model:
-            message = f"The model {excerpt(request.model)} does not exist. This mesh serves {self._model}."
-            raise KvbatonError(message, Code.NOT_FOUND, "model")
-        if not re.fullmatch(r"[A-Za-z0-9_.:-]{0,128}", request.request_id):
-            raise KvbatonError("request_id may have up to 128 letters, digits and _.:-", param="request_id")
-        if request.WhichOneof("prompt") is None:
-            raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
-        job = Job.validated(
-            secrets.randbits(64),
-            self._tokenizer.encode(request),
-            request.sampling,
-            vocabulary=self._vocabulary,
-            context=context,
-            eos=self._tokenizer.eos_ids,
+        store = self._store
+        if store and store.reachable:
+            with suppress(KvbatonError, TimeoutError):  # fresh if Redis is quick, for each router's load
+                await asyncio.wait_for(self._fleet.find_routers(store), 0.2)
+        return pb.StatusResponse(
+            model=self._admission.model,
+            max_model_len=self._admission.context_now(),
+            ready=bool(self._fleet.usable(ROLE_DECODE)),
+            groups=self._fleet.status(),
+            routers=[self._me, *self._other_routers()],
+            redis="none" if store is None else "connected" if store.reachable else "unreachable",
         )
-        continued = () if request.HasField("chat") else job.prompt
-        return Answer(request.request_id or secrets.token_hex(16), job, self._tokenizer.decode, continued)
 
-    def _launch(self, answer: Answer) -> Flight:
-        if answer.request_id in self._flights:
-            raise KvbatonError(f"Request {answer.request_id} is running.", Code.ALREADY_EXISTS, "request_id")
-        flight = Flight(answer, self._fleet, self._settings)
-        flight.start()
-        self._flights[answer.request_id] = flight
+    async def _stream(
+        self, admit: Callable[[], Awaitable[Answer]], context: rpc.Context, resuming: bool
+    ) -> None:
+        arrived_at, flight = time.monotonic(), None
+        try:
+            with self._admission.ticket(resuming) as ticket:
+                answer = await admit()
+                flight = self._flights[answer.key] = Flight(answer, self._fleet, self._settings)
+                self._me.running = len(self._flights)
+                if not await self.journal.claim(answer):
+                    raise superseded() if resuming else _taken(answer)
+                flight.start()
+                async for event in answer.events([router.address for router in self._other_routers()]):
+                    if event.token_ids:
+                        self._admission.queue.discard(ticket)
+                    async with asyncio.timeout(limits.READER_SECONDS):
+                        await context.write(event)
+        except TimeoutError:
+            unread = f"The stream lay unread for {limits.READER_SECONDS} s. Resume it."
+            raise KvbatonError(unread, Code.DEADLINE_EXCEEDED) from None
+        finally:
+            if flight:
+                self._land(flight)
+            if flight and flight.started:
+                self.metrics.ended(flight, arrived_at)
+            else:
+                self.metrics.requests.labels("refused").inc()
+
+    def _land(self, flight: Flight) -> None:
+        flight.answer.cut_short(
+            pb.REQUEST_STATE_DISCONNECTED, KvbatonError("The caller left.", Code.CANCELLED)
+        )
+        flight.close()
+        if self._flights.get(flight.answer.key) is flight:
+            del self._flights[flight.answer.key]
         self._me.running = len(self._flights)
-        self.journal.open(answer)
-        return flight
 
-    async def _record(self, request_id: str) -> pb.RequestRecord:
-        if record := await self.journal.read(request_id):
+    def _other_routers(self) -> list[pb.RouterStatus]:
+        """One that has our own address is our dead predecessor."""
+        return [router for router in self._fleet.routers if router.address != self._me.address]
+
+    def _owner(self, context: rpc.Context) -> str:
+        shown: dict[str, Any] = dict(context.invocation_metadata() or ())
+        return self.lock.open(shown.get("authorization"))
+
+    async def _record(self, request_id: str, context: rpc.Context) -> pb.RequestRecord:
+        key = request_key(self._owner(context), check_request_id(request_id))
+        record = await self.journal.read(key)
+        if record := record or (self._flights[key].answer.record() if key in self._flights else None):
             return record
         kept = f"for {self._settings.journal_ttl} s" if self._store else "only while it runs, without Redis"
         message = f"No request has the id {excerpt(request_id)}. A request is kept {kept}."
         raise KvbatonError(message, Code.NOT_FOUND, "request_id")
+
+
+def _taken(answer: Answer) -> KvbatonError:
+    message = f"A request has the id {answer.request_id}. Resume it, or choose another id."
+    return KvbatonError(message, Code.ALREADY_EXISTS, "request_id")

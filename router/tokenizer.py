@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tokenizers
 
+from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, TokenizeRequest
@@ -32,7 +33,11 @@ class Tokenizer:
 
     def encode(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):
-            return list(request.tokens.ids)
+            if len(request.tokens.ids) > 4 * self._context:  # nearer misses get a more exact message
+                raise self._too_long(f"{len(request.tokens.ids)}")
+            return request.tokens.ids[:]
+        if len(request.chat.messages) > limits.MAX_MESSAGES:
+            raise KvbatonError(f"Give at most {limits.MAX_MESSAGES} messages.", param="messages")
         if request.HasField("chat"):  # the template writes every special token itself
             return self._encode(self._template.render(request.chat.messages), add_special_tokens=False)
         ids = self._encode(request.text, add_special_tokens=True)
@@ -44,13 +49,12 @@ class Tokenizer:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > self._most_characters:
-            raise KvbatonError(
-                f"This model's maximum context length is {self._context} tokens, and the prompt has "
-                f"{len(text)} characters. Shorten the prompt.",
-                param="prompt",
-            )
+            raise self._too_long(f"{len(text)} characters")
         # Only the batch form releases the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
         return ids
+
+    def _too_long(self, size: str) -> KvbatonError:
+        limit = f"This model's maximum context length is {self._context} tokens"
+        return KvbatonError(f"{limit}, and the prompt has {size}. Shorten the prompt.", param="prompt")

@@ -26,6 +26,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_mesh(tiny):
     flags = ["--remote-prefill", "always", "--max-batch-tokens", 64, "--kv-blocks", 512]
+    flags += ["--liveness-timeout", 60]  # tests freeze a group to hold a request in one phase
     with Mesh(tiny(), *flags) as mesh:
         yield mesh
 

@@ -12,8 +12,6 @@ from kvbaton.engine.step import Ints, Sampled, Step
 from kvbaton.protos.v1.rank_pb2 import Loaded, Order, Outcome, PullKv
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer, Span
 
-STEP_SECONDS = 600
-
 
 class Cohort:
     def __init__(self, loaded: Iterable[tuple[Member, Loaded]]) -> None:
@@ -34,7 +32,7 @@ class Cohort:
         for member in self._members:
             if member is not self._sampler:
                 member.tell(Order(step=message))
-        return asyncio.ensure_future(self._sampled(self._sampler.ask(Order(step=message))))
+        return asyncio.ensure_future(_sampled(self._sampler.ask(Order(step=message))))
 
     async def pull(self, offer: Offer, tokens: range, into: Ints) -> Counter[str]:
         pull = PullKv(offer=offer, tokens=Span(start=tokens.start, stop=tokens.stop), into=into.tolist())
@@ -52,11 +50,7 @@ class Cohort:
             raise KvbatonError(problem, Code.UNAVAILABLE)
         return sum((Counter(dict(result.carried)) for result in results), Counter())
 
-    async def _sampled(self, outcome: asyncio.Future[Outcome]) -> Sampled:
-        try:
-            async with asyncio.timeout(STEP_SECONDS):
-                sampled = (await outcome).sampled
-        except TimeoutError:
-            message = f"{self._sampler.name} has not finished a step in {STEP_SECONDS} s."
-            raise KvbatonError(message, Code.UNAVAILABLE) from None
-        return Sampled(sampled.tokens[:], sampled.logprobs[:])
+
+async def _sampled(outcome: asyncio.Future[Outcome]) -> Sampled:
+    sampled = (await outcome).sampled
+    return Sampled(sampled.tokens[:], sampled.logprobs[:])

@@ -8,6 +8,7 @@ from contextlib import suppress
 import grpc
 
 from kvbaton.common import rpc
+from kvbaton.common.credentials import Credentials
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.watchdog import Watchdog
 from kvbaton.engine.ranks.executor import RankProcess
@@ -18,8 +19,8 @@ LOADING_SILENCE = 60  # seconds; importing a runtime holds the interpreter for l
 
 
 class Member:
-    def __init__(self, name: str, process: RankProcess) -> None:
-        self.name, self.process = name, process
+    def __init__(self, name: str, process: RankProcess, credentials: Credentials) -> None:
+        self.name, self.process, self._credentials = name, process, credentials
         self.watchdog = Watchdog(LOADING_SILENCE)
         self._ids = itertools.count(1)
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
@@ -37,8 +38,8 @@ class Member:
 
     async def run(self, everyone: Sequence["Member"]) -> None:
         """Carries orders and outcomes, until it raises the cause of the rank's end."""
-        async with rpc.channel(self.process.address) as channel:
-            call = RankStub(channel).Drive()
+        async with rpc.channel(self.process.address, self._credentials.tls) as channel:
+            call = RankStub(channel).Drive(metadata=self._credentials.metadata)
 
             async def write() -> None:
                 while True:

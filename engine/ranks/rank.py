@@ -52,7 +52,7 @@ class Rank:
         memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots)
         shared_memory = settings.kv_transport == "auto"
         self._source = Source(memory, shared_memory, settings.transfer_timeout)
-        self._puller = Puller(memory, shared_memory, settings.transfer_timeout)
+        self._puller = Puller(memory, shared_memory, settings.transfer_timeout, settings.credentials())
         self.infos = [
             RankInfo(
                 pid=os.getpid(),

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 async def serve_rank(settings: ServiceSettings, announce: Callable[[str], object]) -> NoReturn:
     """Ends the process when the group's stream ends."""
     try:
-        async with rpc.listen(settings.host, 0) as server, AsyncExitStack() as stack:
+        async with rpc.listen(settings.host, 0, settings.credentials()) as server, AsyncExitStack() as stack:
             servicer = RankServer(settings.host, stack)
             add_RankServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
             await server.start("kvbaton.v1.Rank")
@@ -147,7 +147,9 @@ class RankServer:
 
         sizes = Sizes(load.dtype, load.kv_dtype, load.block_size, load.blocks, load.context)
         self._rank = await asyncio.to_thread(Rank, self._files, self._settings, sizes, self._team)
-        server = await self._stack.enter_async_context(rpc.listen(self._host, 0))
+        server = await self._stack.enter_async_context(
+            rpc.listen(self._host, 0, self._settings.credentials())
+        )
         (holder,) = self._rank.holders(server, rpc.join_address(load.advertised_host, server.port))
         await server.start(source.SERVICE)
         gc.freeze()

@@ -39,7 +39,7 @@ async def open_cohort(
     """If a rank dies or freezes, the body is cancelled and the cause is raised."""
     seats = blueprint.seats
     members = [
-        Member(f"Rank {i} on {seat.node}", p)
+        Member(f"Rank {i} on {seat.node}", p, settings.credentials())
         for i, (seat, p) in enumerate(zip(seats, processes, strict=True))
     ]
     async with asyncio.TaskGroup() as tasks:

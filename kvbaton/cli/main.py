@@ -11,13 +11,15 @@ import kvbaton
 from kvbaton.cli.bench import bench
 from kvbaton.cli.doctor import doctor
 from kvbaton.cli.options import with_settings
-from kvbaton.client.messages import DEFAULT_ADDRESS
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import (
+    AdminSettings,
+    ClientSettings,
     GatewaySettings,
     RouterSettings,
     ServeSettings,
     ServiceSettings,
+    TlsSettings,
     WorkerSettings,
 )
 
@@ -25,7 +27,10 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-Address = Annotated[str, typer.Option(envvar="KVBATON_ADDRESS", help="A router's gRPC address.")]
+
+def _client(settings: ClientSettings, key: str | None = None) -> kvbaton.Client:
+    key = key or next(iter(settings.api_key), None)
+    return kvbaton.Client(settings.address, api_key=key, **settings.part(TlsSettings))
 
 
 @app.callback(invoke_without_command=True)
@@ -89,9 +94,10 @@ def gateway(settings: GatewaySettings) -> None:
 
 
 @app.command()
+@with_settings(ClientSettings)
 def chat(
+    settings: ClientSettings,
     message: Annotated[str | None, typer.Argument(help="Ask this, print the answer and exit.")] = None,
-    address: Address = DEFAULT_ADDRESS,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     temperature: float = 0.7,
     max_tokens: Annotated[int | None, typer.Option(help="Longest answer.")] = None,
@@ -99,7 +105,7 @@ def chat(
     """Talk to a running mesh."""
     from kvbaton.cli.chat import Conversation
 
-    with kvbaton.Client(address) as client:
+    with _client(settings) as client:
         conversation = Conversation(client, system, {"temperature": temperature, "max_tokens": max_tokens})
         if message is None:
             conversation.converse()
@@ -108,19 +114,31 @@ def chat(
 
 
 @app.command()
+@with_settings(ClientSettings)
 def status(
-    address: Address = DEFAULT_ADDRESS,
+    settings: ClientSettings,
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON of /status.")] = False,
 ) -> None:
     """Show a running mesh's groups and routers."""
     from kvbaton.cli.status import print_status
 
-    with kvbaton.Client(address) as client:
+    with _client(settings) as client:
         found = client.status()
     if as_json:
         print(json.dumps(found, indent=2))
     else:
         print_status(found)
+
+
+@app.command()
+@with_settings(AdminSettings)
+def drain(
+    settings: AdminSettings, group: Annotated[str, typer.Argument(help="An id from `kvbaton status`.")]
+) -> None:
+    """Have a group pass its streams to other groups and exit."""
+    with _client(settings, settings.admin_key) as client:
+        client.drain(group)
+    print(f"{group} is draining.")
 
 
 app.command()(doctor)

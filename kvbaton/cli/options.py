@@ -1,8 +1,8 @@
 """Makes a command's flags from its settings class, so that each setting is written down once."""
 
 from collections.abc import Callable
-from inspect import Parameter, Signature
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from inspect import Parameter, Signature, signature
+from typing import Any, Concatenate, Literal, TypeVar, get_args, get_origin
 
 import typer
 from pydantic import ValidationError
@@ -34,13 +34,19 @@ def parse(kind: type[S], given: dict[str, Any]) -> S:
         raise _explained(error) from None
 
 
-def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
-    def decorate(run: Callable[[S], None]) -> Callable[..., None]:
+def with_settings(kind: type[S]) -> Callable[[Callable[Concatenate[S, ...], None]], Callable[..., None]]:
+    """The command's first parameter takes the settings, and any others are its own."""
+
+    def decorate(run: Callable[Concatenate[S, ...], None]) -> Callable[..., None]:
+        _, *own = signature(run).parameters.values()
+
         def command(**given: Any) -> None:
-            run(parse(kind, given))
+            arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
+            run(parse(kind, given), **arguments)
 
         command.__name__, command.__doc__ = run.__name__, run.__doc__
-        command.__signature__ = Signature([_parameter(kind, name) for name in kind.model_fields])  # type: ignore[attr-defined]
+        flags = [_parameter(kind, name) for name in kind.model_fields]
+        command.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
         return command
 
     return decorate
@@ -56,11 +62,12 @@ def _parameter(kind: type[Settings], name: str) -> Parameter:
             flag(name),
             *([_VLLM_SPELLINGS[name]] if name in _VLLM_SPELLINGS else []),
             help=f"{field.description}"
-            + (f" Default: {field.default}." if field.default not in (None, "") else ""),
-            metavar="|".join(_choices(field.annotation)) or "VALUE",
+            + (f" Default: {field.default}." if field.default not in (None, "", (), False) else ""),
+            metavar=None if field.annotation is bool else "|".join(_choices(field.annotation)) or "VALUE",
             show_default=False,
         )
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=str | None)
+    given_as = bool if field.annotation is bool else list[str] if field.default == () else str
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=given_as | None)
 
 
 def _choices(annotation: Any) -> list[str]:

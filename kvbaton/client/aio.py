@@ -1,24 +1,40 @@
 """The asyncio client."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import asyncio
+import copy
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton.client import messages
 from kvbaton.client.messages import DEFAULT_ADDRESS, Completion, Event, Options, Prompt
+from kvbaton.client.resumption import Resumption
+from kvbaton.client.routers import Routers, key_metadata
 from kvbaton.common import rpc
+from kvbaton.common.credentials import File, Tls
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.router_pb2_grpc import RouterStub
+from kvbaton.protos.v1.router_pb2_grpc import AdminStub, RouterStub
 
 
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, timeout: float = 30.0) -> None:
-        self.address, self._timeout = address, timeout
-        self._channel = rpc.channel(address)
-        self._router = RouterStub(self._channel)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        timeout: float = 30.0,
+        *,
+        api_key: str | None = None,
+        tls_ca: File = None,
+        tls_cert: File = None,
+        tls_key: File = None,
+        tls_server_name: str | None = None,
+    ) -> None:
+        self._routers = Routers(grpc.aio, address, Tls.read(tls_ca, tls_cert, tls_key, tls_server_name))
+        self._timeout, self._metadata = timeout, key_metadata(api_key)
 
     async def __aenter__(self) -> Self:
         return self
@@ -27,42 +43,75 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._routers.close():
+            await channel.close()
+
+    def with_key(self, api_key: str | None) -> Self:
+        """A client on the same connections that shows another key."""
+        twin = copy.copy(self)
+        twin._metadata = key_metadata(api_key)
+        return twin
+
+    def add_routers(self, addresses: Sequence[str]) -> None:
+        """For a caller that knows the mesh's routers sooner than a stream would tell."""
+        self._routers.learn(addresses)
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.of([event async for event in self.stream(prompt, **options)])
 
-    async def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event]:
-        call = self._router.Generate(messages.generate_request(prompt, options))
-        try:
-            first = None
-            while isinstance(event := await call.read(), pb.Event):
-                first = first or event
-                yield Event.of(event, first)
-        except grpc.aio.AioRpcError as error:
-            raise rpc.error_from(error, self.address) from None
-        finally:
-            call.cancel()
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event]:
+        return self._events(Resumption.generating(self._routers, self._metadata, prompt, options))
+
+    def resume(self, request_id: str) -> AsyncGenerator[Event]:
+        return self._events(Resumption.by_id(self._routers, self._metadata, request_id))
 
     async def cancel(self, request_id: str) -> None:
-        await self._call(self._router.Cancel, pb.CancelRequest(request_id=request_id))
+        await self._call(RouterStub, "Cancel", pb.CancelRequest(request_id=request_id))
 
     async def get_request(self, request_id: str) -> dict[str, Any]:
-        return messages.record_json(
-            await self._call(self._router.GetRequest, pb.GetRequestRequest(request_id=request_id))
-        )
+        request = pb.GetRequestRequest(request_id=request_id)
+        return messages.record_json(await self._call(RouterStub, "GetRequest", request))
 
     async def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        return list((await self._call(self._router.Tokenize, messages.tokenize_request(prompt))).token_ids)
+        return list((await self._call(RouterStub, "Tokenize", messages.tokenize_request(prompt))).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str((await self._call(self._router.Detokenize, messages.detokenize_request(token_ids))).text)
+        return str((await self._call(RouterStub, "Detokenize", messages.detokenize_request(token_ids))).text)
 
     async def status(self) -> dict[str, Any]:
-        return messages.status_json(await self._call(self._router.Status, pb.StatusRequest()))
+        status = await self._call(RouterStub, "Status", pb.StatusRequest())
+        self._routers.learn([router.address for router in status.routers[1:]])
+        return messages.status_json(status)
 
-    async def _call(self, method: Any, request: object) -> Any:
-        try:
-            return await method(request, timeout=self._timeout)
-        except grpc.aio.AioRpcError as error:
-            raise rpc.error_from(error, self.address) from None
+    async def ready(self) -> bool:
+        health: HealthCheckResponse = await self._call(HealthStub, "Check", HealthCheckRequest())
+        return health.status == HealthCheckResponse.SERVING
+
+    async def drain(self, group_id: str) -> None:
+        await self._call(AdminStub, "Drain", pb.DrainRequest(group_id=group_id))
+
+    async def _events(self, request: Resumption) -> AsyncGenerator[Event]:
+        while not request.finished:
+            call = request.call()
+            try:
+                while isinstance(message := await call.read(), pb.Event):
+                    if event := request.note(message):
+                        yield event
+            except grpc.aio.AioRpcError as error:
+                if not request.finished:
+                    await asyncio.sleep(request.pause_after(error))
+            finally:
+                call.cancel()
+
+    async def _call(self, stub: Callable[[Any], object], method: str, request: object) -> Any:
+        """Tries each router once."""
+        for left in reversed(range(len(self._routers.known))):
+            address = self._routers.current
+            call = getattr(stub(self._routers.channel(address)), method)
+            try:
+                return await call(request, timeout=self._timeout, metadata=self._metadata)
+            except grpc.aio.AioRpcError as error:
+                if not (left and rpc.lost_peer(error)):
+                    raise rpc.error_from(error, address) from None
+                self._routers.move_on_from(address)
+        raise AssertionError("a client knows at least one router")

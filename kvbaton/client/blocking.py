@@ -1,28 +1,44 @@
 """The blocking client."""
 
-from collections.abc import Generator, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton.client import messages
 from kvbaton.client.messages import DEFAULT_ADDRESS, Completion, Event, Options, Prompt
+from kvbaton.client.resumption import Resumption
+from kvbaton.client.routers import Routers, key_metadata
 from kvbaton.common import rpc
+from kvbaton.common.credentials import File, Tls
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.router_pb2_grpc import RouterStub
+from kvbaton.protos.v1.router_pb2_grpc import AdminStub, RouterStub
 
 
 class Client:
-    """Talks to a router. Threads may share one, and every failure is a `KvbatonError`.
+    """Talks to a mesh's routers. Threads may share one, and every failure is a `KvbatonError`.
 
+    `address` may list several routers, with commas. It learns of the rest, and if a stream's router
+    dies or freezes, the stream goes on through another. `timeout` limits every call that is no stream.
     A prompt is a text, a list of token ids, or a list of `{"role": ..., "content": ...}`.
-    `timeout` limits every call but `generate` and `stream`.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, timeout: float = 30.0) -> None:
-        self.address, self._timeout = address, timeout
-        self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
-        self._router = RouterStub(self._channel)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        timeout: float = 30.0,
+        *,
+        api_key: str | None = None,
+        tls_ca: File = None,
+        tls_cert: File = None,
+        tls_key: File = None,
+        tls_server_name: str | None = None,
+    ) -> None:
+        self._routers = Routers(grpc, address, Tls.read(tls_ca, tls_cert, tls_key, tls_server_name))
+        self._timeout, self._metadata = timeout, key_metadata(api_key)
 
     def __enter__(self) -> Self:
         return self
@@ -31,46 +47,72 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._routers.close():
+            channel.close()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.of(self.stream(prompt, **options))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Event]:
         """Yields events as they come. Closing the generator frees the request's blocks."""
-        call = self._router.Generate(messages.generate_request(prompt, options))
-        try:
-            first = None
-            for event in call:
-                first = first or event
-                yield Event.of(event, first)
-        except grpc.RpcError as error:
-            raise rpc.error_from(error, self.address) from None
-        finally:
-            call.cancel()
+        return self._events(Resumption.generating(self._routers, self._metadata, prompt, options))
+
+    def resume(self, request_id: str) -> Generator[Event]:
+        """Takes over a request that the journal holds, and yields its events from the beginning."""
+        return self._events(Resumption.by_id(self._routers, self._metadata, request_id))
 
     def cancel(self, request_id: str) -> None:
         """Ends a request for good; its stream raises CANCELLED."""
-        self._call(self._router.Cancel, pb.CancelRequest(request_id=request_id))
+        self._call(RouterStub, "Cancel", pb.CancelRequest(request_id=request_id))
 
     def get_request(self, request_id: str) -> dict[str, Any]:
         """A request's state, prompt, parameters and tokens so far."""
-        return messages.record_json(
-            self._call(self._router.GetRequest, pb.GetRequestRequest(request_id=request_id))
-        )
+        request = pb.GetRequestRequest(request_id=request_id)
+        return messages.record_json(self._call(RouterStub, "GetRequest", request))
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        return list(self._call(self._router.Tokenize, messages.tokenize_request(prompt)).token_ids)
+        return list((self._call(RouterStub, "Tokenize", messages.tokenize_request(prompt))).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str(self._call(self._router.Detokenize, messages.detokenize_request(token_ids)).text)
+        return str((self._call(RouterStub, "Detokenize", messages.detokenize_request(token_ids))).text)
 
     def status(self) -> dict[str, Any]:
         """The JSON of the gateway's `/status`."""
-        return messages.status_json(self._call(self._router.Status, pb.StatusRequest()))
+        status = self._call(RouterStub, "Status", pb.StatusRequest())
+        self._routers.learn([router.address for router in status.routers[1:]])
+        return messages.status_json(status)
 
-    def _call(self, method: Any, request: object) -> Any:
-        try:
-            return method(request, timeout=self._timeout)
-        except grpc.RpcError as error:
-            raise rpc.error_from(error, self.address) from None
+    def ready(self) -> bool:
+        """Whether a request can be served now. It needs no key."""
+        health: HealthCheckResponse = self._call(HealthStub, "Check", HealthCheckRequest())
+        return health.status == HealthCheckResponse.SERVING
+
+    def drain(self, group_id: str) -> None:
+        """Has a group pass its streams to others and exit. The client's key must be the admin key."""
+        self._call(AdminStub, "Drain", pb.DrainRequest(group_id=group_id))
+
+    def _events(self, request: Resumption) -> Generator[Event]:
+        while not request.finished:
+            call = request.call()
+            try:
+                for message in call:
+                    if event := request.note(message):
+                        yield event
+            except grpc.RpcError as error:
+                if not request.finished:
+                    time.sleep(request.pause_after(error))
+            finally:
+                call.cancel()
+
+    def _call(self, stub: Callable[[Any], object], method: str, request: object) -> Any:
+        """Tries each router once."""
+        for left in reversed(range(len(self._routers.known))):
+            address = self._routers.current
+            call = getattr(stub(self._routers.channel(address)), method)
+            try:
+                return call(request, timeout=self._timeout, metadata=self._metadata)
+            except grpc.RpcError as error:
+                if not (left and rpc.lost_peer(error)):
+                    raise rpc.error_from(error, address) from None
+                self._routers.move_on_from(address)
+        raise AssertionError("a client knows at least one router")

@@ -22,7 +22,7 @@ _REASONS: dict[int, FinishReason] = {
 
 
 class Options(TypedDict, total=False):
-    """The fields of `kvbaton.v1.Sampling`, and two of `GenerateRequest`. None means the default."""
+    """The fields of `Sampling`, two of `GenerateRequest`, and a deadline. None means the default."""
 
     model: str | None
     request_id: str | None
@@ -42,6 +42,8 @@ class Options(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     logprobs: bool | None
+    cache_salt: str | None
+    timeout: float | None  # seconds for the whole request
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +167,11 @@ def record_json(record: pb.RequestRecord) -> dict[str, Any]:
         "prompt_token_ids": record.prompt_token_ids[:],
         "sampling": sampling,
         "choices": [
-            {"token_ids": c.token_ids[:], "finish_reason": _REASONS.get(c.finish_reason)}
+            {
+                "token_ids": c.token_ids[:],
+                "logprobs": c.logprobs[:],
+                "finish_reason": _REASONS.get(c.finish_reason),
+            }
             for c in record.choices
         ],
     }

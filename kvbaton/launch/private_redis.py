@@ -10,6 +10,7 @@ from pathlib import Path
 from kvbaton.common.child import Child, stop
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.launch.folder import private_folder
+from kvbaton.launch.supervisor import keep_alive
 
 START_SECONDS = 10
 
@@ -20,22 +21,39 @@ def find_redis() -> str | None:
 
 @asynccontextmanager
 async def private_redis(program: str) -> AsyncIterator[str]:
-    """Yields its URL."""
+    """Yields its URL. If it dies it comes back empty, and the services write their state again."""
     with private_folder() as folder:
         socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
-        options = {"port": 0, "unixsocket": socket, "save": "", "dir": folder, "logfile": log}
+        options = {
+            "port": 0,
+            "unixsocket": socket,
+            "unixsocketperm": 600,
+            "save": "",
+            "dir": folder,
+            "logfile": log,
+        }
         flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-        child = Child("Redis", [program, *flags], os.environ)
-        try:
+        latest: list[Child] = []
+
+        async def start() -> None:
+            socket.unlink(missing_ok=True)
+            latest[:] = [Child("Redis", [program, *flags], os.environ)]
             for _ in range(START_SECONDS * 100):
-                if socket.exists() or not child.running:
+                if socket.exists() or not latest[0].running:
                     break
                 await asyncio.sleep(0.01)
             if not socket.exists():
+                await stop(latest)
                 said = log.read_text().strip().rpartition("\n")[2] if log.exists() else ""
                 raise KvbatonError(
                     f"{program} did not start. {said} Mend it, or give --redis-url.", Code.UNAVAILABLE
                 )
-            yield f"unix://{socket}"
+
+        try:
+            await start()
+            async with asyncio.TaskGroup() as tasks:
+                keeper = tasks.create_task(keep_alive("Redis", lambda: latest[0].ended(), start))
+                yield f"unix://{socket}"
+                keeper.cancel()
         finally:
-            await stop([child])
+            await stop(latest)

@@ -19,7 +19,7 @@ class Progress:
     def model(self, name: str, config: ModelConfig) -> None:
         self.say("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
 
-    def ready(self, status: dict[str, Any], http: str, grpc: str, can_chat: bool) -> None:
+    def ready(self, status: dict[str, Any], http: str, grpc: str, can_chat: bool, keyed: bool) -> None:
         for g in status["groups"]:
             pool = f"KV for {g['kv_blocks_total'] * g['block_size']:,} tokens"
             layout = f", TP={g['tp']} x PP={g['pp']}" if len(g["ranks"]) > 1 else ""
@@ -33,9 +33,10 @@ class Progress:
         else:
             route, body = "completions", {"prompt": "Once upon a time"}
         data = shlex.quote(json.dumps({"model": status["model"], **body}))
+        key = ' -H "Authorization: Bearer $KVBATON_API_KEY"' if keyed else ""
         lines = [
             f"\n  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n\nTry it:\n",
-            f"  curl http://{http}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {data}",
+            f"  curl http://{http}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}",
         ]
         if can_chat:
             lines.append("  kvbaton chat" + ("" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"))

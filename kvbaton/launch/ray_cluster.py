@@ -230,6 +230,7 @@ async def _start(actor: Any, seat: Seat, settings: WorkerSettings) -> RankProces
             return f"died; Ray says: {str(error).strip().splitlines()[-1].partition('. ')[0]}"
         return "exited"
 
+    settings.check_internal_exposure(seat.node.address)
     bare = ServiceSettings.exactly(**settings.part(ServiceSettings) | {"host": seat.node.address})
     try:
         address = await asyncio.wait_for(actor.start.remote(bare.model_dump_json()), ANSWER_SECONDS)

@@ -1,21 +1,23 @@
 """`kvbaton serve`: checks what can be checked, then runs the whole mesh on this host."""
 
 import asyncio
+import secrets
 from contextlib import AsyncExitStack
-from typing import Any
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
 from kvbaton.common.child import stop
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.service import log, run_until_signalled, set_up_logging
+from kvbaton.common.service import run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
     GatewaySettings,
     RoleName,
     RouterSettings,
     RoutingSettings,
     ServeSettings,
+    ServiceSettings,
+    TlsSettings,
     WorkerSettings,
 )
 from kvbaton.common.store import Store
@@ -23,14 +25,18 @@ from kvbaton.launch.groups import plan_groups
 from kvbaton.launch.private_ray import private_ray
 from kvbaton.launch.private_redis import find_redis, private_redis
 from kvbaton.launch.progress import Progress
-from kvbaton.launch.services import Service
+from kvbaton.launch.supervisor import Supervised
 
 JOIN_SECONDS = 30
+FROZEN_AFTER = 5  # liveness timeouts. Its peers have long done without it, so there is no hurry to kill it.
 
 
 def serve(settings: ServeSettings) -> None:
     set_up_logging("serve", settings.log_level)
     progress = Progress()
+    settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
+    if tls := settings.credentials().tls:
+        tls.for_server()
     with (
         rpc.bind(settings.host, settings.port, "--port"),
         rpc.bind(settings.host, settings.grpc_port, "--grpc-port"),
@@ -46,8 +52,12 @@ def serve(settings: ServeSettings) -> None:
 class Mesh:
     def __init__(self, settings: ServeSettings, files: ModelFiles, progress: Progress) -> None:
         self._settings, self._files, self._progress = settings, files, progress
-        self._common: dict[str, Any] = {"log_level": settings.log_level}
-        self._services: list[Service] = []
+        self._common = {
+            name: value for name, value in settings.part(ServiceSettings).items() if name != "host"
+        }
+        if not settings.mesh_token and (settings.api_key or settings.ray_address):
+            self._common["mesh_token"] = secrets.token_hex(32)  # or the groups would be a way around the keys
+        self._services: list[Supervised] = []
 
     async def run(self, workers: list[tuple[RoleName, WorkerSettings]]) -> None:
         s = self._settings
@@ -58,20 +68,15 @@ class Mesh:
                 self._progress.say("ray", f"private, at {ray}")
                 workers = [(role, w.model_copy(update={"ray_address": ray})) for role, w in workers]
             stack.push_async_callback(self._stop)
-            addresses = await self._start_workers(workers)
-            routing = s.part(RoutingSettings) | {"model": str(self._files.folder)}
-            routing |= {
-                "served_model_name": s.served_model_name or s.model,
-                "host": s.host,
-                "grpc_port": s.grpc_port,
-            }
-            grpc = rpc.from_here(
-                await self._start("router", "router", RouterSettings.exactly(**routing, **addresses))
+            routers = await self._start_routers(await self._start_workers(workers))
+            gateway = GatewaySettings.exactly(
+                host=s.host, port=s.port, address=",".join(routers), api_key=s.api_key
             )
-            gateway = GatewaySettings.exactly(host=s.host, port=s.port, address=grpc)
             http = rpc.from_here(await self._start("gateway", "gateway", gateway))
-            await self._announce(len(workers), http, grpc)
-            await self._supervise()
+            await self._announce(len(workers), http, routers)
+            async with asyncio.TaskGroup() as tasks:
+                for service in self._services:
+                    tasks.create_task(service.run(FROZEN_AFTER * s.liveness_timeout))
 
     async def _redis(self, stack: AsyncExitStack) -> str | None:
         if url := self._settings.redis_url:
@@ -109,45 +114,45 @@ class Mesh:
             f"{role}_addresses": ",".join(t.result() for r, t in started if r == role) for role, _ in started
         }
 
-    async def _start(
-        self, name: str, command: str, settings: WorkerSettings | RouterSettings | GatewaySettings
-    ) -> str:
-        self._services.append(service := Service(name, command, settings.model_copy(update=self._common)))
+    async def _start_routers(self, groups: dict[str, str]) -> list[str]:
+        s = self._settings
+        routing = s.part(RoutingSettings) | groups | {"model": str(self._files.folder), "host": s.host}
+        routing["served_model_name"] = s.served_model_name or s.model
+        async with asyncio.TaskGroup() as tasks:
+            started = [
+                tasks.create_task(
+                    self._start(
+                        f"router {i + 1}", "router", RouterSettings.exactly(**routing, grpc_port=port)
+                    )
+                )
+                for i, port in enumerate([s.grpc_port, *[0] * (s.routers - 1)])
+            ]
+        return [rpc.from_here(task.result()) for task in started]
+
+    async def _start(self, name: str, command: str, settings: ServiceSettings) -> str:
+        self._services.append(service := Supervised(name, command, settings.model_copy(update=self._common)))
         return await service.address()
 
-    async def _announce(self, groups: int, http: str, grpc: str) -> None:
-        async with AsyncClient(grpc) as client:
-            pids = {service.pid for service in self._services}
-            for _ in range(JOIN_SECONDS * 20):
-                status = await client.status()
-                if sum(group["pids"][0] in pids for group in status["groups"]) >= groups:
-                    break
-                await asyncio.sleep(0.05)
-            else:
-                raise KvbatonError(
-                    f"The groups did not reach the router in {JOIN_SECONDS} s.", Code.UNAVAILABLE
-                )
-            try:
-                can_chat = bool(await client.tokenize([{"role": "user", "content": "Hello!"}]))
-            except KvbatonError:
-                can_chat = False
-        self._progress.ready(status, http, grpc, can_chat)
-
-    async def _supervise(self) -> None:
-        """Runs for as long as a request can be served."""
-
-        async def watch(service: Service) -> None:
-            ending = f"{service.name} {await service.ended()}"
-            others = any(other.running and other.command == service.command for other in self._services)
-            if not others and service.command != "prefill":
-                raise KvbatonError(f"The mesh cannot go on: {ending}.", Code.UNAVAILABLE)
-            log.warning("%s; the other groups carry on", ending)
-
-        async with asyncio.TaskGroup() as tasks:
-            for service in self._services:
-                tasks.create_task(watch(service))
+    async def _announce(self, groups: int, http: str, routers: list[str]) -> None:
+        key, pids = next(iter(self._settings.api_key), None), {s.process.pid for s in self._services}
+        for address in reversed(routers):
+            async with AsyncClient(address, api_key=key, **self._settings.part(TlsSettings)) as client:
+                for _ in range(JOIN_SECONDS * 20):
+                    status = await client.status()
+                    if sum(group["pids"][0] in pids for group in status["groups"]) >= groups:
+                        break
+                    await asyncio.sleep(0.05)
+                else:
+                    raise KvbatonError(
+                        f"The groups did not reach the router in {JOIN_SECONDS} s.", Code.UNAVAILABLE
+                    )
+                try:
+                    can_chat = bool(await client.tokenize([{"role": "user", "content": "Hello!"}]))
+                except KvbatonError:
+                    can_chat = False
+        self._progress.ready(status, http, routers[0], can_chat, bool(key))
 
     async def _stop(self) -> None:
-        front = [service for service in self._services if service.command in ("gateway", "router")]
-        await stop(front)  # first, so that the router does not report the groups as lost
-        await stop(self._services)
+        front = [service.process for service in self._services if service.command in ("gateway", "router")]
+        await stop(front)  # first, so that the groups have nothing to drain
+        await stop(service.process for service in self._services)

@@ -2,19 +2,22 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Mapping
 
 from kvbaton.common.child import Child, python_command
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import READY_FD
 from kvbaton.common.settings import Settings
+from kvbaton.common.watchdog import Watchdog
+
+START_SECONDS = 2 * 3600  # a large model may have to be fetched on several hosts
 
 
 class Service(Child):
     def __init__(
         self, name: str, command: str, settings: Settings, variables: Mapping[str, str] = {}
     ) -> None:
-        self.command = command
         read_end, write_end = os.pipe()
         # Through the environment: other users can read a command line, and a URL may hold a password.
         environment = {
@@ -23,18 +26,47 @@ class Service(Child):
         environment |= settings.environment() | {**variables, READY_FD: str(write_end)}
         super().__init__(name, python_command("kvbaton", command), environment, [write_end])
         os.close(write_end)
-        self._pipe = read_end
+        self._pipe = os.fdopen(read_end, "rb", buffering=0)
 
     async def address(self) -> str:
         """Waits until the service is ready. Call it once."""
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._pipe, readable.set)
         try:
-            await readable.wait()
-            address = os.read(self._pipe, 1024).decode().strip()
-        finally:
-            loop.remove_reader(self._pipe)
-            os.close(self._pipe)
+            async with asyncio.timeout(START_SECONDS):
+                address = (await self._read()).decode().partition("\n")[0]
+        except TimeoutError:
+            self.send(signal.SIGKILL)
+            raise KvbatonError(f"{self.name} was not ready in {START_SECONDS} s.", Code.UNAVAILABLE) from None
         if not address:
             raise KvbatonError(f"Start-up failed: {self.name} {await self.ended()}.", Code.UNAVAILABLE)
         return address
+
+    async def ended_or_frozen(self, silence: float) -> str:
+        """Once it is ready. A service that sends no sign of life for so many seconds is killed."""
+        watchdog = Watchdog(silence)
+
+        async def listen() -> None:
+            while await self._read():
+                watchdog.feed()
+
+        async with asyncio.TaskGroup() as tasks:
+            waits = [tasks.create_task(wait) for wait in (watchdog.expired(), listen())]
+            done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for wait in waits:
+                wait.cancel()
+        if waits[0] not in done:
+            return await self.ended()
+        self.send(signal.SIGKILL)
+        await self.ended()
+        return f"was silent for {silence:g} s"
+
+    async def _read(self) -> bytes:
+        """Empty once the service has ended."""
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._pipe.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self._pipe.fileno())
+        if not (data := self._pipe.read(4096)):
+            self._pipe.close()
+        return data

@@ -4,18 +4,28 @@ isort:skip_file
 The public API. A router also serves grpc.health.v1 (SERVING only while it can serve a request)
 and server reflection.
 
+A router that has API keys wants one as `authorization: Bearer KEY`. Each key has request ids of
+its own, so a request is read, resumed or cancelled only with the key that made it.
+
 Status codes:
+  UNAUTHENTICATED     the key is missing or wrong.
+  PERMISSION_DENIED   Admin, on a router that has API keys but no admin key.
   INVALID_ARGUMENT    the request can never be served as it is. The trailer `kvbaton-param`
                       names the field, where there is one.
   NOT_FOUND           no such model or request.
-  ALREADY_EXISTS      a request with this id is running.
+  ALREADY_EXISTS      a request has this id. Resume gives its answer.
   CANCELLED           Cancel was called.
-  RESOURCE_EXHAUSTED  the queues are full, and the call may be retried after a pause; or the
-                      message is over 32 MiB.
-  UNAVAILABLE         no worker group can serve now. The call may be retried.
-No other code is worth a retry.
+  ABORTED             a Resume has taken the request over.
+  DEADLINE_EXCEEDED   the call's deadline passed, or its events lay unread for 300 seconds.
+  RESOURCE_EXHAUSTED  the queue is full: retry after the seconds in the trailer `retry-after`.
+                      Without that trailer, the message is over 32 MiB.
+  UNAVAILABLE         no worker group came in time. The call may be retried.
+  INTERNAL            the request crashes the groups that run it. Do not retry.
+A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
+its code, has lost its router: call Resume, on any router.
 
-Keepalive: a client may ping as often as every 5 seconds, with or without calls in progress.
+Keepalive: a client may ping every second, with or without calls in progress. That is how it
+notices a frozen router.
 """
 
 from collections import abc as _abc
@@ -59,6 +69,40 @@ REQUEST_STATE_DISCONNECTED: RequestState.ValueType  # 4
 """The caller went away first."""
 REQUEST_STATE_FAILED: RequestState.ValueType  # 5
 Global___RequestState: _TypeAlias = RequestState  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    group_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        group_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_id", b"group_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
 
 @_typing.final
 class ChatMessage(_message.Message):
@@ -174,9 +218,51 @@ class GenerateRequest(_message.Message):
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
+class ResumeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    RECEIVED_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """With this alone, the journal must hold the request, and the stream starts from the beginning."""
+    epoch: _builtins.int
+    """Optional: the last that an event gave, plus one for each Resume since. A call that was delayed
+    on its way then gets ABORTED, and does not take the request back from a later one.
+    """
+    weights: _builtins.str
+    """Optional: as an event gave it."""
+    @_builtins.property
+    def received(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]:
+        """The tokens that each choice has received, in the order of the choices."""
+
+    @_builtins.property
+    def request(self) -> Global___GenerateRequest:
+        """The original request, with the first event's seed. With it no journal is needed."""
+
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        received: _abc.Iterable[Global___TokenIds] | None = ...,
+        request: Global___GenerateRequest | None = ...,
+        epoch: _builtins.int = ...,
+        weights: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "received", b"received", "request", b"request", "request_id", b"request_id", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
 class Event(_message.Message):
-    """The first event has only request_id and seed. Each later one extends a choice; the choices'
-    events interleave. The last event also has the usage.
+    """The first event has only request_id, seed, epoch and routers. Each later one extends a choice;
+    the choices' events interleave. The last event also has the usage.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -190,6 +276,9 @@ class Event(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    ROUTERS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     seed: _builtins.int
     choice: _builtins.int
@@ -198,6 +287,10 @@ class Event(_message.Message):
     text: _builtins.str
     """Whole characters only, and nothing that may yet become a stop string; so it can lag token_ids."""
     finish_reason: _types_pb2.FinishReason.ValueType
+    epoch: _builtins.int
+    """1, and one more for each Resume."""
+    weights: _builtins.str
+    """In the second event: a digest of the weights that the request stays with."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Usually one; more when the reader has fallen behind."""
@@ -208,6 +301,10 @@ class Event(_message.Message):
 
     @_builtins.property
     def usage(self) -> Global___Usage: ...
+    @_builtins.property
+    def routers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of the mesh's other routers."""
+
     def __init__(
         self,
         *,
@@ -220,10 +317,13 @@ class Event(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         finish_reason: _types_pb2.FinishReason.ValueType = ...,
         usage: Global___Usage | None = ...,
+        epoch: _builtins.int = ...,
+        routers: _abc.Iterable[_builtins.str] | None = ...,
+        weights: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -315,18 +415,24 @@ class ChoiceRecord(_message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     finish_reason: _types_pb2.FinishReason.ValueType
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """If asked for."""
+
     def __init__(
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         finish_reason: _types_pb2.FinishReason.ValueType = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -342,9 +448,16 @@ class RequestRecord(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     state: Global___RequestState.ValueType
     cached_tokens: _builtins.int
+    epoch: _builtins.int
+    weights: _builtins.str
+    chat: _builtins.bool
+    """The prompt was a chat, so the answer is a text of its own and not a continuation."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -362,10 +475,13 @@ class RequestRecord(_message.Message):
         sampling: _types_pb2.Sampling | None = ...,
         choices: _abc.Iterable[Global___ChoiceRecord] | None = ...,
         cached_tokens: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+        weights: _builtins.str = ...,
+        chat: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choices", b"choices", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chat", b"chat", "choices", b"choices", "epoch", b"epoch", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -480,7 +596,7 @@ class GroupStatus(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     state: _builtins.str
-    """"ready", or "incompatible" for a group that serves another model than this router."""
+    """"ready", "draining", or "incompatible" for one that serves another model than this router."""
     problem: _builtins.str
     """Why the group is not used, or cannot exchange KV with the other pool."""
     @_builtins.property

@@ -39,6 +39,11 @@ class RouterStub:
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Event.FromString,
                 _registered_method=True)
+        self.Resume = channel.unary_stream(
+                '/kvbaton.v1.Router/Resume',
+                request_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Event.FromString,
+                _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/kvbaton.v1.Router/Cancel',
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.CancelRequest.SerializeToString,
@@ -70,14 +75,21 @@ class RouterServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """Streams a request's events. Ending the call frees the request's blocks.
+        """Streams a request's events. Ending the call frees the request's blocks, and leaves it resumable.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Takes a request over, running or not, and streams what the caller has yet to receive.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Cancel(self, request, context):
-        """Ends a request for good. Cancelling one that has already ended is no error.
+        """Ends a request for good, through any router. Cancelling one that has already ended is no error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -114,6 +126,11 @@ def add_RouterServicer_to_server(servicer, server):
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.GenerateRequest.FromString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Event.SerializeToString,
+            ),
+            'Resume': grpc.unary_stream_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.ResumeRequest.FromString,
                     response_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Event.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
@@ -168,6 +185,33 @@ class Router:
             target,
             '/kvbaton.v1.Router/Generate',
             kvbaton_dot_protos_dot_v1_dot_router__pb2.GenerateRequest.SerializeToString,
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Router/Resume',
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.ResumeRequest.SerializeToString,
             kvbaton_dot_protos_dot_v1_dot_router__pb2.Event.FromString,
             options,
             channel_credentials,
@@ -304,6 +348,79 @@ class Router:
             '/kvbaton.v1.Router/Status',
             kvbaton_dot_protos_dot_v1_dot_router__pb2.StatusRequest.SerializeToString,
             kvbaton_dot_protos_dot_v1_dot_router__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class AdminStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Drain = channel.unary_unary(
+                '/kvbaton.v1.Admin/Drain',
+                request_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Drain(self, request, context):
+        """Has a group pass its streams to others and exit. Returns at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainRequest.FromString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvbaton.v1.Admin', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvbaton.v1.Admin', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Admin:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/Drain',
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,18 +4,28 @@ isort:skip_file
 The public API. A router also serves grpc.health.v1 (SERVING only while it can serve a request)
 and server reflection.
 
+A router that has API keys wants one as `authorization: Bearer KEY`. Each key has request ids of
+its own, so a request is read, resumed or cancelled only with the key that made it.
+
 Status codes:
+  UNAUTHENTICATED     the key is missing or wrong.
+  PERMISSION_DENIED   Admin, on a router that has API keys but no admin key.
   INVALID_ARGUMENT    the request can never be served as it is. The trailer `kvbaton-param`
                       names the field, where there is one.
   NOT_FOUND           no such model or request.
-  ALREADY_EXISTS      a request with this id is running.
+  ALREADY_EXISTS      a request has this id. Resume gives its answer.
   CANCELLED           Cancel was called.
-  RESOURCE_EXHAUSTED  the queues are full, and the call may be retried after a pause; or the
-                      message is over 32 MiB.
-  UNAVAILABLE         no worker group can serve now. The call may be retried.
-No other code is worth a retry.
+  ABORTED             a Resume has taken the request over.
+  DEADLINE_EXCEEDED   the call's deadline passed, or its events lay unread for 300 seconds.
+  RESOURCE_EXHAUSTED  the queue is full: retry after the seconds in the trailer `retry-after`.
+                      Without that trailer, the message is over 32 MiB.
+  UNAVAILABLE         no worker group came in time. The call may be retried.
+  INTERNAL            the request crashes the groups that run it. Do not retry.
+A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
+its code, has lost its router: call Resume, on any router.
 
-Keepalive: a client may ping as often as every 5 seconds, with or without calls in progress.
+Keepalive: a client may ping every second, with or without calls in progress. That is how it
+notices a frozen router.
 """
 
 from collections import abc as _abc
@@ -47,9 +57,11 @@ class RouterStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RouterAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_router_pb2.GenerateRequest, _router_pb2.Event]
-    """Streams a request's events. Ending the call frees the request's blocks."""
+    """Streams a request's events. Ending the call frees the request's blocks, and leaves it resumable."""
+    Resume: _grpc.UnaryStreamMultiCallable[_router_pb2.ResumeRequest, _router_pb2.Event]
+    """Takes a request over, running or not, and streams what the caller has yet to receive."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_router_pb2.CancelRequest, _router_pb2.CancelResponse]
-    """Ends a request for good. Cancelling one that has already ended is no error."""
+    """Ends a request for good, through any router. Cancelling one that has already ended is no error."""
     GetRequest: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetRequestRequest, _router_pb2.RequestRecord]
     """A running request, or one that the journal still holds."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.TokenizeRequest, _router_pb2.TokenizeResponse]
@@ -60,9 +72,11 @@ class RouterStub:
 class RouterAsyncStub(RouterStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_router_pb2.GenerateRequest, _router_pb2.Event]  # type: ignore[assignment]
-    """Streams a request's events. Ending the call frees the request's blocks."""
+    """Streams a request's events. Ending the call frees the request's blocks, and leaves it resumable."""
+    Resume: _aio.UnaryStreamMultiCallable[_router_pb2.ResumeRequest, _router_pb2.Event]  # type: ignore[assignment]
+    """Takes a request over, running or not, and streams what the caller has yet to receive."""
     Cancel: _aio.UnaryUnaryMultiCallable[_router_pb2.CancelRequest, _router_pb2.CancelResponse]  # type: ignore[assignment]
-    """Ends a request for good. Cancelling one that has already ended is no error."""
+    """Ends a request for good, through any router. Cancelling one that has already ended is no error."""
     GetRequest: _aio.UnaryUnaryMultiCallable[_router_pb2.GetRequestRequest, _router_pb2.RequestRecord]  # type: ignore[assignment]
     """A running request, or one that the journal still holds."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.TokenizeRequest, _router_pb2.TokenizeResponse]  # type: ignore[assignment]
@@ -76,7 +90,15 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_router_pb2.Event], _abc.AsyncIterator[_router_pb2.Event]]:
-        """Streams a request's events. Ending the call frees the request's blocks."""
+        """Streams a request's events. Ending the call frees the request's blocks, and leaves it resumable."""
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _router_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_router_pb2.Event], _abc.AsyncIterator[_router_pb2.Event]]:
+        """Takes a request over, running or not, and streams what the caller has yet to receive."""
 
     @_abc_1.abstractmethod
     def Cancel(
@@ -84,7 +106,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.CancelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.CancelResponse, _abc.Awaitable[_router_pb2.CancelResponse]]:
-        """Ends a request for good. Cancelling one that has already ended is no error."""
+        """Ends a request for good, through any router. Cancelling one that has already ended is no error."""
 
     @_abc_1.abstractmethod
     def GetRequest(
@@ -116,3 +138,28 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_router_pb2.StatusResponse, _abc.Awaitable[_router_pb2.StatusResponse]]: ...
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class AdminStub:
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
+    Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]
+    """Has a group pass its streams to others and exit. Returns at once."""
+
+@_typing.type_check_only
+class AdminAsyncStub(AdminStub):
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]  # type: ignore[assignment]
+    """Has a group pass its streams to others and exit. Returns at once."""
+
+class AdminServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _router_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.DrainResponse, _abc.Awaitable[_router_pb2.DrainResponse]]:
+        """Has a group pass its streams to others and exit. Returns at once."""
+
+def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -26,7 +26,7 @@ from kvbaton.protos.v1 import transfer_pb2 as kvbaton_dot_protos_dot_v1_dot_tran
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/worker.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xb2\x01\n\x07\x43ommand\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12 \n\x04pull\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.PullH\x00\x12&\n\x07proceed\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ProceedH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.AbortH\x00\x42\x08\n\x06\x61\x63tion\"Q\n\x05Start\x12\x0e\n\x06prompt\x18\x01 \x03(\x05\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\x10\n\x08hand_off\x18\x03 \x01(\x08\"\x17\n\x04Pull\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"2\n\x07Proceed\x12\'\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Token\"\'\n\x05\x41\x62ort\x12\x13\n\x06\x63hoice\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_choice\"A\n\x05Token\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\n\n\x02id\x18\x03 \x01(\x05\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\".\n\x08\x41\x64mitted\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"&\n\x07Refused\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xf4\x01\n\x06Report\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x13\n\x0bstarts_seen\x18\x03 \x01(\x03\x12&\n\x08\x61\x64mitted\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.Admitted\x12!\n\x06tokens\x18\x05 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12$\n\x07refused\x18\x06 \x03(\x0b\x32\x13.kvbaton.v1.Refused\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x08 \x03(\x0c\"3\n\rFollowRequest\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rpulled_tokens\x18\x02 \x01(\x05\"B\n\x08Progress\x12 \n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.Offer\x12\x14\n\x0cready_tokens\x18\x02 \x01(\x05\x32\x7f\n\x07Prefill\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12=\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x14.kvbaton.v1.Progress(\x01\x30\x01\x32?\n\x06\x44\x65\x63ode\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/worker.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\x80\x02\n\x07\x43ommand\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12 \n\x04pull\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.PullH\x00\x12&\n\x07proceed\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ProceedH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.AbortH\x00\x12\'\n\tstop_pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.SignalH\x00\x12#\n\x05\x64rain\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.SignalH\x00\x42\x08\n\x06\x61\x63tion\"\x08\n\x06Signal\"\xa3\x01\n\x05Start\x12\x0e\n\x06prompt\x18\x01 \x03(\x05\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\x10\n\x08hand_off\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\x05\x12\x0c\n\x04made\x18\x05 \x03(\x05\x12\x0f\n\x07request\x18\x06 \x01(\t\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x11\n\tprobation\x18\x08 \x01(\x05\"\x17\n\x04Pull\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"2\n\x07Proceed\x12\'\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Token\"\'\n\x05\x41\x62ort\x12\x13\n\x06\x63hoice\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_choice\"A\n\x05Token\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\n\n\x02id\x18\x03 \x01(\x05\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\".\n\x08\x41\x64mitted\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\":\n\x07Refused\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nsuperseded\x18\x03 \x01(\x08\"\x98\x02\n\x06Report\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x13\n\x0bstarts_seen\x18\x03 \x01(\x03\x12&\n\x08\x61\x64mitted\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.Admitted\x12!\n\x06tokens\x18\x05 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12$\n\x07refused\x18\x06 \x03(\x0b\x32\x13.kvbaton.v1.Refused\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x08 \x03(\x0c\x12\x10\n\x08on_trial\x18\t \x01(\x06\x12\x10\n\x08\x64raining\x18\n \x01(\x08\"3\n\rFollowRequest\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rpulled_tokens\x18\x02 \x01(\x05\"B\n\x08Progress\x12 \n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.Offer\x12\x14\n\x0cready_tokens\x18\x02 \x01(\x05\x32\x7f\n\x07Prefill\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12=\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x14.kvbaton.v1.Progress(\x01\x30\x01\x32?\n\x06\x44\x65\x63ode\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,29 +34,31 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.protos.v1.worker_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMMAND']._serialized_start=112
-  _globals['_COMMAND']._serialized_end=290
-  _globals['_START']._serialized_start=292
-  _globals['_START']._serialized_end=373
-  _globals['_PULL']._serialized_start=375
-  _globals['_PULL']._serialized_end=398
-  _globals['_PROCEED']._serialized_start=400
-  _globals['_PROCEED']._serialized_end=450
-  _globals['_ABORT']._serialized_start=452
-  _globals['_ABORT']._serialized_end=491
-  _globals['_TOKEN']._serialized_start=493
-  _globals['_TOKEN']._serialized_end=558
-  _globals['_ADMITTED']._serialized_start=560
-  _globals['_ADMITTED']._serialized_end=606
-  _globals['_REFUSED']._serialized_start=608
-  _globals['_REFUSED']._serialized_end=646
-  _globals['_REPORT']._serialized_start=649
-  _globals['_REPORT']._serialized_end=893
-  _globals['_FOLLOWREQUEST']._serialized_start=895
-  _globals['_FOLLOWREQUEST']._serialized_end=946
-  _globals['_PROGRESS']._serialized_start=948
-  _globals['_PROGRESS']._serialized_end=1014
-  _globals['_PREFILL']._serialized_start=1016
-  _globals['_PREFILL']._serialized_end=1143
-  _globals['_DECODE']._serialized_start=1145
-  _globals['_DECODE']._serialized_end=1208
+  _globals['_COMMAND']._serialized_end=368
+  _globals['_SIGNAL']._serialized_start=370
+  _globals['_SIGNAL']._serialized_end=378
+  _globals['_START']._serialized_start=381
+  _globals['_START']._serialized_end=544
+  _globals['_PULL']._serialized_start=546
+  _globals['_PULL']._serialized_end=569
+  _globals['_PROCEED']._serialized_start=571
+  _globals['_PROCEED']._serialized_end=621
+  _globals['_ABORT']._serialized_start=623
+  _globals['_ABORT']._serialized_end=662
+  _globals['_TOKEN']._serialized_start=664
+  _globals['_TOKEN']._serialized_end=729
+  _globals['_ADMITTED']._serialized_start=731
+  _globals['_ADMITTED']._serialized_end=777
+  _globals['_REFUSED']._serialized_start=779
+  _globals['_REFUSED']._serialized_end=837
+  _globals['_REPORT']._serialized_start=840
+  _globals['_REPORT']._serialized_end=1120
+  _globals['_FOLLOWREQUEST']._serialized_start=1122
+  _globals['_FOLLOWREQUEST']._serialized_end=1173
+  _globals['_PROGRESS']._serialized_start=1175
+  _globals['_PROGRESS']._serialized_end=1241
+  _globals['_PREFILL']._serialized_start=1243
+  _globals['_PREFILL']._serialized_end=1370
+  _globals['_DECODE']._serialized_start=1372
+  _globals['_DECODE']._serialized_end=1435
 # @@protoc_insertion_point(module_scope)

@@ -5,7 +5,8 @@ Between a router and its worker groups. Internal: both ends must speak the same 
 version, which is part of a group's fingerprint.
 
 A router keeps one Attach stream to each group. The group drops that router's jobs when the
-stream ends; the router may attach again after any status code.
+stream ends; the router may attach again after any status code. Both ends write at least twice
+a second, and end the stream if the other falls silent.
 
 The hand-off of one job:
   router -> decode   Start{hand_off}     decode reserves blocks, and answers Admitted
@@ -34,6 +35,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Command(_message.Message):
+    """With no action, a sign of life."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     JOB_FIELD_NUMBER: _builtins.int
@@ -41,6 +44,8 @@ class Command(_message.Message):
     PULL_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
+    STOP_PULL_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start: ...
@@ -50,6 +55,14 @@ class Command(_message.Message):
     def proceed(self) -> Global___Proceed: ...
     @_builtins.property
     def abort(self) -> Global___Abort: ...
+    @_builtins.property
+    def stop_pull(self) -> Global___Signal:
+        """The prefill group is lost: end the pull, and compute whatever has not arrived."""
+
+    @_builtins.property
+    def drain(self) -> Global___Signal:
+        """For the whole group."""
+
     def __init__(
         self,
         *,
@@ -58,31 +71,66 @@ class Command(_message.Message):
         pull: Global___Pull | None = ...,
         proceed: Global___Proceed | None = ...,
         abort: Global___Abort | None = ...,
+        stop_pull: Global___Signal | None = ...,
+        drain: Global___Signal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "proceed", b"proceed", "pull", b"pull", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "job", b"job", "proceed", b"proceed", "pull", b"pull", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "job", b"job", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["start", "pull", "proceed", "abort"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["start", "pull", "proceed", "abort", "stop_pull", "drain"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
+class Signal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Signal: _TypeAlias = Signal  # noqa: Y015
+
+@_typing.final
 class Start(_message.Message):
+    """A job is one attempt at some choices of a request."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     PROMPT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     HAND_OFF_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    MADE_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    PROBATION_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
+    request: _builtins.str
+    """Jobs of a request's lower epochs are refused, running or not."""
+    epoch: _builtins.int
+    probation: _builtins.int
+    """It was at a group that died. It gets steps of its own until this many tokens have been sampled."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling(self) -> _types_pb2.Sampling:
         """With every default filled in."""
+
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def made(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What its one choice has generated so far, if anything."""
 
     def __init__(
         self,
@@ -90,10 +138,15 @@ class Start(_message.Message):
         prompt: _abc.Iterable[_builtins.int] | None = ...,
         sampling: _types_pb2.Sampling | None = ...,
         hand_off: _builtins.bool = ...,
+        choices: _abc.Iterable[_builtins.int] | None = ...,
+        made: _abc.Iterable[_builtins.int] | None = ...,
+        request: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        probation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hand_off", b"hand_off", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "made", b"made", "probation", b"probation", "prompt", b"prompt", "request", b"request", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -221,17 +274,21 @@ class Refused(_message.Message):
 
     JOB_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    SUPERSEDED_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     reason: _builtins.str
+    superseded: _builtins.bool
+    """A higher epoch of its request is here."""
     def __init__(
         self,
         *,
         job: _builtins.int = ...,
         reason: _builtins.str = ...,
+        superseded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "reason", b"reason", "superseded", b"superseded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,8 +308,14 @@ class Report(_message.Message):
     REFUSED_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    ON_TRIAL_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     starts_seen: _builtins.int
     """Start commands of this stream that `load` accounts for."""
+    on_trial: _builtins.int
+    """The job that has the step to itself, or 0. It is sent before that step starts."""
+    draining: _builtins.bool
+    """The group exits once it has no jobs."""
     @_builtins.property
     def info(self) -> _types_pb2.GroupInfo:
         """In the first report only, whose `cached` lists the whole prefix cache."""
@@ -282,10 +345,12 @@ class Report(_message.Message):
         refused: _abc.Iterable[Global___Refused] | None = ...,
         cached: _abc.Iterable[_builtins.bytes] | None = ...,
         evicted: _abc.Iterable[_builtins.bytes] | None = ...,
+        on_trial: _builtins.int = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached", b"cached", "evicted", b"evicted", "info", b"info", "load", b"load", "refused", b"refused", "starts_seen", b"starts_seen", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "load", b"load", "on_trial", b"on_trial", "refused", b"refused", "starts_seen", b"starts_seen", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,8 @@ Between a router and its worker groups. Internal: both ends must speak the same 
 version, which is part of a group's fingerprint.
 
 A router keeps one Attach stream to each group. The group drops that router's jobs when the
-stream ends; the router may attach again after any status code.
+stream ends; the router may attach again after any status code. Both ends write at least twice
+a second, and end the stream if the other falls silent.
 
 The hand-off of one job:
   router -> decode   Start{hand_off}     decode reserves blocks, and answers Admitted

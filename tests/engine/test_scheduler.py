@@ -14,8 +14,8 @@ from kvbaton.engine.sequence import Sequence
 BLOCK = 4
 
 
-def sequence(prompt, max_tokens=1, incoming=False):
-    return Sequence.of_prompt(Job(0, tuple(prompt), Sampling(max_tokens, 0)), incoming)
+def sequence(prompt, max_tokens=1, incoming=False, probation=0):
+    return Sequence(Job(0, tuple(prompt), Sampling(max_tokens, 0)), [0], list(prompt), incoming, probation)
 
 
 class Simulation:
@@ -33,6 +33,8 @@ class Simulation:
         if len(self.in_flight) < self.depth and (chunks := scheduler.schedule()):
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
             self.in_flight.append(chunks)
+            in_flight = [chunk for step in self.in_flight for chunk in step]
+            assert len(in_flight) == 1 or not any(chunk.sequence.probation for chunk in in_flight)
         elif self.in_flight:
             for chunk in self.in_flight.popleft():
                 s = chunk.sequence
@@ -69,6 +71,7 @@ def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, blocks, 
         s = sequence(
             rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12), rng.random() < 0.3
         )
+        s.probation = rng.choice([0, 0, 0, 1, 4])
         simulation.everyone.append(s)
         scheduler.add(s)
         for _ in range(rng.randint(0, 6)):
@@ -100,6 +103,20 @@ def test_a_pipeline_gets_a_batch_for_each_stage():
     for token in range(6):
         scheduler.add(sequence([token]))
     assert [len(scheduler.schedule()) for _ in range(4)] == [2, 2, 2, 0]
+
+
+def test_a_suspect_takes_turns_with_the_others_until_its_probation_ends():
+    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=64, max_sequences=8)
+    scheduler.add(suspect := sequence([1], probation=2))
+    scheduler.add(other := sequence([2]))
+    steps = []
+    for _ in range(5):
+        chunks = scheduler.schedule()
+        steps.append([chunk.sequence for chunk in chunks])
+        for chunk in chunks:
+            scheduler.complete(chunk)
+            chunk.sequence.tokens.append(0)
+    assert steps == [[other], [suspect], [other], [suspect], [suspect, other]]
 
 
 def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():

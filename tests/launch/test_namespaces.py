@@ -54,7 +54,7 @@ def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
         ip(hub, "link add hub type bridge", "address add 192.0.2.1/24 dev hub", "link set hub up")
         redis = ["--bind", "192.0.2.1", "--protected-mode", "no", "--save", "", "--dir", tmp_path]
         start([*hub, "redis-server"], *redis, until="Ready to accept")
-        meet = [tiny(), "--redis-url", "redis://192.0.2.1:6379"]
+        meet = [tiny(), "--redis-url", "redis://192.0.2.1:6379", "--mesh-token", "shared"]
         for number, (role, layout) in enumerate([("prefill", "--tp"), ("decode", "--pp")], 2):
             pid, inside = network(*hub, "unshare")
             ip(hub, f"link add {role} type veth peer name eth0 netns {pid}", f"link set {role} master hub up")

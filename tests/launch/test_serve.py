@@ -44,6 +44,9 @@ def test_status_and_chat(mesh):
     [
         (["--block-size", 20], "--block-size (KVBATON_BLOCK_SIZE): must be a multiple of 16"),
         (["--decode", 0], "--decode (KVBATON_DECODE)"),
+        (["--host", "0.0.0.0"], "Set --api-key, or pass --insecure"),
+        (["--api-key", "two words"], "--api-key (KVBATON_API_KEY): must have"),
+        (["--tls-cert", "/no/file", "--tls-key", "/no/file"], "cannot be used"),
         (["--decode-pp", 6], "PP=6 is more stages than this model's 5 layers"),
         (["--tp", 9], "TP=9 is more ranks than this model's 8 attention heads"),
         (["--max-model-len", 9000], "more than this model's 8192"),

@@ -70,7 +70,9 @@ def test_the_journal_holds_the_request_and_every_key_expires(mesh):
     store = redis.Redis.from_url(mesh.redis_url)
 
     def finished():
-        record = RequestRecord.FromString(b"".join(store.hvals(f"kvbaton:v1:request:{done.request_id}")))
+        record = RequestRecord.FromString(
+            b"".join(store.hmget(f"kvbaton:v1:request:{done.request_id}", "request", "progress"))
+        )
         return record.choices and record.choices[0].finish_reason and record
 
     record = wait_until(finished, "the journal")

@@ -1,11 +1,9 @@
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvbaton import Code, Completion, KvbatonError
-from tests.support.mesh import EXACT, Mesh, fresh_prompt, frozen, wait_until
+from kvbaton import Completion
+from tests.support.mesh import EXACT, Mesh, fresh_prompt, wait_until
 from tests.support.tiny import EOS, assert_parity
 
 TOKEN_BYTES = 5 * 2 * 2 * 8 * 4
@@ -120,34 +118,10 @@ def test_a_small_decode_pool_is_never_jammed_by_incoming_kv(tiny):
         mesh.assert_clean()
 
 
-@pytest.mark.slow
-def test_a_late_or_lost_hand_off_is_recomputed_and_a_full_queue_refuses(tiny):
-    flags = ["--remote-prefill", "always", "--transfer-timeout", 0.5, "--max-queue", 1, "--kv-blocks", 8]
-    with Mesh(tiny(), *flags) as mesh:
-        prefill, decode = mesh.group("prefill")["pids"], mesh.group("decode")["pids"]
-
-        def reserved_request():
-            stream = mesh.client.stream(prompt := fresh_prompt(100), max_tokens=8, **EXACT)
-            next(stream)
-            wait_until(lambda: mesh.group("decode")["kv_blocks_in_use"], "the reservation")
-            return prompt, stream
-
-        with frozen(*prefill):
-            prompt, stream = reserved_request()
-            os.kill(decode[0], signal.SIGSTOP)
-        first = next(stream)
-        wait_until(lambda: not mesh.group("prefill")["kv_blocks_in_use"], "the lease to expire")
-        os.kill(decode[0], signal.SIGCONT)
-        assert_parity(mesh.model, prompt, Completion.of([first, *stream]).choices[0])
-        assert (mesh.received(), mesh.total("decode", "kvbaton_kv_transfers_failed_total")) == (0, 1)
-
-        with frozen(*prefill):
-            prompt, stream = reserved_request()
-            next(queued := mesh.client.stream(fresh_prompt(100), max_tokens=8))
-            with pytest.raises(KvbatonError) as refusal:
-                mesh.client.generate(fresh_prompt(100), max_tokens=8)
-            assert refusal.value.code is Code.RESOURCE_EXHAUSTED
-            queued.close()
-            os.kill(prefill[0], signal.SIGKILL)
-        assert_parity(mesh.model, prompt, Completion.of(stream).choices[0])
-        mesh.assert_clean()
+def test_a_salt_keeps_prefix_caches_apart(mesh):
+    prompt = fresh_prompt(100)
+    cached = [
+        mesh.post("completions", {"prompt": prompt, "max_tokens": 2, "cache_salt": salt})[1]["usage"]
+        for salt in ("a", "b", None, "a")
+    ]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in cached] == [0, 0, 0, 96]

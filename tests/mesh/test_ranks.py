@@ -22,7 +22,7 @@ from kvbaton.engine.ranks.start_up import open_cohort
 from kvbaton.engine.scheduler import Chunk
 from kvbaton.engine.sequence import Sequence
 from tests.support.backends import Made
-from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, run, wait_until
+from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, http, run, wait_until
 from tests.support.namespaces import OWN_PIDS, UNSHARE, needs_namespaces
 from tests.support.tiny import assert_parity
 
@@ -37,7 +37,7 @@ async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
     )
     blueprint = draw_up(files.config, settings, [this_host()], "cpu")
     seats = [replace(seat, ordinal=ordinal) for seat, ordinal in zip(blueprint.seats, ordinals, strict=True)]
-    sequence = Sequence.of_prompt(Job(0, tuple(prompt), Sampling(10, 0, temperature=0, logprobs=True)))
+    sequence = Sequence(Job(0, tuple(prompt), Sampling(10, 0, temperature=0, logprobs=True)), [0], [*prompt])
     sequence.blocks, made = list(range(8)), Made()
     with ExitStack() as stack:
         ranks = [stack.enter_context(Process("rank", command=[*before, *KVBATON])) for _ in seats]
@@ -100,5 +100,6 @@ def test_a_dead_or_frozen_rank_takes_its_group_out_of_service_with_the_cause(tin
     with Mesh(tiny(), "--prefill", 0, "--tp", 2) as mesh:
         pids = mesh.group("decode")["pids"]
         os.kill(pids[2], number)
+        wait_until(lambda: http(f"http://{mesh.http}/health")[0] == 503, "health to fail", 10)
         mesh.wait_for(rf"Rank 1 on \S+ \(pid {pids[2]}\) {cause}", 10)
         wait_until(lambda: not any(map(alive, pids)), "the group to end", 10)

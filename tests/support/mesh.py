@@ -51,11 +51,12 @@ def run(*arguments, **options):
     return subprocess.run([*KVBATON, *map(str, arguments)], check=False, **options)
 
 
-def http(url, body=None, method=None):
+def http(url, body=None, key=None):
     """The status and the body, also of an error."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        with urllib.request.urlopen(urllib.request.Request(url, data, method=method), timeout=60) as response:
+        with urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=60) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
@@ -136,7 +137,7 @@ class Process:
 class Mesh(Process):
     """`kvbaton serve`, ready."""
 
-    def __init__(self, model, *flags, **options):
+    def __init__(self, model, *flags, client=None, **options):
         self.model = model
         ports = ["--port", 0, "--grpc-port", 0]
         super().__init__("serve", model, *ports, "--served-model-name", "tiny", *flags, **options)
@@ -145,7 +146,7 @@ class Mesh(Process):
         except BaseException:
             self.stop()
             raise
-        self.client = kvbaton.Client(self.grpc)
+        self.client = kvbaton.Client(self.grpc, **client or {})
         self.openai = openai.OpenAI(base_url=f"http://{self.http}/v1", api_key="none", max_retries=0)
 
     def __exit__(self, *error):
@@ -179,14 +180,33 @@ class Mesh(Process):
     def descendants(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
 
+    def routers(self):
+        """The live ones, the client's own first."""
+        return [router for router in self.client.status()["routers"] if alive(router["pid"])]
+
+    def routed(self, name, **labels):
+        return sum(metric(router["metrics_address"], name, **labels) for router in self.routers())
+
+    def wait_for_strength(self, groups, routers=1):
+        """Until every router sees every group."""
+
+        def whole(router):
+            with kvbaton.Client(router["address"]) as client:
+                found = client.status()
+            ready = [g for g in found["groups"] if g["state"] == "ready" and alive(g["pids"][0])]
+            return len(ready) == groups and sum(alive(r["pid"]) for r in found["routers"]) == routers
+
+        def restored():
+            with suppress(kvbaton.KvbatonError):
+                return all(map(whole, self.routers()))
+
+        wait_until(restored, "the mesh to be whole", 90)
+
     def assert_clean(self):
         def clean():
             status = self.client.status()
             busy = [g["kv_blocks_in_use"] + g["running"] + g["waiting"] for g in status["groups"]]
-            return (
-                not any(busy)
-                and not status["routers"][0]["running"]
-                and not self.total(None, "kvbaton_worker_jobs")
-            )
+            busy += [router["running"] for router in status["routers"]]
+            return not any(busy) and not self.total(None, "kvbaton_worker_jobs")
 
         wait_until(clean, "a clean mesh", 5)

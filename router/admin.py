@@ -1,0 +1,27 @@
+"""The Admin service."""
+
+from kvbaton.common import rpc
+from kvbaton.common.credentials import Lock
+from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.settings import RoutingSettings
+from kvbaton.protos.v1.router_pb2 import DrainRequest, DrainResponse
+from kvbaton.protos.v1.worker_pb2 import Command, Signal
+from kvbaton.router.fleet import Fleet
+
+
+class Admin:
+    def __init__(self, settings: RoutingSettings, fleet: Fleet) -> None:
+        self._settings, self._fleet = settings, fleet
+        self._lock = Lock([settings.admin_key] if settings.admin_key else [], "admin key (--admin-key)")
+
+    def guard(self, authorization: str | None) -> None:
+        if self._settings.api_key and not self._settings.admin_key:
+            raise KvbatonError("Admin is closed. Start the router with --admin-key.", Code.PERMISSION_DENIED)
+        self._lock.open(authorization)
+
+    async def Drain(self, request: DrainRequest, context: rpc.Context) -> DrainResponse:
+        if (group := self._fleet.groups.get(request.group_id)) is None:
+            message = f"No group has the id {excerpt(request.group_id)}. `kvbaton status` lists them."
+            await rpc.abort(context, KvbatonError(message, Code.NOT_FOUND, "group_id"))
+        group.send(Command(drain=Signal()))
+        return DrainResponse()

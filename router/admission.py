@@ -1,0 +1,135 @@
+"""Turns a call into an answer that is ready to fly, or refuses it."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.job import Job, check_token_ids
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import RoutingSettings
+from kvbaton.protos.v1 import router_pb2 as pb
+from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, Sampling
+from kvbaton.router.answer import Answer
+from kvbaton.router.fleet import Fleet
+from kvbaton.router.tokenizer import Tokenizer
+
+T = TypeVar("T")
+SMALL_BYTES, LARGE_BYTES = 2 << 10, 128 << 10
+MOST_LARGE = 16  # waiting to be tokenized: each may hold 32 MiB
+
+
+def check_request_id(request_id: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", request_id):
+        raise KvbatonError("request_id must have 1 to 128 letters, digits and _.:-", param="request_id")
+    return request_id
+
+
+class Admission:
+    def __init__(self, settings: RoutingSettings, files: ModelFiles, fleet: Fleet) -> None:
+        self._settings, self._fleet = settings, fleet
+        self.model = settings.served_model_name or settings.model
+        self.vocabulary = files.config.vocabulary
+        self.context = files.config.context_within(settings.max_model_len)
+        self.tokenizer = Tokenizer(files, self.context)
+        self.queue: set[object] = set()  # a ticket for each request that has yet to send a token
+        self._medium, self._large = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize")
+        self._large_waiting = 0
+
+    def context_now(self) -> int:
+        """What can never fit a pool is refused like what does not fit the model."""
+        pools = [group.info.max_tokens for group in self._fleet.usable(ROLE_DECODE)]
+        return min(self.context, max(pools, default=self.context))
+
+    @contextmanager
+    def ticket(self, resuming: bool) -> Iterator[object]:
+        """Comes first, so that a refusal is cheap. There is spare room for a dead router's streams."""
+        room = self._settings.max_queue * max(len(self._fleet.usable(ROLE_DECODE)), 1)
+        if len(self.queue) >= room * (4 if resuming else 1):
+            raise KvbatonError("The queue is full. Try again shortly.", Code.RESOURCE_EXHAUSTED)
+        self.queue.add(ticket := object())
+        try:
+            yield ticket
+        finally:
+            self.queue.discard(ticket)
+
+    async def off_the_loop(self, size: int, work: Callable[[], T]) -> T:
+        """A long prompt pauses no stream, and a huge one delays only other huge ones."""
+        if size <= SMALL_BYTES:
+            return work()
+        large = size > LARGE_BYTES
+        if large and self._large_waiting >= MOST_LARGE:
+            raise KvbatonError(
+                "Too many huge prompts are waiting. Try again shortly.", Code.RESOURCE_EXHAUSTED
+            )
+        self._large_waiting += large
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._large if large else self._medium, work
+            )
+        finally:
+            self._large_waiting -= large
+
+    async def new(self, owner: str, request: pb.GenerateRequest) -> Answer:
+        request_id, context = request.request_id or secrets.token_hex(16), self.context_now()
+        return await self.off_the_loop(
+            request.ByteSize(), lambda: self._answer(owner, request_id, request, context)
+        )
+
+    async def resumed(self, owner: str, resume: pb.ResumeRequest, record: pb.RequestRecord | None) -> Answer:
+        """The journal knows the request best, and the caller knows best what it has received."""
+        context = self.context_now()
+
+        def rebuild() -> Answer:
+            known = record or pb.RequestRecord()
+            if record is None:
+                answer = self._answer(owner, resume.request_id, resume.request, context)
+            else:
+                self._check_same(resume, record)
+                job = self._job(record.prompt_token_ids[:], record.sampling, self.context, eos=False)
+                answer = Answer(owner, resume.request_id, job, self.tokenizer.decode, record.chat)
+            answer.epoch = min(max(resume.epoch or known.epoch, 1), 2**30) + 1
+            answer.weights, answer.cached_tokens = resume.weights[:64] or known.weights, known.cached_tokens
+            if len(resume.received) > len(answer.choices):
+                raise KvbatonError(f"The request has only {len(answer.choices)} choices.", param="received")
+            for index in range(len(answer.choices)):
+                received = resume.received[index].ids[:] if index < len(resume.received) else []
+                check_token_ids("received", received, self.vocabulary)
+                made = known.choices[index] if index < len(known.choices) else pb.ChoiceRecord()
+                if made.token_ids[: len(received)] != received:
+                    made = pb.ChoiceRecord(token_ids=received, logprobs=made.logprobs)
+                answer.replay(index, made, len(received))
+                if len(answer.choices[index].tokens) < len(received):
+                    raise KvbatonError(
+                        f"Choice {index} ends before its received tokens do.", param="received"
+                    )
+            return answer
+
+        return await self.off_the_loop(resume.ByteSize() + (record.ByteSize() if record else 0), rebuild)
+
+    def _check_same(self, resume: pb.ResumeRequest, record: pb.RequestRecord) -> None:
+        """A caller that never saw its request accepted may have picked an id that was taken."""
+        unconfirmed = resume.HasField("request") and not resume.epoch
+        if unconfirmed and self.tokenizer.encode(resume.request) != record.prompt_token_ids[:]:
+            raise KvbatonError(
+                f"Another request has the id {resume.request_id}.", Code.ALREADY_EXISTS, "request_id"
+            )
+
+    def _answer(self, owner: str, request_id: str, request: pb.GenerateRequest, context: int) -> Answer:
+        if request.model and request.model != self.model:
+            message = f"The model {excerpt(request.model)} does not exist. This mesh serves {self.model}."
+            raise KvbatonError(message, Code.NOT_FOUND, "model")
+        check_request_id(request_id)
+        if request.WhichOneof("prompt") is None:
+            raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
+        job = self._job(self.tokenizer.encode(request), request.sampling, context, eos=True)
+        return Answer(owner, request_id, job, self.tokenizer.decode, request.HasField("chat"))
+
+    def _job(self, prompt: list[int], sampling: Sampling, context: int, eos: bool) -> Job:
+        """A journalled request has the end-of-sequence tokens among its stop tokens already."""
+        ends = self.tokenizer.eos_ids if eos else ()
+        return Job.validated(0, prompt, sampling, vocabulary=self.vocabulary, context=context, eos=ends)

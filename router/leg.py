@@ -1,0 +1,128 @@
+"""One attempt at some choices of a request: from a prefill group to a decode group, and on to their end.
+
+worker.proto has the order of a hand-off's messages.
+"""
+
+import secrets
+from typing import Protocol
+
+from kvbaton.common.block_hash import extend_hashes
+from kvbaton.protos.v1.worker_pb2 import Abort, Command, Proceed, Pull, Refused, Signal, Start, Token
+from kvbaton.router.answer import Answer
+from kvbaton.router.fleet import Fleet
+from kvbaton.router.group import Group, Loss
+from kvbaton.router.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
+
+
+class Owner(Protocol):
+    def leg_refused(self, group: Group, refusal: Refused) -> None: ...
+
+    def leg_lost(self, group: Group, loss: Loss) -> None: ...
+
+
+class Leg:
+    def __init__(
+        self, answer: Answer, choices: list[int], probation: int, fleet: Fleet, owner: Owner
+    ) -> None:
+        """Several choices share a leg only until their first tokens part them."""
+        self.choices, self.closed = choices, False
+        self._answer, self._fleet, self._owner = answer, fleet, owner
+        self._id = secrets.randbits(63) + 1
+        self._start = Start(
+            prompt=answer.job.prompt,
+            sampling=answer.job.sampling.to_proto(),
+            choices=choices,
+            made=answer.choices[choices[0]].tokens,
+            request=answer.key,
+            epoch=answer.epoch,
+            probation=probation,
+        )
+        self._tokens = [*answer.job.prompt, *self._start.made]
+        self._hashes: dict[int, list[bytes]] = {}  # by block size
+        self._decode: Group | None = None
+        self._prefill: Group | None = None
+        self._handing_off = False  # the decode group has yet to be told to proceed
+        self._pulling = False
+        self._first_tokens: list[Token] = []
+
+    @property
+    def on_draining_group(self) -> bool:
+        """A prompt that a draining prefill group has begun is left to finish there."""
+        last = self._decode or self._prefill
+        queued_at = self._prefill if self._handing_off and not self._pulling else None
+        return any(group.draining for group in (last, queued_at) if group)
+
+    def start(self, groups: list[Group], always_hand_off: bool) -> None:
+        """`groups` are the decode groups that it may use."""
+        to_make = self._answer.job.sampling.max_tokens - len(self._start.made)
+        best = pick_decode(self._candidates(groups), to_make, any(map(self._partners, groups)))
+        partners = self._partners(best.group)
+        hand_off = bool(partners) and (always_hand_off or worth_a_hand_off(best.uncached))
+        if hand_off and to_make == 1:  # the first token is the whole answer
+            self._start_prefill(partners)
+        else:
+            self._decode, self._handing_off, self._start.hand_off = best.group, hand_off, hand_off
+            best.group.start(self._id, self._start, self, best.uncached)
+
+    def close(self) -> None:
+        """Frees whatever the groups still hold for it. No token of it is heard afterwards."""
+        self.closed = True
+        for group in (self._decode, self._prefill):
+            if group:
+                group.drop(self._id)
+
+    def admitted(self, group: Group, cached_tokens: int) -> None:
+        if not self._start.made:
+            self._answer.cached_tokens = cached_tokens
+        if not (self._handing_off and self._decode):
+            return
+        if group is self._prefill:
+            self._pulling = True
+            self._decode.send(Command(job=self._id, pull=Pull(address=group.info.address)))
+        elif partners := self._partners(group):  # picked only now, by the freshest load
+            self._start_prefill(partners)
+        else:
+            self._proceed([])
+
+    def sampled(self, group: Group, token: Token) -> None:
+        self._answer.weights = self._answer.weights or group.info.fingerprint["weights"]
+        goes_on = self._answer.add(token)
+        going_on = [] if goes_on else [i for i in self.choices if not self._answer.choices[i].finish_reason]
+        if not self._answer.running or not (goes_on or going_on):
+            self.close()
+        elif group is self._prefill:
+            self._first_tokens.append(token)
+            if len(self._first_tokens) == len(self.choices):  # they all come in one report
+                self._proceed(
+                    [t for t in self._first_tokens if not self._answer.choices[t.choice].finish_reason]
+                )
+        elif not goes_on:
+            group.send(Command(job=self._id, abort=Abort(choice=token.choice)))
+
+    def refused(self, group: Group, refusal: Refused) -> None:
+        self._owner.leg_refused(group, refusal)
+
+    def lost(self, group: Group, loss: Loss) -> None:
+        if self._decode and group is self._prefill and not self._handing_off:
+            self._decode.send(Command(job=self._id, stop_pull=Signal()))  # if the pull is still waiting
+        else:
+            self.close()
+            self._owner.leg_lost(group, loss)
+
+    def _start_prefill(self, groups: list[Group]) -> None:
+        best = pick_prefill(self._candidates(groups))
+        self._prefill = best.group
+        best.group.start(self._id, self._start, self, best.uncached)
+
+    def _proceed(self, first_tokens: list[Token]) -> None:
+        self._handing_off = False
+        if self._decode:
+            self._decode.send(Command(job=self._id, proceed=Proceed(first_tokens=first_tokens)))
+
+    def _partners(self, decode: Group) -> list[Group]:
+        return [group for group in self._fleet.partners(decode) if len(self._tokens) < group.info.max_tokens]
+
+    def _candidates(self, groups: list[Group]) -> list[Candidate[Group]]:
+        for size in {group.info.block_size for group in groups} - self._hashes.keys():
+            self._hashes[size] = extend_hashes([], self._tokens, size, self._start.sampling.cache_salt)
+        return [group.candidate(len(self._tokens), self._hashes[group.info.block_size]) for group in groups]

@@ -1,0 +1,48 @@
+"""Redis may stop, freeze or come back empty."""
+
+import psutil
+import pytest
+import redis
+
+from tests.support.faults import LONG, SIGNALS, assert_undisturbed, begun, struck
+from tests.support.mesh import fresh_prompt, frozen, http, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def redis_pid(mesh):
+    return next(pid for pid in mesh.descendants() if psutil.Process(pid).name() == "redis-server")
+
+
+@pytest.mark.parametrize("number", SIGNALS)
+def test_streams_go_on_and_new_requests_are_served(spare, number):
+    members = {group["id"] for group in spare.groups()}
+    stream, events = begun(spare.client, prompt := fresh_prompt(60), **LONG)
+    with struck(redis_pid(spare), number):
+        for _ in range(5):
+            assert spare.post("completions", {"prompt": fresh_prompt(50)})[0] == 200
+        events += stream
+        assert http(f"http://{spare.http}/health")[0] == 200
+    assert_undisturbed(spare, prompt, LONG, events)
+    wait_until(lambda: spare.client.status()["redis"] == "connected", "Redis")
+    assert {group["id"] for group in spare.groups()} == members
+    assert spare.client.get_request(events[0].request_id)["state"] == "finished"
+
+
+def test_registrations_and_live_requests_are_written_back(spare):
+    with redis.Redis.from_url(spare.redis_url) as store:
+        with frozen(
+            *(group["pids"][0] for group in spare.groups("prefill"))
+        ):  # so the request does not change
+            first = next(stream := spare.client.stream(fresh_prompt(60), max_tokens=2))
+            store.flushall()
+            fields = {b"epoch", b"writer", b"request", b"progress"}
+            wait_until(
+                lambda: set(store.hkeys(f"kvbaton:v1:request:{first.request_id}")) == fields, "the request"
+            )
+        assert list(stream)[-1].usage
+        wait_until(
+            lambda: (store.scard("kvbaton:v1:groups"), store.scard("kvbaton:v1:routers")) == (4, 2),
+            "the services",
+        )
+        assert all(store.ttl(key) != -1 for key in store.scan_iter())

@@ -1,0 +1,135 @@
+"""A stream outlives its router, and a request has one owner at a time."""
+
+import os
+import signal
+
+import grpc
+import pytest
+
+from kvbaton import AsyncClient, Client, Code, Completion, KvbatonError
+from kvbaton.client.messages import generate_request
+from kvbaton.protos.v1.router_pb2 import ResumeRequest, TokenIds
+from kvbaton.protos.v1.router_pb2_grpc import RouterStub
+from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, struck
+from tests.support.mesh import Mesh, fresh_prompt, wait_until
+
+pytestmark = pytest.mark.slow
+RESUMED = "kvbaton_resumed_requests_total"
+
+
+def owner(mesh):
+    return wait_until(lambda: next((r["pid"] for r in mesh.routers() if r["running"]), None), "a busy router")
+
+
+def code_of(call, *arguments, **options):
+    with pytest.raises(KvbatonError) as caught:
+        call(*arguments, **options)
+    return caught.value.code
+
+
+@pytest.mark.parametrize("number", [*SIGNALS, signal.SIGTERM])
+def test_a_client_that_was_given_one_router_resumes_on_another(spare, number):
+    with Client(spare.grpc) as client:
+        options = LONG | {"n": 2, "seed": None, "max_tokens": 4000}
+        stream, events = begun(client, prompt := fresh_prompt(60), **options)
+        with struck(owner(spare), number):
+            events += stream
+            assert client.get_request(events[0].request_id)["epoch"] > 1
+    assert_undisturbed(spare, prompt, options | {"seed": events[0].seed}, events)
+
+
+async def test_the_async_client_resumes_too(spare):
+    async with AsyncClient(spare.grpc) as client:
+        stream = client.stream(prompt := fresh_prompt(60), **LONG)
+        events = [await anext(stream) for _ in range(3)]
+        os.kill(owner(spare), signal.SIGKILL)
+        events += [event async for event in stream]
+    assert_undisturbed(spare, prompt, LONG, events)
+
+
+@pytest.mark.parametrize("number", SIGNALS)
+def test_an_openai_client_notices_nothing(spare, number):
+    request = {
+        "model": "tiny",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "seed": 3,
+        "max_tokens": 5000,
+    }
+    request["extra_body"] = {"ignore_eos": True}
+    chunks = iter(spare.openai.chat.completions.create(**request, stream=True))
+    text = next(chunks).choices[0].delta.content
+    with struck(owner(spare), number):
+        text += "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert text == spare.openai.chat.completions.create(**request).choices[0].message.content
+
+
+def test_a_resume_by_id_takes_the_request_from_its_router(spare):
+    first, second = (router["address"] for router in spare.routers())
+    with Client(first) as one, Client(second) as other:
+        options = LONG | {"request_id": "taken-over", "max_tokens": 8000}
+        stream, _ = begun(one, prompt := fresh_prompt(60), **options)
+        assert code_of(other.generate, prompt, **options) is Code.ALREADY_EXISTS
+        events = list(other.resume("taken-over"))
+        assert code_of(list, stream) is Code.ABORTED
+        assert_undisturbed(spare, prompt, options, events)
+
+        wait_until(lambda: one.get_request("taken-over")["state"] == "finished", "the journal")
+        sampled = spare.total(None, "kvbaton_sampled_tokens_total")
+        assert code_of(one.generate, prompt, **options) is Code.ALREADY_EXISTS
+        assert Completion.of(one.resume("taken-over")).choices == Completion.of(events).choices
+        assert spare.total(None, "kvbaton_sampled_tokens_total") == sampled
+        assert code_of(list, one.resume("unheard-of")) is Code.NOT_FOUND
+
+
+def test_cancel_is_final_through_any_router(spare):
+    first, second = (router["address"] for router in spare.routers())
+    with Client(first) as one, Client(second) as other:
+        stream, events = begun(one, fresh_prompt(60), **LONG | {"max_tokens": 8000})
+        other.cancel(events[0].request_id)
+        assert code_of(list, stream) is Code.CANCELLED
+        assert {code_of(list, client.resume(events[0].request_id)) for client in (one, other)} == {
+            Code.CANCELLED
+        }
+
+
+def test_a_late_resume_does_not_take_the_request_back(spare):
+    _, events = begun(spare.client, fresh_prompt(60), **LONG)
+    with grpc.insecure_channel(spare.routers()[1]["address"]) as channel:
+
+        def resume(epoch):
+            return next(
+                RouterStub(channel).Resume(ResumeRequest(request_id=events[0].request_id, epoch=epoch))
+            )
+
+        assert resume(2).epoch == 3
+        with pytest.raises(grpc.RpcError) as caught:
+            resume(1)
+    assert caught.value.code() is grpc.StatusCode.ABORTED
+
+
+def test_with_no_redis_and_one_router_the_caller_brings_all_that_is_needed(tiny, tmp_path):
+    with Mesh(tiny(), "--prefill", 0, env={"PATH": str(tmp_path)}) as mesh:
+        stream, events = begun(mesh.client, prompt := fresh_prompt(60), **LONG)
+        os.kill(owner(mesh), signal.SIGKILL)
+        assert_undisturbed(mesh, prompt, LONG, [*events, *stream])
+        assert mesh.routed(RESUMED) == 1
+
+        options = SAMPLED | {"max_tokens": 9, "ignore_eos": True}
+        tokens = mesh.client.generate(prompt, **options).choices[0].token_ids
+        with grpc.insecure_channel(mesh.grpc) as channel:
+
+            def rest(*received):
+                request = generate_request(prompt, options)
+                choices = [TokenIds(ids=ids) for ids in received]
+                return list(
+                    RouterStub(channel).Resume(
+                        ResumeRequest(request_id="a", request=request, received=choices)
+                    )
+                )
+
+            assert [token for event in rest(tokens[:4]) for token in event.token_ids] == tokens[4:]
+            assert [event.usage.completion_tokens for event in rest(tokens)] == [0, 9]
+            for bad in ([[259]], [[1], [1]], [[1] * 10]):
+                with pytest.raises(grpc.RpcError) as caught:
+                    rest(*bad)
+                assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT

@@ -1,0 +1,120 @@
+"""Transfers that come late, never match or are many."""
+
+import threading
+import time
+from contextlib import ExitStack
+
+import grpc
+import psutil
+import pytest
+
+from kvbaton import Completion
+from kvbaton.protos.v1.types_pb2 import Sampling
+from kvbaton.protos.v1.worker_pb2 import Command, FollowRequest, Start
+from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
+from tests.support.mesh import EXACT, Mesh, fresh_prompt, frozen, wait_until
+from tests.support.tiny import assert_parity
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def running_impatient(tiny):
+    flags = ["--remote-prefill", "always", "--transfer-timeout", 0.5, "--liveness-timeout", 60]
+    with Mesh(tiny(), *flags, "--prefill-kv-blocks", 8, "--decode-kv-blocks", 16) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def impatient(running_impatient):
+    yield running_impatient
+    running_impatient.assert_clean()
+
+
+def start(job, epoch=1):
+    fields = {
+        "sampling": Sampling(max_tokens=1),
+        "choices": [0],
+        "hand_off": True,
+        "request": "r",
+        "epoch": epoch,
+    }
+    return Command(job=job, start=Start(prompt=fresh_prompt(20), **fields))
+
+
+def attach(stack, group, commands):
+    """As a router would. Yields the group's reports."""
+
+    def send():
+        yield from commands
+        closed.wait()
+
+    channel, closed = stack.enter_context(grpc.insecure_channel(group["address"])), threading.Event()
+    stack.callback(closed.set)
+    return (PrefillStub if group["role"] == "prefill" else DecodeStub)(channel).Attach(send())
+
+
+def test_kv_whose_blocks_were_reused_meanwhile_is_recomputed(impatient):
+    mesh, failed = impatient, "kvbaton_kv_transfers_failed_total"
+    prefill, decode = mesh.group("prefill")["pids"][0], mesh.group("decode")["pids"][0]
+    before = mesh.received(), mesh.total("decode", failed)
+    with ExitStack() as late:
+        with frozen(prefill):
+            next(stream := mesh.client.stream(prompt := fresh_prompt(100), max_tokens=8, **EXACT))
+            wait_until(lambda: mesh.group("decode")["kv_blocks_in_use"], "the reservation")
+            late.enter_context(frozen(decode))
+        first = next(stream)
+        mesh.client.generate(fresh_prompt(120), max_tokens=1)  # needs all 8 blocks, so waits out the lease
+    assert_parity(mesh.model, prompt, Completion.of([first, *stream]).choices[0])
+    assert (mesh.received(), mesh.total("decode", failed) - 1) == before
+
+
+def test_a_cancelled_requests_kv_does_not_reach_the_next_user_of_its_blocks(impatient):
+    for _ in range(20):
+        stream = impatient.client.stream(fresh_prompt(120), max_tokens=8)
+        next(stream), next(stream)
+        stream.close()
+        (choice,) = impatient.client.generate(prompt := fresh_prompt(120), max_tokens=3, **EXACT).choices
+        assert_parity(impatient.model, prompt, choice)
+
+
+def test_transfers_that_never_match_leave_nothing(impatient):
+    prefill = impatient.group("prefill")
+    with ExitStack() as stack:
+        reports, tokens = attach(stack, prefill, map(start, range(1, 13))), 0
+        while tokens < 12:  # three pools' worth, so leases must have expired
+            tokens += len(next(reports).tokens)
+        impatient.assert_clean()
+        stub = PrefillStub(stack.enter_context(grpc.insecure_channel(prefill["address"])))
+        for job in range(1, 200):
+            assert stub.Follow(iter([FollowRequest(job=job)])).code() is grpc.StatusCode.NOT_FOUND
+
+
+def test_a_group_keeps_only_the_highest_epoch_of_a_request(impatient):
+    with ExitStack() as stack:
+        reports, refused = (
+            attach(stack, impatient.group("decode"), [start(1, 1), start(2, 3), start(3, 2)]),
+            [],
+        )
+        while len(refused) < 2:
+            refused += [(refusal.job, refusal.superseded) for refusal in next(reports).refused]
+        assert (refused, impatient.total("decode", "kvbaton_worker_jobs")) == ([(1, True), (3, True)], 1)
+
+
+def test_transfers_share_their_connections(impatient):
+    def transfer():
+        impatient.client.generate(fresh_prompt(20), max_tokens=2, ignore_eos=True)
+        port = int(impatient.group("prefill")["address"].rpartition(":")[2])
+        return {c.laddr.port for c in psutil.net_connections() if c.raddr and c.raddr.port == port}
+
+    ports = transfer()
+    assert all(transfer() <= ports for _ in range(50))
+
+
+def test_a_call_may_be_silent_through_many_pings_and_larger_than_4_mib(impatient):
+    with frozen(impatient.group("prefill")["pids"][0]):
+        next(stream := impatient.client.stream(fresh_prompt(20), max_tokens=2))
+        time.sleep(8)  # the silence is what is tested
+    assert list(stream)[-1].usage
+    assert impatient.routed("kvbaton_resumed_requests_total") == 0
+    assert len(impatient.client.tokenize("\N{SMILING FACE WITH HALO}" * 2**20)) == 4 * 2**20 + 1

@@ -1,0 +1,177 @@
+"""A stream outlives its groups, with real signals to real processes."""
+
+import os
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from kvbaton import Client, Code, KvbatonError
+from kvbaton.launch.supervisor import next_pause
+from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, holder, struck
+from tests.support.mesh import Mesh, Process, alive, fresh_prompt, frozen, metric, run, wait_until
+
+RECOVERIES = "kvbaton_recoveries_total"
+CRASH_ON_POISON = """
+import os, sys
+if {"prefill", "decode"} & set(sys.orig_argv):
+    from kvbaton.engine.runner import Runner
+    run = Runner.run
+    Runner.run = lambda self, step: os._exit(70) if 66 in step.batch.tokens else run(self, step)
+"""
+
+
+def test_restarts_back_off_until_one_serves_a_while():
+    pauses = [0.0]
+    for served in [0, 0, 1, 0, 0, 0, 0, 0, 60]:
+        pauses.append(next_pause(pauses[-1], served))
+    assert pauses[1:] == [0.25, 0.5, 1, 2, 4, 8, 16, 16, 0.25]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_decode_group_is_lost_in_mid_stream(spare, number, n):
+    options, before = LONG | {"n": n, "stop": "never said"}, spare.routed(RECOVERIES)
+    stream, events = begun(spare.client, prompt := fresh_prompt(100), **options)
+    with struck(holder(spare, "decode")["pids"][0], number):
+        events += stream
+    assert_undisturbed(spare, prompt, options, events)
+    assert spare.routed(RECOVERIES) > before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_group_is_lost_while_the_prompt_is_computed_and_pulled(spare, role, number):
+    def pulled():
+        return spare.total("decode", "kvbaton_kv_pulled_tokens_total")
+
+    options, before = SAMPLED | {"n": 2, "max_tokens": 20}, (spare.routed(RECOVERIES), pulled())
+    events = [next(stream := spare.client.stream(prompt := fresh_prompt(8100), **options))]
+    victim = holder(spare, role)["pids"][0]
+    wait_until(lambda: pulled() > before[1], "a pull")
+    with struck(victim, number):
+        events += stream
+    assert_undisturbed(spare, prompt, options, events)
+    assert spare.routed(RECOVERIES) > before[0]
+
+
+@pytest.mark.slow
+def test_a_prefill_group_freezes_after_the_first_token_with_its_kv_unpulled(spare):
+    prefills, decodes = ([g["pids"][0] for g in spare.groups(role)] for role in ("prefill", "decode"))
+    options = SAMPLED | {"max_tokens": 20}
+    with ExitStack() as stack:
+        thaw_prefills = stack.enter_context(frozen(*prefills))
+        events = [next(stream := spare.client.stream(prompt := fresh_prompt(100), **options))]
+        holder(spare, "decode")
+        with frozen(*decodes):
+            thaw_prefills()
+            events.append(next(stream))
+            stack.enter_context(frozen(holder(spare, "prefill")["pids"][0]))
+        events += stream
+    assert_undisturbed(spare, prompt, options, events)
+
+
+@pytest.mark.slow
+def test_a_thawed_group_serves_again(spare):
+    group = spare.groups("decode")[0]
+    with frozen(*group["pids"]):
+        wait_until(lambda: len(spare.groups("decode")) == 1, "the router to notice", 10)
+    spare.wait_for_strength(4, 2)
+    for _ in range(2):
+        spare.client.generate(fresh_prompt(50), max_tokens=3, ignore_eos=True)
+    (back,) = (g for g in spare.groups() if g["id"] == group["id"])
+    assert back["kv_bytes_received"] > group["kv_bytes_received"]
+
+
+@pytest.mark.slow
+def test_a_request_is_cancelled_and_its_prefill_group_then_dies(spare):
+    first = next(stream := spare.client.stream(fresh_prompt(8000), max_tokens=9))
+    with frozen(pid := holder(spare, "prefill")["pids"][0]):
+        spare.client.cancel(first.request_id)
+        os.kill(pid, signal.SIGKILL)
+    with pytest.raises(KvbatonError, match="cancelled"):
+        list(stream)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["command", "SIGTERM"])
+def test_a_draining_group_passes_its_streams_on_and_exits(spare, how):
+    options = LONG | {"max_tokens": 8000}
+    stream, events = begun(spare.client, prompt := fresh_prompt(100), **options)
+    group = holder(spare, "decode")
+    (other,) = (g["metrics_address"] for g in spare.groups("decode") if g["id"] != group["id"])
+    before = metric(other, "kvbaton_sampled_tokens_total")
+    if how == "command":
+        assert run("drain", group["id"], "--address", spare.grpc).returncode == 0
+    else:
+        os.kill(group["pids"][0], signal.SIGTERM)
+    events += stream
+    assert metric(other, "kvbaton_sampled_tokens_total") > before
+    spare.wait_for(f"{group['id']} has drained")
+    wait_until(lambda: not alive(group["pids"][0]), "the group to exit")
+    assert_undisturbed(spare, prompt, options, events)
+    assert "No group has the id" in run("drain", group["id"], "--address", spare.grpc).stderr
+
+
+@pytest.mark.slow
+def test_with_no_spare_a_stream_waits_for_the_restart_of_a_group_that_lost_a_rank(tiny):
+    with Mesh(tiny(), "--tp", 2, "--kv-blocks", 256) as mesh:
+        options = LONG | {"max_tokens": 1000}
+        stream, events = begun(mesh.client, prompt := fresh_prompt(100), **options)
+        os.kill(mesh.group("decode")["pids"][2], signal.SIGKILL)
+        assert_undisturbed(mesh, prompt, options, [*events, *stream])
+        assert mesh.routed(RECOVERIES) == 1
+        mesh.assert_clean()
+
+
+@pytest.mark.slow
+def test_a_service_that_stays_frozen_is_replaced(tiny):
+    with (
+        Mesh(tiny(), "--prefill", 0, "--liveness-timeout", 1) as mesh,
+        frozen(pid := mesh.group("decode")["pids"][0]),
+    ):
+        assert mesh.client.generate("a", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+        assert not alive(pid)
+
+
+@pytest.mark.slow
+def test_a_stream_keeps_to_its_weights_and_waits_a_bounded_time(tiny, redis_url):
+    meet = ["--redis-url", redis_url, "--cores", min(os.sched_getaffinity(0))]
+    with (
+        Process("router", tiny(), "--grpc-port", 0, *meet[:2], "--recovery-timeout", 1) as router,
+        Process("decode", tiny(), *meet) as draining,
+        Process("decode", tiny(), *meet) as dying,
+        Process("decode", tiny(seed=1), *meet) as updated,
+        Client(router.wait_for(r"ready at (\S+)")[1]) as client,
+    ):
+        wait_until(lambda: len(client.status()["groups"]) == 3, "the groups", 60)
+        # Each goes to an idle group of its own.
+        streams = [begun(client, [1], **LONG | {"max_tokens": 8000})[0] for _ in range(3)]
+        dying.process.kill()
+        wait_until(lambda: sorted(g["running"] for g in client.status()["groups"]) == [1, 2], "the failover")
+        draining.process.terminate()  # with nowhere to send its two streams, it finishes them
+        for stream in streams:
+            assert list(stream)[-1].usage.completion_tokens == 8000
+        assert draining.process.wait(10) == 0
+
+        stream, _ = begun(client, [1], **LONG)
+        with frozen(updated.process.pid), Process("decode", tiny(), *meet):
+            with pytest.raises(KvbatonError, match="No decode group with the request's weights") as caught:
+                list(stream)
+            assert caught.value.code is Code.UNAVAILABLE
+
+
+@pytest.mark.slow
+def test_a_request_that_crashes_groups_is_tried_alone_and_fails_alone(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CRASH_ON_POISON)
+    with Mesh(tiny(), "--prefill", 0, "--decode", 2, env={"PYTHONPATH": str(tmp_path)}) as mesh:
+        options = LONG | {"max_tokens": 6000, "logit_bias": {66: -100}}
+        bystanders = [begun(mesh.client, [token], **options) for token in (1, 2)]
+        with pytest.raises(KvbatonError, match="crashed 2 groups that ran it alone") as caught:
+            mesh.client.generate([66] * 4)
+        assert caught.value.code is Code.INTERNAL
+        for token, (stream, events) in enumerate(bystanders, 1):
+            assert_undisturbed(mesh, [token], options, [*events, *stream])
+        assert mesh.output.count("exited with status 70") == 3

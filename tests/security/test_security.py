@@ -1,0 +1,150 @@
+import os
+import stat
+import subprocess
+from pathlib import Path
+
+import grpc
+import pytest
+import redis
+
+from kvbaton import Client, Code, KvbatonError
+from kvbaton.kvtransfer.segment import OwnSegment
+from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
+from kvbaton.protos.v1.worker_pb2_grpc import PrefillStub
+from tests.support.mesh import EXACT, Mesh, Process, free_port, fresh_prompt, http, run
+from tests.support.tiny import assert_parity
+
+KEYS = ["first-api-key", "second-api-key", "the-admin-key"]
+
+
+def code_of(call, *arguments, **options):
+    with pytest.raises(KvbatonError) as caught:
+        call(*arguments, **options)
+    return caught.value.code
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny):
+    flags = ["--api-key", KEYS[0], "--api-key", KEYS[1], "--admin-key", KEYS[2], "--log-level", "debug"]
+    with Mesh(tiny(), *flags, client={"api_key": KEYS[0]}) as mesh:
+        yield mesh
+
+
+@pytest.fixture(scope="module")
+def certificates(tmp_path_factory):
+    """Two self-signed ones, each also its own authority."""
+    folder = tmp_path_factory.mktemp("tls")
+    for name in ("mesh", "stranger"):
+        command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} "
+        command += f"-keyout {name}.key -out {name}.pem -addext subjectAltName=DNS:kvbaton,DNS:localhost"
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", [None, "wrong", KEYS[2], "cl\xe9"])
+def test_a_key_guards_http_and_grpc_but_not_health(keyed, key):
+    for route, body in [("v1/completions", {"prompt": "a"}), ("v1/models", None), ("status", None)]:
+        status, text = http(f"http://{keyed.http}/{route}", body, key)
+        assert (status, "invalid_api_key" in text) == (401, True)
+        assert http(f"http://{keyed.http}/{route}", body, KEYS[1])[0] == 200
+    assert http(f"http://{keyed.http}/health", None, key)[0] == 200
+    with Client(keyed.grpc, api_key=key and key.encode("ascii", "ignore").decode()) as client:
+        assert {code_of(client.generate, "a"), code_of(client.status)} == {Code.UNAUTHENTICATED}
+        assert client.ready()
+
+
+@pytest.mark.slow
+def test_a_request_belongs_to_the_key_that_made_it(keyed):
+    done = keyed.client.generate("mine", max_tokens=3, request_id="same")
+    with Client(keyed.grpc, api_key=KEYS[1]) as other:
+        codes = {
+            code_of(other.get_request, "same"),
+            code_of(other.cancel, "same"),
+            code_of(list, other.resume("same")),
+        }
+        assert codes == {Code.NOT_FOUND}
+        other.generate("theirs", max_tokens=3, request_id="same")
+    assert keyed.client.get_request("same")["choices"][0]["token_ids"] == done.choices[0].token_ids
+
+
+@pytest.mark.slow
+def test_admin_and_the_groups_take_no_api_key(keyed):
+    assert code_of(keyed.client.drain, "nobody") is Code.UNAUTHENTICATED
+    assert (
+        "No group has the id"
+        in run("drain", "nobody", "--address", keyed.grpc, "--admin-key", KEYS[2]).stderr
+    )
+    with grpc.insecure_channel(keyed.group("prefill")["address"]) as channel:
+        for method in (
+            PrefillStub(channel).Attach,
+            PrefillStub(channel).Follow,
+            KvTransferStub(channel).Pull,
+        ):
+            call = method(iter([]), metadata=[("authorization", f"Bearer {KEYS[0]}")])
+            assert call.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.slow
+def test_logs_hold_no_prompt_and_neither_they_nor_redis_hold_a_key(keyed):
+    secret = "a prompt in confidence, long enough to be handed off"
+    for fields in ({}, {"top_p": 7}, {"stop": 5}):
+        http(f"http://{keyed.http}/v1/completions", {"prompt": secret} | fields, KEYS[0])
+    assert keyed.received()
+    with redis.Redis.from_url(keyed.redis_url) as store:
+        names = list(store.scan_iter())
+        stored = b"".join(names) + b"".join(
+            b"".join(store.hvals(n)) for n in names if store.type(n) == b"hash"
+        )
+    lines = b"".join(Path(f"/proc/{pid}/cmdline").read_bytes() for pid in keyed.descendants())
+    assert not any(key in keyed.output or key.encode() in stored + lines for key in KEYS)
+    assert "confidence" not in keyed.output
+    assert stat.S_IMODE(os.stat(keyed.redis_url.removeprefix("unix://")).st_mode) == 0o600
+
+
+def test_shared_memory_is_the_users_own():
+    segment = OwnSegment(1)
+    assert stat.S_IMODE(os.fstat(segment.description.descriptor).st_mode) == 0o600
+    segment.close()
+
+
+@pytest.mark.parametrize(
+    ("service", "flag"), [("router", "--api-key"), ("decode", "--mesh-token"), ("gateway", "--api-key")]
+)
+def test_no_service_listens_beyond_loopback_without_credentials(tiny, service, flag):
+    done = run(service, *[tiny()] * (service != "gateway"), "--host", "192.0.2.1")
+    assert (done.returncode, f"Set {flag}" in done.stderr) == (1, True)
+    assert "Cannot listen" in run("gateway", "--host", "192.0.2.1", "--insecure").stderr
+
+
+def test_a_malformed_redis_url_is_not_quoted():
+    done = run("gateway", "--port", 0, "--redis-url", "redis://:pass/word@127.0.0.1:1")
+    assert ("malformed" in done.stderr, "pass" in done.stderr.replace("password", "")) == (True, False)
+
+
+@pytest.mark.slow
+def test_mutual_tls_everywhere_and_a_redis_with_a_password_and_tls(tiny, certificates, tmp_path):
+    cert, key, port = certificates / "mesh.pem", certificates / "mesh.key", free_port()
+    tls = {"tls_ca": cert, "tls_cert": cert, "tls_key": key, "tls_server_name": "kvbaton"}
+    flags = [word for name, value in tls.items() for word in (f"--{name.replace('_', '-')}", value)]
+    server = f"--bind 127.0.0.1 --port 0 --tls-port {port} --tls-auth-clients no"
+    server += f" --requirepass p@ss --dir {tmp_path}"
+    url = f"rediss://:p%40ss@localhost:{port}?ssl_ca_certs={cert}"
+    with Process(
+        *server.split(), "--tls-cert-file", cert, "--tls-key-file", key, command=["redis-server"]
+    ) as store:
+        store.wait_for("Ready to accept")
+        more = ["--tls-mutual", "--api-key", "k", "--decode-tp", 2, "--redis-url", url]
+        with Mesh(tiny(), *flags, *more, client=tls | {"api_key": "k"}) as mesh:
+            done = mesh.client.generate(prompt := fresh_prompt(50), max_tokens=5, **EXACT)
+            assert_parity(mesh.model, prompt, done.choices[0])
+            assert (bool(mesh.received()), mesh.client.status()["redis"]) == (True, "connected")
+            assert http(f"http://{mesh.http}/v1/completions", {"prompt": "a"}, "k")[0] == 200
+            assert run("status", "--address", mesh.grpc, "--api-key", "k", *flags).returncode == 0
+            assert code_of(mesh.client.drain, "any") is Code.PERMISSION_DENIED
+
+            strange = {"tls_cert": certificates / "stranger.pem", "tls_key": certificates / "stranger.key"}
+            for given in ({}, tls | {"tls_cert": None, "tls_key": None}, tls | strange):
+                with Client(mesh.grpc, api_key="k", **given) as client:
+                    assert code_of(client.status) is Code.UNAVAILABLE
+            assert "p%40ss" not in mesh.output

@@ -1,0 +1,45 @@
+"""Streams that a test interrupts, and what they should have been."""
+
+import itertools
+import os
+import signal
+from contextlib import contextmanager
+
+from kvbaton import Completion
+from tests.support.mesh import frozen, wait_until
+
+SAMPLED = {"seed": 7, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1, "logprobs": True}
+LONG = SAMPLED | {"max_tokens": 2500, "ignore_eos": True}
+SIGNALS = [signal.SIGKILL, signal.SIGSTOP]
+
+
+@contextmanager
+def struck(pid, number):
+    """A frozen process is thawed afterwards."""
+    with frozen(pid):
+        os.kill(pid, number)
+        yield
+
+
+def begun(client, prompt, **options):
+    """A stream, and its events up to its first from a decode group."""
+    stream = client.stream(prompt, **options)
+    return stream, list(itertools.islice(stream, options.get("n", 1) + 2))
+
+
+def holder(mesh, role):
+    """The group that has blocks in use."""
+    return wait_until(
+        lambda: next((g for g in mesh.groups(role) if g["kv_blocks_in_use"]), None), f"a busy {role} group"
+    )
+
+
+def assert_undisturbed(mesh, prompt, options, events):
+    """Against a run of its own, which a salt keeps from the caches that the first one filled."""
+    done, offsets = Completion.of(events), [0] * options.get("n", 1)
+    for event in events[1:]:
+        assert event.offset == offsets[event.choice]
+        offsets[event.choice] += len(event.token_ids)
+    expected = mesh.client.generate(prompt, **options | {"cache_salt": done.request_id, "request_id": None})
+    assert done.choices == expected.choices
+    assert done.usage.completion_tokens == expected.usage.completion_tokens
