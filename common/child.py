@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from kvbaton.common.watchdog import within
+
 GRACE_SECONDS = 3
 
 
@@ -56,7 +58,7 @@ async def stop(children: Iterable[Child]) -> None:
         child.send(signal.SIGTERM)
         child.send(signal.SIGCONT)
         try:
-            await asyncio.wait_for(child.ended(), GRACE_SECONDS)
+            await within(GRACE_SECONDS, child.ended())
         except TimeoutError:
             child.send(signal.SIGKILL)
             await child.ended()

@@ -192,7 +192,7 @@ class RoutingSettings(ModelSettings, KeySettings, LivenessSettings):
         256, "Most requests with no token yet, at a router, for each decode group."
     )
     recovery_timeout: PositiveFloat = setting(30.0, "Seconds that a request waits when no group is left.")
-    journal_ttl: PositiveInt = setting(600, "Seconds for which Redis keeps a request after its last change.")
+    journal_ttl: PositiveInt = setting(600, "Seconds for which Redis keeps a request after its end.")
 
 
 class RouterSettings(RoutingSettings, GrpcServiceSettings):

@@ -165,6 +165,8 @@ class Store:
         """An urgent call has somebody waiting, and leaves it to the others to find Redis again."""
         if urgent and self.reachable is False:
             raise KvbatonError("Redis is unreachable. Try again shortly.", Code.UNAVAILABLE)
+        task = asyncio.current_task()
+        cancellations = task.cancelling() if task else 0
         try:
             yield
         except (redis.RedisError, OSError) as error:
@@ -172,6 +174,9 @@ class Store:
                 log.warning("Redis is unreachable; serving goes on without it: %s", error)
             self.reachable = False
             raise KvbatonError(f"Redis is unreachable: {error}", Code.UNAVAILABLE) from None
+        finally:
+            if task and task.cancelling() > cancellations:  # the library's wait_for may have lost it
+                raise asyncio.CancelledError
         if self.reachable is False:
             log.info("Redis is reachable")
         self.reachable = True

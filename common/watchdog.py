@@ -1,9 +1,19 @@
-"""Tells a frozen peer from a busy one. Signs of life come however long a peer's steps take."""
+"""Limits on waits. A frozen peer is told from a busy one by signs of life, which wait for no step."""
 
 import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 0.5
 _TICK = 0.1
+
+
+async def within(seconds: float, wait: Awaitable[T]) -> T:
+    """asyncio.wait_for, which before Python 3.12 loses a cancellation that comes with the result."""
+    async with asyncio.timeout(seconds):
+        return await wait
 
 
 class Watchdog:

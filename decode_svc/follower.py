@@ -1,9 +1,9 @@
 """Follows a lease at a prefill group, and has the ranks pull each chunk while the next is computed."""
 
-import asyncio
 from collections import Counter
 
 from kvbaton.common.credentials import Credentials
+from kvbaton.common.watchdog import within
 from kvbaton.engine.engine import Engine
 from kvbaton.engine.sequence import Sequence
 from kvbaton.kvtransfer.peers import Peers
@@ -31,12 +31,12 @@ class Follower:
             call = PrefillStub(peer.channel).Follow(metadata=peer.metadata)
 
             async def read() -> Progress | None:
-                message = await asyncio.wait_for(call.read(), self._timeout)
+                message = await within(self._timeout, call.read())
                 return message if isinstance(message, Progress) else None
 
             async def report() -> None:
                 request = FollowRequest(job=sequence.job.id, pulled_tokens=pulled)
-                await asyncio.wait_for(call.write(request), self._timeout)
+                await within(self._timeout, call.write(request))
 
             try:
                 await report()

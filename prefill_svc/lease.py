@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from kvbaton.common.watchdog import within
 from kvbaton.protos.v1.transfer_pb2 import Offer
 
 
@@ -38,5 +39,5 @@ class Lease:
     async def wait_for_change(self) -> None:
         """Also returns in good time for a sign of life."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), self._idle_limit / 4)
+            await within(self._idle_limit / 4, self._changed.wait())
         self._changed.clear()

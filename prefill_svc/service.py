@@ -1,12 +1,12 @@
 """The prefill role: a sequence ends with its first tokens, and a lease keeps its blocks for the pull."""
 
-import asyncio
 from contextlib import suppress
 from typing import Any
 
 import grpc
 
 from kvbaton.common import rpc
+from kvbaton.common.watchdog import within
 from kvbaton.engine.role import Group, Role, Work
 from kvbaton.engine.sequence import Sequence
 from kvbaton.prefill_svc.lease import Lease
@@ -56,7 +56,7 @@ class Prefill(Role):
     async def Follow(self, _: Any, context: rpc.Context) -> None:
         request = None
         with suppress(TimeoutError):
-            request = await asyncio.wait_for(context.read(), self._timeout)
+            request = await within(self._timeout, context.read())
         lease = self._leases.get(request.job) if isinstance(request, FollowRequest) else None
         if lease is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "The lease has ended.")
@@ -76,7 +76,7 @@ class Prefill(Role):
     async def _held_until_pulled(self, lease: Lease, context: rpc.Context) -> bool:
         try:
             while lease.held:
-                request = await asyncio.wait_for(context.read(), self._timeout)
+                request = await within(self._timeout, context.read())
                 if not isinstance(request, FollowRequest):
                     return False
                 if request.pulled_tokens == lease.tokens:

@@ -17,7 +17,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import differences
 from kvbaton.common.service import log
 from kvbaton.common.store import Store
-from kvbaton.common.watchdog import HEARTBEAT_SECONDS, Watchdog
+from kvbaton.common.watchdog import HEARTBEAT_SECONDS, Watchdog, within
 from kvbaton.protos.v1.router_pb2 import GroupStatus, RouterStatus
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
 from kvbaton.protos.v1.worker_pb2 import Command, Report
@@ -107,7 +107,7 @@ class Fleet:
             async with rpc.channel(address, self._credentials.tls) as channel:
                 stub = PrefillStub(channel) if role == ROLE_PREFILL else DecodeStub(channel)
                 call = stub.Attach(metadata=self._credentials.metadata)
-                greeting = await asyncio.wait_for(call.read(), GREETING_SECONDS)
+                greeting = await within(GREETING_SECONDS, call.read())
                 if isinstance(greeting, Report) and greeting.info.id not in self.groups:
                     await self._serve(call, greeting)
         except* _BROKEN as failures:

@@ -13,6 +13,7 @@ from kvbaton.common.job import check_token_ids
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import Store
+from kvbaton.common.watchdog import within
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
 from kvbaton.router.admission import Admission, check_request_id
@@ -128,7 +129,7 @@ class Router:
         store = self._store
         if store and store.reachable:
             with suppress(KvbatonError, TimeoutError):  # fresh if Redis is quick, for each router's load
-                await asyncio.wait_for(self._fleet.find_routers(store), 0.2)
+                await within(0.2, self._fleet.find_routers(store))
         return pb.StatusResponse(
             model=self._admission.model,
             max_model_len=self._admission.context_now(),

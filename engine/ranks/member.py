@@ -10,7 +10,7 @@ import grpc
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Credentials
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.watchdog import Watchdog
+from kvbaton.common.watchdog import Watchdog, within
 from kvbaton.engine.ranks.executor import RankProcess
 from kvbaton.protos.v1.rank_pb2 import Order, Outcome
 from kvbaton.protos.v1.rank_pb2_grpc import RankStub
@@ -61,7 +61,7 @@ class Member:
             except* (grpc.aio.AioRpcError, asyncio.InvalidStateError, EOFError):
                 cause = f"cannot be reached at {self.process.address}"
                 with suppress(TimeoutError):
-                    cause = await asyncio.wait_for(self.process.ended(), 0.3)
+                    cause = await within(0.3, self.process.ended())
                 raise self._failed(f"{cause}.") from None
 
     def _receive(self, outcome: Outcome, everyone: Sequence["Member"]) -> None:

@@ -25,6 +25,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import announce_ready, log, set_up_logging
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.common.tether import on_parents_death
+from kvbaton.common.watchdog import within
 from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.devices.detect import detect
 from kvbaton.engine.devices.hardware import RAY_RESOURCES, Hardware, Node
@@ -143,9 +144,7 @@ async def survey(root: Path | None = None, cores: str | None = None) -> Survey:
         there = NodeAffinitySchedulingStrategy(id, soft=False)
         task: Any = ray.remote(_look).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
         try:
-            result.hardware[id], result.installs[id] = await asyncio.wait_for(
-                task.remote(root, cores), ANSWER_SECONDS
-            )
+            result.hardware[id], result.installs[id] = await within(ANSWER_SECONDS, task.remote(root, cores))
         except (ray.exceptions.RayError, TimeoutError) as error:
             cause = _last_line(error) or f"no answer in {ANSWER_SECONDS} s"
             result.failures.append(f"node {id[:8]} ({name}) cannot run kvbaton: {cause}. Install it there.")
@@ -233,7 +232,7 @@ async def _start(actor: Any, seat: Seat, settings: WorkerSettings) -> RankProces
     settings.check_internal_exposure(seat.node.address)
     bare = ServiceSettings.exactly(**settings.part(ServiceSettings) | {"host": seat.node.address})
     try:
-        address = await asyncio.wait_for(actor.start.remote(bare.model_dump_json()), ANSWER_SECONDS)
+        address = await within(ANSWER_SECONDS, actor.start.remote(bare.model_dump_json()))
     except (ray.exceptions.RayError, TimeoutError) as error:
         cause = _last_line(error) or f"no answer in {ANSWER_SECONDS} s"
         raise KvbatonError(f"A rank did not start on {seat.node}: {cause}", Code.UNAVAILABLE) from None

@@ -6,12 +6,12 @@ import signal
 import grpc
 import pytest
 
-from kvbaton import AsyncClient, Client, Code, Completion, KvbatonError
+from kvbaton import AsyncClient, Client, Code, Completion
 from kvbaton.client.messages import generate_request
 from kvbaton.protos.v1.router_pb2 import ResumeRequest, TokenIds
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, struck
-from tests.support.mesh import Mesh, fresh_prompt, wait_until
+from tests.support.mesh import Mesh, code_of, fresh_prompt, wait_until
 
 pytestmark = pytest.mark.slow
 RESUMED = "kvbaton_resumed_requests_total"
@@ -21,16 +21,10 @@ def owner(mesh):
     return wait_until(lambda: next((r["pid"] for r in mesh.routers() if r["running"]), None), "a busy router")
 
 
-def code_of(call, *arguments, **options):
-    with pytest.raises(KvbatonError) as caught:
-        call(*arguments, **options)
-    return caught.value.code
-
-
 @pytest.mark.parametrize("number", [*SIGNALS, signal.SIGTERM])
 def test_a_client_that_was_given_one_router_resumes_on_another(spare, number):
     with Client(spare.grpc) as client:
-        options = LONG | {"n": 2, "seed": None, "max_tokens": 4000}
+        options = LONG | {"n": 2, "seed": None}
         stream, events = begun(client, prompt := fresh_prompt(60), **options)
         with struck(owner(spare), number):
             events += stream
@@ -53,7 +47,7 @@ def test_an_openai_client_notices_nothing(spare, number):
         "model": "tiny",
         "messages": [{"role": "user", "content": "Hi"}],
         "seed": 3,
-        "max_tokens": 5000,
+        "max_tokens": 2000,
     }
     request["extra_body"] = {"ignore_eos": True}
     chunks = iter(spare.openai.chat.completions.create(**request, stream=True))
@@ -66,7 +60,7 @@ def test_an_openai_client_notices_nothing(spare, number):
 def test_a_resume_by_id_takes_the_request_from_its_router(spare):
     first, second = (router["address"] for router in spare.routers())
     with Client(first) as one, Client(second) as other:
-        options = LONG | {"request_id": "taken-over", "max_tokens": 8000}
+        options = LONG | {"request_id": "taken-over", "max_tokens": 3000}
         stream, _ = begun(one, prompt := fresh_prompt(60), **options)
         assert code_of(other.generate, prompt, **options) is Code.ALREADY_EXISTS
         events = list(other.resume("taken-over"))
@@ -84,7 +78,7 @@ def test_a_resume_by_id_takes_the_request_from_its_router(spare):
 def test_cancel_is_final_through_any_router(spare):
     first, second = (router["address"] for router in spare.routers())
     with Client(first) as one, Client(second) as other:
-        stream, events = begun(one, fresh_prompt(60), **LONG | {"max_tokens": 8000})
+        stream, events = begun(one, fresh_prompt(60), **LONG | {"max_tokens": 3000})
         other.cancel(events[0].request_id)
         assert code_of(list, stream) is Code.CANCELLED
         assert {code_of(list, client.resume(events[0].request_id)) for client in (one, other)} == {

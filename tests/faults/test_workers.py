@@ -98,7 +98,7 @@ def test_a_request_is_cancelled_and_its_prefill_group_then_dies(spare):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["command", "SIGTERM"])
 def test_a_draining_group_passes_its_streams_on_and_exits(spare, how):
-    options = LONG | {"max_tokens": 8000}
+    options = LONG | {"max_tokens": 3000}
     stream, events = begun(spare.client, prompt := fresh_prompt(100), **options)
     group = holder(spare, "decode")
     (other,) = (g["metrics_address"] for g in spare.groups("decode") if g["id"] != group["id"])
@@ -118,7 +118,7 @@ def test_a_draining_group_passes_its_streams_on_and_exits(spare, how):
 @pytest.mark.slow
 def test_with_no_spare_a_stream_waits_for_the_restart_of_a_group_that_lost_a_rank(tiny):
     with Mesh(tiny(), "--tp", 2, "--kv-blocks", 256) as mesh:
-        options = LONG | {"max_tokens": 1000}
+        options = LONG | {"max_tokens": 400}
         stream, events = begun(mesh.client, prompt := fresh_prompt(100), **options)
         os.kill(mesh.group("decode")["pids"][2], signal.SIGKILL)
         assert_undisturbed(mesh, prompt, options, [*events, *stream])
@@ -148,12 +148,12 @@ def test_a_stream_keeps_to_its_weights_and_waits_a_bounded_time(tiny, redis_url)
     ):
         wait_until(lambda: len(client.status()["groups"]) == 3, "the groups", 60)
         # Each goes to an idle group of its own.
-        streams = [begun(client, [1], **LONG | {"max_tokens": 8000})[0] for _ in range(3)]
+        streams = [begun(client, [1], **LONG | {"max_tokens": 3000})[0] for _ in range(3)]
         dying.process.kill()
         wait_until(lambda: sorted(g["running"] for g in client.status()["groups"]) == [1, 2], "the failover")
         draining.process.terminate()  # with nowhere to send its two streams, it finishes them
         for stream in streams:
-            assert list(stream)[-1].usage.completion_tokens == 8000
+            assert list(stream)[-1].usage.completion_tokens == 3000
         assert draining.process.wait(10) == 0
 
         stream, _ = begun(client, [1], **LONG)
@@ -167,7 +167,7 @@ def test_a_stream_keeps_to_its_weights_and_waits_a_bounded_time(tiny, redis_url)
 def test_a_request_that_crashes_groups_is_tried_alone_and_fails_alone(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CRASH_ON_POISON)
     with Mesh(tiny(), "--prefill", 0, "--decode", 2, env={"PYTHONPATH": str(tmp_path)}) as mesh:
-        options = LONG | {"max_tokens": 6000, "logit_bias": {66: -100}}
+        options = LONG | {"logit_bias": {66: -100}}
         bystanders = [begun(mesh.client, [token], **options) for token in (1, 2)]
         with pytest.raises(KvbatonError, match="crashed 2 groups that ran it alone") as caught:
             mesh.client.generate([66] * 4)

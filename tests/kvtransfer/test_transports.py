@@ -1,6 +1,5 @@
 """The contract of a transport, over real gRPC."""
 
-import asyncio
 from contextlib import asynccontextmanager
 
 import grpc
@@ -10,6 +9,7 @@ import torch
 
 from kvbaton import KvbatonError
 from kvbaton.common import rpc
+from kvbaton.common.watchdog import within
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kv_memory import CacheMemory
 from kvbaton.kvtransfer.plan import Part, slots_of
@@ -101,4 +101,4 @@ async def test_a_silent_puller_loses_its_tray_and_the_call():
         call, (layers, heads) = KvTransferStub(channel).Pull(), PART.spans()
         await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))
         assert (await call.read()).tokens == 1
-        assert await asyncio.wait_for(call.code(), 10) == grpc.StatusCode.DEADLINE_EXCEEDED
+        assert await within(10, call.code()) == grpc.StatusCode.DEADLINE_EXCEEDED

@@ -7,14 +7,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from kvbaton import AsyncClient, Client, Code, KvbatonError
 from kvbaton.protos.v1.router_pb2 import RequestRecord
-from tests.support.mesh import free_port, fresh_prompt, frozen, metric, wait_until
+from tests.support.mesh import code_of, free_port, fresh_prompt, frozen, metric, wait_until
 from tests.support.tiny import BOS
-
-
-def code_of(call, *arguments, **options):
-    with pytest.raises(KvbatonError) as caught:
-        call(*arguments, **options)
-    return caught.value.code
 
 
 def test_events_carry_the_id_and_seed_first_then_offsets_and_usage_last(mesh):

@@ -7,20 +7,14 @@ import grpc
 import pytest
 import redis
 
-from kvbaton import Client, Code, KvbatonError
+from kvbaton import Client, Code
 from kvbaton.kvtransfer.segment import OwnSegment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from kvbaton.protos.v1.worker_pb2_grpc import PrefillStub
-from tests.support.mesh import EXACT, Mesh, Process, free_port, fresh_prompt, http, run
+from tests.support.mesh import EXACT, Mesh, Process, code_of, free_port, fresh_prompt, http, run
 from tests.support.tiny import assert_parity
 
 KEYS = ["first-api-key", "second-api-key", "the-admin-key"]
-
-
-def code_of(call, *arguments, **options):
-    with pytest.raises(KvbatonError) as caught:
-        call(*arguments, **options)
-    return caught.value.code
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from kvbaton import Completion
 from tests.support.mesh import frozen, wait_until
 
 SAMPLED = {"seed": 7, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1, "logprobs": True}
-LONG = SAMPLED | {"max_tokens": 2500, "ignore_eos": True}
+LONG = SAMPLED | {"max_tokens": 1200, "ignore_eos": True}
 SIGNALS = [signal.SIGKILL, signal.SIGSTOP]
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import openai
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvbaton
@@ -31,6 +32,12 @@ def wait_until(condition, what, seconds=30.0):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.02)
     return result
+
+
+def code_of(call, *arguments, **options):
+    with pytest.raises(kvbaton.KvbatonError) as caught:
+        call(*arguments, **options)
+    return caught.value.code
 
 
 def free_port():

@@ -1,0 +1,167 @@
+"""Measures the mesh under faults and overload: `python -m tests.benchmarks.faults NAME...`.
+
+Each benchmark starts a mesh of its own on the real model. None is a test.
+"""
+
+import asyncio
+import json
+import random
+import signal
+import sys
+import threading
+import time
+from itertools import pairwise
+from statistics import median
+
+import aiohttp
+import psutil
+import uvloop
+
+from kvbaton import Client, KvbatonError
+from kvbaton.bench.server import Server, random_prompt
+from tests.support.faults import holder, struck
+from tests.support.mesh import Mesh, http
+from tests.support.tiny import REAL_MODEL
+
+SAMPLING = {"ignore_eos": True, "top_k": 40}
+
+
+def longest_pause(client, prompt_tokens, tokens, at, strike):
+    """`strike()` gives a context that lasts from token `at` to the end."""
+    stream = client.stream(random_prompt(prompt_tokens), max_tokens=tokens, **SAMPLING)
+    for _ in range(at + 1):
+        next(stream)
+    times = [time.perf_counter()]
+    with strike():
+        times += (time.perf_counter() for _ in stream)
+    return max(later - earlier for earlier, later in pairwise(times))
+
+
+def failover():
+    """The pause in a stream of 512 tokens so far, with a spare of whatever is lost."""
+    for pools in (["--decode", 2], ["--prefill", 0, "--decode", 2]):
+        with Mesh(REAL_MODEL, *pools, "--routers", 2) as mesh:
+            victims = {
+                "decode group": lambda: holder(mesh, "decode")["pids"][0],
+                "router": lambda: next(router["pid"] for router in mesh.routers() if router["running"]),
+            }
+            groups = len(mesh.groups())
+            for name, victim in victims.items():
+                for number in (signal.SIGKILL, signal.SIGSTOP):
+                    pauses = []
+                    for _ in range(3):
+                        mesh.wait_for_strength(groups, 2)
+                        with Client(mesh.grpc) as client:
+                            pauses.append(
+                                longest_pause(client, 496, 80, 16, lambda v=victim, n=number: struck(v(), n))
+                            )
+                    report(f"{pools} {name} {number.name}", pause_s=median(pauses), worst_s=max(pauses))
+
+
+def busy():
+    """Steps far longer than the liveness timeout, on ranks that share their cores."""
+    with Mesh(REAL_MODEL, "--prefill-tp", 2, "--max-batch-tokens", 8192, "--kernels", "avx2") as mesh:
+        ids, started = {group["id"] for group in mesh.groups()}, time.perf_counter()
+        mesh.client.generate(random_prompt(8000), max_tokens=2)
+        lost = mesh.routed("kvbaton_recoveries_total") + len(ids - {group["id"] for group in mesh.groups()})
+        report("one step of 8,000 tokens", seconds=time.perf_counter() - started, groups_declared_dead=lost)
+
+
+def huge_prompts():
+    """The longest pause in a stream while others send what takes longest to parse or tokenize."""
+    bodies = {
+        "nothing": None,
+        "1M characters": {"prompt": "many words " * 95_000},
+        "30 MB of text": {"prompt": "a" * 30_000_000},
+        "2M token ids": {"prompt": [1] * 1_999_000},
+        "300,000 biases": {"prompt": "a", "logit_bias": dict.fromkeys(range(299_000), 1)},
+    }
+    with Mesh(REAL_MODEL) as mesh:
+        for name, body in bodies.items():
+            data = body and json.dumps(body).encode()
+            sender = threading.Timer(0.3, http, [f"http://{mesh.http}/v1/completions", data])
+            sender.start()
+            timing = with_server(mesh, lambda server: server.complete(random_prompt(16), 200))
+            sender.join()
+            report(name, pause_ms=1000 * timing.longest_pause)
+
+
+def overload(seconds=90):
+    """Requests of 128 / 32 tokens: the rate that 64 clients sustain, then random arrivals at ten times that."""
+
+    async def measure(server):
+        ends = await closed_loop(server, 64, 400, lambda: (128, 32))
+        rate = (len(ends) - 128) / (ends[-65] - ends[63])
+        done, refusals, failed = [], [], []
+
+        async def send():
+            sent = time.perf_counter()
+            try:
+                done.append((await server.complete(random_prompt(128), 32)).chunks[-1])
+            except KvbatonError as error:
+                (refusals if "429" in error.message else failed).append(time.perf_counter() - sent)
+
+        due = started = time.perf_counter()
+        async with asyncio.TaskGroup() as tasks:
+            while (due := due + random.expovariate(10 * rate)) < started + seconds:
+                await asyncio.sleep(due - time.perf_counter())
+                tasks.create_task(send())
+        during = sum(started + 15 < end < started + seconds for end in done) / (seconds - 15)
+        report("overload", sustainable=rate, completions=during, share=during / rate, finished=len(done))
+        refusals.sort()
+        times = {"median_ms": 1000 * median(refusals), "p99_ms": 1000 * refusals[-len(refusals) // 100]}
+        report("refusals", count=len(refusals), failed=len(failed), **times)
+
+    with Mesh(REAL_MODEL) as mesh:
+        with_server(mesh, measure)
+
+
+def memory():
+    """Resident memory of each process after a warm-up that fills the KV pools, and after 5,000 more requests."""
+
+    def load(requests):
+        with_server(
+            mesh,
+            lambda server: closed_loop(
+                server, 32, requests, lambda: (random.randint(17, 48), random.randint(2, 6))
+            ),
+        )
+        return {p: p.memory_info().rss / 1e6 for p in map(psutil.Process, mesh.descendants())}
+
+    with Mesh(REAL_MODEL, "--kv-blocks", 1024) as mesh:
+        before, after = load(1000), load(5000)
+        for process, size in before.items():
+            name = process.cmdline()[-1] if process.name() != "redis-server" else "redis"
+            report(name, before_mb=size, after_mb=after[process], growth=after[process] / size - 1)
+        report("all", growth=sum(after.values()) / sum(before.values()) - 1)
+
+
+async def closed_loop(server, clients, requests, shape):
+    """Returns when each request ended, in order."""
+    left, ends = iter(range(requests)), []
+
+    async def client():
+        for _ in left:
+            prompt_tokens, tokens = shape()
+            ends.append((await server.complete(random_prompt(prompt_tokens), tokens)).chunks[-1])
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return ends
+
+
+def with_server(mesh, use):
+    async def run():
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            return await use(Server(session, mesh.http, "tiny"))
+
+    return uvloop.run(run())
+
+
+def report(name, **figures):
+    print(f"{name}:", ", ".join(f"{key} {value:.4g}" for key, value in figures.items()), file=sys.stderr)
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (failover, busy, huge_prompts, overload, memory)}
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
