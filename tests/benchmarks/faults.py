@@ -43,7 +43,7 @@ def failover():
         with Mesh(REAL_MODEL, *pools, "--routers", 2) as mesh:
             victims = {
                 "decode group": lambda: holder(mesh, "decode")["pids"][0],
-                "router": lambda: next(router["pid"] for router in mesh.routers() if router["running"]),
+                "router": lambda: next(router["pid"] for router in mesh.routers() if router["address"] == mesh.grpc),
             }
             groups = len(mesh.groups())
             for name, victim in victims.items():
@@ -87,7 +87,7 @@ def huge_prompts():
 
 
 def overload(seconds=90):
-    """Requests of 128 / 32 tokens: the rate that 64 clients sustain, then random arrivals at ten times that."""
+    """Requests of 128 / 32 tokens: the rate that 64 clients sustain, then arrivals at ten times that."""
 
     async def measure(server):
         ends = await closed_loop(server, 64, 400, lambda: (128, 32))
@@ -117,7 +117,7 @@ def overload(seconds=90):
 
 
 def memory():
-    """Resident memory of each process after a warm-up that fills the KV pools, and after 5,000 more requests."""
+    """Each process's resident memory after a warm-up that fills the pools, and 5,000 requests later."""
 
     def load(requests):
         with_server(
