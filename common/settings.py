@@ -151,9 +151,11 @@ class SideSettings(Settings):
 
 class EngineSettings(ModelSettings, SideSettings, LivenessSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
+    quantization: Literal["none", "int8"] = setting("none", "int8 quantizes the weights as they are loaded.")
     kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"] = setting(
         "auto", "CPU kernels; auto takes the fastest that this CPU runs."
     )
+    tpot_target: PositiveFloat = setting(0.05, "Seconds a token that prompts may slow a running stream to.")
     max_sequences: PositiveInt = setting(128, "Most sequences that a group runs at once.", le=4096)
     memory: ByteSize | None = setting(None, "Memory to plan with, such as 16GiB. Default: what is free.")
     kv_memory_fraction: float = setting(0.5, "Share of the memory left by the weights for KV.", gt=0, le=1)
@@ -186,7 +188,10 @@ class RoutingSettings(ModelSettings, KeySettings, LivenessSettings):
     admin_key: Key | None = setting(None, "The key for `kvbaton drain`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     remote_prefill: Literal["auto", "always"] = setting(
-        "auto", "auto lets a decode group compute a prompt that is too short to be worth a transfer."
+        "auto", "auto lets a decode group compute short prompts, and help when prefill falls behind."
+    )
+    ttft_target: PositiveFloat = setting(
+        2.0, "Seconds to a first token. Near it, decode groups help prefill."
     )
     max_queue: PositiveInt = setting(
         256, "Most requests with no token yet, at a router, for each decode group."

@@ -9,9 +9,11 @@ from typing import Protocol
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.job import Job, Sampling
+from kvbaton.common.watchdog import within
 from kvbaton.engine.batching import build_step
 from kvbaton.engine.metrics import WorkerMetrics
-from kvbaton.engine.scheduler import Chunk, Scheduler
+from kvbaton.engine.scheduler import Chunk, Scheduler, effort_of
 from kvbaton.engine.sequence import Sequence
 from kvbaton.engine.step import Ints, Sampled, Step
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer
@@ -60,6 +62,18 @@ class Engine:
         """Call after any change to the scheduler."""
         self._woken.set()
 
+    async def warm_up(self, longest: int) -> None:
+        """A few steps before any request: they check that the ranks compute, and give a first pace."""
+        scheduler = self.scheduler
+        blocks = scheduler.pool.take(-(-longest // scheduler.block_size)) or []
+        sequence = Sequence(Job(0, (0,), Sampling(1, 0)), [0], [0] * longest, blocks=blocks)
+        for turn, count in enumerate([1, 1, longest]):
+            chunks, started = [Chunk(sequence, 0, count, (0,))], time.monotonic()
+            await within(STEP_SECONDS, self.ranks.run(build_step(chunks, scheduler.block_size)))
+            if turn:  # the first records the kernels and touches their buffers
+                scheduler.pace.observe(effort_of(chunks), time.monotonic() - started)
+        scheduler.pool.release(blocks)
+
     async def run(self, listener: Listener) -> None:
         scheduler = self.scheduler
         in_flight, was_trial = self._in_flight, False
@@ -67,7 +81,9 @@ class Engine:
             self._woken.clear()
             while in_flight and in_flight[0][0].done():
                 step, chunks, started = in_flight.popleft()
-                self.metrics.step_seconds.observe(time.monotonic() - started)
+                seconds = time.monotonic() - started
+                self.metrics.step_seconds.observe(seconds)
+                scheduler.pace.observe(effort_of(chunks), seconds)
                 self._finish(chunks, step.result(), listener)
             while len(in_flight) < self.ranks.depth and (chunks := scheduler.schedule()):
                 work = build_step(chunks, scheduler.block_size)

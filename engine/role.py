@@ -1,6 +1,7 @@
 """What the prefill and decode roles share: the routers' streams, and the jobs that came on them."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from kvbaton.protos.v1.transfer_pb2 import Holder
 from kvbaton.protos.v1.types_pb2 import GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import Command, Report, Start, Token
 
+TYPICAL_PROMPT = 512  # tokens; the length at which a group states its speed
 TRIAL_NOTICE_SECONDS = 0.5  # a router that reads no faster does not hold up the step
 
 
@@ -54,6 +56,7 @@ class Role(ABC):
         self.kv_bytes_received = 0
         self.draining = asyncio.Event()
         self._links: set[Link] = set()
+        self._speed = (0, 0), 0.0
         self.engine.metrics.jobs.set_function(lambda: len(self.work))
 
     @abstractmethod
@@ -84,6 +87,7 @@ class Role(ABC):
             ),
             kv_blocks_in_use=s.pool.in_use,
             kv_bytes_received=self.kv_bytes_received,
+            prompt_speed=self._prompt_speed(),
         )
         state = Report(
             load=load, on_trial=s.on_trial.job.id if s.on_trial else 0, draining=self.draining.is_set()
@@ -153,6 +157,13 @@ class Role(ABC):
         self.scheduler.unpin(sequence)
         work.cancel_transfer = None
         self._forget_if_done(work)
+
+    def _prompt_speed(self) -> float:
+        """Worked out anew when the streams change, and now and then, but not at every step."""
+        occasion = len(self.scheduler.running), int(4 * time.monotonic())
+        if occasion != self._speed[0]:
+            self._speed = occasion, self.scheduler.prompt_speed(TYPICAL_PROMPT)
+        return self._speed[1]
 
     def _follow(self, link: Link, command: Command) -> None:
         if command.HasField("start"):

@@ -2,13 +2,18 @@
 and computed tokens, and a step closes some of the difference within a token budget.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
 from kvbaton.common.block_hash import reusable_blocks
 from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.engine.block_pool import BlockPool
+from kvbaton.engine.pace import Effort, Pace
 from kvbaton.engine.sequence import Sequence
+
+HEADROOM = 0.85  # of the target, for what a prediction misses and what lies between steps
+LEAST_CHUNK = 8  # so that a prompt advances however little time is left
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,15 +24,33 @@ class Chunk:
     choices: tuple[int, ...]  # to sample; none unless the chunk reaches the last known token
 
 
+def effort_of(chunks: list[Chunk]) -> Effort:
+    effort = Effort()
+    for chunk in chunks:
+        effort = effort.plus(chunk.start, chunk.stop - chunk.start)
+    return effort
+
+
 def max_draws(max_sequences: int) -> int:
     return max(max_sequences, MAX_CHOICES)
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, block_size: int, max_batch_tokens: int, max_sequences: int, depth: int = 1
+        self,
+        pool: BlockPool,
+        block_size: int,
+        max_batch_tokens: int,
+        max_sequences: int,
+        depth: int = 1,
+        tpot_target: float = math.inf,
     ) -> None:
-        """`depth` is how many steps may be in flight: one for each pipeline stage."""
+        """`depth` is how many steps may be in flight: one for each pipeline stage.
+
+        While streams run, prompts get only the part of a step that `tpot_target` leaves.
+        """
+        self.pace = Pace()
+        self._tpot_target = tpot_target
         self.pool = pool
         self._depth = depth
         self.block_size = block_size
@@ -108,22 +131,43 @@ class Scheduler:
         admitted, self._admitted = self._admitted, []
         return admitted
 
+    def prompt_speed(self, length: int) -> float:
+        """Predicted tokens a second for a prompt of this length, beside the streams that run now."""
+        streams = [s.scheduled for s in self.running if s.generated and s.gap <= 1]
+        effort = Effort(len(streams), sum(streams), sum(streams))
+        count = self._room(effort, effort, length // 2, self._max_batch_tokens)
+        return self._depth * count / max(self.pace.seconds(effort.plus(length // 2, count)), 1e-9)
+
+    def _room(self, streams: Effort, step: Effort, start: int, most: int) -> int:
+        """Prompt tokens that a step may take on. Streams that miss the target anyway share their time."""
+        if not streams.rows:
+            return most
+        spent = self.pace.seconds(streams)
+        limit = HEADROOM * self._tpot_target if spent < self._tpot_target else 2 * spent
+        least = min(LEAST_CHUNK, most) if step == streams else 0
+        return max(self.pace.tokens_within(limit, step, start, most), least)
+
     def _shared_step(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         tokens, draws = self._max_batch_tokens, max_draws(self._max_sequences)
         # A stream cannot be in two steps at once, so a pipeline fills only if each step leaves some out.
         seats = -(-(sum(not s.incoming for s in self.running) + len(self.waiting)) // self._depth)
 
+        streams = 0
+
         def add(sequence: Sequence) -> None:
-            nonlocal tokens, draws
-            if (
-                len(chunks) < seats
-                and not sequence.probation
-                and (chunk := self._take(sequence, tokens, draws))
-            ):
+            nonlocal tokens, draws, streams
+            if len(chunks) == seats or sequence.probation:
+                return
+            room = tokens
+            if sequence.gap > 1 and tokens:
+                room = self._room(effort_of(chunks[:streams]), effort_of(chunks), sequence.scheduled, tokens)
+                tokens = room if room <= sequence.gap else tokens  # the time is used up, so the step is full
+            if chunk := self._take(sequence, room, draws):
                 chunks.append(chunk)
                 tokens -= chunk.stop - chunk.start
                 draws -= len(chunk.choices)
+                streams += chunk.start == chunk.stop - 1 and sequence.generated > 0
 
         preemptions = self.preemptions
         # Streams that lack one token go first, so that a long prompt never starves them.

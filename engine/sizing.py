@@ -25,9 +25,10 @@ def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int) -> Si
     dtype = config.dtype if settings.dtype == "auto" else settings.dtype
     kv_dtype = dtype if settings.kv_dtype == "auto" else settings.kv_dtype
     context = config.context_within(settings.max_model_len)
+    stored = dtype if settings.quantization == "none" else settings.quantization
     needs = [
         (
-            s.parameters * DTYPE_BYTES[dtype],
+            s.parameters * DTYPE_BYTES.get(stored, 1),
             settings.block_size * token_bytes(s.kv, config.head_size, kv_dtype),
         )
         for s in shards(config, Layout(settings.tp, settings.pp))
@@ -36,9 +37,9 @@ def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int) -> Si
     spare = memory - weights - PROCESS_BYTES
     if spare < block:
         raise KvbatonError(
-            f"A rank needs {gib(weights + PROCESS_BYTES)} before any KV, {gib(weights)} of it for {dtype} "
+            f"A rank needs {gib(weights + PROCESS_BYTES)} before any KV, {gib(weights)} of it for {stored} "
             f"weights, but has {gib(memory)}. Run fewer groups (--prefill 0 is one), spread the "
-            "model over more devices or hosts with --tp or --pp, or use a smaller model or --dtype.",
+            "model over more devices or hosts with --tp or --pp, or use --quantization int8.",
             Code.RESOURCE_EXHAUSTED,
         )
     if settings.kv_blocks and settings.kv_blocks * block > spare:

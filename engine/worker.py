@@ -26,6 +26,8 @@ from kvbaton.engine.role import Group, Role
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
+WARM_UP_TOKENS = 64
+
 
 def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | None) -> None:
     """With no executor, the group's one rank runs in this process."""
@@ -84,8 +86,11 @@ class Worker:
     async def serve(self, blueprint: Blueprint, ranks: Ranks) -> None:
         s, info = self._settings, self._describe(blueprint, ranks)
         pool = BlockPool(info.kv_blocks_total)
-        scheduler = Scheduler(pool, info.block_size, s.max_batch_tokens, s.max_sequences, ranks.depth)
+        scheduler = Scheduler(
+            pool, info.block_size, s.max_batch_tokens, s.max_sequences, ranks.depth, s.tpot_target
+        )
         engine = Engine(scheduler, ranks, WorkerMetrics(scheduler))
+        await engine.warm_up(min(WARM_UP_TOKENS, s.max_batch_tokens, info.max_tokens))
         gc.freeze()  # else a full collection walks all of torch, and every stream pauses for it
         with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:
             async with (
@@ -111,6 +116,7 @@ class Worker:
                     task.cancel()
 
     def _describe(self, blueprint: Blueprint, ranks: Ranks) -> GroupInfo:
+        self._info.fingerprint["quantization"] = self._settings.quantization
         sizes, kernels = blueprint.sizes, ranks.infos[0].kernels
         if kernels == "torch" and self._settings.kernels == "auto":
             log.warning(NOT_BUILT)

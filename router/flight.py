@@ -55,7 +55,7 @@ class Flight:
         for choices in [[i for i in loose if not loose[i]], *([i] for i in loose if loose[i])]:
             if choices:
                 self._legs.append(Leg(self.answer, choices, self._probation, self._fleet, self))
-                self._legs[-1].start(groups, self._settings.remote_prefill == "always")
+                self._legs[-1].start(groups, self._settings)
         self._probation = 0
 
     def close(self) -> None:
@@ -83,7 +83,7 @@ class Flight:
     def _suits(self, group: Group) -> bool:
         job, weights = self.answer.job, self.answer.weights
         fits = len(job.prompt) + job.sampling.max_tokens <= group.info.max_tokens
-        return fits and weights in ("", group.info.fingerprint["weights"])
+        return fits and weights in ("", group.weights)
 
     def _give_up(self) -> None:
         which = " with the request's weights" if self.answer.weights else ""

@@ -35,6 +35,7 @@ class Group:
     def __init__(self, info: GroupInfo, problem: str) -> None:
         self.info = info
         self.problem = problem  # why the router cannot use it, if so
+        self.weights = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
         self.load = Load()
         self.draining = False
         self.commands: asyncio.Queue[Command] = asyncio.Queue()
@@ -42,6 +43,9 @@ class Group:
         self._passengers: dict[int, Passenger] = {}
         self._on_trial = 0
         self._started = 0
+        self.expected: dict[
+            int, int
+        ] = {}  # tokens of the jobs that will come once decode has blocks for them
         self._unseen: deque[int] = deque()  # tokens to compute, of each start that `load` predates
 
     @property
@@ -54,10 +58,11 @@ class Group:
         return Candidate(
             group=self,
             uncached=uncached,
-            queued=self.load.pending_tokens + sum(self._unseen),
+            queued=self.load.pending_tokens + sum(self._unseen) + sum(self.expected.values()),
             streams=self.load.running + self.load.waiting + len(self._unseen),
             has_room=uncached <= size * (self.info.kv_blocks_total - self.load.kv_blocks_in_use),
             placed=self._started,
+            speed=max(self.load.prompt_speed, 1e-3),
         )
 
     def start(self, job: int, start: Start, passenger: Passenger, uncached: int) -> None:

@@ -7,6 +7,7 @@ import secrets
 from typing import Protocol
 
 from kvbaton.common.block_hash import extend_hashes
+from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.worker_pb2 import Abort, Command, Proceed, Pull, Refused, Signal, Start, Token
 from kvbaton.router.answer import Answer
 from kvbaton.router.fleet import Fleet
@@ -43,6 +44,7 @@ class Leg:
         self._prefill: Group | None = None
         self._handing_off = False  # the decode group has yet to be told to proceed
         self._pulling = False
+        self._expected_at: Group | None = None
         self._first_tokens: list[Token] = []
 
     @property
@@ -52,26 +54,34 @@ class Leg:
         queued_at = self._prefill if self._handing_off and not self._pulling else None
         return any(group.draining for group in (last, queued_at) if group)
 
-    def start(self, groups: list[Group], always_hand_off: bool) -> None:
+    def start(self, groups: list[Group], settings: RoutingSettings) -> None:
         """`groups` are the decode groups that it may use."""
         to_make = self._answer.job.sampling.max_tokens - len(self._start.made)
         best = pick_decode(self._candidates(groups), to_make, any(map(self._partners, groups)))
         partners = self._partners(best.group)
-        hand_off = bool(partners) and (always_hand_off or worth_a_hand_off(best.uncached))
+        prefill = pick_prefill(self._candidates(partners)) if partners else None
+        hand_off = prefill is not None and (
+            settings.remote_prefill == "always" or worth_a_hand_off(best, prefill, settings.ttft_target)
+        )
         if hand_off and to_make == 1:  # the first token is the whole answer
             self._start_prefill(partners)
         else:
             self._decode, self._handing_off, self._start.hand_off = best.group, hand_off, hand_off
             best.group.start(self._id, self._start, self, best.uncached)
+            if prefill and hand_off:
+                self._expected_at = prefill.group
+                prefill.group.expected[self._id] = prefill.uncached
 
     def close(self) -> None:
         """Frees whatever the groups still hold for it. No token of it is heard afterwards."""
         self.closed = True
+        self._withdraw()
         for group in (self._decode, self._prefill):
             if group:
                 group.drop(self._id)
 
     def admitted(self, group: Group, cached_tokens: int) -> None:
+        self._withdraw()
         if not self._start.made:
             self._answer.cached_tokens = cached_tokens
         if not (self._handing_off and self._decode):
@@ -85,7 +95,7 @@ class Leg:
             self._proceed([])
 
     def sampled(self, group: Group, token: Token) -> None:
-        self._answer.weights = self._answer.weights or group.info.fingerprint["weights"]
+        self._answer.weights = self._answer.weights or group.weights
         goes_on = self._answer.add(token)
         going_on = [] if goes_on else [i for i in self.choices if not self._answer.choices[i].finish_reason]
         if not self._answer.running or not (goes_on or going_on):
@@ -108,6 +118,10 @@ class Leg:
         else:
             self.close()
             self._owner.leg_lost(group, loss)
+
+    def _withdraw(self) -> None:
+        if self._expected_at:
+            self._expected_at.expected.pop(self._id, None)
 
     def _start_prefill(self, groups: list[Group]) -> None:
         best = pick_prefill(self._candidates(groups))

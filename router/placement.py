@@ -1,6 +1,6 @@
 """Which group gets a request: the one predicted to delay it least.
 
-Costs are in one unit, the time that it takes to compute one token.
+Groups measure their own speed. The constants are in one unit, the time that it takes to compute a token.
 """
 
 from collections.abc import Sequence
@@ -23,10 +23,16 @@ class Candidate(Generic[G]):
     streams: int  # running and waiting
     has_room: bool
     placed: int  # requests so far: breaks ties, so that idle groups take turns
+    speed: float  # prompt tokens a second, beside its streams
+
+    @property
+    def first_token(self) -> float:
+        """Predicted seconds, if it computes the prompt."""
+        return (self.queued + self.uncached) / self.speed
 
 
 def pick_prefill(candidates: Sequence[Candidate[G]]) -> Candidate[G]:
-    return min(candidates, key=lambda c: (c.uncached + c.queued, not c.has_room, c.placed))
+    return min(candidates, key=lambda c: (c.first_token, not c.has_room, c.placed))
 
 
 def pick_decode(candidates: Sequence[Candidate[G]], max_tokens: int, remote_prefill: bool) -> Candidate[G]:
@@ -38,5 +44,12 @@ def pick_decode(candidates: Sequence[Candidate[G]], max_tokens: int, remote_pref
     return min(candidates, key=lambda c: (cost(c), c.placed))
 
 
-def worth_a_hand_off(uncached: int) -> bool:
-    return uncached > HAND_OFF_COST + uncached * TRANSFER_COST
+def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: float) -> bool:
+    """Not for a short prompt; nor when prefill is behind and the decode group would be sooner.
+
+    Its streams then slow down, so one that has any helps only once the target comes into question.
+    """
+    if decode.uncached <= HAND_OFF_COST + decode.uncached * TRANSFER_COST:
+        return False
+    needed = not decode.streams or prefill.first_token > ttft_target / 2
+    return not (prefill.queued and needed and decode.first_token < prefill.first_token)

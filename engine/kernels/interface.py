@@ -98,6 +98,15 @@ class Backend(Protocol):
         """The same function, made cheap to call. It must consist of this back end's kernels alone."""
 
 
+def quantize(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 weights, and the float32 scale of each output as [outputs, 1]."""
+    scales = weights.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 127
+    whole = torch.empty(weights.shape, dtype=torch.int8)
+    for into, some, scale in zip(whole.split(1024), weights.split(1024), scales.split(1024), strict=True):
+        into.copy_((some / scale).round_())  # a little at a time: a vocabulary in float32 is gigabytes
+    return whole, scales
+
+
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Converts to `dtype`, keeping every value finite as the cache requires."""
     if x.dtype == dtype:

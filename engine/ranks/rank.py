@@ -34,7 +34,7 @@ class Rank:
     def __init__(self, files: ModelFiles, settings: WorkerSettings, sizes: Sizes, team: Team) -> None:
         shard, head_size, threads = team.shard, files.config.head_size, settings.threads or 1
         max_rows = max(settings.max_batch_tokens, max_draws(settings.max_sequences))
-        backend = cpu_backend(settings.kernels, threads, max_rows)
+        backend = cpu_backend(settings.kernels, threads, max_rows, settings.quantization == "int8")
         collective, checkpoint = team.collective(backend), Checkpoint(files.weights())
         loader = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), collective)
         decoder = loader.decoder(sizes.context)

@@ -257,8 +257,8 @@ class GroupInfo(_message.Message):
 
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """A digest for each of weights, config, rope, tokenizer and protocol. KV passes only between
-        groups that agree on all of them.
+        """A digest for each of weights, config, rope, tokenizer and protocol, and the quantization. KV
+        passes only between groups that agree on all of them.
         """
 
     @_builtins.property
@@ -347,6 +347,7 @@ class Load(_message.Message):
     PENDING_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_IN_USE_FIELD_NUMBER: _builtins.int
     KV_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
+    PROMPT_SPEED_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Sequences that hold blocks."""
     waiting: _builtins.int
@@ -357,6 +358,8 @@ class Load(_message.Message):
     """Cached blocks that nothing uses are not counted."""
     kv_bytes_received: _builtins.int
     """Since the group started."""
+    prompt_speed: _builtins.float
+    """Prompt tokens a second that it can compute beside its streams, by its measured steps."""
     def __init__(
         self,
         *,
@@ -365,10 +368,11 @@ class Load(_message.Message):
         pending_tokens: _builtins.int = ...,
         kv_blocks_in_use: _builtins.int = ...,
         kv_bytes_received: _builtins.int = ...,
+        prompt_speed: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_speed", b"prompt_speed", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,7 +43,9 @@ def failover():
         with Mesh(REAL_MODEL, *pools, "--routers", 2) as mesh:
             victims = {
                 "decode group": lambda: holder(mesh, "decode")["pids"][0],
-                "router": lambda: next(router["pid"] for router in mesh.routers() if router["address"] == mesh.grpc),
+                "router": lambda: next(
+                    router["pid"] for router in mesh.routers() if router["address"] == mesh.grpc
+                ),
             }
             groups = len(mesh.groups())
             for name, victim in victims.items():

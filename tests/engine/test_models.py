@@ -54,7 +54,7 @@ def assert_the_same_however_computed(model, kernels, dtype, tokens):
 
 
 @pytest.mark.parametrize("kernels", NATIVE)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
 @pytest.mark.parametrize("kind", ["mistral", "qwen3"])
 def test_results_are_bit_identical_whatever_the_batch_chunk_block_or_threads(tiny, kind, dtype, kernels):
     assert_the_same_however_computed(tiny(kind), kernels, dtype, tokens=40)

@@ -3,12 +3,14 @@
 import random
 from collections import Counter, deque
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.common.job import Job, Sampling
 from kvbaton.engine.block_pool import BlockPool
-from kvbaton.engine.scheduler import Scheduler
+from kvbaton.engine.pace import Effort, Pace
+from kvbaton.engine.scheduler import Scheduler, effort_of
 from kvbaton.engine.sequence import Sequence
 
 BLOCK = 4
@@ -20,7 +22,11 @@ def sequence(prompt, max_tokens=1, incoming=False, probation=0):
 
 class Simulation:
     def __init__(self, blocks, budget, depth):
-        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget, max_sequences=5, depth=depth)
+        self.scheduler = Scheduler(
+            BlockPool(blocks), BLOCK, budget, max_sequences=5, depth=depth, tpot_target=0.02
+        )
+        self.scheduler.pace.observe(Effort(1), 0.01)
+        self.scheduler.pace.observe(Effort(11), 0.02)
         self.budget, self.depth, self.in_flight = budget, depth, deque()
         self.slots, self.index, self.everyone = {}, set(), []
 
@@ -117,6 +123,45 @@ def test_a_suspect_takes_turns_with_the_others_until_its_probation_ends():
             scheduler.complete(chunk)
             chunk.sequence.tokens.append(0)
     assert steps == [[other], [suspect], [other], [suspect], [suspect, other]]
+
+
+def true_seconds(effort):
+    return 0.01 + 1e-3 * effort.rows + 1e-6 * effort.reads + 2e-7 * effort.pairs
+
+
+def taught(pace):
+    rng = random.Random(0)
+    for _ in range(300):
+        effort = Effort().plus(rng.randint(0, 1000), rng.choice([1, 1, 30, 200]))
+        for _ in range(rng.randint(0, 12)):
+            effort = effort.plus(rng.randint(0, 1000), 1)
+        pace.observe(effort, true_seconds(effort) * rng.uniform(0.9, 1.1))
+    return pace
+
+
+def test_the_pace_is_learnt_from_noisy_steps_and_shrugs_off_a_stall():
+    pace = taught(Pace())
+    pace.observe(Effort().plus(5, 1), 30)
+    for effort in (Effort().plus(500, 1), Effort().plus(0, 100), Effort().plus(900, 1).plus(900, 200)):
+        assert pace.seconds(effort) == pytest.approx(true_seconds(effort), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("streams", "target", "least", "most"),
+    [(0, 0.05, 0.25, 1), (4, 0.05, 0.04, 0.05), (4, 0.2, 0.16, 0.2), (4, 0.005, 0.025, 0.03)],
+)
+def test_prompts_get_the_time_that_the_streams_target_leaves(streams, target, least, most):
+    scheduler = Scheduler(BlockPool(400), BLOCK, 256, 16, tpot_target=target)
+    taught(scheduler.pace)
+    for token in range(streams):
+        scheduler.add(sequence([token]))
+    for chunk in scheduler.schedule():
+        scheduler.complete(chunk)
+        chunk.sequence.tokens.append(0)
+    for length in (10, 300, 300):
+        scheduler.add(sequence(range(length)))
+    assert least < true_seconds(effort_of(scheduler.schedule())) < most
+    assert len(scheduler.waiting) == 1  # what gets no time holds no blocks
 
 
 def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():

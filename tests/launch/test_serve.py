@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kvbaton
-from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, http, run, wait_until
+from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, frozen, http, run, wait_until
 from tests.support.tiny import REAL_MODEL, assert_parity
 
 
@@ -156,6 +156,17 @@ def test_placement_over_several_groups_follows_cache_and_load(tiny):
         for stream in streams:
             stream.close()
         mesh.assert_clean()
+
+
+@pytest.mark.slow
+def test_a_decode_group_computes_prompts_when_prefill_falls_behind(tiny):
+    with Mesh(tiny(), "--liveness-timeout", 60, "--ttft-target", 0.001) as mesh:
+        with frozen(*mesh.group("prefill")["pids"]):
+            first = next(behind := mesh.client.stream(fresh_prompt(8000), max_tokens=2))
+            (choice,) = mesh.client.generate(prompt := fresh_prompt(100), max_tokens=5, **EXACT).choices
+        assert_parity(mesh.model, prompt, choice)
+        assert kvbaton.Completion.of([first, *behind]).usage
+        assert mesh.total("prefill", "kvbaton_computed_tokens_total") == 8000
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
 from kvbaton.router.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
 
 
-def candidate(name, uncached=1000, queued=0, streams=0, has_room=True, placed=0):
-    return Candidate(name, uncached, queued, streams, has_room, placed)
+def candidate(name, uncached=1000, queued=0, streams=0, has_room=True, placed=0, speed=1000):
+    return Candidate(name, uncached, queued, streams, has_room, placed, speed)
 
 
 def test_prefill_follows_the_cache_until_the_queue_outweighs_it():
@@ -26,4 +26,19 @@ def test_a_full_pool_is_avoided_and_equals_take_turns():
 
 
 def test_a_short_remainder_is_not_worth_a_hand_off():
-    assert [worth_a_hand_off(tokens) for tokens in (1, 16, 17, 1000)] == [False, False, True, True]
+    worth = [worth_a_hand_off(candidate("d", tokens), candidate("p"), 2) for tokens in (1, 16, 17, 1000)]
+    assert worth == [False, False, True, True]
+
+
+def test_a_faster_prefill_group_takes_a_longer_queue():
+    assert pick_prefill([candidate("slow"), candidate("fast", queued=2000, speed=4000)]).group == "fast"
+
+
+def test_a_decode_group_helps_when_idle_or_when_the_target_is_near_and_only_if_it_is_sooner():
+    def helps(queued, streams, speed):
+        return not worth_a_hand_off(
+            candidate("d", 200, 0, streams, speed=speed), candidate("p", 200, queued), 2
+        )
+
+    assert [helps(0, 0, 2000), helps(100, 0, 1000), helps(100, 3, 1000)] == [False, True, False]
+    assert [helps(900, 3, 500), helps(900, 3, 100)] == [True, False]

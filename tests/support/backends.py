@@ -24,8 +24,10 @@ NATIVE = usable_variants()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
-def make_backend(name, threads=2):
-    return TorchBackend() if name == "torch" else NativeBackend(name, [None] * threads, max_rows=600)
+def make_backend(name, threads=2, int8=False):
+    return (
+        TorchBackend() if name == "torch" else NativeBackend(name, [None] * threads, max_rows=600, int8=int8)
+    )
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Made:
 
 class Offline:
     def __init__(self, model, kernels, dtype=torch.float32, threads=2, block_size=16, blocks=256, chunk=256):
-        files, backend = ModelFiles.open(str(model)), make_backend(kernels, threads)
+        files, backend = ModelFiles.open(str(model)), make_backend(kernels, threads, dtype == torch.int8)
+        dtype = torch.bfloat16 if dtype == torch.int8 else dtype
         c = files.config
         decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype).decoder(1024)
         cache = backend.kv_cache(CacheShape(c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype))

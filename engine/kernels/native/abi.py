@@ -18,7 +18,12 @@ NOT_BUILT = (
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # Fastest first, with the CPU flags that each needs.
-VARIANTS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2, "portable": set()}
+VARIANTS = {
+    "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"},
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": set(),
+}
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -36,7 +41,7 @@ class Call(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int64, "type inputs outputs gated")
+    _fields_ = _fields(c_void_p, "weights bias scales") + _fields(c_int64, "type inputs outputs gated")
 
 
 class Linear(Structure):

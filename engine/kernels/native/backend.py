@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm
+from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, quantize
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.machine import Machine
 from kvbaton.engine.step import Batch, Draws, Ints, Sampled
 
 WARM_BYTES = 128 << 20  # of the cache are touched at start-up, so that the first requests wait for no page
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -32,10 +32,13 @@ def _pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
 
 
 class PackedMatrix:
-    def __init__(self, machine: Machine, parts: list[Tensor], bias: Tensor | None) -> None:
+    def __init__(self, machine: Machine, parts: list[Tensor], bias: Tensor | None, int8: bool) -> None:
         """Two parts are a gate and an up projection, which share each panel half and half."""
         self._machine = machine
         self._outputs, inputs = parts[0].shape
+        scales: list[Tensor] = []
+        if int8:
+            parts, scales = map(list, zip(*map(quantize, parts), strict=True))
         dtype = parts[0].dtype
         panel, depth = machine.library.panel_columns(), machine.library.word_depth(_TYPES[dtype])
         width, word = panel // len(parts), torch.int32 if depth * dtype.itemsize == 4 else torch.int16
@@ -45,9 +48,11 @@ class PackedMatrix:
             words = _pad(part, width, depth).view(word).view(panels, width, steps)
             self._weights[:, :, index].copy_(words.transpose(1, 2))
         self._bias = None if bias is None else _pad(bias.float()[:, None], panel).clone()
+        self._scales = torch.stack([_pad(s, width).view(panels, width) for s in scales], 1) if int8 else None
         self._abi = abi.Matrix(
             self._weights.data_ptr(),
             _address(self._bias),
+            _address(self._scales),
             _TYPES[dtype],
             inputs,
             self._outputs,
@@ -71,7 +76,7 @@ class PackedMatrix:
 
     def _multiply(self, x: Tensor, norm: Norm | None, out: Tensor, accumulate: bool) -> Tensor:
         rows = x.shape[0]
-        operand = self._machine.buffer("operand", rows, self._inputs + -self._inputs % 16)
+        operand = self._machine.buffer("operand", rows, self._inputs + -self._inputs % 16 + 16)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
         arguments = abi.Linear(self._abi, *map(_address, (x, weight, operand, out)), accumulate, eps)
         self._machine.call("linear", arguments, rows)
@@ -124,15 +129,16 @@ class PagedCache:
 
 
 class NativeBackend:
-    def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int) -> None:
+    def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int, int8: bool = False) -> None:
+        self._int8 = int8
         self.name = f"native {variant}"
         self.machine = Machine(variant, cores, max_rows)
 
     def matrix(self, weights: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return PackedMatrix(self.machine, [weights], bias)
+        return PackedMatrix(self.machine, [weights], bias, self._int8)
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
-        return PackedMatrix(self.machine, [gate, up], None)
+        return PackedMatrix(self.machine, [gate, up], None, self._int8)
 
     def kv_cache(self, shape: CacheShape) -> PagedCache:
         return PagedCache(self.machine, shape)

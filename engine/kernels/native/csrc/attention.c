@@ -33,6 +33,7 @@ int64_t attention_scratch_bytes(int64_t positions, int64_t head_size) {
 }
 
 INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64_t token) {
+    if (type == I8) return;  // never a cache's, so no code is made for it
     columns keys = {.stride = PAGE_TOKENS * word_bytes(type)}, ahead = keys;
     EACH_VEC(v) {
         int64_t at = token + v * LANES, inside = at % PAGE_TOKENS * word_bytes(type);
@@ -50,6 +51,7 @@ INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64
 
 // Channels past the head's end read their neighbours in the page; those sums are dropped.
 INLINE void value_tile(int rows, dtype type, const task *t, int64_t query, span pages, int64_t channel) {
+    if (type == I8) return;
     const int64_t steps = PAGE_TOKENS / depth_of(type);
     float *out = t->sums + query * t->row_stride + channel;
     tile sums;

@@ -9,7 +9,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-typedef enum { F32, F16, BF16 } dtype;
+typedef enum { F32, F16, BF16, I8 } dtype;  // I8 is for weights alone
 
 enum {
     PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
@@ -44,7 +44,8 @@ typedef struct {
 // weights[panel][step][column][depth]: a thread reads its panels front to back.
 typedef struct {
     const char *weights;
-    const float *bias;  // in packed column order, or NULL
+    const float *bias;    // in packed column order, or NULL
+    const float *scales;  // the same, for I8: what each column's whole numbers stand for
     int64_t type, inputs, outputs;
     int64_t gated;  // a panel is half gate, half up, and yields silu(gate) * up
 } matrix;
@@ -53,7 +54,7 @@ typedef struct {
     matrix matrix;
     const float *x;     // [rows, inputs]
     const float *norm;  // RMS normalisation to apply to x first, or NULL
-    float *operand;     // [rows, round_up(inputs, 16)] of scratch that all threads share
+    float *operand;     // [rows, round_up(inputs, 16) + 16] of scratch that all threads share
     float *out;         // [rows, outputs]
     int64_t accumulate;
     double eps;

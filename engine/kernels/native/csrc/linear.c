@@ -13,18 +13,47 @@ int word_depth(dtype type) { return depth_of(type); }
 int64_t linear_scratch_bytes(void) { return BLOCK_ROWS * PANEL * sizeof(float); }
 
 static int64_t steps_of(const matrix *m) { return ceil_div(m->inputs, depth_of(m->type)); }
-static int64_t operand_stride(const matrix *m) { return round_up(m->inputs, 16) / depth_of(m->type); }
+static int64_t operand_stride(const matrix *m) { return round_up(m->inputs, 16) / depth_of(m->type) + 16; }
+
+// Past its end, a row of int16 keeps what one unit stands for.
+static float *unit_of(const linear_arguments *a, int64_t row) {
+    return a->operand + (row + 1) * operand_stride(&a->matrix) - 1;
+}
+
+INLINE vec normalised(const linear_arguments *a, const float *x, float scale, int64_t i, int64_t left) {
+    vec v = vec_load_part(x + i, left, 0);
+    return a->norm ? v * scale * vec_load_part(a->norm + i, left, 0) : v;
+}
+
+// As many units as int16 holds and as keep any sum with int8 weights within int32. That is ample even
+// beside the huge activations of a few channels, which would drown the rest in int8.
+static void quantize_row(const linear_arguments *a, int64_t row, float scale) {
+    const int64_t n = a->matrix.inputs;
+    const float *x = a->x + row * n;
+    vec peak = {0}, total = {0};
+    EACH_PART(i, left, n, {
+        vec size = (vec)((ivec)normalised(a, x, scale, i, left) & 0x7fffffff);
+        peak = vec_max(size, peak);
+        total += size;
+    });
+    const float unit = MAX(MAX(vec_peak(peak) / 32000, vec_sum(total) * (127 / 0x1.ep30f)), 0x1p-100f);
+    int16_t *operand = (int16_t *)(a->operand + row * operand_stride(&a->matrix));
+    EACH_PART(i, left, n, {
+        vec shifted = normalised(a, x, scale, i, left) * (1 / unit) + 0x1.8p23f;  // rounds into the low bits
+        hvec units = __builtin_convertvector((uvec)shifted, hvec);
+        memcpy(operand + i, &units, sizeof units);
+    });
+    *unit_of(a, row) = unit;
+}
 
 static void prepare_row(const linear_arguments *a, int64_t row) {
     const int64_t n = a->matrix.inputs;
     const dtype type = a->matrix.type;
-    const float *x = a->x + row * n, *norm = a->norm;
+    const float *x = a->x + row * n;
     float *operand = a->operand + row * operand_stride(&a->matrix);
-    float scale = norm ? inverse_rms(x, n, (float)a->eps) : 1;
-    EACH_PART(i, left, n, {
-        vec v = vec_load_part(x + i, left, 0);
-        store_operand(type, operand, i, norm ? v * scale * vec_load_part(norm + i, left, 0) : v);
-    });
+    float scale = a->norm ? inverse_rms(x, n, (float)a->eps) : 1;
+    if (type == I8) quantize_row(a, row, scale);
+    else EACH_PART(i, left, n, store_operand(type, operand, i, normalised(a, x, scale, i, left)));
 }
 
 typedef struct {
@@ -69,6 +98,17 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
     }
 }
 
+static void to_floats(const linear_arguments *a, int64_t panel, span block, float *sums) {
+    const float *scales = a->matrix.scales + panel * PANEL;
+    for (int64_t row = block.start; row < block.stop; row++, sums += PANEL) {
+        const float unit = *unit_of(a, row);
+        EACH_VEC(v) {
+            vec whole = __builtin_convertvector((ivec)vec_load(sums + v * LANES), vec);
+            vec_store(sums + v * LANES, whole * unit * vec_load(scales + v * LANES));
+        }
+    }
+}
+
 INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, const float *sums, int gated,
                         int64_t count) {
     const int64_t width = gated ? PANEL / 2 : PANEL, outputs = a->matrix.outputs, accumulate = a->accumulate;
@@ -107,6 +147,7 @@ void linear(const context *c, const void *arguments) {
         int64_t index = task / panels, panel = task % panels;
         span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
         multiply_panel(a, panel, block, (float *)c->scratch);
+        if (a->matrix.type == I8) to_floats(a, panel, block, (float *)c->scratch);
         finish_panel(a, panel, block, (float *)c->scratch);
     }
 }
@@ -125,6 +166,11 @@ void lookup(const context *c, const void *arguments) {
             continue;
         }
         const char *column = m->weights + (token / PANEL * steps_of(m) * PANEL + token % PANEL) * word;
+        if (m->type == I8) {
+            for (int64_t i = 0; i < m->inputs; i++)
+                out[i] = ((const int8_t *)column)[i / depth * PANEL * word + i % depth] * m->scales[token];
+            continue;
+        }
         for (int64_t i = 0; i < m->inputs; i += LANES) {
             char elements[sizeof(vec)] = {0};
             for (int j = 0; j < LANES && i + j < m->inputs; j += depth)

@@ -47,6 +47,7 @@ INLINE void tile_add(int rows, dtype type, tile *t, const float *x, int64_t x_st
     switch (type) {                                            \
     case F32: function(rows, F32, __VA_ARGS__); break;         \
     case F16: function(rows, F16, __VA_ARGS__); break;         \
+    case I8: function(rows, I8, __VA_ARGS__); break;           \
     default: function(rows, BF16, __VA_ARGS__); break;         \
     }
 

@@ -112,32 +112,67 @@ INLINE hvec to_f16(vec v) {
 }
 #endif
 
-#if defined(__AVX512BF16__)
-// Two bfloat16 products go into each lane at once, so bfloat16 data is stored in pairs.
-INLINE int depth_of(dtype type) { return type == BF16 ? 2 : 1; }
-INLINE hvec to_bf16(vec v) { return (hvec)_mm512_cvtneps_pbh(v); }
-
-INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
-    if (type != BF16) return vec_fma(w, vec_all(*x), sum);
-    int32_t pair;
-    memcpy(&pair, x, sizeof pair);
-    return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)_mm512_set1_epi32(pair));
+// int8 weights meet int16 operands, two to a lane. Their sums are exact, and a tile holds their bits.
+#if defined(__AVX512F__)
+INLINE ivec widen_pairs(hvec h) { return (ivec)_mm512_cvtepi8_epi16((__m256i)h); }
+#if defined(__AVX512VNNI__)
+INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
+    return (ivec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 #else
-INLINE int depth_of(dtype type) { return (void)type, 1; }
+INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
+    return sum + (ivec)_mm512_madd_epi16((__m512i)w, (__m512i)x);
+}
+#endif
+#elif defined(__AVX2__)
+INLINE ivec widen_pairs(hvec h) { return (ivec)_mm256_cvtepi8_epi16((__m128i)h); }
+INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
+    return sum + (ivec)_mm256_madd_epi16((__m256i)w, (__m256i)x);
+}
+#else
+INLINE ivec widen_pairs(hvec h) { return (ivec)widen(h); }
+
+INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
+    ivec low = (ivec)((uvec)w << 24) >> 24, high = (ivec)((uvec)w << 16) >> 24;
+    return sum + low * ((ivec)((uvec)x << 16) >> 16) + high * (x >> 16);
+}
+#endif
+
+INLINE int32_t load_pair(const float *x) {
+    int32_t pair;
+    memcpy(&pair, x, sizeof pair);
+    return pair;
+}
+
+#if defined(__AVX512BF16__)
+// Two bfloat16 products go into each lane at once, so bfloat16 data is stored in pairs.
+INLINE int depth_of(dtype type) { return type == BF16 || type == I8 ? 2 : 1; }
+INLINE hvec to_bf16(vec v) { return (hvec)_mm512_cvtneps_pbh(v); }
+
+INLINE vec add_products(dtype type, vec w, const float *x, vec sum) {
+    if (type != BF16) return vec_fma(w, vec_all(*x), sum);
+    return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)_mm512_set1_epi32(load_pair(x)));
+}
+#else
+INLINE int depth_of(dtype type) { return type == I8 ? 2 : 1; }
 
 INLINE hvec to_bf16(vec v) {
     uvec bits = (uvec)v;
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, hvec);
 }
 
-INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
+INLINE vec add_products(dtype type, vec w, const float *x, vec sum) {
     return (void)type, vec_fma(w, vec_all(*x), sum);
 }
 #endif
 
+INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
+    if (type != I8) return add_products(type, w, x, sum);
+    return (vec)add_pairs((ivec)w, load_pair(x) + (ivec){0}, (ivec)sum);
+}
+
 // A word is what one lane takes in one step of a product: depth_of(type) elements.
-INLINE int element_bytes(dtype type) { return type == F32 ? 4 : 2; }
+INLINE int element_bytes(dtype type) { return type == F32 ? 4 : type == I8 ? 1 : 2; }
 INLINE int word_bytes(dtype type) { return element_bytes(type) * depth_of(type); }
 
 INLINE void copy_word(char *to, const char *from, int bytes) {
@@ -162,7 +197,10 @@ INLINE void store_elements(dtype type, void *to, vec v) {
 }
 
 INLINE vec load_words(dtype type, const void *from) {
-    return depth_of(type) == 2 ? vec_load(from) : load_elements(type, from);
+    if (type != I8) return depth_of(type) == 2 ? vec_load(from) : load_elements(type, from);
+    hvec pairs;
+    memcpy(&pairs, from, sizeof pairs);
+    return (vec)widen_pairs(pairs);
 }
 
 // Writes elements `at`.. of a row that multiply_add will read against weights of `type`.
