@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 from kvbaton.common import limits
@@ -41,7 +41,7 @@ class Sampling:
     cache_salt: str = ""
 
     def to_proto(self) -> types_pb2.Sampling:
-        return types_pb2.Sampling(**asdict(self))
+        return types_pb2.Sampling(**{name: getattr(self, name) for name in self.__slots__})
 
     def finish_reason(self, token: int, generated: int) -> FinishReason.ValueType:
         """Why a choice ends with `token`, its `generated`th; 0 if it goes on, stop strings aside."""
@@ -71,6 +71,8 @@ class Job:
             raise KvbatonError("The prompt is empty. Give at least one token.", param="prompt")
         max_tokens = _max_tokens(given, len(prompt), context)
         check_token_ids("prompt", prompt, vocabulary)
+        if len(given.logit_bias) > limits.MAX_BIASES:
+            raise KvbatonError(f"logit_bias may have {limits.MAX_BIASES} tokens.", param="logit_bias")
         check_token_ids("logit_bias", given.logit_bias, vocabulary)
         check_token_ids("stop_token_ids", given.stop_token_ids, vocabulary)
         _check_stops(given)

@@ -38,7 +38,6 @@ WATCHFUL = [
     ("grpc.http2.ping_timeout_ms", 2500),
 ]
 _SERVER_OPTIONS = [
-    ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # else a second mesh on the port would silently take half the calls
     *PATIENT,
     ("grpc.keepalive_permit_without_calls", 1),
@@ -151,10 +150,15 @@ class _Guards(grpc.aio.ServerInterceptor):
 async def listen(
     host: str, port: int, credentials: Credentials = Credentials(), guards: Mapping[str, Guard] = {}
 ) -> AsyncIterator[Server]:
-    """A service with no guard of its own takes the mesh's token."""
+    """Public services have guards of their own, and the rest take the mesh's token."""
     if port:
         bind(host, port, "--grpc-port").close()  # gRPC's own failure does not say why
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[_Guards(guards, credentials.lock.open)])
+    # Only what the public sends has a limit: a step's size is the group's own affair.
+    options = [
+        *_SERVER_OPTIONS,
+        ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES if guards else -1),
+    ]
+    server = grpc.aio.server(options=options, interceptors=[_Guards(guards, credentials.lock.open)])
     servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     address, tls = join_address(host, port), credentials.tls

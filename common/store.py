@@ -44,7 +44,8 @@ class Verdict(Enum):
     WRITTEN = 0
     INCOMPLETE = 1  # Redis has lost a part
     CANCELLED = 2
-    SUPERSEDED = 3  # nothing was written
+    SUPERSEDED = 3  # by a higher epoch; nothing was written
+    TIED = 4  # another was first at this epoch; nothing was written
 
 
 _WRITE = """
@@ -53,8 +54,10 @@ for i, key in ipairs(KEYS) do
   local epoch, writer, request, progress = tonumber(ARGV[4*i-2]), ARGV[4*i-1], ARGV[4*i], ARGV[4*i+1]
   local held = redis.call('HMGET', key, 'epoch', 'writer', 'cancelled')
   local highest = tonumber(held[1] or 0)
-  if highest > epoch or (highest == epoch and held[2] ~= writer) then
+  if highest > epoch then
     verdicts[i] = 3
+  elseif highest == epoch and held[2] ~= writer then
+    verdicts[i] = 4
   else
     if request ~= '' then redis.call('HSET', key, 'epoch', epoch, 'writer', writer, 'request', request) end
     if progress ~= '' then redis.call('HSET', key, 'progress', progress) end

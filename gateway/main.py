@@ -13,6 +13,7 @@ from kvbaton.common.service import announce_ready, new_id, run_until_signalled, 
 from kvbaton.common.settings import GatewaySettings
 from kvbaton.common.store import open_store
 from kvbaton.gateway.app import create_app
+from kvbaton.gateway.connection import Connection
 from kvbaton.gateway.upstream import Upstream
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
@@ -40,6 +41,7 @@ async def _serve(settings: GatewaySettings) -> None:
             config = uvicorn.Config(
                 create_app(upstream),
                 lifespan="off",
+                http=Connection,
                 ws="none",
                 log_config=None,
                 access_log=False,

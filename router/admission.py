@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from kvbaton.common.errors import Code, KvbatonError, excerpt
@@ -38,21 +38,26 @@ class Admission:
         self.tokenizer = Tokenizer(files, self.context)
         self.queue: set[object] = set()  # a ticket for each request that has yet to send a token
         self._medium, self._large = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize")
-        self._large_waiting = 0
+        self._large_waiting = self._largest_pool = 0
 
     def context_now(self) -> int:
-        """What can never fit a pool is refused like what does not fit the model."""
+        """What can never fit a pool is refused like what does not fit the model. In an outage, the
+        groups that come back are most likely as they were."""
         pools = [group.info.max_tokens for group in self._fleet.usable(ROLE_DECODE)]
-        return min(self.context, max(pools, default=self.context))
+        self._largest_pool = max(pools, default=self._largest_pool)
+        return min(self.context, self._largest_pool or self.context)
+
+    def check_room(self, factor: int = 1) -> None:
+        room = self._settings.max_queue * max(len(self._fleet.usable(ROLE_DECODE)), 1)
+        if len(self.queue) > room * factor:
+            raise KvbatonError("The queue is full. Try again shortly.", Code.RESOURCE_EXHAUSTED)
 
     @contextmanager
-    def ticket(self, resuming: bool) -> Iterator[object]:
+    def ticket(self, resuming: bool = False) -> Iterator[object]:
         """Comes first, so that a refusal is cheap. There is spare room for a dead router's streams."""
-        room = self._settings.max_queue * max(len(self._fleet.usable(ROLE_DECODE)), 1)
-        if len(self.queue) >= room * (4 if resuming else 1):
-            raise KvbatonError("The queue is full. Try again shortly.", Code.RESOURCE_EXHAUSTED)
         self.queue.add(ticket := object())
         try:
+            self.check_room(4 if resuming else 1)
             yield ticket
         finally:
             self.queue.discard(ticket)
@@ -75,14 +80,14 @@ class Admission:
             self._large_waiting -= large
 
     async def new(self, owner: str, request: pb.GenerateRequest) -> Answer:
-        request_id, context = request.request_id or secrets.token_hex(16), self.context_now()
+        request_id, context = request.request_id or secrets.token_hex(16), await self._context_for(request)
         return await self.off_the_loop(
             request.ByteSize(), lambda: self._answer(owner, request_id, request, context)
         )
 
     async def resumed(self, owner: str, resume: pb.ResumeRequest, record: pb.RequestRecord | None) -> Answer:
         """The journal knows the request best, and the caller knows best what it has received."""
-        context = self.context_now()
+        context = self.context if record else await self._context_for(resume.request)
 
         def rebuild() -> Answer:
             known = record or pb.RequestRecord()
@@ -110,6 +115,15 @@ class Admission:
             return answer
 
         return await self.off_the_loop(resume.ByteSize() + (record.ByteSize() if record else 0), rebuild)
+
+    async def _context_for(self, request: pb.GenerateRequest) -> int:
+        """An answer with no limit runs to the end of a pool, so a new router must first see one."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.recovery_timeout):
+                limited = request.sampling.HasField("max_tokens")
+                while not (limited or self._largest_pool):  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+        return self.context_now()
 
     def _check_same(self, resume: pb.ResumeRequest, record: pb.RequestRecord) -> None:
         """A caller that never saw its request accepted may have picked an id that was taken."""

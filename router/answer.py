@@ -40,6 +40,7 @@ class Answer:
             job,
             chat,
         )
+        self.sampling = job.sampling.to_proto()
         self.epoch = 1
         self.weights = ""  # the digest of those that made its first token
         text_context = () if chat else job.prompt  # what the text continues decides its leading space
@@ -145,7 +146,7 @@ class Answer:
         return pb.RequestRecord(
             request_id=self.request_id,
             prompt_token_ids=job.prompt,
-            sampling=job.sampling.to_proto(),
+            sampling=self.sampling,
             chat=self._chat,
         )
 

@@ -16,6 +16,8 @@ from kvbaton.router.answer import Answer
 FLUSH_SECONDS = 0.25
 CLAIM_SECONDS = 0.5  # a request waits no longer for a Redis that has just frozen
 MOST_UNWRITTEN = 1000  # ended requests kept for a Redis that is away
+BATCH = 64  # pages serialized at a time, between which the streams go on
+_ANOTHERS = (Verdict.SUPERSEDED, Verdict.TIED)
 
 
 @dataclass(eq=False)
@@ -56,7 +58,7 @@ class Journal:
             with suppress(KvbatonError, TimeoutError):
                 if self._store.reachable:
                     async with asyncio.timeout(CLAIM_SECONDS):
-                        return await self._write(self._store, [page]) != [Verdict.SUPERSEDED]
+                        return (await self._write(self._store, [page]))[0] not in _ANOTHERS
             return True
         finally:
             page.claiming = False
@@ -103,8 +105,11 @@ class Journal:
 
     async def _flush(self, store: Store) -> None:
         """Unchanged pages too: that renews them, and shows whether Redis still has them."""
-        if pages := [page for page in self._pages.values() if not page.claiming]:
-            await self._write(store, pages)
+        if not store.reachable:
+            await store.ping()
+        pages = [page for page in self._pages.values() if not page.claiming]
+        for start in range(0, len(pages), BATCH):
+            await self._write(store, pages[start : start + BATCH])
 
     async def _write(self, store: Store, pages: list[_Page]) -> list[Verdict]:
         marks = [page.mark for page in pages]
@@ -116,7 +121,8 @@ class Journal:
                 answer.cancel()
             elif verdict is Verdict.SUPERSEDED:
                 answer.supersede()
-            done = verdict is Verdict.SUPERSEDED or (not answer.running and page.written == page.mark)
+            # A tie after a claim that went unanswered is most likely with our own caller's dead attempt.
+            done = verdict in _ANOTHERS or (not answer.running and page.written == page.mark)
             if done and self._pages.get(answer.key) is page:
                 del self._pages[answer.key]
         return verdicts

@@ -31,7 +31,7 @@ class Leg:
         self._id = secrets.randbits(63) + 1
         self._start = Start(
             prompt=answer.job.prompt,
-            sampling=answer.job.sampling.to_proto(),
+            sampling=answer.sampling,
             choices=choices,
             made=answer.choices[choices[0]].tokens,
             request=answer.key,

@@ -59,6 +59,7 @@ class Router:
         self.metrics.queued.set_function(lambda: len(self._admission.queue))
 
     def fleet_changed(self) -> None:
+        self._admission.context_now()  # which it remembers
         for flight in self._flights.values():
             flight.replan()
 
@@ -81,6 +82,8 @@ class Router:
             except KvbatonError as error:
                 if error.code is Code.INVALID_ARGUMENT or not request.HasField("request"):
                     raise
+                if error.code is Code.NOT_FOUND and self._store:  # so it may as well be a new request
+                    self._admission.check_room()
             if record and record.state == pb.REQUEST_STATE_CANCELLED:
                 raise KvbatonError("The request was cancelled.", Code.CANCELLED)
             answer = await self._admission.resumed(self._owner(context), request, record)
@@ -112,9 +115,9 @@ class Router:
     @_handler
     async def Tokenize(self, request: pb.TokenizeRequest, _: rpc.Context) -> pb.TokenizeResponse:
         a = self._admission
-        return await a.off_the_loop(
-            request.ByteSize(), lambda: pb.TokenizeResponse(token_ids=a.tokenizer.encode(request))
-        )
+        with a.ticket():
+            ids = await a.off_the_loop(request.ByteSize(), lambda: a.tokenizer.encode(request))
+        return pb.TokenizeResponse(token_ids=ids)
 
     @_handler
     async def Detokenize(self, request: pb.DetokenizeRequest, _: rpc.Context) -> pb.DetokenizeResponse:

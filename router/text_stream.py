@@ -6,6 +6,7 @@ Decode = Callable[[Sequence[int]], str]
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
+_MOST_HELD = 64  # tokens without a whole character. Each push decodes them all.
 
 
 class Detokenizer:
@@ -24,7 +25,8 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._held.append(token)
         text = self._held_text()
-        return "" if not text or text.endswith(_INCOMPLETE) else self._send(text)
+        waits = (not text or text.endswith(_INCOMPLETE)) and len(self._held) < _MOST_HELD
+        return "" if waits else self._send(text)
 
     def flush(self) -> str:
         return self._send(self._held_text()) if self._held else ""
@@ -34,7 +36,7 @@ class Detokenizer:
         return text[len(self._sent_text) :] if text.startswith(self._sent_text) else self._decode(self._held)
 
     def _send(self, text: str) -> str:
-        self._sent, self._held = self._held, []
+        self._sent, self._held = self._held if text else self._sent, []
         self._sent_text = self._decode(self._sent)
         return text
 

@@ -168,4 +168,6 @@ def main() -> None:
     try:
         app(prog_name="kvbaton")
     except KvbatonError as error:
-        sys.exit(f"kvbaton: {error.message}")
+        sys.stdout.flush()
+        print(f"kvbaton: {error.message}", file=sys.stderr, flush=True)
+        os._exit(1)  # an ordinary exit would wait for a step that hangs

@@ -85,6 +85,8 @@ class Resumption:
         self._failures += 1
         all_tried = self._failures % len(routers.known) == 0
         hopeless = (all_tried and not routers.reached) or now - self._failing_since > PATIENCE_SECONDS
+        if self._first and not hopeless and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return 5 * PAUSE_SECONDS  # it was admitted once, and its caller is in mid-stream
         if hopeless or not rpc.lost_peer(error):
             raise rpc.error_from(error, self._address) from None
         routers.move_on_from(self._address)

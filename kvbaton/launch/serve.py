@@ -55,7 +55,7 @@ class Mesh:
         self._common = {
             name: value for name, value in settings.part(ServiceSettings).items() if name != "host"
         }
-        if not settings.mesh_token and (settings.api_key or settings.ray_address):
+        if not settings.mesh_token and (settings.api_key or settings.admin_key or settings.ray_address):
             self._common["mesh_token"] = secrets.token_hex(32)  # or the groups would be a way around the keys
         self._services: list[Supervised] = []
 

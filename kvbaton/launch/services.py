@@ -28,14 +28,14 @@ class Service(Child):
         os.close(write_end)
         self._pipe = os.fdopen(read_end, "rb", buffering=0)
 
-    async def address(self) -> str:
+    async def address(self, seconds: float = START_SECONDS) -> str:
         """Waits until the service is ready. Call it once."""
         try:
-            async with asyncio.timeout(START_SECONDS):
+            async with asyncio.timeout(seconds):
                 address = (await self._read()).decode().partition("\n")[0]
         except TimeoutError:
             self.send(signal.SIGKILL)
-            raise KvbatonError(f"{self.name} was not ready in {START_SECONDS} s.", Code.UNAVAILABLE) from None
+            raise KvbatonError(f"{self.name} was not ready in {seconds:g} s.", Code.UNAVAILABLE) from None
         if not address:
             raise KvbatonError(f"Start-up failed: {self.name} {await self.ended()}.", Code.UNAVAILABLE)
         return address

@@ -42,10 +42,12 @@ class Supervised:
     def __init__(self, name: str, command: str, settings: Settings) -> None:
         self.name, self.command, self._settings = name, command, settings
         self.process = Service(name, command, settings)
+        self._restart_limit = 0.0  # seconds, by how long the first start took
 
     async def address(self) -> str:
         """Waits for the first start. Later ones take the same port, so that its peers find it again."""
-        address = await self.process.address()
+        started, address = time.monotonic(), await self.process.address()
+        self._restart_limit = 60 + 5 * (time.monotonic() - started)
         port = {"port" if self.command == "gateway" else "grpc_port": int(address.rpartition(":")[2])}
         self._settings = self._settings.model_copy(update=port)
         return address
@@ -55,4 +57,4 @@ class Supervised:
 
     async def _restart(self) -> None:
         self.process = Service(self.name, self.command, self._settings)
-        await self.process.address()
+        await self.process.address(self._restart_limit)

@@ -1,6 +1,29 @@
 import asyncio
 
-from kvbaton.common.store import open_store
+from kvbaton.common.store import JournalEntry, Verdict, open_store
+from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_CANCELLED, REQUEST_STATE_RUNNING, RequestRecord
+
+
+async def test_the_journal_has_one_writer_at_a_time(redis_url):
+    async def write(epoch, writer, whole=True):
+        parts = (
+            RequestRecord(request_id="r") if whole else None,
+            RequestRecord(state=REQUEST_STATE_RUNNING, epoch=epoch),
+        )
+        return (await store.write_journal([JournalEntry("r", epoch, writer, *parts)], 60))[0]
+
+    async with open_store(redis_url) as store:
+        assert [await write(1, "a", whole=False), await write(1, "a")] == [
+            Verdict.INCOMPLETE,
+            Verdict.WRITTEN,
+        ]
+        assert [await write(1, "b"), await write(2, "b")] == [Verdict.TIED, Verdict.WRITTEN]
+        assert (await write(1, "a"), (await store.read_journal("r")).epoch) == (Verdict.SUPERSEDED, 2)
+        await store.cancel("r", 60)
+        assert (await write(3, "c"), (await store.read_journal("r")).state) == (
+            Verdict.CANCELLED,
+            REQUEST_STATE_CANCELLED,
+        )
 
 
 async def test_a_cancellation_is_never_lost_in_a_call_to_redis(redis_url):

@@ -10,7 +10,7 @@ import pytest
 from kvbaton import Code, Completion, KvbatonError
 from kvbaton.client.messages import generate_request
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
-from tests.support.mesh import Mesh, fresh_prompt, frozen, wait_until
+from tests.support.mesh import Mesh, code_of, fresh_prompt, frozen, wait_until
 
 
 @pytest.mark.slow
@@ -28,6 +28,7 @@ def test_a_full_queue_refuses_at_once_and_those_in_it_finish(tiny):
                     grpc.StatusCode.RESOURCE_EXHAUSTED,
                     "1",
                 )
+            assert code_of(mesh.client.tokenize, "a") is Code.RESOURCE_EXHAUSTED
         assert all(Completion.of([first, *s]).usage for first, s in zip(firsts, streams, strict=True))
         assert mesh.post("completions", {"prompt": "a"})[0] == 200
         mesh.assert_clean()
@@ -65,12 +66,19 @@ def test_an_http_client_that_never_reads_holds_no_blocks(mesh):
         wait_until(lambda: not mesh.group("decode")["kv_blocks_in_use"], "its blocks")
 
 
+def test_headers_without_end_are_cut_off(mesh):
+    with socket.create_connection(tuple(mesh.http.split(":"))) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nLong: " + b"a" * 65536)
+        assert b"headers are over 64 KiB" in connection.recv(1000)
+
+
 @pytest.mark.parametrize(
     ("route", "body", "message"),
     [
         ("completions", {"prompt": [1] * 2_000_002}, "more than 2,000,000"),
         ("completions", {"prompt": [[]] * 300_000}, "more than 300,000"),
         ("completions", {"prompt": [1] * 100_000}, "maximum context length"),
+        ("completions", {"prompt": "a", "logit_bias": dict.fromkeys(range(4097), 1)}, "4096 tokens"),
         ("completions", {"prompt": ["a"] * 257}, "at most 256 prompts"),
         ("completions", {"prompt": "a", "cache_salt": "s" * 257}, "256 characters"),
         ("completions", {"prompt": "a"} | {str(i): 1 for i in range(256)}, "at most 256 fields"),

@@ -127,12 +127,13 @@ def test_with_no_spare_a_stream_waits_for_the_restart_of_a_group_that_lost_a_ran
 
 
 @pytest.mark.slow
-def test_a_service_that_stays_frozen_is_replaced(tiny):
+def test_a_service_that_stays_frozen_is_replaced_and_a_request_without_a_limit_waits_for_it(tiny):
     with (
-        Mesh(tiny(), "--prefill", 0, "--liveness-timeout", 1) as mesh,
+        Mesh(tiny(), "--prefill", 0, "--liveness-timeout", 1, "--kv-blocks", 4) as mesh,
         frozen(pid := mesh.group("decode")["pids"][0]),
     ):
-        assert mesh.client.generate("a", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+        wait_until(lambda: not mesh.groups(), "the outage")
+        assert mesh.client.generate("a", ignore_eos=True).usage.completion_tokens == 4 * 16 - 2
         assert not alive(pid)
 
 

@@ -36,6 +36,14 @@ def test_spaces_and_byte_tokens_of_sentencepiece(pieces):
     assert "b" + "".join(streamed(PIECES, tokens, context=[257])) == PIECES.decode([257, *tokens])
 
 
+@pytest.mark.parametrize("token", [257, 0xFF])
+def test_tokens_that_never_make_a_character_are_not_decoded_again_and_again(token):
+    lengths = []
+    detokenizer = Detokenizer(lambda ids: lengths.append(len(ids)) or BYTES.decode(ids))
+    text = "".join(map(detokenizer.push, [token] * 1000 + [97]))
+    assert (text, max(lengths) <= 128) == (BYTES.decode([token] * 1000 + [97]), True)
+
+
 def test_a_stray_byte_does_not_undo_the_character_before_it():
     assert "".join(streamed(PIECES, [*"中".encode(), 0xE4, 256])) == "中� a"
 
