@@ -1,9 +1,10 @@
 """gRPC servers and channels, set up the same way everywhere, and errors across them."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 from types import ModuleType
 from typing import Any, NoReturn
@@ -106,6 +107,9 @@ class Server:
     port: int
     health: health.aio.HealthServicer
     services: list[str]
+    host: str
+    encrypted: bool
+    companions: list[asyncio.Task[None]] = field(default_factory=list)  # they end with it
 
     async def start(self, *services: str) -> None:
         """Call once the servicers are added, with their full names."""
@@ -163,16 +167,30 @@ async def listen(
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     address, tls = join_address(host, port), credentials.tls
     port = server.add_secure_port(address, tls.for_server()) if tls else server.add_insecure_port(address)
+    made = Server(server, port, servicer, [], host, bool(tls))
     try:
-        yield Server(server, port, servicer, [])
+        yield made
     finally:
+        for task in made.companions:
+            task.cancel()
         await server.stop(None)
 
 
-async def abort(context: Context, error: KvbatonError) -> NoReturn:
+def _trailers(error: KvbatonError) -> tuple[tuple[str, str], ...]:
     values = {_OWN_TRAILER: error.code.value, _PARAM_TRAILER: error.param, "retry-after": error.retry_after}
-    trailers = tuple((name, str(value)) for name, value in values.items() if value)
-    await context.abort(grpc.StatusCode[error.code.name], error.message[:2000], trailers)
+    return tuple((name, str(value)) for name, value in values.items() if value)
+
+
+def as_status(error: KvbatonError) -> grpc.aio.AioRpcError:
+    """What the caller would get of `abort`."""
+    trailers = grpc.aio.Metadata(*_trailers(error))
+    return grpc.aio.AioRpcError(
+        grpc.StatusCode[error.code.name], grpc.aio.Metadata(), trailers, error.message
+    )
+
+
+async def abort(context: Context, error: KvbatonError) -> NoReturn:
+    await context.abort(grpc.StatusCode[error.code.name], error.message[:2000], _trailers(error))
 
 
 def lost_peer(error: Any) -> bool:

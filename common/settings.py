@@ -164,7 +164,9 @@ class EngineSettings(ModelSettings, SideSettings, LivenessSettings):
         "Cores to compute on, such as 0-3,8. Default: all.",
         pattern=r"^\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*$",
     )
-    kv_transport: Literal["auto", "grpc"] = setting("auto", "auto uses shared memory within a host.")
+    kv_transport: Literal["auto", "tcp", "grpc"] = setting(
+        "auto", "auto tries shared memory, then tcp, then grpc."
+    )
     transfer_timeout: PositiveFloat = setting(10.0, "Seconds of silence that end a KV transfer.")
     drain_timeout: PositiveFloat = setting(120.0, "Seconds that a draining group gives its last requests.")
     executor: Literal["local", "ray"] = setting("local", "What starts the ranks.")

@@ -10,9 +10,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from kvbaton.client.aio import AsyncClient
-from kvbaton.client.messages import Completion, Event, Usage
+from kvbaton.client.messages import Completion, Event
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.gateway.replies import CompletionReply, Json, error_body, usage_body
+from kvbaton.gateway.replies import CompletionReply, Json, error_body, totals
 from kvbaton.gateway.requests import Body
 
 _Stream = AsyncGenerator[Event]
@@ -58,7 +58,7 @@ class Exchange(Response):
             except KvbatonError as error:
                 return await error_response(error)(scope, receive, send)
         choices = [choice for completion in completions for choice in completion.choices]
-        whole = self._reply.whole(choices, usage_body(completion.usage for completion in completions))
+        whole = self._reply.whole(choices, totals(completions))
         return await JSONResponse(whole)(scope, receive, send)
 
     async def _accepted_streams(self, stack: AsyncExitStack) -> list[_Stream]:
@@ -71,7 +71,7 @@ class Exchange(Response):
         return streams
 
     async def _stream(self, streams: list[_Stream], send: Send) -> None:
-        usages: list[Usage] = []
+        lasts: list[Event] = []
 
         async def write(data: Json) -> None:
             await send(
@@ -82,7 +82,7 @@ class Exchange(Response):
             async for event in stream:
                 await write(self._reply.chunk(first_choice + event.choice, event))
                 if event.usage:
-                    usages.append(event.usage)
+                    lasts.append(event)
 
         await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
         try:
@@ -90,7 +90,7 @@ class Exchange(Response):
                 for index, stream in enumerate(streams):
                     relays.create_task(relay(index * self._body.n, stream))
             if self._body.stream_options.include_usage:
-                await write(self._reply.usage_chunk(usage_body(usages)))
+                await write(self._reply.usage_chunk(totals(lasts)))
         except* KvbatonError as errors:
             await write(error_body(next(e for e in errors.exceptions if isinstance(e, KvbatonError))))
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -1,10 +1,10 @@
 """OpenAI's response bodies."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
-from kvbaton.client.messages import Choice, Event, Usage
+from kvbaton.client.messages import Choice, Completion, Event
 from kvbaton.common.errors import Code, KvbatonError
 
 Json = dict[str, Any]
@@ -22,15 +22,21 @@ def error_body(error: KvbatonError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
 
 
-def usage_body(usages: Iterable[Usage]) -> Json:
-    counts = [(u.prompt_tokens, u.completion_tokens, u.cached_tokens) for u in usages]
+def totals(ends: Sequence[Completion | Event]) -> Json:
+    """The usage of all of a request's prompts; and if it has only one, where its time went."""
+    counts = [(u.prompt_tokens, u.completion_tokens, u.cached_tokens) for end in ends if (u := end.usage)]
     prompt, completion, cached = map(sum, zip(*counts, strict=True))
-    return {
+    usage = {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
     }
+    timings = ends[0].timings if len(ends) == 1 else None
+    phases = (
+        {"timings": {f"{phase}_ms": round(1000 * s, 2) for phase, s in timings.items()}} if timings else {}
+    )
+    return {"usage": usage, **phases}
 
 
 class CompletionReply:
@@ -39,16 +45,16 @@ class CompletionReply:
     def __init__(self, request_id: str, model: str) -> None:
         self._head = {"id": request_id, "created": int(time.time()), "model": model}
 
-    def whole(self, choices: list[Choice], usage: Json) -> Json:
+    def whole(self, choices: list[Choice], totals: Json) -> Json:
         listed = [self._choice(i, self._text(c.text), c.finish_reason) for i, c in enumerate(choices)]
-        return {**self._head, "object": self.whole_object, "choices": listed, "usage": usage}
+        return {**self._head, "object": self.whole_object, "choices": listed, **totals}
 
     def chunk(self, index: int, event: Event) -> Json:
         choice = self._choice(index, self._more_text(event), event.finish_reason)
         return {**self._head, "object": self.chunk_object, "choices": [choice]}
 
-    def usage_chunk(self, usage: Json) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [], "usage": usage}
+    def usage_chunk(self, totals: Json) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": [], **totals}
 
     def _choice(self, index: int, text: Json, finish_reason: str | None) -> Json:
         return {"index": index, **text, "logprobs": None, "finish_reason": finish_reason}

@@ -46,7 +46,7 @@ class Upstream:
             await asyncio.sleep(0.5)
 
     def _connect(self, addresses: str) -> AsyncClient:
-        return AsyncClient(addresses, STATUS_SECONDS, **self._tls)
+        return AsyncClient(addresses, STATUS_SECONDS, relayed=True, **self._tls)
 
     def _any_client(self) -> AsyncClient:
         if self._client is None:

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Credentials
 from kvbaton.kvtransfer.segment import map_segment
-from kvbaton.protos.v1.transfer_pb2 import Segment
+from kvbaton.kvtransfer.tcp import Connection
+from kvbaton.protos.v1.transfer_pb2 import Holder, Segment
 
 IDLE_SECONDS = 30
 
@@ -16,8 +17,28 @@ class Peer:
     def __init__(self, address: str, credentials: Credentials) -> None:
         self.channel, self.metadata = rpc.channel(address, credentials.tls), credentials.metadata
         self.users = 0
+        self.idle: list[Connection] = []
+        self._ticket, self._tcp_refused = b"", False
         self.expiry: asyncio.TimerHandle | None = None
         self._mapped: tuple[bytes, memoryview | None] = (b"", None)
+
+    async def borrow(self, holder: Holder, silence: float) -> Connection | None:
+        """A plain TCP connection, to be appended to `idle` after a whole pull; None if there can be none."""
+        if holder.ticket != self._ticket:  # a restarted peer has a new one
+            self.hang_up()
+            self._ticket, self._tcp_refused = holder.ticket, False
+        if self.idle or self._tcp_refused or not holder.tcp_port:
+            return self.idle.pop() if self.idle else None
+        try:
+            host = holder.address.rpartition(":")[0].strip("[]")
+            return await Connection.open(host, holder.tcp_port, holder.ticket, silence)
+        except OSError:  # a firewall or a port mapping lets only its gRPC through
+            self._tcp_refused = True
+            return None
+
+    def hang_up(self) -> None:
+        while self.idle:
+            self.idle.pop().close()
 
     def shared_memory(self, segment: Segment) -> memoryview | None:
         if segment.nonce != self._mapped[0]:  # a restarted peer has a new one
@@ -47,6 +68,7 @@ class Peers:
                 peer.expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._forget, address)
 
     def _forget(self, address: str) -> None:
+        self._peers[address].hang_up()
         closing = asyncio.create_task(self._peers.pop(address).channel.close())
         self._closing.add(closing)
         closing.add_done_callback(self._closing.discard)

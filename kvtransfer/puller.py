@@ -2,19 +2,23 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import grpc
 
 from kvbaton.common.credentials import Credentials
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.watchdog import within
+from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
-from kvbaton.kvtransfer.peers import Peers
+from kvbaton.kvtransfer.peers import Peer, Peers
 from kvbaton.kvtransfer.plan import Part, Slots, plan, slots_of
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer, Piece, PullRequest
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
-TRANSPORTS = ("shared_memory", "grpc")
-BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, EOFError)
+TRANSPORTS = ("shared_memory", "tcp", "grpc")  # fastest first
+BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError, EOFError)  # a timeout is an OSError
 
 
 def broken_transfer(failure: BaseException, timeout: float) -> KvbatonError:
@@ -24,9 +28,10 @@ def broken_transfer(failure: BaseException, timeout: float) -> KvbatonError:
 
 class Puller:
     def __init__(
-        self, memory: KvMemory, shared_memory: bool, timeout: float, credentials: Credentials = Credentials()
+        self, memory: KvMemory, transport: str, timeout: float, credentials: Credentials = Credentials()
     ) -> None:
-        self._memory, self._shared_memory, self._timeout = memory, shared_memory, timeout
+        """`transport` is the fastest to try."""
+        self._memory, self._transport, self._timeout = memory, transport, timeout
         self._peers = Peers(credentials)
 
     async def pull(self, offer: Offer, tokens: range, into: Slots) -> Counter[str]:
@@ -46,30 +51,56 @@ class Puller:
     async def _read(
         self, holder: Holder, part: Part, dtype: str, theirs: Slots, ours: Slots, carried: Counter[str]
     ) -> None:
-        size, done = token_bytes(part, self._memory.head_size, dtype), 0
+        layers, heads = part.spans()
+        request = PullRequest(slots=theirs.tolist(), layers=layers, heads=heads)
+        size = token_bytes(part, self._memory.head_size, dtype)
+
+        def write(slots: Slots, data: memoryview) -> None:
+            self._memory.write(slots, part, data, dtype)
+
         async with self._peers.use(holder.address) as peer:
-            shared = peer.shared_memory(holder.segment) if self._shared_memory else None
-            call = KvTransferStub(peer.channel).Pull(metadata=peer.metadata)
-            try:
-                async with asyncio.timeout(self._timeout) as silence:
-                    layers, heads = part.spans()
-                    await call.write(
-                        PullRequest(
-                            slots=theirs.tolist(), layers=layers, heads=heads, shared_memory=bool(shared)
-                        )
-                    )
-                    while isinstance(piece := await call.read(), Piece):
-                        if shared:
-                            data = shared[piece.offset : piece.offset + piece.tokens * size]
-                        else:
-                            data = memoryview(bytearray(piece.data))
-                        self._memory.write(ours[done : done + piece.tokens], part, data, dtype)
-                        done += piece.tokens
-                        if shared:
-                            await call.write(PullRequest())
-                        silence.reschedule(asyncio.get_running_loop().time() + self._timeout)
-            finally:
-                call.cancel()
+            shared = peer.shared_memory(holder.segment) if self._transport == "shared_memory" else None
+            if (
+                not shared
+                and self._transport != "grpc"
+                and (link := await peer.borrow(holder, self._timeout))
+            ):
+                with ExitStack() as on_failure:
+                    on_failure.callback(link.close)
+                    await link.ask(request)
+                    for some in tcp.split(ours, size, tcp.PIECE_BYTES):
+                        write(some, await link.receive(len(some) * size))
+                    on_failure.pop_all()
+                peer.idle.append(link)
+                carried["tcp"] += len(ours) * size
+            else:
+                await self._call(peer, request, shared, ours, size, write)
+                carried["shared_memory" if shared else "grpc"] += len(ours) * size
+
+    async def _call(
+        self,
+        peer: Peer,
+        request: PullRequest,
+        shared: memoryview | None,
+        ours: Slots,
+        size: int,
+        write: Callable[[Slots, memoryview], None],
+    ) -> None:
+        request.shared_memory, done = bool(shared), 0
+        call = KvTransferStub(peer.channel).Pull(metadata=peer.metadata)
+        try:
+            await within(self._timeout, call.write(request))
+            while isinstance(piece := await within(self._timeout, call.read()), Piece):
+                data = (
+                    shared[piece.offset :][: piece.tokens * size]
+                    if shared
+                    else memoryview(bytearray(piece.data))
+                )
+                write(ours[done : done + piece.tokens], data)
+                done += piece.tokens
+                if shared:
+                    await within(self._timeout, call.write(PullRequest()))
+        finally:
+            call.cancel()
         if done != len(ours):
             raise EOFError(f"{done} of {len(ours)} tokens arrived")
-        carried["shared_memory" if shared else "grpc"] += done * size

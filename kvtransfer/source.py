@@ -8,6 +8,7 @@ import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
 from kvbaton.kvtransfer.plan import Part, Slots
 from kvbaton.kvtransfer.segment import Staging
@@ -21,16 +22,24 @@ TRAYS = 16
 
 
 class Source:
-    def __init__(self, memory: KvMemory, shared_memory: bool, timeout: float) -> None:
-        self._memory, self._timeout = memory, timeout
+    def __init__(self, memory: KvMemory, transport: str, timeout: float) -> None:
+        """`transport` is the fastest to offer."""
+        self._memory, self._transport, self._timeout = memory, transport, timeout
         tray_bytes = max(TRAY_BYTES, token_bytes(memory.part, memory.head_size, memory.dtype))
-        self._staging = Staging(tray_bytes, TRAYS) if shared_memory else None
+        self._staging = Staging(tray_bytes, TRAYS) if transport == "shared_memory" else None
 
     def add_to(self, server: rpc.Server, address: str) -> Holder:
         transfer_pb2_grpc.add_KvTransferServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
         layers, heads = self._memory.part.spans()
         segment = self._staging.segment.description if self._staging else None
-        return Holder(address=address, layers=layers, heads=heads, segment=segment)
+        holder = Holder(address=address, layers=layers, heads=heads, segment=segment)
+        if self._transport != "grpc" and not server.encrypted:
+            listener = tcp.Listener(
+                rpc.bind(server.host, 0, "--kv-transport"), self._read_bare, self._timeout
+            )
+            server.companions.append(asyncio.create_task(listener.run()))
+            holder.tcp_port, holder.ticket = listener.port, listener.ticket
+        return holder
 
     async def Pull(self, _: Any, context: rpc.Context) -> None:
         try:
@@ -38,11 +47,7 @@ class Source:
                 request = await context.read()
             if not isinstance(request, PullRequest):
                 return
-            slots, part = np.array(request.slots, np.int32), Part.of(request)
-            if not part or part & self._memory.part != part:
-                raise KvbatonError(f"This rank holds {self._memory.part}, not {part}.")
-            if ((slots < 0) | (slots >= self._memory.slots)).any():
-                raise KvbatonError(f"This pool has only {self._memory.slots} slots.")
+            slots, part = self._checked(request)
             if request.shared_memory and self._staging:
                 await self._lend(context, slots, part, self._staging)
             else:
@@ -68,9 +73,20 @@ class Source:
             async with asyncio.timeout(self._timeout):
                 await context.write(Piece(tokens=len(some), data=bytes(data)))
 
+    def _read_bare(self, request: PullRequest, buffer: tcp.Buffer) -> Iterator[memoryview]:
+        slots, part = self._checked(request)
+        for some, size in self._pieces(slots, part, tcp.PIECE_BYTES):
+            self._memory.read(some, part, buffer.take(size))
+            yield buffer.take(size)
+
+    def _checked(self, request: PullRequest) -> tuple[Slots, Part]:
+        slots, part = np.array(request.slots, np.int32), Part.of(request)
+        if not part or part & self._memory.part != part:
+            raise KvbatonError(f"This rank holds {self._memory.part}, not {part}.")
+        if ((slots < 0) | (slots >= self._memory.slots)).any():
+            raise KvbatonError(f"This pool has only {self._memory.slots} slots.")
+        return slots, part
+
     def _pieces(self, slots: Slots, part: Part, most_bytes: int) -> Iterator[tuple[Slots, int]]:
         size = token_bytes(part, self._memory.head_size, self._memory.dtype)
-        tokens = max(most_bytes // size, 1)
-        for start in range(0, len(slots), tokens):
-            some = slots[start : start + tokens]
-            yield some, len(some) * size
+        return ((some, len(some) * size) for some in tcp.split(slots, size, most_bytes))

@@ -11,6 +11,7 @@ from kvbaton.common.job import Job
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1.types_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
 from kvbaton.protos.v1.worker_pb2 import Token
+from kvbaton.router.clock import Clock
 from kvbaton.router.text_stream import Decode, Detokenizer, StopFinder
 
 
@@ -52,7 +53,7 @@ class Answer:
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.replayed_tokens = 0
-        self.first_token_at: float | None = None
+        self.clock = Clock()
         self._unfinished = job.sampling.n
         self._error: KvbatonError | None = None
         # One for each choice: a slow reader gets fewer and larger events, and holds up nobody.
@@ -68,12 +69,11 @@ class Answer:
         choice, sampling = self.choices[token.choice], self.job.sampling
         if choice.finish_reason or not self.running:
             return False  # it was on its way when a stop string or a cancellation came
-        event = self._unsent.setdefault(
-            token.choice, pb.Event(choice=token.choice, offset=len(choice.tokens))
-        )
+        if (event := self._unsent.get(token.choice)) is None:
+            event = self._unsent[token.choice] = pb.Event(choice=token.choice, offset=len(choice.tokens))
         choice.tokens.append(token.id)
         self.completion_tokens += 1
-        self.first_token_at = self.first_token_at or time.monotonic()
+        self.clock.first_token = self.clock.first_token or time.monotonic()
 
         reason = sampling.finish_reason(token.id, len(choice.tokens))
         text = "" if reason == FINISH_REASON_STOP else choice.detokenizer.push(token.id)
@@ -102,7 +102,7 @@ class Answer:
             self.add(Token(choice=index, id=token, logprob=logprob))
             if count <= received:
                 self._unsent.pop(index, None)
-        self.replayed_tokens, self.first_token_at = self.completion_tokens, None
+        self.replayed_tokens = self.completion_tokens
 
     def supersede(self) -> None:
         self.cut_short(pb.REQUEST_STATE_DISCONNECTED, superseded())
@@ -137,6 +137,8 @@ class Answer:
                 event.usage.prompt_tokens = len(self.job.prompt)
                 event.usage.completion_tokens = self.completion_tokens
                 event.usage.cached_tokens = self.cached_tokens
+                if self.epoch == 1:
+                    event.timings.CopyFrom(self.clock.timings())
             yield event
         if self._error:
             raise self._error

@@ -4,6 +4,7 @@ worker.proto has the order of a hand-off's messages.
 """
 
 import secrets
+import time
 from typing import Protocol
 
 from kvbaton.common.block_hash import extend_hashes
@@ -83,6 +84,7 @@ class Leg:
     def admitted(self, group: Group, cached_tokens: int) -> None:
         self._withdraw()
         if not self._start.made:
+            self._answer.clock.began = time.monotonic()  # last by the group that computes it
             self._answer.cached_tokens = cached_tokens
         if not (self._handing_off and self._decode):
             return
@@ -97,6 +99,8 @@ class Leg:
     def sampled(self, group: Group, token: Token) -> None:
         self._answer.weights = self._answer.weights or group.weights
         goes_on = self._answer.add(token)
+        if self._pulling and group is self._decode and not self._start.made:
+            self._pulling, self._answer.clock.taken_over = False, time.monotonic()
         going_on = [] if goes_on else [i for i in self.choices if not self._answer.choices[i].finish_reason]
         if not self._answer.running or not (goes_on or going_on):
             self.close()

@@ -12,11 +12,13 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import open_store
+from kvbaton.protos.v1.relay_pb2_grpc import add_RelayServicer_to_server
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.protos.v1.router_pb2_grpc import add_AdminServicer_to_server, add_RouterServicer_to_server
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvbaton.router.admin import Admin
 from kvbaton.router.fleet import Door, Fleet
+from kvbaton.router.relay import Relay
 from kvbaton.router.service import Router
 
 
@@ -42,6 +44,7 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
         admin = Admin(settings, fleet)
         guards: dict[str, rpc.Guard] = {
             "kvbaton.v1.Router": router.lock.open,
+            "kvbaton.v1.Relay": router.lock.open,
             "kvbaton.v1.Admin": admin.guard,
         }
         with serve_metrics(router.metrics.registry, settings.host, settings.metrics_port) as metrics_port:
@@ -56,6 +59,7 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
                 )
                 add_RouterServicer_to_server(router, server.grpc)  # type: ignore[arg-type]
                 add_AdminServicer_to_server(admin, server.grpc)  # type: ignore[arg-type]
+                add_RelayServicer_to_server(Relay(router), server.grpc)  # type: ignore[arg-type]
                 await server.start(*guards)
                 tasks.create_task(fleet.watch(store))
                 tasks.create_task(router.journal.run())

@@ -28,7 +28,7 @@ class RouterMetrics:
             "kvbaton_time_per_token_seconds", "A request's mean after its first", buckets=SECONDS, registry=r
         )
 
-    def ended(self, flight: Flight, arrived_at: float) -> None:
+    def ended(self, flight: Flight) -> None:
         answer = flight.answer
         self.requests.labels(RequestState.Name(answer.state).removeprefix("REQUEST_STATE_").lower()).inc()
         self._recoveries.inc(flight.recoveries)
@@ -38,7 +38,7 @@ class RouterMetrics:
             return
         self._prompt.inc(len(answer.job.prompt))
         self._cached.inc(answer.cached_tokens)
-        if answer.first_token_at:
-            self._first.observe(answer.first_token_at - arrived_at)
+        if answer.clock.first_token:
+            self._first.observe(answer.clock.first_token - answer.clock.arrived)
             if later := max(len(choice.tokens) for choice in answer.choices) - 1:
-                self._pace.observe((time.monotonic() - answer.first_token_at) / later)
+                self._pace.observe((time.monotonic() - answer.clock.first_token) / later)

@@ -1,6 +1,5 @@
 """The Router service. router.proto is its contract."""
 
-import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -23,6 +22,7 @@ from kvbaton.router.flight import Flight
 from kvbaton.router.journal import Journal
 from kvbaton.router.metrics import RouterMetrics
 
+Send = Callable[[pb.Event], Awaitable[None]]
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
@@ -63,22 +63,32 @@ class Router:
         for flight in self._flights.values():
             flight.replan()
 
+    def owner(self, context: rpc.Context) -> str:
+        shown: dict[str, Any] = dict(context.invocation_metadata() or ())
+        return self.lock.open(shown.get("authorization"))
+
     @_handler
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
+        await self.generate(request, self.owner(context), functools.partial(_write, context))
+
+    @_handler
+    async def Resume(self, request: pb.ResumeRequest, context: rpc.Context) -> None:
+        await self.resume(request, self.owner(context), functools.partial(_write, context))
+
+    async def generate(self, request: pb.GenerateRequest, owner: str, send: Send) -> None:
         async def admit() -> Answer:
-            answer = await self._admission.new(self._owner(context), request)
+            answer = await self._admission.new(owner, request)
             if answer.key in self._flights or self.journal.holds(answer.key):
                 raise _taken(answer)
             return answer
 
-        await self._stream(admit, context, resuming=False)
+        await self._stream(admit, send, resuming=False)
 
-    @_handler
-    async def Resume(self, request: pb.ResumeRequest, context: rpc.Context) -> None:
+    async def resume(self, request: pb.ResumeRequest, owner: str, send: Send) -> None:
         async def admit() -> Answer:
             record = None
             try:
-                record = await self._record(request.request_id, context)
+                record = await self._record(request.request_id, owner)
             except KvbatonError as error:
                 if error.code is Code.INVALID_ARGUMENT or not request.HasField("request"):
                     raise
@@ -86,7 +96,7 @@ class Router:
                     self._admission.check_room()
             if record and record.state == pb.REQUEST_STATE_CANCELLED:
                 raise KvbatonError("The request was cancelled.", Code.CANCELLED)
-            answer = await self._admission.resumed(self._owner(context), request, record)
+            answer = await self._admission.resumed(owner, request, record)
             if earlier := self._flights.get(answer.key):
                 if request.epoch and earlier.answer.epoch >= answer.epoch:
                     raise superseded()
@@ -95,22 +105,22 @@ class Router:
                 earlier.close()
             return answer
 
-        await self._stream(admit, context, resuming=True)
+        await self._stream(admit, send, resuming=True)
 
     @_handler
     async def Cancel(self, request: pb.CancelRequest, context: rpc.Context) -> pb.CancelResponse:
-        key = request_key(self._owner(context), check_request_id(request.request_id))
+        key = request_key(self.owner(context), check_request_id(request.request_id))
         if flight := self._flights.get(key):
             flight.answer.cancel()
             flight.close()
         else:
-            await self._record(request.request_id, context)
+            await self._record(request.request_id, self.owner(context))
         await self.journal.cancel(key)
         return pb.CancelResponse()
 
     @_handler
     async def GetRequest(self, request: pb.GetRequestRequest, context: rpc.Context) -> pb.RequestRecord:
-        return await self._record(request.request_id, context)
+        return await self._record(request.request_id, self.owner(context))
 
     @_handler
     async def Tokenize(self, request: pb.TokenizeRequest, _: rpc.Context) -> pb.TokenizeResponse:
@@ -142,13 +152,12 @@ class Router:
             redis="none" if store is None else "connected" if store.reachable else "unreachable",
         )
 
-    async def _stream(
-        self, admit: Callable[[], Awaitable[Answer]], context: rpc.Context, resuming: bool
-    ) -> None:
+    async def _stream(self, admit: Callable[[], Awaitable[Answer]], send: Send, resuming: bool) -> None:
         arrived_at, flight = time.monotonic(), None
         try:
             with self._admission.ticket(resuming) as ticket:
                 answer = await admit()
+                answer.clock.arrived = arrived_at
                 flight = self._flights[answer.key] = Flight(answer, self._fleet, self._settings)
                 self._me.running = len(self._flights)
                 if not await self.journal.claim(answer):
@@ -157,16 +166,12 @@ class Router:
                 async for event in answer.events([router.address for router in self._other_routers()]):
                     if event.token_ids:
                         self._admission.queue.discard(ticket)
-                    async with asyncio.timeout(limits.READER_SECONDS):
-                        await context.write(event)
-        except TimeoutError:
-            unread = f"The stream lay unread for {limits.READER_SECONDS} s. Resume it."
-            raise KvbatonError(unread, Code.DEADLINE_EXCEEDED) from None
+                    await send(event)
         finally:
             if flight:
                 self._land(flight)
             if flight and flight.started:
-                self.metrics.ended(flight, arrived_at)
+                self.metrics.ended(flight)
             else:
                 self.metrics.requests.labels("refused").inc()
 
@@ -183,18 +188,22 @@ class Router:
         """One that has our own address is our dead predecessor."""
         return [router for router in self._fleet.routers if router.address != self._me.address]
 
-    def _owner(self, context: rpc.Context) -> str:
-        shown: dict[str, Any] = dict(context.invocation_metadata() or ())
-        return self.lock.open(shown.get("authorization"))
-
-    async def _record(self, request_id: str, context: rpc.Context) -> pb.RequestRecord:
-        key = request_key(self._owner(context), check_request_id(request_id))
+    async def _record(self, request_id: str, owner: str) -> pb.RequestRecord:
+        key = request_key(owner, check_request_id(request_id))
         record = await self.journal.read(key)
         if record := record or (self._flights[key].answer.record() if key in self._flights else None):
             return record
         kept = f"for {self._settings.journal_ttl} s" if self._store else "only while it runs, without Redis"
         message = f"No request has the id {excerpt(request_id)}. A request is kept {kept}."
         raise KvbatonError(message, Code.NOT_FOUND, "request_id")
+
+
+async def _write(context: rpc.Context, event: pb.Event) -> None:
+    try:
+        await within(limits.READER_SECONDS, context.write(event))
+    except TimeoutError:
+        unread = f"The stream lay unread for {limits.READER_SECONDS} s. Resume it."
+        raise KvbatonError(unread, Code.DEADLINE_EXCEEDED) from None
 
 
 def _taken(answer: Answer) -> KvbatonError:

@@ -50,9 +50,9 @@ class Rank:
         self._thread = ThreadPoolExecutor(1, "step", torch.set_num_threads, (own_threads,))
 
         memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots)
-        shared_memory = settings.kv_transport == "auto"
-        self._source = Source(memory, shared_memory, settings.transfer_timeout)
-        self._puller = Puller(memory, shared_memory, settings.transfer_timeout, settings.credentials())
+        transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
+        self._source = Source(memory, transport, settings.transfer_timeout)
+        self._puller = Puller(memory, transport, settings.transfer_timeout, settings.credentials())
         self.infos = [
             RankInfo(
                 pid=os.getpid(),

@@ -11,7 +11,7 @@ from kvbaton.common.errors import Code, KvbatonError
 
 FIRST_TOKEN, PER_TOKEN, PAUSE = 2.0, 0.05, 0.25  # seconds
 PROBE_REQUESTS = 50
-PRECISION = 1.1
+STRIDE, PRECISION = 1.44, 1.1  # two halvings take the one to within the other
 LOWEST_RATE, HIGHEST_RATE = 0.1, 4096.0
 
 
@@ -25,20 +25,27 @@ def on_target(timing: Timing) -> bool:
     )
 
 
-async def sustains(server: Server, rate: float, requests: int) -> bool:
-    rng, misses = random.Random(requests), 0  # every server and rate gets the same lengths and gaps
+async def sustains(server: Server, timings: list[Timing], rate: float, requests: int) -> bool:
+    """Leaves the trial's requests in `timings`. A short trial runs to its end, for a point of the plot."""
+    rng, misses, whole = (
+        random.Random(requests),
+        0,
+        True,
+    )  # every server and rate gets the same lengths and gaps
     gaps = [rng.expovariate(1) for _ in range(requests)]
+    timings.clear()
 
     async def send(prompt_tokens: int, tokens: int) -> None:
         nonlocal misses
         try:
-            met = on_target(await server.complete(random_prompt(prompt_tokens), tokens))
+            timings.append(await server.complete(random_prompt(prompt_tokens), tokens))
+            met = on_target(timings[-1])
         except KvbatonError as error:
             if error.code is not Code.UNAVAILABLE:
                 raise
             met = False
         misses += not met
-        if misses > requests / 10:
+        if misses > requests / 10 and requests > PROBE_REQUESTS:
             raise _Missed
 
     try:
@@ -50,11 +57,12 @@ async def sustains(server: Server, rate: float, requests: int) -> bool:
                 due += gap * scale
                 await asyncio.sleep(due - clock())
     except* _Missed:
-        pass
-    passed = misses <= requests / 10
-    print(f"  {rate:.2f} requests/s, {requests} requests: {'met' if passed else 'missed'}", file=sys.stderr)
+        whole = False
+    if whole:
+        server.attainment[rate] = 1 - misses / requests
+    print(f"  {rate:.2f} requests/s: {misses} of {len(timings)} requests missed", file=sys.stderr)
     await server.complete(random_prompt(16), 1)  # returns once the server has worked off its queue
-    return passed
+    return misses <= requests / 10
 
 
 async def highest_rate(trial: Callable[[float, int], Awaitable[bool]], rate: float, requests: int) -> float:
@@ -65,7 +73,7 @@ async def highest_rate(trial: Callable[[float, int], Awaitable[bool]], rate: flo
             met = rate
         else:
             missed = rate
-        rate = met * 2 if missed == math.inf else math.sqrt(met * missed) or missed / 2
+        rate = met * STRIDE if missed == math.inf else math.sqrt(met * missed) or missed / STRIDE
     while met >= LOWEST_RATE:
         if await trial(met, requests):
             return met

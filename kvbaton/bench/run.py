@@ -55,5 +55,11 @@ async def compare(
         }
         for (name, figure), by_url in runs.items()
     ]
+    attainment = {server.url: sorted(server.attainment.items()) for server in servers}
     cpu = host.cpu_field("model name") or platform.machine()
-    return {"client": f"{cpu}, {len(os.sched_getaffinity(0))} cores", "models": models, "results": results}
+    return {
+        "client": f"{cpu}, {len(os.sched_getaffinity(0))} cores",
+        "models": models,
+        "results": results,
+        "attainment": attainment,
+    }

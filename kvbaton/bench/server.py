@@ -3,9 +3,9 @@
 import json
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ from kvbaton.common.errors import Code, KvbatonError
 
 TOKEN_IDS = range(16, 256)  # in every vocabulary
 SILENCE_SECONDS = 300
+PHASES = ("queue", "prefill", "transfer", "decode")
 
 
 def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
@@ -28,6 +29,7 @@ class Timing:
     chunks: list[float]  # when each arrived
     tokens: int
     cached_tokens: int
+    phases: Mapping[str, float] = field(default_factory=dict)  # ms, where the server tells
 
     @property
     def first_token(self) -> float:
@@ -45,6 +47,7 @@ class Timing:
 class Server:
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None) -> None:
         self.url, self._session, self._model = url, session, model
+        self.attainment: dict[float, float] = {}  # by rate, the share of requests on target
         self._api = f"{url if '://' in url else f'http://{url}'}".rstrip("/").removesuffix("/v1") + "/v1"
 
     async def find_model(self) -> str:
@@ -58,6 +61,7 @@ class Server:
         body |= {"ignore_eos": True, "temperature": 1, "top_k": 40}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
+        told: dict[str, float] = {}
         sent, chunks = time.perf_counter(), []
         async with self._request("POST", "completions", body) as response:
             async for line in response.content:
@@ -69,13 +73,13 @@ class Server:
                     raise KvbatonError(f"{self.url} broke off: {chunk['error']}", Code.UNAVAILABLE)
                 if chunk.get("choices"):
                     chunks.append(now)
-                usage = chunk.get("usage") or usage
+                usage, told = chunk.get("usage") or usage, chunk.get("timings") or told
         made = usage.get("completion_tokens", len(chunks))
         if made != tokens * n or not chunks:
             raise KvbatonError(f"{self.url} made {made} tokens, not {tokens * n}. It must honour ignore_eos.")
-        return Timing(
-            sent, chunks, tokens, (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        )
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        phases = {phase: told[f"{phase}_ms"] for phase in PHASES} if "queue_ms" in told else {}
+        return Timing(sent, chunks, tokens, cached, phases)
 
     @asynccontextmanager
     async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:

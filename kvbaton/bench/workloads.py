@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
 from kvbaton.bench.goodput import highest_rate, sustains
-from kvbaton.bench.server import Server, Timing, random_prompt
+from kvbaton.bench.server import PHASES, Server, Timing, random_prompt
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.errors import KvbatonError
 
@@ -51,7 +52,16 @@ async def stall(server: Server, _: Plan) -> Figures:
 
 
 async def goodput(server: Server, plan: Plan) -> Figures:
-    return {"requests/s on target": await highest_rate(partial(sustains, server), plan.rate, plan.requests)}
+    last: list[Timing] = []
+    rate = await highest_rate(partial(sustains, server, last), plan.rate, plan.requests)
+    return {"requests/s on target": rate} | _phases(last)
+
+
+async def hand_off(server: Server, _: Plan) -> Figures:
+    gaps = [1000 * (b - a) for a, b in pairwise((await server.complete(random_prompt(2048), 32)).chunks)] or [
+        0
+    ]
+    return {"first to second token, ms": gaps[0], "later tokens, ms": median(gaps)}
 
 
 async def trace(server: Server, plan: Plan) -> Figures:
@@ -68,7 +78,7 @@ async def trace(server: Server, plan: Plan) -> Figures:
         / sum(len(a.prompt) for a in arrivals),
         "first token median, ms": median(waits),
         "first token p90, ms": _p90(waits),
-    }
+    } | _phases(timings)
 
 
 async def latency(server: Server, plan: Plan) -> Figures:
@@ -92,10 +102,21 @@ async def _after(seconds: float, server: Server, prompt: list[int], tokens: int)
     return await server.complete(prompt, tokens)
 
 
+def _phases(timings: Sequence[Timing]) -> Figures:
+    told = [timing.phases for timing in timings if timing.phases]
+    return {f"mean {phase}, ms": fmean(each[phase] for each in told) for phase in PHASES if told}
+
+
 def _p90(values: list[float]) -> float:
     return sorted(values)[-(len(values) // 10) - 1]
 
 
 Workload = Callable[[Server, Plan], Awaitable[Figures]]
-SHORT: dict[str, Workload] = {"single": single, "prefill": prefill, "batch": batch, "stall": stall}
+SHORT: dict[str, Workload] = {
+    "single": single,
+    "prefill": prefill,
+    "batch": batch,
+    "stall": stall,
+    "hand-off": hand_off,
+}
 LONG: dict[str, Workload] = {"goodput": goodput, "trace": trace, "latency": latency}  # these repeat within

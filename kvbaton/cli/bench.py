@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,7 +13,7 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Of single, prefill, batch, stall (the default four), goodput, trace and latency."
+            help="Of single, prefill, batch, stall (the default four), hand-off, goodput, trace and latency."
         ),
     ] = None,
     url: Annotated[
@@ -27,6 +27,10 @@ def bench(
     json_path: Annotated[
         Path | None, typer.Option("--json", help="Write the results here; - is stdout.")
     ] = None,
+    plot_path: Annotated[
+        Path | None, typer.Option("--plot", help="goodput: draw attainment here, as SVG.")
+    ] = None,
+    label: Annotated[list[str] | None, typer.Option(help="A name for each --url, in order.")] = None,
     input_len: Annotated[int, typer.Option(min=1, help="latency: tokens in a prompt.")] = 32,
     output_len: Annotated[int, typer.Option(min=1, help="latency: tokens in an answer.")] = 128,
     batch_size: Annotated[int, typer.Option(min=1, help="latency: requests sent at once.")] = 8,
@@ -42,35 +46,38 @@ def bench(
     """Measure any OpenAI-compatible server."""
     import uvloop
 
+    from kvbaton.bench.plot import plot
     from kvbaton.bench.run import compare
     from kvbaton.bench.workloads import Plan
     from kvbaton.cli.table import print_table
 
-    if json_path and str(json_path) != "-" and (json_path.is_dir() or not json_path.parent.is_dir()):
-        raise KvbatonError(f"--json {json_path} cannot be written. Name a file in a folder that exists.")
+    for flag, path in (("--json", json_path), ("--plot", plot_path)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
+    if plot_path and "goodput" not in (workloads or []):
+        raise KvbatonError("--plot draws the trials of the goodput workload. Add that, or leave it out.")
     plan = Plan(input_len, output_len, batch_size, n, num_iters, rate, requests, trace, stretch)
     urls = list(dict.fromkeys(url or ["http://127.0.0.1:8000"]))
     report = uvloop.run(
         compare(workloads or ["single", "prefill", "batch", "stall"], urls, model, api_key, plan, repeats)
     )
+    names = dict(zip(urls, [*(label or []), *urls[len(label or []) :]], strict=False))
+    if plot_path:
+        plot_path.write_text(plot({names[each]: report["attainment"][each] for each in urls}), "utf-8")
     if str(json_path) == "-":
         print(json.dumps(report, indent=2))
         return
-    rows = []
-    for result in report["results"]:
-        first, *others = values = [result["median"][each] for each in urls]
-        ratios = [f"{first / other:.2f}" if other else "-" for other in others]
-        rows.append(
-            [
-                result["workload"],
-                result["figure"],
-                *(f"{v:,.{0 if v >= 1000 else 2}f}" for v in values),
-                *ratios,
-            ]
-        )
     print(f"Load sent from {report['client']}\n")
+    ratios = (f"first / server {i + 2}" for i in range(len(urls) - 1))
     print_table(
-        ["workload", "figure", *urls, *(f"first / server {i + 2}" for i in range(len(urls) - 1))], rows
+        ["workload", "figure", *names.values(), *ratios], (_row(result, urls) for result in report["results"])
     )
     if json_path:
         json_path.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _row(result: dict[str, Any], urls: list[str]) -> list[str]:
+    first, *others = values = [result["median"].get(url) for url in urls]
+    figures = ["-" if v is None else f"{v:,.{0 if v >= 1000 else 2}f}" for v in values]
+    ratios = [f"{first / other:.2f}" if other and first is not None else "-" for other in others]
+    return [result["workload"], result["figure"], *figures, *ratios]

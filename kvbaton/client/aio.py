@@ -32,8 +32,12 @@ class AsyncClient:
         tls_cert: File = None,
         tls_key: File = None,
         tls_server_name: str | None = None,
+        relayed: bool = False,
     ) -> None:
-        self._routers = Routers(grpc.aio, address, Tls.read(tls_ca, tls_cert, tls_key, tls_server_name))
+        """`relayed` streams share one call, which costs less a token. The router must be of this version."""
+        self._routers = Routers(
+            grpc.aio, address, Tls.read(tls_ca, tls_cert, tls_key, tls_server_name), relayed
+        )
         self._timeout, self._metadata = timeout, key_metadata(api_key)
 
     async def __aenter__(self) -> Self:

@@ -66,6 +66,7 @@ class Event:
     logprobs: list[float]
     finish_reason: FinishReason | None
     usage: Usage | None  # in the last event
+    timings: dict[str, float] | None = None  # there too: seconds in queue, prefill, transfer and decode
 
     @classmethod
     def of(cls, event: pb.Event, first: pb.Event) -> Self:
@@ -80,6 +81,7 @@ class Event:
             logprobs=event.logprobs[:],
             finish_reason=_REASONS.get(event.finish_reason),
             usage=Usage(u.prompt_tokens, u.completion_tokens, u.cached_tokens) if u else None,
+            timings=_fields(event.timings) if u and event.HasField("timings") else None,
         )
 
 
@@ -97,6 +99,7 @@ class Completion:
     seed: int
     choices: list[Choice]
     usage: Usage
+    timings: dict[str, float] | None = None
 
     @property
     def text(self) -> str:
@@ -114,7 +117,11 @@ class Completion:
             choice.logprobs += event.logprobs
             choice.finish_reason = event.finish_reason
         return cls(
-            event.request_id, event.seed, [choices[i] for i in sorted(choices)], cast(Usage, event.usage)
+            event.request_id,
+            event.seed,
+            [choices[i] for i in sorted(choices)],
+            cast(Usage, event.usage),
+            event.timings,
         )
 
 

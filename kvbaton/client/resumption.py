@@ -12,7 +12,6 @@ from kvbaton.common import rpc
 from kvbaton.common.credentials import Metadata
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 
 PATIENCE_SECONDS = 30  # for a router to come back
 PAUSE_SECONDS = 0.1  # once every known router has failed
@@ -48,11 +47,9 @@ class Resumption:
 
     def call(self) -> Any:
         self._address, self._opening = self._routers.current, True
-        router = RouterStub(self._routers.channel(self._address))
         timeout = self._deadline and self._deadline - time.monotonic()
-        if self._resuming:
-            return router.Resume(self._resume, metadata=self._metadata, timeout=timeout)
-        return router.Generate(self._resume.request, metadata=self._metadata, timeout=timeout)
+        request = self._resume if self._resuming else self._resume.request
+        return self._routers.stream(self._address, request, self._metadata, timeout)
 
     def note(self, event: pb.Event) -> Event | None:
         """What to show the caller: a later call's opening event is none of its business."""

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from kvbaton.client.relay import MOST_BYTES, Relay
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Metadata, Tls, bearer, is_key
 from kvbaton.common.errors import KvbatonError
+from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
+from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 
 
 def key_metadata(api_key: str | None) -> Metadata:
@@ -20,7 +23,8 @@ def key_metadata(api_key: str | None) -> Metadata:
 class Routers:
     """It stays with one router until that fails."""
 
-    def __init__(self, api: ModuleType, addresses: str, tls: Tls | None) -> None:
+    def __init__(self, api: ModuleType, addresses: str, tls: Tls | None, relayed: bool = False) -> None:
+        self._relays: dict[tuple[str, Metadata], Relay] | None = {} if relayed else None
         self._api, self._tls = api, tls
         self._given = addresses.replace(",", " ").split()
         if not self._given:
@@ -36,6 +40,23 @@ class Routers:
         if address not in self._channels:
             self._channels.setdefault(address, rpc.open_channel(self._api, address, self._tls, rpc.WATCHFUL))
         return self._channels[address]
+
+    def stream(
+        self,
+        address: str,
+        request: GenerateRequest | ResumeRequest,
+        metadata: Metadata,
+        timeout: float | None,
+    ) -> Any:
+        channel = self.channel(address)
+        if self._relays is None or timeout is not None or request.ByteSize() > MOST_BYTES:
+            router = RouterStub(channel)
+            method: Any = router.Generate if isinstance(request, GenerateRequest) else router.Resume
+            return method(request, metadata=metadata, timeout=timeout)
+        self._relays = {key: relay for key, relay in self._relays.items() if not relay.ended}
+        if (address, metadata) not in self._relays:
+            self._relays[address, metadata] = Relay(channel, metadata)
+        return self._relays[address, metadata].call(request)
 
     def learn(self, others: Sequence[str]) -> None:
         """Forgotten routers' channels are dropped but not closed, since streams may still run on them."""

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/router.proto\x12\nkvbaton.v1\x1a\x1dkvbaton/protos/v1/types.proto\" \n\x0c\x44rainRequest\x12\x10\n\x08group_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\":\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvbaton.v1.ChatMessage\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xc0\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.TokenIdsH\x00\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\tB\x08\n\x06prompt\"\x99\x01\n\rResumeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x08received\x18\x02 \x03(\x0b\x32\x14.kvbaton.v1.TokenIds\x12,\n\x07request\x18\x03 \x01(\x0b\x32\x1b.kvbaton.v1.GenerateRequest\x12\r\n\x05\x65poch\x18\x04 \x01(\x05\x12\x0f\n\x07weights\x18\x05 \x01(\t\"\x80\x02\n\x05\x45vent\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x05\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x10\n\x08logprobs\x18\x07 \x03(\x02\x12/\n\rfinish_reason\x18\x08 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12 \n\x05usage\x18\t \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12\r\n\x05\x65poch\x18\n \x01(\x05\x12\x0f\n\x07routers\x18\x0b \x03(\t\x12\x0f\n\x07weights\x18\x0c \x01(\t\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x10\n\x0e\x43\x61ncelResponse\"\'\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"d\n\x0c\x43hoiceRecord\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\"\xfe\x01\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.RequestState\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12)\n\x07\x63hoices\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.ChoiceRecord\x12\x15\n\rcached_tokens\x18\x06 \x01(\x05\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x0f\n\x07weights\x18\x08 \x01(\t\x12\x0c\n\x04\x63hat\x18\t \x01(\x08\"M\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"r\n\x0bGroupStatus\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"b\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x04 \x01(\t\x12\x0f\n\x07running\x18\x05 \x01(\x05\"\xa8\x01\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\'\n\x06groups\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.GroupStatus\x12)\n\x07routers\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.RouterStatus\x12\r\n\x05redis\x18\x06 \x01(\t*\xbb\x01\n\x0cRequestState\x12\x1d\n\x19REQUEST_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REQUEST_STATE_RUNNING\x10\x01\x12\x1a\n\x16REQUEST_STATE_FINISHED\x10\x02\x12\x1b\n\x17REQUEST_STATE_CANCELLED\x10\x03\x12\x1e\n\x1aREQUEST_STATE_DISCONNECTED\x10\x04\x12\x18\n\x14REQUEST_STATE_FAILED\x10\x05\x32\xde\x03\n\x06Router\x12<\n\x08Generate\x12\x1b.kvbaton.v1.GenerateRequest\x1a\x11.kvbaton.v1.Event0\x01\x12\x38\n\x06Resume\x12\x19.kvbaton.v1.ResumeRequest\x1a\x11.kvbaton.v1.Event0\x01\x12?\n\x06\x43\x61ncel\x12\x19.kvbaton.v1.CancelRequest\x1a\x1a.kvbaton.v1.CancelResponse\x12\x46\n\nGetRequest\x12\x1d.kvbaton.v1.GetRequestRequest\x1a\x19.kvbaton.v1.RequestRecord\x12\x45\n\x08Tokenize\x12\x1b.kvbaton.v1.TokenizeRequest\x1a\x1c.kvbaton.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.kvbaton.v1.DetokenizeRequest\x1a\x1e.kvbaton.v1.DetokenizeResponse\x12?\n\x06Status\x12\x19.kvbaton.v1.StatusRequest\x1a\x1a.kvbaton.v1.StatusResponse2E\n\x05\x41\x64min\x12<\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x19.kvbaton.v1.DrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/router.proto\x12\nkvbaton.v1\x1a\x1dkvbaton/protos/v1/types.proto\" \n\x0c\x44rainRequest\x12\x10\n\x08group_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\":\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvbaton.v1.ChatMessage\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xc0\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.TokenIdsH\x00\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\tB\x08\n\x06prompt\"\x99\x01\n\rResumeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x08received\x18\x02 \x03(\x0b\x32\x14.kvbaton.v1.TokenIds\x12,\n\x07request\x18\x03 \x01(\x0b\x32\x1b.kvbaton.v1.GenerateRequest\x12\r\n\x05\x65poch\x18\x04 \x01(\x05\x12\x0f\n\x07weights\x18\x05 \x01(\t\"\xa6\x02\n\x05\x45vent\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x05\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x10\n\x08logprobs\x18\x07 \x03(\x02\x12/\n\rfinish_reason\x18\x08 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12 \n\x05usage\x18\t \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12\r\n\x05\x65poch\x18\n \x01(\x05\x12\x0f\n\x07routers\x18\x0b \x03(\t\x12\x0f\n\x07weights\x18\x0c \x01(\t\x12$\n\x07timings\x18\r \x01(\x0b\x32\x13.kvbaton.v1.Timings\"K\n\x07Timings\x12\r\n\x05queue\x18\x01 \x01(\x02\x12\x0f\n\x07prefill\x18\x02 \x01(\x02\x12\x10\n\x08transfer\x18\x03 \x01(\x02\x12\x0e\n\x06\x64\x65\x63ode\x18\x04 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x10\n\x0e\x43\x61ncelResponse\"\'\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"d\n\x0c\x43hoiceRecord\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\"\xfe\x01\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.RequestState\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12)\n\x07\x63hoices\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.ChoiceRecord\x12\x15\n\rcached_tokens\x18\x06 \x01(\x05\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x0f\n\x07weights\x18\x08 \x01(\t\x12\x0c\n\x04\x63hat\x18\t \x01(\x08\"M\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"r\n\x0bGroupStatus\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"b\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x04 \x01(\t\x12\x0f\n\x07running\x18\x05 \x01(\x05\"\xa8\x01\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\'\n\x06groups\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.GroupStatus\x12)\n\x07routers\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.RouterStatus\x12\r\n\x05redis\x18\x06 \x01(\t*\xbb\x01\n\x0cRequestState\x12\x1d\n\x19REQUEST_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REQUEST_STATE_RUNNING\x10\x01\x12\x1a\n\x16REQUEST_STATE_FINISHED\x10\x02\x12\x1b\n\x17REQUEST_STATE_CANCELLED\x10\x03\x12\x1e\n\x1aREQUEST_STATE_DISCONNECTED\x10\x04\x12\x18\n\x14REQUEST_STATE_FAILED\x10\x05\x32\xde\x03\n\x06Router\x12<\n\x08Generate\x12\x1b.kvbaton.v1.GenerateRequest\x1a\x11.kvbaton.v1.Event0\x01\x12\x38\n\x06Resume\x12\x19.kvbaton.v1.ResumeRequest\x1a\x11.kvbaton.v1.Event0\x01\x12?\n\x06\x43\x61ncel\x12\x19.kvbaton.v1.CancelRequest\x1a\x1a.kvbaton.v1.CancelResponse\x12\x46\n\nGetRequest\x12\x1d.kvbaton.v1.GetRequestRequest\x1a\x19.kvbaton.v1.RequestRecord\x12\x45\n\x08Tokenize\x12\x1b.kvbaton.v1.TokenizeRequest\x1a\x1c.kvbaton.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.kvbaton.v1.DetokenizeRequest\x1a\x1e.kvbaton.v1.DetokenizeResponse\x12?\n\x06Status\x12\x19.kvbaton.v1.StatusRequest\x1a\x1a.kvbaton.v1.StatusResponse2E\n\x05\x41\x64min\x12<\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x19.kvbaton.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.protos.v1.router_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REQUESTSTATE']._serialized_start=2010
-  _globals['_REQUESTSTATE']._serialized_end=2197
+  _globals['_REQUESTSTATE']._serialized_start=2125
+  _globals['_REQUESTSTATE']._serialized_end=2312
   _globals['_DRAINREQUEST']._serialized_start=77
   _globals['_DRAINREQUEST']._serialized_end=109
   _globals['_DRAINRESPONSE']._serialized_start=111
@@ -49,37 +49,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESUMEREQUEST']._serialized_start=460
   _globals['_RESUMEREQUEST']._serialized_end=613
   _globals['_EVENT']._serialized_start=616
-  _globals['_EVENT']._serialized_end=872
-  _globals['_USAGE']._serialized_start=874
-  _globals['_USAGE']._serialized_end=954
-  _globals['_CANCELREQUEST']._serialized_start=956
-  _globals['_CANCELREQUEST']._serialized_end=991
-  _globals['_CANCELRESPONSE']._serialized_start=993
-  _globals['_CANCELRESPONSE']._serialized_end=1009
-  _globals['_GETREQUESTREQUEST']._serialized_start=1011
-  _globals['_GETREQUESTREQUEST']._serialized_end=1050
-  _globals['_CHOICERECORD']._serialized_start=1052
-  _globals['_CHOICERECORD']._serialized_end=1152
-  _globals['_REQUESTRECORD']._serialized_start=1155
-  _globals['_REQUESTRECORD']._serialized_end=1409
-  _globals['_TOKENIZEREQUEST']._serialized_start=1411
-  _globals['_TOKENIZEREQUEST']._serialized_end=1488
-  _globals['_TOKENIZERESPONSE']._serialized_start=1490
-  _globals['_TOKENIZERESPONSE']._serialized_end=1527
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1529
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1567
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1569
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1603
-  _globals['_STATUSREQUEST']._serialized_start=1605
-  _globals['_STATUSREQUEST']._serialized_end=1620
-  _globals['_GROUPSTATUS']._serialized_start=1622
-  _globals['_GROUPSTATUS']._serialized_end=1736
-  _globals['_ROUTERSTATUS']._serialized_start=1738
-  _globals['_ROUTERSTATUS']._serialized_end=1836
-  _globals['_STATUSRESPONSE']._serialized_start=1839
-  _globals['_STATUSRESPONSE']._serialized_end=2007
-  _globals['_ROUTER']._serialized_start=2200
-  _globals['_ROUTER']._serialized_end=2678
-  _globals['_ADMIN']._serialized_start=2680
-  _globals['_ADMIN']._serialized_end=2749
+  _globals['_EVENT']._serialized_end=910
+  _globals['_TIMINGS']._serialized_start=912
+  _globals['_TIMINGS']._serialized_end=987
+  _globals['_USAGE']._serialized_start=989
+  _globals['_USAGE']._serialized_end=1069
+  _globals['_CANCELREQUEST']._serialized_start=1071
+  _globals['_CANCELREQUEST']._serialized_end=1106
+  _globals['_CANCELRESPONSE']._serialized_start=1108
+  _globals['_CANCELRESPONSE']._serialized_end=1124
+  _globals['_GETREQUESTREQUEST']._serialized_start=1126
+  _globals['_GETREQUESTREQUEST']._serialized_end=1165
+  _globals['_CHOICERECORD']._serialized_start=1167
+  _globals['_CHOICERECORD']._serialized_end=1267
+  _globals['_REQUESTRECORD']._serialized_start=1270
+  _globals['_REQUESTRECORD']._serialized_end=1524
+  _globals['_TOKENIZEREQUEST']._serialized_start=1526
+  _globals['_TOKENIZEREQUEST']._serialized_end=1603
+  _globals['_TOKENIZERESPONSE']._serialized_start=1605
+  _globals['_TOKENIZERESPONSE']._serialized_end=1642
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1644
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1682
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1684
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1718
+  _globals['_STATUSREQUEST']._serialized_start=1720
+  _globals['_STATUSREQUEST']._serialized_end=1735
+  _globals['_GROUPSTATUS']._serialized_start=1737
+  _globals['_GROUPSTATUS']._serialized_end=1851
+  _globals['_ROUTERSTATUS']._serialized_start=1853
+  _globals['_ROUTERSTATUS']._serialized_end=1951
+  _globals['_STATUSRESPONSE']._serialized_start=1954
+  _globals['_STATUSRESPONSE']._serialized_end=2122
+  _globals['_ROUTER']._serialized_start=2315
+  _globals['_ROUTER']._serialized_end=2793
+  _globals['_ADMIN']._serialized_start=2795
+  _globals['_ADMIN']._serialized_end=2864
 # @@protoc_insertion_point(module_scope)

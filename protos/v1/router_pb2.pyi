@@ -279,6 +279,7 @@ class Event(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     ROUTERS_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    TIMINGS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     seed: _builtins.int
     choice: _builtins.int
@@ -305,6 +306,10 @@ class Event(_message.Message):
     def routers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The addresses of the mesh's other routers."""
 
+    @_builtins.property
+    def timings(self) -> Global___Timings:
+        """With the usage, unless the request was resumed."""
+
     def __init__(
         self,
         *,
@@ -320,14 +325,48 @@ class Event(_message.Message):
         epoch: _builtins.int = ...,
         routers: _abc.Iterable[_builtins.str] | None = ...,
         weights: _builtins.str = ...,
+        timings: Global___Timings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class Timings(_message.Message):
+    """Where a request's time went, in seconds. They add up to its time in the router."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    queue: _builtins.float
+    """Until a group began to compute the prompt."""
+    prefill: _builtins.float
+    """From then to the first token."""
+    transfer: _builtins.float
+    """After a hand-off, from the first token to the second: the rest of the transfer, and one step."""
+    decode: _builtins.float
+    def __init__(
+        self,
+        *,
+        queue: _builtins.float = ...,
+        prefill: _builtins.float = ...,
+        transfer: _builtins.float = ...,
+        decode: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill", "queue", b"queue", "transfer", b"transfer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timings: _TypeAlias = Timings  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):

@@ -5,6 +5,10 @@ Moves KV from one rank to another. Internal.
 
 The wire layout is [layer][K, V][token][KV head][channel] in the model's own coordinates, in the
 source's KV dtype, little-endian.
+
+Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
+gRPC. The caller sends the holder's ticket once. For each pull it then sends a 4-byte length and a
+PullRequest, and reads the pieces' bare bytes. The source closes the connection on any fault.
 """
 
 from collections import abc as _abc
@@ -85,7 +89,13 @@ class Holder(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
     SEGMENT_FIELD_NUMBER: _builtins.int
+    TCP_PORT_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     address: _builtins.str
+    tcp_port: _builtins.int
+    """On the host of `address`; 0 if the rank offers no plain TCP."""
+    ticket: _builtins.bytes
+    """Only those who were told it may use that port."""
     @_builtins.property
     def layers(self) -> Global___Span: ...
     @_builtins.property
@@ -101,10 +111,12 @@ class Holder(_message.Message):
         layers: Global___Span | None = ...,
         heads: Global___Span | None = ...,
         segment: Global___Segment | None = ...,
+        tcp_port: _builtins.int = ...,
+        ticket: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "segment", b"segment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "heads", b"heads", "layers", b"layers", "segment", b"segment"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "heads", b"heads", "layers", b"layers", "segment", b"segment", "tcp_port", b"tcp_port", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

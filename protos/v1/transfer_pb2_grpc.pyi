@@ -5,6 +5,10 @@ Moves KV from one rank to another. Internal.
 
 The wire layout is [layer][K, V][token][KV head][channel] in the model's own coordinates, in the
 source's KV dtype, little-endian.
+
+Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
+gRPC. The caller sends the holder's ticket once. For each pull it then sends a 4-byte length and a
+PullRequest, and reads the pieces' bare bytes. The source closes the connection on any fault.
 """
 
 from collections import abc as _abc

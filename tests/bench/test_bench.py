@@ -1,4 +1,5 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 
@@ -82,9 +83,26 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
         "--rate",
         3000,
     ]
-    done = run("bench", "single", "prefill", "batch", "stall", "trace", "goodput", *flags, "--json", "-")
+    drawn = ["--plot", trace.with_name("plot.svg"), "--label", "a <b>"]
+    done = run(
+        "bench",
+        "single",
+        "prefill",
+        "batch",
+        "stall",
+        "hand-off",
+        "trace",
+        "goodput",
+        *flags,
+        *drawn,
+        "--json",
+        "-",
+    )
     results = {result["figure"]: result["median"] for result in json.loads(done.stdout)["results"]}
-    assert len(results) == 8
+    assert len(results) == 14
+    svg = ElementTree.parse(drawn[1]).getroot()
+    assert {"a <b>", urls[1]} <= {element.text for element in svg}
+    assert len(svg.findall("{*}circle")) >= 2
     assert all(list(by_url) == urls for by_url in results.values())
     assert results["prompt tokens cached, %"][urls[0]] == 32
 

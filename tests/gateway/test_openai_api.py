@@ -74,6 +74,14 @@ def test_a_usage_chunk_comes_only_when_asked_for(mesh):
     assert (last["choices"], last["usage"]) == ([], usage)
 
 
+def test_a_reply_says_where_its_time_went(mesh):
+    body = {"prompt": fresh_prompt(300), "max_tokens": 9, "ignore_eos": True}
+    timings = mesh.post("completions", body)[1]["timings"]
+    assert list(timings) == ["queue_ms", "prefill_ms", "transfer_ms", "decode_ms"]
+    assert min(timings.values()) > 0
+    assert mesh.post("completions", body | {"max_tokens": 1})[1]["timings"]["transfer_ms"] == 0
+
+
 def test_split_characters_stream_whole_and_stop_strings_do_not_leak(mesh):
     # The model writes only the two bytes of é, so some of its text is whole characters.
     options = {"logit_bias": {0xC3: 100, 0xA9: 100}, "temperature": 5, "seed": 1, "max_tokens": 60}

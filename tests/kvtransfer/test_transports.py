@@ -19,6 +19,7 @@ from kvbaton.kvtransfer.source import Source
 from kvbaton.protos.v1.transfer_pb2 import Offer, PullRequest, Segment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
+from tests.support.mesh import free_port
 
 PART, HEAD_SIZE, SLOTS = Part(range(4), range(4)), 64, 2048
 
@@ -39,7 +40,7 @@ def contents(kv, slots):
 @asynccontextmanager
 async def offered(kv, silence=10):
     async with rpc.listen("127.0.0.1", 0) as server:
-        holder = Source(kv, True, silence).add_to(server, f"127.0.0.1:{server.port}")
+        holder = Source(kv, "shared_memory", silence).add_to(server, f"127.0.0.1:{server.port}")
         await server.start()
         yield Offer(
             holders=[holder], kv_dtype=kv.dtype, block_size=32, blocks=torch.randperm(SLOTS // 32).tolist()
@@ -56,18 +57,25 @@ async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, ke
     async with offered(source) as offer:
         source.write(slots_of(offer.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
         into = slots_of(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
-        carried = await Puller(target, transport == "shared_memory", 10).pull(offer, tokens, into)
+        carried = await Puller(target, transport, 10).pull(offer, tokens, into)
     assert torch.equal(contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
     assert carried == {transport: kv[1:, :, :, 2:].numel() * 4}
 
 
-async def test_a_segment_of_another_host_falls_back_to_grpc():
+async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
+    async def carried():
+        puller = Puller(memory("torch", "float32"), "shared_memory", 10)
+        return [*await puller.pull(offer, range(4), np.arange(4, dtype=np.int32))]
+
     async with offered(memory("torch", "float32")) as offer:
-        offer.holders[0].segment.nonce = offer.holders[0].segment.nonce[:4] + bytes(12)
-        carried = await Puller(memory("torch", "float32"), True, 10).pull(
-            offer, range(4), np.arange(4, dtype=np.int32)
-        )
-    assert list(carried) == ["grpc"]
+        (holder,) = offer.holders
+        holder.segment.nonce = holder.segment.nonce[:4] + bytes(12)
+        assert await carried() == ["tcp"]
+        holder.ticket = bytes(16)
+        with pytest.raises(KvbatonError):
+            await carried()
+        holder.tcp_port = free_port()
+        assert await carried() == ["grpc"]
 
 
 def test_only_a_segment_is_ever_opened():
@@ -82,12 +90,12 @@ def test_only_a_segment_is_ever_opened():
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_a_bad_or_dead_source_is_an_error(transport):
     puller, into = (
-        Puller(memory("torch", "float32"), transport == "shared_memory", 10),
+        Puller(memory("torch", "float32"), transport, 10),
         np.arange(4, dtype=np.int32),
     )
     async with offered(memory(NATIVE[0], "float32")) as offer:
         offer.blocks[0] = 10**6
-        with pytest.raises(KvbatonError, match="only 2048 slots"):
+        with pytest.raises(KvbatonError, match=r"only 2048 slots|closed the connection"):
             await puller.pull(offer, range(4), into)
     with pytest.raises(KvbatonError):
         await puller.pull(offer, range(32, 36), into)

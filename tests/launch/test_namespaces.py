@@ -70,4 +70,4 @@ def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
             subprocess.run(command, stdout=subprocess.PIPE, timeout=60, check=True).stdout
         )
     assert_parity(tiny(), prompt, Made(*made))
-    assert f'kvbaton_kv_received_bytes_total{{transport="grpc"}} {100 * 5 * 2 * 16 * 4}.0' in metrics
+    assert f'kvbaton_kv_received_bytes_total{{transport="tcp"}} {100 * 5 * 2 * 16 * 4}.0' in metrics

@@ -24,7 +24,7 @@ NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_si
         ("llama3", NINE_AND_THREE, "--tensor-parallel-size 2 --kernels torch"),
         ("llama3", {}, "--prefill-pp 2"),
         ("llama2", {}, "--decode-pp 2"),
-        ("qwen2", {}, "--prefill-pp 2 --decode-pp 3 --kv-transport grpc"),
+        ("qwen2", {}, "--prefill-pp 2 --decode-pp 3 --kv-transport tcp"),
         ("llama3", NINE_AND_THREE, "--prefill-tp 2 --prefill-pp 2 --decode-pp 3"),
     ],
 )
@@ -38,7 +38,7 @@ def test_parity_between_layouts(tiny, kind, overrides, flags):
         for prompt, completion in zip(prompts, done, strict=True):
             assert_parity(mesh.model, prompt, completion.choices[0])
         assert mesh.total("decode", "kvbaton_computed_tokens_total") == 4 * 11  # so no prompt was recomputed
-        assert mesh.received(transport="grpc" if "grpc" in flags else "shared_memory")
+        assert mesh.received(transport=flags.partition("--kv-transport ")[2] or "shared_memory")
 
         # Nearly uniform, so every rank's last tokens are drawn, and any padding would be.
         drawn = mesh.client.generate(prompts[0], n=64, max_tokens=8, temperature=1e3, ignore_eos=True, seed=0)

@@ -21,7 +21,7 @@ def kv_bytes(model, tokens, itemsize=4):
 def test_each_family_over_each_transport(tiny, kind, transport):
     sizes = ["--decode-block-size", 32] if transport == "grpc" else ["--prefill-block-size", 48]
     with Mesh(
-        tiny(kind), *HAND_OFF, *sizes, "--kv-transport", "grpc" if transport == "grpc" else "auto"
+        tiny(kind), *HAND_OFF, *sizes, "--kv-transport", transport.replace("shared_memory", "auto")
     ) as mesh:
         for prompt in map(fresh_prompt, (3, 150)):
             assert_parity(mesh.model, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])

@@ -128,11 +128,24 @@ def test_mutual_tls_everywhere_and_a_redis_with_a_password_and_tls(tiny, certifi
         *server.split(), "--tls-cert-file", cert, "--tls-key-file", key, command=["redis-server"]
     ) as store:
         store.wait_for("Ready to accept")
-        more = ["--tls-mutual", "--api-key", "k", "--decode-tp", 2, "--redis-url", url]
+        more = [
+            "--tls-mutual",
+            "--api-key",
+            "k",
+            "--decode-tp",
+            2,
+            "--kv-transport",
+            "tcp",
+            "--redis-url",
+            url,
+        ]
         with Mesh(tiny(), *flags, *more, client=tls | {"api_key": "k"}) as mesh:
             done = mesh.client.generate(prompt := fresh_prompt(50), max_tokens=5, **EXACT)
             assert_parity(mesh.model, prompt, done.choices[0])
-            assert (bool(mesh.received()), mesh.client.status()["redis"]) == (True, "connected")
+            assert (bool(mesh.received(transport="grpc")), mesh.client.status()["redis"]) == (
+                True,
+                "connected",
+            )
             assert http(f"http://{mesh.http}/v1/completions", {"prompt": "a"}, "k")[0] == 200
             assert run("status", "--address", mesh.grpc, "--api-key", "k", *flags).returncode == 0
             assert code_of(mesh.client.drain, "any") is Code.PERMISSION_DENIED

@@ -1,0 +1,85 @@
+"""KV transfer between two network namespaces, at Llama 3 8B's shape: `python -m tests.benchmarks.transfer`.
+
+One core reads a pool and another writes one, as on two hosts. It is no test.
+"""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from statistics import median
+
+import torch
+import uvloop
+
+from kvbaton.common import rpc
+from kvbaton.engine.kernels.interface import CacheShape
+from kvbaton.engine.kernels.native.abi import usable_variants
+from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.kv_memory import CacheMemory
+from kvbaton.kvtransfer.plan import Part, slots_of
+from kvbaton.kvtransfer.puller import TRANSPORTS, Puller
+from kvbaton.kvtransfer.source import Source
+from kvbaton.protos.v1.transfer_pb2 import Offer
+
+TOKENS, AT_A_TIME = 4096, 512
+SELF = [sys.executable, "-m", "tests.benchmarks.transfer"]
+
+
+def pool(core):
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
+    cache = NativeBackend(usable_variants()[0], [None], 1).kv_cache(
+        CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
+    )
+    return CacheMemory(cache, Part(range(32), range(8)), "bfloat16", 128, TOKENS)
+
+
+def ip(*commands):
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+async def source():
+    ip(
+        f"link add here type veth peer name there netns {os.getppid()}",
+        "address add 192.0.2.1/24 dev here",
+        "link set here up",
+    )
+    memory = pool(0)
+    memory.write(
+        slots_of(range(TOKENS), 16, range(TOKENS)),
+        memory.part,
+        memoryview(bytearray(TOKENS << 17)),
+        "bfloat16",
+    )
+    async with rpc.listen("192.0.2.1", 0) as server:
+        holder = Source(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
+        await server.start()
+        offer = Offer(holders=[holder], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16))
+        print(offer.SerializeToString().hex(), flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+
+
+async def pull():
+    command = ["unshare", "--net", *SELF, "source"]
+    child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    offer, memory = Offer.FromString(bytes.fromhex((await child.stdout.readline()).decode())), pool(-1)
+    ip("address add 192.0.2.2/24 dev there", "link set there up")
+    for transport in TRANSPORTS:
+        puller, seconds = Puller(memory, transport, 10), []
+        for _ in range(5):
+            started = time.perf_counter()
+            for start in range(0, TOKENS, AT_A_TIME):
+                tokens = range(start, start + AT_A_TIME)
+                (used,) = await puller.pull(offer, tokens, slots_of(offer.blocks, 16, tokens))
+            seconds.append(time.perf_counter() - started)
+        speed = TOKENS / median(seconds)
+        print(f"{used}: {speed * 2**17 / 1e9:.2f} GB/s, {speed:,.0f} tokens/s")
+    child.stdin.close()
+    await child.wait()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        os.execvp("unshare", ["unshare", "--user", "--map-root-user", "--net", *SELF, "pull"])
+    uvloop.run({"source": source, "pull": pull}[sys.argv[1]]())
