@@ -30,11 +30,13 @@ class Runner:
         compile: bool = True,
     ) -> None:
         self._backend, self._decoder, self._pipe, self._samples = backend, decoder, pipe, samples
+        self._cache = cache
         layers = partial(decoder.forward, cache)
         self._layers = backend.compile(layers) if compile else layers
 
     def run(self, step: Step) -> Sampled:
         """Empty on all ranks but the one that samples."""
+        self._cache.expect((int(step.batch.tables.max()) + 1) * step.batch.block_size)
         embed, head, tokens = self._decoder.embed, self._decoder.head, step.batch.tokens
         hidden = self._layers(embed(tokens) if embed else self._pipe.receive(len(tokens)), step.batch)
         if head is None:

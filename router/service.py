@@ -135,7 +135,7 @@ class Router:
         if len(request.token_ids) > a.context:
             raise KvbatonError(f"Give at most {a.context} tokens at a time.", param="token_ids")
         check_token_ids("token_ids", request.token_ids, a.vocabulary)
-        return pb.DetokenizeResponse(text=a.tokenizer.decode(request.token_ids, special=True))
+        return pb.DetokenizeResponse(text=a.tokenizer.decode(request.token_ids[:], special=True))
 
     @_handler
     async def Status(self, request: pb.StatusRequest, _: rpc.Context) -> pb.StatusResponse:

@@ -1,6 +1,7 @@
 """Prompts to token ids, and token ids to text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import tokenizers
 
@@ -21,6 +22,7 @@ class Tokenizer:
             raise KvbatonError(f"{files.folder / 'tokenizer.json'} cannot be read: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
         self._template = ChatTemplate(files)
         special = special_tokens(files)
         self._bos: int | None = self._tokenizer.token_to_id(special.get("bos_token", ""))
@@ -44,7 +46,9 @@ class Tokenizer:
         return ids[1:] if ids[:2] == [self._bos, self._bos] else ids  # the text began with its own BOS
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=not special)
+        if len(ids) == 1 and not special:  # streaming asks this for nearly every token
+            return self._decode_one(ids[0])
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=not special)
         return text
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

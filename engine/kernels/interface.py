@@ -59,6 +59,9 @@ class Matrix(Protocol):
 
 
 class KvCache(Protocol):
+    def expect(self, slots: int) -> None:
+        """A hint that so many slots, from the first, have come into use."""
+
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         """Rotates Q and K, stores K and V, and attends to them as stored. It may overwrite `qkv`."""
 

@@ -43,6 +43,9 @@ class TorchKvCache:
             shape.layers, 2, shape.slots, shape.heads, shape.head_size, dtype=shape.dtype
         )
 
+    def expect(self, slots: int) -> None:
+        pass
+
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         keys, values = self._data[attention.layer]  # [slots, KV heads, head size]
         _, heads, head_size = keys.shape

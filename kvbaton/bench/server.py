@@ -1,6 +1,5 @@
 """Sends streamed completions to one server and times their chunks."""
 
-import json
 import random
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -10,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json
 
 from kvbaton.common.errors import Code, KvbatonError
 
@@ -68,7 +68,7 @@ class Server:
                 now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
                 if not line.startswith(b"data:") or data == b"[DONE]":
                     continue
-                chunk = json.loads(data)
+                chunk = from_json(data)
                 if "error" in chunk:
                     raise KvbatonError(f"{self.url} broke off: {chunk['error']}", Code.UNAVAILABLE)
                 if chunk.get("choices"):

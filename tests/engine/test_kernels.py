@@ -153,7 +153,10 @@ def test_an_overflow_does_not_poison_the_next_user_of_a_block(backend, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_kv_is_written_and_read_in_the_wire_layout(backend, dtype):
-    shape, slots = CacheShape(3, 4, 10, 1040, dtype), ints(torch.randperm(1040)[:90].tolist())
+    shape, slots = (
+        CacheShape(3, 4, 10, 1040, dtype),
+        ints([*range(3, 50), *(50 + torch.randperm(990)[:43]).tolist()]),
+    )
     wire = torch.randn(3, 2, 90, 4, 10).to(dtype)
     for cache in (backend.kv_cache(shape), reference.kv_cache(shape)):
         cache.write(slots, range(3), range(4), wire)

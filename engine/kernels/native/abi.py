@@ -84,6 +84,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "pool_open": (c_void_p, [c_int, POINTER(c_int)]),
     "pool_close": (None, [c_void_p]),
     "pool_run": (None, [c_void_p, POINTER(Call), c_int64, c_int64, POINTER(Batch), c_void_p, c_int64]),
+    "prefault": (None, [c_void_p, c_int64]),
     "panel_columns": (c_int, []),
     "word_depth": (c_int, [c_int]),
     "linear_scratch_bytes": (c_int64, []),

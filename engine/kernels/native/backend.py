@@ -13,7 +13,7 @@ from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.machine import Machine
 from kvbaton.engine.step import Batch, Draws, Ints, Sampled
 
-WARM_BYTES = 128 << 20  # of the cache are touched at start-up, so that the first requests wait for no page
+AHEAD_BYTES = 256 << 20  # of the cache past its last slot in use are kept ready; the rest costs no memory yet
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 
 
@@ -89,9 +89,18 @@ class PagedCache:
         slabs = -(-shape.slots // abi.SLAB_SLOTS)
         sizes = (shape.layers, shape.heads, shape.head_size)
         self._data = machine.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
-        self._data.view(-1)[: WARM_BYTES // shape.dtype.itemsize].zero_()
+        self._ready_bytes = 0
         self._abi = abi.KvCache(self._data.data_ptr(), _TYPES[shape.dtype], *sizes)
         self._head_starts: dict[tuple[int, ...], Ints] = {}
+
+    def expect(self, slots: int) -> None:
+        total = self._data.nbytes
+        wanted = min(slots * total // self._shape.slots + AHEAD_BYTES, total)
+        if wanted - self._ready_bytes > AHEAD_BYTES // 8 or self._ready_bytes < wanted == total:
+            self._machine.library.prefault(
+                self._data.data_ptr() + self._ready_bytes, wanted - self._ready_bytes
+            )
+            self._ready_bytes = wanted
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         a, machine, head_size = attention, self._machine, self._shape.head_size

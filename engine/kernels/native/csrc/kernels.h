@@ -120,6 +120,9 @@ EXPORT void pool_close(pool *);
 EXPORT void pool_run(pool *, const call *, int64_t calls, int64_t rows, const batch *, char *scratch,
                      int64_t scratch_bytes_a_thread);
 
+// Returns at once, and changes no contents.
+EXPORT void prefault(char *start, int64_t bytes);
+
 EXPORT int panel_columns(void);
 EXPORT int word_depth(dtype);
 EXPORT int64_t linear_scratch_bytes(void);

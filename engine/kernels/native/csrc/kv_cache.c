@@ -5,10 +5,13 @@
 
 INLINE void copy_strided(char *packed, char *spread, int to_spread, int64_t count, int bytes,
                          int64_t stride) {
-    if (to_spread)
+    if (to_spread) {
+#pragma GCC unroll 8
         for (int64_t i = 0; i < count; i++) copy_word(spread + i * stride, packed + i * bytes, bytes);
-    else
+    } else {
+#pragma GCC unroll 8
         for (int64_t i = 0; i < count; i++) copy_word(packed + i * bytes, spread + i * stride, bytes);
+    }
 }
 
 // One token's channels of one head, between their place in a page and a plain row.
@@ -27,15 +30,46 @@ static void copy_head(const kv_cache *cache, char *pages, int kind, int64_t slot
     }
 }
 
+// Two neighbouring tokens' values, which share their words.
+static void copy_value_pair(uint32_t *restrict words, uint16_t *restrict even, uint16_t *restrict odd,
+                            int64_t channels, int to_cache) {
+    if (to_cache)
+        for (int64_t i = 0; i < channels; i++) words[i] = even[i] | (uint32_t)odd[i] << 16;
+    else
+        for (int64_t i = 0; i < channels; i++) even[i] = (uint16_t)words[i], odd[i] = words[i] >> 16;
+}
+
+// A run of slots within one page, for one head. Meanwhile `next`, another page, is fetched.
+static void copy_run(const kv_cache *cache, char *pages, int kind, int64_t slot, int64_t count, char *rows,
+                     int64_t stride, int to_cache, const char *next) {
+    const int64_t row_bytes = page_bytes(cache) / PAGE_TOKENS;
+    for (int64_t i = 0, step; i < count; i += step, rows += step * stride) {
+        const int64_t token = (slot + i) % PAGE_TOKENS;
+        step = kind == VALUES && depth_of(cache->type) == 2 && token % 2 == 0 && i + 1 < count ? 2 : 1;
+        for (int64_t at = 0; at < step * row_bytes; at += 64)
+            __builtin_prefetch(next + token * row_bytes + at);
+        if (step == 1) copy_head(cache, pages, kind, slot + i, rows, to_cache);
+        else copy_value_pair((uint32_t *)(pages + page_offset(cache, slot) + token * row_bytes),
+                             (uint16_t *)rows, (uint16_t *)(rows + stride), cache->head_size, to_cache);
+    }
+}
+
 void kv_copy(const kv_cache *cache, char *wire, int to_cache, const int32_t *slots, int64_t tokens,
              int64_t first_layer, int64_t layers, int64_t first_head, int64_t heads) {
-    const int64_t row_bytes = cache->head_size * element_bytes(cache->type);
+    const int64_t row_bytes = cache->head_size * element_bytes(cache->type), stride = heads * row_bytes;
     for (int64_t layer = first_layer; layer < first_layer + layers; layer++)
-        for (int kind = KEYS; kind <= VALUES; kind++, wire += tokens * heads * row_bytes)
-            for (int64_t head = 0; head < heads; head++) {
-                char *pages = head_pages(cache, layer, kind, first_head + head);
-                for (int64_t i = 0; i < tokens; i++)
-                    copy_head(cache, pages, kind, slots[i], wire + (i * heads + head) * row_bytes, to_cache);
+        for (int kind = KEYS; kind <= VALUES; kind++, wire += tokens * stride)
+            for (int64_t i = 0, run; i < tokens; i += run) {
+                for (run = 1; i + run < tokens && slots[i + run] == slots[i] + run; run++)
+                    if (slots[i + run] % PAGE_TOKENS == 0) break;
+                for (int64_t head = 0; head < heads; head++) {
+                    char *pages = head_pages(cache, layer, kind, first_head + head);
+                    const int last = head + 1 == heads && i + run < tokens;
+                    const char *next = head_pages(cache, layer, kind, first_head + (last ? 0 : head + 1)) +
+                                       page_offset(cache, slots[last ? i + run : i]);
+                    char *rows = wire + i * stride + head * row_bytes;
+                    copy_run(cache, pages, kind, slots[i], run, rows, stride, to_cache, next);
+                }
             }
 }
 
