@@ -140,7 +140,7 @@ class Scheduler:
 
     def _room(self, streams: Effort, step: Effort, start: int, most: int) -> int:
         """Prompt tokens that a step may take on. Streams that miss the target anyway share their time."""
-        if not streams.rows:
+        if not (streams.rows or any(s.incoming for s in self.running)):  # those may be streams any moment
             return most
         spent = self.pace.seconds(streams)
         limit = HEADROOM * self._tpot_target if spent < self._tpot_target else 2 * spent
