@@ -89,8 +89,8 @@ class Scheduler:
         self._free_if_done(sequence)
 
     def reserve(self) -> None:
-        """Admits the incoming sequences at the head of the queue: they need blocks, but no step."""
-        while self.waiting and self.waiting[0].incoming and self._admit_next():
+        """Admits the incoming sequences, and any ahead of them: they need blocks, but no step."""
+        while any(sequence.incoming for sequence in self.waiting) and self._admit_next():
             pass
 
     def schedule(self) -> list[Chunk]:

@@ -1,4 +1,4 @@
-"""Limits on a request's line and headers, which uvicorn would collect for ever, before any key is checked."""
+"""Limits on all that uvicorn would collect, or wait for, without end and before any key is checked."""
 
 import asyncio
 
@@ -6,9 +6,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvbaton.common import limits
 
+MOST_PIPELINED = 16
+
 
 class Connection(HttpToolsProtocol):
-    _head_bytes: int | None = 0  # None while a body is read
+    _overhead = 0  # bytes since the last that were a body's or ended a head: headers, or trailers
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -20,23 +22,24 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        in_head = self._head_bytes is not None
-        self._ended_a_head = False
+        self._overhead += len(data)
         super().data_received(data)
-        if in_head and not self._ended_a_head:
+        if self._overhead > limits.MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are over {limits.MAX_HEAD_BYTES >> 10} KiB.")
+        if self.cycle and self.cycle.response_complete:  # these bytes have stopped uvicorn's own timer
             self._await_head()
-            self._head_bytes = (self._head_bytes or 0) + len(data)
-            if self._head_bytes > limits.MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The request's headers are over {limits.MAX_HEAD_BYTES >> 10} KiB.")
 
     def on_headers_complete(self) -> None:
-        self._head_bytes, self._ended_a_head = None, True
+        if len(self.pipeline) >= MOST_PIPELINED:
+            self.transport.abort()
+            return
+        self._overhead = 0
         self._stop_waiting()
         super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
+    def on_body(self, body: bytes) -> None:
+        self._overhead = 0
+        super().on_body(body)
 
     def _await_head(self) -> None:
         self._deadline = self._deadline or self.loop.call_later(limits.UPLOAD_SECONDS, self.transport.abort)

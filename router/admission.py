@@ -4,7 +4,6 @@ import asyncio
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -37,7 +36,7 @@ class Admission:
         self.context = files.config.context_within(settings.max_model_len)
         self.tokenizer = Tokenizer(files, self.context)
         self.queue: set[object] = set()  # a ticket for each request that has yet to send a token
-        self._medium, self._large = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize")
+        self._medium, self._large = asyncio.Semaphore(2), asyncio.Semaphore(1)
         self._large_waiting = self._largest_pool = 0
 
     def context_now(self) -> int:
@@ -73,9 +72,11 @@ class Admission:
             )
         self._large_waiting += large
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._large if large else self._medium, work
-            )
+            # Waiting here and not in a pool's queue, where a caller that left would leave its prompt.
+            await (threads := self._large if large else self._medium).acquire()
+            running = asyncio.get_running_loop().run_in_executor(None, work)
+            running.add_done_callback(lambda _: threads.release())
+            return await asyncio.shield(running)
         finally:
             self._large_waiting -= large
 

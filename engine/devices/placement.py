@@ -55,7 +55,11 @@ def place(nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None
         ):
             host, cpu = node.hardware.host_id, node.hardware.cpu
             if host not in shares:
-                budget = min(cpu.threads, each * hosts[host]) if each else threads or cpu.threads
+                budget = (
+                    min(cpu.threads, each * hosts[host])
+                    if each
+                    else min(threads or cpu.threads, len(cpu.cores))
+                )
                 shares[host] = divide_cores(cpu.cores, budget, hosts[host])
             local = on_host[:ordinal].count(host), on_host.count(host)
             seats.append(Seat(node, device, index, ordinal, *local, shares[host].pop(0), environment))
@@ -76,6 +80,22 @@ def _in_order(nodes: Sequence[Node]) -> list[Node]:
 
 def _slice_of(node: Node) -> TpuSlice | None:
     return node.hardware.accelerators.tpu if node.hardware.accelerators else None
+
+
+def _slice_key(node: Node) -> object:
+    """Equal for hosts whose devices may serve together."""
+    if (slice := _slice_of(node)) is None:
+        return None
+    return (
+        node.hardware.host_id
+        if slice.hosts == 1
+        else (node.slice_label or slice.name, slice.generation, slice.type)
+    )
+
+
+def _tpu_sizes(hosts: dict[str, dict[str, _Spot]]) -> list[int]:
+    slices = [_slice_of(node) for host in hosts.values() for node, _ in host.values()]
+    return runtime_sizes(len(slices), slices[0].topology if slices[0] else None)
 
 
 def _on_cpus(nodes: list[Node], layout: Layout, threads: int | None) -> tuple[list[list[_Spot]], int | None]:
@@ -103,18 +123,17 @@ def _on_cpus(nodes: list[Node], layout: Layout, threads: int | None) -> tuple[li
 
 def _on_accelerators(nodes: list[Node], layout: Layout, kind: Kind) -> list[list[_Spot]]:
     """Device nodes count, whatever Ray lists. A device that two nodes see belongs to the first."""
-    pools: dict[str | None, dict[str, dict[str, _Spot]]] = {}  # by slice, host and device
+    pools: dict[object, dict[str, dict[str, _Spot]]] = {}  # by slice, host and device
     for node in nodes:
-        slice = _slice_of(node)
         for device in node.hardware.devices(kind):
-            hosts = pools.setdefault(node.slice_label or (slice.name if slice else None), {})
+            hosts = pools.setdefault(_slice_key(node), {})
             hosts.setdefault(node.hardware.host_id, {}).setdefault(device.id, (node, device))
     largest_first = sorted(pools.values(), key=lambda hosts: -sum(map(len, hosts.values())))
     for hosts in largest_first:
         free = [[spot for id, spot in host.items() if id not in spot[0].taken] for host in hosts.values()]
         if kind != "xla":
             stages = _fill(free, layout, may_span=True)
-        elif layout.tp not in runtime_sizes(sum(map(len, hosts.values()))):
+        elif layout.tp not in _tpu_sizes(hosts):
             continue
         elif layout.tp <= (whole := max(map(len, hosts.values()))):
             stages = _fill(free, layout, may_span=False)
@@ -151,7 +170,9 @@ def _no_room(
     message += f" on {counted(len(hosts), 'host')}" if spots and whole != "this host" else ""
     message += f", of which {free} free." if free < len(spots) else "."
     if free:
-        sizes = f"TP {one_of(runtime_sizes(free))}, with " if kind == "xla" else ""
+        sizes = (
+            f"TP {one_of(size for size in _tpu_sizes(hosts) if size <= free)}, with " if kind == "xla" else ""
+        )
         message += f" What fits: {sizes}TP x PP up to {free}."
     for node in nodes:
         if (found := node.hardware.accelerators) and found.kind == kind:

@@ -96,9 +96,14 @@ def _slice(name: str, chips: int, variables: Mapping[str, str]) -> TpuSlice:
     )
 
 
-def runtime_sizes(chips: int) -> list[int]:
-    """How many of a slice's chips may form one runtime: all of them, or a box that halves its sides."""
-    return sorted({chips, *(2**power for power in range(chips.bit_length()))} - {0})
+def runtime_sizes(chips: int, topology: str | None) -> list[int]:
+    """How many of a slice's chips may form one runtime: a box whose sides double, or the whole as named."""
+    whole = {chips} if math.prod(_sides(topology)) == chips else set()
+    return sorted(whole | {2**power for power in range(chips.bit_length())})
+
+
+def _sides(topology: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", topology or "")))
 
 
 def _box(chips: int, axes: int) -> tuple[int, ...]:
@@ -116,7 +121,7 @@ def tpu_environments(stage: Sequence[tuple[Node, Device]], slice: TpuSlice) -> l
     hosts = [next(seats)[0] for _, seats in groupby(stage, lambda seat: seat[0].hardware.host_id)]
     on_host = _box(len(stage) // len(hosts), generation.axes)
     whole = _box(len(stage), generation.axes)
-    given = tuple(map(int, re.findall(r"\d+", slice.topology or "")))
+    given = _sides(slice.topology)
     if len(hosts) > 1 and math.prod(given) == len(stage):
         whole = (*given, 1)[:3]
     addresses = {node.hardware.host_id: node.address if len(hosts) > 1 else "localhost" for node in hosts}

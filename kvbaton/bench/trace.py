@@ -13,7 +13,7 @@ BLOCK_TOKENS = 512  # that one hash id stands for
 PROMPT_DIVISOR, ANSWER_DIVISOR, LONGEST_PROMPT = 16, 4, 4096
 
 
-class _Line(BaseModel):
+class _Line(BaseModel, allow_inf_nan=False):
     timestamp: NonNegativeFloat  # ms
     input_length: NonNegativeInt
     output_length: NonNegativeInt

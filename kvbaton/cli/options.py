@@ -12,6 +12,7 @@ from kvbaton.common.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
+_SPECIALIST = ("tls_", "mesh_token", "insecure", "admin_key", "prefill_", "decode_")
 _VLLM_SPELLINGS = {
     "tp": "--tensor-parallel-size",
     "pp": "--pipeline-parallel-size",
@@ -45,7 +46,9 @@ def with_settings(kind: type[S]) -> Callable[[Callable[Concatenate[S, ...], None
             run(parse(kind, given), **arguments)
 
         command.__name__, command.__doc__ = run.__name__, run.__doc__
-        flags = [_parameter(kind, name) for name in kind.model_fields]
+        # In the help, what few people need comes last.
+        names = sorted(kind.model_fields, key=lambda name: name.startswith(_SPECIALIST))
+        flags = [_parameter(kind, name) for name in names]
         command.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
         return command
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model_config import DTYPE_BYTES
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.blueprint import draw_up, runnable_kind
@@ -16,6 +17,7 @@ from kvbaton.engine.devices.hardware import Kind, Node
 from kvbaton.engine.devices.placement import choose_kind, place
 from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
 from kvbaton.engine.models.sharding import Layout, shards
+from kvbaton.engine.sizing import gib
 from kvbaton.launch.private_ray import require_ray
 from kvbaton.launch.private_redis import find_redis
 
@@ -79,4 +81,14 @@ def _plan(settings: WorkerSettings, nodes: list[Node], kind: Kind) -> dict[str, 
     ]
     tokens = blueprint.sizes.blocks * blueprint.sizes.block_size
     summary = f"{settings.model} fits at {layout} in {blueprint.sizes.dtype}, with KV for {tokens:,} tokens."
-    return {"summary": summary, "kv_tokens": tokens, "ranks": ranks}
+    known = all(
+        not s.device or (s.node.hardware.accelerators and s.node.hardware.accelerators.memory)
+        for s in blueprint.seats
+    )
+    if not known:
+        weights = gib(
+            max(shard.parameters for shard in shards(config, layout)) * DTYPE_BYTES[blueprint.sizes.dtype]
+        )
+        summary = f"{settings.model} has devices enough at {layout}. No local file gives their memory: "
+        summary += f"each needs {weights} for {blueprint.sizes.dtype} weights, and more for KV."
+    return {"summary": summary, "kv_tokens": tokens if known else None, "ranks": ranks}

@@ -54,6 +54,9 @@ def test_a_trace_keeps_its_shared_prefixes(trace):
     trace.write_text(json.dumps(LINES[0]) + '\n{"timestamp": 1}')
     with pytest.raises(KvbatonError, match="line 2: input_length"):
         read_trace(trace, 10)
+    trace.write_text(json.dumps(LINES[0] | {"timestamp": float("inf")}))
+    with pytest.raises(KvbatonError, match="line 1: timestamp"):
+        read_trace(trace, 10)
 
 
 def test_latency_sends_what_its_flags_say(mesh, tmp_path):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.devices import tpu_host
+from tests.support.devices import cuda_host, tpu_host
 from tests.support.mesh import run
 
 
@@ -12,6 +12,11 @@ def test_a_plain_host_has_no_problems_and_shows_where_each_rank_would_go(tiny, t
     heads = [["0-2", "0"], ["3-5", "0-1"], ["6-7", "1"]]
     assert rows == [[layers, *own] for layers in ("0-2", "3-4") for own in heads]
     assert (done.returncode, "No problems found" in done.stdout) == (0, True)
+
+
+def test_a_fit_is_not_claimed_for_devices_of_unknown_memory(tiny, tmp_path):
+    plan = json.loads(run("doctor", tiny(), "--json", "--root", cuda_host(tmp_path, 1)).stdout)["plan"]
+    assert ("No local file gives their memory" in plan["summary"], plan["kv_tokens"]) == (True, None)
 
 
 def test_missing_device_nodes_are_a_problem(tmp_path):

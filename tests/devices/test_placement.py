@@ -35,6 +35,21 @@ def test_a_size_that_does_not_fit_gets_the_counts_and_those_that_do(tmp_path, tp
         place(nodes, Layout(tp), "xla")
 
 
+def test_only_hosts_of_one_slice_form_a_runtime_and_only_in_a_box(tmp_path):
+    apart = [
+        replace(tpu_slice(tmp_path, "v5litepod-8", 1, 8, name=name)[0], slice_label=None) for name in "ab"
+    ]
+    with pytest.raises(KvbatonError, match="this slice has 8 chips on 1 host"):
+        place(apart, Layout(16), "xla")
+    with pytest.raises(KvbatonError, match=r"12 chips on 3 hosts\. What fits: TP 1, 2, 4 or 8,"):
+        place(tpu_slice(tmp_path, "v4-32", 3), Layout(12), "xla")
+
+
+def test_more_threads_than_cores_leave_no_rank_without_one():
+    seats = place([replace(cpu_node("a", 8), resources=None)], Layout(2), "cpu", threads=32)
+    assert [seat.share.cores for seat in seats] == [(0, 1, 2, 3), (4, 5, 6, 7)]
+
+
 def test_chips_without_device_nodes_are_named_with_the_fix(tmp_path):
     with pytest.raises(KvbatonError, match=r"4 TPU v5p chips, but 0 have a device node.*runtime version"):
         place(tpu_slice(tmp_path, "v5p-16", 2, nodes=0), Layout(4), "xla")

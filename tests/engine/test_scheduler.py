@@ -164,6 +164,15 @@ def test_prompts_get_the_time_that_the_streams_target_leaves(streams, target, le
     assert len(scheduler.waiting) == 1  # what gets no time holds no blocks
 
 
+def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():
+    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=8, max_sequences=4)
+    for each in (sequence(range(100)), sequence([1, 2]), arriving := sequence([7], incoming=True)):
+        scheduler.add(each)
+    scheduler.schedule()
+    scheduler.reserve()
+    assert arriving.blocks
+
+
 def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():
     scheduler = Scheduler(BlockPool(2), BLOCK, 8, 4)
     scheduler.add(s := sequence(range(8), incoming=True))

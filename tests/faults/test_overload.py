@@ -66,10 +66,21 @@ def test_an_http_client_that_never_reads_holds_no_blocks(mesh):
         wait_until(lambda: not mesh.group("decode")["kv_blocks_in_use"], "its blocks")
 
 
-def test_headers_without_end_are_cut_off(mesh):
-    with socket.create_connection(tuple(mesh.http.split(":"))) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nLong: " + b"a" * 65536)
-        assert b"headers are over 64 KiB" in connection.recv(1000)
+@pytest.mark.parametrize(
+    ("start", "more"),
+    [
+        (b"GET /health HTTP/1.1\r\nLong: ", b"a"),
+        (b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n", b"Trailer: a\r\n"),
+        (b"", b"GET /none HTTP/1.1\r\n\r\n"),
+    ],
+)
+def test_headers_trailers_and_pipelined_requests_without_end_are_cut_off(mesh, start, more):
+    with (
+        socket.create_connection(tuple(mesh.http.split(":")), 20) as connection,
+        pytest.raises(ConnectionError),
+    ):
+        connection.sendall(start + more * (2**26 // len(more)))
+    assert mesh.post("completions", {"prompt": "a"})[0] == 200
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
-// Has the kernel supply memory's pages before they are needed, in time that nobody else wants.
+// Has the kernel supply memory's pages before they are needed, at a low priority.
 // A step that touches a new huge page itself waits while all of it is cleared.
 #define _GNU_SOURCE
 #include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "kernels.h"
 
@@ -17,7 +17,7 @@ typedef struct {
 static void *populate(void *argument) {
     region r = *(region *)argument;
     free(argument);
-    sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0});
+    setpriority(PRIO_PROCESS, 0, 10);  // this thread's; any lower, and it would sit on the memory map's lock
     for (; r.start < r.stop; r.start += STRIDE) madvise(r.start, STRIDE, POPULATE_WRITE);
     return NULL;
 }
