@@ -124,6 +124,12 @@ class LivenessSettings(Settings):
     liveness_timeout: float = setting(3.0, "Seconds of silence after which a peer counts as frozen.", ge=1)
 
 
+class FirstTokenSettings(Settings):
+    ttft_target: PositiveFloat = setting(
+        2.0, "Seconds to a first token. Prompts take turns by it, and near it decode groups help prefill."
+    )
+
+
 class ModelSettings(Settings):
     model: str = Field(description="A name on the Hugging Face hub, or a folder.")
     max_model_len: Annotated[int, Field(ge=2)] | None = setting(
@@ -149,10 +155,10 @@ class SideSettings(Settings):
     max_batch_tokens: PositiveInt = setting(256, "Most tokens in one step.", le=16384)
 
 
-class EngineSettings(ModelSettings, SideSettings, LivenessSettings):
+class EngineSettings(ModelSettings, SideSettings, LivenessSettings, FirstTokenSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
     quantization: Literal["none", "int8"] = setting("none", "int8 quantizes the weights as they are loaded.")
-    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"] = setting(
+    kernels: Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = setting(
         "auto", "CPU kernels; auto takes the fastest that this CPU runs."
     )
     tpot_target: PositiveFloat = setting(0.05, "Seconds a token that prompts may slow a running stream to.")
@@ -186,14 +192,11 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
     ray_share: float = setting(0.5, "Share of --ray-address's CPUs to take, without --threads.", gt=0, le=1)
 
 
-class RoutingSettings(ModelSettings, KeySettings, LivenessSettings):
+class RoutingSettings(ModelSettings, KeySettings, LivenessSettings, FirstTokenSettings):
     admin_key: Key | None = setting(None, "The key for `kvbaton drain`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     remote_prefill: Literal["auto", "always"] = setting(
         "auto", "auto lets a decode group compute short prompts, and help when prefill falls behind."
-    )
-    ttft_target: PositiveFloat = setting(
-        2.0, "Seconds to a first token. Near it, decode groups help prefill."
     )
     max_queue: PositiveInt = setting(
         256, "Most requests with no token yet, at a router, for each decode group."

@@ -85,7 +85,7 @@ class Engine:
                 self.metrics.step_seconds.observe(seconds)
                 scheduler.pace.observe(effort_of(chunks), seconds)
                 self._finish(chunks, step.result(), listener)
-            while len(in_flight) < self.ranks.depth and (chunks := scheduler.schedule()):
+            while len(in_flight) < self.ranks.depth and (chunks := scheduler.schedule(time.monotonic())):
                 work = build_step(chunks, scheduler.block_size)
                 if scheduler.on_trial or was_trial:
                     was_trial = bool(scheduler.on_trial)

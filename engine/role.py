@@ -192,7 +192,8 @@ class Role(ABC):
                 work.link.report.refused.add(job=work.job.id, superseded=True)
                 self._abort(work, None)
         incoming = start.hand_off and self.kind == types_pb2.ROLE_DECODE
-        first = Sequence(job, start.choices[:], [*job.prompt, *start.made], incoming, start.probation)
+        tokens = [*job.prompt, *start.made]
+        first = Sequence(job, start.choices[:], tokens, incoming, start.probation, time.monotonic())
         self.work[job_id] = Work(job, link, start, first, [first])
         self.scheduler.add(first, first=bool(start.made))  # a stream that has begun waits behind no prompt
 

@@ -11,9 +11,11 @@ from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.engine.block_pool import BlockPool
 from kvbaton.engine.pace import Effort, Pace
 from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.triage import triage
 
 HEADROOM = 0.85  # of the target, for what a prediction misses and what lies between steps
 LEAST_CHUNK = 8  # so that a prompt advances however little time is left
+LOOK_AHEAD = 32  # waiting sequences that may change places
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +46,15 @@ class Scheduler:
         max_sequences: int,
         depth: int = 1,
         tpot_target: float = math.inf,
+        ttft_target: float = math.inf,
     ) -> None:
         """`depth` is how many steps may be in flight: one for each pipeline stage.
 
-        While streams run, prompts get only the part of a step that `tpot_target` leaves.
+        While streams run, prompts get only the part of a step that `tpot_target` leaves. They take
+        their turns so that the fewest miss `ttft_target`.
         """
         self.pace = Pace()
-        self._tpot_target = tpot_target
+        self._tpot_target, self._ttft_target = tpot_target, ttft_target
         self.pool = pool
         self._depth = depth
         self.block_size = block_size
@@ -90,10 +94,10 @@ class Scheduler:
 
     def reserve(self) -> None:
         """Admits the incoming sequences, and any ahead of them: they need blocks, but no step."""
-        while any(sequence.incoming for sequence in self.waiting) and self._admit_next():
+        while any(sequence.incoming for sequence in self.waiting) and self._admit(self.waiting[0]):
             pass
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, now: float = 0.0) -> list[Chunk]:
         """The next step. Each chunk pins its sequence until `complete`.
 
         A sequence on probation gets steps to itself, with nothing else in flight, in turns with the rest.
@@ -103,7 +107,7 @@ class Scheduler:
         suspects_turn = self._suspects_turn and any(s.probation and s.gap for s in self.running)
         if suspects_turn and self._chunks_in_flight:
             return []
-        chunks = (self._trial() if suspects_turn else []) or self._shared_step() or self._trial()
+        chunks = (self._trial() if suspects_turn else []) or self._shared_step(now) or self._trial()
         self._suspects_turn = not self.on_trial
         return chunks
 
@@ -139,15 +143,18 @@ class Scheduler:
         return self._depth * count / max(self.pace.seconds(effort.plus(length // 2, count)), 1e-9)
 
     def _room(self, streams: Effort, step: Effort, start: int, most: int) -> int:
-        """Prompt tokens that a step may take on. Streams that miss the target anyway share their time."""
-        if not (streams.rows or any(s.incoming for s in self.running)):  # those may be streams any moment
+        """Prompt tokens that a step may take on, if anyone awaits a token of it.
+
+        Streams that miss the target anyway share their time.
+        """
+        if not (step.rows or any(s.incoming for s in self.running)):  # those may be streams any moment
             return most
         spent = self.pace.seconds(streams)
         limit = HEADROOM * self._tpot_target if spent < self._tpot_target else 2 * spent
         least = min(LEAST_CHUNK, most) if step == streams else 0
         return max(self.pace.tokens_within(limit, step, start, most), least)
 
-    def _shared_step(self) -> list[Chunk]:
+    def _shared_step(self, now: float) -> list[Chunk]:
         chunks: list[Chunk] = []
         tokens, draws = self._max_batch_tokens, max_draws(self._max_sequences)
         # A stream cannot be in two steps at once, so a pipeline fills only if each step leaves some out.
@@ -171,14 +178,36 @@ class Scheduler:
 
         preemptions = self.preemptions
         # Streams that lack one token go first, so that a long prompt never starves them.
-        for sequence in sorted(self.running, key=lambda s: s.gap > 1):
+        for sequence in [s for s in self.running if s.gap == 1]:
             if sequence.blocks:  # not preempted for an older one just now
                 add(sequence)
-        while tokens and len(chunks) < seats and self.waiting and preemptions == self.preemptions:
-            if not self._admit_next():
+        has_room = True
+        for sequence in self._prompts_in_turn(now):
+            if not tokens or len(chunks) == seats:
                 break
-            add(self.running[-1])
+            if has_room and not sequence.blocks:
+                has_room = preemptions == self.preemptions and self._admit(sequence)
+            if sequence.blocks:
+                add(sequence)
         return chunks
+
+    def _prompts_in_turn(self, now: float) -> list[Sequence]:
+        prompts = [s for s in self.running if s.gap > 1]
+        known = len(prompts) + LOOK_AHEAD
+        prompts += self.waiting
+        if len(prompts) < 2:
+            return prompts
+
+        def waited(sequence: Sequence) -> float:
+            return math.inf if sequence.generated or sequence.incoming else now - sequence.arrived
+
+        def takes(sequence: Sequence) -> float:
+            start = sequence.scheduled or self._reusable(sequence) * self.block_size
+            return (len(sequence.tokens) - start) / speed
+
+        speed = self.prompt_speed(len(prompts[0].tokens))
+        oldest_first = sorted(prompts[:known], key=lambda sequence: sequence.arrived)
+        return triage(oldest_first, waited, takes, self._ttft_target) + prompts[known:]
 
     def _trial(self) -> list[Chunk]:
         for sequence in [] if self._chunks_in_flight else [s for s in self.running if s.probation]:
@@ -197,23 +226,26 @@ class Scheduler:
         self.pin(sequence)
         return Chunk(sequence, sequence.scheduled - count, sequence.scheduled, choices)
 
-    def _admit_next(self) -> bool:
+    def _admit(self, sequence: Sequence) -> bool:
         """Takes blocks for all the known tokens at once: a prompt that starts can also finish."""
-        sequence = self.waiting[0]
         if len(self.running) >= self._max_sequences:
             return False
-        hashes = sequence.hash_blocks(self.block_size)
-        reused = reusable_blocks(hashes, self.pool.cached, len(sequence.tokens), self.block_size)
-        blocks = self.pool.take(self._blocks_for(sequence) - reused, hashes[:reused])
+        reused = self._reusable(sequence)
+        blocks = self.pool.take(self._blocks_for(sequence) - reused, sequence.hashes[:reused])
         if blocks is None:
             return False
         sequence.blocks = blocks
         sequence.computed = sequence.scheduled = reused * self.block_size
         sequence.admissions += 1
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         if sequence.admissions == 1:
             self._admitted.append(sequence)
         return True
+
+    def _reusable(self, sequence: Sequence) -> int:
+        hashes = sequence.hash_blocks(self.block_size)
+        return reusable_blocks(hashes, self.pool.cached, len(sequence.tokens), self.block_size)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds blocks for its known tokens, at the cost of younger sequences; or lets it wait.

@@ -14,6 +14,7 @@ class Sequence:
     tokens: list[int]
     incoming: bool = False  # its KV is on its way from another group, so it is not computed here
     probation: int = 0  # tokens still to be sampled in steps of its own, since it may crash them
+    arrived: float = 0.0  # by the clock of whoever calls the scheduler
 
     computed: int = 0  # tokens whose KV is in `blocks`
     scheduled: int = 0  # the same, once the steps in flight have ended

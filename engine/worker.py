@@ -87,7 +87,13 @@ class Worker:
         s, info = self._settings, self._describe(blueprint, ranks)
         pool = BlockPool(info.kv_blocks_total)
         scheduler = Scheduler(
-            pool, info.block_size, s.max_batch_tokens, s.max_sequences, ranks.depth, s.tpot_target
+            pool,
+            info.block_size,
+            s.max_batch_tokens,
+            s.max_sequences,
+            ranks.depth,
+            s.tpot_target,
+            s.ttft_target,
         )
         engine = Engine(scheduler, ranks, WorkerMetrics(scheduler))
         await engine.warm_up(min(WARM_UP_TOKENS, s.max_batch_tokens, info.max_tokens))

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from itertools import accumulate, permutations
 
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from kvbaton.engine.block_pool import BlockPool
 from kvbaton.engine.pace import Effort, Pace
 from kvbaton.engine.scheduler import Scheduler, effort_of
 from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.triage import triage
 
 BLOCK = 4
 
@@ -23,8 +25,9 @@ def sequence(prompt, max_tokens=1, incoming=False, probation=0):
 class Simulation:
     def __init__(self, blocks, budget, depth):
         self.scheduler = Scheduler(
-            BlockPool(blocks), BLOCK, budget, max_sequences=5, depth=depth, tpot_target=0.02
+            BlockPool(blocks), BLOCK, budget, max_sequences=5, depth=depth, tpot_target=0.02, ttft_target=0.04
         )
+        self.now = 0.0
         self.scheduler.pace.observe(Effort(1), 0.01)
         self.scheduler.pace.observe(Effort(11), 0.02)
         self.budget, self.depth, self.in_flight = budget, depth, deque()
@@ -35,8 +38,8 @@ class Simulation:
         self.slots |= {(s.blocks[i // BLOCK], i % BLOCK): s.tokens[: i + 1] for i in range(start, stop)}
 
     def tick(self):
-        scheduler = self.scheduler
-        if len(self.in_flight) < self.depth and (chunks := scheduler.schedule()):
+        scheduler, self.now = self.scheduler, self.now + 0.01
+        if len(self.in_flight) < self.depth and (chunks := scheduler.schedule(self.now)):
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
             self.in_flight.append(chunks)
             in_flight = [chunk for step in self.in_flight for chunk in step]
@@ -77,7 +80,7 @@ def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, blocks, 
         s = sequence(
             rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12), rng.random() < 0.3
         )
-        s.probation = rng.choice([0, 0, 0, 1, 4])
+        s.probation, s.arrived = rng.choice([0, 0, 0, 1, 4]), simulation.now
         simulation.everyone.append(s)
         scheduler.add(s)
         for _ in range(rng.randint(0, 6)):
@@ -148,9 +151,15 @@ def test_the_pace_is_learnt_from_noisy_steps_and_shrugs_off_a_stall():
 
 @pytest.mark.parametrize(
     ("streams", "target", "least", "most"),
-    [(0, 0.05, 0.25, 1), (4, 0.05, 0.04, 0.05), (4, 0.2, 0.16, 0.2), (4, 0.005, 0.025, 0.03)],
+    [
+        (0, 0.05, 0.04, 0.05),
+        (0, 1, 0.25, 1),
+        (4, 0.05, 0.04, 0.05),
+        (4, 0.2, 0.16, 0.2),
+        (4, 0.005, 0.025, 0.03),
+    ],
 )
-def test_prompts_get_the_time_that_the_streams_target_leaves(streams, target, least, most):
+def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, target, least, most):
     scheduler = Scheduler(BlockPool(400), BLOCK, 256, 16, tpot_target=target)
     taught(scheduler.pace)
     for token in range(streams):
@@ -162,6 +171,31 @@ def test_prompts_get_the_time_that_the_streams_target_leaves(streams, target, le
         scheduler.add(sequence(range(length)))
     assert least < true_seconds(effort_of(scheduler.schedule())) < most
     assert len(scheduler.waiting) == 1  # what gets no time holds no blocks
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 8)), max_size=6))
+def test_no_order_gets_more_prompts_their_first_token_in_time(times):
+    times.sort(reverse=True)
+
+    def in_time(order):
+        ends = accumulate(times[i][1] for i in order)
+        return sum(times[i][0] + end <= 10 for i, end in zip(order, ends, strict=True))
+
+    order = triage(range(len(times)), lambda i: times[i][0], lambda i: times[i][1], 10)
+    assert sorted(order) == list(range(len(times)))
+    assert in_time(order) == max(map(in_time, permutations(order)))
+
+
+@pytest.mark.parametrize(("now", "first"), [(0.1, 0), (1.9, 1), (10.0, 0)])
+def test_a_prompt_that_is_late_anyway_lets_others_pass_but_not_for_ever(now, first):
+    scheduler = Scheduler(BlockPool(400), BLOCK, 256, 16, tpot_target=0.05, ttft_target=2)
+    taught(scheduler.pace)
+    prompts = [sequence(range(600)), sequence(range(1, 100))]
+    prompts[1].arrived = now
+    for prompt in prompts:
+        scheduler.add(prompt)
+    (chunk,) = scheduler.schedule(now)  # and nothing is packed in behind a first token
+    assert (chunk.sequence, chunk.stop) == (prompts[first], (256, 99)[first])
 
 
 def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():

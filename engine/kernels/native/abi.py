@@ -20,6 +20,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # Fastest first, with the CPU flags that each needs.
 VARIANTS = {
     "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"},
+    "avx512_vnni": _AVX512 | {"avx512_vnni"},
     "avx512": _AVX512,
     "avx2": _AVX2,
     "portable": set(),
