@@ -10,6 +10,7 @@ from kvbaton.common.errors import KvbatonError, one_of
 
 SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
 COUNT_BYTES = 128
+PLANES = 8
 NOT_BUILT = (
     "The native kernels were not built, so plain torch serves: it is several times slower, and a seed's "
     "tokens may vary with the load. Install a C compiler and reinstall kvbaton."
@@ -42,7 +43,7 @@ class Call(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias scales") + _fields(c_int64, "type inputs outputs gated")
+    _fields_ = _fields(c_void_p, "weights bias scales") + _fields(c_int64, "type inputs outputs gated plane_bytes")
 
 
 class Linear(Structure):

@@ -14,6 +14,7 @@ from kvbaton.engine.kernels.native.machine import Machine
 from kvbaton.engine.step import Batch, Draws, Ints, Sampled
 
 AHEAD_BYTES = 256 << 20  # of the cache past its last slot in use are kept ready; the rest costs no memory yet
+_PLANE_GAP = 288  # words, so that the planes do not compete for the same sets of a cache
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 
 
@@ -42,11 +43,13 @@ class PackedMatrix:
         dtype = parts[0].dtype
         panel, depth = machine.library.panel_columns(), machine.library.word_depth(_TYPES[dtype])
         width, word = panel // len(parts), torch.int32 if depth * dtype.itemsize == 4 else torch.int16
-        panels, steps = -(-self._outputs // width), -(-inputs // depth)
-        self._weights = machine.arena.zeros(panels, steps, len(parts), width, dtype=word)
+        panels, rounds = -(-self._outputs // width), -(-inputs // (depth * abi.PLANES))
+        plane = panels * rounds * panel
+        self._weights = machine.arena.zeros(abi.PLANES, plane + _PLANE_GAP, dtype=word)
+        packed = self._weights[:, :plane].unflatten(1, (panels, rounds, len(parts), width))
         for index, part in enumerate(parts):
-            words = _pad(part, width, depth).view(word).view(panels, width, steps)
-            self._weights[:, :, index].copy_(words.transpose(1, 2))
+            words = _pad(part, width, depth * abi.PLANES).view(word).view(panels, width, rounds, abi.PLANES)
+            packed[:, :, :, index].copy_(words.permute(3, 0, 2, 1))
         self._bias = None if bias is None else _pad(bias.float()[:, None], panel).clone()
         self._scales = torch.stack([_pad(s, width).view(panels, width) for s in scales], 1) if int8 else None
         self._abi = abi.Matrix(
@@ -57,6 +60,7 @@ class PackedMatrix:
             inputs,
             self._outputs,
             len(parts) == 2,
+            self._weights[0].nbytes,
         )
         self._inputs, self._use = inputs, ("project", inputs, len(parts))
         machine.need_scratch(machine.library.linear_scratch_bytes())

@@ -41,13 +41,17 @@ typedef struct {
     const void *arguments;
 } call;
 
-// weights[panel][step][column][depth]: a thread reads its panels front to back.
+enum { PLANES = 8 };
+
+// weights[plane][panel][round][column][depth]: a round is one step from each plane. A thread thus reads
+// PLANES runs of memory at once, each front to back, and gets more bytes a second than from one.
 typedef struct {
     const char *weights;
     const float *bias;    // in packed column order, or NULL
     const float *scales;  // the same, for I8: what each column's whole numbers stand for
     int64_t type, inputs, outputs;
     int64_t gated;  // a panel is half gate, half up, and yields silu(gate) * up
+    int64_t plane_bytes;
 } matrix;
 
 typedef struct {

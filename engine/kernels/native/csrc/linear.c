@@ -6,13 +6,14 @@
 enum {
     BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
     STRETCH_BYTES = 96 << 10,     // of a panel at a time; the next stretch is fetched meanwhile
+    WIDE_STEPS = 192,             // of a stretch that is widened
 };
 
 int panel_columns(void) { return PANEL; }
 int word_depth(dtype type) { return depth_of(type); }
-int64_t linear_scratch_bytes(void) { return BLOCK_ROWS * PANEL * sizeof(float); }
+int64_t linear_scratch_bytes(void) { return (BLOCK_ROWS + WIDE_STEPS) * PANEL * sizeof(float); }
 
-static int64_t steps_of(const matrix *m) { return ceil_div(m->inputs, depth_of(m->type)); }
+static int64_t rounds_of(const matrix *m) { return ceil_div(m->inputs, PLANES * depth_of(m->type)); }
 static int64_t operand_stride(const matrix *m) { return round_up(m->inputs, 16) / depth_of(m->type) + 16; }
 
 // Past its end, a row of int16 keeps what one unit stands for.
@@ -52,48 +53,74 @@ static void prepare_row(const linear_arguments *a, int64_t row) {
     const float *x = a->x + row * n;
     float *operand = a->operand + row * operand_stride(&a->matrix);
     float scale = a->norm ? inverse_rms(x, n, (float)a->eps) : 1;
+    memset(operand + (rounds_of(&a->matrix) - 1) * PLANES, 0, PLANES * sizeof(float));  // the padding
     if (type == I8) quantize_row(a, row, scale);
     else EACH_PART(i, left, n, store_operand(type, operand, i, normalised(a, x, scale, i, left)));
 }
 
+// Some rounds of a panel, as one tile sees them.
 typedef struct {
     const float *x;
     float *sums;
     const char *weights, *ahead;
-    int64_t x_stride, steps, resume, ahead_stride;
-} stretch_tile;
+    int64_t rounds, resume, x_stride, plane_bytes;
+    int64_t step_stride, round_stride, ahead_stride;  // bytes
+} stretch;
 
-INLINE void multiply_tile(int rows, dtype type, const stretch_tile *s) {
-    columns w = {.stride = PANEL * word_bytes(type)}, ahead = {.stride = s->ahead_stride};
-    EACH_VEC(v) {
-        w.at[v] = s->weights + v * LANES * word_bytes(type);
-        ahead.at[v] = s->ahead + v * 64;
-    }
+INLINE void add_rounds(int rows, dtype type, const stretch *s, int fetches) {
     tile t;
     tile_start(rows, &t, s->sums, PANEL, (int)s->resume);
-    if (ahead.stride > 64) tile_add(rows, type, &t, s->x, s->x_stride, w, s->steps, TILE_VECS, ahead);
-    else tile_add(rows, type, &t, s->x, s->x_stride, w, s->steps, 1, ahead);
+    for (int64_t round = 0; round < s->rounds; round++) {
+        columns w = packed_columns(s->weights + round * s->round_stride, type, s->step_stride);
+        columns ahead = {.stride = s->plane_bytes};
+        EACH_VEC(v) ahead.at[v] = s->ahead + round * s->ahead_stride + v * 64;
+        tile_add(rows, type, &t, s->x + round * PLANES, s->x_stride, w, PLANES, fetches, ahead);
+    }
     tile_store(rows, &t, s->sums, PANEL);
+}
+
+INLINE void multiply_tile(int rows, dtype type, const stretch *s) {
+    if (s->ahead_stride > 64) add_rounds(rows, type, s, (int)ceil_div(PANEL * word_bytes(type), 64));
+    else add_rounds(rows, type, s, 1);
+}
+
+static void widen_stretch(dtype type, stretch *s, float *wide) {
+    for (int64_t round = 0; round < s->rounds; round++) {
+        columns w = packed_columns(s->weights + round * s->round_stride, type, s->step_stride);
+        widen_columns(type, w, PLANES, wide + round * PLANES * PANEL);
+    }
+    s->weights = (const char *)wide;
+    s->step_stride = PANEL * sizeof(float);
+    s->round_stride = PLANES * s->step_stride;
 }
 
 // sums[row][column] for one panel and one block of rows.
 static void multiply_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
     const matrix *m = &a->matrix;
-    const int64_t steps = steps_of(m), step_bytes = PANEL * word_bytes(m->type);
-    const int64_t stretch_steps = ceil_div(steps, ceil_div(steps * step_bytes, STRETCH_BYTES));
+    const int64_t rounds = rounds_of(m), step_bytes = PANEL * word_bytes(m->type);
     const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS);
-    stretch_tile s = {.x_stride = operand_stride(m), .ahead_stride = ceil_div(step_bytes, tiles)};
-    for (int64_t step = 0; step < steps; step += stretch_steps) {
-        s.steps = MIN(stretch_steps, steps - step);
-        s.resume = step > 0;
-        s.weights = m->weights + (panel * steps + step) * step_bytes;
+    float *wide = worth_widening(m->type, rows) ? sums + BLOCK_ROWS * PANEL : NULL;
+    const int64_t most = (wide ? WIDE_STEPS : STRETCH_BYTES / step_bytes) / PLANES;
+    const int64_t at_a_time = ceil_div(rounds, ceil_div(rounds, most));
+    for (int64_t round = 0; round < rounds; round += at_a_time) {
+        stretch s = {
+            .weights = m->weights + (panel * rounds + round) * step_bytes,
+            .rounds = MIN(at_a_time, rounds - round),
+            .resume = round > 0,
+            .x_stride = operand_stride(m),
+            .plane_bytes = m->plane_bytes,
+            .step_stride = m->plane_bytes,
+            .round_stride = step_bytes,
+            .ahead_stride = ceil_div(step_bytes, tiles),
+        };
         // Several tiles each fetch a part of the next stretch; a lone one just reads ahead of itself.
-        s.ahead = s.weights + (tiles > 1 ? s.steps * step_bytes : 4096);
-        for (int64_t i = 0; i < tiles; i++, s.ahead += s.steps * s.ahead_stride) {
+        s.ahead = s.weights + (tiles > 1 ? s.rounds * step_bytes : 1024);
+        if (wide) widen_stretch(m->type, &s, wide);
+        for (int64_t i = 0; i < tiles; i++, s.ahead += s.rounds * s.ahead_stride) {
             int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
-            s.x = a->operand + (block.start + first) * s.x_stride + step;
+            s.x = a->operand + (block.start + first) * s.x_stride + round * PLANES;
             s.sums = sums + first * PANEL;
-            SPECIALISED(multiply_tile, count, m->type, &s)
+            SPECIALISED(multiply_tile, count, wide ? F32 : m->type, &s)
         }
     }
 }
@@ -165,17 +192,18 @@ void lookup(const context *c, const void *arguments) {
             memset(out, 0, (size_t)m->inputs * sizeof(float));
             continue;
         }
-        const char *column = m->weights + (token / PANEL * steps_of(m) * PANEL + token % PANEL) * word;
-        if (m->type == I8) {
-            for (int64_t i = 0; i < m->inputs; i++)
-                out[i] = ((const int8_t *)column)[i / depth * PANEL * word + i % depth] * m->scales[token];
-            continue;
-        }
+        const char *column = m->weights + (token / PANEL * rounds_of(m) * PANEL + token % PANEL) * word;
         for (int64_t i = 0; i < m->inputs; i += LANES) {
             char elements[sizeof(vec)] = {0};
-            for (int j = 0; j < LANES && i + j < m->inputs; j += depth)
-                copy_word(elements + j * size, column + (i + j) / depth * PANEL * word, word);
-            vec_store_part(out + i, load_elements(m->type, elements), m->inputs - i);
+            for (int j = 0; j < LANES && i + j < m->inputs; j += depth) {
+                int64_t step = (i + j) / depth;
+                copy_word(elements + j * size,
+                          column + step % PLANES * m->plane_bytes + step / PLANES * PANEL * word, word);
+            }
+            vec values = {0};
+            if (m->type != I8) values = load_elements(m->type, elements);
+            else for (int j = 0; j < LANES; j++) values[j] = (int8_t)elements[j] * m->scales[token];
+            vec_store_part(out + i, values, m->inputs - i);
         }
     }
 }

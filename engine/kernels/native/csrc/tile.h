@@ -42,6 +42,24 @@ INLINE void tile_add(int rows, dtype type, tile *t, const float *x, int64_t x_st
     }
 }
 
+// Without an instruction that multiplies 16-bit floats, each tile would widen the same columns again,
+// on the very ports that multiply. Several tiles therefore share one copy as F32, with the same sums.
+INLINE int worth_widening(dtype type, int64_t rows) {
+    return type != F32 && depth_of(type) == 1 && rows > 3 * TILE_ROWS;
+}
+
+INLINE columns packed_columns(const void *start, dtype type, int64_t stride) {
+    columns c = {.stride = stride};
+    EACH_VEC(v) c.at[v] = (const char *)start + v * LANES * word_bytes(type);
+    return c;
+}
+
+// Fills to[step][PANEL].
+INLINE void widen_columns(dtype type, columns from, int64_t steps, float *to) {
+    for (int64_t step = 0; step < steps; step++, to += PANEL)
+        EACH_VEC(v) vec_store(to + v * LANES, load_elements(type, from.at[v] + step * from.stride));
+}
+
 // Calls `function(rows, type, ...)` with both as constants, so that the tile stays in registers.
 #define WITH_TYPE(function, rows, type, ...)                   \
     switch (type) {                                            \
