@@ -41,8 +41,9 @@ class Child:
 
     async def ended(self) -> str:
         """Waits for the end, and says what it was."""
+        pause = 0.01
         while self.running:  # noqa: ASYNC110 (a pidfd would need Linux 5.3)
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(pause := min(1.2 * pause, 0.25))
         code = self._process.returncode
         if code >= 0:
             return f"exited with status {code}"

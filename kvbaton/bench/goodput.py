@@ -12,7 +12,7 @@ from kvbaton.common.errors import Code, KvbatonError
 FIRST_TOKEN, PER_TOKEN, PAUSE = 2.0, 0.05, 0.25  # seconds
 PROBE_REQUESTS = 50
 STRIDE, PRECISION = 1.44, 1.1  # two halvings take the one to within the other
-LOWEST_RATE, HIGHEST_RATE = 0.1, 4096.0
+HIGHEST_RATE = 4096.0
 
 
 class _Missed(Exception):
@@ -27,11 +27,8 @@ def on_target(timing: Timing) -> bool:
 
 async def sustains(server: Server, timings: list[Timing], rate: float, requests: int) -> bool:
     """Leaves the trial's requests in `timings`. A short trial runs to its end, for a point of the plot."""
-    rng, misses, whole = (
-        random.Random(requests),
-        0,
-        True,
-    )  # every server and rate gets the same lengths and gaps
+    rng = random.Random(requests)  # every server and rate gets the same lengths and gaps
+    misses, whole = 0, True
     gaps = [rng.expovariate(1) for _ in range(requests)]
     timings.clear()
 
@@ -65,16 +62,18 @@ async def sustains(server: Server, timings: list[Timing], rate: float, requests:
     return misses <= requests / 10
 
 
-async def highest_rate(trial: Callable[[float, int], Awaitable[bool]], rate: float, requests: int) -> float:
+async def highest_rate(
+    trial: Callable[[float, int], Awaitable[bool]], rate: float, requests: int, lowest: float = 0.1
+) -> float:
     """Brackets the rate with short trials, then steps down until a full one confirms it. 0 if none does."""
     met, missed = 0.0, math.inf
-    while LOWEST_RATE <= rate <= HIGHEST_RATE and missed > met * PRECISION:
+    while lowest <= rate <= HIGHEST_RATE and missed > met * PRECISION:
         if await trial(rate, min(PROBE_REQUESTS, requests)):
             met = rate
         else:
             missed = rate
         rate = met * STRIDE if missed == math.inf else math.sqrt(met * missed) or missed / STRIDE
-    while met >= LOWEST_RATE:
+    while met >= lowest:
         if await trial(met, requests):
             return met
         met /= PRECISION

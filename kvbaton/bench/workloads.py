@@ -27,6 +27,7 @@ class Plan:
     n: int
     num_iters: int
     rate: float
+    min_rate: float
     requests: int
     trace: Path | None
     stretch: float
@@ -53,7 +54,7 @@ async def stall(server: Server, _: Plan) -> Figures:
 
 async def goodput(server: Server, plan: Plan) -> Figures:
     last: list[Timing] = []
-    rate = await highest_rate(partial(sustains, server, last), plan.rate, plan.requests)
+    rate = await highest_rate(partial(sustains, server, last), plan.rate, plan.requests, plan.min_rate)
     return {"requests/s on target": rate} | _phases(last)
 
 

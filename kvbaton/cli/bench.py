@@ -37,6 +37,7 @@ def bench(
     n: Annotated[int, typer.Option(min=1, help="latency: answers to each prompt.")] = 1,
     num_iters: Annotated[int, typer.Option(min=1, help="latency: batches to time.")] = 10,
     rate: Annotated[float, typer.Option(min=0.01, help="goodput: requests a second to start from.")] = 1.0,
+    min_rate: Annotated[float, typer.Option(min=0.001, help="goodput: the lowest to try.")] = 0.1,
     requests: Annotated[
         int, typer.Option(min=1, help="goodput, trace: requests that decide the figure.")
     ] = 200,
@@ -56,7 +57,8 @@ def bench(
             raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
     if plot_path and "goodput" not in (workloads or []):
         raise KvbatonError("--plot draws the trials of the goodput workload. Add that, or leave it out.")
-    plan = Plan(input_len, output_len, batch_size, n, num_iters, rate, requests, trace, stretch)
+    min_rate = min(min_rate, rate)
+    plan = Plan(input_len, output_len, batch_size, n, num_iters, rate, min_rate, requests, trace, stretch)
     urls = list(dict.fromkeys(url or ["http://127.0.0.1:8000"]))
     report = uvloop.run(
         compare(workloads or ["single", "prefill", "batch", "stall"], urls, model, api_key, plan, repeats)
