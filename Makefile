@@ -7,7 +7,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis serve test quick chaos lint protos clean
+.PHONY: install redis serve test test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -18,6 +18,13 @@ install: .venv/installed redis
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
+# torch_xla needs an older torch. The kernels are already built in place, so no compiler is offered.
+.venv-xla/installed: pyproject.toml constraints.txt | .venv/installed
+	test -x .venv-xla/bin/pip || $(PYTHON) -m venv .venv-xla
+	grep -v -e '^torch=' -e '^triton=' constraints.txt > .venv-xla/constraints.txt
+	CC=false .venv-xla/bin/pip install --no-compile --constraint .venv-xla/constraints.txt --editable '.[xla,test]'
+	@touch $@
+
 redis:
 	@command -v redis-server >/dev/null || sh deploy/install-redis.sh
 
@@ -26,6 +33,10 @@ serve: install
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+	@$(if $(ARGS),true,$(MAKE) test-xla)
+
+test-xla: .venv-xla/installed redis
+	.venv-xla/bin/pytest -m xla tests/engine tests/xla $(ARGS)
 
 quick: install
 	$(BIN)/pytest -m 'not slow' $(ARGS)
@@ -47,4 +58,4 @@ protos: install
 	$(call PROTOC,.)
 
 clean:
-	rm -rf .venv build dist *.egg-info engine/kernels/native/*.so
+	rm -rf .venv .venv-xla build dist *.egg-info engine/kernels/native/*.so

@@ -120,11 +120,8 @@ class KeySettings(Settings):
         return Lock(self.api_key, "API key")
 
 
-class LivenessSettings(Settings):
+class TimingSettings(Settings):
     liveness_timeout: float = setting(3.0, "Seconds of silence after which a peer counts as frozen.", ge=1)
-
-
-class FirstTokenSettings(Settings):
     ttft_target: PositiveFloat = setting(
         2.0, "Seconds to a first token. Prompts take turns by it, and near it decode groups help prefill."
     )
@@ -152,10 +149,12 @@ class SideSettings(Settings):
     block_size: BlockSize = setting(16, "Tokens in a KV block.")
     kv_dtype: DtypeOrAuto = setting("auto", "Type of the KV cache; auto follows --dtype.")
     kv_blocks: PositiveInt | None = setting(None, "Blocks in a group's pool. Default: by free memory.")
-    max_batch_tokens: PositiveInt = setting(256, "Most tokens in one step.", le=16384)
+    max_batch_tokens: Annotated[int, Field(ge=1, le=16384)] | None = setting(
+        None, "Most tokens in one step. Default: 256 on CPUs, else 2048."
+    )
 
 
-class EngineSettings(ModelSettings, SideSettings, LivenessSettings, FirstTokenSettings):
+class EngineSettings(ModelSettings, SideSettings, TimingSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
     quantization: Literal["none", "int8"] = setting("none", "int8 quantizes the weights as they are loaded.")
     kernels: Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = setting(
@@ -164,7 +163,10 @@ class EngineSettings(ModelSettings, SideSettings, LivenessSettings, FirstTokenSe
     tpot_target: PositiveFloat = setting(0.05, "Seconds a token that prompts may slow a running stream to.")
     max_sequences: PositiveInt = setting(128, "Most sequences that a group runs at once.", le=4096)
     memory: ByteSize | None = setting(None, "Memory to plan with, such as 16GiB. Default: what is free.")
-    kv_memory_fraction: float = setting(0.5, "Share of the memory left by the weights for KV.", gt=0, le=1)
+    kv_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = setting(
+        None, "Share for KV of the memory that the weights leave. Default: 0.5 on CPUs, else 0.85."
+    )
+    compile_cache: str = setting("~/.cache/kvbaton/xla", "Folder in which XLA keeps compiled programs.")
     cores: str | None = setting(
         None,
         "Cores to compute on, such as 0-3,8. Default: all.",
@@ -189,10 +191,11 @@ class EngineSettings(ModelSettings, SideSettings, LivenessSettings, FirstTokenSe
 
 class WorkerSettings(EngineSettings, GrpcServiceSettings):
     threads: PositiveInt | None = setting(None, "Threads for all the ranks. Default: one for each core.")
+    devices: str | None = setting(None, "This host's accelerators to use, such as 0,1. Default: the visible.")
     ray_share: float = setting(0.5, "Share of --ray-address's CPUs to take, without --threads.", gt=0, le=1)
 
 
-class RoutingSettings(ModelSettings, KeySettings, LivenessSettings, FirstTokenSettings):
+class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     admin_key: Key | None = setting(None, "The key for `kvbaton drain`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     remote_prefill: Literal["auto", "always"] = setting(
@@ -231,7 +234,9 @@ class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
     redis_url: RedisUrl | None = setting(None, "A Redis for request state. Default: start a private one.")
     port: Port = setting(8000, "HTTP port; 0 takes a free one.")
     grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
-    prefill: NonNegativeInt = setting(1, "Prefill groups. With 0 the decode groups compute the prompts.")
+    prefill: NonNegativeInt | None = setting(
+        None, "Prefill groups; with 0 the decode groups compute the prompts. Default: 1, if it has devices."
+    )
     decode: PositiveInt = setting(1, "Decode groups.")
     routers: PositiveInt = setting(1, "Routers. All but the first take free ports, which the status lists.")
 

@@ -9,19 +9,37 @@ from kvbaton.common.model_config import ModelConfig
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.hardware import Kind, Node
 from kvbaton.engine.devices.placement import Seat, choose_kind, place
+from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.models.sharding import Layout
 from kvbaton.engine.sizing import Sizes, plan_sizes
+
+UNKNOWN_MEMORY = 1 << 50  # until the device is open
 
 
 @dataclass(frozen=True)
 class Blueprint:
     kind: Kind
     seats: list[Seat]
-    sizes: Sizes
+    sizes: Sizes  # by the memory that local files show
+
+    def check_runtime(self) -> None:
+        if problem := runtime_problem(self.kind, self.seats[0].device is not None):
+            raise KvbatonError(problem)
+
+    def sizes_within(self, free: int | None, config: ModelConfig, settings: WorkerSettings) -> Sizes:
+        """Once the devices are open, and have said how much memory each has free."""
+        if free is None:
+            return self.sizes
+        allowed = settings.memory // len(self.seats) if settings.memory else free
+        return plan_sizes(config, settings, min(free, allowed), self.kind)
 
 
-def draw_up(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node], kind: Kind) -> Blueprint:
-    threads = settings.threads
+def draw_up(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]) -> Blueprint:
+    kind, threads = choose_kind(settings.device, nodes), settings.threads
+    if kind != "cpu" and settings.quantization != "none":
+        raise KvbatonError(
+            f"--quantization int8 is for CPUs, not {kind}. Leave it out, or pass --device cpu."
+        )
     if threads is None and settings.ray_address:
         threads = max(int(settings.ray_share * sum((n.resources or {}).get("CPU", 0) for n in nodes)), 1)
     seats = place(nodes, Layout(settings.tp, settings.pp), kind, threads)
@@ -31,22 +49,12 @@ def draw_up(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]
         hardware = seat.node.hardware
         if settings.memory:
             return settings.memory // len(seats)
-        if seat.device and hardware.accelerators and hardware.accelerators.memory:
-            return hardware.accelerators.memory
+        if seat.device and hardware.accelerators:
+            return hardware.accelerators.memory or UNKNOWN_MEMORY
         share = 1 / on_host[hardware.host_id]
-        if seat.node.resources is not None and not seat.device:  # the host's other cores are other groups'
+        if seat.node.resources is not None:  # the host's other cores are other groups'
             share = min(share, seat.share.threads / hardware.cpu.threads)
         return int(hardware.cpu.memory * share)
 
-    return Blueprint(kind, seats, plan_sizes(config, settings, min(map(memory, seats))))
-
-
-def runnable_kind(wanted: str, nodes: Sequence[Node]) -> tuple[Kind, str | None]:
-    """The kind of device to serve on, and a warning if it is not the one that was found."""
-    kind = choose_kind(wanted, nodes)
-    if kind == "cpu":
-        return kind, None
-    lacking = f"this version has kernels for CPUs alone, not for {kind}"
-    if wanted != "auto":
-        raise KvbatonError(f"--device {wanted} cannot serve: {lacking}. Pass --device cpu.")
-    return "cpu", f"The CPU serves: {lacking}."
+    sizes = plan_sizes(config, settings, min(map(memory, seats)), kind if seats[0].device else "cpu")
+    return Blueprint(kind, seats, sizes)

@@ -15,6 +15,7 @@ from kvbaton.engine.batching import build_step
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.scheduler import Chunk, Scheduler, effort_of
 from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.step import Ints, Sampled, Step
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer
 from kvbaton.protos.v1.types_pb2 import RankInfo
@@ -28,6 +29,7 @@ class Ranks(Protocol):
 
     depth: int  # steps that may be in flight; they end in order
     infos: list[RankInfo]
+    sizes: Sizes
 
     def holders(self, server: rpc.Server, address: str) -> list[Holder]:
         """Where their KV may be pulled. A rank in this process serves it on the group's own server."""

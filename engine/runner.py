@@ -1,14 +1,15 @@
 """Runs one rank's part of a step. It keeps no state but the KV cache."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Backend, KvCache
+from kvbaton.engine.kernels.interface import Backend, KvCache, Rehearsal
 from kvbaton.engine.models.decoder import Decoder
-from kvbaton.engine.step import Sampled, Step
+from kvbaton.engine.step import DRAW, EDIT, Batch, Draws, Sampled, Step
 
 
 class Pipe(Protocol):
@@ -35,14 +36,31 @@ class Runner:
         self._layers = backend.compile(layers) if compile else layers
 
     def run(self, step: Step) -> Sampled:
-        """Empty on all ranks but the one that samples."""
-        self._cache.expect((int(step.batch.tables.max()) + 1) * step.batch.block_size)
-        embed, head, tokens = self._decoder.embed, self._decoder.head, step.batch.tokens
-        hidden = self._layers(embed(tokens) if embed else self._pipe.receive(len(tokens)), step.batch)
+        """Empty on all ranks but the one that samples. When it returns, the step's KV is in the cache."""
+        backend, embed, head = self._backend, self._decoder.embed, self._decoder.head
+        batch = self._cache.prepare(step.batch)
+        hidden = embed(batch.tokens) if embed else backend.upload(self._pipe.receive(len(batch.tokens)))
+        hidden = self._layers(hidden, batch)
         if head is None:
-            self._pipe.send(hidden)
+            self._pipe.send(hidden.cpu())
         elif len(step.draws.rows):
-            logits = head(hidden.index_select(0, torch.from_numpy(step.draws.rows)))
+            logits = head(backend.select(hidden, step.draws.rows))
             if self._samples:
-                return self._backend.sample(logits, step.draws)
+                return backend.sample(logits, step.draws)
+        backend.wait()
         return Sampled([], [])
+
+    def warm_up(self, block_size: int, progress: Callable[[int, int], object]) -> None:
+        """Every rank of a group must, before its first step. It overwrites the first block."""
+        rehearsals = self._backend.rehearsals()
+        for done, rehearsal in enumerate(rehearsals):
+            progress(done, len(rehearsals))
+            self.run(_step_of(rehearsal, block_size))
+
+
+def _step_of(rehearsal: Rehearsal, block_size: int) -> Step:
+    """One short chunk and the rest padding, with draws that take every path through a sampler."""
+    row_starts, table_starts, zero = (np.array(a, np.int32) for a in ([0, 1 + rehearsal.prompt], [0, 1], [0]))
+    batch = Batch(zero.repeat(rehearsal.rows), row_starts, zero, table_starts, zero, block_size)
+    settings = np.array([(1, 0.5, 0, 0, 0, True, 0, 1)] * rehearsal.draws, DRAW)
+    return Step(batch, Draws(zero.repeat(rehearsal.draws), settings, np.array([(0, 1, 0)], EDIT)))

@@ -27,6 +27,15 @@ class Batch:
     tables: Ints  # each sequence's blocks
     block_size: int
 
+    def tiles(self, chosen: NDArray[np.bool_], height: int) -> Ints:
+        """The chosen chunks in pieces of up to `height` rows: [tiles, (chunk, first row, rows, position)]."""
+        counts = np.where(chosen, -(-np.diff(self.row_starts) // height), 0)
+        chunk = np.repeat(np.arange(len(counts)), counts)
+        offset = height * (np.arange(len(chunk)) - (np.cumsum(counts) - counts)[chunk])
+        row = self.row_starts[chunk] + offset
+        rows = np.minimum(self.row_starts[chunk + 1] - row, height)
+        return np.stack([chunk, row, rows, self.positions[chunk] + offset], 1).astype(np.int32)
+
 
 @dataclass(frozen=True, slots=True)
 class Draws:

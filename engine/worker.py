@@ -13,7 +13,7 @@ from kvbaton.common.service import announce_ready, log, new_id, run_until_signal
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.common.store import open_store
 from kvbaton.engine.block_pool import BlockPool
-from kvbaton.engine.blueprint import Blueprint, draw_up, runnable_kind
+from kvbaton.engine.blueprint import Blueprint, draw_up
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.engine import Engine, Ranks
@@ -21,6 +21,7 @@ from kvbaton.engine.kernels.native.abi import NOT_BUILT
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.models.sharding import Shard
 from kvbaton.engine.ranks.executor import Executor
+from kvbaton.engine.ranks.install import set_variables
 from kvbaton.engine.ranks.start_up import open_cohort, own_settings
 from kvbaton.engine.role import Group, Role
 from kvbaton.engine.scheduler import Scheduler
@@ -39,7 +40,7 @@ def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | 
     if executor:
         run_until_signalled(worker.serve_over(executor), worker.drain)
     else:
-        blueprint = worker.plan([this_host(cores=settings.cores)])
+        blueprint = worker.plan([this_host(cores=settings.cores, devices=settings.devices)])
         run_until_signalled(worker.serve(blueprint, worker.load_here(blueprint)), worker.drain)
 
 
@@ -58,20 +59,22 @@ class Worker:
         return True
 
     def plan(self, nodes: Sequence[Node]) -> Blueprint:
-        kind, warning = runnable_kind(self._settings.device, nodes)
-        blueprint = draw_up(self._files.config, self._settings, nodes, kind)
-        if warning:
-            log.warning(warning)
+        blueprint = draw_up(self._files.config, self._settings, nodes)
+        blueprint.check_runtime()
         return blueprint
 
     def load_here(self, blueprint: Blueprint) -> Ranks:
         (seat,) = blueprint.seats
         os.sched_setaffinity(0, seat.share.cores)
+        set_variables(seat.environment)
+        from kvbaton.engine.kernels.runtimes import open_runtime
         from kvbaton.engine.ranks.rank import Rank
         from kvbaton.engine.ranks.team import Team
 
-        files = self._files
-        rank = Rank(files, own_settings(self._settings, seat), blueprint.sizes, Team(Shard(files.config)))
+        files, settings = self._files, own_settings(self._settings, seat, blueprint.kind)
+        runtime = open_runtime(settings)
+        sizes = blueprint.sizes_within(runtime.free_memory(), files.config, settings)
+        rank = Rank(files, settings, sizes, Team(Shard(files.config)), runtime)
         rank.infos[0].node = str(seat.node)
         self._info.fingerprint.update(fingerprint(files))
         return rank
@@ -89,14 +92,14 @@ class Worker:
         scheduler = Scheduler(
             pool,
             info.block_size,
-            s.max_batch_tokens,
+            ranks.sizes.batch_tokens,
             s.max_sequences,
             ranks.depth,
             s.tpot_target,
             s.ttft_target,
         )
         engine = Engine(scheduler, ranks, WorkerMetrics(scheduler))
-        await engine.warm_up(min(WARM_UP_TOKENS, s.max_batch_tokens, info.max_tokens))
+        await engine.warm_up(min(WARM_UP_TOKENS, ranks.sizes.batch_tokens, info.max_tokens))
         gc.freeze()  # else a full collection walks all of torch, and every stream pauses for it
         with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:
             async with (
@@ -123,7 +126,7 @@ class Worker:
 
     def _describe(self, blueprint: Blueprint, ranks: Ranks) -> GroupInfo:
         self._info.fingerprint["quantization"] = self._settings.quantization
-        sizes, kernels = blueprint.sizes, ranks.infos[0].kernels
+        sizes, kernels = ranks.sizes, ranks.infos[0].kernels
         if kernels == "torch" and self._settings.kernels == "auto":
             log.warning(NOT_BUILT)
         self._info.MergeFrom(

@@ -7,7 +7,7 @@ from kvbaton.kvtransfer.plan import Part, Slots
 
 
 class KvMemory(Protocol):
-    """Buffers are in the wire layout. A copy is over when its call returns, so a cancelled
+    """Buffers are in the wire layout. A copy is over when its call ends, even by cancellation, so a
     transfer leaves no write behind to land in a block's next use."""
 
     part: Part
@@ -15,9 +15,9 @@ class KvMemory(Protocol):
     head_size: int
     slots: int
 
-    def read(self, slots: Slots, part: Part, into: memoryview) -> None: ...
+    async def read(self, slots: Slots, part: Part, into: memoryview) -> None: ...
 
-    def write(self, slots: Slots, part: Part, data: memoryview, dtype: str) -> None: ...
+    async def write(self, slots: Slots, part: Part, data: memoryview, dtype: str) -> None: ...
 
 
 def token_bytes(part: Part, head_size: int, dtype: str) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 
 import grpc
@@ -55,8 +55,8 @@ class Puller:
         request = PullRequest(slots=theirs.tolist(), layers=layers, heads=heads)
         size = token_bytes(part, self._memory.head_size, dtype)
 
-        def write(slots: Slots, data: memoryview) -> None:
-            self._memory.write(slots, part, data, dtype)
+        async def write(slots: Slots, data: memoryview) -> None:
+            await self._memory.write(slots, part, data, dtype)
 
         async with self._peers.use(holder.address) as peer:
             shared = peer.shared_memory(holder.segment) if self._transport == "shared_memory" else None
@@ -69,7 +69,7 @@ class Puller:
                     on_failure.callback(link.close)
                     await link.ask(request)
                     for some in tcp.split(ours, size, tcp.PIECE_BYTES):
-                        write(some, await link.receive(len(some) * size))
+                        await write(some, await link.receive(len(some) * size))
                     on_failure.pop_all()
                 peer.idle.append(link)
                 carried["tcp"] += len(ours) * size
@@ -84,7 +84,7 @@ class Puller:
         shared: memoryview | None,
         ours: Slots,
         size: int,
-        write: Callable[[Slots, memoryview], None],
+        write: Callable[[Slots, memoryview], Awaitable[None]],
     ) -> None:
         request.shared_memory, done = bool(shared), 0
         call = KvTransferStub(peer.channel).Pull(metadata=peer.metadata)
@@ -96,7 +96,7 @@ class Puller:
                     if shared
                     else memoryview(bytearray(piece.data))
                 )
-                write(ours[done : done + piece.tokens], data)
+                await write(ours[done : done + piece.tokens], data)
                 done += piece.tokens
                 if shared:
                     await within(self._timeout, call.write(PullRequest()))

@@ -1,7 +1,7 @@
 """The KvTransfer service: reads slices of one rank's cache for whoever pulls them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class Source:
     async def _lend(self, context: rpc.Context, slots: Slots, part: Part, staging: Staging) -> None:
         for some, size in self._pieces(slots, part, staging.tray_bytes):
             async with asyncio.timeout(self._timeout), staging.tray() as offset:
-                self._memory.read(some, part, staging.segment.memory[offset : offset + size])
+                await self._memory.read(some, part, staging.segment.memory[offset : offset + size])
                 await context.write(Piece(tokens=len(some), offset=offset))
                 if not isinstance(await context.read(), PullRequest):
                     raise KvbatonError("The puller did not answer a piece.")
@@ -69,14 +69,14 @@ class Source:
     async def _stream(self, context: rpc.Context, slots: Slots, part: Part) -> None:
         for some, size in self._pieces(slots, part, MESSAGE_BYTES):
             data = bytearray(size)
-            self._memory.read(some, part, memoryview(data))
+            await self._memory.read(some, part, memoryview(data))
             async with asyncio.timeout(self._timeout):
                 await context.write(Piece(tokens=len(some), data=bytes(data)))
 
-    def _read_bare(self, request: PullRequest, buffer: tcp.Buffer) -> Iterator[memoryview]:
+    async def _read_bare(self, request: PullRequest, buffer: tcp.Buffer) -> AsyncIterator[memoryview]:
         slots, part = self._checked(request)
         for some, size in self._pieces(slots, part, tcp.PIECE_BYTES):
-            self._memory.read(some, part, buffer.take(size))
+            await self._memory.read(some, part, buffer.take(size))
             yield buffer.take(size)
 
     def _checked(self, request: PullRequest) -> tuple[Slots, Part]:

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing, suppress
 
 from google.protobuf.message import DecodeError
@@ -18,7 +18,7 @@ PIECE_BYTES = 2 << 20
 CONNECT_SECONDS = 1
 _TICKET_BYTES, _MOST_REQUEST_BYTES = 16, 1 << 20
 
-Pieces = Callable[[PullRequest, "Buffer"], Iterator[memoryview]]
+Pieces = Callable[[PullRequest, "Buffer"], AsyncIterator[memoryview]]
 
 
 def split(slots: Slots, token_bytes: int, most_bytes: int) -> Iterator[Slots]:
@@ -98,6 +98,6 @@ class Listener:
                 size := int.from_bytes(await connection.receive(4, patient=True), "little")
             ) <= _MOST_REQUEST_BYTES:
                 request = PullRequest.FromString(bytes(await connection.receive(size)))
-                for piece in self._pieces(request, connection.buffer):
+                async for piece in self._pieces(request, connection.buffer):
                     await connection.send(piece)
                     await asyncio.sleep(0)  # a send that had room did not let the loop turn

@@ -1,7 +1,10 @@
 import functools
+import os
+from importlib.util import find_spec
 
 import hypothesis
 import pytest
+import torch
 import transformers
 
 from tests.support.mesh import Mesh, Process, free_port
@@ -10,6 +13,12 @@ from tests.support.tiny import write_model
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if find_spec("torch_xla"):
+    os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+else:
+    collect_ignore = ["xla"]
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvbaton.common import host
-from kvbaton.engine.devices.cards import detect_ascend, detect_cuda
+from kvbaton.engine.devices.cards import VISIBLE, detect_ascend, detect_cuda
 from kvbaton.engine.devices.hardware import Cpu, Hardware, Node
 from kvbaton.engine.devices.tpu import detect_tpu
 
@@ -22,9 +22,8 @@ def detect(
     root = root or Path(variables.get("KVBATON_ROOT") or "/")
     found = [each for look in (detect_tpu, detect_cuda, detect_ascend) if (each := look(root, variables))]
     cpu = _cpu(root if (root / "proc/meminfo").is_file() else host.ROOT, cores)
-    return Hardware(
-        host_id(root), socket.gethostname(), cpu, max(found, key=lambda a: len(a.devices), default=None)
-    )
+    most = max(found, key=lambda a: len(a.devices), default=None)
+    return Hardware(host_id(root), socket.gethostname(), cpu, most, variables.get("PJRT_DEVICE") == "CPU")
 
 
 def host_id(root: Path = host.ROOT) -> str:
@@ -32,8 +31,9 @@ def host_id(root: Path = host.ROOT) -> str:
     return host.read(root / _BOOT_ID) or f"{host.read(host.ROOT / _BOOT_ID)}{root}"
 
 
-def this_host(root: Path | None = None, cores: str | None = None) -> Node:
-    return Node("local", "127.0.0.1", detect(root, cores))
+def this_host(root: Path | None = None, cores: str | None = None, devices: str | None = None) -> Node:
+    variables = {**os.environ, **(dict.fromkeys(VISIBLE.values(), devices) if devices else {})}
+    return Node("local", "127.0.0.1", detect(root, cores, variables))
 
 
 def _cpu(root: Path, wanted: str | None) -> Cpu:

@@ -60,6 +60,7 @@ class Hardware:
     hostname: str
     cpu: Cpu
     accelerators: Accelerators | None = None
+    xla_on_cpu: bool = False  # PJRT_DEVICE asks for XLA's CPU device
 
     @property
     def kind(self) -> Kind:

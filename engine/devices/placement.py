@@ -41,7 +41,7 @@ def choose_kind(wanted: str, nodes: Sequence[Node]) -> Kind:
 def place(nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None = None) -> list[Seat]:
     """Stage by stage. `threads` is the most for all the ranks together; None is one for each core."""
     nodes = _in_order(nodes)
-    if kind == "cpu":
+    if kind == "cpu" or (kind == "xla" and all(node.hardware.xla_on_cpu for node in nodes)):
         stages, each = _on_cpus(nodes, layout, threads)
     else:
         stages, each = _on_accelerators(nodes, layout, kind), 1
@@ -177,15 +177,16 @@ def _no_room(
     for node in nodes:
         if (found := node.hardware.accelerators) and found.kind == kind:
             message += "".join(f" On {node}: {problem}" for problem in found.problems)
-    return KvbatonError(
-        message + ("" if spots else " To serve without them, pass --device cpu."), Code.RESOURCE_EXHAUSTED
-    )
+    if not spots:
+        message += " To serve without them, pass --device cpu."
+        message += " To try XLA on the CPU, set PJRT_DEVICE=CPU." if kind == "xla" else ""
+    return KvbatonError(message, Code.RESOURCE_EXHAUSTED)
 
 
 def _environments(kind: Kind, stage: list[_Spot]) -> list[dict[str, str | None]]:
     devices = [(node, device) for node, device in stage if device]
-    if kind == "cpu":
-        return [{} for _ in stage]
+    if not devices:
+        return [{"PJRT_DEVICE": "CPU"} if kind == "xla" else {} for _ in stage]
     if slice := _slice_of(stage[0][0]):
         return tpu_environments(devices, slice)
     # A rank sees its stage's devices on its host, and `local_rank` says which is its own.

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from kvbaton.common.errors import KvbatonError
 from kvbaton.common.host import read
 from kvbaton.engine.devices.cards import visible
 from kvbaton.engine.devices.hardware import Accelerators, Device, Node, TpuSlice, counted
 from kvbaton.engine.devices.pci import pci_devices
 
 FIRST_PORT = 8476
+PAGE_TABLE_ENTRIES = 128 << 10  # half of the scalar memory, where the attention kernel keeps them
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,22 @@ def _slice(name: str, chips: int, variables: Mapping[str, str]) -> TpuSlice:
         worker_id=int(worker_id) if worker_id.isdecimal() else None,
         topology=variables.get("TPU_TOPOLOGY") or None,
     )
+
+
+def stored_kv(heads: int, head_size: int, itemsize: int) -> tuple[int, int]:
+    """The heads and channels that the attention kernel needs for so many: those that tile its vectors."""
+    words = heads * itemsize // 2  # a head has a K and a V, and a word 4 bytes
+    words = 1 << (words - 1).bit_length() if words < 8 else words + -words % 8
+    return words * 2 // itemsize, head_size + -head_size % 128
+
+
+def check_page_table(sequences: int, context: int, block_size: int) -> None:
+    if (entries := sequences * -(-context // block_size)) > PAGE_TABLE_ENTRIES:
+        raise KvbatonError(
+            f"A TPU takes {PAGE_TABLE_ENTRIES:,} blocks in a step, but {sequences} sequences of {context:,} "
+            f"tokens have {entries:,}. Pass --max-model-len {PAGE_TABLE_ENTRIES // sequences * block_size}, "
+            "raise --block-size, or lower --max-sequences."
+        )
 
 
 def runtime_sizes(chips: int, topology: str | None) -> list[int]:

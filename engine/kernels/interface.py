@@ -1,12 +1,12 @@
-"""What a back end supplies. Activations are float32 tensors of [rows, width].
+"""What a back end supplies. Activations are tensors of [rows, width] on its device.
 
-A kernel may return a buffer of its own, which stays valid until the next call of the same kernel
-on a matrix of the same shape.
+The residual is float32. Rows past a batch's last chunk are padding, which affects no other row. A kernel
+may return a buffer of its own, valid until the next call of the same kernel on a matrix of that shape.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -43,6 +43,27 @@ class CacheShape:
     head_size: int
     slots: int
     dtype: torch.dtype
+    block_size: int = 16
+    group: int = 1  # the most query heads that a KV head has
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a step has of each."""
+
+    rows: int
+    draws: int
+    sequences: int
+    context: int  # tokens in a sequence
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """A step to run before serving, so that no request waits for a compiler."""
+
+    rows: int
+    prompt: bool  # else streams alone
+    draws: int
 
 
 class Matrix(Protocol):
@@ -59,8 +80,8 @@ class Matrix(Protocol):
 
 
 class KvCache(Protocol):
-    def expect(self, slots: int) -> None:
-        """A hint that so many slots, from the first, have come into use."""
+    def prepare(self, batch: Batch) -> Batch:
+        """Once a step: the batch as `attend` takes it, perhaps with its tokens padded."""
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         """Rotates Q and K, stores K and V, and attends to them as stored. It may overwrite `qkv`."""
@@ -72,17 +93,17 @@ class KvCache(Protocol):
         """The reverse of `read`. Both may run beside a step that uses other slots."""
 
 
-class Collective(Protocol):
+class Link(Protocol):
     """Joins the results of a stage's ranks. All of them make the same calls in the same order."""
 
     name: str
-    compilable: bool  # it consists of the back end's own kernels
+    compilable: bool  # it may be a part of what the back end compiles
 
     def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
         """residual + the sum of every rank's part, taken in their order. It may overwrite `residual`."""
 
-    def gather(self, logits: Tensor) -> Tensor:
-        """The ranks' logits side by side. Only the first rank may use the result."""
+    def gather(self, own: Tensor, widths: tuple[int, ...]) -> Tensor:
+        """The ranks' columns side by side. Only the first rank may use the result."""
 
 
 class Backend(Protocol):
@@ -94,11 +115,56 @@ class Backend(Protocol):
 
     def kv_cache(self, shape: CacheShape) -> KvCache: ...
 
+    def upload(self, x: Tensor) -> Tensor: ...
+
+    def select(self, hidden: Tensor, rows: Ints) -> Tensor:
+        """Those rows, perhaps with padding."""
+
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:
-        """One token from each row."""
+        """One token from each row. Of all the kernels, only this one waits for the device."""
+
+    def wait(self) -> None:
+        """Returns once the kernels that were called have ended."""
+
+    def rehearsals(self) -> list[Rehearsal]: ...
 
     def compile(self, layers: Layers) -> Layers:
         """The same function, made cheap to call. It must consist of this back end's kernels alone."""
+
+
+class Runtime(Protocol):
+    """A rank's open device."""
+
+    @property
+    def ordinal(self) -> int | None:
+        """Its place among its stage's ranks, where the device's collectives dictate that."""
+
+    def enter_thread(self) -> None:
+        """Each thread calls it before it uses the device."""
+
+    def free_memory(self) -> int | None:
+        """Bytes; None if it has no memory but the host's."""
+
+    def link(self, store: Any, ordinal: int, ranks: int) -> Link | None:
+        """The device's own collectives, if it has any. `store` is a torch.distributed.Store."""
+
+    def backend(self, limits: Limits) -> Backend: ...
+
+
+class OnHost:
+    """The part of a back end that is trivial on the CPU."""
+
+    def upload(self, x: Tensor) -> Tensor:
+        return x
+
+    def select(self, hidden: Tensor, rows: Ints) -> Tensor:
+        return hidden.index_select(0, torch.from_numpy(rows))
+
+    def wait(self) -> None:
+        pass
+
+    def rehearsals(self) -> list[Rehearsal]:
+        return []
 
 
 def quantize(weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, saturate
+from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, OnHost, saturate
 from kvbaton.engine.step import Batch, Draws, Ints, Sampled
 
 
@@ -43,8 +43,8 @@ class TorchKvCache:
             shape.layers, 2, shape.slots, shape.heads, shape.head_size, dtype=shape.dtype
         )
 
-    def expect(self, slots: int) -> None:
-        pass
+    def prepare(self, batch: Batch) -> Batch:
+        return batch
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         keys, values = self._data[attention.layer]  # [slots, KV heads, head size]
@@ -85,7 +85,7 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-class TorchBackend:
+class TorchBackend(OnHost):
     name = "torch"
 
     def matrix(self, weights: Tensor, bias: Tensor | None = None) -> TorchMatrix:

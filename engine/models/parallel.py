@@ -1,11 +1,12 @@
 """Tensor parallelism, applied from outside: slices of a matrix that act as the whole of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Collective, Matrix, Norm
+from kvbaton.engine.kernels.interface import Link, Matrix, Norm
 from kvbaton.engine.step import Ints
 
 
@@ -14,10 +15,10 @@ class InputSlice:
     """Each rank multiplies some of the inputs, and the products are summed."""
 
     own: Matrix
-    collective: Collective
+    link: Link
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return self.collective.add_to(residual, self.own.project(x))
+        return self.link.add_to(residual, self.own.project(x))
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,13 @@ class VocabularySlice:
 
     own: Matrix
     first_token: int
-    collective: Collective
+    widths: tuple[int, ...]  # every rank's count
+    link: Link
+    upload: Callable[[Tensor], Tensor]
 
     def lookup(self, tokens: Ints) -> Tensor:
         found = self.own.lookup(tokens - self.first_token)
-        return self.collective.add_to(torch.zeros_like(found), found)
+        return self.link.add_to(self.upload(torch.zeros(found.shape)), found)
 
     def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
-        return self.collective.gather(self.own.project(x, norm))
+        return self.link.gather(self.own.project(x, norm), self.widths)

@@ -1,6 +1,7 @@
 """Which part of a model each rank holds. Nothing needs to divide evenly."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_config import ModelConfig
@@ -89,6 +90,11 @@ class Shard:
         """Where each of its KV heads' query heads start among its own, and where the last end."""
         own = self.query_heads
         return (*(max(head * self._group - own.start, 0) for head in self.kv_heads), len(own))
+
+    @property
+    def group(self) -> int:
+        """The most of its query heads that share a KV head."""
+        return max(stop - start for start, stop in pairwise(self.head_starts))
 
     @property
     def kv(self) -> Part:

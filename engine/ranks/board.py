@@ -18,6 +18,9 @@ class Board:
             self._notices[key] = value
             self._changed.notify_all()
 
+    def has(self, key: str) -> bool:
+        return key in self._notices
+
     def read(self, key: str) -> bytes:
         """Waits for the notice; the group limits how long."""
         with self._changed:

@@ -8,13 +8,15 @@ from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.ranks.member import Member
 from kvbaton.engine.ranks.wire import pack
+from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.step import Ints, Sampled, Step
 from kvbaton.protos.v1.rank_pb2 import Loaded, Order, Outcome, PullKv
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer, Span
 
 
 class Cohort:
-    def __init__(self, loaded: Iterable[tuple[Member, Loaded]]) -> None:
+    def __init__(self, loaded: Iterable[tuple[Member, Loaded]], sizes: Sizes) -> None:
+        self.sizes = sizes
         in_order = sorted(loaded, key=lambda pair: (pair[1].info.stage, pair[1].info.position))
         self._members = [member for member, _ in in_order]
         self._holders = [each.holder for _, each in in_order]

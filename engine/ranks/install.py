@@ -1,5 +1,6 @@
 """What must be the same in a group's process and in all its ranks."""
 
+import os
 import platform
 from collections.abc import Mapping
 from importlib import metadata
@@ -17,6 +18,15 @@ def describe_install() -> dict[str, str]:
         "Python": ".".join(platform.python_version_tuple()[:2]),
         "built kernels": " ".join(built_variants()) or "none",
     }
+
+
+def set_variables(variables: Mapping[str, str | None]) -> None:
+    """None unsets one."""
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def mismatch(who: str, theirs: Mapping[str, str], whose: str, ours: Mapping[str, str]) -> str | None:

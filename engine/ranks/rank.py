@@ -2,16 +2,18 @@
 
 import asyncio
 import os
+import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from kvbaton.common import rpc
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.kernels.interface import CacheShape
-from kvbaton.engine.kernels.select import cpu_backend
+from kvbaton.engine.kernels.interface import CacheShape, Limits, Runtime
 from kvbaton.engine.kv_memory import CacheMemory
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
@@ -25,31 +27,35 @@ from kvbaton.kvtransfer.source import Source
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
+PROGRESS_SECONDS = 3.0
+
 
 class Rank:
     """Alone, it is also all the `Ranks` of its group, and runs in the group's own process."""
 
     depth = 1
 
-    def __init__(self, files: ModelFiles, settings: WorkerSettings, sizes: Sizes, team: Team) -> None:
-        shard, head_size, threads = team.shard, files.config.head_size, settings.threads or 1
-        max_rows = max(settings.max_batch_tokens, max_draws(settings.max_sequences))
-        backend = cpu_backend(settings.kernels, threads, max_rows, settings.quantization == "int8")
-        collective, checkpoint = team.collective(backend), Checkpoint(files.weights())
-        loader = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), collective)
-        decoder = loader.decoder(sizes.context)
-        own_threads = threads if backend.name == "torch" else 1  # or torch's pool spins beside ours
-        torch.set_num_threads(own_threads)
+    def __init__(
+        self, files: ModelFiles, settings: WorkerSettings, sizes: Sizes, team: Team, runtime: Runtime
+    ) -> None:
+        self.sizes, shard, head_size = sizes, team.shard, files.config.head_size
+        sequences = settings.max_sequences
+        backend = runtime.backend(Limits(sizes.batch_tokens, max_draws(sequences), sequences, sizes.context))
+        link, checkpoint = team.link(backend), Checkpoint(files.weights())
+        decoder = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), link).decoder(sizes.context)
+        runtime.enter_thread()
 
         slots, kv_dtype = sizes.blocks * sizes.block_size, getattr(torch, sizes.kv_dtype)
+        heads = len(shard.kv_heads), head_size
         cache = backend.kv_cache(
-            CacheShape(len(shard.layers), len(shard.kv_heads), head_size, slots, kv_dtype)
+            CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.group)
         )
-        compile = collective is None or collective.compilable
-        self._runner = Runner(backend, decoder, cache, team, shard.samples, compile)
-        self._thread = ThreadPoolExecutor(1, "step", torch.set_num_threads, (own_threads,))
+        self._runner = Runner(backend, decoder, cache, team, shard.samples, link is None or link.compilable)
+        self._thread = ThreadPoolExecutor(1, "step", runtime.enter_thread)
+        self._thread.submit(self._runner.warm_up, sizes.block_size, _progress(shard.samples)).result()
 
-        memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots)
+        copier = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.enter_thread)
+        memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copier)
         transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
         self._source = Source(memory, transport, settings.transfer_timeout)
         self._puller = Puller(memory, transport, settings.transfer_timeout, settings.credentials())
@@ -58,9 +64,9 @@ class Rank:
                 pid=os.getpid(),
                 stage=shard.stage,
                 position=shard.position,
-                threads=threads,
+                threads=settings.threads or 1,
                 kernels=backend.name,
-                all_reduce=collective.name if collective else "",
+                all_reduce=link.name if link else "",
                 weight_bytes=checkpoint.bytes_read,
             )
         ]
@@ -73,3 +79,15 @@ class Rank:
 
     async def pull(self, offer: Offer, tokens: range, into: Ints) -> Counter[str]:
         return await self._puller.pull(offer, tokens, into)
+
+
+def _progress(shown: bool) -> Callable[[int, int], None]:
+    last = -PROGRESS_SECONDS
+
+    def say(done: int, total: int) -> None:
+        nonlocal last
+        if shown and time.monotonic() - last >= PROGRESS_SECONDS:
+            last = time.monotonic()
+            log.info("Compiling: %d of %d shapes are ready", done, total)
+
+    return say

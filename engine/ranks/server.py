@@ -22,7 +22,7 @@ from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 from kvbaton.engine.kernels.native.abi import choose_kernels
 from kvbaton.engine.models.sharding import Layout, Shard
 from kvbaton.engine.ranks.board import Board
-from kvbaton.engine.ranks.install import describe_install
+from kvbaton.engine.ranks.install import describe_install, set_variables
 from kvbaton.engine.ranks.wire import unpack
 from kvbaton.engine.sizing import Sizes
 from kvbaton.kvtransfer import source
@@ -30,6 +30,7 @@ from kvbaton.protos.v1 import rank_pb2 as pb
 from kvbaton.protos.v1.rank_pb2_grpc import add_RankServicer_to_server
 
 if TYPE_CHECKING:
+    from kvbaton.engine.kernels.interface import Runtime
     from kvbaton.engine.ranks.rank import Rank
     from kvbaton.engine.ranks.team import Team
 
@@ -53,6 +54,7 @@ class RankServer:
     _prepare: pb.Prepare
     _settings: WorkerSettings
     _files: ModelFiles
+    _runtime: "Runtime"
     _team: "Team"
     _rank: "Rank"
 
@@ -117,9 +119,7 @@ class RankServer:
             self._outcomes.put_nowait(outcome)
 
     async def _on_prepare(self, prepare: pb.Prepare) -> pb.Outcome:
-        os.environ.update(prepare.environment)
-        for name in prepare.unset:
-            os.environ.pop(name, None)
+        set_variables({**prepare.environment, **dict.fromkeys(prepare.unset)})
         self._prepare, self._settings = prepare, WorkerSettings.from_json(prepare.settings)
         os.sched_setaffinity(0, host.allowed_cores(self._settings.cores))
         model = self._settings.model
@@ -129,24 +129,33 @@ class RankServer:
         digests = await asyncio.to_thread(
             fingerprint if prepare.check_weights else description_fingerprint, self._files
         )
-        install = describe_install() | digests | {"kernels": choose_kernels(self._settings.kernels)}
+        install = describe_install() | digests
+        if self._settings.device == "cpu":
+            install["kernels"] = choose_kernels(self._settings.kernels)
         return pb.Outcome(prepared=pb.Prepared(install=install))
 
     async def _on_join(self, join: pb.Join) -> pb.Outcome:
-        def import_and_join() -> list[int]:
+        def import_and_join() -> pb.Joined:
+            from kvbaton.engine.kernels.runtimes import open_runtime
             from kvbaton.engine.ranks.team import Team
 
             s = self._settings
+            runtime = self._runtime = open_runtime(s, join.local_rank, join.local_size)
             self._team = Team(Shard(self._files.config, Layout(s.tp, s.pp)))
-            return self._team.join(join, self._prepare.host, s.collective_interface, self._board)
+            seats = self._team.join(join, self._prepare.host, s.collective_interface, self._board, runtime)
+            return pb.Joined(seats=seats, free_memory=runtime.free_memory())
 
-        return pb.Outcome(joined=pb.Joined(seats=await asyncio.to_thread(import_and_join)))
+        return pb.Outcome(joined=await asyncio.to_thread(import_and_join))
 
     async def _on_load(self, load: pb.LoadShard) -> pb.Outcome:
         from kvbaton.engine.ranks.rank import Rank
 
-        sizes = Sizes(load.dtype, load.kv_dtype, load.block_size, load.blocks, load.context)
-        self._rank = await asyncio.to_thread(Rank, self._files, self._settings, sizes, self._team)
+        sizes = Sizes(
+            load.dtype, load.kv_dtype, load.block_size, load.blocks, load.context, load.batch_tokens
+        )
+        self._rank = await asyncio.to_thread(
+            Rank, self._files, self._settings, sizes, self._team, self._runtime
+        )
         server = await self._stack.enter_async_context(
             rpc.listen(self._host, 0, self._settings.credentials())
         )

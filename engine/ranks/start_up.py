@@ -12,19 +12,21 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.devices.detect import host_id
+from kvbaton.engine.devices.hardware import Kind
 from kvbaton.engine.devices.placement import Seat
 from kvbaton.engine.ranks.cohort import Cohort
 from kvbaton.engine.ranks.executor import RankProcess
 from kvbaton.engine.ranks.install import describe_install, mismatch
 from kvbaton.engine.ranks.member import Member
+from kvbaton.engine.sizing import Sizes
 from kvbaton.protos.v1.rank_pb2 import Join, LoadShard, Order, Outcome, Prepare
 
 LOAD_SECONDS = 3600
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # for a node that must fetch the model
 
 
-def own_settings(settings: WorkerSettings, seat: Seat) -> WorkerSettings:
-    own = {"cores": host.format_ranges(seat.share.cores), "threads": seat.share.threads}
+def own_settings(settings: WorkerSettings, seat: Seat, kind: Kind) -> WorkerSettings:
+    own = {"cores": host.format_ranges(seat.share.cores), "threads": seat.share.threads, "device": kind}
     return settings.model_copy(update=own)
 
 
@@ -44,17 +46,18 @@ async def open_cohort(
     ]
     async with asyncio.TaskGroup() as tasks:
         streams = [tasks.create_task(member.run(members)) for member in members]
-        start_up = _StartUp(members, seats, settings)
+        start_up = _StartUp(members, blueprint, settings)
         await start_up.compare(files, fingerprint)
-        await start_up.join()
-        yield await start_up.load(blueprint)
+        free_memory = await start_up.join()
+        yield await start_up.load(blueprint.sizes_within(free_memory, files.config, settings))
         for stream in streams:
             stream.cancel()
 
 
 class _StartUp:
-    def __init__(self, members: list[Member], seats: list[Seat], settings: WorkerSettings) -> None:
-        self._members, self._seats, self._settings = members, seats, settings
+    def __init__(self, members: list[Member], blueprint: Blueprint, settings: WorkerSettings) -> None:
+        self._members, self._settings = members, settings
+        self._seats, self._kind = blueprint.seats, blueprint.kind
 
     async def compare(self, files: ModelFiles, fingerprint: Mapping[str, str]) -> None:
         interface = self._settings.collective_interface or os.environ.get("GLOO_SOCKET_IFNAME")
@@ -65,7 +68,7 @@ class _StartUp:
         checked_hosts, orders = {host_id()}, []
         for seat in self._seats:
             prepare = Prepare(
-                settings=own_settings(settings, seat).model_dump_json(),
+                settings=own_settings(settings, seat, self._kind).model_dump_json(),
                 environment=inherited | {k: v for k, v in seat.environment.items() if v is not None},
                 unset=[name for name, value in seat.environment.items() if value is None],
                 repository=files.repository or "",
@@ -81,9 +84,19 @@ class _StartUp:
             if problem := problem or mismatch(member.name, theirs.install, "rank 0", first):
                 raise KvbatonError(problem)
 
-    async def join(self) -> None:
+    async def join(self) -> int | None:
+        """Returns the least memory that a device has free."""
         seats = self._seats
-        joins = [Join(stage=seat.stage, seat=i, ordinal=seat.ordinal) for i, seat in enumerate(seats)]
+        joins = [
+            Join(
+                stage=seat.stage,
+                seat=i,
+                ordinal=seat.ordinal,
+                local_rank=seat.local_rank,
+                local_size=seat.local_size,
+            )
+            for i, seat in enumerate(seats)
+        ]
         fix = " If the hosts reach each other on another network, set --collective-interface."
         outcomes = await self._ask(
             [Order(join=j) for j in joins], self._settings.start_timeout, "reach its peers", fix
@@ -93,17 +106,18 @@ class _StartUp:
             if sorted(seen) != stage or seen != outcomes[stage[0]].joined.seats:
                 message = f"{member.name} sees its stage in the order {seen}, unlike its peers among {stage}."
                 raise KvbatonError(message, Code.INTERNAL)
+        return min((o.joined.free_memory for o in outcomes if o.joined.HasField("free_memory")), default=None)
 
-    async def load(self, blueprint: Blueprint) -> Cohort:
+    async def load(self, sizes: Sizes) -> Cohort:
         hosts = (member.process.advertised_host for member in self._members)
-        orders = [Order(load=LoadShard(**asdict(blueprint.sizes), advertised_host=name)) for name in hosts]
+        orders = [Order(load=LoadShard(**asdict(sizes), advertised_host=name)) for name in hosts]
         loaded = [outcome.loaded for outcome in await self._ask(orders, LOAD_SECONDS, "load its weights")]
         for member, seat, each in zip(self._members, self._seats, loaded, strict=True):
             each.info.node = str(seat.node)
             member.name = f"{member.name} (pid {each.info.pid})"
             member.watchdog.feed()
             member.watchdog.seconds = self._settings.liveness_timeout
-        return Cohort(zip(self._members, loaded, strict=True))
+        return Cohort(zip(self._members, loaded, strict=True), sizes)
 
     async def _ask(self, orders: list[Order], seconds: float, what: str, fix: str = "") -> list[Outcome]:
         outcomes = [member.ask(order) for member, order in zip(self._members, orders, strict=True)]

@@ -6,22 +6,18 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.engine.kernels.interface import Backend, Collective
+from kvbaton.engine.kernels.interface import Backend, Link, Runtime
+from kvbaton.engine.kernels.links import NEVER, HostLink, dist
 from kvbaton.engine.kernels.native.backend import NativeBackend
-from kvbaton.engine.kernels.native.collective import SharedMemoryCollective, shared_bytes
+from kvbaton.engine.kernels.native.collective import SharedMemoryLink, shared_bytes
 from kvbaton.engine.models.sharding import Shard
 from kvbaton.engine.ranks.board import Board
 from kvbaton.kvtransfer.segment import OwnSegment, map_segment
 from kvbaton.protos.v1.rank_pb2 import Join
 from kvbaton.protos.v1.transfer_pb2 import Segment
-
-dist: Any = torch.distributed  # its stubs lack what a group of our own needs
-_NEVER = timedelta(days=1)  # the group times every wait, and knows better whom to blame
 
 
 class _Store(dist.Store):  # type: ignore[misc]
@@ -39,17 +35,25 @@ class _Store(dist.Store):  # type: ignore[misc]
         for key in keys:
             self._board.read(key)
 
+    def check(self, keys: list[str]) -> bool:
+        return all(map(self._board.has, keys))
+
+    def clone(self) -> "_Store":
+        return self
+
 
 class Team:
     """Until it joins, a rank is alone and holds the whole model."""
 
+    _stage: HostLink  # the ranks of its stage
+
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self._store: Any = None
-        self._stage: Any = None  # the ranks of its stage
+        self._device_link: Link | None = None
         self._lane: Any = None  # the rank at its position in each stage
 
-    def join(self, join: Join, host: str, interface: str | None, board: Board) -> list[int]:
+    def join(self, join: Join, host: str, interface: str | None, board: Board, runtime: Runtime) -> list[int]:
         """Returns its stage's seats in the collective's order, which alone decides who holds which shard."""
         layout, gloo = self.shard.layout, dist.ProcessGroupGloo
         options = gloo._Options()
@@ -63,20 +67,27 @@ class Team:
                 f"Its collective cannot listen on {place}. Set --collective-interface to one that all the "
                 f"group's hosts have; this one has {', '.join(name for _, name in socket.if_nameindex())}."
             ) from None
-        options._devices, options._timeout = [device], _NEVER
+        options._devices, options._timeout = [device], NEVER
         self._store = _Store(board)
 
         def group(name: str, ordinal: int, size: int) -> Any:
             return gloo(dist.PrefixStore(name, self._store), ordinal, size, options)
 
-        self._stage = group(f"stage {join.stage}", join.ordinal, layout.tp)
-        seats = [int(seat) for seat in _all_gather(self._stage, torch.tensor(join.seat))]
+        ordinal = join.ordinal if runtime.ordinal is None else runtime.ordinal
+        self._stage = HostLink(group(f"stage {join.stage}", ordinal, layout.tp))
+        if layout.tp > 1:
+            store = dist.PrefixStore(f"device {join.stage}", self._store)
+            self._device_link = runtime.link(store, ordinal, layout.tp)
+        order = (self._device_link or self._stage).gather(
+            torch.tensor([[float(join.seat)]]), (1,) * layout.tp
+        )
+        seats = order.cpu()[0].int().tolist()
         self.shard = replace(self.shard, stage=join.stage, position=seats.index(join.seat))
         self._lane = group(f"lane {self.shard.position}", join.stage, layout.pp)
         return seats
 
-    def collective(self, backend: Backend) -> Collective | None:
-        """Shared memory if all of the stage can map it, and else gloo."""
+    def link(self, backend: Backend) -> Link | None:
+        """The device's own; or shared memory, if all of the stage can map it; or else gloo."""
         shard, key = self.shard, f"segment {self.shard.stage}"
         if shard.layout.tp == 1:
             return None
@@ -85,9 +96,9 @@ class Team:
                 self._segment = OwnSegment(shared_bytes(shard, backend.machine.max_rows))
                 self._store.set(key, self._segment.description.SerializeToString())
             memory = map_segment(Segment.FromString(self._store.get(key)))
-            if all(_all_gather(self._stage, torch.tensor(int(memory is not None)))) and memory:
-                return SharedMemoryCollective(backend.machine, shard, memory)
-        return GlooCollective(self._stage, shard)
+            if all(self._stage.all_gather(torch.tensor(int(memory is not None)))) and memory:
+                return SharedMemoryLink(backend.machine, shard, memory)
+        return self._device_link or self._stage
 
     def receive(self, rows: int) -> Tensor:
         hidden = torch.empty(rows, self.shard.config.hidden)
@@ -96,27 +107,3 @@ class Team:
 
     def send(self, hidden: Tensor) -> None:
         self._lane.send([hidden], self.shard.stage + 1, 0).wait()
-
-
-class GlooCollective:
-    name = "gloo"
-    compilable = False
-
-    def __init__(self, group: Any, shard: Shard) -> None:
-        self._group = group
-        self._widths = [len(replace(shard, position=i).vocabulary) for i in range(shard.layout.tp)]
-
-    def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
-        # Not gloo's all-reduce: the order of its sum depends on the tensor's size, and so on the batch.
-        first, *others = _all_gather(self._group, part)
-        return residual + sum(others, first)
-
-    def gather(self, logits: Tensor) -> Tensor:
-        padded = _all_gather(self._group, F.pad(logits, (0, max(self._widths) - logits.shape[1])))
-        return torch.cat([part[:, :width] for part, width in zip(padded, self._widths, strict=True)], dim=1)
-
-
-def _all_gather(group: Any, own: Tensor) -> list[Tensor]:
-    parts = [torch.empty_like(own) for _ in range(group.size())]
-    group.allgather([parts], [own]).wait()
-    return parts

@@ -10,11 +10,12 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_config import DTYPE_BYTES
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.blueprint import draw_up, runnable_kind
+from kvbaton.engine.blueprint import draw_up
 from kvbaton.engine.devices import findings
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import Kind, Node
 from kvbaton.engine.devices.placement import choose_kind, place
+from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
 from kvbaton.engine.models.sharding import Layout, shards
 from kvbaton.engine.sizing import gib
@@ -27,7 +28,7 @@ def examine(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
     nodes, problems = _survey(settings.ray_address, root) if settings.ray_address else ([this_host(root)], [])
     kind, plan = choose_kind(settings.device, nodes), None
     problems += findings.problems(nodes) + [NOT_BUILT] * (kind == "cpu" and not usable_variants())
-    notes = findings.notes(nodes) + [warning for warning in [runnable_kind("auto", nodes)[1]] if warning]
+    notes = findings.notes(nodes)
     if not (settings.redis_url or find_redis()):
         notes.append("Redis is not installed here. Install redis-server, or give `serve` a --redis-url.")
     try:
@@ -37,6 +38,9 @@ def examine(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
             place(nodes, Layout(settings.tp, settings.pp), kind)
     except KvbatonError as error:
         problems.append(error.message)
+    on_device = any(node.hardware.devices(kind) for node in nodes)
+    if not problems and (lacking := runtime_problem(kind, on_device)):
+        (notes if root else problems).append(lacking)  # a root may be a copy of another host's
     return {
         "device": kind,
         "count": findings.usable_count(nodes, kind),
@@ -61,7 +65,7 @@ def _survey(address: str, root: Path | None) -> tuple[list[Node], list[str]]:
 
 def _plan(settings: WorkerSettings, nodes: list[Node], kind: Kind) -> dict[str, Any]:
     config, layout = ModelFiles.open(settings.model).config, Layout(settings.tp, settings.pp)
-    blueprint = draw_up(config, settings, nodes, kind)
+    blueprint = draw_up(config, settings, nodes)
     ranks = [
         {
             "rank": rank,

@@ -32,7 +32,7 @@ class LocalExecutor:
     async def launch(self, plan: Planner) -> AsyncIterator[Launched]:
         s = self.settings
         blueprint, (name, _) = (
-            plan([this_host(cores=s.cores)]),
+            plan([this_host(cores=s.cores, devices=s.devices)]),
             rpc.advertised(s.host, 0, s.advertise_address),
         )
         bare = ServiceSettings.exactly(**s.part(ServiceSettings))

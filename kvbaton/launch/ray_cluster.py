@@ -183,7 +183,8 @@ async def rank_actors(
 
 async def _reserve(blueprint: Blueprint, stack: AsyncExitStack) -> list[Any]:
     """A placement group with a bundle on each seat's node, and an actor in each bundle."""
-    resource, seats = RAY_RESOURCES[blueprint.kind], blueprint.seats
+    seats = blueprint.seats
+    resource = RAY_RESOURCES[blueprint.kind if seats[0].device else "cpu"]
     bundles = [_bundle(seat, resource, seats) for seat in seats]
     group = placement_group(
         bundles, bundle_label_selector=[{"ray.io/node-id": seat.node.id} for seat in seats]

@@ -264,20 +264,27 @@ class Join(_message.Message):
     STAGE_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
     ORDINAL_FIELD_NUMBER: _builtins.int
+    LOCAL_RANK_FIELD_NUMBER: _builtins.int
+    LOCAL_SIZE_FIELD_NUMBER: _builtins.int
     stage: _builtins.int
     seat: _builtins.int
     """Its number among all the group's ranks."""
     ordinal: _builtins.int
+    local_rank: _builtins.int
+    """Among its stage's ranks on its host."""
+    local_size: _builtins.int
     def __init__(
         self,
         *,
         stage: _builtins.int = ...,
         seat: _builtins.int = ...,
         ordinal: _builtins.int = ...,
+        local_rank: _builtins.int = ...,
+        local_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ordinal", b"ordinal", "seat", b"seat", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["local_rank", b"local_rank", "local_size", b"local_size", "ordinal", b"ordinal", "seat", b"seat", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -288,6 +295,9 @@ class Joined(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SEATS_FIELD_NUMBER: _builtins.int
+    FREE_MEMORY_FIELD_NUMBER: _builtins.int
+    free_memory: _builtins.int
+    """Bytes on its device; unset if that has none but the host's."""
     @_builtins.property
     def seats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The seats of its stage, in the order in which the collective delivered them."""
@@ -296,12 +306,15 @@ class Joined(_message.Message):
         self,
         *,
         seats: _abc.Iterable[_builtins.int] | None = ...,
+        free_memory: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_free_memory", b"_free_memory", "free_memory", b"free_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seats", b"seats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_free_memory", b"_free_memory", "free_memory", b"free_memory", "seats", b"seats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__free_memory: _TypeAlias = _typing.Literal["free_memory"]  # noqa: Y015
+    _WhichOneofArgType__free_memory: _TypeAlias = _typing.Literal["_free_memory", b"_free_memory"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__free_memory) -> _WhichOneofReturnType__free_memory | None: ...
 
 Global___Joined: _TypeAlias = Joined  # noqa: Y015
 
@@ -315,6 +328,7 @@ class LoadShard(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     ADVERTISED_HOST_FIELD_NUMBER: _builtins.int
+    BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     kv_dtype: _builtins.str
     block_size: _builtins.int
@@ -322,6 +336,7 @@ class LoadShard(_message.Message):
     context: _builtins.int
     advertised_host: _builtins.str
     """The name by which other groups reach this rank's KvTransfer service."""
+    batch_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -331,10 +346,11 @@ class LoadShard(_message.Message):
         blocks: _builtins.int = ...,
         context: _builtins.int = ...,
         advertised_host: _builtins.str = ...,
+        batch_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_host", b"advertised_host", "block_size", b"block_size", "blocks", b"blocks", "context", b"context", "dtype", b"dtype", "kv_dtype", b"kv_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_host", b"advertised_host", "batch_tokens", b"batch_tokens", "block_size", b"block_size", "blocks", b"blocks", "context", b"context", "dtype", b"dtype", "kv_dtype", b"kv_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -242,7 +242,7 @@ class GroupInfo(_message.Message):
     metrics_address: _builtins.str
     device: _builtins.str
     kernels: _builtins.str
-    """"native" and the instruction set, or "torch"."""
+    """"native" and the instruction set, "torch", "triton", "xla", "xla ragged" or "static"."""
     tp: _builtins.int
     pp: _builtins.int
     dtype: _builtins.str
@@ -313,7 +313,7 @@ class RankInfo(_message.Message):
     threads: _builtins.int
     kernels: _builtins.str
     all_reduce: _builtins.str
-    """How its stage sums: "shared memory", "gloo", or empty for a stage of one rank."""
+    """How its stage sums: "shared memory", "gloo", "nccl", "xla", "hccl", or empty for one rank."""
     weight_bytes: _builtins.int
     """What it read of the checkpoint."""
     def __init__(

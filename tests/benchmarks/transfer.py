@@ -46,7 +46,7 @@ async def source():
         "link set here up",
     )
     memory = pool(0)
-    memory.write(
+    await memory.write(
         slots_of(range(TOKENS), 16, range(TOKENS)),
         memory.part,
         memoryview(bytearray(TOKENS << 17)),

@@ -1,8 +1,7 @@
-"""The contract of a back end: each native variant against plain torch."""
+"""The contract of a back end: each native variant and each device's against plain torch."""
 
 import platform
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,37 +10,20 @@ from kvbaton.common.model_config import Rope
 from kvbaton.engine.kernels.interface import Attention, CacheShape, Norm, quantize
 from kvbaton.engine.kernels.native.abi import VARIANTS
 from kvbaton.engine.models.rope import rotation_table
-from kvbaton.engine.step import Batch
-from tests.support.backends import DTYPES, NATIVE, make_backend
+from tests.support.backends import DEVICES, DTYPES, NATIVE, attend, batch_of, ints, make_backend
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-4, torch.bfloat16: 2e-2}
 reference = make_backend("torch")
 
 
-@pytest.fixture(params=NATIVE)
+@pytest.fixture(params=[*NATIVE, *DEVICES])
 def backend(request):
     torch.manual_seed(0)
     return make_backend(request.param, threads=3)
 
 
-def assert_close(actual, expected, dtype):
-    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype] * float(expected.abs().max()), rtol=0)
-
-
-def ints(values):
-    return np.array(values, np.int32)
-
-
-def batch_of(chunks, block_size):
-    """Each chunk is (first position, tokens, blocks)."""
-    return Batch(
-        tokens=ints([]),
-        row_starts=ints(np.cumsum([0, *(c[1] for c in chunks)])),
-        positions=ints([c[0] for c in chunks]),
-        table_starts=ints(np.cumsum([0, *(len(c[2]) for c in chunks)])),
-        tables=ints([block for c in chunks for block in c[2]]),
-        block_size=block_size,
-    )
+def on_host(x):
+    return x.cpu().float()
 
 
 def test_every_variant_that_this_cpu_runs_was_built():
@@ -58,12 +40,20 @@ def test_products(backend, dtype, rows, inputs, outputs):
     gate, up = (torch.randn(outputs, inputs).mul(inputs**-0.5).to(dtype) for _ in range(2))
     x, bias, residual = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(rows, outputs)
     norm = Norm(torch.rand(inputs) + 0.5, 1e-5)
+    # The native kernels keep activations in float32 beside float16 weights. Devices round them.
+    rounds = dtype == torch.float16 and not backend.name.startswith("native")
+    tolerance, own = 2e-3 if rounds else TOLERANCE[dtype], backend.upload(x)
+
+    def assert_close(actual, expected):
+        atol = tolerance * float(expected.abs().max())
+        torch.testing.assert_close(on_host(actual), expected, atol=atol, rtol=0)
+
     ours, plain = backend.matrix(gate, bias), reference.matrix(gate.float(), bias)
-    assert_close(ours.project(x), plain.project(x), dtype)
-    assert_close(ours.project(x, norm), plain.project(x, norm), dtype)
-    assert_close(ours.add_to(residual.clone(), x), plain.add_to(residual, x), dtype)
+    assert_close(ours.project(own), plain.project(x))
+    assert_close(ours.project(own, norm), plain.project(x, norm))
+    assert_close(ours.add_to(backend.upload(residual.clone()), own), plain.add_to(residual, x))
     ours, plain = backend.gated_matrix(gate, up), reference.gated_matrix(gate.float(), up.float())
-    assert_close(ours.project(x, norm), plain.project(x, norm), dtype)
+    assert_close(ours.project(own, norm), plain.project(x, norm))
 
 
 @pytest.mark.parametrize("variant", NATIVE)
@@ -88,7 +78,8 @@ def test_int8_products_are_those_of_the_rounded_weights(variant, rows, inputs, o
 def test_the_activation_holds_at_the_extremes(backend):
     x = torch.tensor([[-1e30], [-200.0], [-87.5], [0.0], [88.5], [1e18]])
     ours, plain = (
-        b.gated_matrix(torch.ones(1, 1), torch.ones(1, 1)).project(x) for b in (backend, reference)
+        on_host(b.gated_matrix(torch.ones(1, 1), torch.ones(1, 1)).project(b.upload(x)))
+        for b in (backend, reference)
     )
     torch.testing.assert_close(ours[1:], plain[1:])
     assert ours.isfinite().all()
@@ -97,7 +88,7 @@ def test_the_activation_holds_at_the_extremes(backend):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_lookup(backend, dtype):
     table, tokens = torch.randn(259, 35).to(dtype), ints([0, 258, 64, -1, 259, 63])
-    assert torch.equal(backend.matrix(table).lookup(tokens), reference.matrix(table).lookup(tokens))
+    assert torch.equal(on_host(backend.matrix(table).lookup(tokens)), reference.matrix(table).lookup(tokens))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -114,7 +105,7 @@ def test_attention(backend, dtype, head_starts, head_size, block_size, window, n
     heads, per_sequence = len(head_starts) - 1, -(-330 // block_size)
     norms = [Norm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)] if normed else []
     attention = Attention(1, head_starts, rotation_table(Rope(), head_size, 330), window, *norms)
-    shape = CacheShape(2, heads, head_size, 3 * per_sequence * block_size, dtype)
+    shape = CacheShape(2, heads, head_size, 3 * per_sequence * block_size, dtype, block_size, head_starts[1])
     ours, plain = backend.kv_cache(shape), reference.kv_cache(shape)
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
     for step in [[(0, 200), (0, 1), (0, 17)], [(200, 129), (1, 1), (17, 47)], [(329, 1), (2, 1), (64, 1)]]:
@@ -123,16 +114,20 @@ def test_attention(backend, dtype, head_starts, head_size, block_size, window, n
         # In float16, one rounding of K that falls the other way is a part in a thousand.
         atol = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 4e-2}[dtype]
         expected = plain.attend(qkv, attention, batch)
-        torch.testing.assert_close(ours.attend(qkv, attention, batch), expected, atol=atol, rtol=0)
+        torch.testing.assert_close(attend(backend, ours, qkv, attention, batch), expected, atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cache_stores_values_as_torch_rounds_them(backend, dtype):
-    cache = backend.kv_cache(CacheShape(1, 1, 64, 64, dtype))
+    cache = backend.kv_cache(CacheShape(1, 1, 64, 64, dtype, 64))
     qkv = torch.randn(64, 192) * 10.0 ** torch.randint(-9, 4, (64, 192))
     values = qkv[:, 128:].to(dtype, copy=True)
-    cache.attend(
-        qkv, Attention(0, (0, 1), rotation_table(Rope(), 64, 64), None), batch_of([(0, 64, [0])], 64)
+    attend(
+        backend,
+        cache,
+        qkv,
+        Attention(0, (0, 1), rotation_table(Rope(), 64, 64), None),
+        batch_of([(0, 64, [0])], 64),
     )
     wire = torch.empty(1, 2, 64, 1, 64, dtype=dtype)
     cache.read(ints(range(64)), range(1), range(1), wire)
@@ -143,12 +138,15 @@ def test_the_cache_stores_values_as_torch_rounds_them(backend, dtype):
 def test_an_overflow_does_not_poison_the_next_user_of_a_block(backend, dtype):
     attention = Attention(0, (0, 1), rotation_table(Rope(), 16, 16), None)
     used, fresh = (backend.kv_cache(CacheShape(1, 1, 16, 16, dtype)) for _ in range(2))
-    used.attend(
-        torch.tensor([torch.inf, torch.nan, -3e38]).repeat(16, 16), attention, batch_of([(0, 16, [0])], 16)
+    attend(
+        backend,
+        used,
+        torch.tensor([torch.inf, torch.nan, -3e38]).repeat(16, 16),
+        attention,
+        batch_of([(0, 16, [0])], 16),
     )
     qkv, batch = torch.randn(3, 48), batch_of([(0, 3, [0])], 16)
-    expected = fresh.attend(qkv.clone(), attention, batch).clone()
-    assert torch.equal(used.attend(qkv, attention, batch), expected)
+    assert torch.equal(*(attend(backend, cache, qkv, attention, batch) for cache in (used, fresh)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -163,3 +161,8 @@ def test_kv_is_written_and_read_in_the_wire_layout(backend, dtype):
         part = torch.empty(2, 2, 7, 2, 10, dtype=dtype)
         cache.read(slots[5:12], range(1, 3), range(1, 3), part)
         assert torch.equal(part, wire[1:3, :, 5:12, 1:3])
+        cache.write(slots[5:12], range(1, 3), range(1, 3), -part)  # and a part leaves the rest as it was
+        expected, whole = wire.clone(), torch.empty_like(wire)
+        expected[1:3, :, 5:12, 1:3] *= -1
+        cache.read(slots, range(3), range(4), whole)
+        assert torch.equal(whole, expected)

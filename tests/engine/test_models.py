@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from tests.support.backends import DTYPES, NATIVE, Offline
+from tests.support.backends import DEVICES, DTYPES, NATIVE, Offline
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
@@ -26,12 +26,24 @@ def test_parity_with_transformers(tiny, kind, kernels):
     assert_parity(tiny(kind), prompt, made)
 
 
-@pytest.mark.parametrize("kernels", [*NATIVE, "torch"])
+@pytest.mark.parametrize("kernels", DEVICES)
+@pytest.mark.parametrize("kind", ["llama2", "qwen2", "qwen3"])
+def test_a_device_has_parity_as_sequences_come_and_go(tiny, kind, kernels):
+    """Streams alone are padded and replayed from a recording, and prompts share steps with them."""
+    requests = [(fresh_prompt(n), {"max_tokens": m, "temperature": 0}) for n, m in [(5, 7), (70, 4), (1, 6)]]
+    model = tiny(kind, num_hidden_layers=2, **({"max_window_layers": 1} if kind == "qwen2" else {}))
+    answers = Offline(model, kernels, chunk=48).generate(*requests)
+    for (prompt, _), made in zip(requests, answers, strict=True):
+        assert_parity(model, prompt, made)
+
+
+@pytest.mark.parametrize("kernels", [*NATIVE, "torch", *DEVICES])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_parity_in_half_precision(tiny, dtype, kernels):
     prompt = fresh_prompt(50)
-    (made,) = Offline(tiny("qwen3"), kernels, dtype).generate((prompt, {"max_tokens": 60}))
-    assert_half_precision_parity(tiny("qwen3"), prompt, made, dtype)
+    model, tokens = (tiny("qwen3", num_hidden_layers=2), 20) if kernels == "triton" else (tiny("qwen3"), 60)
+    (made,) = Offline(model, kernels, dtype).generate((prompt, {"max_tokens": tokens}))
+    assert_half_precision_parity(model, prompt, made, dtype)
 
 
 def assert_the_same_however_computed(model, kernels, dtype, tokens):

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -8,12 +10,12 @@ from kvbaton.engine.batching import build_step, uniform
 from kvbaton.engine.scheduler import Chunk
 from kvbaton.engine.sequence import Sequence
 from kvbaton.engine.step import Draws
-from tests.support.backends import NATIVE, make_backend
+from tests.support.backends import DEVICES, NATIVE, make_backend
 
 DRAWS = 500
 
 
-@pytest.fixture(params=[*NATIVE, "torch"])
+@pytest.fixture(params=[*NATIVE, "torch", *DEVICES])
 def backend(request):
     torch.manual_seed(0)
     return make_backend(request.param)
@@ -25,7 +27,10 @@ def sample(backend, logits, prompt=(0,), made=(), draws=DRAWS, **options):
     one = build_step([Chunk(sequence, 0, len(sequence.tokens), (0,))], 16).draws
     settings = one.settings.repeat(draws)
     settings["uniform"] = (np.arange(draws) + 0.5) / draws
-    return backend.sample(logits.repeat(draws, 1), Draws(one.rows.repeat(draws), settings, one.edits))
+    rows = np.zeros(draws, np.int32)
+    return backend.sample(
+        backend.select(backend.upload(logits[None]), rows), Draws(rows, settings, one.edits)
+    )
 
 
 def assert_distribution(tokens, scores):
@@ -69,6 +74,19 @@ def test_penalties_bias_and_bans(backend):
     expected = [2 / 2, -1 * 2, 1.5 / 2 - 0.25 - 2 * 0.5, 0.5 / 2 - 0.25 - 0.5 + 1, 1 - 0.5, -torch.inf, 0]
     assert_distribution(sampled.tokens, torch.tensor(expected))
     torch.testing.assert_close(torch.tensor(sampled.logprobs), logits.log_softmax(0)[sampled.tokens])
+
+
+def test_each_draw_of_a_step_has_its_own_settings_and_edits(backend):
+    logits, rng = torch.randn(5, 3000) * 3, random.Random(0)
+    options = [{"temperature": 0}, {"top_k": 5}, {"repetition_penalty": 1.5}, {"top_p": 0.3}, {"min_p": 0.1}]
+    chunks = []
+    for seed, own in enumerate(options):
+        prompt = rng.sample(range(3000), 1500)
+        job = Job(0, tuple(prompt), Sampling(9, seed, logit_bias={seed: 4.0}, **own))
+        chunks.append(Chunk(Sequence(job, [0, 1], prompt), 1499, 1500, (0, 1)))
+    draws = build_step(chunks, 16).draws
+    expected = make_backend("torch").sample(logits[draws.rows], draws)
+    assert backend.sample(backend.select(backend.upload(logits), draws.rows), draws) == expected
 
 
 @pytest.mark.parametrize(

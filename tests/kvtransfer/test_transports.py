@@ -1,5 +1,8 @@
 """The contract of a transport, over real gRPC."""
 
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import grpc
@@ -26,14 +29,15 @@ PART, HEAD_SIZE, SLOTS = Part(range(4), range(4)), 64, 2048
 
 def memory(kernels, dtype, part=PART):
     shape = CacheShape(len(part.layers), len(part.heads), HEAD_SIZE, SLOTS, getattr(torch, dtype))
-    return CacheMemory(make_backend(kernels).kv_cache(shape), part, dtype, HEAD_SIZE, SLOTS)
+    copier = ThreadPoolExecutor(1) if kernels == "static" else None
+    return CacheMemory(make_backend(kernels).kv_cache(shape), part, dtype, HEAD_SIZE, SLOTS, copier)
 
 
-def contents(kv, slots):
+async def contents(kv, slots):
     out = torch.empty(
         len(kv.part.layers), 2, len(slots), len(kv.part.heads), HEAD_SIZE, dtype=getattr(torch, kv.dtype)
     )
-    kv.read(slots, kv.part, memoryview(out.view(torch.uint8).numpy()))
+    await kv.read(slots, kv.part, memoryview(out.view(torch.uint8).numpy()))
     return out
 
 
@@ -49,17 +53,40 @@ async def offered(kv, silence=10):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
-    ("kernels", "dtype"), [(NATIVE[0], "float32"), (NATIVE[0], "bfloat16"), ("torch", "float16")]
+    ("kernels", "dtype"),
+    [(NATIVE[0], "float32"), (NATIVE[0], "bfloat16"), ("torch", "float16"), ("static", "bfloat16")],
 )
 async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
     source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, Part(range(1, 4), range(2, 4)))
     tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # more than one tray or message holds
     async with offered(source) as offer:
-        source.write(slots_of(offer.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
+        await source.write(slots_of(offer.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
         into = slots_of(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
         carried = await Puller(target, transport, 10).pull(offer, tokens, into)
-    assert torch.equal(contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
+    assert torch.equal(await contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
     assert carried == {transport: kv[1:, :, :, 2:].numel() * 4}
+
+
+async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
+    copier, busy = ThreadPoolExecutor(1), threading.Event()
+    copier.submit(busy.wait)
+    cache = make_backend("static").kv_cache(CacheShape(4, 4, HEAD_SIZE, SLOTS, torch.float32))
+    kv, ones = (
+        CacheMemory(cache, PART, "float32", HEAD_SIZE, SLOTS, copier),
+        torch.ones(4, 2, 1, 4, HEAD_SIZE),
+    )
+    copy = asyncio.create_task(
+        kv.write(slot := np.zeros(1, np.int32), PART, memoryview(ones.numpy()), "float32")
+    )
+    try:
+        for _ in range(2):
+            assert not (await asyncio.wait([copy], timeout=0.02))[0]
+            copy.cancel()
+    finally:
+        busy.set()
+    with pytest.raises(asyncio.CancelledError):
+        await copy
+    assert torch.equal(await contents(kv, slot), ones)
 
 
 async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():

@@ -35,7 +35,7 @@ async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
         ModelFiles.open(str(model)),
         WorkerSettings(model="", tp=len(ordinals) // pp, pp=pp, kv_blocks=8),
     )
-    blueprint = draw_up(files.config, settings, [this_host()], "cpu")
+    blueprint = draw_up(files.config, settings, [this_host()])
     seats = [replace(seat, ordinal=ordinal) for seat, ordinal in zip(blueprint.seats, ordinals, strict=True)]
     sequence = Sequence(Job(0, tuple(prompt), Sampling(10, 0, temperature=0, logprobs=True)), [0], [*prompt])
     sequence.blocks, made = list(range(8)), Made()

@@ -1,17 +1,26 @@
 """Back ends, and an engine without services, for tests below the mesh."""
 
+import functools
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
+import numpy as np
+import pytest
 import torch
+import torch.nn.functional as F
 
 from kvbaton.common.job import Job, Sampling
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.engine.batching import build_step
 from kvbaton.engine.block_pool import BlockPool
-from kvbaton.engine.kernels.interface import CacheShape
+from kvbaton.engine.kernels.cuda.card import Card
+from kvbaton.engine.kernels.interface import CacheShape, Limits
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.reference import TorchBackend
+from kvbaton.engine.kernels.static.backend import StaticBackend
+from kvbaton.engine.kernels.static.device import Device
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.sharding import Shard
@@ -19,15 +28,80 @@ from kvbaton.engine.ranks.team import Team
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.step import Batch
 
 NATIVE = usable_variants()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+LIMITS = Limits(rows=600, draws=600, sequences=64, context=1024)
+# The back ends for accelerators, as far as they run here: Triton's on a card or in its interpreter.
+DEVICES = (
+    [pytest.param("xla", marks=pytest.mark.xla)]
+    if find_spec("torch_xla")
+    else ["static", pytest.param("triton", marks=pytest.mark.slow)]
+)
 
 
-def make_backend(name, threads=2, int8=False):
-    return (
-        TorchBackend() if name == "torch" else NativeBackend(name, [None] * threads, max_rows=600, int8=int8)
+class InterpretedCard(Card):
+    """A replay calls the recorded work again. Like a graph's, it has the arguments of the recording."""
+
+    processors = 3
+
+    def __init__(self):
+        Device.__init__(self, torch.device("cpu"))
+
+    def pinned(self, like):
+        return torch.empty(like.shape, dtype=like.dtype)
+
+    def beside_the_steps(self):
+        return nullcontext()
+
+    def record(self, work):
+        return work
+
+
+@functools.cache
+def xla_device():
+    from kvbaton.engine.kernels.xla.device import XlaDevice
+
+    return XlaDevice()
+
+
+def make_backend(name, threads=2, int8=False, limits=LIMITS):
+    if name == "triton":
+        from kvbaton.engine.kernels.cuda.backend import CudaBackend
+        from tests.support.interpreter import teach_bfloat16
+
+        teach_bfloat16()
+        return CudaBackend(Card(0) if torch.cuda.is_available() else InterpretedCard(), limits)
+    if name == "xla":
+        from kvbaton.engine.kernels.xla.backend import XlaBackend
+
+        return XlaBackend(xla_device(), limits, None)
+    if name == "static":
+        return StaticBackend(Device(torch.device("cpu")), limits)
+    return TorchBackend() if name == "torch" else NativeBackend(name, [None] * threads, limits.rows, int8)
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def batch_of(chunks, block_size):
+    """Each chunk is (first position, tokens, blocks)."""
+    return Batch(
+        tokens=ints([0] * sum(c[1] for c in chunks)),
+        row_starts=ints(np.cumsum([0, *(c[1] for c in chunks)])),
+        positions=ints([c[0] for c in chunks]),
+        table_starts=ints(np.cumsum([0, *(len(c[2]) for c in chunks)])),
+        tables=ints([block for c in chunks for block in c[2]]),
+        block_size=block_size,
     )
+
+
+def attend(backend, cache, qkv, attention, batch):
+    batch = cache.prepare(batch)
+    padded = backend.upload(F.pad(qkv, (0, 0, 0, len(batch.tokens) - len(qkv)), value=torch.nan))
+    return cache.attend(padded, attention, batch).cpu()[: len(qkv)].float().clone()
 
 
 @dataclass
@@ -38,12 +112,18 @@ class Made:
 
 class Offline:
     def __init__(self, model, kernels, dtype=torch.float32, threads=2, block_size=16, blocks=256, chunk=256):
-        files, backend = ModelFiles.open(str(model)), make_backend(kernels, threads, dtype == torch.int8)
+        """`kernels` is a back end, or the name of one."""
+        files, limits = ModelFiles.open(str(model)), Limits(max(chunk, 128), 128, 64, 1024)
+        named = isinstance(kernels, str)
+        backend = make_backend(kernels, threads, dtype == torch.int8, limits) if named else kernels
         dtype = torch.bfloat16 if dtype == torch.int8 else dtype
         c = files.config
         decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype).decoder(1024)
-        cache = backend.kv_cache(CacheShape(c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype))
-        self._runner = Runner(backend, decoder, cache, Team(Shard(c)))
+        shape = CacheShape(
+            c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype, block_size, Shard(c).group
+        )
+        self.cache = backend.kv_cache(shape)
+        self.runner = Runner(backend, decoder, self.cache, Team(Shard(c)))
         self.scheduler = Scheduler(BlockPool(blocks), block_size, chunk, 64)
 
     def generate(self, *requests):
@@ -55,7 +135,7 @@ class Offline:
             made[sequence] = Made()
             self.scheduler.add(sequence)
         while chunks := self.scheduler.schedule():
-            sampled = self._runner.run(build_step(chunks, self.scheduler.block_size))
+            sampled = self.runner.run(build_step(chunks, self.scheduler.block_size))
             for chunk in chunks:
                 self.scheduler.complete(chunk)
             drawn = [chunk.sequence for chunk in chunks if chunk.choices]

@@ -19,8 +19,8 @@ async def main(model, address, kind, *sizes):
     async with AsyncExitStack() as stack:
         stack.enter_context(ray_cluster.connected(address))
         for tp in sizes:
-            settings = WorkerSettings(model=model, tp=tp, start_timeout=1)
-            plan = partial(draw_up, ModelFiles.open(model).config, settings, kind=kind)
+            settings = WorkerSettings(model=model, tp=tp, device=kind, start_timeout=1)
+            plan = partial(draw_up, ModelFiles.open(model).config, settings)
             try:
                 blueprint, _ = await stack.enter_async_context(ray_cluster.rank_actors(settings, plan))
                 print(

@@ -43,7 +43,9 @@ class Call(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias scales") + _fields(c_int64, "type inputs outputs gated plane_bytes")
+    _fields_ = _fields(c_void_p, "weights bias scales") + _fields(
+        c_int64, "type inputs outputs gated plane_bytes"
+    )
 
 
 class Linear(Structure):

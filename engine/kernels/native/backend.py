@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, quantize
+from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, OnHost, quantize
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.machine import Machine
 from kvbaton.engine.step import Batch, Draws, Ints, Sampled
@@ -97,14 +97,15 @@ class PagedCache:
         self._abi = abi.KvCache(self._data.data_ptr(), _TYPES[shape.dtype], *sizes)
         self._head_starts: dict[tuple[int, ...], Ints] = {}
 
-    def expect(self, slots: int) -> None:
-        total = self._data.nbytes
+    def prepare(self, batch: Batch) -> Batch:
+        slots, total = (int(batch.tables.max()) + 1) * batch.block_size, self._data.nbytes
         wanted = min(slots * total // self._shape.slots + AHEAD_BYTES, total)
         if wanted - self._ready_bytes > AHEAD_BYTES // 8 or self._ready_bytes < wanted == total:
             self._machine.library.prefault(
                 self._data.data_ptr() + self._ready_bytes, wanted - self._ready_bytes
             )
             self._ready_bytes = wanted
+        return batch
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         a, machine, head_size = attention, self._machine, self._shape.head_size
@@ -141,7 +142,7 @@ class PagedCache:
         self._machine.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *place)
 
 
-class NativeBackend:
+class NativeBackend(OnHost):
     def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int, int8: bool = False) -> None:
         self._int8 = int8
         self.name = f"native {variant}"

@@ -24,7 +24,7 @@ def _sizes(shard: Shard, max_rows: int) -> list[int]:
     ]
 
 
-class SharedMemoryCollective:
+class SharedMemoryLink:
     name = "shared memory"
     compilable = True
 
@@ -45,9 +45,9 @@ class SharedMemoryCollective:
         self._machine.call("all_reduce", arguments, rows)
         return residual
 
-    def gather(self, logits: Tensor) -> Tensor:
+    def gather(self, own: Tensor, widths: tuple[int, ...]) -> Tensor:
         """The next step's sums keep the others from writing here again until the first rank has sampled."""
-        whole, own = self._logits[: len(logits)], self._shard.vocabulary
-        whole[:, own.start : own.stop] = logits
+        whole = self._logits[: len(own)]
+        whole.split(widths, dim=1)[self._shard.position].copy_(own)
         self.add_to(self._nothing, self._nothing)  # as a barrier
         return whole

@@ -1,0 +1,1 @@
+"""The CUDA back end: Triton kernels between cuBLAS products. Only this package imports Triton."""

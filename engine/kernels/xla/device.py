@@ -1,0 +1,77 @@
+"""Runs a kernel as a compiled XLA program, traced once for each set of shapes.
+
+torch_xla's lazy tensors would trace every operation again at every step. A program is launched by its
+hash instead, as torch_xla's own bridge to torch.compile does.
+"""
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch_xla.core.xla_builder import create_placeholder_tensor
+
+from kvbaton.engine.kernels.static.device import Device, Kernel
+
+_xla = torch_xla._XLAC
+
+
+@dataclass(frozen=True)
+class _Program:
+    hash: bytes
+    inputs: list[int | Tensor]  # the index of an argument, or a tensor that the kernel found elsewhere
+    returns_one: bool
+
+
+class XlaDevice(Device):
+    def __init__(self) -> None:
+        super().__init__(torch_xla.device())
+        self._programs: dict[Hashable, _Program] = {}
+        self._thread = threading.local()
+        _xla._xla_set_enable_alias_with_buffer_donor_config(True)
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return self.upload(torch.zeros(shape, dtype=dtype))
+
+    def program(self, kernel: Kernel, updates: int = 0) -> Kernel:
+        """A program that another calls becomes a part of that one."""
+        if getattr(self._thread, "tracing", False):
+            return kernel
+        return cast(Kernel, partial(self._run, kernel, updates))
+
+    def wait(self) -> None:
+        _xla._xla_wait_device_ops(devices=[])
+
+    def _run(self, kernel: Callable[..., Any], updates: int, *arguments: Any) -> Any:
+        key = kernel, *((a.shape, a.dtype) if isinstance(a, Tensor) else a for a in arguments)
+        if (program := self._programs.get(key)) is None:
+            program = self._programs[key] = self._compile(kernel, updates, arguments)
+        results = _xla._run_cached_graph(
+            program.hash, [arguments[i] if isinstance(i, int) else i for i in program.inputs]
+        )
+        return results[0] if program.returns_one else results
+
+    def _compile(self, kernel: Callable[..., Any], updates: int, arguments: tuple[Any, ...]) -> _Program:
+        stand_ins = [
+            create_placeholder_tensor(tuple(a.shape), a.dtype) if isinstance(a, Tensor) else a
+            for a in arguments
+        ]
+        index = {_xla._xla_get_tensor_id(a): i for i, a in enumerate(stand_ins) if isinstance(a, Tensor)}
+        for stand_in in stand_ins[:updates]:
+            _xla._set_buffer_donation(stand_in, True)
+        self._thread.tracing = True
+        try:
+            result = kernel(*stand_ins)
+        finally:
+            self._thread.tracing = False
+            _xla._set_all_reduce_token(str(self.device), None)  # or the next program would contain this one
+        results = [result] if isinstance(result, Tensor) else list(result)
+        ids, found = _xla._get_tensors_xla_device_data_node(results, [])
+        inputs = [index.get(id, tensor) for id, tensor in zip(ids, found, strict=True)]
+        program = _Program(_xla._get_graph_hash(results), inputs, isinstance(result, Tensor))
+        _xla._xla_warm_up_cache(results, [])
+        return program

@@ -1,0 +1,60 @@
+"""Starts torch_xla in a rank whose environment its placement has written."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch_xla
+import torch_xla.backends
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch_xla._internal import pjrt, tpu
+
+from kvbaton.common.errors import KvbatonError
+from kvbaton.engine.kernels.interface import Limits, Link
+from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaLink
+from kvbaton.engine.kernels.xla.device import XlaDevice
+
+
+class XlaRuntime:
+    def __init__(self, local_rank: int, local_size: int, ranks: int, compile_cache: Path) -> None:
+        self._on_tpu = xr.device_type() == "TPU"
+        # Processes must not write to one folder at once.
+        xr.initialize_cache(
+            str(compile_cache / f"{xr.device_type()}-{os.environ.get('TPU_VISIBLE_CHIPS', 0)}")
+        )
+        if self._on_tpu:
+            torch_xla.backends.set_mat_mul_precision("highest")  # of float32 alone, which is else rounded
+            pjrt.initialize_multiprocess(local_rank, local_size)
+            if ranks > 1 and xr.world_size() != ranks:
+                raise KvbatonError(
+                    f"XLA sees {xr.world_size()} devices on these {ranks} chips, and TP needs one on each. "
+                    "Use --pp instead of --tp."
+                )
+        self.ordinal = xr.global_ordinal() if self._on_tpu else None
+        self._device = XlaDevice()
+
+    def enter_thread(self) -> None:
+        if self._on_tpu:
+            xm.set_replication(self._device.device, xm.get_xla_supported_devices())
+
+    def free_memory(self) -> int | None:
+        if not self._on_tpu:
+            return None
+        memory = xm.get_memory_info(self._device.device)
+        return int(memory["bytes_limit"] - memory["bytes_used"])
+
+    def link(self, store: Any, ordinal: int, ranks: int) -> Link | None:
+        """XLA's CPU device has no collectives across processes."""
+        return XlaLink(self._device) if self._on_tpu else None
+
+    def backend(self, limits: Limits) -> XlaBackend:
+        if not self._on_tpu or tpu.version() < 4:
+            return XlaBackend(self._device, limits, None)
+        from torch_xla.experimental.custom_kernel import ragged_paged_attention
+
+        vector_memory = (16 if tpu.version() == 4 else 60) << 20  # its default is more than a v5p has
+        return XlaBackend(
+            self._device, limits, partial(ragged_paged_attention, vmem_limit_bytes=vector_memory)
+        )

@@ -1,0 +1,112 @@
+"""Checks and times the CUDA back end at Llama 3 8B's shape: `python -m tests.benchmarks.gpu`.
+
+The weights are random, so it needs no network, and it starts no service. It needs a card of
+80 GB. `--tiny` takes a small shape, which also runs in Triton's interpreter.
+"""
+
+import sys
+import time
+from statistics import median
+from types import SimpleNamespace
+
+import torch
+import transformers
+
+from kvbaton.common.job import Job, Sampling
+from kvbaton.common.model_config import parse_config
+from kvbaton.engine.batching import build_step
+from kvbaton.engine.kernels.interface import CacheShape, Limits
+from kvbaton.engine.models.loader import Loader
+from kvbaton.engine.models.sharding import Shard
+from kvbaton.engine.runner import Runner
+from kvbaton.engine.scheduler import Chunk
+from kvbaton.engine.sequence import Sequence
+from tests.support.backends import ints, make_backend
+
+NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+LLAMA_8B = SimpleNamespace(sizes=(128256, 4096, 14336, 32, 32, 8), prompt=2048, tokens=32, streams=32)
+TINY = SimpleNamespace(sizes=(259, 64, 96, 2, 4, 2), prompt=32, tokens=6, streams=2)
+
+
+@torch.no_grad()
+def measure(plan):
+    """Raises unless our log probabilities are as near to float32's as transformers' own in bfloat16."""
+    context = plan.prompt + 16 * -(-plan.tokens // 16)
+    backend = make_backend("triton", limits=Limits(plan.prompt, 128, plan.streams, context))
+    device, sizes = backend.device.device, dict(zip(NAMES.split(), plan.sizes, strict=True))
+    raw = transformers.LlamaConfig(**sizes, max_position_embeddings=context)
+    torch.manual_seed(0)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(raw, dtype=torch.bfloat16)
+
+    def seconds(work, repeats=3):
+        def once():
+            started = time.perf_counter()
+            work()
+            backend.wait()
+            return time.perf_counter() - started
+
+        return median([once() for _ in range(repeats + 1)][1:])
+
+    weights, c = model.state_dict(), parse_config(raw.to_dict())
+    checkpoint = SimpleNamespace(read=lambda name, shape, dtype, *part: weights[name].to("cpu", dtype))
+    decoder = Loader(Shard(c), checkpoint, backend, torch.bfloat16).decoder(context)
+    shape = CacheShape(
+        c.layers, c.kv_heads, c.head_size, plan.streams * context, torch.bfloat16, 16, Shard(c).group
+    )
+    cache = backend.kv_cache(shape)
+    runner = Runner(backend, decoder, cache, None)
+    runner.warm_up(16, lambda *_: None)
+
+    prompt = torch.randint(c.vocabulary, (plan.prompt,)).tolist()
+    job, each = Job(0, tuple(prompt), Sampling(plan.tokens, 0, top_k=40, logprobs=True)), context // 16
+    sequences = [
+        Sequence(job, [0], [*prompt], blocks=[*range(i * each, (i + 1) * each)]) for i in range(plan.streams)
+    ]
+
+    def step(some, start):
+        return runner.run(build_step([Chunk(s, start, len(s.tokens), (0,)) for s in some], 16))
+
+    # The check decodes from KV that has been out to the host and back, into another sequence's blocks.
+    source, checked = sequences[0], sequences[-1]
+    figures = {"prefill, tokens/s": plan.prompt / seconds(lambda: step([source], 0))}
+    slots, whole = ints(range(plan.prompt)), (range(c.layers), range(c.kv_heads))
+    wire = torch.empty(c.layers, 2, plan.prompt, c.kv_heads, c.head_size, dtype=torch.bfloat16)
+    figures["KV out, GB/s"] = wire.nbytes / 1e9 / seconds(lambda: cache.read(slots, *whole, wire))
+    into = slots + checked.blocks[0] * 16
+    figures["KV in, GB/s"] = wire.nbytes / 1e9 / seconds(lambda: cache.write(into, *whole, wire))
+    figures["batch, tokens/s"] = plan.streams / seconds(lambda: step(sequences, plan.prompt - 1))
+    figures["single, tokens/s"] = 1 / seconds(lambda: step([checked], plan.prompt - 1), plan.tokens)
+    ours = []
+    for _ in range(plan.tokens):
+        sampled = step([checked], len(checked.tokens) - 1)
+        checked.tokens += sampled.tokens
+        ours += sampled.logprobs
+
+    ids = torch.tensor([checked.tokens], device=device)
+    exactly = {"max_new_tokens": plan.tokens, "min_new_tokens": plan.tokens, "pad_token_id": 0}
+    their_prefill = seconds(lambda: model(ids[:, : plan.prompt], logits_to_keep=1))
+    their_whole = seconds(lambda: model.generate(ids[:, : plan.prompt], **exactly))
+    figures["transformers prefill, tokens/s"] = plan.prompt / their_prefill
+    figures["transformers single, tokens/s"] = (plan.tokens - 1) / (their_whole - their_prefill)
+    table = torch.zeros(c.parameters // 4, dtype=torch.bfloat16, device=device)
+    figures["the card reads, GB/s"] = table.nbytes / 1e9 / seconds(table.max)
+    read = 2 * (c.parameters - c.vocabulary * c.hidden) + wire.nbytes
+    figures["single reads, GB/s"] = read / 1e9 * figures["single, tokens/s"]
+
+    def logprobs():
+        logits = model(ids[:, :-1], logits_to_keep=plan.tokens).logits[0]
+        return logits.float().log_softmax(-1).gather(1, ids[0, plan.prompt :, None])[:, 0].cpu()
+
+    theirs = logprobs()
+    model.float()
+    exact = logprobs()
+    figures["our error"], figures["their error"] = (
+        float((x - exact).abs().mean()) for x in (torch.tensor(ours), theirs)
+    )
+    print(*(f"{name}: {value:,.4g}" for name, value in figures.items()), sep="\n")
+    assert figures["our error"] <= 2 * figures["their error"]
+
+
+if __name__ == "__main__":
+    measure(TINY if "--tiny" in sys.argv else LLAMA_8B)

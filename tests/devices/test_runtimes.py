@@ -1,0 +1,94 @@
+"""A device that was found serves, or start-up says what to install. It never falls back to the CPU."""
+
+import json
+import os
+
+import pytest
+
+from kvbaton import KvbatonError
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import ServeSettings, WorkerSettings
+from kvbaton.engine.blueprint import draw_up
+from kvbaton.engine.devices.detect import detect, this_host
+from kvbaton.engine.devices.hardware import Node
+from kvbaton.engine.devices.runtimes import runtime_problem
+from kvbaton.engine.devices.tpu import stored_kv
+from kvbaton.launch.groups import divide_host
+from tests.support.devices import cuda_host, tpu_host, tree
+from tests.support.mesh import run
+
+TPU = {"torch": "2.9.0", "torch_xla": "2.9.0", "libtpu": "0.0.21", "jax": "0.7.1"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "versions", "cause", "command"),
+    [
+        ("cuda", {"torch": "2.13.0+cpu"}, "is a CPU build", "--force-reinstall torch triton"),
+        ("cuda", {"torch": "2.13.0"}, "triton is not installed", "--force-reinstall torch triton"),
+        ("xla", TPU | {"torch": "2.13.0"}, "2.9.0 does not go with torch 2.13.0", "'torch==2.9.*'"),
+        ("xla", TPU | {"jax": None}, "jax is not installed", "'torch_xla[tpu,pallas]==2.9.*'"),
+        ("npu", {"torch": "2.10.0", "torch_npu": "2.9.0.post2"}, "does not go with", "'torch_npu==2.10.*'"),
+    ],
+)
+def test_a_missing_or_mismatched_runtime_gives_the_install_command(kind, versions, cause, command):
+    problem = runtime_problem(kind, True, versions.get)
+    assert (cause in problem, command in problem) == (True, True)
+
+
+def test_matching_runtimes_are_no_problem():
+    versions = TPU | {"torch": "2.9.1+cu128", "triton": "3.5.1", "torch_npu": "2.9.0.post2"}
+    assert not any(runtime_problem(kind, True, versions.get) for kind in ("cpu", "cuda", "xla", "npu"))
+
+
+@pytest.mark.parametrize("command", ["serve", "decode"])
+@pytest.mark.parametrize("kind", ["xla", "npu"])
+def test_auto_never_falls_back_to_the_cpu(tiny, tmp_path, command, kind):
+    root = tpu_host(tmp_path, "v6e", 1) if kind == "xla" else tree(tmp_path, {"dev/davinci0": ""})
+    ports = ["--port", 0, "--grpc-port", 0] if command == "serve" else []
+    done = run(command, tiny(), *ports, env=(variables := os.environ | {"KVBATON_ROOT": str(root)}))
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert f"torch_{kind} is not installed. Run `pip install" in done.stderr
+    if command == "serve":
+        (problem,) = json.loads(run("doctor", "--json", env=variables).stdout)["problems"]
+        assert problem in done.stderr
+
+
+def divided(tiny, tmp_path, gpus, **settings):
+    node = Node("local", "127.0.0.1", detect(cuda_host(tmp_path, gpus), None, {}))
+    groups = divide_host(ServeSettings(model="m", **settings), ModelFiles.open(str(tiny())), node)
+    return [(role, group.devices, group.memory is None) for role, group in groups]
+
+
+def test_serve_gives_each_group_devices_of_its_own(tiny, tmp_path):
+    groups = divided(tiny, tmp_path, 4, prefill_tp=2, decode=2)
+    assert groups == [("prefill", "0,1", True), ("decode", "2", True), ("decode", "3", True)]
+    devices = this_host(tmp_path, devices="2").hardware.devices("cuda")
+    assert [device.id for device in devices] == ["GPU-2abc"]
+
+
+def test_one_device_serves_as_one_group_unless_more_were_asked_for(tiny, tmp_path):
+    assert divided(tiny, tmp_path, 1) == [("decode", "0", True)]
+    assert divided(tiny, tmp_path, 1, decode_device="cpu") == [
+        ("prefill", "0", True),
+        ("decode", None, False),
+    ]
+    with pytest.raises(KvbatonError, match="need 2 GPUs, but this host has 1"):
+        divided(tiny, tmp_path, 1, prefill=1)
+
+
+def test_a_devices_pool_is_sized_by_what_it_has_free(tiny, tmp_path):
+    config, settings = ModelFiles.open(str(tiny())).config, WorkerSettings(model="m")
+    blueprint = draw_up(config, settings, [this_host(cuda_host(tmp_path, 1))])
+    small, large = (blueprint.sizes_within(mib << 20, config, settings) for mib in (400, 500))
+    assert (large.blocks - small.blocks) * 16 * 5 * 2 * 16 * 4 == pytest.approx(0.85 * (100 << 20), rel=1e-3)
+    assert large.batch_tokens == 2048
+
+
+def test_a_tpu_stores_heads_as_its_kernel_tiles_them_and_limits_the_page_table(tiny, tmp_path):
+    assert [stored_kv(heads, 64, 2)[0] for heads in (1, 3, 5, 8, 10)] == [1, 4, 8, 8, 16]
+    assert [stored_kv(heads, 160, 4) for heads in (3, 5)] == [(4, 256), (8, 256)]
+    config, nodes = ModelFiles.open(str(tiny())).config, [this_host(tpu_host(tmp_path, "v6e", 1))]
+    with pytest.raises(KvbatonError, match="Pass --max-model-len 4096"):
+        draw_up(config, WorkerSettings(model="m", max_sequences=512), nodes)
+    with pytest.raises(KvbatonError, match="int8 is for CPUs"):
+        draw_up(config, WorkerSettings(model="m", quantization="int8"), nodes)

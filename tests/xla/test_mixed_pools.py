@@ -1,0 +1,37 @@
+"""Groups on XLA's CPU device, beside groups on the native kernels."""
+
+import pytest
+
+from tests.support.mesh import EXACT, Mesh, fresh_prompt
+from tests.support.tiny import REAL_MODEL, assert_parity
+
+pytestmark = [pytest.mark.xla, pytest.mark.slow]
+HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 16, "--kv-blocks", 32]
+
+
+@pytest.fixture(autouse=True)
+def compile_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("KVBATON_COMPILE_CACHE", str(folder := tmp_path_factory.getbasetemp() / "compiled"))
+    return folder
+
+
+@pytest.mark.parametrize("on_xla", ["prefill", "decode"])
+def test_the_real_model_gives_the_references_text(on_xla):
+    with Mesh(REAL_MODEL, "--dtype", "float32", f"--{on_xla}-device", "xla", *HAND_OFF) as mesh:
+        assert {(g["role"] == on_xla, g["device"]) for g in mesh.groups()} == {(True, "xla"), (False, "cpu")}
+        assert "Compiling: 0 of" in mesh.output
+        prompt = mesh.client.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
+        assert_parity(REAL_MODEL, prompt, mesh.client.generate(prompt, max_tokens=16, **EXACT).choices[0])
+        assert mesh.received()
+        assert mesh.total("decode", "kvbaton_computed_tokens_total") == 15
+        mesh.assert_clean()
+
+
+@pytest.mark.parametrize("layout", ["--prefill-tp 2 --decode-pp 2", "--prefill-pp 2 --decode-tp 2"])
+def test_tensor_and_pipeline_parallelism(tiny, layout):
+    with Mesh(tiny("qwen2"), "--device", "xla", *HAND_OFF, *layout.split()) as mesh:
+        assert {rank["kernels"] for group in mesh.groups() for rank in group["ranks"]} == {"xla"}
+        for prompt in map(fresh_prompt, (3, 90)):
+            assert_parity(mesh.model, prompt, mesh.client.generate(prompt, max_tokens=10, **EXACT).choices[0])
+        assert mesh.total("decode", "kvbaton_computed_tokens_total") == 2 * 9
+        mesh.assert_clean()
