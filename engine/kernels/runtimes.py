@@ -10,6 +10,7 @@ import torch
 from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import WorkerSettings
+from kvbaton.engine.devices.hardware import Kind
 from kvbaton.engine.devices.runtimes import INSTALL_CUDA, cannot_serve
 from kvbaton.engine.kernels.interface import Backend, Limits, Link, Runtime
 from kvbaton.engine.kernels.links import DistributedLink
@@ -23,22 +24,26 @@ from kvbaton.engine.kernels.static.device import Device
 def open_runtime(settings: WorkerSettings, local_rank: int = 0, local_size: int = 1) -> Runtime:
     """`settings` are the rank's own, so their device is no longer `auto`."""
     torch.set_num_threads(settings.threads or 1)
-    try:
-        if settings.device == "xla":
-            # Or the import asks a metadata server, and reports to one.
-            os.environ.update(TPU_SKIP_MDS_QUERY="1", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
-            from kvbaton.engine.kernels.xla.runtime import XlaRuntime
+    if settings.device == "xla":
+        # Or the import asks a metadata server, and reports to one.
+        os.environ.update(TPU_SKIP_MDS_QUERY="1", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
+        _load("xla", "torch_xla", "Reinstall it for this version of torch")
+        from kvbaton.engine.kernels.xla.runtime import XlaRuntime
 
-            return XlaRuntime(local_rank, local_size, settings.tp, Path(settings.compile_cache).expanduser())
-        if settings.device == "npu":
-            importlib.import_module("torch_npu")  # which gives torch the device and its collectives
-            return Accelerator(
-                "npu", local_rank, "hccl", "Source CANN's set_env.sh, and check `npu-smi info`"
-            )
-    except ImportError as error:
-        cause, fix = f"its runtime does not load ({error})", "Reinstall it for this version of torch"
-        raise KvbatonError(cannot_serve("xla" if settings.device == "xla" else "npu", cause, fix)) from None
+        return XlaRuntime(local_rank, local_size, settings.tp, Path(settings.compile_cache).expanduser())
+    if settings.device == "npu":
+        fix = "Install CANN and source its set_env.sh"
+        _load("npu", "torch_npu", fix)  # which gives torch the device and its collectives
+        return Accelerator("npu", local_rank, "hccl", fix)
     return Gpu(local_rank) if settings.device == "cuda" else Cpu(settings)
+
+
+def _load(kind: Kind, package: str, fix: str) -> None:
+    try:
+        importlib.import_module(package)
+    except (ImportError, OSError) as error:
+        cause = f"{package} does not load ({str(error).splitlines()[0]})"
+        raise KvbatonError(cannot_serve(kind, cause, fix)) from None
 
 
 class Cpu:
@@ -76,7 +81,7 @@ class Accelerator:
 
     ordinal = None
 
-    def __init__(self, kind: Any, index: int, collectives: str, fix: str) -> None:
+    def __init__(self, kind: Kind, index: int, collectives: str, fix: str) -> None:
         self._module, self._collectives = torch.get_device_module(kind), collectives
         if (count := self._module.device_count()) <= index or not self._module.is_available():
             raise KvbatonError(cannot_serve(kind, f"torch {torch.__version__} can open {count} of them", fix))
@@ -93,6 +98,7 @@ class Accelerator:
         return DistributedLink(self._collectives, self._device, store, ordinal, ranks)
 
     def backend(self, limits: Limits) -> Backend:
+        self.enter_thread()
         return StaticBackend(Device(self._device), limits)
 
 
@@ -109,4 +115,5 @@ class Gpu(Accelerator):
         from kvbaton.engine.kernels.cuda.backend import CudaBackend
         from kvbaton.engine.kernels.cuda.card import Card
 
+        self.enter_thread()
         return CudaBackend(Card(self._device.index), limits)

@@ -21,7 +21,8 @@ def describe_install() -> dict[str, str]:
 
 
 def set_variables(variables: Mapping[str, str | None]) -> None:
-    """None unsets one."""
+    """A rank's, before it imports torch. None unsets one."""
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or an installed runtime can fail that import
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)

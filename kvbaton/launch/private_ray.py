@@ -23,7 +23,7 @@ class HeadSettings(Settings):
 
 def require_ray() -> None:
     if find_spec("ray") is None:
-        raise KvbatonError("Ray is not installed. Run: pip install 'kvbaton[ray]'")
+        raise KvbatonError("Ray is not installed. Run: pip install 'ray>=2.52'")
 
 
 def isolate(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
