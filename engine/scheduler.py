@@ -14,6 +14,7 @@ from kvbaton.engine.sequence import Sequence
 from kvbaton.engine.triage import triage
 
 HEADROOM = 0.85  # of the target, for what a prediction misses and what lies between steps
+LONGEST_STEP = 3  # targets, however far ahead of their pace the streams are
 LEAST_CHUNK = 8  # so that a prompt advances however little time is left
 LOOK_AHEAD = 32  # waiting sequences that may change places
 
@@ -50,8 +51,8 @@ class Scheduler:
     ) -> None:
         """`depth` is how many steps may be in flight: one for each pipeline stage.
 
-        While streams run, prompts get only the part of a step that `tpot_target` leaves. They take
-        their turns so that the fewest miss `ttft_target`.
+        While streams run, prompts get only the part of a step that keeps their mean pace within
+        `tpot_target`. Prompts take their turns so that the fewest miss `ttft_target`.
         """
         self.pace = Pace()
         self._tpot_target, self._ttft_target = tpot_target, ttft_target
@@ -64,6 +65,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self.on_trial: Sequence | None = None  # has the step in flight to itself
+        self._lead = 0.0  # seconds that every stream could spare, as of the last step
         self._suspects_turn = True
         self._chunks_in_flight = 0
         self._admitted: list[Sequence] = []
@@ -151,7 +153,12 @@ class Scheduler:
             return most
         spent = self.pace.seconds(streams)
         limit = HEADROOM * self._tpot_target if spent < self._tpot_target else 2 * spent
-        least = min(LEAST_CHUNK, most) if step == streams else 0
+        least = 0
+        if step == streams:  # so it delays no first token
+            limit, least = (
+                max(limit, min(self._lead, LONGEST_STEP * self._tpot_target)),
+                min(LEAST_CHUNK, most),
+            )
         return max(self.pace.tokens_within(limit, step, start, most), least)
 
     def _shared_step(self, now: float) -> list[Chunk]:
@@ -174,14 +181,16 @@ class Scheduler:
                 chunks.append(chunk)
                 tokens -= chunk.stop - chunk.start
                 draws -= len(chunk.choices)
-                streams += chunk.start == chunk.stop - 1 and sequence.generated > 0
+                if chunk.start == chunk.stop - 1 and sequence.generated:
+                    streams += 1
+                    sequence.due = (sequence.due or now) + HEADROOM * self._tpot_target
 
         preemptions = self.preemptions
         # Streams that lack one token go first, so that a long prompt never starves them.
         for sequence in [s for s in self.running if s.gap == 1]:
             if sequence.blocks:  # not preempted for an older one just now
                 add(sequence)
-        has_room = True
+        self._lead, has_room = min((c.sequence.due - now for c in chunks if c.sequence.due), default=0), True
         for sequence in self._prompts_in_turn(now):
             if not tokens or len(chunks) == seats:
                 break

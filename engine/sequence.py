@@ -21,6 +21,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     pins: int = 0  # steps and transfers that use `blocks`; while any does, they are not reused
+    due: float = 0.0  # when a stream's next token must come, for its mean pace to be on target
     admissions: int = 0
     ended: bool = False
 

@@ -173,6 +173,23 @@ def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, targe
     assert len(scheduler.waiting) == 1  # what gets no time holds no blocks
 
 
+def test_time_that_streams_have_saved_goes_to_a_prompt_and_their_mean_stays_on_target():
+    scheduler, now, steps = Scheduler(BlockPool(2000), BLOCK, 256, 16, tpot_target=0.05), 1.0, []
+    taught(scheduler.pace)
+    scheduler.add(stream := sequence([7]))
+    for turn in range(60):
+        if turn == 20:
+            scheduler.add(sequence(range(3000)))
+        chunks = scheduler.schedule(now)
+        steps.append(true_seconds(effort_of(chunks)))
+        now += steps[-1]
+        for chunk in chunks:
+            scheduler.complete(chunk)
+        stream.tokens.append(0)
+    assert max(steps) == pytest.approx(0.15, rel=0.1)
+    assert 0.04 < sum(steps) / len(steps) < 0.05
+
+
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 8)), max_size=6))
 def test_no_order_gets_more_prompts_their_first_token_in_time(times):
     times.sort(reverse=True)
