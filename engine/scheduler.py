@@ -11,10 +11,9 @@ from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.engine.block_pool import BlockPool
 from kvbaton.engine.pace import Effort, Pace
 from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.time_budget import TimeBudget
 from kvbaton.engine.triage import triage
 
-HEADROOM = 0.85  # of the target, for what a prediction misses and what lies between steps
-LONGEST_STEP = 3  # targets, however far ahead of their pace the streams are
 LEAST_CHUNK = 8  # so that a prompt advances however little time is left
 LOOK_AHEAD = 32  # waiting sequences that may change places
 
@@ -55,7 +54,7 @@ class Scheduler:
         `tpot_target`. Prompts take their turns so that the fewest miss `ttft_target`.
         """
         self.pace = Pace()
-        self._tpot_target, self._ttft_target = tpot_target, ttft_target
+        self._budget, self._ttft_target = TimeBudget(tpot_target), ttft_target
         self.pool = pool
         self._depth = depth
         self.block_size = block_size
@@ -65,7 +64,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self.on_trial: Sequence | None = None  # has the step in flight to itself
-        self._lead = 0.0  # seconds that every stream could spare, as of the last step
+        self._time_limit = 0.0  # of the last step
         self._suspects_turn = True
         self._chunks_in_flight = 0
         self._admitted: list[Sequence] = []
@@ -140,26 +139,20 @@ class Scheduler:
     def prompt_speed(self, length: int) -> float:
         """Predicted tokens a second for a prompt of this length, beside the streams that run now."""
         streams = [s.scheduled for s in self.running if s.generated and s.gap <= 1]
-        effort = Effort(len(streams), sum(streams), sum(streams))
-        count = self._room(effort, effort, length // 2, self._max_batch_tokens)
+        effort, most = Effort(len(streams), sum(streams), sum(streams)), self._max_batch_tokens
+        limit = max(self._time_limit, self._budget.steady(self.pace.seconds(effort)))
+        count = max(self.pace.tokens_within(limit, effort, length // 2, most), 1) if streams else most
         return self._depth * count / max(self.pace.seconds(effort.plus(length // 2, count)), 1e-9)
 
-    def _room(self, streams: Effort, step: Effort, start: int, most: int) -> int:
-        """Prompt tokens that a step may take on, if anyone awaits a token of it.
-
-        Streams that miss the target anyway share their time.
-        """
-        if not (step.rows or any(s.incoming for s in self.running)):  # those may be streams any moment
+    def _room(self, chunks: list[Chunk], start: int, most: int) -> int:
+        """Prompt tokens that a step may take on, if anyone awaits a token of it."""
+        if not (chunks or any(s.incoming for s in self.running)):  # those may be streams any moment
             return most
-        spent = self.pace.seconds(streams)
-        limit = HEADROOM * self._tpot_target if spent < self._tpot_target else 2 * spent
-        least = 0
-        if step == streams:  # so it delays no first token
-            limit, least = (
-                max(limit, min(self._lead, LONGEST_STEP * self._tpot_target)),
-                min(LEAST_CHUNK, most),
-            )
-        return max(self.pace.tokens_within(limit, step, start, most), least)
+        if any(chunk.sequence.generated == 0 for chunk in chunks):  # a first token
+            limit, least = min(self._time_limit, self._budget.steady(self.pace.seconds(Effort()))), 0
+        else:
+            limit, least = self._time_limit, min(LEAST_CHUNK, most)
+        return max(self.pace.tokens_within(limit, effort_of(chunks), start, most), least)
 
     def _shared_step(self, now: float) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -167,30 +160,26 @@ class Scheduler:
         # A stream cannot be in two steps at once, so a pipeline fills only if each step leaves some out.
         seats = -(-(sum(not s.incoming for s in self.running) + len(self.waiting)) // self._depth)
 
-        streams = 0
-
         def add(sequence: Sequence) -> None:
-            nonlocal tokens, draws, streams
+            nonlocal tokens, draws
             if len(chunks) == seats or sequence.probation:
                 return
             room = tokens
             if sequence.gap > 1 and tokens:
-                room = self._room(effort_of(chunks[:streams]), effort_of(chunks), sequence.scheduled, tokens)
+                room = self._room(chunks, sequence.scheduled, tokens)
                 tokens = room if room <= sequence.gap else tokens  # the time is used up, so the step is full
             if chunk := self._take(sequence, room, draws):
                 chunks.append(chunk)
                 tokens -= chunk.stop - chunk.start
                 draws -= len(chunk.choices)
-                if chunk.start == chunk.stop - 1 and sequence.generated:
-                    streams += 1
-                    sequence.due = (sequence.due or now) + HEADROOM * self._tpot_target
 
-        preemptions = self.preemptions
+        preemptions, has_room = self.preemptions, True
         # Streams that lack one token go first, so that a long prompt never starves them.
         for sequence in [s for s in self.running if s.gap == 1]:
             if sequence.blocks:  # not preempted for an older one just now
                 add(sequence)
-        self._lead, has_room = min((c.sequence.due - now for c in chunks if c.sequence.due), default=0), True
+        streams = [chunk.sequence for chunk in chunks if chunk.sequence.generated]
+        self._time_limit = self._budget.next_step(streams, self.pace.seconds(effort_of(chunks)), now)
         for sequence in self._prompts_in_turn(now):
             if not tokens or len(chunks) == seats:
                 break

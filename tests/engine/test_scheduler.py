@@ -156,14 +156,14 @@ def test_the_pace_is_learnt_from_noisy_steps_and_shrugs_off_a_stall():
         (0, 1, 0.25, 1),
         (4, 0.05, 0.04, 0.05),
         (4, 0.2, 0.16, 0.2),
-        (4, 0.005, 0.025, 0.03),
+        (4, 0.005, 0.02, 0.03),
     ],
 )
 def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, target, least, most):
     scheduler = Scheduler(BlockPool(400), BLOCK, 256, 16, tpot_target=target)
     taught(scheduler.pace)
     for token in range(streams):
-        scheduler.add(sequence([token]))
+        scheduler.add(sequence([token], max_tokens=100))
     for chunk in scheduler.schedule():
         scheduler.complete(chunk)
         chunk.sequence.tokens.append(0)
@@ -173,12 +173,12 @@ def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, targe
     assert len(scheduler.waiting) == 1  # what gets no time holds no blocks
 
 
-def test_time_that_streams_have_saved_goes_to_a_prompt_and_their_mean_stays_on_target():
+def test_a_prompt_gets_long_steps_at_once_and_a_streams_mean_still_ends_on_target():
     scheduler, now, steps = Scheduler(BlockPool(2000), BLOCK, 256, 16, tpot_target=0.05), 1.0, []
     taught(scheduler.pace)
-    scheduler.add(stream := sequence([7]))
+    scheduler.add(stream := sequence([7], max_tokens=60))
     for turn in range(60):
-        if turn == 20:
+        if turn == 1:
             scheduler.add(sequence(range(3000)))
         chunks = scheduler.schedule(now)
         steps.append(true_seconds(effort_of(chunks)))
@@ -186,7 +186,7 @@ def test_time_that_streams_have_saved_goes_to_a_prompt_and_their_mean_stays_on_t
         for chunk in chunks:
             scheduler.complete(chunk)
         stream.tokens.append(0)
-    assert max(steps) == pytest.approx(0.15, rel=0.1)
+    assert [max(steps), steps[1]] == pytest.approx([0.15, 0.15], rel=0.1)
     assert 0.04 < sum(steps) / len(steps) < 0.05
 
 
