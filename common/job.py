@@ -39,6 +39,9 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
     logprobs: bool = False
     cache_salt: str = ""
+    top_logprobs: int = 0
+    echo: bool = False
+    grammar: str | None = None
 
     def to_proto(self) -> types_pb2.Sampling:
         return types_pb2.Sampling(**{name: getattr(self, name) for name in self.__slots__})
@@ -106,7 +109,11 @@ class Job:
             stop_token_ids=tuple(sorted(stop_tokens)),
             logprobs=given.logprobs,
             cache_salt=given.cache_salt,
+            top_logprobs=_within("top_logprobs", given.top_logprobs, 0, limits.MAX_TOP_LOGPROBS),
+            echo=given.echo,
+            grammar=given.grammar or None,
         )
+        _check_together(sampling, len(prompt))
         return cls(id, tuple(prompt), sampling)
 
 
@@ -133,7 +140,19 @@ def _max_tokens(given: types_pb2.Sampling, prompt_tokens: int, context: int) -> 
     if given.max_tokens > room:
         message = f"{cause}, which leaves {room}, not {given.max_tokens}. Lower max_tokens."
         raise KvbatonError(message, param="max_tokens")
-    return _within("max_tokens", given.max_tokens, 1, room)
+    return _within("max_tokens", given.max_tokens, 0 if given.echo else 1, room)
+
+
+def _check_together(s: Sampling, prompt_tokens: int) -> None:
+    if s.top_logprobs and not s.logprobs:
+        raise KvbatonError("top_logprobs needs logprobs to be set.", param="top_logprobs")
+    if s.grammar and s.min_tokens:
+        raise KvbatonError(
+            "A constraint decides where the answer ends. Leave min_tokens out.", param="min_tokens"
+        )
+    if s.echo and s.n * prompt_tokens * (1 + s.top_logprobs) > limits.MAX_ECHOED_LOGPROBS:
+        most = f"{limits.MAX_ECHOED_LOGPROBS:,} tokens, alternatives included"
+        raise KvbatonError(f"echo sends back at most {most}. Lower n or logprobs.", param="echo")
 
 
 def _check_stops(given: types_pb2.Sampling) -> None:

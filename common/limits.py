@@ -1,5 +1,8 @@
 """Limits on what a request may bring. docs/api.md lists them."""
 
+import re
+
+REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 MAX_MESSAGE_BYTES = 32 << 20  # an HTTP body or a gRPC message
 MAX_PUNCTUATION = {",": 2_000_000, "[{:": 300_000}  # in an HTTP body
 MAX_FIELDS = 256  # of a request, or of a message in it
@@ -11,6 +14,10 @@ MAX_STOP_TOKENS = 1024
 MAX_BIASES = 4096
 MAX_HEAD_BYTES = 64 << 10  # an HTTP request's line and headers
 MAX_MESSAGES = 10_000  # in one chat
+MAX_TOOLS = 512
+MAX_TOP_LOGPROBS = 20
+MAX_ECHOED_LOGPROBS = 1_000_000  # choices x prompt tokens x (1 + top_logprobs)
+MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 MAX_SALT_LENGTH = 256
 UPLOAD_SECONDS = 120  # for an HTTP request's head to arrive, and again for its body
 READER_SECONDS = 300  # for which a caller may leave its stream unread

@@ -198,6 +198,7 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
 class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     admin_key: Key | None = setting(None, "The key for `kvbaton drain`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
+    chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
     remote_prefill: Literal["auto", "always"] = setting(
         "auto", "auto lets a decode group compute short prompts, and help when prefill falls behind."
     )

@@ -66,7 +66,10 @@ class Decode(Role):
             if fetch.cancelled():
                 pass
             elif error := fetch.exception():
-                log.warning("Recomputing a prompt whose KV did not arrive from %s: %s", address, error)
+                request = work.start.request.rpartition("/")[2]
+                log.warning(
+                    "Request %s: recomputing KV that did not arrive from %s: %s", request, address, error
+                )
                 self.engine.metrics.failed_transfers.inc()
             else:
                 arrival.confirmed = True
@@ -108,5 +111,7 @@ class Decode(Role):
             )
             work.sequences.append(sibling)
             self.scheduler.add(sibling, first=True)
+            self.guide(work, sibling)
         sequence.choices = [going_on[0].choice]
         sequence.tokens.append(going_on[0].id)
+        self.guide(work, sequence)

@@ -4,7 +4,7 @@ sequence's tokens, so a runner keeps no state but KV and any group can continue 
 
 import struct
 from hashlib import blake2b
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from kvbaton.engine.sequence import Sequence
 from kvbaton.engine.step import DRAW, EDIT, Batch, Draws, Step
 
 GREEDY_BELOW = 1e-5
+IRRESISTIBLE = 1e35  # added to a logit
 _NO_EDITS = np.empty(0, EDIT)
 
 
@@ -39,25 +40,36 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 def _draws(chunks: list[Chunk], row_starts: list[int]) -> Draws:
-    rows, settings, edits, first_edit = [], [], [], 0
-    for chunk, end in zip(chunks, row_starts[1:], strict=True):
+    """For each chunk its scores, then its choices."""
+    rows: list[int] = []
+    settings: list[tuple[float, ...]] = []
+    masks: list[bytes] = []
+    edits, first_edit, top = [], 0, 0
+    for chunk, (first_row, end) in zip(chunks, pairwise(row_starts), strict=True):
+        sequence, s = chunk.sequence, chunk.sequence.job.sampling
+        if chunk.scores:  # a greedy draw that is bound to give the prompt's next token
+            rows += range(first_row, first_row + chunk.scores)
+            settings += [(0, 1, 0, 0, 0, True, first_edit + i, 1, -1) for i in range(chunk.scores)]
+            following = sequence.tokens[chunk.start + 1 : chunk.start + 1 + chunk.scores]
+            edits.append(np.array([(token, 1, IRRESISTIBLE) for token in following], EDIT))
+            first_edit, top = first_edit + chunk.scores, max(top, s.top_logprobs)
         if not chunk.choices:
             continue
-        s = chunk.sequence.job.sampling
-        own_edits = _edits(chunk.sequence)
+        own_edits, mask, top = _edits(sequence), len(masks) if sequence.mask else -1, max(top, s.top_logprobs)
         temperature = 0 if s.temperature < GREEDY_BELOW or s.top_k == 1 else s.temperature
         for choice in chunk.choices:
             rows.append(end - 1)
             u = uniform(s.seed, choice, chunk.stop)
             settings.append(
-                (temperature, s.top_p, s.min_p, u, s.top_k, s.logprobs, first_edit, len(own_edits))
+                (temperature, s.top_p, s.min_p, u, s.top_k, s.logprobs, first_edit, len(own_edits), mask)
             )
+        if sequence.mask:
+            masks.append(sequence.mask)
         if len(own_edits):
             edits.append(own_edits)
             first_edit += len(own_edits)
-    return Draws(
-        np.array(rows, np.int32), np.array(settings, DRAW), np.concatenate(edits) if edits else _NO_EDITS
-    )
+    all_edits = np.concatenate(edits) if edits else _NO_EDITS
+    return Draws(np.array(rows, np.int32), np.array(settings, DRAW), all_edits, tuple(masks), top)
 
 
 def _edits(sequence: Sequence) -> NDArray[np.void]:

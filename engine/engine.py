@@ -9,17 +9,19 @@ from typing import Protocol
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.grammars import Grammars
 from kvbaton.common.job import Job, Sampling
 from kvbaton.common.watchdog import within
 from kvbaton.engine.batching import build_step
+from kvbaton.engine.guides import Guides
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.scheduler import Chunk, Scheduler, effort_of
 from kvbaton.engine.sequence import Sequence
 from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.step import Ints, Sampled, Step
 from kvbaton.protos.v1.transfer_pb2 import Holder, Offer
-from kvbaton.protos.v1.types_pb2 import RankInfo
-from kvbaton.protos.v1.worker_pb2 import Token
+from kvbaton.protos.v1.types_pb2 import RankInfo, Score
+from kvbaton.protos.v1.worker_pb2 import PromptScores, Token
 
 STEP_SECONDS = 600
 
@@ -47,6 +49,8 @@ class Listener(Protocol):
     def advanced(self, sequence: Sequence, tokens: list[Token]) -> None:
         """A chunk is computed. If it was the last, `tokens` has one for each choice."""
 
+    def scored(self, scores: PromptScores) -> None: ...
+
     def settled(self) -> None:
         """Nothing more happens until a step ends or the engine is woken."""
 
@@ -55,7 +59,10 @@ class Listener(Protocol):
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, ranks: Ranks, metrics: WorkerMetrics) -> None:
+    def __init__(
+        self, scheduler: Scheduler, ranks: Ranks, metrics: WorkerMetrics, grammars: Grammars
+    ) -> None:
+        self.guides = Guides(grammars, self.wake)
         self.scheduler, self.ranks, self.metrics = scheduler, ranks, metrics
         self._woken = asyncio.Event()
         self._in_flight: deque[tuple[asyncio.Future[Sampled], list[Chunk], float]] = deque()
@@ -87,6 +94,7 @@ class Engine:
                 self.metrics.step_seconds.observe(seconds)
                 scheduler.pace.observe(effort_of(chunks), seconds)
                 self._finish(chunks, step.result(), listener)
+            await self.guides.catch_up()
             while len(in_flight) < self.ranks.depth and (chunks := scheduler.schedule(time.monotonic())):
                 work = build_step(chunks, scheduler.block_size)
                 if scheduler.on_trial or was_trial:
@@ -112,15 +120,30 @@ class Engine:
             listener.admitted(sequence)
 
     def _finish(self, chunks: list[Chunk], sampled: Sampled, listener: Listener) -> None:
-        draws = zip(sampled.tokens, sampled.logprobs, strict=True)
+        draws = iter(range(len(sampled.tokens)))
         for chunk in chunks:
-            job = chunk.sequence.job.id
+            sequence, job = chunk.sequence, chunk.sequence.job
+            scores = [_score(sampled, next(draws), job.sampling) for _ in range(chunk.scores)]
             tokens = [
-                Token(job=job, choice=choice, id=token, logprob=logprob)
-                for choice, (token, logprob) in zip(chunk.choices, draws, strict=False)
+                Token(job=job.id, choice=choice, id=sampled.tokens[i], score=_score(sampled, i, job.sampling))
+                for choice, i in zip(chunk.choices, draws, strict=False)
             ]
             self.scheduler.complete(chunk)
-            if not chunk.sequence.ended:
-                listener.advanced(chunk.sequence, tokens)
+            if scores and not sequence.ended:
+                listener.scored(
+                    PromptScores(job=job.id, first_position=chunk.start + 1, scores=filter(None, scores))
+                )
+            if not sequence.ended:
+                listener.advanced(sequence, tokens)
         self.metrics.computed_tokens.inc(sum(chunk.stop - chunk.start for chunk in chunks))
         self.metrics.sampled_tokens.inc(len(sampled.tokens))
+
+
+def _score(sampled: Sampled, draw: int, sampling: Sampling) -> Score | None:
+    if not sampling.logprobs:
+        return None
+    width = len(sampled.top_ids) // len(sampled.tokens)
+    top = slice(draw * width, draw * width + min(sampling.top_logprobs, width))
+    return Score(
+        logprob=sampled.logprobs[draw], top_ids=sampled.top_ids[top], top_logprobs=sampled.top_logprobs[top]
+    )

@@ -19,7 +19,7 @@ from kvbaton.engine.sequence import Sequence
 from kvbaton.protos.v1 import types_pb2
 from kvbaton.protos.v1.transfer_pb2 import Holder
 from kvbaton.protos.v1.types_pb2 import GroupInfo, Load
-from kvbaton.protos.v1.worker_pb2 import Command, Report, Start, Token
+from kvbaton.protos.v1.worker_pb2 import Command, PromptScores, Report, Start, Token
 
 TYPICAL_PROMPT = 512  # tokens; the length at which a group states its speed
 TRIAL_NOTICE_SECONDS = 0.5  # a router that reads no faster does not hold up the step
@@ -76,6 +76,18 @@ class Role(ABC):
             work.link.report.admitted.add(job=work.job.id, cached_tokens=sequence.computed)
             if work.start.hand_off:
                 self.begin_hand_off(work)
+
+    def scored(self, scores: PromptScores) -> None:
+        self.work[scores.job].link.report.prompt_scores.append(scores)
+
+    def guide(self, work: Work, sequence: Sequence) -> None:
+        """Call when a sequence is made, and whenever it grows."""
+
+        def failed(error: BaseException) -> None:
+            work.link.report.refused.add(job=work.job.id, reason=str(error), invalid=True)
+            self._abort(work, None)
+
+        self.engine.guides.follow(sequence, failed)
 
     def settled(self) -> None:
         s = self.scheduler
@@ -194,7 +206,8 @@ class Role(ABC):
         incoming = start.hand_off and self.kind == types_pb2.ROLE_DECODE
         tokens = [*job.prompt, *start.made]
         first = Sequence(job, start.choices[:], tokens, incoming, start.probation, time.monotonic())
-        self.work[job_id] = Work(job, link, start, first, [first])
+        self.work[job_id] = work = Work(job, link, start, first, [first])
+        self.guide(work, first)
         self.scheduler.add(first, first=bool(start.made))  # a stream that has begun waits behind no prompt
 
     def _validated(self, job_id: int, start: Start) -> Job:

@@ -1,10 +1,12 @@
 """Runs one rank's part of a step. It keeps no state but the KV cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvbaton.engine.kernels.interface import Backend, KvCache, Rehearsal
@@ -46,7 +48,7 @@ class Runner:
         elif len(step.draws.rows):
             logits = head(backend.select(hidden, step.draws.rows))
             if self._samples:
-                return backend.sample(logits, step.draws)
+                return self._sample(logits, step.draws)
         backend.wait()
         return Sampled([], [])
 
@@ -57,10 +59,24 @@ class Runner:
             progress(done, len(rehearsals))
             self.run(_step_of(rehearsal, block_size))
 
+    def _sample(self, logits: Tensor, draws: Draws) -> Sampled:
+        sampled = self._backend.sample(logits, draws)
+        if not draws.top:
+            return sampled
+        # From the drawn token's own log probability, so that it has the same one among the alternatives.
+        both = self._backend.likeliest(logits, np.array(sampled.tokens, np.int32))
+        ids, leads = both[:, : len(sampled.tokens), : draws.top]
+        logprobs = leads + torch.tensor(sampled.logprobs)[:, None]
+        return replace(
+            sampled, top_ids=ids.int().flatten().tolist(), top_logprobs=logprobs.flatten().tolist()
+        )
+
 
 def _step_of(rehearsal: Rehearsal, block_size: int) -> Step:
     """One short chunk and the rest padding, with draws that take every path through a sampler."""
     row_starts, table_starts, zero = (np.array(a, np.int32) for a in ([0, 1 + rehearsal.prompt], [0, 1], [0]))
     batch = Batch(zero.repeat(rehearsal.rows), row_starts, zero, table_starts, zero, block_size)
-    settings = np.array([(1, 0.5, 0, 0, 0, True, 0, 1)] * rehearsal.draws, DRAW)
-    return Step(batch, Draws(zero.repeat(rehearsal.draws), settings, np.array([(0, 1, 0)], EDIT)))
+    settings = np.array([(1, 0.5, 0, 0, 0, True, 0, 1, 0)] * rehearsal.draws, DRAW)
+    return Step(
+        batch, Draws(zero.repeat(rehearsal.draws), settings, np.array([(0, 1, 0)], EDIT), (b"\1",), 1)
+    )

@@ -24,6 +24,7 @@ class Chunk:
     start: int
     stop: int
     choices: tuple[int, ...]  # to sample; none unless the chunk reaches the last known token
+    scores: int = 0  # rows, from its first, that give the next known token a log probability
 
 
 def effort_of(chunks: list[Chunk]) -> Effort:
@@ -171,7 +172,7 @@ class Scheduler:
             if chunk := self._take(sequence, room, draws):
                 chunks.append(chunk)
                 tokens -= chunk.stop - chunk.start
-                draws -= len(chunk.choices)
+                draws -= chunk.scores + len(chunk.choices)
 
         preemptions, has_room = self.preemptions, True
         # Streams that lack one token go first, so that a long prompt never starves them.
@@ -216,13 +217,19 @@ class Scheduler:
 
     def _take(self, sequence: Sequence, tokens: int, draws: int) -> Chunk | None:
         count = min(sequence.gap, tokens)
+        scoring = sequence.scoring
+        if scoring and count - 1 + len(sequence.choices) > draws:  # so few logits are held at a time
+            count = min(count, draws, sequence.gap - 1)
+        if sequence.job.sampling.grammar and sequence.mask is None:
+            count = min(count, sequence.gap - 1)
         choices = tuple(sequence.choices) if count == sequence.gap else ()
-        if not (count and len(choices) <= draws and self._grow(sequence)):
+        if not (count > 0 and len(choices) <= draws and self._grow(sequence)):
             return None
         sequence.scheduled += count
         self._chunks_in_flight += 1
         self.pin(sequence)
-        return Chunk(sequence, sequence.scheduled - count, sequence.scheduled, choices)
+        scores = count - bool(choices) if scoring else 0
+        return Chunk(sequence, sequence.scheduled - count, sequence.scheduled, choices, scores)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Takes blocks for all the known tokens at once: a prompt that starts can also finish."""
@@ -243,7 +250,9 @@ class Scheduler:
 
     def _reusable(self, sequence: Sequence) -> int:
         hashes = sequence.hash_blocks(self.block_size)
-        return reusable_blocks(hashes, self.pool.cached, len(sequence.tokens), self.block_size)
+        return reusable_blocks(
+            hashes, () if sequence.scoring else self.pool.cached, len(sequence.tokens), self.block_size
+        )
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds blocks for its known tokens, at the cost of younger sequences; or lets it wait.

@@ -6,7 +6,7 @@ from kvbaton.common.block_hash import extend_hashes
 from kvbaton.common.job import Job
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     job: Job
     # The choices to sample. A prompt stands for all of them until their first tokens part them.
@@ -22,6 +22,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     pins: int = 0  # steps and transfers that use `blocks`; while any does, they are not reused
     due: float = 0.0  # when a stream's next token must come, for its mean pace to be on target
+    mask: bytes | None = None  # under a grammar, the tokens that may come next, once that is known
     admissions: int = 0
     ended: bool = False
 
@@ -31,6 +32,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def scoring(self) -> bool:
+        """Each of its prompt's tokens is to get a log probability, so no cached KV will do."""
+        return self.job.sampling.echo and self.job.sampling.logprobs and not self.generated
 
     @property
     def gap(self) -> int:

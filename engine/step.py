@@ -1,6 +1,6 @@
 """The plain data that passes between the scheduler and a runner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ Ints = NDArray[np.int32]
 # The native sampler reads these two as C structures.
 DRAW = np.dtype(
     [(name, "f8") for name in ("temperature", "top_p", "min_p", "uniform")]
-    + [(name, "i8") for name in ("top_k", "wants_logprob", "first_edit", "edits")]
+    + [(name, "i8") for name in ("top_k", "wants_logprob", "first_edit", "edits", "mask")]
 )
 # An edit divides a positive logit by `penalty` or multiplies a negative one, then adds `offset`.
 EDIT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
@@ -44,6 +44,18 @@ class Draws:
     rows: Ints  # [draws]
     settings: NDArray[np.void]  # [draws] of DRAW
     edits: NDArray[np.void]  # of EDIT
+    masks: tuple[bytes, ...] = ()  # a bit for each token, lowest first. A draw has one's index, or -1.
+    top: int = 0  # the most alternatives that any draw wants
+
+    def allowed(self, vocabulary: int) -> NDArray[np.bool_]:
+        """[draws, vocabulary]"""
+        bits = (
+            np.unpackbits(np.frombuffer(m, np.uint8), count=vocabulary, bitorder="little") for m in self.masks
+        )
+        rows: NDArray[np.bool_] = np.stack([*bits, np.ones(vocabulary, np.uint8)]).view(bool)[
+            self.settings["mask"]
+        ]
+        return rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,3 +68,5 @@ class Step:
 class Sampled:
     tokens: list[int]  # [draws]
     logprobs: list[float]  # 0 where not asked for
+    top_ids: list[int] = field(default_factory=list)  # [draws * top], each draw's likeliest first
+    top_logprobs: list[float] = field(default_factory=list)

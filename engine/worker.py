@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from kvbaton.common import rpc
 from kvbaton.common.fingerprint import fingerprint
+from kvbaton.common.grammars import Grammars
 from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
@@ -98,7 +99,7 @@ class Worker:
             s.tpot_target,
             s.ttft_target,
         )
-        engine = Engine(scheduler, ranks, WorkerMetrics(scheduler))
+        engine = Engine(scheduler, ranks, WorkerMetrics(scheduler), Grammars(self._files))
         await engine.warm_up(min(WARM_UP_TOKENS, ranks.sizes.batch_tokens, info.max_tokens))
         gc.freeze()  # else a full collection walks all of torch, and every stream pauses for it
         with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:

@@ -16,7 +16,7 @@ from kvbaton.common.metrics import new_registry
 from kvbaton.gateway.exchange import Exchange, error_response
 from kvbaton.gateway.metrics import Measured
 from kvbaton.gateway.replies import ChatReply, CompletionReply, Json
-from kvbaton.gateway.requests import Body, ChatBody, CompletionBody
+from kvbaton.gateway.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvbaton.gateway.upstream import Upstream
 
 
@@ -31,7 +31,8 @@ def create_app(upstream: Upstream) -> FastAPI:
     async def generate(request: Request, kind: type[Body], reply: type[CompletionReply]) -> Response:
         client = client_of(request)  # first: a stranger's body is not even read
         body = kind.parse(await _read_body(request))
-        return Exchange(client, body, reply, body.model or await upstream.model(client))
+        request.scope["request_id"] = request_id = f"{reply.prefix}-{request.scope['request_id']}"
+        return Exchange(client, body, reply, body.model or await upstream.model(client), request_id)
 
     async def model_card(request: Request) -> Json:
         status = await upstream.status(client_of(request))
@@ -45,6 +46,23 @@ def create_app(upstream: Upstream) -> FastAPI:
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await generate(request, CompletionBody, CompletionReply)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        client = client_of(request)
+        body = TokenizeBody.parse(await _read_body(request))
+        tokens = await client.tokenize(
+            body.text_or_chat(), body.add_special_tokens is not False, **body.chat_options()
+        )
+        context = (await upstream.status(client))["max_model_len"]
+        return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        client = client_of(request)
+        return JSONResponse(
+            {"prompt": await client.detokenize(DetokenizeBody.parse(await _read_body(request)).tokens)}
+        )
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:

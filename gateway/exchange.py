@@ -1,7 +1,6 @@
 """One HTTP request's exchange with the router, which ends at once if the client goes away."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 
@@ -12,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.messages import Completion, Event
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.gateway.replies import CompletionReply, Json, error_body, totals
+from kvbaton.gateway.replies import CompletionReply, Json, error_body, totals, usage_of
 from kvbaton.gateway.requests import Body
 
 _Stream = AsyncGenerator[Event]
@@ -31,11 +30,14 @@ def error_response(error: KvbatonError, status: int | None = None) -> Response:
 
 
 class Exchange(Response):
-    def __init__(self, client: AsyncClient, body: Body, reply: type[CompletionReply], model: str) -> None:
+    def __init__(
+        self, client: AsyncClient, body: Body, reply: type[CompletionReply], model: str, request_id: str
+    ) -> None:
         super().__init__()
         self._client, self._body = client, body
-        self._id = f"{reply.prefix}-{secrets.token_hex(16)}"
-        self._reply = reply(self._id, model)
+        self._id, self._options = request_id, body.options()
+        self._reply = reply(request_id, model, bool(self._options.get("logprobs")))
+        self._prompt_tokens = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_disconnect() -> None:
@@ -56,22 +58,26 @@ class Exchange(Response):
                     return await self._stream(streams, send)
                 completions = [Completion.of([event async for event in stream]) for stream in streams]
             except KvbatonError as error:
-                return await error_response(error)(scope, receive, send)
+                return await error_response(self._body.in_own_terms(error))(scope, receive, send)
         choices = [choice for completion in completions for choice in completion.choices]
         whole = self._reply.whole(choices, totals(completions))
         return await JSONResponse(whole)(scope, receive, send)
 
     async def _accepted_streams(self, stack: AsyncExitStack) -> list[_Stream]:
         """One for each prompt. Any refusal comes before the status line, and so gets its own status."""
-        prompts, options, streams = self._body.prompts(), self._body.options(), []
+        prompts, options, streams = self._body.prompts(), self._options, []
         for index, prompt in enumerate(prompts):
             options["request_id"] = self._id if len(prompts) == 1 else f"{self._id}-{index}"
             streams.append(await stack.enter_async_context(aclosing(self._client.stream(prompt, **options))))
-            await anext(streams[-1])
+            self._prompt_tokens += (await anext(streams[-1])).prompt_tokens
         return streams
 
     async def _stream(self, streams: list[_Stream], send: Send) -> None:
         lasts: list[Event] = []
+        opening, made = self._reply.opening_chunks(len(streams) * self._body.n), 0
+        counting = (
+            self._body.stream_options.include_usage and self._body.stream_options.continuous_usage_stats
+        )
 
         async def write(data: Json) -> None:
             await send(
@@ -79,8 +85,13 @@ class Exchange(Response):
             )
 
         async def relay(first_choice: int, stream: _Stream) -> None:
+            nonlocal made
             async for event in stream:
-                await write(self._reply.chunk(first_choice + event.choice, event))
+                while opening:  # with the first token, or clients would take them for it
+                    await write(opening.pop(0))
+                made += len(event.token_ids)
+                chunk = self._reply.chunk(first_choice + event.choice, event)
+                await write(chunk | {"usage": usage_of(self._prompt_tokens, made)} if counting else chunk)
                 if event.usage:
                     lasts.append(event)
 

@@ -1,11 +1,13 @@
-"""The gateway's metrics. The names are public."""
+"""What every HTTP request gets: an id, a line in the log and its metrics, whose names are public."""
 
+import secrets
 import time
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton.common.metrics import SECONDS
+from kvbaton.common.service import log
 
 
 class Measured:
@@ -26,10 +28,13 @@ class Measured:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.monotonic(), 499  # unless a status is sent before the client leaves
+        scope["request_id"] = secrets.token_hex(16)  # a route may put a prefix before it
 
         async def note_status(message: Message) -> None:
             nonlocal status
-            status = message.get("status", status)
+            if "status" in message:
+                status, ours = message["status"], (b"x-request-id", scope["request_id"].encode())
+                message["headers"] = [*message.get("headers", ()), ours]
             await send(message)
 
         try:
@@ -39,5 +44,6 @@ class Measured:
             raise
         finally:
             route = getattr(scope.get("route"), "path", "other")
+            log.debug("Request %s: %s %s", scope["request_id"], route, status)
             self._requests.labels(route, status).inc()
             self._seconds.labels(route).observe(time.monotonic() - started)

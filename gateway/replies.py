@@ -1,11 +1,13 @@
 """OpenAI's response bodies."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from kvbaton.client.messages import Choice, Completion, Event
+from kvbaton.client.messages import Choice, Completion, Event, ToolCall
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.gateway import logprobs
 
 Json = dict[str, Any]
 
@@ -22,16 +24,15 @@ def error_body(error: KvbatonError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
 
 
+def usage_of(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
 def totals(ends: Sequence[Completion | Event]) -> Json:
     """The usage of all of a request's prompts; and if it has only one, where its time went."""
     counts = [(u.prompt_tokens, u.completion_tokens, u.cached_tokens) for end in ends if (u := end.usage)]
     prompt, completion, cached = map(sum, zip(*counts, strict=True))
-    usage = {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
+    usage = usage_of(prompt, completion) | {"prompt_tokens_details": {"cached_tokens": cached}}
     timings = ends[0].timings if len(ends) == 1 else None
     phases = (
         {"timings": {f"{phase}_ms": round(1000 * s, 2) for phase, s in timings.items()}} if timings else {}
@@ -42,37 +43,65 @@ def totals(ends: Sequence[Completion | Event]) -> Json:
 class CompletionReply:
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request_id: str, model: str) -> None:
-        self._head = {"id": request_id, "created": int(time.time()), "model": model}
+    def __init__(self, request_id: str, model: str, logprobs: bool) -> None:
+        self._head, self._logprobs = {"id": request_id, "created": int(time.time()), "model": model}, logprobs
+        self._offsets: Counter[int] = Counter()
 
     def whole(self, choices: list[Choice], totals: Json) -> Json:
-        listed = [self._choice(i, self._text(c.text), c.finish_reason) for i, c in enumerate(choices)]
+        listed = [self._choice(i, c, self._part(c, whole=True)) for i, c in enumerate(choices)]
         return {**self._head, "object": self.whole_object, "choices": listed, **totals}
 
+    def opening_chunks(self, choices: int) -> list[Json]:
+        return []
+
     def chunk(self, index: int, event: Event) -> Json:
-        choice = self._choice(index, self._more_text(event), event.finish_reason)
+        choice = self._choice(index, event, self._part(event, whole=False))
         return {**self._head, "object": self.chunk_object, "choices": [choice]}
 
     def usage_chunk(self, totals: Json) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": [], **totals}
 
-    def _choice(self, index: int, text: Json, finish_reason: str | None) -> Json:
-        return {"index": index, **text, "logprobs": None, "finish_reason": finish_reason}
+    def _choice(self, index: int, made: Choice | Event, part: Json) -> Json:
+        reported = self._report(index, made) if self._logprobs else None
+        return {"index": index, **part, "logprobs": reported, "finish_reason": made.finish_reason}
 
-    def _text(self, text: str) -> Json:
-        return {"text": text}
+    def _part(self, made: Choice | Event, whole: bool) -> Json:
+        return {"text": made.echo.text + made.text if made.echo else made.text}
 
-    def _more_text(self, event: Event) -> Json:
-        return {"text": event.text}
+    def _report(self, index: int, made: Choice | Event) -> Json:
+        tokens, offset = [*(made.echo.tokens if made.echo else ()), *made.tokens], self._offsets[index]
+        self._offsets[index] += sum(map(logprobs.characters, tokens))
+        return logprobs.for_completion(tokens, offset)
 
 
 class ChatReply(CompletionReply):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def opening_chunks(self, choices: int) -> list[Json]:
+        """In the order of the choices, which the openai package's stream helper relies on."""
+        part = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [
+            {**self._head, "object": self.chunk_object, "choices": [{"index": i, **part}]}
+            for i in range(choices)
+        ]
 
-    def _more_text(self, event: Event) -> Json:
-        return {
-            "delta": {"content": event.text} if event.offset else {"role": "assistant", "content": event.text}
-        }
+    def _part(self, made: Choice | Event, whole: bool) -> Json:
+        message: Json = {"content": made.text}
+        if made.reasoning:
+            message["reasoning_content"] = made.reasoning
+        if made.tool_calls:
+            message |= {
+                "content": made.text or None,
+                "tool_calls": [_call(c, whole) for c in made.tool_calls],
+            }
+        return {"message": {"role": "assistant", **message, "refusal": None}} if whole else {"delta": message}
+
+    def _report(self, index: int, made: Choice | Event) -> Json:
+        return logprobs.for_chat(made.tokens)
+
+
+def _call(call: ToolCall, whole: bool) -> Json:
+    if not call.id:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    begun = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return begun if whole else {"index": call.index, **begun}

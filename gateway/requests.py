@@ -1,47 +1,29 @@
 """OpenAI's request bodies. Only shapes are checked here; the router judges the values."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, field_validator
 
-from kvbaton.client.messages import Options, Prompt
+from kvbaton.client.messages import ChatOptions, Options, Prompt
 from kvbaton.common import limits
-from kvbaton.common.errors import KvbatonError, excerpt, first_problem
+from kvbaton.common.errors import KvbatonError
+from kvbaton.gateway.shapes import (
+    ANY_OBJECT,
+    Json,
+    Message,
+    NamedTool,
+    Object,
+    ResponseFormat,
+    StreamOptions,
+    StructuredOutputs,
+)
 
 _TokenKey = Annotated[int, Field(strict=False)]  # a JSON key is a string
 _FAST = Field(fail_fast=True)  # or a million bad items make a million errors, while every stream waits
+_OPTIONS = set(Options.__annotations__)
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    # What is not supported, with the values that ask for nothing. Clients send those by default.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_is_omitted(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if len(given) > limits.MAX_FIELDS:
-            raise ValueError(f"an object may have at most {limits.MAX_FIELDS} fields")
-
-        def omitted(name: str, value: object) -> bool:
-            neutral = cls.unsupported.get(name, ())
-            return value is None or any(
-                value == n and isinstance(value, bool) == isinstance(n, bool) for n in neutral
-            )
-
-        return {name: value for name, value in given.items() if not omitted(name, value)}
-
-
-class StreamOptions(_Object):
-    unsupported = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
-    include_usage: bool = False
-
-
-class Body(_Object):
+class Body(Object):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -61,6 +43,11 @@ class Body(_Object):
     stop_token_ids: Annotated[list[int], _FAST] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], _FAST] | None = None
     # Labels for the caller's own records. They have no effect on an answer at OpenAI either.
     user: str | None = None
     metadata: Annotated[dict[str, str], _FAST] | None = None
@@ -70,46 +57,47 @@ class Body(_Object):
     def _one_stop(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        # Parsing holds up every stream for as long as there are values, and punctuation bounds those.
-        for marks, most in limits.MAX_PUNCTUATION.items():
-            if sum(map(body.count, marks.encode())) > most:
-                raise KvbatonError(
-                    f"The body has more than {most:,} of the characters {marks} in it. Send less."
-                )
-        try:
-            given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-        except ValueError as error:
-            raise KvbatonError(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(given, dict):
-            raise KvbatonError("The body must be a JSON object.")
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            field, problem = first_problem(error)
-            if error.errors()[0]["type"] == "extra_forbidden":
-                raise KvbatonError(
-                    f"{excerpt(field)} is not supported. Leave it out.", param=field[:80]
-                ) from None
-            raise KvbatonError(f"{field[:80]}: {problem}.", param=field[:80]) from None
-
     def options(self) -> Options:
-        return cast(Options, self.model_dump(include=set(Options.__annotations__), exclude_none=True))
+        options = self.model_dump(include=_OPTIONS, exclude_none=True)
+        if len(constraints := self._constraints()) > 1:
+            names = [field for field, _, _ in constraints]
+            raise KvbatonError(f"Give one constraint, not {' and '.join(names)}.", param=names[1])
+        return cast(Options, options | {option: value for _, option, value in constraints})
+
+    def in_own_terms(self, error: KvbatonError) -> KvbatonError:
+        """With the name that this body has for the option at fault."""
+        fields = {option: field for field, option, _ in self._constraints()}
+        return KvbatonError(error.message, error.code, fields.get(error.param or "", error.param))
+
+    def _constraints(self) -> list[tuple[str, str, object]]:
+        """Each that was given: its field, its option and its value."""
+        vllm = self.structured_outputs or StructuredOutputs.model_construct()
+        every = [
+            ("response_format", "json_schema", self.response_format and self.response_format.wanted()),
+            ("structured_outputs", "json_schema", vllm.json_),
+            ("structured_outputs", "json_schema", ANY_OBJECT if vllm.json_object else None),
+            ("structured_outputs", "regex", vllm.regex),
+            ("structured_outputs", "choice", vllm.choice),
+            ("guided_json", "json_schema", self.guided_json),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_choice", "choice", self.guided_choice),
+        ]
+        return [each for each in every if each[2] is not None]
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
 
 class CompletionBody(Body):
-    unsupported = {
+    unsupported: ClassVar = {
         "best_of": (1,),
-        "echo": (False,),
         "logprobs": (False,),
         "suffix": ("",),
     }
     prompt: list[Any]
     max_tokens: int = 16
+    echo: bool | None = None
+    logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)  # alternatives
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -125,54 +113,62 @@ class CompletionBody(Body):
             raise ValueError(f"must be token ids, or at most {limits.MAX_PROMPTS} prompts")
         return prompt
 
+    def options(self) -> Options:
+        return super().options() | {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs}
+
     def prompts(self) -> list[Prompt]:
         return self.prompt
 
 
-class Message(_Object):
-    unsupported = {"tool_calls": ([],), "annotations": ([],)}
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str = ""
-    name: str = ""
+class _Chat(Object):
+    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    tools: Annotated[list[Json], _FAST] | None = None
+    chat_template_kwargs: Json | None = None
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(
-                    f'a part of type {excerpt(kind)} is not supported, only {{"type": "text", "text": ...}}'
-                )
-        return "\n".join(part["text"] for part in content)
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
-        return self
+    def chat(self) -> list[Json]:
+        return [message.model_dump() for message in self.messages]
 
 
-class ChatBody(Body):
-    unsupported = {
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),  # with no tools, both mean a plain answer
-        "parallel_tool_calls": (False, True),
-        "response_format": ({"type": "text"},),
+class ChatBody(Body, _Chat):
+    unsupported: ClassVar = {
         "modalities": (["text"],),
         "store": (False,),
         "service_tier": ("auto", "default"),
     }
-    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: str | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
 
     def options(self) -> Options:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return super().options() | {"max_tokens": limit}
 
     def prompts(self) -> list[Prompt]:
-        return [[message.model_dump() for message in self.messages]]
+        return [self.chat()]
+
+
+class TokenizeBody(_Chat):
+    """vLLM's."""
+
+    unsupported: ClassVar = {"add_generation_prompt": (True,), "return_token_strs": (False,)}
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    add_special_tokens: bool | None = None
+
+    def text_or_chat(self) -> str | list[Json]:
+        if (self.prompt is None) == (not self.messages):
+            raise KvbatonError("Give either prompt or messages.", param="prompt")
+        if self.messages and self.add_special_tokens:
+            raise KvbatonError("A chat's template adds its special tokens.", param="add_special_tokens")
+        return self.chat() if self.prompt is None else self.prompt
+
+    def chat_options(self) -> ChatOptions:
+        return {"tools": self.tools, "chat_template_kwargs": self.chat_template_kwargs}
+
+
+class DetokenizeBody(Object):
+    model: str | None = None
+    tokens: Annotated[list[int], _FAST]

@@ -2,8 +2,20 @@
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.blocking import Client
-from kvbaton.client.messages import Choice, Completion, Event, Usage
+from kvbaton.client.messages import Choice, Completion, Echo, Event, Token, ToolCall, Usage
 from kvbaton.common.errors import Code, KvbatonError
 
 __version__ = "0.1.0"
-__all__ = ["AsyncClient", "Choice", "Client", "Code", "Completion", "Event", "KvbatonError", "Usage"]
+__all__ = [
+    "AsyncClient",
+    "Choice",
+    "Client",
+    "Code",
+    "Completion",
+    "Echo",
+    "Event",
+    "KvbatonError",
+    "Token",
+    "ToolCall",
+    "Usage",
+]

@@ -1,13 +1,15 @@
 """Turns a call into an answer that is ready to fly, or refuses it."""
 
 import asyncio
-import re
 import secrets
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.grammars import run_in_background
 from kvbaton.common.job import Job, check_token_ids
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoutingSettings
@@ -15,6 +17,7 @@ from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, Sampling
 from kvbaton.router.answer import Answer
 from kvbaton.router.fleet import Fleet
+from kvbaton.router.interpretation import interpret
 from kvbaton.router.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -23,7 +26,7 @@ MOST_LARGE = 16  # waiting to be tokenized: each may hold 32 MiB
 
 
 def check_request_id(request_id: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", request_id):
+    if not limits.REQUEST_ID.fullmatch(request_id):
         raise KvbatonError("request_id must have 1 to 128 letters, digits and _.:-", param="request_id")
     return request_id
 
@@ -34,7 +37,8 @@ class Admission:
         self.model = settings.served_model_name or settings.model
         self.vocabulary = files.config.vocabulary
         self.context = files.config.context_within(settings.max_model_len)
-        self.tokenizer = Tokenizer(files, self.context)
+        self.tokenizer = Tokenizer(files, self.context, settings.chat_template)
+        self._compilers = ThreadPoolExecutor(16, "grammar", run_in_background)
         self.queue: set[object] = set()  # a ticket for each request that has yet to send a token
         self._medium, self._large = asyncio.Semaphore(2), asyncio.Semaphore(1)
         self._large_waiting = self._largest_pool = 0
@@ -82,9 +86,10 @@ class Admission:
 
     async def new(self, owner: str, request: pb.GenerateRequest) -> Answer:
         request_id, context = request.request_id or secrets.token_hex(16), await self._context_for(request)
-        return await self.off_the_loop(
-            request.ByteSize(), lambda: self._answer(owner, request_id, request, context)
-        )
+        size = request.ByteSize() + SMALL_BYTES * request.sampling.logprobs
+        answer = await self.off_the_loop(size, lambda: self._answer(owner, request_id, request, context))
+        await self._check_grammar(answer, request)
+        return answer
 
     async def resumed(self, owner: str, resume: pb.ResumeRequest, record: pb.RequestRecord | None) -> Answer:
         """The journal knows the request best, and the caller knows best what it has received."""
@@ -97,7 +102,9 @@ class Admission:
             else:
                 self._check_same(resume, record)
                 job = self._job(record.prompt_token_ids[:], record.sampling, self.context, eos=False)
-                answer = Answer(owner, resume.request_id, job, self.tokenizer.decode, record.chat)
+                answer = Answer(
+                    owner, resume.request_id, job, self.tokenizer, record.format if record.chat else None
+                )
             answer.epoch = min(max(resume.epoch or known.epoch, 1), 2**30) + 1
             answer.weights, answer.cached_tokens = resume.weights[:64] or known.weights, known.cached_tokens
             if len(resume.received) > len(answer.choices):
@@ -107,7 +114,9 @@ class Admission:
                 check_token_ids("received", received, self.vocabulary)
                 made = known.choices[index] if index < len(known.choices) else pb.ChoiceRecord()
                 if made.token_ids[: len(received)] != received:
-                    made = pb.ChoiceRecord(token_ids=received, logprobs=made.logprobs)
+                    made = pb.ChoiceRecord(token_ids=received, scores=made.scores)
+                if answer.job.sampling.echo and not received:  # the prompt's scores are not journalled
+                    made = pb.ChoiceRecord()
                 answer.replay(index, made, len(received))
                 if len(answer.choices[index].tokens) < len(received):
                     raise KvbatonError(
@@ -129,7 +138,7 @@ class Admission:
     def _check_same(self, resume: pb.ResumeRequest, record: pb.RequestRecord) -> None:
         """A caller that never saw its request accepted may have picked an id that was taken."""
         unconfirmed = resume.HasField("request") and not resume.epoch
-        if unconfirmed and self.tokenizer.encode(resume.request) != record.prompt_token_ids[:]:
+        if unconfirmed and interpret(resume.request, self.tokenizer)[0] != record.prompt_token_ids[:]:
             raise KvbatonError(
                 f"Another request has the id {resume.request_id}.", Code.ALREADY_EXISTS, "request_id"
             )
@@ -141,8 +150,22 @@ class Admission:
         check_request_id(request_id)
         if request.WhichOneof("prompt") is None:
             raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
-        job = self._job(self.tokenizer.encode(request), request.sampling, context, eos=True)
-        return Answer(owner, request_id, job, self.tokenizer.decode, request.HasField("chat"))
+        prompt, sampling, format = interpret(request, self.tokenizer)
+        return Answer(
+            owner, request_id, self._job(prompt, sampling, context, eos=True), self.tokenizer, format
+        )
+
+    async def _check_grammar(self, answer: Answer, request: pb.GenerateRequest) -> None:
+        """On threads of its own, so that a slow grammar delays no other request's prompt."""
+        if grammar := answer.job.sampling.grammar:
+            try:
+                await asyncio.get_running_loop().run_in_executor(
+                    self._compilers, self.tokenizer.grammars.matcher, grammar
+                )
+            except KvbatonError as error:
+                raise KvbatonError(
+                    error.message, param=request.sampling.WhichOneof("constraint") or "tools"
+                ) from None
 
     def _job(self, prompt: list[int], sampling: Sampling, context: int, eos: bool) -> Job:
         """A journalled request has the end-of-sequence tokens among its stop tokens already."""

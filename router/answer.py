@@ -9,10 +9,19 @@ from itertools import chain, repeat
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.job import Job
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.types_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
-from kvbaton.protos.v1.worker_pb2 import Token
+from kvbaton.protos.v1.types_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+    Score,
+)
+from kvbaton.protos.v1.worker_pb2 import PromptScores, Token
 from kvbaton.router.clock import Clock
-from kvbaton.router.text_stream import Decode, Detokenizer, StopFinder
+from kvbaton.router.splitter import Splitter
+from kvbaton.router.text_stream import Detokenizer, StopFinder
+from kvbaton.router.tokenizer import Tokenizer
 
 
 def request_key(owner: str, request_id: str) -> str:
@@ -28,27 +37,40 @@ def superseded() -> KvbatonError:
 class Choice:
     detokenizer: Detokenizer
     stops: StopFinder
+    splitter: Splitter | None
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
 
 
 class Answer:
-    def __init__(self, owner: str, request_id: str, job: Job, decode: Decode, chat: bool) -> None:
-        self.request_id, self.key, self.job, self._chat = (
-            request_id,
-            request_key(owner, request_id),
-            job,
-            chat,
-        )
+    def __init__(
+        self, owner: str, request_id: str, job: Job, tokenizer: Tokenizer, format: pb.AnswerFormat | None
+    ) -> None:
+        """Only a chat has a format."""
+        self.request_id, self.key, self.job = request_id, request_key(owner, request_id), job
+        self._tokenizer, self._format = tokenizer, format
         self.sampling = job.sampling.to_proto()
         self.epoch = 1
         self.weights = ""  # the digest of those that made its first token
-        text_context = () if chat else job.prompt  # what the text continues decides its leading space
+        text_context = () if format else job.prompt  # what the text continues decides its leading space
+        split = format and (format.thinking or format.dialect)
         self.choices = [
-            Choice(Detokenizer(decode, text_context), StopFinder(job.sampling.stop))
-            for _ in range(job.sampling.n)
+            Choice(
+                Detokenizer(tokenizer.decode, text_context),
+                StopFinder(job.sampling.stop),
+                Splitter(format, f"{request_id} {index}") if format and split else None,
+            )
+            for index in range(job.sampling.n)
         ]
+        self._markers = tokenizer.markers if split else {}
+        self._echo = pb.Echo(text=tokenizer.decode(job.prompt)) if job.sampling.echo else None
+        if job.sampling.logprobs:
+            first = tokenizer.report(
+                job.prompt[0], None
+            )  # the first use loads a table, and this is off the loop
+            if self._echo:
+                self._echo.tokens.append(first)
         self.state = pb.REQUEST_STATE_RUNNING
         self.cached_tokens = 0
         self.completion_tokens = 0
@@ -70,23 +92,17 @@ class Answer:
         if choice.finish_reason or not self.running:
             return False  # it was on its way when a stop string or a cancellation came
         if (event := self._unsent.get(token.choice)) is None:
-            event = self._unsent[token.choice] = pb.Event(choice=token.choice, offset=len(choice.tokens))
-        choice.tokens.append(token.id)
-        self.completion_tokens += 1
+            event = self._unsent[token.choice] = pb.Event(
+                request_id=self.request_id,
+                choice=token.choice,
+                offset=len(choice.tokens),
+                echo=None if choice.tokens else self._echo,
+            )
         self.clock.first_token = self.clock.first_token or time.monotonic()
-
-        reason = sampling.finish_reason(token.id, len(choice.tokens))
-        text = "" if reason == FINISH_REASON_STOP else choice.detokenizer.push(token.id)
-        if reason:
-            text += choice.detokenizer.flush()
-        event.text += choice.stops.push(text, may_stop=len(choice.tokens) > sampling.min_tokens)
-        event.token_ids.append(token.id)
-        if sampling.logprobs:
-            event.logprobs.append(token.logprob)
-            choice.logprobs.append(token.logprob)
-        choice.finish_reason = FINISH_REASON_STOP if choice.stops.found else reason
+        choice.finish_reason = (
+            self._extend(choice, token, event) if sampling.max_tokens else FINISH_REASON_LENGTH
+        )
         if choice.finish_reason:
-            event.text += choice.stops.flush()
             event.finish_reason = choice.finish_reason
             self._unfinished -= 1
             if not self._unfinished:
@@ -94,12 +110,43 @@ class Answer:
         self._news.set()
         return not choice.finish_reason
 
+    def add_prompt_scores(self, scored: PromptScores) -> None:
+        for position, score in enumerate(scored.scores, scored.first_position):
+            if self._echo and position == len(self._echo.tokens):
+                self._echo.tokens.append(self._tokenizer.report(self.job.prompt[position], score))
+
+    def _extend(self, choice: Choice, token: Token, event: pb.Event) -> FinishReason.ValueType:
+        sampling = self.job.sampling
+        choice.tokens.append(token.id)
+        event.token_ids.append(token.id)
+        self.completion_tokens += 1
+        if sampling.logprobs:
+            choice.scores.append(
+                Score.FromString(token.score.SerializeToString())
+            )  # or it keeps its whole report
+            event.logprobs.append(token.score.logprob)
+            event.tokens.append(self._tokenizer.report(token.id, token.score))
+
+        reason = sampling.finish_reason(token.id, len(choice.tokens))
+        text = "" if reason == FINISH_REASON_STOP else choice.detokenizer.push(token.id)
+        if reason or token.id in self._markers:
+            text += choice.detokenizer.flush() + self._markers.get(token.id, "")
+        text = choice.stops.push(text, may_stop=len(choice.tokens) > sampling.min_tokens)
+        if reason := FINISH_REASON_STOP if choice.stops.found else reason:
+            text += choice.stops.flush()
+        if choice.splitter is None:
+            event.text += text
+            return reason
+        choice.splitter.push(text, bool(reason), event)
+        called = choice.splitter.complete or (choice.splitter.calls and reason == FINISH_REASON_STOP)
+        return FINISH_REASON_TOOL_CALLS if called else reason
+
     def replay(self, index: int, made: pb.ChoiceRecord, received: int) -> None:
         """Rebuilds a choice's text state from its tokens. The caller already has the first `received`."""
-        for count, (token, logprob) in enumerate(
-            zip(made.token_ids, chain(made.logprobs, repeat(0.0)), strict=False), 1
+        for count, (token, score) in enumerate(
+            zip(made.token_ids, chain(made.scores, repeat(None)), strict=False), 1
         ):
-            self.add(Token(choice=index, id=token, logprob=logprob))
+            self.add(Token(choice=index, id=token, score=score))
             if count <= received:
                 self._unsent.pop(index, None)
         self.replayed_tokens = self.completion_tokens
@@ -117,13 +164,19 @@ class Answer:
 
     async def events(self, routers: Sequence[str]) -> AsyncIterator[pb.Event]:
         yield pb.Event(
-            request_id=self.request_id, seed=self.job.sampling.seed, epoch=self.epoch, routers=routers
+            request_id=self.request_id,
+            seed=self.job.sampling.seed,
+            epoch=self.epoch,
+            routers=routers,
+            prompt_tokens=len(self.job.prompt),
         )
         if (
             self.state == pb.REQUEST_STATE_FINISHED and not self._unsent
         ):  # a resumed caller lacks only the usage
             first = self.choices[0]
-            self._unsent[0] = pb.Event(offset=len(first.tokens), finish_reason=first.finish_reason)
+            self._unsent[0] = pb.Event(
+                request_id=self.request_id, offset=len(first.tokens), finish_reason=first.finish_reason
+            )
         weights_sent = False
         while self._unsent or self.running:
             if not self._unsent:
@@ -149,12 +202,13 @@ class Answer:
             request_id=self.request_id,
             prompt_token_ids=job.prompt,
             sampling=self.sampling,
-            chat=self._chat,
+            chat=self._format is not None,
+            format=self._format,
         )
 
     def progress_record(self) -> pb.RequestRecord:
         choices = [
-            pb.ChoiceRecord(token_ids=c.tokens, logprobs=c.logprobs, finish_reason=c.finish_reason)
+            pb.ChoiceRecord(token_ids=c.tokens, scores=c.scores, finish_reason=c.finish_reason)
             for c in self.choices
         ]
         return pb.RequestRecord(

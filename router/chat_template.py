@@ -1,8 +1,8 @@
 """Renders a conversation with the model's own template, as transformers does, in a sandbox."""
 
 import json
-from collections.abc import Iterable
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,11 +11,11 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvbaton.common.errors import KvbatonError, excerpt, one_of
+from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.protos.v1.router_pb2 import ChatMessage
-
-ROLES = ("system", "developer", "user", "assistant")
+from kvbaton.router.conversation import Turn, in_plain_text
+from kvbaton.router.splitter import THINK
+from kvbaton.router.tools import DIALECTS
 
 
 class _GenerationTag(Extension):
@@ -46,13 +46,20 @@ def special_tokens(files: ModelFiles) -> dict[str, str]:
 
 
 class ChatTemplate:
-    def __init__(self, files: ModelFiles) -> None:
-        path = files.folder / "chat_template.jinja"
-        source = (
-            path.read_text("utf-8-sig")
-            if path.is_file()
-            else files.json("tokenizer_config.json").get("chat_template")
-        )
+    def __init__(self, files: ModelFiles, given: str | None = None) -> None:
+        """`given` is a file to use instead of the model's own."""
+        path = Path(given).expanduser() if given else files.folder / "chat_template.jinja"
+        try:
+            own_file = given or path.is_file()
+            source = (
+                path.read_text("utf-8-sig")
+                if own_file
+                else files.json("tokenizer_config.json").get("chat_template")
+            )
+        except (OSError, UnicodeError) as error:
+            raise KvbatonError(
+                f"The chat template cannot be read: {error}. Give --chat-template a UTF-8 file."
+            ) from None
         if isinstance(source, list):
             source = next((named["template"] for named in source if named["name"] == "default"), None)
         environment = ImmutableSandboxedEnvironment(
@@ -67,30 +74,26 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source) if source else None
         except jinja2.TemplateSyntaxError as error:
-            raise KvbatonError(
-                f"The model's chat template is broken at line {error.lineno}: {error}"
-            ) from None
-        self._knows_developer = any(quoted in (source or "") for quoted in ("'developer'", '"developer"'))
+            raise KvbatonError(f"The chat template is broken at line {error.lineno}: {error}") from None
+        source = source or ""
+        self._knows_developer = any(quoted in source for quoted in ("'developer'", '"developer"'))
+        self._dialect = next((name for name, dialect in DIALECTS.items() if dialect.sign in source), None)
+        self.dialect, self.thinks = self._dialect or "qwen", THINK in source
 
-    def render(self, messages: Iterable[ChatMessage]) -> str:
+    def render(self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
             raise KvbatonError(
-                "This model has no chat template. Send a text prompt instead.", param="messages"
+                "This model has no chat template. Send a text prompt, or serve it with --chat-template.",
+                param="messages",
             )
-        conversation = [self._turn(message) for message in messages]
-        if not conversation:
-            raise KvbatonError("messages is empty. Give at least one.", param="messages")
+        if not self._knows_developer:
+            turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+        if self._dialect is None:
+            turns, tools = in_plain_text(turns, tools), []
+        own = {"messages": turns, "add_generation_prompt": True, "tools": tools or None}
         try:
-            return self._template.render(
-                messages=conversation, add_generation_prompt=True, tools=None, documents=None
-            )
-        except jinja2.TemplateError as error:
+            return self._template.render({"documents": None} | variables | own)
+        except Exception as error:  # a template is a program, and this is its input's fault
             raise KvbatonError(
-                f"The model's chat template refuses these messages: {error}", param="messages"
+                f"The model's chat template refuses these messages: {str(error)[:500]}", param="messages"
             ) from None
-
-    def _turn(self, message: ChatMessage) -> dict[str, str]:
-        if message.role not in ROLES:
-            raise KvbatonError(f"The role {excerpt(message.role)} is not {one_of(ROLES)}.", param="messages")
-        role = "system" if message.role == "developer" and not self._knows_developer else message.role
-        return {"role": role, "content": message.content} | ({"name": message.name} if message.name else {})

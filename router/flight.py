@@ -5,6 +5,7 @@ from the tokens so far: a first start, a failover, a drain and a resumption are 
 import asyncio
 
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.service import log
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_FAILED
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
@@ -77,6 +78,8 @@ class Flight:
         if refusal.superseded:
             self.answer.supersede()
             self.close()
+        elif refusal.invalid:
+            self._fail(refusal.reason, Code.INVALID_ARGUMENT)
         else:
             self._fail(f"{group.info.id} refused the request: {refusal.reason}")
 
@@ -96,5 +99,10 @@ class Flight:
             self._stranded = None
 
     def _fail(self, message: str, code: Code = Code.INTERNAL) -> None:
+        log.warning(
+            "Request %s has failed: %s",
+            self.answer.request_id,
+            code.name if code is Code.INVALID_ARGUMENT else message,
+        )
         self.answer.cut_short(REQUEST_STATE_FAILED, KvbatonError(message, code))
         self.close()

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from kvbaton.common.block_hash import reusable_blocks
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo, Load
-from kvbaton.protos.v1.worker_pb2 import Abort, Command, Refused, Report, Start, Token
+from kvbaton.protos.v1.worker_pb2 import Abort, Command, PromptScores, Refused, Report, Start, Token
 from kvbaton.router.placement import Candidate
 
 
@@ -25,6 +25,8 @@ class Passenger(Protocol):
     def admitted(self, group: "Group", cached_tokens: int) -> None: ...
 
     def sampled(self, group: "Group", token: Token) -> None: ...
+
+    def scored(self, scores: PromptScores) -> None: ...
 
     def refused(self, group: "Group", refusal: Refused) -> None: ...
 
@@ -93,6 +95,9 @@ class Group:
         for admitted in report.admitted:
             if passenger := self._passengers.get(admitted.job):
                 passenger.admitted(self, admitted.cached_tokens)
+        for scores in report.prompt_scores:
+            if passenger := self._passengers.get(scores.job):
+                passenger.scored(scores)
         for token in report.tokens:
             if passenger := self._passengers.get(token.job):
                 passenger.sampled(self, token)

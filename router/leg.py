@@ -9,7 +9,17 @@ from typing import Protocol
 
 from kvbaton.common.block_hash import extend_hashes
 from kvbaton.common.settings import RoutingSettings
-from kvbaton.protos.v1.worker_pb2 import Abort, Command, Proceed, Pull, Refused, Signal, Start, Token
+from kvbaton.protos.v1.worker_pb2 import (
+    Abort,
+    Command,
+    Proceed,
+    PromptScores,
+    Pull,
+    Refused,
+    Signal,
+    Start,
+    Token,
+)
 from kvbaton.router.answer import Answer
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.group import Group, Loss
@@ -39,6 +49,9 @@ class Leg:
             epoch=answer.epoch,
             probation=probation,
         )
+        self._start.sampling.max_tokens = max(
+            answer.sampling.max_tokens, 1
+        )  # the answer drops what was unasked
         self._tokens = [*answer.job.prompt, *self._start.made]
         self._hashes: dict[int, list[bytes]] = {}  # by block size
         self._decode: Group | None = None
@@ -57,7 +70,7 @@ class Leg:
 
     def start(self, groups: list[Group], settings: RoutingSettings) -> None:
         """`groups` are the decode groups that it may use."""
-        to_make = self._answer.job.sampling.max_tokens - len(self._start.made)
+        to_make = self._start.sampling.max_tokens - len(self._start.made)
         best = pick_decode(self._candidates(groups), to_make, any(map(self._partners, groups)))
         partners = self._partners(best.group)
         prefill = pick_prefill(self._candidates(partners)) if partners else None
@@ -112,6 +125,9 @@ class Leg:
                 )
         elif not goes_on:
             group.send(Command(job=self._id, abort=Abort(choice=token.choice)))
+
+    def scored(self, scores: PromptScores) -> None:
+        self._answer.add_prompt_scores(scores)
 
     def refused(self, group: Group, refusal: Refused) -> None:
         self._owner.leg_refused(group, refusal)

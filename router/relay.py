@@ -38,7 +38,9 @@ class Relay:
             except KvbatonError as error:
                 failure = Failure(code=error.code.name, message=error.message, param=error.param or "")
             except Exception:  # must not end the other calls
-                log.exception("A request failed")
+                log.exception(
+                    "Request %s has failed", (call.generate.request_id or call.resume.request_id)[:128]
+                )
                 failure = Failure(code="INTERNAL", message="The router failed. Its log has the cause.")
             finally:
                 running.pop(call.id, None)

@@ -1,6 +1,7 @@
 """The Router service. router.proto is its contract."""
 
 import functools
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -10,6 +11,7 @@ from kvbaton.common import limits, rpc
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.job import check_token_ids
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.service import log
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import Store
 from kvbaton.common.watchdog import within
@@ -32,6 +34,10 @@ def _handler(
 ) -> Callable[["Router", _Request, rpc.Context], Coroutine[Any, Any, _Response]]:
     @functools.wraps(method)
     async def handle(router: "Router", request: _Request, context: rpc.Context) -> _Response:
+        if isinstance(request, pb.GenerateRequest):
+            request.request_id = request.request_id or secrets.token_hex(16)
+        given = limits.REQUEST_ID.fullmatch(getattr(request, "request_id", ""))
+        await context.send_initial_metadata((("x-request-id", given[0] if given else secrets.token_hex(16)),))
         try:
             return await method(router, request, context)
         except KvbatonError as error:
@@ -180,6 +186,7 @@ class Router:
             pb.REQUEST_STATE_DISCONNECTED, KvbatonError("The caller left.", Code.CANCELLED)
         )
         flight.close()
+        log.debug("Request %s: %s", flight.answer.request_id, pb.RequestState.Name(flight.answer.state))
         if self._flights.get(flight.answer.key) is flight:
             del self._flights[flight.answer.key]
         self._me.running = len(self._flights)

@@ -57,7 +57,7 @@ class StopFinder:
             if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
                 self.found, self._held = True, ""
                 return text[: min(matches)[1]]  # the one that ends first, however the text was cut up
-        safe = min(self._possible_start(text, stop) for stop in self._stops)
+        safe = min(possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -65,9 +65,10 @@ class StopFinder:
         text, self._held = self._held, ""
         return text
 
-    @staticmethod
-    def _possible_start(text: str, stop: str) -> int:
-        start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        return len(text) if start < 0 else start
+
+def possible_start(text: str, word: str) -> int:
+    """The first place from which the rest of the text could grow into the word."""
+    start = text.find(word[0], max(len(text) - len(word) + 1, 0))
+    while start >= 0 and not word.startswith(text[start:]):
+        start = text.find(word[0], start + 1)
+    return len(text) if start < 0 else start

@@ -5,15 +5,20 @@ from functools import lru_cache
 
 import tokenizers
 
-from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.grammars import Grammars
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.protos.v1.router_pb2 import GenerateRequest, TokenizeRequest
+from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
+from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.chat_template import ChatTemplate, special_tokens
+from kvbaton.router.control_tokens import ControlTokens
+from kvbaton.router.conversation import turns_of, variables_of
+from kvbaton.router.splitter import END_THINK, THINK
+from kvbaton.router.tools import DIALECTS, tools_of
 
 
 class Tokenizer:
-    def __init__(self, files: ModelFiles, context: int) -> None:
+    def __init__(self, files: ModelFiles, context: int, chat_template: str | None = None) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(
                 (files.folder / "tokenizer.json").read_text("utf-8-sig")
@@ -23,7 +28,14 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
-        self._template = ChatTemplate(files)
+        self.template, self.grammars = ChatTemplate(files, chat_template), Grammars(files)
+        self._control = ControlTokens(self._tokenizer)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_ids = {token.content: id for id, token in added.items()}
+        self._special = {id for id, token in added.items() if token.special}
+        # Control tokens that `decode` leaves out, but that an answer's splitter must see.
+        signs = {THINK, END_THINK, *(part for d in DIALECTS.values() for part in (*d.opening, *d.closing))}
+        self.markers = {id: added[id].content for id in self._special if added[id].content in signs}
         special = special_tokens(files)
         self._bos: int | None = self._tokenizer.token_to_id(special.get("bos_token", ""))
         eos = self._tokenizer.token_to_id(special.get("eos_token", ""))
@@ -38,12 +50,29 @@ class Tokenizer:
             if len(request.tokens.ids) > 4 * self._context:  # nearer misses get a more exact message
                 raise self._too_long(f"{len(request.tokens.ids)}")
             return request.tokens.ids[:]
-        if len(request.chat.messages) > limits.MAX_MESSAGES:
-            raise KvbatonError(f"Give at most {limits.MAX_MESSAGES} messages.", param="messages")
-        if request.HasField("chat"):  # the template writes every special token itself
-            return self._encode(self._template.render(request.chat.messages), add_special_tokens=False)
-        ids = self._encode(request.text, add_special_tokens=True)
+        if request.HasField("chat"):
+            return self.encode_chat(request.chat)[0]
+        ids = self.encode_text(request.text, not (isinstance(request, TokenizeRequest) and request.bare))
         return ids[1:] if ids[:2] == [self._bos, self._bos] else ids  # the text began with its own BOS
+
+    def encode_chat(self, chat: Chat) -> tuple[list[int], bool]:
+        """Also says whether the prompt ends inside the model's thinking."""
+        parts = [turns_of(chat), [tool.definition for tool in tools_of(chat)], variables_of(chat)]
+        text = self.template.render(*self._control.hide(parts))
+        if self._control.hidden_in(text) and len(text) <= self._most_characters:
+            ids = self._control.encode(text)
+        else:
+            ids = self.encode_text(text)  # the template writes them itself
+        return ids, text.rstrip().endswith(THINK)
+
+    def report(self, id: int, score: Score | None) -> TokenReport:
+        def one(id: int, logprob: float | None) -> TokenReport:
+            spelling = self.grammars.tokenizer.decode_bytes([id])
+            return TokenReport(id=id, bytes=spelling, logprob=logprob, special=id in self._special)
+
+        report = one(id, score.logprob if score else None)
+        report.top.extend(map(one, score.top_ids, score.top_logprobs) if score else ())
+        return report
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         if len(ids) == 1 and not special:  # streaming asks this for nearly every token
@@ -51,7 +80,7 @@ class Tokenizer:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=not special)
         return text
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if len(text) > self._most_characters:
             raise self._too_long(f"{len(text)} characters")
         # Only the batch form releases the GIL.

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from kvbaton.common.limits import MAX_TOP_LOGPROBS
 from kvbaton.engine.step import Batch, Draws, Ints, Sampled
 
 Layers = Callable[[Tensor, Batch], Tensor]
@@ -121,7 +122,10 @@ class Backend(Protocol):
         """Those rows, perhaps with padding."""
 
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:
-        """One token from each row. Of all the kernels, only this one waits for the device."""
+        """One token from each row. This and the next are the only kernels that wait for the device."""
+
+    def likeliest(self, logits: Tensor, tokens: Ints) -> Tensor:
+        """The function of that name, with its result on the host."""
 
     def wait(self) -> None:
         """Returns once the kernels that were called have ended."""
@@ -160,11 +164,20 @@ class OnHost:
     def select(self, hidden: Tensor, rows: Ints) -> Tensor:
         return hidden.index_select(0, torch.from_numpy(rows))
 
+    def likeliest(self, logits: Tensor, tokens: Ints) -> Tensor:
+        return likeliest(logits, torch.from_numpy(tokens))
+
     def wait(self) -> None:
         pass
 
     def rehearsals(self) -> list[Rehearsal]:
         return []
+
+
+def likeliest(logits: Tensor, tokens: Tensor) -> Tensor:
+    """[(id, its logit's lead over that of the row's token), rows, MAX_TOP_LOGPROBS]"""
+    top = logits.float().topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
+    return torch.stack([top.indices.float(), top.values - logits.gather(1, tokens[:, None].long())])
 
 
 def quantize(weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -102,13 +102,14 @@ class TorchBackend(OnHost):
 
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:
         sampled = Sampled([], [])
-        for row, draw in zip(logits, draws.settings, strict=True):
+        for row, draw, allowed in zip(logits, draws.settings, draws.allowed(logits.shape[1]), strict=True):
             edits = draws.edits[draw["first_edit"] :][: draw["edits"]]
             ids, penalty, offset = (
                 torch.tensor(edits[name].copy()) for name in ("token", "penalty", "offset")
             )
             edited = row.nan_to_num()
             edited[ids] = torch.where(edited[ids] > 0, edited[ids] / penalty, edited[ids] * penalty) + offset
+            edited[torch.from_numpy(~allowed)] = -torch.inf
             token = _pick(edited, draw) if draw["temperature"] else int(edited.argmax())
             sampled.tokens.append(token)
             sampled.logprobs.append(float(row.log_softmax(0)[token]) if draw["wants_logprob"] else 0.0)

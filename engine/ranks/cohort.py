@@ -55,4 +55,4 @@ class Cohort:
 
 async def _sampled(outcome: asyncio.Future[Outcome]) -> Sampled:
     sampled = (await outcome).sampled
-    return Sampled(sampled.tokens[:], sampled.logprobs[:])
+    return Sampled(sampled.tokens[:], sampled.logprobs[:], sampled.top_ids[:], sampled.top_logprobs[:])

@@ -166,7 +166,12 @@ class RankServer:
 
     async def _on_step(self, step: pb.RunStep) -> pb.Outcome | None:
         sampled = await self._rank.run(unpack(step))
-        answer = pb.SampledTokens(tokens=sampled.tokens, logprobs=sampled.logprobs)
+        answer = pb.SampledTokens(
+            tokens=sampled.tokens,
+            logprobs=sampled.logprobs,
+            top_ids=sampled.top_ids,
+            top_logprobs=sampled.top_logprobs,
+        )
         return pb.Outcome(sampled=answer) if self._team.shard.samples else None
 
     async def _on_pull(self, pull: pb.PullKv) -> pb.Outcome:

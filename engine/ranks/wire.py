@@ -15,6 +15,8 @@ def pack(step: Step) -> RunStep:
         draw_rows=step.draws.rows.tobytes(),
         draw_settings=step.draws.settings.tobytes(),
         draw_edits=step.draws.edits.tobytes(),
+        draw_masks=step.draws.masks,
+        draw_top=step.draws.top,
     )
 
 
@@ -24,5 +26,7 @@ def unpack(message: RunStep) -> Step:
         np.frombuffer(message.draw_rows, np.int32).copy(),  # torch wants it writable
         np.frombuffer(message.draw_settings, DRAW),
         np.frombuffer(message.draw_edits, EDIT),
+        tuple(message.draw_masks),
+        message.draw_top,
     )
     return Step(Batch(**arrays, block_size=message.block_size), draws)

@@ -2,15 +2,15 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from kvbaton.client import messages
-from kvbaton.client.messages import DEFAULT_ADDRESS, Completion, Event, Options, Prompt
+from kvbaton.client import messages, requests
+from kvbaton.client.messages import DEFAULT_ADDRESS, ChatOptions, Completion, Event, Json, Options, Prompt
 from kvbaton.client.resumption import Resumption
 from kvbaton.client.routers import Routers, key_metadata
 from kvbaton.common import rpc
@@ -76,11 +76,19 @@ class AsyncClient:
         request = pb.GetRequestRequest(request_id=request_id)
         return messages.record_json(await self._call(RouterStub, "GetRequest", request))
 
-    async def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        return list((await self._call(RouterStub, "Tokenize", messages.tokenize_request(prompt))).token_ids)
+    async def tokenize(
+        self, prompt: str | Sequence[Json], add_special_tokens: bool = True, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        return list(
+            (
+                await self._call(
+                    RouterStub, "Tokenize", requests.tokenize_request(prompt, not add_special_tokens, options)
+                )
+            ).token_ids
+        )
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str((await self._call(RouterStub, "Detokenize", messages.detokenize_request(token_ids))).text)
+        return str((await self._call(RouterStub, "Detokenize", requests.detokenize_request(token_ids))).text)
 
     async def status(self) -> dict[str, Any]:
         status = await self._call(RouterStub, "Status", pb.StatusRequest())

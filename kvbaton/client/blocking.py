@@ -1,15 +1,15 @@
 """The blocking client."""
 
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from kvbaton.client import messages
-from kvbaton.client.messages import DEFAULT_ADDRESS, Completion, Event, Options, Prompt
+from kvbaton.client import messages, requests
+from kvbaton.client.messages import DEFAULT_ADDRESS, ChatOptions, Completion, Event, Json, Options, Prompt
 from kvbaton.client.resumption import Resumption
 from kvbaton.client.routers import Routers, key_metadata
 from kvbaton.common import rpc
@@ -70,11 +70,19 @@ class Client:
         request = pb.GetRequestRequest(request_id=request_id)
         return messages.record_json(self._call(RouterStub, "GetRequest", request))
 
-    def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        return list((self._call(RouterStub, "Tokenize", messages.tokenize_request(prompt))).token_ids)
+    def tokenize(
+        self, prompt: str | Sequence[Json], add_special_tokens: bool = True, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        return list(
+            (
+                self._call(
+                    RouterStub, "Tokenize", requests.tokenize_request(prompt, not add_special_tokens, options)
+                )
+            ).token_ids
+        )
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str((self._call(RouterStub, "Detokenize", messages.detokenize_request(token_ids))).text)
+        return str((self._call(RouterStub, "Detokenize", requests.detokenize_request(token_ids))).text)
 
     def status(self) -> dict[str, Any]:
         """The JSON of the gateway's `/status`."""

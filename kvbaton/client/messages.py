@@ -1,27 +1,37 @@
-"""What the clients take and give, and its translation to and from the router's messages."""
+"""What the clients take and give, and its translation from the router's messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypedDict, cast
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1 import types_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, token ids or chat messages
-FinishReason = Literal["stop", "length"]
+Json = Mapping[str, Any]
+Prompt = str | Sequence[int] | Sequence[Json]  # text, token ids or chat messages in OpenAI's shape
+FinishReason = Literal["stop", "length", "tool_calls"]
 _REASONS: dict[int, FinishReason] = {
     types_pb2.FINISH_REASON_STOP: "stop",
     types_pb2.FINISH_REASON_LENGTH: "length",
+    types_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
 
 
-class Options(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """In OpenAI's shapes."""
+
+    tools: Sequence[Json] | None
+    tool_choice: str | Json | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Json | None
+
+
+class Options(ChatOptions, total=False):
     """The fields of `Sampling`, two of `GenerateRequest`, and a deadline. None means the default."""
 
     model: str | None
@@ -43,6 +53,12 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: bool | None
     cache_salt: str | None
+    top_logprobs: int | None
+    echo: bool | None
+    json_schema: Json | str | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
     timeout: float | None  # seconds for the whole request
 
 
@@ -51,6 +67,44 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    bytes: bytes  # perhaps only a part of a character
+    logprob: float | None  # None for a prompt's first
+    top: tuple["Token", ...] = ()
+    special: bool = False
+
+    @classmethod
+    def of(cls, report: pb.TokenReport) -> "Token":
+        logprob = report.logprob if report.HasField("logprob") else None
+        return cls(report.id, report.bytes, logprob, tuple(map(cls.of, report.top)), report.special)
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    text: str
+    tokens: list[Token]  # with logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In an event it is a part of a call, and only the first part has the id and the name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+def joined_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, ToolCall] = {}
+    for part in parts:
+        so_far = calls.get(part.index)
+        calls[part.index] = replace(so_far, arguments=so_far.arguments + part.arguments) if so_far else part
+    return list(calls.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +121,11 @@ class Event:
     finish_reason: FinishReason | None
     usage: Usage | None  # in the last event
     timings: dict[str, float] | None = None  # there too: seconds in queue, prefill, transfer and decode
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tokens: Sequence[Token] = ()  # with logprobs
+    echo: Echo | None = None  # if asked for, in each choice's first event
+    prompt_tokens: int = 0
 
     @classmethod
     def of(cls, event: pb.Event, first: pb.Event) -> Self:
@@ -82,6 +141,15 @@ class Event:
             finish_reason=_REASONS.get(event.finish_reason),
             usage=Usage(u.prompt_tokens, u.completion_tokens, u.cached_tokens) if u else None,
             timings=_fields(event.timings) if u and event.HasField("timings") else None,
+            reasoning=event.reasoning,
+            tool_calls=joined_calls(ToolCall(**_fields(c)) for c in event.tool_calls)
+            if event.tool_calls
+            else (),
+            tokens=list(map(Token.of, event.tokens)) if event.tokens else (),
+            echo=Echo(event.echo.text, list(map(Token.of, event.echo.tokens)))
+            if event.HasField("echo")
+            else None,
+            prompt_tokens=first.prompt_tokens,
         )
 
 
@@ -91,6 +159,10 @@ class Choice:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    echo: Echo | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +188,11 @@ class Completion:
             choice.token_ids += event.token_ids
             choice.logprobs += event.logprobs
             choice.finish_reason = event.finish_reason
+            choice.reasoning += event.reasoning
+            choice.tokens += event.tokens
+            choice.echo = choice.echo or event.echo
+            if event.tool_calls:
+                choice.tool_calls = joined_calls([*choice.tool_calls, *event.tool_calls])
         return cls(
             event.request_id,
             event.seed,
@@ -123,29 +200,6 @@ class Completion:
             cast(Usage, event.usage),
             event.timings,
         )
-
-
-def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
-    request = pb.GenerateRequest()
-    _merge(request, "prompt", _prompt_field(prompt))
-    for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise KvbatonError(f"There is no option named {name}.", param=name)
-        fields = {name: [value] if name == "stop" and isinstance(value, str) else value}
-        _merge(request if name in ("model", "request_id") else request.sampling, name, fields)
-    return request
-
-
-def tokenize_request(prompt: str | Sequence[Mapping[str, str]]) -> pb.TokenizeRequest:
-    request = pb.TokenizeRequest()
-    _merge(request, "prompt", _prompt_field(prompt))
-    return request
-
-
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    request = pb.DetokenizeRequest()
-    _merge(request, "token_ids", {"token_ids": token_ids})
-    return request
 
 
 def status_json(status: pb.StatusResponse) -> dict[str, Any]:
@@ -173,35 +227,16 @@ def record_json(record: pb.RequestRecord) -> dict[str, Any]:
         "state": _enum_word(pb.RequestState.Name(record.state)),
         "prompt_token_ids": record.prompt_token_ids[:],
         "sampling": sampling,
+        "format": MessageToDict(record.format, preserving_proto_field_name=True),
         "choices": [
             {
                 "token_ids": c.token_ids[:],
-                "logprobs": c.logprobs[:],
+                "logprobs": [score.logprob for score in c.scores],
                 "finish_reason": _REASONS.get(c.finish_reason),
             }
             for c in record.choices
         ],
     }
-
-
-def _prompt_field(prompt: Prompt) -> dict[str, Any]:
-    if isinstance(prompt, str):
-        return {"text": prompt}
-    if len(prompt) and isinstance(prompt[0], Mapping):
-        return {
-            "chat": {"messages": [dict(message) for message in cast(Sequence[Mapping[str, str]], prompt)]}
-        }
-    return {"tokens": {"ids": prompt}}
-
-
-def _merge(message: Message, param: str, fields: dict[str, Any]) -> None:
-    """One field at a time, so that a value which protobuf cannot carry is reported by name."""
-    try:
-        message.MergeFrom(type(message)(**fields))
-    except UnicodeError:
-        raise KvbatonError(f"{param} has a lone surrogate, which is not text.", param=param) from None
-    except (TypeError, ValueError, OverflowError) as error:
-        raise KvbatonError(f"{param} is not valid: {str(error)[:200]}", param=param) from None
 
 
 def _fields(message: Message) -> dict[str, Any]:

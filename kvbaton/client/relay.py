@@ -46,9 +46,13 @@ class Call:
         """A slow reader's events merge, so that it holds up no other and costs no more than its answer."""
         if (earlier := self._unread.get(event.choice)) is not None:
             self._events.remove(earlier)
-            text, offset = earlier.text + event.text, earlier.offset
+            text, reasoning, offset = (
+                earlier.text + event.text,
+                earlier.reasoning + event.reasoning,
+                earlier.offset,
+            )
             earlier.MergeFrom(event)
-            earlier.text, earlier.offset, event = text, offset, earlier
+            earlier.text, earlier.reasoning, earlier.offset, event = text, reasoning, offset, earlier
         self._events.append(event)
         if event.token_ids:
             self._unread[event.choice] = event

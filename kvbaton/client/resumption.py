@@ -6,7 +6,8 @@ from typing import Any
 
 import grpc
 
-from kvbaton.client.messages import Event, Options, Prompt, generate_request
+from kvbaton.client.messages import Event, Options, Prompt
+from kvbaton.client.requests import generate_request
 from kvbaton.client.routers import Routers
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Metadata

@@ -26,6 +26,7 @@ from kvbaton.launch.private_ray import private_ray
 from kvbaton.launch.private_redis import find_redis, private_redis
 from kvbaton.launch.progress import Progress
 from kvbaton.launch.supervisor import Supervised
+from kvbaton.router.chat_template import ChatTemplate
 
 JOIN_SECONDS = 30
 FROZEN_AFTER = 5  # liveness timeouts. Its peers have long done without it, so there is no hurry to kill it.
@@ -44,6 +45,7 @@ def serve(settings: ServeSettings) -> None:
         pass
     files = ModelFiles.open(settings.model)
     progress.model(settings.model, files.config)
+    ChatTemplate(files, settings.chat_template)  # a broken one is better news before the load
     workers = plan_groups(settings, files)
     files.weights()
     run_until_signalled(Mesh(settings, files, progress).run(workers))

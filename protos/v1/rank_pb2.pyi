@@ -395,6 +395,8 @@ class RunStep(_message.Message):
     DRAW_ROWS_FIELD_NUMBER: _builtins.int
     DRAW_SETTINGS_FIELD_NUMBER: _builtins.int
     DRAW_EDITS_FIELD_NUMBER: _builtins.int
+    DRAW_MASKS_FIELD_NUMBER: _builtins.int
+    DRAW_TOP_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     row_starts: _builtins.bytes
     positions: _builtins.bytes
@@ -404,6 +406,9 @@ class RunStep(_message.Message):
     draw_rows: _builtins.bytes
     draw_settings: _builtins.bytes
     draw_edits: _builtins.bytes
+    draw_top: _builtins.int
+    @_builtins.property
+    def draw_masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -416,10 +421,12 @@ class RunStep(_message.Message):
         draw_rows: _builtins.bytes = ...,
         draw_settings: _builtins.bytes = ...,
         draw_edits: _builtins.bytes = ...,
+        draw_masks: _abc.Iterable[_builtins.bytes] | None = ...,
+        draw_top: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draw_edits", b"draw_edits", "draw_rows", b"draw_rows", "draw_settings", b"draw_settings", "positions", b"positions", "row_starts", b"row_starts", "table_starts", b"table_starts", "tables", b"tables", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draw_edits", b"draw_edits", "draw_masks", b"draw_masks", "draw_rows", b"draw_rows", "draw_settings", b"draw_settings", "draw_top", b"draw_top", "positions", b"positions", "row_starts", b"row_starts", "table_starts", b"table_starts", "tables", b"tables", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -431,19 +438,27 @@ class SampledTokens(_message.Message):
 
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOP_IDS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        top_ids: _abc.Iterable[_builtins.int] | None = ...,
+        top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,6 +24,8 @@ Status codes:
 A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
 its code, has lost its router: call Resume, on any router.
 
+Every call's initial metadata has `x-request-id`: its request's id, or else a new one.
+
 Keepalive: a client may ping every second, with or without calls in progress. That is how it
 notices a frozen router.
 """

@@ -225,26 +225,57 @@ class Token(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
-    LOGPROB_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     choice: _builtins.int
     id: _builtins.int
-    logprob: _builtins.float
+    @_builtins.property
+    def score(self) -> _types_pb2.Score:
+        """If asked for."""
+
     def __init__(
         self,
         *,
         job: _builtins.int = ...,
         choice: _builtins.int = ...,
         id: _builtins.int = ...,
-        logprob: _builtins.float = ...,
+        score: _types_pb2.Score | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "id", b"id", "job", b"job", "logprob", b"logprob"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "id", b"id", "job", b"job", "score", b"score"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Token: _TypeAlias = Token  # noqa: Y015
+
+@_typing.final
+class PromptScores(_message.Message):
+    """Of a run of a prompt's tokens. After a restart they may come again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    FIRST_POSITION_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    job: _builtins.int
+    first_position: _builtins.int
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Score]: ...
+    def __init__(
+        self,
+        *,
+        job: _builtins.int = ...,
+        first_position: _builtins.int = ...,
+        scores: _abc.Iterable[_types_pb2.Score] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_position", b"first_position", "job", b"job", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptScores: _TypeAlias = PromptScores  # noqa: Y015
 
 @_typing.final
 class Admitted(_message.Message):
@@ -275,20 +306,24 @@ class Refused(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     SUPERSEDED_FIELD_NUMBER: _builtins.int
+    INVALID_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     reason: _builtins.str
     superseded: _builtins.bool
     """A higher epoch of its request is here."""
+    invalid: _builtins.bool
+    """The fault is the request's own."""
     def __init__(
         self,
         *,
         job: _builtins.int = ...,
         reason: _builtins.str = ...,
         superseded: _builtins.bool = ...,
+        invalid: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "reason", b"reason", "superseded", b"superseded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["invalid", b"invalid", "job", b"job", "reason", b"reason", "superseded", b"superseded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -310,6 +345,7 @@ class Report(_message.Message):
     EVICTED_FIELD_NUMBER: _builtins.int
     ON_TRIAL_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     starts_seen: _builtins.int
     """Start commands of this stream that `load` accounts for."""
     on_trial: _builtins.int
@@ -334,6 +370,10 @@ class Report(_message.Message):
 
     @_builtins.property
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptScores]:
+        """A job's all come before its first token."""
+
     def __init__(
         self,
         *,
@@ -347,10 +387,11 @@ class Report(_message.Message):
         evicted: _abc.Iterable[_builtins.bytes] | None = ...,
         on_trial: _builtins.int = ...,
         draining: _builtins.bool = ...,
+        prompt_scores: _abc.Iterable[Global___PromptScores] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "load", b"load", "on_trial", b"on_trial", "refused", b"refused", "starts_seen", b"starts_seen", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "load", b"load", "on_trial", b"on_trial", "prompt_scores", b"prompt_scores", "refused", b"refused", "starts_seen", b"starts_seen", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,7 @@ None is a test.
 """
 
 import asyncio
+import itertools
 import json
 import shutil
 import sys
@@ -11,6 +12,7 @@ import tempfile
 import time
 from collections import OrderedDict
 from pathlib import Path
+from statistics import median
 
 import psutil
 import torch
@@ -64,6 +66,30 @@ def growth():
                 ms_a_token=1000 * timings[-1].per_token,
                 resident_mb=sum(p.memory_info().rss for p in processes(mesh)) / 1e6,
             )
+
+
+def constrained():
+    """Tokens a second with and without a schema, in turns."""
+    word = {"type": "string", "minLength": 5, "maxLength": 40}
+    item = {
+        "type": "object",
+        "properties": {"name": word, "count": {"type": "integer", "minimum": 0, "maximum": 999}},
+    }
+    schema = {
+        "type": "array",
+        "minItems": 500,
+        "items": item | {"required": ["name", "count"], "additionalProperties": False},
+    }
+    with Mesh(REAL_MODEL, "--prefill", 0) as mesh:
+        for n, tokens in ((1, 128), (16, 48)):
+            speeds = {"free": [], "constrained": []}
+            for seed, (name, own) in itertools.product(range(3), speeds.items()):
+                options = {"ignore_eos": True} if name == "free" else {"json_schema": schema}
+                done = mesh.client.generate(
+                    "A list of fruit, in JSON:", n=n, max_tokens=tokens, seed=seed, **options
+                )
+                own.append(done.usage.completion_tokens / done.timings["decode"])
+            report(f"{n} streams", **{name: median(own) for name, own in speeds.items()})
 
 
 def trace(path, requests=300, blocks=2048):
@@ -140,4 +166,6 @@ def seven_billion():
 
 
 if __name__ == "__main__":
-    {each.__name__: each for each in (front, growth, trace, seven_billion)}[sys.argv[1]](*sys.argv[2:])
+    {each.__name__: each for each in (front, growth, constrained, trace, seven_billion)}[sys.argv[1]](
+        *sys.argv[2:]
+    )

@@ -76,7 +76,7 @@ def test_penalties_bias_and_bans(backend):
     torch.testing.assert_close(torch.tensor(sampled.logprobs), logits.log_softmax(0)[sampled.tokens])
 
 
-def test_each_draw_of_a_step_has_its_own_settings_and_edits(backend):
+def test_each_draw_of_a_step_has_its_own_settings_edits_and_mask(backend):
     logits, rng = torch.randn(5, 3000) * 3, random.Random(0)
     options = [{"temperature": 0}, {"top_k": 5}, {"repetition_penalty": 1.5}, {"top_p": 0.3}, {"min_p": 0.1}]
     chunks = []
@@ -84,9 +84,15 @@ def test_each_draw_of_a_step_has_its_own_settings_and_edits(backend):
         prompt = rng.sample(range(3000), 1500)
         job = Job(0, tuple(prompt), Sampling(9, seed, logit_bias={seed: 4.0}, **own))
         chunks.append(Chunk(Sequence(job, [0, 1], prompt), 1499, 1500, (0, 1)))
+    for chunk in chunks[:4:3]:
+        chunk.sequence.mask = rng.randbytes(3000 // 8)
     draws = build_step(chunks, 16).draws
     expected = make_backend("torch").sample(logits[draws.rows], draws)
     assert backend.sample(backend.select(backend.upload(logits), draws.rows), draws) == expected
+    assert all(draws.allowed(3000)[range(10), expected.tokens])
+    ids, leads = backend.likeliest(backend.upload(logits), np.arange(5, dtype=np.int32))
+    assert torch.equal(ids.long(), logits.topk(20).indices)
+    torch.testing.assert_close(leads, logits.topk(20).values - logits.diagonal()[:, None])
 
 
 @pytest.mark.parametrize(

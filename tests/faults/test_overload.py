@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from kvbaton import Code, Completion, KvbatonError
-from kvbaton.client.messages import generate_request
+from kvbaton.client.requests import generate_request
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.mesh import Mesh, code_of, fresh_prompt, frozen, wait_until
 

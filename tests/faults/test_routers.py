@@ -1,5 +1,6 @@
 """A stream outlives its router, and a request has one owner at a time."""
 
+import json
 import os
 import signal
 
@@ -7,10 +8,10 @@ import grpc
 import pytest
 
 from kvbaton import AsyncClient, Client, Code, Completion
-from kvbaton.client.messages import generate_request
+from kvbaton.client.requests import generate_request
 from kvbaton.protos.v1.router_pb2 import ResumeRequest, TokenIds
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
-from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, struck
+from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, holder, struck
 from tests.support.mesh import Mesh, code_of, fresh_prompt, wait_until
 
 pytestmark = pytest.mark.slow
@@ -127,3 +128,26 @@ def test_with_no_redis_and_one_router_the_caller_brings_all_that_is_needed(tiny,
                 with pytest.raises(grpc.RpcError) as caught:
                     rest(*bad)
                 assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
+
+
+@pytest.mark.parametrize("lost", ["router", "decode"])
+def test_a_constraint_and_its_tool_calls_go_on_where_they_were(spare, lost):
+    digits = {
+        "type": "array",
+        "items": {"type": "integer", "minimum": 0, "maximum": 9},
+        "minItems": 300,
+        "maxItems": 300,
+    }
+    schema = {"properties": {"digits": digits}, "required": ["digits"], "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "count", "parameters": schema}}
+    options = SAMPLED | {"n": 2, "top_logprobs": 2, "tools": [tool], "tool_choice": tool}
+    with Client(spare.grpc) as client:
+        stream, events = begun(client, chat := [{"role": "user", "content": lost}], **options)
+        while not events[-1].tool_calls or events[-1].offset < 100:
+            events.append(next(stream))
+        os.kill(owner(spare) if lost == "router" else holder(spare, "decode")["pids"][0], signal.SIGKILL)
+        events += stream
+    for choice in Completion.of(events).choices:
+        (call,) = choice.tool_calls
+        assert (len(json.loads(call.arguments)["digits"]), choice.finish_reason) == (300, "tool_calls")
+    assert_undisturbed(spare, chat, options, events)

@@ -6,17 +6,10 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support.mesh import fresh_prompt, frozen, http, metric, wait_until
-from tests.support.tiny import END_OF_TURN, EOS
+from tests.support.mesh import chunks_of, fresh_prompt, frozen, http, metric, wait_until
+from tests.support.tiny import BOS, END_OF_TURN, EOS
 
 HI = [{"role": "user", "content": "Hi"}]
-
-
-def chunks_of(mesh, route, body):
-    status, text = http(f"http://{mesh.http}/v1/{route}", body | {"stream": True})
-    *data, done = (event.removeprefix("data: ") for event in text.removesuffix("\n\n").split("\n\n"))
-    assert (status, done) == (200, "[DONE]")
-    return [json.loads(event) for event in data]
 
 
 def test_models_health_status_and_metrics(mesh):
@@ -204,8 +197,12 @@ def test_each_parameter_has_an_effect(mesh, option):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 8192}, "max_tokens"),
         ({"min_tokens": 17}, "min_tokens"),
-        ({"echo": True}, "echo"),
-        ({"logprobs": 0}, "logprobs"),
+        ({"echo": True, "prompt": "a" * 8000, "n": 128}, "echo"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"guided_regex": "a", "min_tokens": 2}, "min_tokens"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs"),
         ({"best_of": 2}, "best_of"),
         ({"guided_json": {"type": 5}}, "guided_json"),
     ],
@@ -222,10 +219,13 @@ def test_a_bad_or_unsupported_value_is_refused_by_name(mesh, fields, param, stre
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "needs content"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"response_format": {"type": "json_schema", "json_schema": 5}}, "response_format"),
         ({"tools": [{"type": "function"}]}, "tools"),
+        ({"tool_choice": "required"}, "not among the tools"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],
 )
 def test_a_bad_chat_is_refused(mesh, fields, named):
@@ -322,3 +322,31 @@ def test_closing_the_socket_ends_the_request_in_any_phase(mesh, phase, stream):
                         "the lease",
                     )
                 hang_up(connection)
+
+
+def test_tokenize_and_detokenize(mesh):
+    def post(route, **body):
+        return json.loads(http(f"http://{mesh.http}/{route}", body)[1])
+
+    assert post("tokenize", prompt="é") == {"count": 3, "max_model_len": 8192, "tokens": [BOS, 0xC3, 0xA9]}
+    assert post("tokenize", prompt="a", add_special_tokens=False)["tokens"] == [97]
+    assert post("detokenize", tokens=post("tokenize", messages=HI)["tokens"]) == {
+        "prompt": "<s>user: Hi<eot>assistant:"
+    }
+    assert post("tokenize")["error"]["param"] == "prompt"
+
+
+def test_every_response_has_a_request_id(mesh):
+    reply = mesh.openai.completions.create(model="tiny", prompt="a", max_tokens=1)
+    assert mesh.client.get_request(reply._request_id)["request_id"] == reply.id
+    assert mesh.openai.models.retrieve("tiny")._request_id
+    with pytest.raises(openai.BadRequestError) as caught:
+        mesh.openai.completions.create(model="tiny", prompt=[])
+    assert caught.value.request_id
+
+
+def test_usage_can_come_with_every_chunk(mesh):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = chunks_of(mesh, "completions", {"prompt": "a", "ignore_eos": True, "stream_options": options})
+    counts = [chunk["usage"]["total_tokens"] for chunk in chunks]
+    assert (counts == sorted(counts), counts[-2:]) == (True, [18, 18])

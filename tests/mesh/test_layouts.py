@@ -1,5 +1,6 @@
 """Any prefill layout feeds any decode layout, with real rank processes."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from kvbaton.common.model_files import ModelFiles
 from tests.support.mesh import EXACT, Mesh, fresh_prompt
-from tests.support.tiny import REAL_MODEL, assert_half_precision_parity, assert_parity
+from tests.support.tiny import REAL_MODEL, assert_half_precision_parity, assert_parity, assert_scores
 
 pytestmark = pytest.mark.slow
 HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 48, "--kv-blocks", 64]
@@ -39,6 +40,11 @@ def test_parity_between_layouts(tiny, kind, overrides, flags):
             assert_parity(mesh.model, prompt, completion.choices[0])
         assert mesh.total("decode", "kvbaton_computed_tokens_total") == 4 * 11  # so no prompt was recomputed
         assert mesh.received(transport=flags.partition("--kv-transport ")[2] or "shared_memory")
+
+        shaped = EXACT | {"ignore_eos": False, "echo": True, "top_logprobs": 2, "regex": "[a-f]{6}"}
+        (choice,) = mesh.client.generate(prompts[2], **shaped).choices
+        assert re.fullmatch("[a-f]{6}", choice.text)
+        assert_scores(mesh.model, prompts[2] + choice.token_ids, choice.echo.tokens + choice.tokens, 2)
 
         # Nearly uniform, so every rank's last tokens are drawn, and any padding would be.
         drawn = mesh.client.generate(prompts[0], n=64, max_tokens=8, temperature=1e3, ignore_eos=True, seed=0)

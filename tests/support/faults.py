@@ -41,5 +41,7 @@ def assert_undisturbed(mesh, prompt, options, events):
         assert event.offset == offsets[event.choice]
         offsets[event.choice] += len(event.token_ids)
     expected = mesh.client.generate(prompt, **options | {"cache_salt": done.request_id, "request_id": None})
+    for choice in (*done.choices, *expected.choices):  # a call's id comes from its request's
+        choice.tool_calls = [(call.name, call.arguments) for call in choice.tool_calls]
     assert done.choices == expected.choices
     assert done.usage.completion_tokens == expected.usage.completion_tokens

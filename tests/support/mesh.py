@@ -69,6 +69,13 @@ def http(url, body=None, key=None):
         return error.code, error.read().decode()
 
 
+def chunks_of(mesh, route, body):
+    status, text = http(f"http://{mesh.http}/v1/{route}", body | {"stream": True})
+    *data, done = (event.removeprefix("data: ") for event in text.removesuffix("\n\n").split("\n\n"))
+    assert (status, done) == (200, "[DONE]")
+    return [json.loads(event) for event in data]
+
+
 def metric(address, name, **labels):
     samples = [
         s

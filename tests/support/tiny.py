@@ -95,6 +95,15 @@ def assert_parity(model, prompt, choice, greedy=True):
     )
 
 
+def assert_scores(model, ids, tokens, top):
+    """`tokens` report on all of `ids`, with so many alternatives each."""
+    expected = oracle_logprobs(model, ids[:1], ids[1:])
+    assert ([token.id for token in tokens], tokens[0].logprob) == (ids, None)
+    own = torch.tensor([[token.logprob, *(other.logprob for other in token.top)] for token in tokens[1:]])
+    wanted = torch.cat([chosen(expected, ids[1:])[:, None], expected.topk(top).values], 1)
+    torch.testing.assert_close(own, wanted, atol=1e-4, rtol=0)
+
+
 def assert_half_precision_parity(model, prompt, choice, dtype):
     exact = chosen(oracle_logprobs(model, prompt, choice.token_ids), choice.token_ids)
     theirs = chosen(oracle_logprobs(model, prompt, choice.token_ids, dtype), choice.token_ids)

@@ -75,7 +75,7 @@ class Attention(Structure):
 
 
 class Sample(Structure):
-    _fields_ = (*_fields(c_void_p, "logits draws edits tokens logprobs"), ("vocabulary", c_int64))
+    _fields_ = (*_fields(c_void_p, "logits draws edits tokens logprobs masks"), ("vocabulary", c_int64))
 
 
 class AllReduce(Structure):

@@ -1,5 +1,6 @@
 """The kernel interface on the C library: packs weights, and fills in each kernel's arguments."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 
@@ -164,6 +165,9 @@ class NativeBackend(OnHost):
         rows, vocabulary = logits.shape
         tokens, logprobs = np.empty(rows, np.int32), np.empty(rows, np.float32)
         arrays = (array.ctypes.data for array in (draws.settings, draws.edits, tokens, logprobs))
+        masks = (ctypes.c_char_p * len(draws.masks))(*draws.masks)
         self.machine.need_scratch(self.machine.library.sample_scratch_bytes(vocabulary))
-        self.machine.call("sample", abi.Sample(_address(logits), *arrays, vocabulary), rows)
+        self.machine.call(
+            "sample", abi.Sample(_address(logits), *arrays, ctypes.addressof(masks), vocabulary), rows
+        )
         return Sampled(tokens.tolist(), logprobs.tolist())

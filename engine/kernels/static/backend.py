@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import CacheShape, KvCache, Layers, Limits, Norm, Rehearsal
+from kvbaton.engine.kernels.interface import CacheShape, KvCache, Layers, Limits, Norm, Rehearsal, likeliest
 from kvbaton.engine.kernels.static.attention import PlainCache
 from kvbaton.engine.kernels.static.cache import normalise
 from kvbaton.engine.kernels.static.device import Device, bucket_of, buckets, padded
@@ -58,6 +58,9 @@ class StaticBackend:
 
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:
         return sample(self.device, logits, draws)
+
+    def likeliest(self, logits: Tensor, tokens: Ints) -> Tensor:
+        return self.device.program(likeliest)(logits, self.device.upload(padded(tokens, len(logits)))).cpu()
 
     def wait(self) -> None:
         self.device.wait()

@@ -25,6 +25,8 @@ def sample(device: Device, logits: Tensor, draws: Draws) -> Sampled:
             # An edit that comes twice in one pass writes the same value twice, so the last one pads.
             some = np.arange(start, start + EDITS_AT_A_TIME).clip(max=len(edits) - 1)
             edited = device.program(_edit, 1)(edited, *map(device.upload, (places[some], amounts[some])))
+    if draws.masks:
+        edited = device.program(_mask)(edited, device.upload(padded(draws.allowed(vocabulary), rows, True)))
     weights = device.program(_weigh)(edited, on_device)
     if ((d["temperature"] > 0) & ((d["top_k"] > 0) | (d["top_p"] < 1))).any():
         weights = device.program(_keep_heaviest)(weights, on_device)
@@ -41,6 +43,10 @@ def _edit(logits: Tensor, places: Tensor, amounts: Tensor) -> Tensor:
     old = flat.index_select(0, places)
     flat.index_put_((places,), torch.where(old > 0, old / penalty, old * penalty) + offset)
     return logits
+
+
+def _mask(logits: Tensor, allowed: Tensor) -> Tensor:
+    return torch.where(allowed, logits, -torch.inf)
 
 
 def _weigh(logits: Tensor, settings: Tensor) -> Tensor:

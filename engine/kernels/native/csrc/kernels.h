@@ -91,7 +91,7 @@ typedef struct {
 
 typedef struct {
     double temperature, top_p, min_p, uniform;  // temperature 0 is greedy
-    int64_t top_k, wants_logprob, first_edit, edits;
+    int64_t top_k, wants_logprob, first_edit, edits, mask;  // -1 for no mask
 } draw;
 
 typedef struct {
@@ -105,6 +105,7 @@ typedef struct {
     const edit *edits;
     int32_t *tokens;
     float *logprobs;
+    const uint8_t *const *masks;  // a bit for each token that may be drawn, lowest first
     int64_t vocabulary;
 } sample_arguments;
 

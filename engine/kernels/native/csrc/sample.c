@@ -11,7 +11,7 @@ typedef struct {
     int64_t count;
 } candidates;
 
-int64_t sample_scratch_bytes(int64_t vocabulary) { return 8 * round_up(vocabulary + LANES, LANES); }
+int64_t sample_scratch_bytes(int64_t vocabulary) { return 8 * round_up(vocabulary + 16, 16); }
 
 static void keep_at_least(candidates *c, float floor) {
     int64_t kept = 0;
@@ -102,15 +102,25 @@ static float logprob(const float *logits, int64_t n, int32_t token) {
     return logits[token] - peak - logf(vec_sum(total));
 }
 
-static int32_t sample_row(const float *logits, int64_t n, const draw *d, const edit *edits, char *scratch) {
+static void apply_mask(float *logits, int64_t n, const uint8_t *mask) {
+    for (int64_t i = 0; i < n; i += 8)
+        if (mask[i / 8] != 0xff)
+            for (int j = 0; j < 8; j++)  // the scratch has room past the last token
+                logits[i + j] = mask[i / 8] >> j & 1 ? logits[i + j] : -INFINITY;
+}
+
+static int32_t sample_row(const sample_arguments *a, const float *logits, const draw *d, char *scratch) {
+    const int64_t n = a->vocabulary;
+    const edit *edits = a->edits;
     candidates c = {.weights = (float *)scratch, .count = n};
     c.space_for_ids = (int32_t *)(scratch + sample_scratch_bytes(n) / 2);
-    if (d->edits) {
+    if (d->edits || d->mask >= 0) {
         logits = memcpy(c.weights, logits, (size_t)n * sizeof(float));
         for (const edit *e = edits + d->first_edit; e < edits + d->first_edit + d->edits; e++) {
             float logit = c.weights[e->token];
             c.weights[e->token] = (logit > 0 ? logit / e->penalty : logit * e->penalty) + e->offset;
         }
+        if (d->mask >= 0) apply_mask(c.weights, n, a->masks[d->mask]);
     }
     const float peak = row_peak(logits, n);
     if (d->temperature == 0) return first_peak(logits, n, peak);
@@ -130,7 +140,7 @@ void sample(const context *c, const void *arguments) {
     const sample_arguments *a = arguments;
     for (int64_t row; (row = claim_task(c, c->rows)) >= 0;) {
         const float *logits = a->logits + row * a->vocabulary;
-        a->tokens[row] = sample_row(logits, a->vocabulary, &a->draws[row], a->edits, c->scratch);
+        a->tokens[row] = sample_row(a, logits, &a->draws[row], c->scratch);
         a->logprobs[row] = a->draws[row].wants_logprob ? logprob(logits, a->vocabulary, a->tokens[row]) : 0;
     }
 }

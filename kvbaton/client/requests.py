@@ -1,0 +1,85 @@
+"""A caller's prompt and options, as the router's messages."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from google.protobuf.message import Message
+
+from kvbaton.client.messages import ChatOptions, Json, Options, Prompt
+from kvbaton.common.errors import KvbatonError
+from kvbaton.protos.v1 import router_pb2 as pb
+
+_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+# The options whose fields differ from them in name or form.
+_FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "stop": lambda stop: {"stop": [stop] if isinstance(stop, str) else stop},
+    "json_schema": lambda schema: {"json_schema": schema if isinstance(schema, str) else json.dumps(schema)},
+    "choice": lambda texts: {"choice": {"texts": texts}},
+    "tools": lambda tools: {"tools": list(map(json.dumps, tools))},
+    "tool_choice": lambda c: (
+        {"tool_choice": c} if isinstance(c, str) else {"tool_name": c["function"]["name"]}
+    ),
+    "chat_template_kwargs": lambda variables: {"template_kwargs": json.dumps(variables)},
+}
+
+
+def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    request = pb.GenerateRequest()
+    _merge(request, "prompt", _prompt_field, prompt)
+    if len(given := [name for name in _CONSTRAINTS if options.get(name) is not None]) > 1:
+        raise KvbatonError(f"Give one constraint, not {' and '.join(given)}.", param=given[1])
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise KvbatonError(f"There is no option named {name}.", param=name)
+        _set(request, name, value)
+    return request
+
+
+def tokenize_request(
+    prompt: str | Sequence[Json], bare: bool = False, options: Mapping[str, Any] = {}
+) -> pb.TokenizeRequest:
+    request = pb.TokenizeRequest(bare=bare)
+    _merge(request, "prompt", _prompt_field, prompt)
+    for name, value in options.items():
+        _set(request, name, value)
+    return request
+
+
+def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    request = pb.DetokenizeRequest()
+    _merge(request, "token_ids", lambda ids: {"token_ids": ids}, token_ids)
+    return request
+
+
+def _set(request: Any, name: str, value: object) -> None:
+    if value is None:
+        return
+    if name in ChatOptions.__annotations__ and not request.HasField("chat"):
+        raise KvbatonError(f"{name} is for chats. Give messages as the prompt.", param=name)
+    own = name in ("model", "request_id")
+    into = request if own else request.chat if name in ChatOptions.__annotations__ else request.sampling
+    _merge(into, name, _FIELDS.get(name, lambda value: {name: value}), value)
+
+
+def _prompt_field(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return {"chat": {"messages": list(map(_message, cast(Sequence[Json], prompt)))}}
+    return {"tokens": {"ids": prompt}}
+
+
+def _message(message: Json) -> dict[str, Any]:
+    calls = [{"id": call.get("id"), **call["function"]} for call in message.get("tool_calls") or ()]
+    return {**message, "tool_calls": calls}
+
+
+def _merge(message: Message, param: str, fields: Callable[[Any], dict[str, Any]], value: object) -> None:
+    """One field at a time, so that a value which protobuf cannot carry is reported by name."""
+    try:
+        message.MergeFrom(type(message)(**fields(value)))
+    except UnicodeError:
+        raise KvbatonError(f"{param} has a lone surrogate, which is not text.", param=param) from None
+    except (TypeError, ValueError, OverflowError, KeyError, AttributeError) as error:
+        raise KvbatonError(f"{param} is not valid: {error!r:.200}", param=param) from None

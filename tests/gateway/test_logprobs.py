@@ -1,0 +1,65 @@
+import math
+
+import pytest
+import torch
+from openai.types.chat import ChatCompletion
+
+from kvbaton import Token
+from kvbaton.gateway import logprobs
+from tests.support.mesh import EXACT, chunks_of, fresh_prompt
+from tests.support.tiny import assert_scores, oracle_logprobs
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def test_a_chats_logprobs_have_alternatives_and_the_bytes_of_split_characters(mesh):
+    options = {"logit_bias": {0xC3: 100, 0xA9: 100}, "temperature": 5, "seed": 1, "max_tokens": 12, "n": 2}
+    options |= {"model": "tiny", "messages": HI, "logprobs": True, "top_logprobs": 3}
+    whole = ChatCompletion.model_validate(mesh.post("chat/completions", options)[1])
+    with mesh.openai.chat.completions.stream(**options) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    for choice, other in zip(whole.choices, streamed.choices, strict=True):
+        entries = choice.logprobs.content
+        assert [e.model_dump() for e in entries] == [e.model_dump() for e in other.logprobs.content]
+        ids = [byte for entry in entries for byte in entry.bytes]
+        assert bytes(ids).decode(errors="replace") == choice.message.content
+        assert {entry.token for entry in entries} == {r"bytes:\xc3", r"bytes:\xa9"}
+        expected = oracle_logprobs(mesh.model, mesh.client.tokenize(HI), ids).topk(3).values
+        tops = torch.tensor([[top.logprob for top in entry.top_logprobs] for entry in entries])
+        torch.testing.assert_close(tops, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1, 5])
+def test_echo_scores_a_prompt_of_several_steps_also_when_it_is_cached(mesh, max_tokens):
+    prompt = fresh_prompt(300)
+    for _ in range(2):
+        done = mesh.client.generate(prompt, echo=True, top_logprobs=4, n=2, max_tokens=max_tokens, **EXACT)
+        for choice in done.choices:
+            assert_scores(mesh.model, prompt + choice.token_ids, choice.echo.tokens + choice.tokens, 4)
+        assert (done.usage.completion_tokens, choice.finish_reason) == (2 * max_tokens, "length")
+
+
+def test_echo_has_openais_shape_streamed_or_not(mesh):
+    body = {"prompt": ["aé", "b"], "echo": True, "logprobs": 1, "max_tokens": 2, "logit_bias": {"120": 100}}
+    first, second = mesh.post("completions", body)[1]["choices"]
+    scores = first["logprobs"]
+    assert (first["text"], second["text"], scores["text_offset"]) == ("aéxx", "bxx", [0, 0, 1, 2, 2, 3])
+    assert scores["tokens"] == ["<s>", "a", r"bytes:\xc3", r"bytes:\xa9", "x", "x"]
+    assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
+    assert scores["top_logprobs"][1]["a"] == scores["token_logprobs"][1]
+    parts = [
+        c["logprobs"]
+        for chunk in chunks_of(mesh, "completions", body)
+        for c in chunk["choices"]
+        if not c["index"]
+    ]
+    assert {name: [value for part in parts for value in part[name]] for name in scores} == scores
+    (bare,) = mesh.post("completions", {"prompt": "Hi", "echo": True, "max_tokens": 0})[1]["choices"]
+    assert (bare["text"], bare["logprobs"]) == ("Hi", None)
+
+
+@pytest.mark.parametrize("value", [-math.inf, math.nan])
+def test_what_json_cannot_carry_becomes_the_least_logprob(value):
+    token = Token(1, b"a", value, (Token(2, b"b", value),))
+    assert logprobs.for_chat([token])["content"][0]["top_logprobs"][0]["logprob"] == -9999
+    assert logprobs.for_completion([token], 0)["top_logprobs"] == [{"a": -9999, "b": -9999}]

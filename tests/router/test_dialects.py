@@ -1,0 +1,81 @@
+"""Each family's required calls, from its template through its grammar to the events, with no model."""
+
+import json
+import random
+import shutil
+
+import pytest
+from tokenizers import Tokenizer as Plain
+
+from kvbaton.client.messages import Completion, Event
+from kvbaton.client.requests import generate_request
+from kvbaton.common.grammars import next_mask
+from kvbaton.common.job import Job
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.protos.v1.worker_pb2 import Token
+from kvbaton.router.answer import Answer
+from kvbaton.router.interpretation import interpret
+from kvbaton.router.tokenizer import Tokenizer
+from tests.support.tiny import EOS
+
+HI = [{"role": "user", "content": "Hi"}]
+SCHEMA = {"properties": {"x": {"enum": [1, "é"]}}, "required": ["x"], "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+
+
+def tokenizer_with(tiny, tmp_path, template):
+    folder = shutil.copytree(tiny(vocab_size=264), tmp_path / "model")
+    plain = Plain.from_file(str(folder / "tokenizer.json"))
+    plain.add_special_tokens(["[TOOL_CALLS]"])
+    plain.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    plain.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(template)
+    return Tokenizer(ModelFiles.open(str(folder)), 8192)
+
+
+async def answered(tokenizer, tokens_for, **options):
+    prompt, sampling, format = interpret(generate_request(HI, options), tokenizer)
+    job = Job.validated(0, prompt, sampling, vocabulary=264, context=8192, eos=[EOS])
+    answer, tokens = Answer("", "id", job, tokenizer, format), tokens_for(sampling.grammar)
+    while answer.add(Token(id=next(tokens))):
+        pass
+    return Completion.of([Event.of(event, event) async for event in answer.events([])]).choices[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "start"),
+    [
+        ("<tool_call>", '<tool_call>\n{"name": "f", "arguments": {"x": '),
+        ("[TOOL_CALLS]", '[TOOL_CALLS][{"name": "f", "arguments": {"x": '),
+        ('{"name": "f", "parameters": {}}', '{"name": "f", "parameters": {"x": '),
+    ],
+)
+async def test_whatever_the_grammar_allows_is_calls_in_the_templates_dialect(tiny, tmp_path, template, start):
+    tokenizer, rng, counts = tokenizer_with(tiny, tmp_path, template), random.Random(0), set()
+
+    def walk(grammar):
+        matcher = tokenizer.grammars.matcher(grammar)
+        while True:
+            mask = int.from_bytes(next_mask(matcher), "little")
+            matcher.consume_token(
+                token := rng.choice([t for t in range(264) if mask >> t & 1 and t != EOS + 1])
+            )
+            yield token
+
+    for _ in range(12):
+        choice = await answered(tokenizer, walk, tools=TOOLS, tool_choice="required")
+        assert tokenizer.decode(choice.token_ids, special=True).startswith(start)
+        assert (choice.text, choice.finish_reason) == ("", "tool_calls")
+        assert all(json.loads(call.arguments)["x"] in (1, "é") for call in choice.tool_calls)
+        counts.add(len(choice.tool_calls))
+    assert min(counts) == 1 < max(counts)
+
+
+@pytest.mark.parametrize(
+    ("template", "opening"), [("<think> <tool_call>", "<think>"), ("<tool_call><think>\n", "")]
+)
+async def test_thinking_and_a_freely_chosen_call_are_told_from_the_text(tiny, tmp_path, template, opening):
+    tokenizer = tokenizer_with(tiny, tmp_path, template)
+    text = opening + 'Hm.</think>\n\nSo.<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call></s>'
+    choice = await answered(tokenizer, lambda _: iter(tokenizer.encode_text(text)), tools=TOOLS)
+    assert (choice.reasoning, choice.text, choice.tool_calls[0].arguments) == ("Hm.", "So.", '{"x": 1}')
