@@ -38,7 +38,8 @@ def front():
         return sum(sum(p.cpu_times()[:2]) for p in processes(mesh) if p.pid not in groups)
 
     with Mesh(REAL_MODEL, "--prefill", 0) as mesh:
-        groups, before, started = mesh.group("decode")["pids"], seconds(), time.perf_counter()
+        groups = mesh.group("decode")["pids"]
+        before, started = seconds(), time.perf_counter()
         with_server(mesh, lambda server: closed_loop(server, 24, 48, lambda: (32, 256)))
         used, elapsed, tokens = seconds() - before, time.perf_counter() - started, 48 * 256
         report(
