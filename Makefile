@@ -7,7 +7,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis serve test test-xla quick chaos lint protos clean
+.PHONY: install redis serve test test-main test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -22,7 +22,7 @@ install: .venv/installed redis
 .venv-xla/installed: pyproject.toml constraints.txt | .venv/installed
 	test -x .venv-xla/bin/pip || $(PYTHON) -m venv .venv-xla
 	grep -v -e '^torch=' -e '^triton=' constraints.txt > .venv-xla/constraints.txt
-	CC=false .venv-xla/bin/pip install --no-compile --constraint .venv-xla/constraints.txt --editable '.[xla,test]'
+	CC=false .venv-xla/bin/pip install -q --no-compile -c .venv-xla/constraints.txt --editable '.[xla,test]'
 	@touch $@
 
 redis:
@@ -32,11 +32,14 @@ serve: install
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
 test: lint
+	$(MAKE) -j2 test-main .venv-xla/installed
+	$(MAKE) test-xla
+
+test-main: install
 	$(BIN)/pytest $(ARGS)
-	@$(if $(ARGS),true,$(MAKE) test-xla)
 
 test-xla: .venv-xla/installed redis
-	.venv-xla/bin/pytest -m xla tests/engine tests/xla $(ARGS)
+	.venv-xla/bin/pytest -m xla tests/engine tests/xla
 
 quick: install
 	$(BIN)/pytest -m 'not slow' $(ARGS)

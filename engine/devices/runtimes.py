@@ -37,7 +37,7 @@ def runtime_problem(
             (lacking("libtpu") or lacking("jax")) if on_device else None
         )
         extras = "[tpu,pallas]" if on_device else ""
-        command = f"pip install 'torch=={XLA_SERIES}.*' 'torch_xla{extras}=={XLA_SERIES}.*'"
+        command = f"pip install 'torch=={XLA_SERIES}.0' 'torch_xla{extras}=={XLA_SERIES}.0'"
     elif kind == "npu":
         cause, command = lacking("torch_npu", _series(torch)), f"pip install 'torch_npu=={_series(torch)}.*'"
     else:

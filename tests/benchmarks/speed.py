@@ -24,7 +24,7 @@ from kvbaton.common.block_hash import extend_hashes, reusable_blocks
 from kvbaton.common.model_files import ModelFiles
 from tests.benchmarks.faults import closed_loop, report, with_server
 from tests.support.mesh import Mesh, run
-from tests.support.tiny import REAL_MODEL
+from tests.support.tiny import REAL_MODEL, write_model
 
 
 def processes(mesh):
@@ -93,8 +93,11 @@ def constrained():
             report(f"{n} streams", **{name: median(own) for name, own in speeds.items()})
 
 
-def trace(path, requests=300, blocks=2048):
-    """Cache hits over 2 + 2 groups, beside those of one LRU cache as large as both prefill pools."""
+def trace(path, requests=1000, blocks=8192):
+    """Cache hits over 2 + 2 groups, beside those of one LRU cache as large as both prefill pools.
+
+    Hits depend on placement and not on weights, so a tiny model lets two cores replay many requests.
+    """
     cache, hits, arrivals = OrderedDict(), 0, read_trace(Path(path), requests)
     for arrival in arrivals:
         hashes = extend_hashes([], arrival.prompt, 16)
@@ -103,8 +106,9 @@ def trace(path, requests=300, blocks=2048):
             cache[block] = cache.pop(block, None)
         while len(cache) > 2 * blocks:
             cache.popitem(last=False)
-    with Mesh(REAL_MODEL, "--prefill", 2, "--decode", 2, "--kv-blocks", blocks) as mesh:
-        flags = ["--url", mesh.http, "--trace", path, "--requests", requests, "--stretch", 2.5]
+    groups = ["--prefill", 2, "--decode", 2, "--kv-blocks", blocks]
+    with tempfile.TemporaryDirectory() as name, Mesh(write_model(Path(name), "llama3"), *groups) as mesh:
+        flags = ["--url", mesh.http, "--trace", path, "--requests", requests, "--stretch", 0.35]
         print(run("bench", "trace", *flags, timeout=900).stdout, file=sys.stderr)
     report("ideal", cached_percent=100 * hits / sum(len(arrival.prompt) for arrival in arrivals))
 

@@ -25,8 +25,8 @@ TPU = {"torch": "2.9.0", "torch_xla": "2.9.0", "libtpu": "0.0.21", "jax": "0.7.1
     [
         ("cuda", {"torch": "2.13.0+cpu"}, "is a CPU build", "--force-reinstall torch triton"),
         ("cuda", {"torch": "2.13.0"}, "triton is not installed", "--force-reinstall torch triton"),
-        ("xla", TPU | {"torch": "2.13.0"}, "2.9.0 does not go with torch 2.13.0", "'torch==2.9.*'"),
-        ("xla", TPU | {"jax": None}, "jax is not installed", "'torch_xla[tpu,pallas]==2.9.*'"),
+        ("xla", TPU | {"torch": "2.13.0"}, "2.9.0 does not go with torch 2.13.0", "'torch==2.9.0'"),
+        ("xla", TPU | {"jax": None}, "jax is not installed", "'torch_xla[tpu,pallas]==2.9.0'"),
         ("npu", {"torch": "2.10.0", "torch_npu": "2.9.0.post2"}, "does not go with", "'torch_npu==2.10.*'"),
     ],
 )

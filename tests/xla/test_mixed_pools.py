@@ -6,7 +6,7 @@ from tests.support.mesh import EXACT, Mesh, fresh_prompt
 from tests.support.tiny import REAL_MODEL, assert_parity
 
 pytestmark = [pytest.mark.xla, pytest.mark.slow]
-HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 16, "--kv-blocks", 32]
+HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 8, "--kv-blocks", 32]
 
 
 @pytest.fixture(autouse=True)
