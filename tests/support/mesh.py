@@ -151,12 +151,14 @@ class Process:
 class Mesh(Process):
     """`kvbaton serve`, ready."""
 
-    def __init__(self, model, *flags, client=None, **options):
+    def __init__(self, model, *flags, client=None, patience=120, **options):
         self.model = model
         ports = ["--port", 0, "--grpc-port", 0]
         super().__init__("serve", model, *ports, "--served-model-name", "tiny", *flags, **options)
         try:
-            self.http, self.grpc = self.wait_for(r"(?s)API +http://(\S+)/v1\s+gRPC +(\S+).*Ctrl-C").groups()
+            self.http, self.grpc = self.wait_for(
+                r"(?s)API +http://(\S+)/v1\s+gRPC +(\S+).*Ctrl-C", patience
+            ).groups()
         except BaseException:
             self.stop()
             raise
