@@ -166,7 +166,7 @@ class EngineSettings(ModelSettings, SideSettings, TimingSettings):
     kv_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = setting(
         None, "Share for KV of the memory that the weights leave. Default: 0.5 on CPUs, else 0.85."
     )
-    compile_cache: str = setting("~/.cache/kvbaton/xla", "Folder in which XLA keeps compiled programs.")
+    compile_cache: str = setting("~/.cache/kvbaton/xla", "Folder in which a TPU keeps compiled programs.")
     cores: str | None = setting(
         None,
         "Cores to compute on, such as 0-3,8. Default: all.",

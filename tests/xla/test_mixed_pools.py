@@ -9,12 +9,6 @@ pytestmark = [pytest.mark.xla, pytest.mark.slow]
 HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 8, "--kv-blocks", 32]
 
 
-@pytest.fixture(autouse=True)
-def compile_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("KVBATON_COMPILE_CACHE", str(folder := tmp_path_factory.getbasetemp() / "compiled"))
-    return folder
-
-
 @pytest.mark.parametrize("on_xla", ["prefill", "decode"])
 def test_the_real_model_gives_the_references_text(on_xla):
     with Mesh(REAL_MODEL, "--dtype", "float32", f"--{on_xla}-device", "xla", *HAND_OFF) as mesh:

@@ -20,11 +20,9 @@ from kvbaton.engine.kernels.xla.device import XlaDevice
 class XlaRuntime:
     def __init__(self, local_rank: int, local_size: int, ranks: int, compile_cache: Path) -> None:
         self._on_tpu = xr.device_type() == "TPU"
-        # Processes must not write to one folder at once.
-        xr.initialize_cache(
-            str(compile_cache / f"{xr.device_type()}-{os.environ.get('TPU_VISIBLE_CHIPS', 0)}")
-        )
         if self._on_tpu:
+            # A folder for each chip's process. XLA's CPU device could write one, but not read it.
+            xr.initialize_cache(str(compile_cache / os.environ["TPU_VISIBLE_CHIPS"]))
             torch_xla.backends.set_mat_mul_precision("highest")  # of float32 alone, which is else rounded
             pjrt.initialize_multiprocess(local_rank, local_size)
             if ranks > 1 and xr.world_size() != ranks:
