@@ -10,7 +10,6 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 
 from tests.support.mesh import chunks_of
-from tests.support.tiny import EOS
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -79,7 +78,7 @@ def test_a_named_call_round_trips_through_the_openai_helpers(mesh):
 @pytest.mark.parametrize("parallel", [False, True])
 def test_required_calls_stream_as_indexed_deltas_of_text(mesh, parallel):
     body = {"model": "tiny", "messages": HI, "tools": TOOLS, "tool_choice": "required", "seed": 3, "n": 4}
-    body |= {"parallel_tool_calls": parallel, "logit_bias": {EOS: 3}}
+    body |= {"parallel_tool_calls": parallel, "logit_bias": {10: 1}}
     with mesh.openai.chat.completions.stream(**body) as stream:
         choices = stream.get_final_completion().choices
     calls = [choice.message.tool_calls for choice in choices]
