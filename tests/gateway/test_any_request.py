@@ -5,6 +5,7 @@ import random
 from contextlib import suppress
 
 import grpc
+import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 from kvbaton.gateway.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -12,6 +13,7 @@ from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.mesh import http
 
+pytestmark = pytest.mark.slow
 HI = {"role": "user", "content": "Hi"}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": {"type": "null"}}}}}
 SCHEMAS = [
