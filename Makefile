@@ -7,7 +7,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis serve test test-main test-xla quick chaos lint protos clean
+.PHONY: install redis tools serve test test-main test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -28,6 +28,9 @@ install: .venv/installed redis
 redis:
 	@command -v redis-server >/dev/null || sh deploy/install-redis.sh
 
+tools: .venv/installed
+	@sh tests/install-tools.sh
+
 serve: install
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
@@ -35,7 +38,7 @@ test: lint
 	$(MAKE) -j2 test-main .venv-xla/installed
 	$(MAKE) test-xla
 
-test-main: install
+test-main: install tools
 	$(BIN)/pytest $(ARGS)
 
 test-xla: .venv-xla/installed redis

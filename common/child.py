@@ -54,9 +54,9 @@ class Child:
         self._process.send_signal(number)
 
 
-async def stop(children: Iterable[Child]) -> None:
+async def stop(children: Iterable[Child], number: signal.Signals = signal.SIGTERM) -> None:
     async def stop_one(child: Child) -> None:
-        child.send(signal.SIGTERM)
+        child.send(number)
         child.send(signal.SIGCONT)
         try:
             await within(GRACE_SECONDS, child.ended())

@@ -10,6 +10,7 @@ class Code(Enum):
     """Named as gRPC names them."""
 
     INVALID_ARGUMENT = "invalid_argument"
+    FAILED_PRECONDITION = "failed_precondition"
     UNAUTHENTICATED = "unauthenticated"
     PERMISSION_DENIED = "permission_denied"
     NOT_FOUND = "not_found"
@@ -25,6 +26,7 @@ class Code(Enum):
     def http_status(self) -> int:
         return {
             Code.INVALID_ARGUMENT: 400,
+            Code.FAILED_PRECONDITION: 400,
             Code.UNAUTHENTICATED: 401,
             Code.PERMISSION_DENIED: 403,
             Code.NOT_FOUND: 404,

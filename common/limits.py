@@ -21,3 +21,4 @@ MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 MAX_SALT_LENGTH = 256
 UPLOAD_SECONDS = 120  # for an HTTP request's head to arrive, and again for its body
 READER_SECONDS = 300  # for which a caller may leave its stream unread
+MAX_GROUPS = 1000  # in a pool that `serve` runs

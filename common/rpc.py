@@ -118,6 +118,7 @@ class Server:
             [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
         )
         await self.set_serving(False)
+        await self.health.set("live", health_pb2.HealthCheckResponse.SERVING)
         await self.grpc.start()
 
     async def set_serving(self, serving: bool) -> None:

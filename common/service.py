@@ -11,11 +11,11 @@ from typing import Any
 
 import uvloop
 
+from kvbaton.common.errors import KvbatonError
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 
-READY_FD = (
-    "KVBATON_READY_FD"  # a launcher's pipe, on which a service writes its address and then signs of life
-)
+# A launcher's pipe, on which a service writes its address and then signs of life, or else a refusal.
+READY_FD = "KVBATON_READY_FD"
 
 log = logging.getLogger("kvbaton")
 
@@ -36,6 +36,13 @@ def announce_ready(address: str) -> None:
         _beat(int(descriptor))
     else:
         log.info("ready at %s", address)
+
+
+def announce_refusal(error: KvbatonError) -> None:
+    """Tells a launcher why the service will not be ready."""
+    if descriptor := os.environ.pop(READY_FD, None):
+        with suppress(BrokenPipeError):
+            os.write(int(descriptor), f"!{error.code.name} {error.message}".encode(errors="replace")[:4096])
 
 
 def _beat(pipe: int) -> None:

@@ -8,7 +8,6 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
 )
@@ -16,6 +15,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvbaton.common.credentials import Credentials, Lock, Tls, is_key
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.limits import MAX_GROUPS
 from kvbaton.common.model_config import Dtype
 from kvbaton.common.rpc import is_loopback
 
@@ -24,6 +24,8 @@ DtypeOrAuto = Literal["auto", Dtype]
 DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
 Degree = Annotated[int, Field(ge=1, le=1024)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+PrefillSize = Annotated[int, Field(ge=0, le=MAX_GROUPS)]
+DecodeSize = Annotated[int, Field(ge=1, le=MAX_GROUPS)]
 
 
 def _whole_pages(size: int) -> int:
@@ -98,6 +100,11 @@ class ServiceSettings(TlsSettings):
     host: str = setting("127.0.0.1", "Address to listen on.")
     redis_url: RedisUrl | None = setting(None, "The Redis through which the services meet.")
     log_level: Literal["debug", "info", "warning", "error"] = setting("info", "Least severe message to log.")
+    otlp_traces_endpoint: str | None = setting(
+        None,
+        "An OTLP collector's gRPC URL, such as http://localhost:4317, for traces.",
+        pattern="^https?://.",
+    )
 
     def credentials(self) -> Credentials:
         tls = Tls.read(self.tls_ca, self.tls_cert, self.tls_key, self.tls_server_name, self.tls_mutual)
@@ -125,6 +132,11 @@ class TimingSettings(Settings):
     ttft_target: PositiveFloat = setting(
         2.0, "Seconds to a first token. Prompts take turns by it, and near it decode groups help prefill."
     )
+    tpot_target: PositiveFloat = setting(0.05, "Seconds a token that prompts may slow a running stream to.")
+
+
+class DrainSettings(Settings):
+    drain_timeout: PositiveFloat = setting(900.0, "Seconds that a draining service gives its last requests.")
 
 
 class ModelSettings(Settings):
@@ -154,13 +166,12 @@ class SideSettings(Settings):
     )
 
 
-class EngineSettings(ModelSettings, SideSettings, TimingSettings):
+class EngineSettings(ModelSettings, SideSettings, TimingSettings, DrainSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
     quantization: Literal["none", "int8"] = setting("none", "int8 quantizes the weights as they are loaded.")
     kernels: Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = setting(
         "auto", "CPU kernels; auto takes the fastest that this CPU runs."
     )
-    tpot_target: PositiveFloat = setting(0.05, "Seconds a token that prompts may slow a running stream to.")
     max_sequences: PositiveInt = setting(128, "Most sequences that a group runs at once.", le=4096)
     memory: ByteSize | None = setting(None, "Memory to plan with, such as 16GiB. Default: what is free.")
     kv_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = setting(
@@ -176,7 +187,6 @@ class EngineSettings(ModelSettings, SideSettings, TimingSettings):
         "auto", "auto tries shared memory, then tcp, then grpc."
     )
     transfer_timeout: PositiveFloat = setting(10.0, "Seconds of silence that end a KV transfer.")
-    drain_timeout: PositiveFloat = setting(120.0, "Seconds that a draining group gives its last requests.")
     executor: Literal["local", "ray"] = setting("local", "What starts the ranks.")
     ray_address: str | None = setting(None, "HOST:PORT of a Ray cluster, or auto. Default: a private one.")
     start_timeout: PositiveFloat = setting(60.0, "Seconds to wait for room on Ray, or for ranks to meet.")
@@ -196,7 +206,7 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
 
 
 class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
-    admin_key: Key | None = setting(None, "The key for `kvbaton drain`.")
+    admin_key: Key | None = setting(None, "The key for `kvbaton drain`, `scale` and `update`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
     remote_prefill: Literal["auto", "always"] = setting(
@@ -207,15 +217,19 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     )
     recovery_timeout: PositiveFloat = setting(30.0, "Seconds that a request waits when no group is left.")
     journal_ttl: PositiveInt = setting(600, "Seconds for which Redis keeps a request after its end.")
+    scaling_window: float = setting(
+        10.0, "Seconds over which load is averaged. A pool should grow after 2 and shrink after 12.", ge=0.1
+    )
 
 
 class RouterSettings(RoutingSettings, GrpcServiceSettings):
     grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
     prefill_addresses: str = setting("", "Prefill groups to use besides those in Redis, comma-separated.")
     decode_addresses: str = setting("", "Decode groups to use besides those in Redis, comma-separated.")
+    launcher_address: str | None = setting(None, "Set by `serve`, for the routers that it starts.")
 
 
-class GatewaySettings(ServiceSettings, KeySettings):
+class GatewaySettings(ServiceSettings, KeySettings, DrainSettings):
     port: Port = setting(8000, "HTTP port; 0 takes a free one.")
     address: str | None = setting(
         None, "Routers' gRPC addresses, comma-separated. Default: those in Redis, else 127.0.0.1:50051."
@@ -235,11 +249,16 @@ class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
     redis_url: RedisUrl | None = setting(None, "A Redis for request state. Default: start a private one.")
     port: Port = setting(8000, "HTTP port; 0 takes a free one.")
     grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
-    prefill: NonNegativeInt | None = setting(
+    prefill: PrefillSize | None = setting(
         None, "Prefill groups; with 0 the decode groups compute the prompts. Default: 1, if it has devices."
     )
-    decode: PositiveInt = setting(1, "Decode groups.")
+    decode: DecodeSize = setting(1, "Decode groups.")
     routers: PositiveInt = setting(1, "Routers. All but the first take free ports, which the status lists.")
+    autoscale: bool = setting(False, "Size the pools by the load and the latency targets.")
+    min_prefill: PrefillSize | None = setting(None, "Fewest under --autoscale. Default: --prefill.")
+    max_prefill: PrefillSize | None = setting(None, "Most under --autoscale. Default: four times --prefill.")
+    min_decode: DecodeSize | None = setting(None, "Fewest under --autoscale. Default: --decode.")
+    max_decode: DecodeSize | None = setting(None, "Most under --autoscale. Default: four times --decode.")
 
     prefill_tp: Degree | None = setting(None, "--tp for the prefill groups.")
     prefill_pp: Degree | None = setting(None, "--pp for the prefill groups.")

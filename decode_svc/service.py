@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kvbaton.common import rpc
 from kvbaton.common.service import log
+from kvbaton.common.tracing import start_span
 from kvbaton.decode_svc.follower import Follower
 from kvbaton.engine.role import Group, Role, Work
 from kvbaton.engine.sequence import Sequence
@@ -26,6 +27,7 @@ class Arrival:
 
 class Decode(Role):
     kind = ROLE_DECODE
+    name = "decode"
     service = "kvbaton.v1.Decode"
 
     def __init__(self, group: Group) -> None:
@@ -62,19 +64,24 @@ class Decode(Role):
         super().end(work, sequence)
 
     def _pull(self, work: Work, arrival: Arrival, address: str) -> None:
+        span = start_span("pull KV", work.span.traceparent)
+
         def on_end(fetch: asyncio.Task[Counter[str]]) -> None:
             if fetch.cancelled():
-                pass
+                span.end("cancelled", source=address)
             elif error := fetch.exception():
                 request = work.start.request.rpartition("/")[2]
                 log.warning(
                     "Request %s: recomputing KV that did not arrive from %s: %s", request, address, error
                 )
                 self.engine.metrics.failed_transfers.inc()
+                span.end(str(error), source=address)
             else:
                 arrival.confirmed = True
-                self.kv_bytes_received += fetch.result().total()
-                for transport, size in fetch.result().items():
+                carried = fetch.result()
+                span.end(source=address, bytes=carried.total(), transport=",".join(carried))
+                self.engine.load.kv_bytes_received += carried.total()
+                for transport, size in carried.items():
                     self.engine.metrics.received_bytes.labels(transport).inc(size)
             self.transfer_ended(work, arrival.sequence)
             self._take_over_if_complete(work, arrival)

@@ -14,6 +14,7 @@ from kvbaton.common.job import Job, Sampling
 from kvbaton.common.watchdog import within
 from kvbaton.engine.batching import build_step
 from kvbaton.engine.guides import Guides
+from kvbaton.engine.load_meter import LoadMeter
 from kvbaton.engine.metrics import WorkerMetrics
 from kvbaton.engine.scheduler import Chunk, Scheduler, effort_of
 from kvbaton.engine.sequence import Sequence
@@ -64,6 +65,7 @@ class Engine:
     ) -> None:
         self.guides = Guides(grammars, self.wake)
         self.scheduler, self.ranks, self.metrics = scheduler, ranks, metrics
+        self.load = LoadMeter(scheduler, ranks.depth)
         self._woken = asyncio.Event()
         self._in_flight: deque[tuple[asyncio.Future[Sampled], list[Chunk], float]] = deque()
 
@@ -92,6 +94,7 @@ class Engine:
                 step, chunks, started = in_flight.popleft()
                 seconds = time.monotonic() - started
                 self.metrics.step_seconds.observe(seconds)
+                self.load.stepped(chunks, seconds)
                 scheduler.pace.observe(effort_of(chunks), seconds)
                 self._finish(chunks, step.result(), listener)
             await self.guides.catch_up()

@@ -1,5 +1,6 @@
 """Predicts a step's time from the steps that this group has run."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -27,8 +28,10 @@ class Pace:
         self._products = [[0.0] * _TERMS for _ in range(_TERMS)]
         self._targets = [0.0] * _TERMS
         self._costs = [0.0] * _TERMS  # seconds: a step, a row, a read and a pair
+        self.quickest = math.inf  # seconds: no step can take much less, however few its streams
 
     def observe(self, effort: Effort, seconds: float) -> None:
+        self.quickest = min(self.quickest, seconds)
         terms = (1, effort.rows, effort.reads, effort.pairs)
         if (expected := self.seconds(effort)) and self._products[0][0] > 16:
             seconds = min(seconds, 3 * expected)  # a stall says nothing of the next step

@@ -11,17 +11,17 @@ from typing import ClassVar
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.job import Job, check_token_ids
-from kvbaton.common.settings import WorkerSettings
+from kvbaton.common.settings import RoleName, WorkerSettings
+from kvbaton.common.tracing import Span, start_span
 from kvbaton.common.watchdog import Watchdog
 from kvbaton.engine.engine import Engine
 from kvbaton.engine.link import Link
 from kvbaton.engine.sequence import Sequence
 from kvbaton.protos.v1 import types_pb2
 from kvbaton.protos.v1.transfer_pb2 import Holder
-from kvbaton.protos.v1.types_pb2 import GroupInfo, Load
+from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.protos.v1.worker_pb2 import Command, PromptScores, Report, Start, Token
 
-TYPICAL_PROMPT = 512  # tokens; the length at which a group states its speed
 TRIAL_NOTICE_SECONDS = 0.5  # a router that reads no faster does not hold up the step
 
 
@@ -43,20 +43,20 @@ class Work:
     start: Start
     first: Sequence
     sequences: list[Sequence]
+    span: Span
     cancel_transfer: Callable[[], object] | None = None
 
 
 class Role(ABC):
     kind: ClassVar[types_pb2.Role.ValueType]
+    name: ClassVar[RoleName]
     service: ClassVar[str]
 
     def __init__(self, group: Group) -> None:
         self.group, self.engine, self.scheduler = group, group.engine, group.engine.scheduler
         self.work: dict[int, Work] = {}
-        self.kv_bytes_received = 0
         self.draining = asyncio.Event()
         self._links: set[Link] = set()
-        self._speed = (0, 0), 0.0
         self.engine.metrics.jobs.set_function(lambda: len(self.work))
 
     @abstractmethod
@@ -73,6 +73,7 @@ class Role(ABC):
         work = self.work[sequence.job.id]
         if sequence is work.first:
             self.engine.metrics.cached_tokens.inc(sequence.computed)
+            work.span.note("has its blocks", cached_tokens=sequence.computed)
             work.link.report.admitted.add(job=work.job.id, cached_tokens=sequence.computed)
             if work.start.hand_off:
                 self.begin_hand_off(work)
@@ -91,18 +92,10 @@ class Role(ABC):
 
     def settled(self) -> None:
         s = self.scheduler
-        load = Load(
-            running=len(s.running),
-            waiting=len(s.waiting),
-            pending_tokens=sum(
-                len(q.tokens) - q.computed for q in (*s.running, *s.waiting) if not q.incoming
-            ),
-            kv_blocks_in_use=s.pool.in_use,
-            kv_bytes_received=self.kv_bytes_received,
-            prompt_speed=self._prompt_speed(),
-        )
         state = Report(
-            load=load, on_trial=s.on_trial.job.id if s.on_trial else 0, draining=self.draining.is_set()
+            load=self.engine.load.read(),
+            on_trial=s.on_trial.job.id if s.on_trial else 0,
+            draining=self.draining.is_set(),
         )
         changes = s.pool.take_changes()
         for link in self._links:
@@ -170,13 +163,6 @@ class Role(ABC):
         work.cancel_transfer = None
         self._forget_if_done(work)
 
-    def _prompt_speed(self) -> float:
-        """Worked out anew when the streams change, and now and then, but not at every step."""
-        occasion = len(self.scheduler.running), int(4 * time.monotonic())
-        if occasion != self._speed[0]:
-            self._speed = occasion, self.scheduler.prompt_speed(TYPICAL_PROMPT)
-        return self._speed[1]
-
     def _follow(self, link: Link, command: Command) -> None:
         if command.HasField("start"):
             self._start(link, command.job, command.start)
@@ -206,7 +192,9 @@ class Role(ABC):
         incoming = start.hand_off and self.kind == types_pb2.ROLE_DECODE
         tokens = [*job.prompt, *start.made]
         first = Sequence(job, start.choices[:], tokens, incoming, start.probation, time.monotonic())
-        self.work[job_id] = work = Work(job, link, start, first, [first])
+        self.work[job_id] = work = Work(
+            job, link, start, first, [first], start_span(self.name, start.traceparent)
+        )
         self.guide(work, first)
         self.scheduler.add(first, first=bool(start.made))  # a stream that has begun waits behind no prompt
 
@@ -232,4 +220,5 @@ class Role(ABC):
     def _forget_if_done(self, work: Work) -> None:
         if not work.sequences and not work.cancel_transfer:
             del self.work[work.job.id]
+            work.span.end(earlier_tokens=len(work.start.made), preemptions=max(work.first.admissions - 1, 0))
         self.engine.wake()

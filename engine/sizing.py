@@ -27,21 +27,10 @@ class Sizes:
 
 def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind: Kind = "cpu") -> Sizes:
     """`memory` is each rank's. Every rank has the same blocks, so the most crowded one decides."""
-    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
-    kv_dtype = dtype if settings.kv_dtype == "auto" else settings.kv_dtype
+    dtype, stored, kv_dtype = _types(config, settings)
     context = config.context_within(settings.max_model_len)
-    stored = dtype if settings.quantization == "none" else settings.quantization
     fraction, batch_tokens = ON_CPUS if kind == "cpu" else ON_DEVICES
-
-    def block_bytes(shard: Shard) -> int:
-        head, size = (len(shard.kv_heads), config.head_size), DTYPE_BYTES[kv_dtype]
-        channels = math.prod(stored_kv(*head, size) if kind == "xla" else head)
-        return settings.block_size * len(shard.layers) * 2 * channels * size
-
-    needs = [
-        (s.parameters * DTYPE_BYTES.get(stored, 1), block_bytes(s))
-        for s in shards(config, Layout(settings.tp, settings.pp))
-    ]
+    needs = rank_bytes(config, settings, kind)
     weights, block = min(needs, key=lambda need: (memory - need[0] - PROCESS_BYTES) / need[1])
     spare = memory - weights - PROCESS_BYTES
     if spare < block:
@@ -73,6 +62,28 @@ def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind:
     return Sizes(
         dtype, kv_dtype, settings.block_size, blocks, context, settings.max_batch_tokens or batch_tokens
     )
+
+
+def rank_bytes(config: ModelConfig, settings: EngineSettings, kind: Kind = "cpu") -> list[tuple[int, int]]:
+    """Of each rank's weights, and of each of its blocks."""
+    _, stored, kv_dtype = _types(config, settings)
+
+    def block_bytes(shard: Shard) -> int:
+        head, size = (len(shard.kv_heads), config.head_size), DTYPE_BYTES[kv_dtype]
+        channels = math.prod(stored_kv(*head, size) if kind == "xla" else head)
+        return settings.block_size * len(shard.layers) * 2 * channels * size
+
+    return [
+        (s.parameters * DTYPE_BYTES.get(stored, 1), block_bytes(s))
+        for s in shards(config, Layout(settings.tp, settings.pp))
+    ]
+
+
+def _types(config: ModelConfig, settings: EngineSettings) -> tuple[str, str, str]:
+    """Of the activations, of the weights as they are stored, and of the KV."""
+    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
+    stored = dtype if settings.quantization == "none" else settings.quantization
+    return dtype, stored, dtype if settings.kv_dtype == "auto" else settings.kv_dtype
 
 
 def gib(size: int) -> str:

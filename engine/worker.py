@@ -13,6 +13,7 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.common.store import open_store
+from kvbaton.common.tracing import export_traces
 from kvbaton.engine.block_pool import BlockPool
 from kvbaton.engine.blueprint import Blueprint, draw_up
 from kvbaton.engine.devices.detect import this_host
@@ -33,8 +34,9 @@ WARM_UP_TOKENS = 64
 
 def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | None) -> None:
     """With no executor, the group's one rank runs in this process."""
-    group_id = new_id(role.service.rpartition(".")[2].lower())
+    group_id = new_id(role.name)
     set_up_logging(group_id, settings.log_level)
+    export_traces(settings.otlp_traces_endpoint, group_id)
     settings.check_internal_exposure(settings.host)
     rpc.bind(settings.host, settings.grpc_port, "--grpc-port").close()  # before a long load, not after
     worker = Worker(group_id, role, settings)
@@ -141,6 +143,7 @@ class Worker:
                 block_size=sizes.block_size,
                 kv_blocks_total=sizes.blocks,
                 max_tokens=sizes.context,
+                max_sequences=self._settings.max_sequences,
             )
         )
         return self._info

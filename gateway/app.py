@@ -15,6 +15,7 @@ from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.metrics import new_registry
 from kvbaton.gateway.exchange import Exchange, error_response
 from kvbaton.gateway.metrics import Measured
+from kvbaton.gateway.page import add_page
 from kvbaton.gateway.replies import ChatReply, CompletionReply, Json
 from kvbaton.gateway.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvbaton.gateway.upstream import Upstream
@@ -92,6 +93,16 @@ def create_app(upstream: Upstream) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/metrics/targets")
+    async def targets(request: Request) -> Response:
+        """In the form of Prometheus's HTTP discovery."""
+        status = await upstream.status(client_of(request))
+        services = [*status["groups"], *(router | {"role": "router"} for router in status["routers"])]
+        found = [{"targets": [s["metrics_address"]], "labels": {"component": s["role"]}} for s in services]
+        return JSONResponse([{"targets": [request.url.netloc], "labels": {"component": "gateway"}}, *found])
+
+    add_page(app)
 
     @app.exception_handler(KvbatonError)
     async def refused(_: Request, error: KvbatonError) -> Response:

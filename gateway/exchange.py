@@ -51,6 +51,7 @@ class Exchange(Response):
             answering.add_done_callback(lambda _: watching.cancel())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._options["traceparent"] = scope["traceparent"] or None
         async with AsyncExitStack() as stack:
             try:
                 streams = await self._accepted_streams(stack)

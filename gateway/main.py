@@ -12,6 +12,7 @@ from kvbaton.common import limits, rpc
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import GatewaySettings
 from kvbaton.common.store import open_store
+from kvbaton.common.tracing import export_traces
 from kvbaton.gateway.app import create_app
 from kvbaton.gateway.connection import Connection
 from kvbaton.gateway.upstream import Upstream
@@ -26,18 +27,26 @@ class _Server(uvicorn.Server):
 
 
 def run_gateway(settings: GatewaySettings) -> None:
-    set_up_logging(new_id("gateway"), settings.log_level)
+    set_up_logging(name := new_id("gateway"), settings.log_level)
+    export_traces(settings.otlp_traces_endpoint, name)
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
-    run_until_signalled(_serve(settings))
+    draining = asyncio.Event()
+
+    def drain() -> bool:
+        first = not draining.is_set()
+        draining.set()
+        return first
+
+    run_until_signalled(_serve(settings, draining), drain)
 
 
-async def _serve(settings: GatewaySettings) -> None:
+async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
     with rpc.bind(settings.host, settings.port, "--port") as listener:
         # Connections inherit this: the kernel drops one whose client has stopped reading.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.READER_SECONDS)
         async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
             upstream = Upstream(settings, store)
-            tasks.create_task(upstream.follow_registrations())
+            following = tasks.create_task(upstream.follow_registrations())
             config = uvicorn.Config(
                 create_app(upstream),
                 lifespan="off",
@@ -52,7 +61,11 @@ async def _serve(settings: GatewaySettings) -> None:
             gc.freeze()
             announce_ready(rpc.join_address(settings.host, listener.getsockname()[1]))
             try:
-                await server.serve([listener])
+                serving = tasks.create_task(server.serve([listener]))
+                await draining.wait()
+                server.should_exit = True  # it stops listening, and ends with its last connection
+                await asyncio.wait([serving], timeout=settings.drain_timeout)
+                following.cancel()
             finally:
                 # As if the clients had left: each exchange then ends in its ordinary way.
                 for connection in list(server.server_state.connections):

@@ -1,4 +1,4 @@
-"""What every HTTP request gets: an id, a line in the log and its metrics, whose names are public."""
+"""What every HTTP request gets: an id, a line in the log, a span and its metrics, whose names are public."""
 
 import secrets
 import time
@@ -8,6 +8,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton.common.metrics import SECONDS
 from kvbaton.common.service import log
+from kvbaton.common.tracing import UNTRACED, start_span
+
+_TRACED = ("/v1/completions", "/v1/chat/completions")
 
 
 class Measured:
@@ -29,6 +32,11 @@ class Measured:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.monotonic(), 499  # unless a status is sent before the client leaves
         scope["request_id"] = secrets.token_hex(16)  # a route may put a prefix before it
+        span = UNTRACED
+        if scope["method"] == "POST" and scope["path"] in _TRACED:
+            parent = dict(scope["headers"]).get(b"traceparent", b"").decode("latin-1")
+            span = start_span(f"POST {scope['path']}", parent)
+        scope["traceparent"] = span.traceparent
 
         async def note_status(message: Message) -> None:
             nonlocal status
@@ -45,5 +53,6 @@ class Measured:
         finally:
             route = getattr(scope.get("route"), "path", "other")
             log.debug("Request %s: %s %s", scope["request_id"], route, status)
+            span.end(str(status) if status >= 500 else "", request_id=scope["request_id"], status=status)
             self._requests.labels(route, status).inc()
             self._seconds.labels(route).observe(time.monotonic() - started)

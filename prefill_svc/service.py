@@ -18,6 +18,7 @@ from kvbaton.protos.v1.worker_pb2 import FollowRequest, Progress, Token
 
 class Prefill(Role):
     kind = ROLE_PREFILL
+    name = "prefill"
     service = "kvbaton.v1.Prefill"
 
     def __init__(self, group: Group) -> None:

@@ -14,7 +14,7 @@ from kvbaton.common.job import Job, check_token_ids
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, Sampling
+from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.answer import Answer
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.interpretation import interpret
@@ -46,12 +46,11 @@ class Admission:
     def context_now(self) -> int:
         """What can never fit a pool is refused like what does not fit the model. In an outage, the
         groups that come back are most likely as they were."""
-        pools = [group.info.max_tokens for group in self._fleet.usable(ROLE_DECODE)]
-        self._largest_pool = max(pools, default=self._largest_pool)
+        self._largest_pool = self._fleet.decode.most_tokens or self._largest_pool
         return min(self.context, self._largest_pool or self.context)
 
     def check_room(self, factor: int = 1) -> None:
-        room = self._settings.max_queue * max(len(self._fleet.usable(ROLE_DECODE)), 1)
+        room = self._settings.max_queue * max(len(self._fleet.decode.ready), 1)
         if len(self.queue) > room * factor:
             raise KvbatonError("The queue is full. Try again shortly.", Code.RESOURCE_EXHAUSTED)
 

@@ -8,6 +8,7 @@ from itertools import chain, repeat
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.job import Job
+from kvbaton.common.tracing import UNTRACED
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1.types_pb2 import (
     FINISH_REASON_LENGTH,
@@ -66,16 +67,14 @@ class Answer:
         self._markers = tokenizer.markers if split else {}
         self._echo = pb.Echo(text=tokenizer.decode(job.prompt)) if job.sampling.echo else None
         if job.sampling.logprobs:
-            first = tokenizer.report(
-                job.prompt[0], None
-            )  # the first use loads a table, and this is off the loop
+            first = tokenizer.report(job.prompt[0], None)  # its first use loads a table: here, off the loop
             if self._echo:
                 self._echo.tokens.append(first)
         self.state = pb.REQUEST_STATE_RUNNING
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.replayed_tokens = 0
-        self.clock = Clock()
+        self.clock, self.span = Clock(), UNTRACED
         self._unfinished = job.sampling.n
         self._error: KvbatonError | None = None
         # One for each choice: a slow reader gets fewer and larger events, and holds up nobody.
@@ -85,6 +84,10 @@ class Answer:
     @property
     def running(self) -> bool:
         return self.state == pb.REQUEST_STATE_RUNNING
+
+    @property
+    def outcome(self) -> str:
+        return pb.RequestState.Name(self.state).removeprefix("REQUEST_STATE_").lower()
 
     def add(self, token: Token) -> bool:
         """Returns whether the token's choice goes on."""
@@ -121,9 +124,8 @@ class Answer:
         event.token_ids.append(token.id)
         self.completion_tokens += 1
         if sampling.logprobs:
-            choice.scores.append(
-                Score.FromString(token.score.SerializeToString())
-            )  # or it keeps its whole report
+            # A copy, or it would keep its whole report.
+            choice.scores.append(Score.FromString(token.score.SerializeToString()))
             event.logprobs.append(token.score.logprob)
             event.tokens.append(self._tokenizer.report(token.id, token.score))
 
@@ -170,10 +172,8 @@ class Answer:
             routers=routers,
             prompt_tokens=len(self.job.prompt),
         )
-        if (
-            self.state == pb.REQUEST_STATE_FINISHED and not self._unsent
-        ):  # a resumed caller lacks only the usage
-            first = self.choices[0]
+        if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:
+            first = self.choices[0]  # a resumed caller lacks only the usage
             self._unsent[0] = pb.Event(
                 request_id=self.request_id, offset=len(first.tokens), finish_reason=first.finish_reason
             )

@@ -75,7 +75,7 @@ class ChatTemplate:
             self._template = environment.from_string(source) if source else None
         except jinja2.TemplateSyntaxError as error:
             raise KvbatonError(f"The chat template is broken at line {error.lineno}: {error}") from None
-        source = source or ""
+        self.source = source = source or ""
         self._knows_developer = any(quoted in source for quoted in ("'developer'", '"developer"'))
         self._dialect = next((name for name, dialect in DIALECTS.items() if dialect.sign in source), None)
         self.dialect, self.thinks = self._dialect or "qwen", THINK in source

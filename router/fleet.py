@@ -6,7 +6,7 @@ Redis only says where to knock. A group is in service for as long as its stream 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import grpc
@@ -23,6 +23,8 @@ from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
 from kvbaton.protos.v1.worker_pb2 import Command, Report
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 from kvbaton.router.group import Group
+from kvbaton.router.launcher import Launcher
+from kvbaton.router.pool import Pool
 
 POLL_SECONDS = 0.5
 GREETING_SECONDS = 5
@@ -30,6 +32,10 @@ WARN_AFTER = 30  # failures to attach
 _BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, EOFError)
 
 Door = tuple[Role.ValueType, str]  # a role and an address
+
+
+def doors_at(prefill: Iterable[str], decode: Iterable[str]) -> set[Door]:
+    return {(ROLE_PREFILL, address) for address in prefill} | {(ROLE_DECODE, address) for address in decode}
 
 
 class Fleet:
@@ -44,16 +50,11 @@ class Fleet:
         self._failures: Counter[str] = Counter()  # in a row, by address
         self.routers: list[RouterStatus] = []  # as Redis last listed them
         self._fingerprint, self._given = fingerprint, given
+        self._launched: set[Door] = set()
         self.groups: dict[str, Group] = {}
+        self.prefill, self.decode = Pool(), Pool()
         self._attached: set[Door] = set()
         self.changed = asyncio.Event()
-
-    def usable(self, role: Role.ValueType) -> list[Group]:
-        return [group for group in self.groups.values() if group.info.role == role and group.state == "ready"]
-
-    def partners(self, decode: Group) -> list[Group]:
-        """The prefill groups whose KV means the same to `decode`."""
-        return [p for p in self.usable(ROLE_PREFILL) if p.info.fingerprint == decode.info.fingerprint]
 
     def status(self) -> list[GroupStatus]:
         return [
@@ -66,7 +67,7 @@ class Fleet:
             for group in sorted(self.groups.values(), key=lambda group: (group.info.role, group.info.id))
         ]
 
-    async def watch(self, store: Store | None) -> None:
+    async def watch(self, store: Store | None, launcher: Launcher | None) -> None:
         registered: set[Door] = set()  # kept while Redis is away, so that a thawed group is found again
         async with asyncio.TaskGroup() as tasks:
 
@@ -84,18 +85,56 @@ class Fleet:
                         await self.find_routers(store)
                     await asyncio.sleep(POLL_SECONDS)
 
+            async def read_rosters(launcher: Launcher) -> None:
+                async for roster in launcher.rosters():
+                    self._launched = doors_at(roster.prefill, roster.decode)
+                    knock(self._launched)
+
             if store:
                 tasks.create_task(read_registrations(store))
+            if launcher:
+                tasks.create_task(read_rosters(launcher))
             while True:
-                knock(doors := self._given | registered)
+                knock(doors := self._given | self._launched | registered)
                 self._failures = Counter({address: self._failures[address] for _, address in doors})
                 await asyncio.sleep(POLL_SECONDS)
 
     async def find_routers(self, store: Store) -> None:
         self.routers = await store.routers()
 
+    def join(self, greeting: Report) -> Group:
+        info = greeting.info
+        differing = ", ".join(differences(self._fingerprint, info.fingerprint))
+        group = Group(info, f"It differs from the router's model in {differing}." if differing else "")
+        self.groups[info.id] = group
+        self.receive(group, greeting)
+        self._refresh(group)
+        return group
+
+    def receive(self, group: Group, report: Report) -> None:
+        if report.cached or report.evicted:
+            self._pool_of(group).index(group, report.cached, report.evicted)
+        if report.draining != group.draining:
+            group.draining = report.draining
+            self._refresh(group)
+        group.receive(report)
+
+    def leave(self, group: Group) -> None:
+        del self.groups[group.info.id]
+        self._pool_of(group).index(group, (), group.cached)
+        self._refresh(group)
+        group.close()
+
+    def _pool_of(self, group: Group) -> Pool:
+        return self.prefill if group.info.role == ROLE_PREFILL else self.decode
+
+    def _refresh(self, changed: Group) -> None:
+        role = changed.info.role
+        self._pool_of(changed).refresh(group for group in self.groups.values() if group.info.role == role)
+        self.changed.set()
+
     def _why_unpaired(self, group: Group) -> str:
-        others = self.usable(ROLE_DECODE if group.info.role == ROLE_PREFILL else ROLE_PREFILL)
+        others = (self.decode if group.info.role == ROLE_PREFILL else self.prefill).by_fingerprint.values()
         apart = [differences(group.info.fingerprint, other.info.fingerprint) for other in others]
         if not apart or not all(apart):
             return ""
@@ -123,14 +162,9 @@ class Fleet:
             log.warning("Cannot use the group at %s; check its address, token and TLS: %s", address, cause)
 
     async def _serve(self, call: "grpc.aio.StreamStreamCall[Command, Report]", greeting: Report) -> None:
-        info = greeting.info
-        differing = ", ".join(differences(self._fingerprint, info.fingerprint))
-        group = Group(info, f"It differs from the router's model in {differing}." if differing else "")
-        group.receive(greeting)
-        self.groups[info.id] = group
+        info, group = greeting.info, self.join(greeting)
         self._failures.pop(info.address, None)
-        self.changed.set()
-        given = (info.role, info.address) in self._given
+        given = (info.role, info.address) in self._given | self._launched
         log.log(logging.DEBUG if given else logging.INFO, "%s joined", info.id)
         if problem := group.problem or self._why_unpaired(group):
             log.warning("%s: %s", info.id, problem)
@@ -141,9 +175,7 @@ class Fleet:
             what = "has drained" if group.draining else "is silent" if frozen else "went away"
             log.log(logging.INFO if group.draining else logging.WARNING, "%s %s", info.id, what)
         finally:
-            del self.groups[info.id]
-            self.changed.set()
-            group.close()
+            self.leave(group)
 
     async def _carry(self, call: "grpc.aio.StreamStreamCall[Command, Report]", group: Group) -> None:
         watchdog = Watchdog(self._liveness_timeout)
@@ -166,7 +198,5 @@ class Fleet:
                 tasks.create_task(duty)
             while isinstance(report := await call.read(), Report):
                 watchdog.feed()
-                if report.draining != group.draining:
-                    self.changed.set()
-                group.receive(report)
+                self.receive(group, report)
             raise EOFError

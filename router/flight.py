@@ -8,7 +8,6 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_FAILED
-from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
 from kvbaton.protos.v1.worker_pb2 import Refused
 from kvbaton.router.answer import Answer
 from kvbaton.router.fleet import Fleet
@@ -39,16 +38,17 @@ class Flight:
         """Call whenever the fleet has changed."""
         if not (self.started and self.answer.running):
             return
-        groups = [group for group in self._fleet.usable(ROLE_DECODE) if self._suits(group)]
+        has_group = any(map(self._suits, self._fleet.decode.ready))
         for leg in self._legs:
-            if groups and leg.on_draining_group:  # with nowhere to go, it ends where it is
+            if has_group and leg.on_draining_group:  # with nowhere to go, it ends where it is
+                self.answer.span.note("left a draining group")
                 leg.close()
         self._legs = [leg for leg in self._legs if not leg.closed]
         covered = {index for leg in self._legs for index in leg.choices}
         loose = {
             i: c.tokens for i, c in enumerate(self.answer.choices) if not (c.finish_reason or i in covered)
         }
-        if loose and not groups:
+        if loose and not has_group:
             loop = asyncio.get_running_loop()
             self._stranded = self._stranded or loop.call_later(self._settings.recovery_timeout, self._give_up)
             return
@@ -56,7 +56,7 @@ class Flight:
         for choices in [[i for i in loose if not loose[i]], *([i] for i in loose if loose[i])]:
             if choices:
                 self._legs.append(Leg(self.answer, choices, self._probation, self._fleet, self))
-                self._legs[-1].start(groups, self._settings)
+                self._legs[-1].start(self._suits, self._settings)
         self._probation = 0
 
     def close(self) -> None:
@@ -65,6 +65,7 @@ class Flight:
             self._legs.pop().close()
 
     def leg_lost(self, group: Group, loss: Loss) -> None:
+        self.answer.span.note("lost a group", group=group.info.id)
         self.recoveries += 1
         self._strikes += loss is Loss.CRASHED_ALONE
         if loss is not Loss.DRAINED:
@@ -85,7 +86,7 @@ class Flight:
 
     def _suits(self, group: Group) -> bool:
         job, weights = self.answer.job, self.answer.weights
-        fits = len(job.prompt) + job.sampling.max_tokens <= group.info.max_tokens
+        fits = len(job.prompt) + job.sampling.max_tokens <= group.max_tokens
         return fits and weights in ("", group.weights)
 
     def _give_up(self) -> None:

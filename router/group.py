@@ -26,7 +26,7 @@ class Passenger(Protocol):
 
     def sampled(self, group: "Group", token: Token) -> None: ...
 
-    def scored(self, scores: PromptScores) -> None: ...
+    def scored(self, group: "Group", scores: PromptScores) -> None: ...
 
     def refused(self, group: "Group", refusal: Refused) -> None: ...
 
@@ -38,33 +38,39 @@ class Group:
         self.info = info
         self.problem = problem  # why the router cannot use it, if so
         self.weights = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
+        # Placement reads these for every group that it weighs, and a message's fields are slow.
+        self.fingerprint = repr(sorted(info.fingerprint.items()))
+        self.block_size, self.max_tokens = info.block_size, info.max_tokens
         self.load = Load()
         self.draining = False
         self.commands: asyncio.Queue[Command] = asyncio.Queue()
-        self._cached: set[bytes] = set()
+        self.cached: set[bytes] = set()
         self._passengers: dict[int, Passenger] = {}
         self._on_trial = 0
         self._started = 0
-        self.expected: dict[
-            int, int
-        ] = {}  # tokens of the jobs that will come once decode has blocks for them
+        self.expected: dict[int, int] = {}  # tokens of jobs that will come once decode has their blocks
         self._unseen: deque[int] = deque()  # tokens to compute, of each start that `load` predates
 
     @property
     def state(self) -> str:
         return "incompatible" if self.problem else "draining" if self.draining else "ready"
 
+    @property
+    def backlog(self) -> float:
+        """Seconds that it needs for the prompts that it has. Each stream has one token pending."""
+        return max(self.load.pending_tokens - self.load.streams, 0) / max(self.load.prompt_speed, 1e-3)
+
     def candidate(self, tokens: int, hashes: list[bytes]) -> Candidate["Group"]:
-        size = self.info.block_size
-        uncached = tokens - size * reusable_blocks(hashes, self._cached, tokens, size)
+        size, load = self.block_size, self.load
+        uncached = tokens - size * reusable_blocks(hashes, self.cached, tokens, size)
         return Candidate(
             group=self,
             uncached=uncached,
-            queued=self.load.pending_tokens + sum(self._unseen) + sum(self.expected.values()),
-            streams=self.load.running + self.load.waiting + len(self._unseen),
-            has_room=uncached <= size * (self.info.kv_blocks_total - self.load.kv_blocks_in_use),
+            queued=load.pending_tokens + sum(self._unseen) + sum(self.expected.values()),
+            streams=load.running + load.waiting + len(self._unseen),
+            has_room=uncached <= size * (self.info.kv_blocks_total - load.kv_blocks_in_use),
             placed=self._started,
-            speed=max(self.load.prompt_speed, 1e-3),
+            speed=max(load.prompt_speed, 1e-3),
         )
 
     def start(self, job: int, start: Start, passenger: Passenger, uncached: int) -> None:
@@ -87,17 +93,17 @@ class Group:
 
     def receive(self, report: Report) -> None:
         self.load.CopyFrom(report.load)
-        self.draining, self._on_trial = report.draining, report.on_trial
+        self._on_trial = report.on_trial
         while len(self._unseen) > self._started - report.starts_seen:
             self._unseen.popleft()
-        self._cached.update(report.cached)
-        self._cached.difference_update(report.evicted)
+        self.cached.update(report.cached)
+        self.cached.difference_update(report.evicted)
         for admitted in report.admitted:
             if passenger := self._passengers.get(admitted.job):
                 passenger.admitted(self, admitted.cached_tokens)
         for scores in report.prompt_scores:
             if passenger := self._passengers.get(scores.job):
-                passenger.scored(scores)
+                passenger.scored(self, scores)
         for token in report.tokens:
             if passenger := self._passengers.get(token.job):
                 passenger.sampled(self, token)

@@ -24,6 +24,7 @@ from kvbaton.router.answer import Answer
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.group import Group, Loss
 from kvbaton.router.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
+from kvbaton.router.pool import Suits
 
 
 class Owner(Protocol):
@@ -48,10 +49,9 @@ class Leg:
             request=answer.key,
             epoch=answer.epoch,
             probation=probation,
+            traceparent=answer.span.traceparent,
         )
-        self._start.sampling.max_tokens = max(
-            answer.sampling.max_tokens, 1
-        )  # the answer drops what was unasked
+        self._start.sampling.max_tokens = max(answer.sampling.max_tokens, 1)  # the answer drops an extra one
         self._tokens = [*answer.job.prompt, *self._start.made]
         self._hashes: dict[int, list[bytes]] = {}  # by block size
         self._decode: Group | None = None
@@ -68,10 +68,12 @@ class Leg:
         queued_at = self._prefill if self._handing_off and not self._pulling else None
         return any(group.draining for group in (last, queued_at) if group)
 
-    def start(self, groups: list[Group], settings: RoutingSettings) -> None:
-        """`groups` are the decode groups that it may use."""
+    def start(self, suits: Suits, settings: RoutingSettings) -> None:
+        """Some decode group must suit."""
         to_make = self._start.sampling.max_tokens - len(self._start.made)
-        best = pick_decode(self._candidates(groups), to_make, any(map(self._partners, groups)))
+        groups = self._fleet.decode.shortlist(suits, self._hashes_for)
+        has_partners = any(group.fingerprint in self._fleet.prefill.by_fingerprint for group in groups)
+        best = pick_decode(self._candidates(groups), to_make, has_partners)
         partners = self._partners(best.group)
         prefill = pick_prefill(self._candidates(partners)) if partners else None
         hand_off = prefill is not None and (
@@ -126,7 +128,8 @@ class Leg:
         elif not goes_on:
             group.send(Command(job=self._id, abort=Abort(choice=token.choice)))
 
-    def scored(self, scores: PromptScores) -> None:
+    def scored(self, group: Group, scores: PromptScores) -> None:
+        self._answer.weights = self._answer.weights or group.weights
         self._answer.add_prompt_scores(scores)
 
     def refused(self, group: Group, refusal: Refused) -> None:
@@ -154,9 +157,17 @@ class Leg:
             self._decode.send(Command(job=self._id, proceed=Proceed(first_tokens=first_tokens)))
 
     def _partners(self, decode: Group) -> list[Group]:
-        return [group for group in self._fleet.partners(decode) if len(self._tokens) < group.info.max_tokens]
+        """Prefill groups whose KV means the same to `decode`."""
+
+        def suits(group: Group) -> bool:
+            return group.fingerprint == decode.fingerprint and len(self._tokens) < group.max_tokens
+
+        return self._fleet.prefill.shortlist(suits, self._hashes_for)
 
     def _candidates(self, groups: list[Group]) -> list[Candidate[Group]]:
-        for size in {group.info.block_size for group in groups} - self._hashes.keys():
+        return [group.candidate(len(self._tokens), self._hashes_for(group.block_size)) for group in groups]
+
+    def _hashes_for(self, size: int) -> list[bytes]:
+        if size not in self._hashes:
             self._hashes[size] = extend_hashes([], self._tokens, size, self._start.sampling.cache_salt)
-        return [group.candidate(len(self._tokens), self._hashes[group.info.block_size]) for group in groups]
+        return self._hashes[size]

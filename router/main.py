@@ -12,12 +12,13 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import open_store
+from kvbaton.common.tracing import export_traces
 from kvbaton.protos.v1.relay_pb2_grpc import add_RelayServicer_to_server
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.protos.v1.router_pb2_grpc import add_AdminServicer_to_server, add_RouterServicer_to_server
-from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL
 from kvbaton.router.admin import Admin
-from kvbaton.router.fleet import Door, Fleet
+from kvbaton.router.fleet import Fleet, doors_at
+from kvbaton.router.launcher import open_launcher
 from kvbaton.router.relay import Relay
 from kvbaton.router.service import Router
 
@@ -25,23 +26,26 @@ from kvbaton.router.service import Router
 def run_router(settings: RouterSettings) -> None:
     me = RouterStatus(id=new_id("router"), pid=os.getpid())
     set_up_logging(me.id, settings.log_level)
+    export_traces(settings.otlp_traces_endpoint, me.id)
     settings.check_exposure(settings.host, bool(settings.api_key or settings.tls_mutual), "--api-key")
-    if not (settings.redis_url or settings.decode_addresses):
+    if not (settings.redis_url or settings.decode_addresses or settings.launcher_address):
         raise KvbatonError("A router needs --redis-url, or --decode-addresses, to find its worker groups.")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one prompt at a time has no use for a pool
     run_until_signalled(_serve(settings, ModelFiles.open(settings.model), me))
 
 
 async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) -> None:
-    given = {ROLE_PREFILL: settings.prefill_addresses, ROLE_DECODE: settings.decode_addresses}
-    known: set[Door] = {
-        (role, address) for role in given for address in given[role].replace(",", " ").split()
-    }
+    given = (
+        listed.replace(",", " ").split() for listed in (settings.prefill_addresses, settings.decode_addresses)
+    )
     credentials = settings.credentials()
-    fleet = Fleet(description_fingerprint(files), known, credentials, settings.liveness_timeout)
-    async with open_store(settings.redis_url) as store:
+    fleet = Fleet(description_fingerprint(files), doors_at(*given), credentials, settings.liveness_timeout)
+    async with (
+        open_store(settings.redis_url) as store,
+        open_launcher(settings.launcher_address, credentials) as launcher,
+    ):
         router = Router(settings, files, fleet, store, me)
-        admin = Admin(settings, fleet)
+        admin = Admin(settings, fleet, launcher)
         guards: dict[str, rpc.Guard] = {
             "kvbaton.v1.Router": router.lock.open,
             "kvbaton.v1.Relay": router.lock.open,
@@ -61,8 +65,8 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
                 add_AdminServicer_to_server(admin, server.grpc)  # type: ignore[arg-type]
                 add_RelayServicer_to_server(Relay(router), server.grpc)  # type: ignore[arg-type]
                 await server.start(*guards)
-                tasks.create_task(fleet.watch(store))
-                tasks.create_task(router.journal.run())
+                tasks.create_task(fleet.watch(store, launcher))
+                tasks.create_task(router.run())
                 if store:
                     tasks.create_task(store.stay_registered(me))
                 gc.freeze()
@@ -70,7 +74,5 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
                 while True:
                     fleet.changed.clear()
                     router.fleet_changed()
-                    router.metrics.groups.labels("prefill").set(len(fleet.usable(ROLE_PREFILL)))
-                    router.metrics.groups.labels("decode").set(len(fleet.usable(ROLE_DECODE)))
-                    await server.set_serving(bool(fleet.usable(ROLE_DECODE)))
+                    await server.set_serving(bool(fleet.decode.ready))
                     await fleet.changed.wait()

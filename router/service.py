@@ -1,5 +1,6 @@
 """The Router service. router.proto is its contract."""
 
+import asyncio
 import functools
 import secrets
 import time
@@ -14,15 +15,16 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import Store
+from kvbaton.common.tracing import start_span
 from kvbaton.common.watchdog import within
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
 from kvbaton.router.admission import Admission, check_request_id
+from kvbaton.router.advisor import Advisor
 from kvbaton.router.answer import Answer, request_key, superseded
 from kvbaton.router.fleet import Fleet
 from kvbaton.router.flight import Flight
 from kvbaton.router.journal import Journal
-from kvbaton.router.metrics import RouterMetrics
+from kvbaton.router.metrics import PHASES, RouterMetrics
 
 Send = Callable[[pb.Event], Awaitable[None]]
 _Request = TypeVar("_Request")
@@ -36,6 +38,7 @@ def _handler(
     async def handle(router: "Router", request: _Request, context: rpc.Context) -> _Response:
         if isinstance(request, pb.GenerateRequest):
             request.request_id = request.request_id or secrets.token_hex(16)
+            request.traceparent = request.traceparent or _header(context, "traceparent") or ""
         given = limits.REQUEST_ID.fullmatch(getattr(request, "request_id", ""))
         await context.send_initial_metadata((("x-request-id", given[0] if given else secrets.token_hex(16)),))
         try:
@@ -60,9 +63,22 @@ class Router:
         self._flights: dict[str, Flight] = {}
         self.lock = settings.api_lock()
         self.journal = Journal(store, settings.journal_ttl)
-        self.metrics = RouterMetrics()
+        self._advisor = advisor = Advisor(settings, fleet)
+        self.metrics = RouterMetrics(store)
+        self.metrics.groups.labels("prefill").set_function(lambda: advisor.prefill().ready)
+        self.metrics.groups.labels("decode").set_function(lambda: advisor.decode().ready)
+        self.metrics.wanted.labels("prefill").set_function(lambda: advisor.prefill().wanted)
+        self.metrics.wanted.labels("decode").set_function(lambda: advisor.decode().wanted)
         self.metrics.running.set_function(lambda: len(self._flights))
         self.metrics.queued.set_function(lambda: len(self._admission.queue))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.journal.run())
+            tasks.create_task(self._advisor.run())
+            while True:
+                self._describe_self()  # for its registration, where the other routers read it
+                await asyncio.sleep(1)
 
     def fleet_changed(self) -> None:
         self._admission.context_now()  # which it remembers
@@ -70,8 +86,7 @@ class Router:
             flight.replan()
 
     def owner(self, context: rpc.Context) -> str:
-        shown: dict[str, Any] = dict(context.invocation_metadata() or ())
-        return self.lock.open(shown.get("authorization"))
+        return self.lock.open(_header(context, "authorization"))
 
     @_handler
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
@@ -88,7 +103,7 @@ class Router:
                 raise _taken(answer)
             return answer
 
-        await self._stream(admit, send, resuming=False)
+        await self._stream(admit, send, request.traceparent, resuming=False)
 
     async def resume(self, request: pb.ResumeRequest, owner: str, send: Send) -> None:
         async def admit() -> Answer:
@@ -111,7 +126,7 @@ class Router:
                 earlier.close()
             return answer
 
-        await self._stream(admit, send, resuming=True)
+        await self._stream(admit, send, request.request.traceparent, resuming=True)
 
     @_handler
     async def Cancel(self, request: pb.CancelRequest, context: rpc.Context) -> pb.CancelResponse:
@@ -152,20 +167,24 @@ class Router:
         return pb.StatusResponse(
             model=self._admission.model,
             max_model_len=self._admission.context_now(),
-            ready=bool(self._fleet.usable(ROLE_DECODE)),
+            ready=bool(self._fleet.decode.ready),
             groups=self._fleet.status(),
-            routers=[self._me, *self._other_routers()],
+            routers=[self._describe_self(), *self._other_routers()],
             redis="none" if store is None else "connected" if store.reachable else "unreachable",
+            prefill=self._advisor.prefill(),
+            decode=self._advisor.decode(),
         )
 
-    async def _stream(self, admit: Callable[[], Awaitable[Answer]], send: Send, resuming: bool) -> None:
+    async def _stream(
+        self, admit: Callable[[], Awaitable[Answer]], send: Send, traceparent: str, resuming: bool
+    ) -> None:
         arrived_at, flight = time.monotonic(), None
+        span = start_span("resume" if resuming else "generate", traceparent)
         try:
             with self._admission.ticket(resuming) as ticket:
                 answer = await admit()
-                answer.clock.arrived = arrived_at
+                answer.clock.arrived, answer.span = arrived_at, span
                 flight = self._flights[answer.key] = Flight(answer, self._fleet, self._settings)
-                self._me.running = len(self._flights)
                 if not await self.journal.claim(answer):
                     raise superseded() if resuming else _taken(answer)
                 flight.start()
@@ -178,18 +197,24 @@ class Router:
                 self._land(flight)
             if flight and flight.started:
                 self.metrics.ended(flight)
+                _end_span(flight.answer)
             else:
                 self.metrics.requests.labels("refused").inc()
+                span.end("refused")
 
     def _land(self, flight: Flight) -> None:
         flight.answer.cut_short(
             pb.REQUEST_STATE_DISCONNECTED, KvbatonError("The caller left.", Code.CANCELLED)
         )
         flight.close()
-        log.debug("Request %s: %s", flight.answer.request_id, pb.RequestState.Name(flight.answer.state))
+        log.debug("Request %s: %s", flight.answer.request_id, flight.answer.outcome)
         if self._flights.get(flight.answer.key) is flight:
             del self._flights[flight.answer.key]
-        self._me.running = len(self._flights)
+
+    def _describe_self(self) -> pb.RouterStatus:
+        self._me.running, self._me.queued = len(self._flights), len(self._admission.queue)
+        self.metrics.describe(self._me)
+        return self._me
 
     def _other_routers(self) -> list[pb.RouterStatus]:
         """One that has our own address is our dead predecessor."""
@@ -203,6 +228,24 @@ class Router:
         kept = f"for {self._settings.journal_ttl} s" if self._store else "only while it runs, without Redis"
         message = f"No request has the id {excerpt(request_id)}. A request is kept {kept}."
         raise KvbatonError(message, Code.NOT_FOUND, "request_id")
+
+
+def _header(context: rpc.Context, name: str) -> str | None:
+    shown: dict[str, Any] = dict(context.invocation_metadata() or ())
+    return shown.get(name)
+
+
+def _end_span(answer: Answer) -> None:
+    timings = answer.clock.timings() if answer.outcome == "finished" and answer.epoch == 1 else None
+    answer.span.end(
+        "failed" if answer.outcome == "failed" else "",
+        request_id=answer.request_id,
+        outcome=answer.outcome,
+        prompt_tokens=len(answer.job.prompt),
+        cached_tokens=answer.cached_tokens,
+        completion_tokens=answer.completion_tokens,
+        **{f"{phase}_seconds": getattr(timings, phase) for phase in PHASES if timings},
+    )
 
 
 async def _write(context: rpc.Context, event: pb.Event) -> None:

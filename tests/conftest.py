@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from importlib.util import find_spec
 
 import hypothesis
@@ -12,6 +13,7 @@ from tests.support.tiny import write_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+os.environ["PATH"] += f":{sys.prefix}/tools/bin"  # from `make tools`
 transformers.logging.disable_progress_bar()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

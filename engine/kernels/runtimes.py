@@ -54,9 +54,7 @@ class Cpu:
         self._int8 = settings.quantization == "int8"
 
     def enter_thread(self) -> None:
-        torch.set_num_threads(
-            self._threads if self._kernels == "torch" else 1
-        )  # or its pool spins beside ours
+        torch.set_num_threads(self._threads if self._kernels == "torch" else 1)  # or it spins beside ours
 
     def free_memory(self) -> None:
         return None

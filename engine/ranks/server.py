@@ -95,9 +95,8 @@ class RankServer:
                     elif not order.HasField("abandon"):
                         self._tasks[order.id] = tasks.create_task(self._answer(order))
                     elif pull := self._tasks.get(order.abandon):
-                        asyncio.get_running_loop().call_soon(
-                            pull.cancel
-                        )  # once it has begun, so that it answers
+                        # Once it has begun, so that it answers.
+                        asyncio.get_running_loop().call_soon(pull.cancel)
                 self.dismissed.set()
         finally:
             self.dismissed.set()

@@ -10,27 +10,22 @@ import typer
 import kvbaton
 from kvbaton.cli.bench import bench
 from kvbaton.cli.doctor import doctor
-from kvbaton.cli.options import with_settings
+from kvbaton.cli.operate import drain, scale, update
+from kvbaton.cli.options import client_of, with_settings
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.service import announce_ready, announce_refusal, run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
-    AdminSettings,
     ClientSettings,
     GatewaySettings,
     RouterSettings,
     ServeSettings,
     ServiceSettings,
-    TlsSettings,
     WorkerSettings,
 )
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-
-
-def _client(settings: ClientSettings, key: str | None = None) -> kvbaton.Client:
-    key = key or next(iter(settings.api_key), None)
-    return kvbaton.Client(settings.address, api_key=key, **settings.part(TlsSettings))
 
 
 @app.callback(invoke_without_command=True)
@@ -105,7 +100,7 @@ def chat(
     """Talk to a running mesh."""
     from kvbaton.cli.chat import Conversation
 
-    with _client(settings) as client:
+    with client_of(settings) as client:
         conversation = Conversation(client, system, {"temperature": temperature, "max_tokens": max_tokens})
         if message is None:
             conversation.converse()
@@ -122,7 +117,7 @@ def status(
     """Show a running mesh's groups and routers."""
     from kvbaton.cli.status import print_status
 
-    with _client(settings) as client:
+    with client_of(settings) as client:
         found = client.status()
     if as_json:
         print(json.dumps(found, indent=2))
@@ -130,25 +125,13 @@ def status(
         print_status(found)
 
 
-@app.command()
-@with_settings(AdminSettings)
-def drain(
-    settings: AdminSettings, group: Annotated[str, typer.Argument(help="An id from `kvbaton status`.")]
-) -> None:
-    """Have a group pass its streams to other groups and exit."""
-    with _client(settings, settings.admin_key) as client:
-        client.drain(group)
-    print(f"{group} is draining.")
-
-
-app.command()(doctor)
-app.command()(bench)
+for command in (scale, update, drain, doctor, bench):
+    app.command()(command)
 
 
 @app.command(hidden=True)
 @with_settings(ServiceSettings)
 def rank(settings: ServiceSettings) -> None:
-    from kvbaton.common.service import announce_ready, run_until_signalled, set_up_logging
     from kvbaton.engine.ranks.server import serve_rank
 
     set_up_logging("rank", settings.log_level)
@@ -170,4 +153,5 @@ def main() -> None:
     except KvbatonError as error:
         sys.stdout.flush()
         print(f"kvbaton: {error.message}", file=sys.stderr, flush=True)
+        announce_refusal(error)
         os._exit(1)  # an ordinary exit would wait for a step that hangs

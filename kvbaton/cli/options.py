@@ -7,12 +7,13 @@ from typing import Any, Concatenate, Literal, TypeVar, get_args, get_origin
 import typer
 from pydantic import ValidationError
 
+import kvbaton
 from kvbaton.common.errors import KvbatonError, first_problem
-from kvbaton.common.settings import Settings
+from kvbaton.common.settings import ClientSettings, Settings, TlsSettings
 
 S = TypeVar("S", bound=Settings)
 
-_SPECIALIST = ("tls_", "mesh_token", "insecure", "admin_key", "prefill_", "decode_")
+_SPECIALIST = ("tls_", "mesh_token", "insecure", "admin_key", "prefill_", "decode_", "launcher_")
 _VLLM_SPELLINGS = {
     "tp": "--tensor-parallel-size",
     "pp": "--pipeline-parallel-size",
@@ -25,6 +26,11 @@ _VLLM_SPELLINGS = {
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def client_of(settings: ClientSettings, key: str | None = None) -> kvbaton.Client:
+    key = key or next(iter(settings.api_key), None)
+    return kvbaton.Client(settings.address, api_key=key, **settings.part(TlsSettings))
 
 
 def parse(kind: type[S], given: dict[str, Any]) -> S:

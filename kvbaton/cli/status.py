@@ -28,9 +28,11 @@ def print_status(status: dict[str, Any]) -> None:
         ],
     )
     print()
-    print_table(
-        ["router", "address", "running"], [[r["id"], r["address"], r["running"]] for r in status["routers"]]
-    )
+    columns = ["id", "address", "running", "queued"]
+    print_table(["router", *columns[1:]], [[r[column] for column in columns] for r in status["routers"]])
+    for role in ("prefill", "decode"):
+        if status[role]["wanted"] != status[role]["ready"]:
+            print(f"The load calls for a {role} pool of {status[role]['wanted']}.")
     for group in status["groups"]:
         if group["problem"]:
             print(f"{group['id']}: {group['problem']}")

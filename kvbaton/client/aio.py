@@ -79,13 +79,8 @@ class AsyncClient:
     async def tokenize(
         self, prompt: str | Sequence[Json], add_special_tokens: bool = True, **options: Unpack[ChatOptions]
     ) -> list[int]:
-        return list(
-            (
-                await self._call(
-                    RouterStub, "Tokenize", requests.tokenize_request(prompt, not add_special_tokens, options)
-                )
-            ).token_ids
-        )
+        request = requests.tokenize_request(prompt, not add_special_tokens, options)
+        return list((await self._call(RouterStub, "Tokenize", request)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return str((await self._call(RouterStub, "Detokenize", requests.detokenize_request(token_ids))).text)
@@ -101,6 +96,13 @@ class AsyncClient:
 
     async def drain(self, group_id: str) -> None:
         await self._call(AdminStub, "Drain", pb.DrainRequest(group_id=group_id))
+
+    async def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[str, Any]:
+        request = requests.scale_request(prefill, decode)
+        return messages.rollout_json(await self._call(AdminStub, "Scale", request))
+
+    async def update(self, model: str) -> dict[str, Any]:
+        return messages.rollout_json(await self._call(AdminStub, "Update", requests.update_request(model)))
 
     async def _events(self, request: Resumption) -> AsyncGenerator[Event]:
         while not request.finished:

@@ -73,13 +73,8 @@ class Client:
     def tokenize(
         self, prompt: str | Sequence[Json], add_special_tokens: bool = True, **options: Unpack[ChatOptions]
     ) -> list[int]:
-        return list(
-            (
-                self._call(
-                    RouterStub, "Tokenize", requests.tokenize_request(prompt, not add_special_tokens, options)
-                )
-            ).token_ids
-        )
+        request = requests.tokenize_request(prompt, not add_special_tokens, options)
+        return list(self._call(RouterStub, "Tokenize", request).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return str((self._call(RouterStub, "Detokenize", requests.detokenize_request(token_ids))).text)
@@ -98,6 +93,14 @@ class Client:
     def drain(self, group_id: str) -> None:
         """Has a group pass its streams to others and exit. The client's key must be the admin key."""
         self._call(AdminStub, "Drain", pb.DrainRequest(group_id=group_id))
+
+    def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[str, Any]:
+        """Sets the pools' sizes, and returns the `Rollout` at once. With no size it only asks for that."""
+        return messages.rollout_json(self._call(AdminStub, "Scale", requests.scale_request(prefill, decode)))
+
+    def update(self, model: str) -> dict[str, Any]:
+        """Begins a rolling update to other weights. `scale()` tells when it is done."""
+        return messages.rollout_json(self._call(AdminStub, "Update", requests.update_request(model)))
 
     def _events(self, request: Resumption) -> Generator[Event]:
         while not request.finished:

@@ -32,10 +32,11 @@ class ChatOptions(TypedDict, total=False):
 
 
 class Options(ChatOptions, total=False):
-    """The fields of `Sampling`, two of `GenerateRequest`, and a deadline. None means the default."""
+    """The fields of `Sampling`, three of `GenerateRequest`, and a deadline. None means the default."""
 
     model: str | None
     request_id: str | None
+    traceparent: str | None
     n: int | None
     max_tokens: int | None
     min_tokens: int | None
@@ -216,7 +217,13 @@ def status_json(status: pb.StatusResponse) -> dict[str, Any]:
         | {"ranks": [_fields(rank) for rank in group.info.ranks]}
         for group in status.groups
     ]
-    return _fields(status) | {"groups": groups, "routers": [_fields(router) for router in status.routers]}
+    routers = [_fields(r) | {"median": _fields(r.median), "p95": _fields(r.p95)} for r in status.routers]
+    pools = {"prefill": _fields(status.prefill), "decode": _fields(status.decode)}
+    return _fields(status) | pools | {"groups": groups, "routers": routers}
+
+
+def rollout_json(rollout: pb.Rollout) -> dict[str, Any]:
+    return _fields(rollout)
 
 
 def record_json(record: pb.RequestRecord) -> dict[str, Any]:

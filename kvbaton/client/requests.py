@@ -52,12 +52,25 @@ def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
     return request
 
 
+def scale_request(prefill: int | None, decode: int | None) -> pb.ScaleRequest:
+    request = pb.ScaleRequest()
+    _merge(request, "prefill", lambda size: {"prefill": size}, prefill)
+    _merge(request, "decode", lambda size: {"decode": size}, decode)
+    return request
+
+
+def update_request(model: str) -> pb.UpdateRequest:
+    request = pb.UpdateRequest()
+    _merge(request, "model", lambda name: {"model": name}, model)
+    return request
+
+
 def _set(request: Any, name: str, value: object) -> None:
     if value is None:
         return
     if name in ChatOptions.__annotations__ and not request.HasField("chat"):
         raise KvbatonError(f"{name} is for chats. Give messages as the prompt.", param=name)
-    own = name in ("model", "request_id")
+    own = name in ("model", "request_id", "traceparent")
     into = request if own else request.chat if name in ChatOptions.__annotations__ else request.sampling
     _merge(into, name, _FIELDS.get(name, lambda value: {name: value}), value)
 

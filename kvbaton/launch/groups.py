@@ -18,8 +18,8 @@ FRONT_BYTES = 400 << 20  # the router, the gateway, Redis and the launcher
 Groups = list[tuple[RoleName, WorkerSettings]]
 
 
-def plan_groups(settings: ServeSettings, files: ModelFiles) -> Groups:
-    """Each group's settings, with its share of the host; or a refusal, before any download."""
+def plan_groups(settings: ServeSettings, files: ModelFiles, node: Node) -> Groups:
+    """Each group's settings, with its share of `node`; or a refusal, before any download."""
     if settings.on_ray:
         require_ray()
     if settings.ray_address:  # each group surveys the cluster itself
@@ -31,7 +31,7 @@ def plan_groups(settings: ServeSettings, files: ModelFiles) -> Groups:
             (role, s.model_copy(update={"model": model, "ray_share": s.tp * s.pp / ranks}))
             for role, s in sides
         ]
-    groups = divide_host(settings, files, this_host(cores=settings.cores))
+    groups = divide_host(settings, files, node)
     for _, group in groups:
         draw_up(files.config, group, [this_host(cores=group.cores, devices=group.devices)]).check_runtime()
     return groups
@@ -58,7 +58,7 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
     cpu, ranks, groups = node.hardware.cpu, sum(side.tp * side.pp for _, side in sides), []
     shares = iter(divide_cores(cpu.cores, cpu.threads, ranks))
     # The weights and the KV cost a group the same however it is split; only its processes add up.
-    memory = (settings.memory or cpu.memory - FRONT_BYTES) - ranks * PROCESS_BYTES
+    memory = memory_for_groups(settings, node) - ranks * PROCESS_BYTES
     memory //= max(sum(not devices_of(side) for _, side in sides), 1)
     for role, side in sides:
         own = [next(shares) for _ in range(side.tp * side.pp)]
@@ -72,6 +72,10 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
         }
         groups.append((role, WorkerSettings.exactly(**side.model_dump() | share)))
     return groups
+
+
+def memory_for_groups(settings: ServeSettings, node: Node) -> int:
+    return settings.memory or node.hardware.cpu.memory - FRONT_BYTES
 
 
 def _sides(settings: ServeSettings, prefill: int) -> Groups:

@@ -38,16 +38,17 @@ def isolate(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
     }
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = {"HOME": str(folder), "HF_HOME": os.environ.get("HF_HOME") or str(cache / "huggingface")}
+    home["RAY_enable_worker_prestart"] = home["RAY_prestart_worker_first_driver"] = "0"  # one for each CPU
     return shared, home | {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(Path.home() / ".local")}
 
 
 @asynccontextmanager
 async def private_ray(ranks: int) -> AsyncIterator[str]:
-    """Yields its address. It has room for `ranks`, even if they must then share cores."""
+    """Yields its address. It has room for `ranks` and their successors, even if they must share cores."""
     with private_folder() as folder:
         shared, own = isolate(Path(folder))
         os.environ.update(shared)
-        head = Service("Ray", "ray-head", HeadSettings(cpus=max(len(host.usable_cores()), ranks)), own)
+        head = Service("Ray", "ray-head", HeadSettings(cpus=2 * max(len(host.usable_cores()), ranks)), own)
         try:
             yield await head.address()
         finally:

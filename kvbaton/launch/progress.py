@@ -35,7 +35,8 @@ class Progress:
         data = shlex.quote(json.dumps({"model": status["model"], **body}))
         key = ' -H "Authorization: Bearer $KVBATON_API_KEY"' if keyed else ""
         lines = [
-            f"\n  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n\nTry it:\n",
+            f"\n  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n  Live page   http://{http}/",
+            "\nTry it:\n",
             f"  curl http://{http}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}",
         ]
         if can_chat:

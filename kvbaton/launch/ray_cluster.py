@@ -57,9 +57,7 @@ def run_head(cpus: int) -> None:
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
-    signal.signal(
-        signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL)
-    )  # Ray's agents would linger a minute
+    signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))  # its agents would linger a minute
     announce_ready(context.address_info["gcs_address"])
     threading.Event().wait()
 

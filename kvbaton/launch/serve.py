@@ -2,7 +2,10 @@
 
 import asyncio
 import secrets
-from contextlib import AsyncExitStack
+import signal
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from typing import Any
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
@@ -12,24 +15,26 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
     GatewaySettings,
-    RoleName,
     RouterSettings,
     RoutingSettings,
     ServeSettings,
     ServiceSettings,
     TlsSettings,
-    WorkerSettings,
 )
 from kvbaton.common.store import Store
-from kvbaton.launch.groups import plan_groups
+from kvbaton.common.tracing import require_exporter
+from kvbaton.launch.autoscaler import GROWTH, autoscale, bounds_of, sizes_of
+from kvbaton.launch.control import Control
+from kvbaton.launch.goals import Goal, Planner
+from kvbaton.launch.moves import count_ranks
+from kvbaton.launch.pools import Pools
 from kvbaton.launch.private_ray import private_ray
 from kvbaton.launch.private_redis import find_redis, private_redis
 from kvbaton.launch.progress import Progress
-from kvbaton.launch.supervisor import Supervised
-from kvbaton.router.chat_template import ChatTemplate
+from kvbaton.launch.supervisor import FROZEN_AFTER, Supervised
+from kvbaton.protos.v1.launcher_pb2_grpc import add_LauncherServicer_to_server
 
 JOIN_SECONDS = 30
-FROZEN_AFTER = 5  # liveness timeouts. Its peers have long done without it, so there is no hurry to kill it.
 
 
 def serve(settings: ServeSettings) -> None:
@@ -38,6 +43,8 @@ def serve(settings: ServeSettings) -> None:
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
     if tls := settings.credentials().tls:
         tls.for_server()
+    if settings.otlp_traces_endpoint:
+        require_exporter()
     with (
         rpc.bind(settings.host, settings.port, "--port"),
         rpc.bind(settings.host, settings.grpc_port, "--grpc-port"),
@@ -45,40 +52,60 @@ def serve(settings: ServeSettings) -> None:
         pass
     files = ModelFiles.open(settings.model)
     progress.model(settings.model, files.config)
-    ChatTemplate(files, settings.chat_template)  # a broken one is better news before the load
-    workers = plan_groups(settings, files)
+    mesh = Mesh(settings, files, progress)  # whatever it refuses is better news before the download
     files.weights()
-    run_until_signalled(Mesh(settings, files, progress).run(workers))
+    run_until_signalled(mesh.run())
 
 
 class Mesh:
     def __init__(self, settings: ServeSettings, files: ModelFiles, progress: Progress) -> None:
-        self._settings, self._files, self._progress = settings, files, progress
-        self._common = {
-            name: value for name, value in settings.part(ServiceSettings).items() if name != "host"
-        }
         if not settings.mesh_token and (settings.api_key or settings.admin_key or settings.ray_address):
-            self._common["mesh_token"] = secrets.token_hex(32)  # or the groups would be a way around the keys
-        self._services: list[Supervised] = []
+            token = secrets.token_hex(32)  # or the groups would be a way around the keys
+            settings = settings.model_copy(update={"mesh_token": token})
+        self._settings, self._files, self._progress = settings, files, progress
+        self._common = settings.part(ServiceSettings)
+        del self._common["host"]
+        self._planner = Planner(settings, files)
+        self._slots = self._planner.slots(goal := Goal(settings.prefill, settings.decode, files))
+        self._goal = replace(goal, prefill=sum(slot.role == "prefill" for slot in self._slots))
+        self._bounds = bounds_of(settings, sizes_of(self._goal))
+        self._front: list[Supervised] = []  # the routers and the gateway
+        self._routers: list[AsyncClient] = []
 
-    async def run(self, workers: list[tuple[RoleName, WorkerSettings]]) -> None:
+    async def run(self) -> None:
         s = self._settings
         async with AsyncExitStack() as stack:
             self._common["redis_url"] = await self._redis(stack)
-            if s.on_ray and not s.ray_address:
-                ray = await stack.enter_async_context(private_ray(sum(w.tp * w.pp for _, w in workers)))
-                self._progress.say("ray", f"private, at {ray}")
-                workers = [(role, w.model_copy(update={"ray_address": ray})) for role, w in workers]
-            stack.push_async_callback(self._stop)
-            routers = await self._start_routers(await self._start_workers(workers))
+            pools = await self._start_pools(stack)
+            control = Control(pools, self._planner, s.autoscale)
+            server = await stack.enter_async_context(rpc.listen("127.0.0.1", 0, s.credentials()))
+            add_LauncherServicer_to_server(control, server.grpc)  # type: ignore[arg-type]
+            await server.start("kvbaton.v1.Launcher")
+            # SIGINT, so that the gateway does not drain; and first, so that the groups have nothing to.
+            stack.push_async_callback(lambda: stop([each.process for each in self._front], signal.SIGINT))
+            routers = await self._start_routers(rpc.join_address(server.host, server.port))
             gateway = GatewaySettings.exactly(
-                host=s.host, port=s.port, address=",".join(routers), api_key=s.api_key
+                host=s.host,
+                port=s.port,
+                address=",".join(routers),
+                api_key=s.api_key,
+                drain_timeout=s.drain_timeout,
             )
             http = rpc.from_here(await self._start("gateway", "gateway", gateway))
-            await self._announce(len(workers), http, routers)
+            for address in routers:
+                client = AsyncClient(address, api_key=next(iter(s.api_key), None), **s.part(TlsSettings))
+                self._routers.append(await stack.enter_async_context(client))
+            status = await self._in_service([*pools.roster().prefill, *pools.roster().decode])
+            pools.on_cpus = all(group["device"] == "cpu" for group in status["groups"])
+            self._progress.ready(status, http, routers[0], await self._can_chat(), bool(s.api_key))
             async with asyncio.TaskGroup() as tasks:
-                for service in self._services:
+                tasks.create_task(pools.run(self._in_service, self._reached))
+                for service in self._front:
                     tasks.create_task(service.run(FROZEN_AFTER * s.liveness_timeout))
+                if s.autoscale:
+                    tasks.create_task(
+                        autoscale(pools, control, self._routers[0], self._bounds, s.scaling_window)
+                    )
 
     async def _redis(self, stack: AsyncExitStack) -> str | None:
         if url := self._settings.redis_url:
@@ -100,26 +127,25 @@ class Mesh:
             )
         return url
 
-    async def _start_workers(self, workers: list[tuple[RoleName, WorkerSettings]]) -> dict[str, str]:
-        async def start(number: int, role: RoleName, settings: WorkerSettings) -> str:
-            self._progress.say(
-                role, f"loading, on cores {settings.cores}" if settings.cores else "loading, on Ray"
-            )
-            return await self._start(f"{role} group {number}", role, settings)
-
-        async with asyncio.TaskGroup() as tasks:
-            started = [
-                (role, tasks.create_task(start(i + 1, role, w))) for i, (role, w) in enumerate(workers)
-            ]
+    async def _start_pools(self, stack: AsyncExitStack) -> Pools:
+        s, common = self._settings, dict(self._common)
+        if s.on_ray and not s.ray_address:
+            ranks = GROWTH * count_ranks(self._slots)
+            common["ray_address"] = await stack.enter_async_context(private_ray(ranks))
+            self._progress.say("ray", f"private, at {common['ray_address']}")
+        pools = Pools(s, self._planner, self._goal, common)
+        stack.push_async_callback(pools.stop)
+        for slot in self._slots:
+            cores = slot.settings.cores
+            self._progress.say(slot.role, f"loading, on cores {cores}" if cores else "loading, on Ray")
+        await pools.start(self._slots)
         self._progress.say("loaded", "starting the router and the gateway")
-        return {
-            f"{role}_addresses": ",".join(t.result() for r, t in started if r == role) for role, _ in started
-        }
+        return pools
 
-    async def _start_routers(self, groups: dict[str, str]) -> list[str]:
+    async def _start_routers(self, launcher: str) -> list[str]:
         s = self._settings
-        routing = s.part(RoutingSettings) | groups | {"model": str(self._files.folder), "host": s.host}
-        routing["served_model_name"] = s.served_model_name or s.model
+        routing = s.part(RoutingSettings) | {"model": str(self._files.folder), "host": s.host}
+        routing |= {"served_model_name": s.served_model_name or s.model, "launcher_address": launcher}
         async with asyncio.TaskGroup() as tasks:
             started = [
                 tasks.create_task(
@@ -132,29 +158,33 @@ class Mesh:
         return [rpc.from_here(task.result()) for task in started]
 
     async def _start(self, name: str, command: str, settings: ServiceSettings) -> str:
-        self._services.append(service := Supervised(name, command, settings.model_copy(update=self._common)))
+        self._front.append(service := Supervised(name, command, settings.model_copy(update=self._common)))
         return await service.address()
 
-    async def _announce(self, groups: int, http: str, routers: list[str]) -> None:
-        key, pids = next(iter(self._settings.api_key), None), {s.process.pid for s in self._services}
-        for address in reversed(routers):
-            async with AsyncClient(address, api_key=key, **self._settings.part(TlsSettings)) as client:
-                for _ in range(JOIN_SECONDS * 20):
-                    status = await client.status()
-                    if sum(group["pids"][0] in pids for group in status["groups"]) >= groups:
-                        break
-                    await asyncio.sleep(0.05)
-                else:
-                    raise KvbatonError(
-                        f"The groups did not reach the router in {JOIN_SECONDS} s.", Code.UNAVAILABLE
-                    )
-                try:
-                    can_chat = bool(await client.tokenize([{"role": "user", "content": "Hello!"}]))
-                except KvbatonError:
-                    can_chat = False
-        self._progress.ready(status, http, routers[0], can_chat, bool(key))
+    async def _in_service(self, groups: list[str]) -> dict[str, Any]:
+        """Waits until every router has the groups at these addresses, and gives the first router's status."""
+        try:
+            async with asyncio.timeout(JOIN_SECONDS):
+                for client in reversed(self._routers):
+                    status: dict[str, Any] = {"groups": []}
+                    while not {group["address"] for group in status["groups"]}.issuperset(groups):
+                        await asyncio.sleep(0.02)
+                        with suppress(KvbatonError):
+                            status = await client.status()
+        except TimeoutError:
+            message = f"The groups did not reach the routers in {JOIN_SECONDS} s."
+            raise KvbatonError(message, Code.UNAVAILABLE) from None
+        if unfit := [g for g in status["groups"] if g["address"] in groups and g["state"] == "incompatible"]:
+            raise KvbatonError(unfit[0]["problem"], Code.FAILED_PRECONDITION)
+        return status
 
-    async def _stop(self) -> None:
-        front = [service.process for service in self._services if service.command in ("gateway", "router")]
-        await stop(front)  # first, so that the groups have nothing to drain
-        await stop(service.process for service in self._services)
+    async def _can_chat(self) -> bool:
+        with suppress(KvbatonError):
+            return bool(await self._routers[0].tokenize([{"role": "user", "content": "Hello!"}]))
+        return False
+
+    def _reached(self, goal: Goal) -> None:
+        """After an update, the old model's folder may be deleted."""
+        for service in self._front:
+            if service.command == "router":
+                service.amend(model=str(goal.files.folder))

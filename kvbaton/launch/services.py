@@ -27,18 +27,23 @@ class Service(Child):
         super().__init__(name, python_command("kvbaton", command), environment, [write_end])
         os.close(write_end)
         self._pipe = os.fdopen(read_end, "rb", buffering=0)
+        self.refusal: KvbatonError | None = None  # why it did not start, if it said so itself
 
     async def address(self, seconds: float = START_SECONDS) -> str:
         """Waits until the service is ready. Call it once."""
         try:
             async with asyncio.timeout(seconds):
-                address = (await self._read()).decode().partition("\n")[0]
+                said = (await self._read()).decode(errors="replace")
+                if said.startswith("!"):
+                    code, _, message = said[1:].partition(" ")
+                    self.refusal, said = KvbatonError(message, Code[code]), ""
+                    self._pipe.close()
         except TimeoutError:
             self.send(signal.SIGKILL)
             raise KvbatonError(f"{self.name} was not ready in {seconds:g} s.", Code.UNAVAILABLE) from None
-        if not address:
+        if not said:
             raise KvbatonError(f"Start-up failed: {self.name} {await self.ended()}.", Code.UNAVAILABLE)
-        return address
+        return said.partition("\n")[0]
 
     async def ended_or_frozen(self, silence: float) -> str:
         """Once it is ready. A service that sends no sign of life for so many seconds is killed."""
@@ -61,6 +66,8 @@ class Service(Child):
 
     async def _read(self) -> bytes:
         """Empty once the service has ended."""
+        if self._pipe.closed:
+            return b""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._pipe.fileno(), readable.set)
         try:

@@ -11,6 +11,7 @@ from kvbaton.launch.services import Service
 
 STEADY_SECONDS = 5  # a process that has served this long was no failed start
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 16.0
+FROZEN_AFTER = 5  # liveness timeouts. Its peers have long done without it, so there is no hurry to kill it.
 
 
 def next_pause(last: float, served: float) -> float:
@@ -48,9 +49,12 @@ class Supervised:
         """Waits for the first start. Later ones take the same port, so that its peers find it again."""
         started, address = time.monotonic(), await self.process.address()
         self._restart_limit = 60 + 5 * (time.monotonic() - started)
-        port = {"port" if self.command == "gateway" else "grpc_port": int(address.rpartition(":")[2])}
-        self._settings = self._settings.model_copy(update=port)
+        self.amend(**{"port" if self.command == "gateway" else "grpc_port": int(address.rpartition(":")[2])})
         return address
+
+    def amend(self, **settings: object) -> None:
+        """For its later starts."""
+        self._settings = self._settings.model_copy(update=settings)
 
     async def run(self, silence: float) -> None:
         await keep_alive(self.name, lambda: self.process.ended_or_frozen(silence), self._restart)

@@ -373,6 +373,16 @@ class AdminStub:
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/kvbaton.v1.Admin/Scale',
+                request_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Rollout.FromString,
+                _registered_method=True)
+        self.Update = channel.unary_unary(
+                '/kvbaton.v1.Admin/Update',
+                request_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Rollout.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -385,6 +395,21 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Sets the pools' sizes, which `kvbaton serve` then follows. Returns at once. With neither size
+        it changes nothing, and so tells how the last change is going.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Update(self, request, context):
+        """Has `kvbaton serve` replace every group with one that has other weights. Returns at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -392,6 +417,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainRequest.FromString,
                     response_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainResponse.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.ScaleRequest.FromString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Rollout.SerializeToString,
+            ),
+            'Update': grpc.unary_unary_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.UpdateRequest.FromString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_router__pb2.Rollout.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -421,6 +456,60 @@ class Admin:
             '/kvbaton.v1.Admin/Drain',
             kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
             kvbaton_dot_protos_dot_v1_dot_router__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/Scale',
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.ScaleRequest.SerializeToString,
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.Rollout.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/Update',
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.UpdateRequest.SerializeToString,
+            kvbaton_dot_protos_dot_v1_dot_router__pb2.Rollout.FromString,
             options,
             channel_credentials,
             insecure,

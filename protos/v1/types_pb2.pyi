@@ -316,6 +316,7 @@ class GroupInfo(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -332,6 +333,7 @@ class GroupInfo(_message.Message):
     kv_blocks_total: _builtins.int
     max_tokens: _builtins.int
     """The longest sequence that the group can hold, by its model and its pool."""
+    max_sequences: _builtins.int
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every process of the group, its own first. Under Ray, ranks may be on other hosts."""
@@ -365,10 +367,11 @@ class GroupInfo(_message.Message):
         max_tokens: _builtins.int = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ranks: _abc.Iterable[Global___RankInfo] | None = ...,
+        max_sequences: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -429,6 +432,11 @@ class Load(_message.Message):
     KV_BLOCKS_IN_USE_FIELD_NUMBER: _builtins.int
     KV_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     PROMPT_SPEED_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    STREAM_TOKENS_FIELD_NUMBER: _builtins.int
+    STREAM_STEP_FIELD_NUMBER: _builtins.int
+    QUICKEST_STEP_FIELD_NUMBER: _builtins.int
+    PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Sequences that hold blocks."""
     waiting: _builtins.int
@@ -441,6 +449,14 @@ class Load(_message.Message):
     """Since the group started."""
     prompt_speed: _builtins.float
     """Prompt tokens a second that it can compute beside its streams, by its measured steps."""
+    streams: _builtins.int
+    """Sequences past their first token, and the tokens of KV that they need."""
+    stream_tokens: _builtins.int
+    stream_step: _builtins.float
+    """Seconds of a step with those streams and no prompt, and of the quickest step that it has run."""
+    quickest_step: _builtins.float
+    prompt_seconds: _builtins.float
+    """Time spent on prompts since the group started."""
     def __init__(
         self,
         *,
@@ -450,10 +466,15 @@ class Load(_message.Message):
         kv_blocks_in_use: _builtins.int = ...,
         kv_bytes_received: _builtins.int = ...,
         prompt_speed: _builtins.float = ...,
+        streams: _builtins.int = ...,
+        stream_tokens: _builtins.int = ...,
+        stream_step: _builtins.float = ...,
+        quickest_step: _builtins.float = ...,
+        prompt_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_speed", b"prompt_speed", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_seconds", b"prompt_seconds", "prompt_speed", b"prompt_speed", "quickest_step", b"quickest_step", "running", b"running", "stream_step", b"stream_step", "stream_tokens", b"stream_tokens", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

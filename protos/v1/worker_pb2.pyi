@@ -113,6 +113,7 @@ class Start(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     PROBATION_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
     request: _builtins.str
@@ -120,6 +121,8 @@ class Start(_message.Message):
     epoch: _builtins.int
     probation: _builtins.int
     """It was at a group that died. It gets steps of its own until this many tokens have been sampled."""
+    traceparent: _builtins.str
+    """The router's span, if the request is traced."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -143,10 +146,11 @@ class Start(_message.Message):
         request: _builtins.str = ...,
         epoch: _builtins.int = ...,
         probation: _builtins.int = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "made", b"made", "probation", b"probation", "prompt", b"prompt", "request", b"request", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "made", b"made", "probation", b"probation", "prompt", b"prompt", "request", b"request", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

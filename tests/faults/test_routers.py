@@ -12,7 +12,7 @@ from kvbaton.client.requests import generate_request
 from kvbaton.protos.v1.router_pb2 import ResumeRequest, TokenIds
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, holder, struck
-from tests.support.mesh import Mesh, code_of, fresh_prompt, wait_until
+from tests.support.mesh import Mesh, Process, code_of, fresh_prompt, wait_until
 
 pytestmark = pytest.mark.slow
 RESUMED = "kvbaton_resumed_requests_total"
@@ -151,3 +151,20 @@ def test_a_constraint_and_its_tool_calls_go_on_where_they_were(spare, lost):
         (call,) = choice.tool_calls
         assert (len(json.loads(call.arguments)["digits"]), choice.finish_reason) == (300, "tool_calls")
     assert_undisturbed(spare, chat, options, events)
+
+
+def test_a_terminated_gateway_finishes_its_streams_through_another_router(spare):
+    """As when a pod that holds both is deleted."""
+    first, second = spare.routers()
+    with Process("gateway", "--port", 0, "--address", f"{first['address']},{second['address']}") as gateway:
+        address = gateway.wait_for(r"ready at (\S+)")[1]
+        request = {"model": "tiny", "prompt": "Hi", "seed": 3, "max_tokens": 2000}
+        request["extra_body"] = {"ignore_eos": True}
+        client = spare.openai.with_options(base_url=f"http://{address}/v1")
+        chunks = iter(client.completions.create(**request, stream=True))
+        text = next(chunks).choices[0].text
+        gateway.process.terminate()
+        os.kill(first["pid"], signal.SIGTERM)
+        text += "".join(chunk.choices[0].text for chunk in chunks)
+        assert gateway.process.wait(10) == 0
+    assert text == spare.openai.completions.create(**request).choices[0].text

@@ -17,6 +17,7 @@ from kvbaton.launch.folder import private_folder
 from kvbaton.launch.private_ray import isolate
 from tests.support.devices import cuda_host, tpu_host, tree
 from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, run, wait_until
+from tests.support.scaling import assert_scales_and_updates
 from tests.support.tiny import assert_half_precision_parity, assert_parity
 
 pytestmark = pytest.mark.slow
@@ -111,6 +112,12 @@ def test_the_latency_benchmark_runs_on_the_drivers_install(cluster, tiny):
         )
         assert {rank["kernels"] for group in mesh.groups() for rank in group["ranks"]} == {"native portable"}
         assert mesh.received()
+
+
+@pytest.mark.timeout(600)
+def test_a_cluster_whose_cpus_are_all_taken_scales_and_updates_under_load(cluster, tiny):
+    with cluster.start(Mesh, tiny(), "--kv-blocks", 512, "--remote-prefill", "always") as mesh:
+        assert_scales_and_updates(mesh, tiny(seed=1), cluster.run)
 
 
 def test_a_node_with_another_install_is_named_in_one_line(cluster, tiny):

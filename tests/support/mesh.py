@@ -162,7 +162,8 @@ class Mesh(Process):
         except BaseException:
             self.stop()
             raise
-        self.client = kvbaton.Client(self.grpc, **client or {})
+        self._keys = client or {}
+        self.client = kvbaton.Client(self.grpc, **self._keys)
         self.openai = openai.OpenAI(base_url=f"http://{self.http}/v1", api_key="none", max_retries=0)
 
     def __exit__(self, *error):
@@ -207,7 +208,7 @@ class Mesh(Process):
         """Until every router sees every group."""
 
         def whole(router):
-            with kvbaton.Client(router["address"]) as client:
+            with kvbaton.Client(router["address"], **self._keys) as client:
                 found = client.status()
             ready = [g for g in found["groups"] if g["state"] == "ready" and alive(g["pids"][0])]
             return len(ready) == groups and sum(alive(r["pid"]) for r in found["routers"]) == routers

@@ -1,0 +1,45 @@
+"""Spans that follow a request across the services. They do nothing until `export_traces` is called."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from kvbaton.common.errors import KvbatonError
+
+Value = str | int | float
+
+
+class Span:
+    """Attributes never hold a prompt, an answer or a key."""
+
+    traceparent = ""  # names it to its children, in any process
+
+    def note(self, event: str, **attributes: Value) -> None:
+        pass
+
+    def end(self, failure: str = "", **attributes: Value) -> None:
+        pass
+
+
+UNTRACED = Span()
+_start: Callable[[str, str], Span] | None = None
+
+
+def start_span(name: str, traceparent: str) -> Span:
+    return _start(name, traceparent) if _start else UNTRACED
+
+
+def require_exporter() -> None:
+    if not all(map(find_spec, ["opentelemetry", "opentelemetry.sdk", "opentelemetry.exporter"])):
+        raise KvbatonError(
+            "--otlp-traces-endpoint needs the otel extra. "
+            "Run: pip install opentelemetry-sdk opentelemetry-exporter-otlp-proto-grpc"
+        )
+
+
+def export_traces(endpoint: str | None, service_id: str) -> None:
+    global _start
+    if endpoint:
+        require_exporter()
+        from kvbaton.common.otel import Exporter
+
+        _start = Exporter(endpoint, service_id).start_span

@@ -1,0 +1,81 @@
+"""The live page, in Chromium."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.mesh import Mesh, fresh_prompt, frozen, http
+
+pytestmark = pytest.mark.slow
+MARKUP = "<img src=x><b>tiny</b>"
+OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny):
+    flags = ["--api-key", "secret", "--served-model-name", MARKUP, "--prefill-tp", 2, "--kv-blocks", 512]
+    with Mesh(tiny(), *flags, "--remote-prefill", "always", client={"api_key": "secret"}) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def page(keyed):
+    """It must ask nothing of any other host, and raise no error."""
+    urls, errors = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE).new_page()
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(f"http://{keyed.http}/")
+        yield page
+    assert ({url.split("/")[2] for url in urls}, errors) == ({keyed.http}, [])
+
+
+def unlock(page, key):
+    page.get_by_label("API key").fill(key)
+    page.get_by_role("button", name="Unlock").click()
+
+
+def test_it_shows_nothing_without_the_key_and_then_the_mesh(keyed, page):
+    expect(page.locator("#state")).to_have_text("locked")
+    assert "tiny" not in page.content()
+    assert http(f"http://{keyed.http}/metrics/targets")[0] == 401
+    unlock(page, "wrong")
+    expect(page.locator("#state")).to_have_text("that key is wrong")
+    unlock(page, "secret")
+    expect(page.locator("#state")).to_have_text("ready")
+    expect(page.locator("#model")).to_have_text(MARKUP)
+    expect(page.locator("#prefill")).to_contain_text(keyed.group("prefill")["id"])
+    expect(page.locator("#prefill .rank")).to_have_count(2)
+
+    keyed.client.generate(fresh_prompt(4000), max_tokens=4)
+    expect(page.locator("#decode")).to_contain_text(re.compile(r"(0\.[1-9]|[1-9]\.\d) MB/s in"))
+    expect(page.locator("#routers tr")).to_have_count(5)
+    expect(page.locator("#routers")).to_contain_text(re.compile(r"prefill[1-9]"))
+    with frozen(keyed.routers()[0]["pid"]):
+        expect(page.locator("main")).to_have_class("stale")
+    expect(page.locator("#state")).to_have_text("ready")
+    keyed.wait_for_strength(2)
+
+
+def test_a_prompt_is_answered_stopped_or_refused(keyed, page):
+    unlock(page, "secret")
+    outcome, send = page.locator("#outcome"), page.locator("#send")
+    page.get_by_label("at most").fill("20")
+    for chat in (True, False):
+        page.get_by_label("as a chat").set_checked(chat)
+        send.click()
+        expect(outcome).to_contain_text(re.compile(r"\d+ \+ \d+ tokens · queue .* · decode \d"))
+    assert page.locator("#answer *").count() == 0
+
+    with frozen(keyed.group("prefill")["pids"][0]):
+        send.click()
+        send.click()
+        expect(outcome).to_have_text("Stopped.")
+    page.get_by_label("Prompt").fill("x" * 9000)
+    send.click()
+    expect(outcome).to_contain_text("8192")
+    keyed.assert_clean()

@@ -1,0 +1,114 @@
+"""`kvbaton scale`, `update` and `--autoscale`, on running meshes."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from kvbaton import Client, Code, Completion, KvbatonError
+from tests.support.faults import begun
+from tests.support.load import steady
+from tests.support.mesh import EXACT, Mesh, Process, alive, code_of, fresh_prompt, metric, run, wait_until
+from tests.support.scaling import assert_scales_and_updates, author_of
+
+FEW_CORES = ["--cores", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))]
+
+
+@pytest.mark.slow
+def test_scaling_and_an_update_under_load_fail_no_request(tiny):
+    with Mesh(tiny(), "--kv-blocks", 512, "--remote-prefill", "always", *FEW_CORES) as mesh:
+        assert_scales_and_updates(mesh, tiny(seed=1), run)
+
+
+@pytest.mark.slow
+def test_without_redis_the_last_old_group_finishes_its_stream_and_the_old_folder_may_go(tiny, tmp_path):
+    old = shutil.copytree(tiny(), tmp_path / "old")
+    with Mesh(old, "--prefill", 0, "--kv-blocks", 2048, env={"PATH": ""}) as mesh:
+        assert mesh.client.status()["redis"] == "none"
+        first, prompt = mesh.group("decode"), fresh_prompt(30)
+        mesh.client.update(str(tiny(seed=1)))
+
+        def answer():
+            stream, events = begun(mesh.client, prompt, max_tokens=2500, **EXACT)
+            rest = [(event, "Draining decode group 1" in mesh.output) for event in stream]
+            return Completion.of(events + [event for event, _ in rest]).choices[0], rest[0][1] < rest[-1][1]
+
+        with steady(answer, 2) as answers:
+            wait_until(lambda: mesh.client.scale()["done"], "the update", 120)
+        assert not alive(first["pids"][0])
+        authors = [author_of(prompt, choice, [old, tiny(seed=1)]) for choice, spanned in answers if spanned]
+        assert old in authors
+
+        shutil.rmtree(old)
+        os.kill(mesh.routers()[0]["pid"], signal.SIGKILL)
+        choice = mesh.client.generate(prompt, max_tokens=5, **EXACT).choices[0]
+        assert author_of(prompt, choice, [tiny(seed=1)])
+
+
+@pytest.mark.slow
+def test_an_update_to_damaged_weights_is_undone_and_says_why(tiny, tmp_path):
+    damaged = shutil.copytree(tiny(), tmp_path / "damaged")
+    os.truncate(damaged / "model.safetensors", 1000)
+    with Mesh(tiny(), "--prefill", 0, "--kv-blocks", 64) as mesh:
+        before = mesh.group("decode")["id"]
+        done = run("update", "damaged", "--address", mesh.grpc, cwd=tmp_path)
+        assert (done.returncode, "model.safetensors is damaged" in done.stderr) == (1, True)
+        assert (mesh.group("decode")["id"], mesh.client.scale()["model"]) == (before, str(tiny()))
+        assert run("scale", "--prefill", 1, "--address", mesh.grpc).returncode == 0
+
+
+def test_what_cannot_be_done_is_refused_at_once_and_changes_nothing(mesh, tiny, tmp_path):
+    client, before = mesh.client, mesh.client.scale()
+    assert before == {"prefill": 1, "decode": 1, "model": str(tiny()), "done": True, "problem": ""}
+    for sizes in ({"decode": 0}, {"prefill": -1}, {"decode": 1001}, {"prefill": 2**40}):
+        assert code_of(client.scale, **sizes) is Code.INVALID_ARGUMENT
+    with pytest.raises(KvbatonError, match=r"A rank needs .* before any KV"):
+        client.scale(1000, 1000)
+    for model in ("", "/no/such/folder", "/" + "x" * 300, "/a\0b", str(tmp_path)):
+        assert code_of(client.update, model) is Code.INVALID_ARGUMENT
+    with pytest.raises(KvbatonError, match="differs from the served model in config, rope"):
+        client.update(str(tiny("mistral")))
+    retuned = shutil.copytree(tiny(), tmp_path / "retuned")
+    (retuned / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(KvbatonError, match="differs from the served model in chat template"):
+        client.update(str(retuned))
+    assert client.scale() == before
+
+
+@pytest.mark.slow
+def test_with_no_launcher_the_refusal_says_what_to_use(tiny, redis_url):
+    with (
+        Process("router", tiny(), "--grpc-port", 0, "--redis-url", redis_url) as router,
+        Client(address := router.wait_for(r"ready at (\S+)")[1]) as client,
+    ):
+        assert code_of(client.update, "m") is Code.FAILED_PRECONDITION
+        assert "kubectl scale" in run("scale", "--decode", 2, "--address", address).stderr
+
+
+@pytest.mark.slow
+def test_a_load_that_turns_from_long_prompts_to_long_answers_moves_the_pools(tiny):
+    flags = ["--autoscale", "--max-prefill", 2, "--max-decode", 2, "--scaling-window", 0.5]
+    flags += ["--ttft-target", 0.02, "--tpot-target", 1, "--remote-prefill", "always", "--kv-blocks", 512]
+    with Mesh(tiny(), *flags, "--max-sequences", 8, *FEW_CORES) as mesh:
+        sizes = [(1, 1)]
+
+        def reaches(goal, prompt_tokens, tokens):
+            def there():
+                rollout = mesh.client.scale()
+                if (now := (rollout["prefill"], rollout["decode"])) != sizes[-1]:
+                    sizes.append(now)
+                return rollout["done"] and now == goal
+
+            def request():
+                return mesh.client.generate(fresh_prompt(prompt_tokens), max_tokens=tokens, ignore_eos=True)
+
+            with steady(request, 8):
+                wait_until(there, f"pools of {goal}", 120)
+                router = mesh.routers()[0]["metrics_address"]
+                return metric(router, "kvbaton_wanted_groups", role="prefill" if tokens < 9 else "decode")
+
+        assert reaches((2, 1), 1500, 2) >= 2
+        assert reaches((1, 2), 4, 900) >= 2
+        assert sizes in ([(1, 1), (2, 1), between, (1, 2)] for between in [(2, 2), (1, 1)])
+        assert code_of(mesh.client.scale, decode=1) is Code.FAILED_PRECONDITION

@@ -1,0 +1,15 @@
+"""A router's fleet of groups that exist only as their reports."""
+
+from kvbaton.common.credentials import Credentials
+from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, GroupInfo, Load
+from kvbaton.protos.v1.worker_pb2 import Report
+from kvbaton.router.fleet import Fleet
+
+
+def simulated_fleet(prefill, decode):
+    fleet = Fleet({}, set(), Credentials(), 3)
+    for number, role in enumerate([ROLE_PREFILL] * prefill + [ROLE_DECODE] * decode):
+        info = GroupInfo(id=str(number), role=role, block_size=16, kv_blocks_total=30_000, max_tokens=32_768)
+        info.fingerprint.update(weights="old", quantization="none")
+        fleet.join(Report(info=info, load=Load(prompt_speed=20_000)))
+    return fleet
