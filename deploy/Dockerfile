@@ -1,0 +1,33 @@
+# From the repository's root: docker build -f deploy/Dockerfile --target cpu -t kvbaton:cpu .
+# The other targets are cuda and tpu.
+
+FROM python:3.12-slim AS base
+# Triton compiles its launchers as it runs, so the compiler stays. Redis is for `kvbaton serve`.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev redis-server wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home kvbaton \
+    && install -d -o kvbaton /home/kvbaton/.cache
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HOME=/home/kvbaton
+WORKDIR /home/kvbaton
+EXPOSE 8000 50051
+ENTRYPOINT ["kvbaton"]
+CMD ["--help"]
+
+FROM base AS cpu
+# Name PyTorch's index of CPU builds here, and the image is several GB smaller.
+ARG TORCH_INDEX=""
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+RUN --mount=target=/src,rw pip install "/src[otel,ray]"
+USER 10001
+
+# torch's own wheels bring CUDA and Triton; the container runtime brings the driver.
+FROM base AS cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN --mount=target=/src,rw pip install "/src[otel,ray]"
+USER 10001
+
+# KubeRay probes and submits through Ray's dashboard, which ray[default] has.
+FROM base AS tpu
+RUN --mount=target=/src,rw pip install "/src[otel,ray,tpu]" "ray[default]"
+USER 10001

@@ -1,0 +1,9 @@
+# For a Prometheus on the host of `kvbaton serve`, whose gateway lists the services' ports.
+global: {scrape_interval: 15s}
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: kvbaton
+    http_sd_configs:
+      - url: http://127.0.0.1:8000/metrics/targets
+        refresh_interval: 15s
+        # With --api-key, add: authorization: {credentials_file: FILE}
