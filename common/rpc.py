@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from types import ModuleType
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -135,8 +136,10 @@ class _Guards(grpc.aio.ServerInterceptor):
 
     def __init__(self, guards: Mapping[str, Guard], otherwise: Guard) -> None:
         self._guards, self._otherwise = guards, otherwise
+        self.calls: WeakSet[Any] = WeakSet()  # their tasks
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        self.calls.add(asyncio.current_task())
         service = handler_call_details.method.split("/")[1]
         try:
             if service.startswith("kvbaton."):
@@ -163,7 +166,8 @@ async def listen(
         *_SERVER_OPTIONS,
         ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES if guards else -1),
     ]
-    server = grpc.aio.server(options=options, interceptors=[_Guards(guards, credentials.lock.open)])
+    door = _Guards(guards, credentials.lock.open)
+    server = grpc.aio.server(options=options, interceptors=[door])
     servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     address, tls = join_address(host, port), credentials.tls
@@ -175,6 +179,8 @@ async def listen(
         for task in made.companions:
             task.cancel()
         await server.stop(None)
+        if calls := list(door.calls):  # gRPC has only cancelled them, and logs any that outlives the loop
+            await asyncio.wait(calls, timeout=1)
 
 
 def _trailers(error: KvbatonError) -> tuple[tuple[str, str], ...]:
