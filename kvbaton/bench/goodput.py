@@ -5,11 +5,12 @@ import math
 import random
 import sys
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from kvbaton.bench.server import Server, Timing, random_prompt
 from kvbaton.common.errors import Code, KvbatonError
 
-FIRST_TOKEN, PER_TOKEN, PAUSE = 2.0, 0.05, 0.25  # seconds
+LONGEST_PAUSE = 5  # times the target for a token
 PROBE_REQUESTS = 50
 STRIDE, PRECISION = 1.44, 1.1  # two halvings take the one to within the other
 HIGHEST_RATE = 4096.0
@@ -19,13 +20,22 @@ class _Missed(Exception):
     """Too many requests have missed for the rest to matter."""
 
 
-def on_target(timing: Timing) -> bool:
-    return (
-        timing.first_token <= FIRST_TOKEN and timing.per_token <= PER_TOKEN and timing.longest_pause <= PAUSE
-    )
+@dataclass(frozen=True)
+class Targets:
+    first_token: float  # seconds
+    per_token: float
+
+    def met_by(self, timing: Timing) -> bool:
+        return (
+            timing.first_token <= self.first_token
+            and timing.per_token <= self.per_token
+            and timing.longest_pause <= LONGEST_PAUSE * self.per_token
+        )
 
 
-async def sustains(server: Server, timings: list[Timing], rate: float, requests: int) -> bool:
+async def sustains(
+    server: Server, targets: Targets, timings: list[Timing], rate: float, requests: int
+) -> bool:
     """Leaves the trial's requests in `timings`. A short trial runs to its end, for a point of the plot."""
     rng = random.Random(requests)  # every server and rate gets the same lengths and gaps
     misses, whole = 0, True
@@ -36,7 +46,7 @@ async def sustains(server: Server, timings: list[Timing], rate: float, requests:
         nonlocal misses
         try:
             timings.append(await server.complete(random_prompt(prompt_tokens), tokens))
-            met = on_target(timings[-1])
+            met = targets.met_by(timings[-1])
         except KvbatonError as error:
             if error.code is not Code.UNAVAILABLE:
                 raise

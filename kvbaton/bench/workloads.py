@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-from kvbaton.bench.goodput import highest_rate, sustains
+from kvbaton.bench.goodput import Targets, highest_rate, sustains
 from kvbaton.bench.server import PHASES, Server, Timing, random_prompt
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.errors import KvbatonError
@@ -28,6 +28,7 @@ class Plan:
     num_iters: int
     rate: float
     min_rate: float
+    targets: Targets
     requests: int
     trace: Path | None
     stretch: float
@@ -54,7 +55,8 @@ async def stall(server: Server, _: Plan) -> Figures:
 
 async def goodput(server: Server, plan: Plan) -> Figures:
     last: list[Timing] = []
-    rate = await highest_rate(partial(sustains, server, last), plan.rate, plan.requests, plan.min_rate)
+    trial = partial(sustains, server, plan.targets, last)
+    rate = await highest_rate(trial, plan.rate, plan.requests, plan.min_rate)
     return {"requests/s on target": rate} | _phases(last)
 
 

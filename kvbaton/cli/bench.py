@@ -38,6 +38,10 @@ def bench(
     num_iters: Annotated[int, typer.Option(min=1, help="latency: batches to time.")] = 10,
     rate: Annotated[float, typer.Option(min=0.01, help="goodput: requests a second to start from.")] = 1.0,
     min_rate: Annotated[float, typer.Option(min=0.001, help="goodput: the lowest to try.")] = 0.1,
+    ttft_target: Annotated[float, typer.Option(min=0, help="goodput: seconds to a first token.")] = 2.0,
+    tpot_target: Annotated[
+        float, typer.Option(min=0, help="goodput: mean seconds a token. A pause may be five times this.")
+    ] = 0.05,
     requests: Annotated[
         int, typer.Option(min=1, help="goodput, trace: requests that decide the figure.")
     ] = 200,
@@ -47,6 +51,7 @@ def bench(
     """Measure any OpenAI-compatible server."""
     import uvloop
 
+    from kvbaton.bench.goodput import Targets
     from kvbaton.bench.plot import plot
     from kvbaton.bench.run import compare
     from kvbaton.bench.workloads import Plan
@@ -57,8 +62,8 @@ def bench(
             raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
     if plot_path and "goodput" not in (workloads or []):
         raise KvbatonError("--plot draws the trials of the goodput workload. Add that, or leave it out.")
-    min_rate = min(min_rate, rate)
-    plan = Plan(input_len, output_len, batch_size, n, num_iters, rate, min_rate, requests, trace, stretch)
+    search = (rate, min(min_rate, rate), Targets(ttft_target, tpot_target))
+    plan = Plan(input_len, output_len, batch_size, n, num_iters, *search, requests, trace, stretch)
     urls = list(dict.fromkeys(url or ["http://127.0.0.1:8000"]))
     report = uvloop.run(
         compare(workloads or ["single", "prefill", "batch", "stall"], urls, model, api_key, plan, repeats)

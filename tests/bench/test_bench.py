@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.bench.goodput import highest_rate, on_target
+from kvbaton.bench.goodput import Targets, highest_rate
 from kvbaton.bench.server import Timing
 from kvbaton.bench.trace import read_trace
 from tests.support.mesh import free_port, metric, run
@@ -43,7 +43,8 @@ async def test_a_server_that_never_meets_the_targets_has_no_goodput():
     [([1.9, 2.1], 10, True), ([2.1, 2.2], 10, False), ([1, 1.2, 1.4], 5, False), ([1, 1.3], 100, False)],
 )
 def test_all_three_targets_count(chunks, tokens, met):
-    assert on_target(Timing(0, chunks, tokens, 0)) == met
+    assert Targets(2, 0.05).met_by(Timing(0, chunks, tokens, 0)) == met
+    assert Targets(6, 0.15).met_by(Timing(0, [3 * at for at in chunks], tokens, 0)) == met
 
 
 def test_a_trace_keeps_its_shared_prefixes(trace):
