@@ -1,5 +1,6 @@
 """llguidance, for the router that checks a grammar and for the groups that hold an answer to it."""
 
+import json
 import os
 import threading
 from functools import cached_property, lru_cache
@@ -19,19 +20,18 @@ class Grammars:
     """Its methods may take long, and release the interpreter meanwhile."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._files, self._loading = files, threading.Lock()
+        # Read now: after an update, the folder may be deleted before the first grammar comes.
+        self._text = (files.folder / "tokenizer.json").read_bytes()
+        self._vocabulary, self._eos = files.config.vocabulary, sorted(files.eos_ids())
+        self._loading = threading.Lock()
         self._compiled = lru_cache(64)(self._compile)
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
-        files = self._files
-        text = (files.folder / "tokenizer.json").read_text("utf-8-sig")
-        size = max(
-            files.config.vocabulary,
-            1 + max((t["id"] for t in files.json("tokenizer.json")["added_tokens"]), default=0),
-        )
+        text = self._text.decode("utf-8-sig")
+        size = max([self._vocabulary, *(1 + token["id"] for token in json.loads(text)["added_tokens"])])
         try:
-            return LLTokenizer(text, size, sorted(files.eos_ids()) or None)
+            return LLTokenizer(text, size, self._eos or None)
         except ValueError as error:
             raise KvbatonError(
                 f"This model's tokenizer supports no constraints or logprobs: {error}"

@@ -24,7 +24,7 @@ class Exporter:
 
     def start_span(self, name: str, traceparent: str) -> Span:
         """One that is empty or malformed starts a new trace."""
-        return _Span(self._tracer.start_span(name, _W3C.extract({"traceparent": traceparent[:256]})))
+        return _Span(self._tracer.start_span(name, _W3C.extract({"traceparent": traceparent})))
 
 
 class _Span(Span):
@@ -32,7 +32,7 @@ class _Span(Span):
         self._span = span
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, trace.set_span_in_context(span))
-        self.traceparent = carrier.get("traceparent", "")
+        super().__init__(carrier.get("traceparent", ""))
 
     def note(self, event: str, **attributes: Value) -> None:
         self._span.add_event(event, attributes)

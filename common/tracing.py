@@ -11,7 +11,8 @@ Value = str | int | float
 class Span:
     """Attributes never hold a prompt, an answer or a key."""
 
-    traceparent = ""  # names it to its children, in any process
+    def __init__(self, traceparent: str = "") -> None:
+        self.traceparent = traceparent  # names it to its children, in any process
 
     def note(self, event: str, **attributes: Value) -> None:
         pass
@@ -25,7 +26,9 @@ _start: Callable[[str, str], Span] | None = None
 
 
 def start_span(name: str, traceparent: str) -> Span:
-    return _start(name, traceparent) if _start else UNTRACED
+    """A service that exports nothing still passes its caller's trace on."""
+    parent = traceparent[:256]
+    return _start(name, parent) if _start else Span(parent)
 
 
 def require_exporter() -> None:

@@ -4,14 +4,15 @@
 FROM python:3.12-slim AS base
 # Triton compiles its launchers as it runs, so the compiler stays. Redis is for `kvbaton serve`.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev redis-server wget \
+    && apt-get install -y --no-install-recommends gcc libc6-dev redis-server tini wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home kvbaton \
     && install -d -o kvbaton /home/kvbaton/.cache
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HOME=/home/kvbaton
 WORKDIR /home/kvbaton
 EXPOSE 8000 50051
-ENTRYPOINT ["kvbaton"]
+# As process 1, a group would ignore SIGTERM while it loads.
+ENTRYPOINT ["tini", "--", "kvbaton"]
 CMD ["--help"]
 
 FROM base AS cpu

@@ -12,6 +12,7 @@ class Link:
     def __init__(self, info: GroupInfo, cached: list[bytes]) -> None:
         self.report = Report(info=info)
         self.starts_seen = 0
+        self.compatible = True  # until the router says otherwise
         self.written = asyncio.Event()  # all that was flushed is on its way
         self._cache_changes = dict.fromkeys(cached, True)
         self._state = Report()  # the fields that every report repeats

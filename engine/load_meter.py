@@ -45,10 +45,12 @@ class LoadMeter:
         s = self._scheduler
         lengths = [len(q.tokens) for q in (*s.running, *s.waiting) if q.generated]
         rows, reads = -(-len(lengths) // self._depth), sum(lengths) // self._depth
+        # Running streams may share blocks, such as a system prompt's.
+        held = min(sum(len(q.tokens) for q in s.running if q.generated), s.pool.in_use * s.block_size)
         return Load(
             prompt_speed=s.prompt_speed(TYPICAL_PROMPT),
             streams=len(lengths),
-            stream_tokens=sum(lengths),
+            stream_tokens=held + sum(len(q.tokens) for q in s.waiting if q.generated),
             stream_step=s.pace.seconds(Effort(rows, reads, reads)) if lengths else 0,
             quickest_step=s.pace.quickest,
         )

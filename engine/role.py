@@ -108,6 +108,12 @@ class Role(ABC):
                 for link in list(self._links):
                     await link.written.wait()
 
+    @property
+    def ready(self) -> bool:
+        """Not if every router turns it down: a rollout then stops, and spares the old groups."""
+        wanted = not self._links or any(link.compatible for link in self._links)
+        return wanted and not self.draining.is_set()
+
     def drain(self) -> None:
         self.draining.set()
         self.engine.wake()
@@ -168,6 +174,8 @@ class Role(ABC):
             self._start(link, command.job, command.start)
         elif command.HasField("drain"):
             self.drain()
+        elif command.HasField("incompatible"):
+            link.compatible = False
         elif work := self.work.get(command.job):  # else it ended as the command travelled
             self.obey(work, command)
         else:

@@ -14,6 +14,7 @@ from kvbaton.common.service import announce_ready, log, new_id, run_until_signal
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
+from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 from kvbaton.engine.block_pool import BlockPool
 from kvbaton.engine.blueprint import Blueprint, draw_up
 from kvbaton.engine.devices.detect import this_host
@@ -45,6 +46,12 @@ def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | 
     else:
         blueprint = worker.plan([this_host(cores=settings.cores, devices=settings.devices)])
         run_until_signalled(worker.serve(blueprint, worker.load_here(blueprint)), worker.drain)
+
+
+async def _report_health(server: rpc.Server, role: Role) -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        await server.set_serving(role.ready)
 
 
 class Worker:
@@ -118,7 +125,8 @@ class Worker:
                 role.add_to(server)
                 await server.start(role.service)
                 await server.set_serving(True)
-                duties = [engine.run(role), engine.watch(), *([store.stay_registered(info)] if store else [])]
+                duties = [engine.run(role), engine.watch(), _report_health(server, role)]
+                duties += [store.stay_registered(info)] if store else []
                 running = list(map(tasks.create_task, duties))
                 announce_ready(info.address)
                 await role.draining.wait()

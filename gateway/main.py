@@ -46,7 +46,7 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.READER_SECONDS)
         async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
             upstream = Upstream(settings, store)
-            following = tasks.create_task(upstream.follow_registrations())
+            following = tasks.create_task(upstream.follow_routers())
             config = uvicorn.Config(
                 create_app(upstream),
                 lifespan="off",

@@ -37,12 +37,15 @@ class Upstream:
     async def model(self, client: AsyncClient) -> str:
         return self._model or str((await self.status(client))["model"])
 
-    async def follow_registrations(self) -> None:
-        while self._store:
-            with suppress(KvbatonError):
-                if addresses := [router.address for router in await self._store.routers()]:
-                    self._client = self._client or self._connect(addresses[0])
-                    self._client.add_routers(addresses)
+    async def follow_routers(self) -> None:
+        while True:
+            if self._store:
+                with suppress(KvbatonError):
+                    if addresses := [router.address for router in await self._store.routers()]:
+                        self._client = self._client or self._connect(addresses[0])
+                        self._client.add_routers(addresses)
+            elif self._client:  # or sidecars would gather on whichever routers have run longest
+                await self._client.prefer_first_router()
             await asyncio.sleep(0.5)
 
     def _connect(self, addresses: str) -> AsyncClient:

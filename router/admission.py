@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -46,7 +46,7 @@ class Admission:
     def context_now(self) -> int:
         """What can never fit a pool is refused like what does not fit the model. In an outage, the
         groups that come back are most likely as they were."""
-        self._largest_pool = self._fleet.decode.most_tokens or self._largest_pool
+        self._largest_pool = max(self._fleet.decode.contexts, default=self._largest_pool)
         return min(self.context, self._largest_pool or self.context)
 
     def check_room(self, factor: int = 1) -> None:
@@ -86,7 +86,10 @@ class Admission:
     async def new(self, owner: str, request: pb.GenerateRequest) -> Answer:
         request_id, context = request.request_id or secrets.token_hex(16), await self._context_for(request)
         size = request.ByteSize() + SMALL_BYTES * request.sampling.logprobs
-        answer = await self.off_the_loop(size, lambda: self._answer(owner, request_id, request, context))
+        pools = self._fleet.decode.contexts
+        answer = await self.off_the_loop(
+            size, lambda: self._answer(owner, request_id, request, context, pools)
+        )
         await self._check_grammar(answer, request)
         return answer
 
@@ -142,7 +145,14 @@ class Admission:
                 f"Another request has the id {resume.request_id}.", Code.ALREADY_EXISTS, "request_id"
             )
 
-    def _answer(self, owner: str, request_id: str, request: pb.GenerateRequest, context: int) -> Answer:
+    def _answer(
+        self,
+        owner: str,
+        request_id: str,
+        request: pb.GenerateRequest,
+        context: int,
+        pools: Iterable[int] = (),
+    ) -> Answer:
         if request.model and request.model != self.model:
             message = f"The model {excerpt(request.model)} does not exist. This mesh serves {self.model}."
             raise KvbatonError(message, Code.NOT_FOUND, "model")
@@ -150,6 +160,8 @@ class Admission:
         if request.WhichOneof("prompt") is None:
             raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
         prompt, sampling, format = interpret(request, self.tokenizer)
+        if not sampling.HasField("max_tokens"):  # or all such answers would go to the largest pool
+            context = min([context, *(tokens for tokens in pools if tokens >= 2 * len(prompt))])
         return Answer(
             owner, request_id, self._job(prompt, sampling, context, eos=True), self.tokenizer, format
         )

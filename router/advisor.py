@@ -40,8 +40,9 @@ class Advisor:
             backlog, filled = [], []
             for _ in range(SAMPLES):
                 await asyncio.sleep(s.scaling_window / SAMPLES)
-                backlog.append(sum(group.backlog for group in groups.values()))
-                filled.append(sum(fullness(g.info, g.load, s.tpot_target) for g in groups.values()))
+                ours = [group for group in groups.values() if not group.problem]
+                backlog.append(sum(group.backlog for group in ours))
+                filled.append(sum(fullness(group.info, group.load, s.tpot_target) for group in ours))
             spent = sum(g.load.prompt_seconds - before[id] for id, g in groups.items() if id in before)
             prefill = prefill_demand(spent / (time.monotonic() - started), fmean(backlog), s.ttft_target)
             self._prefill = [*self._prefill, prefill][-SHRINK_AFTER:]

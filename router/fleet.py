@@ -106,6 +106,8 @@ class Fleet:
         info = greeting.info
         differing = ", ".join(differences(self._fingerprint, info.fingerprint))
         group = Group(info, f"It differs from the router's model in {differing}." if differing else "")
+        if differing:
+            group.send(Command(incompatible={}))
         self.groups[info.id] = group
         self.receive(group, greeting)
         self._refresh(group)

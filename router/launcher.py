@@ -13,7 +13,7 @@ from kvbaton.protos.v1.launcher_pb2 import Roster, WatchRequest
 from kvbaton.protos.v1.launcher_pb2_grpc import LauncherStub
 from kvbaton.protos.v1.router_pb2 import Rollout, ScaleRequest, UpdateRequest
 
-ANSWER_SECONDS = 120  # an update first fetches a model's small files
+ANSWER_SECONDS = 25  # less than a client waits, so that it hears why
 
 
 class Launcher:
@@ -33,6 +33,10 @@ class Launcher:
                 return await self._stub.Scale(request, metadata=self._metadata, timeout=ANSWER_SECONDS)
             return await self._stub.Update(request, metadata=self._metadata, timeout=ANSWER_SECONDS)
         except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                slow = "An update first fetches the model's small files, so the hub may be slow. Try again."
+                message = f"`kvbaton serve` did not answer in {ANSWER_SECONDS} s. {slow}"
+                raise KvbatonError(message, Code.DEADLINE_EXCEEDED) from None
             if rpc.lost_peer(error):
                 raise KvbatonError(
                     "`kvbaton serve` does not answer. See its log.", Code.UNAVAILABLE

@@ -15,7 +15,7 @@ Suits = Callable[[Group], bool]
 class Pool:
     def __init__(self) -> None:
         self.ready: list[Group] = []
-        self.most_tokens = 0
+        self.contexts: set[int] = set()  # the longest sequence that each can hold
         self.by_fingerprint: dict[str, Group] = {}  # one of each kind
         self._block_sizes: set[int] = set()
         self._holders: dict[bytes, set[Group]] = {}  # of each landmark
@@ -23,7 +23,7 @@ class Pool:
     def refresh(self, groups: Iterable[Group]) -> None:
         """Call when one joins, leaves or starts to drain."""
         self.ready = [group for group in groups if group.state == "ready"]
-        self.most_tokens = max((group.max_tokens for group in self.ready), default=0)
+        self.contexts = {group.max_tokens for group in self.ready}
         self.by_fingerprint = {group.fingerprint: group for group in self.ready}
         self._block_sizes = {group.block_size for group in self.ready}
 

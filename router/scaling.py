@@ -13,6 +13,7 @@ from kvbaton.protos.v1.types_pb2 import GroupInfo, Load
 GROW_AFTER, SHRINK_AFTER = 2, 12  # windows in a row
 FULL = 0.8  # of a decode group; the rest is for its streams to grow in
 SLACK = 1.3  # between the load at which a pool grows and that at which it shrinks again
+FEW = 6  # streams. A pool that grew for the time of so few would seem idle afterwards, and shrink again.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def fullness(info: GroupInfo, load: Load, tpot_target: float) -> float:
     """
     spare = max(tpot_target - load.quickest_step, load.quickest_step / 4)  # some, if no step meets it
     return max(
-        (load.stream_step - load.quickest_step) / spare if load.streams > 1 else 0,
+        min((load.stream_step - load.quickest_step) / spare, FULL * load.streams / FEW),
         load.stream_tokens / (info.kv_blocks_total * info.block_size),
         load.streams / info.max_sequences,
     )

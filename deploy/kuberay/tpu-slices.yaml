@@ -27,7 +27,7 @@ spec:
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: kvbaton, key: hf-token, optional: true}}
               resources:
-                limits: {cpu: "8", memory: 16Gi}
+                limits: {cpu: "8", memory: 16Gi, ephemeral-storage: 80Gi}
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     workerGroupSpecs:
       - groupName: slices
@@ -53,7 +53,7 @@ spec:
                   - name: HF_TOKEN
                     valueFrom: {secretKeyRef: {name: kvbaton, key: hf-token, optional: true}}
                 resources:
-                  limits: {google.com/tpu: 4, cpu: "24", memory: 160Gi}
+                  limits: {google.com/tpu: 4, cpu: "24", memory: 160Gi, ephemeral-storage: 80Gi}
                 securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
 ---
 apiVersion: v1

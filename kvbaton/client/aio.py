@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self, Unpack
 
 import grpc
@@ -59,6 +60,17 @@ class AsyncClient:
     def add_routers(self, addresses: Sequence[str]) -> None:
         """For a caller that knows the mesh's routers sooner than a stream would tell."""
         self._routers.learn(addresses)
+
+    async def prefer_first_router(self) -> None:
+        """Sends later calls to the first given router again, if that is ready."""
+        first = self._routers.known[0]
+        if self._routers.current != first:
+            with suppress(grpc.aio.AioRpcError):
+                check = HealthStub(self._routers.channel(first)).Check
+                if (
+                    await check(HealthCheckRequest(), timeout=self._timeout)
+                ).status == HealthCheckResponse.SERVING:
+                    self._routers.current = first
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.of([event async for event in self.stream(prompt, **options)])

@@ -51,6 +51,7 @@ class Planner:
 
     def _describe(self, files: ModelFiles) -> dict[str, str]:
         return description_fingerprint(files) | {
+            "context length": str(files.config.context_within(self._settings.max_model_len)),
             "chat template": ChatTemplate(files, self._settings.chat_template).source,
             "special tokens": repr((sorted(files.eos_ids()), sorted(special_tokens(files).items()))),
         }

@@ -1,7 +1,7 @@
 """Which group to start or retire next, on the way from the groups that run to those that are wanted.
 
 Pure. Scaling and a rolling update are the same walk: a new group comes before an old one goes wherever
-there is room, and the last decode group never goes.
+there is room, and the last working decode group never goes.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ class Slot:
     ray_share: float = 0  # of a Ray cluster's CPUs
     empty_bytes: int = 0  # of this host's memory, at its start
     full_bytes: int = 0  # and once its KV pool has filled
+    down: bool = False  # it has crashed, and is not back yet
 
     @property
     def devices(self) -> list[str]:
@@ -69,7 +70,7 @@ def keeping_what_fits(planned: Sequence[Slot], running: Sequence[Slot], room: Ro
     Those were sized for other company, so if memory is then short, only the ones within their share stay.
     """
     for frugal in (False, True):
-        left, wanted = list(running), []
+        left, wanted = sorted(running, key=lambda slot: slot.down), []
         for slot in planned:
             alike = [s for s in left if s.shape == slot.shape]
             wanted.append(next((s for s in alike if not frugal or s.full_bytes <= slot.full_bytes), slot))
@@ -92,13 +93,18 @@ def next_move(
     if first and (seated := room.seat(first, running)):
         return Move(seated, starts=True)
 
-    def turn(slot: Slot) -> tuple[bool, int, bool]:
+    def turn(slot: Slot) -> tuple[bool, bool, int, bool]:
         """One whose successor has come goes first, to keep the pools in step. Else prefill makes room."""
         replaced = extra[slot.role] > 0
-        return not replaced, -_count(surplus, slot.role) * replaced, slot.role != "prefill"
+        return not slot.down, not replaced, -_count(surplus, slot.role) * replaced, slot.role != "prefill"
 
-    if spare := [slot for slot in surplus if slot.role == "prefill" or _count(running, "decode") > 1]:
+    working = _count([slot for slot in running if not slot.down], "decode")
+    if spare := [slot for slot in surplus if slot.role == "prefill" or slot.down or working > 1]:
         return Move(min(spare, key=turn), starts=False)
+    if surplus and not first:
+        raise KvbatonError(
+            "No other decode group stays up. See the log of `kvbaton serve`.", Code.UNAVAILABLE
+        )
     if first and not insist:
         raise KvbatonError(
             f"There is no room for a new {first.role} group beside the last decode group, which cannot "

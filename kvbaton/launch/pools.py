@@ -52,9 +52,15 @@ class Pools:
 
     async def aim_at(self, goal: Goal) -> None:
         """Refuses what cannot be done. Otherwise `run` does it."""
-        rehearse(self._running(), await self._wanted(goal), self._planner.room, self._on_cluster)
+        wanted = await self._wanted(goal)
+        rehearse(self._running(), wanted, self._planner.room, self._on_cluster)
         self.goal, self.done, self.problem = goal, False, ""
         self._due.set()
+        for number in self._members.keys() - {slot.number for slot in wanted}:
+            if not self._members[
+                number
+            ].address:  # it may be hours from ready, with weights that nobody wants
+                self._members[number].service.process.send(signal.SIGTERM)
 
     async def run(
         self, in_service: Callable[[list[str]], Awaitable[object]], reached: Callable[[Goal], None]
@@ -71,7 +77,9 @@ class Pools:
                 except KvbatonError as error:
                     log.warning("The change has failed: %s", error.message)
                     if goal is self.goal:
-                        self.problem = self.problem or error.message
+                        self.problem += (
+                            f" Going back failed too. {error.message}" if self.problem else error.message
+                        )
                     if goal is self.goal and goal is not self._reached:
                         self.goal = self._reached
                         self._due.set()
@@ -101,7 +109,8 @@ class Pools:
             except KvbatonError as error:
                 failed = self._members[slot.number]
                 await self._retire(failed)
-                room = self._tighter(room, wanted, slot, failed.service.process.refusal or error)
+                if goal is self.goal:
+                    room = self._tighter(room, wanted, slot, failed.service.process.refusal or error)
             else:
                 member.keeper = keepers.create_task(member.service.run(self._silence))
 
@@ -119,7 +128,7 @@ class Pools:
         return keeping_what_fits(planned, self._running(), self._planner.room)
 
     def _running(self) -> list[Slot]:
-        return [self._as_placed(member.slot) for member in self._members.values()]
+        return [replace(self._as_placed(m.slot), down=m.service.down) for m in self._members.values()]
 
     def _as_placed(self, slot: Slot) -> Slot:
         return slot if self.on_cpus else replace(slot, ray_share=0)

@@ -43,6 +43,7 @@ class Supervised:
     def __init__(self, name: str, command: str, settings: Settings) -> None:
         self.name, self.command, self._settings = name, command, settings
         self.process = Service(name, command, settings)
+        self.down = False  # from an end until it is ready again
         self._restart_limit = 0.0  # seconds, by how long the first start took
 
     async def address(self) -> str:
@@ -57,8 +58,14 @@ class Supervised:
         self._settings = self._settings.model_copy(update=settings)
 
     async def run(self, silence: float) -> None:
-        await keep_alive(self.name, lambda: self.process.ended_or_frozen(silence), self._restart)
+        async def ended() -> str:
+            how = await self.process.ended_or_frozen(silence)
+            self.down = True
+            return how
+
+        await keep_alive(self.name, ended, self._restart)
 
     async def _restart(self) -> None:
         self.process = Service(self.name, self.command, self._settings)
         await self.process.address(self._restart_limit)
+        self.down = False

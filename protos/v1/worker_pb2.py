@@ -26,7 +26,7 @@ from kvbaton.protos.v1 import transfer_pb2 as kvbaton_dot_protos_dot_v1_dot_tran
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/worker.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\x80\x02\n\x07\x43ommand\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12 \n\x04pull\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.PullH\x00\x12&\n\x07proceed\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ProceedH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.AbortH\x00\x12\'\n\tstop_pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.SignalH\x00\x12#\n\x05\x64rain\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.SignalH\x00\x42\x08\n\x06\x61\x63tion\"\x08\n\x06Signal\"\xb8\x01\n\x05Start\x12\x0e\n\x06prompt\x18\x01 \x03(\x05\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\x10\n\x08hand_off\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\x05\x12\x0c\n\x04made\x18\x05 \x03(\x05\x12\x0f\n\x07request\x18\x06 \x01(\t\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x11\n\tprobation\x18\x08 \x01(\x05\x12\x13\n\x0btraceparent\x18\t \x01(\t\"\x17\n\x04Pull\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"2\n\x07Proceed\x12\'\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Token\"\'\n\x05\x41\x62ort\x12\x13\n\x06\x63hoice\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_choice\"R\n\x05Token\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\n\n\x02id\x18\x03 \x01(\x05\x12 \n\x05score\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.Score\"V\n\x0cPromptScores\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\x05\x12!\n\x06scores\x18\x03 \x03(\x0b\x32\x11.kvbaton.v1.Score\".\n\x08\x41\x64mitted\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"K\n\x07Refused\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nsuperseded\x18\x03 \x01(\x08\x12\x0f\n\x07invalid\x18\x04 \x01(\x08\"\xc9\x02\n\x06Report\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x13\n\x0bstarts_seen\x18\x03 \x01(\x03\x12&\n\x08\x61\x64mitted\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.Admitted\x12!\n\x06tokens\x18\x05 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12$\n\x07refused\x18\x06 \x03(\x0b\x32\x13.kvbaton.v1.Refused\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x08 \x03(\x0c\x12\x10\n\x08on_trial\x18\t \x01(\x06\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x12/\n\rprompt_scores\x18\x0b \x03(\x0b\x32\x18.kvbaton.v1.PromptScores\"3\n\rFollowRequest\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rpulled_tokens\x18\x02 \x01(\x05\"B\n\x08Progress\x12 \n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.Offer\x12\x14\n\x0cready_tokens\x18\x02 \x01(\x05\x32\x7f\n\x07Prefill\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12=\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x14.kvbaton.v1.Progress(\x01\x30\x01\x32?\n\x06\x44\x65\x63ode\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/worker.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xac\x02\n\x07\x43ommand\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12 \n\x04pull\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.PullH\x00\x12&\n\x07proceed\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ProceedH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.AbortH\x00\x12\'\n\tstop_pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.SignalH\x00\x12#\n\x05\x64rain\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.SignalH\x00\x12*\n\x0cincompatible\x18\x08 \x01(\x0b\x32\x12.kvbaton.v1.SignalH\x00\x42\x08\n\x06\x61\x63tion\"\x08\n\x06Signal\"\xb8\x01\n\x05Start\x12\x0e\n\x06prompt\x18\x01 \x03(\x05\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\x10\n\x08hand_off\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\x05\x12\x0c\n\x04made\x18\x05 \x03(\x05\x12\x0f\n\x07request\x18\x06 \x01(\t\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x11\n\tprobation\x18\x08 \x01(\x05\x12\x13\n\x0btraceparent\x18\t \x01(\t\"\x17\n\x04Pull\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"2\n\x07Proceed\x12\'\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Token\"\'\n\x05\x41\x62ort\x12\x13\n\x06\x63hoice\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_choice\"R\n\x05Token\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\n\n\x02id\x18\x03 \x01(\x05\x12 \n\x05score\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.Score\"V\n\x0cPromptScores\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\x05\x12!\n\x06scores\x18\x03 \x03(\x0b\x32\x11.kvbaton.v1.Score\".\n\x08\x41\x64mitted\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"K\n\x07Refused\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nsuperseded\x18\x03 \x01(\x08\x12\x0f\n\x07invalid\x18\x04 \x01(\x08\"\xc9\x02\n\x06Report\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x13\n\x0bstarts_seen\x18\x03 \x01(\x03\x12&\n\x08\x61\x64mitted\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.Admitted\x12!\n\x06tokens\x18\x05 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12$\n\x07refused\x18\x06 \x03(\x0b\x32\x13.kvbaton.v1.Refused\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x08 \x03(\x0c\x12\x10\n\x08on_trial\x18\t \x01(\x06\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x12/\n\rprompt_scores\x18\x0b \x03(\x0b\x32\x18.kvbaton.v1.PromptScores\"3\n\rFollowRequest\x12\x0b\n\x03job\x18\x01 \x01(\x06\x12\x15\n\rpulled_tokens\x18\x02 \x01(\x05\"B\n\x08Progress\x12 \n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.Offer\x12\x14\n\x0cready_tokens\x18\x02 \x01(\x05\x32\x7f\n\x07Prefill\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12=\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x14.kvbaton.v1.Progress(\x01\x30\x01\x32?\n\x06\x44\x65\x63ode\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,33 +34,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.protos.v1.worker_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMMAND']._serialized_start=112
-  _globals['_COMMAND']._serialized_end=368
-  _globals['_SIGNAL']._serialized_start=370
-  _globals['_SIGNAL']._serialized_end=378
-  _globals['_START']._serialized_start=381
-  _globals['_START']._serialized_end=565
-  _globals['_PULL']._serialized_start=567
-  _globals['_PULL']._serialized_end=590
-  _globals['_PROCEED']._serialized_start=592
-  _globals['_PROCEED']._serialized_end=642
-  _globals['_ABORT']._serialized_start=644
-  _globals['_ABORT']._serialized_end=683
-  _globals['_TOKEN']._serialized_start=685
-  _globals['_TOKEN']._serialized_end=767
-  _globals['_PROMPTSCORES']._serialized_start=769
-  _globals['_PROMPTSCORES']._serialized_end=855
-  _globals['_ADMITTED']._serialized_start=857
-  _globals['_ADMITTED']._serialized_end=903
-  _globals['_REFUSED']._serialized_start=905
-  _globals['_REFUSED']._serialized_end=980
-  _globals['_REPORT']._serialized_start=983
-  _globals['_REPORT']._serialized_end=1312
-  _globals['_FOLLOWREQUEST']._serialized_start=1314
-  _globals['_FOLLOWREQUEST']._serialized_end=1365
-  _globals['_PROGRESS']._serialized_start=1367
-  _globals['_PROGRESS']._serialized_end=1433
-  _globals['_PREFILL']._serialized_start=1435
-  _globals['_PREFILL']._serialized_end=1562
-  _globals['_DECODE']._serialized_start=1564
-  _globals['_DECODE']._serialized_end=1627
+  _globals['_COMMAND']._serialized_end=412
+  _globals['_SIGNAL']._serialized_start=414
+  _globals['_SIGNAL']._serialized_end=422
+  _globals['_START']._serialized_start=425
+  _globals['_START']._serialized_end=609
+  _globals['_PULL']._serialized_start=611
+  _globals['_PULL']._serialized_end=634
+  _globals['_PROCEED']._serialized_start=636
+  _globals['_PROCEED']._serialized_end=686
+  _globals['_ABORT']._serialized_start=688
+  _globals['_ABORT']._serialized_end=727
+  _globals['_TOKEN']._serialized_start=729
+  _globals['_TOKEN']._serialized_end=811
+  _globals['_PROMPTSCORES']._serialized_start=813
+  _globals['_PROMPTSCORES']._serialized_end=899
+  _globals['_ADMITTED']._serialized_start=901
+  _globals['_ADMITTED']._serialized_end=947
+  _globals['_REFUSED']._serialized_start=949
+  _globals['_REFUSED']._serialized_end=1024
+  _globals['_REPORT']._serialized_start=1027
+  _globals['_REPORT']._serialized_end=1356
+  _globals['_FOLLOWREQUEST']._serialized_start=1358
+  _globals['_FOLLOWREQUEST']._serialized_end=1409
+  _globals['_PROGRESS']._serialized_start=1411
+  _globals['_PROGRESS']._serialized_end=1477
+  _globals['_PREFILL']._serialized_start=1479
+  _globals['_PREFILL']._serialized_end=1606
+  _globals['_DECODE']._serialized_start=1608
+  _globals['_DECODE']._serialized_end=1671
 # @@protoc_insertion_point(module_scope)

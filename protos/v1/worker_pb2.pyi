@@ -46,6 +46,7 @@ class Command(_message.Message):
     ABORT_FIELD_NUMBER: _builtins.int
     STOP_PULL_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    INCOMPATIBLE_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start: ...
@@ -63,6 +64,10 @@ class Command(_message.Message):
     def drain(self) -> Global___Signal:
         """For the whole group."""
 
+    @_builtins.property
+    def incompatible(self) -> Global___Signal:
+        """The group's model is not this router's, so it will get no jobs from it."""
+
     def __init__(
         self,
         *,
@@ -73,12 +78,13 @@ class Command(_message.Message):
         abort: Global___Abort | None = ...,
         stop_pull: Global___Signal | None = ...,
         drain: Global___Signal | None = ...,
+        incompatible: Global___Signal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "incompatible", b"incompatible", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "job", b"job", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "incompatible", b"incompatible", "job", b"job", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["start", "pull", "proceed", "abort", "stop_pull", "drain"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["start", "pull", "proceed", "abort", "stop_pull", "drain", "incompatible"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 

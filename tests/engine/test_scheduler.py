@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from kvbaton.common.job import Job, Sampling
 from kvbaton.engine.block_pool import BlockPool
+from kvbaton.engine.load_meter import LoadMeter
 from kvbaton.engine.pace import Effort, Pace
 from kvbaton.engine.scheduler import Scheduler, effort_of
 from kvbaton.engine.sequence import Sequence
@@ -246,3 +247,15 @@ def test_eviction_takes_the_least_recently_used_and_ends_before_starts():
     assert pool.take(3, [b"a1", b"a2"]) is None
     pool.take(1)
     assert pool.cached.keys() == {b"a1", b"a2", b"b1"}
+
+
+def test_a_prefix_that_streams_share_counts_once_in_the_load():
+    simulation = Simulation(blocks=100, budget=64, depth=1)
+    for number in range(5):
+        simulation.everyone.append(stream := sequence([1] * 40 + [number], max_tokens=99))
+        simulation.scheduler.add(stream)
+        while not stream.generated:
+            simulation.tick()
+    load = LoadMeter(simulation.scheduler, 1).read()
+    assert (load.streams, load.stream_tokens) == (5, BLOCK * simulation.scheduler.pool.in_use)
+    assert load.stream_tokens < 100

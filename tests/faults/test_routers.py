@@ -12,7 +12,7 @@ from kvbaton.client.requests import generate_request
 from kvbaton.protos.v1.router_pb2 import ResumeRequest, TokenIds
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, holder, struck
-from tests.support.mesh import Mesh, Process, code_of, fresh_prompt, wait_until
+from tests.support.mesh import Mesh, Process, code_of, fresh_prompt, http, wait_until
 
 pytestmark = pytest.mark.slow
 RESUMED = "kvbaton_resumed_requests_total"
@@ -151,6 +151,19 @@ def test_a_constraint_and_its_tool_calls_go_on_where_they_were(spare, lost):
         (call,) = choice.tool_calls
         assert (len(json.loads(call.arguments)["digits"]), choice.finish_reason) == (300, "tool_calls")
     assert_undisturbed(spare, chat, options, events)
+
+
+def test_a_gateway_goes_back_to_its_own_router(spare):
+    first, second = spare.routers()
+    with Process("gateway", "--port", 0, "--address", f"{first['address']},{second['address']}") as gateway:
+        url = "http://" + gateway.wait_for(r"ready at (\S+)")[1] + "/status"
+
+        def answering():
+            return json.loads(http(url)[1])["routers"][0]["address"]
+
+        with struck(first["pid"], signal.SIGKILL):
+            assert answering() == second["address"]
+        wait_until(lambda: answering() == first["address"], "the return")
 
 
 def test_a_terminated_gateway_finishes_its_streams_through_another_router(spare):

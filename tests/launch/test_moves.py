@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -48,6 +49,16 @@ def test_on_a_full_host_a_prefill_group_makes_room():
 def test_the_last_decode_group_is_not_stopped_for_room():
     with pytest.raises(KvbatonError, match="no room for a new decode group"):
         walk(slots(0, 1), slots(0, 1, 1), cards(1))
+
+
+def test_a_group_that_is_down_goes_first_and_does_not_stand_in_for_a_working_one():
+    broken, working = slots(0, 2)
+    running = [replace(broken, down=True), working]
+    (move,) = rehearse(running, keeping_what_fits(slots(0, 1), running, cards(2)), cards(2))
+    assert (move.slot.number, move.starts) == (broken.number, False)
+    with pytest.raises(KvbatonError, match="No other decode group stays up"):
+        rehearse(running, running[:1], cards(2))
+    assert walk(running[:1], slots(0, 1, 1), cards(1)) == "-d0 +d1"
 
 
 def test_groups_that_outgrow_their_new_share_of_memory_are_replaced_only_if_it_is_short():

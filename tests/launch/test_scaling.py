@@ -1,10 +1,14 @@
 """`kvbaton scale`, `update` and `--autoscale`, on running meshes."""
 
+import json
 import os
 import shutil
 import signal
 
+import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton import Client, Code, Completion, KvbatonError
 from tests.support.faults import begun
@@ -41,13 +45,14 @@ def test_without_redis_the_last_old_group_finishes_its_stream_and_the_old_folder
         assert old in authors
 
         shutil.rmtree(old)
+        assert mesh.client.generate(prompt, choice=["yes"], logprobs=True).choices[0].text == "yes"
         os.kill(mesh.routers()[0]["pid"], signal.SIGKILL)
         choice = mesh.client.generate(prompt, max_tokens=5, **EXACT).choices[0]
         assert author_of(prompt, choice, [tiny(seed=1)])
 
 
 @pytest.mark.slow
-def test_an_update_to_damaged_weights_is_undone_and_says_why(tiny, tmp_path):
+def test_an_update_to_damaged_weights_is_undone_and_one_that_is_overtaken_never_serves(tiny, tmp_path):
     damaged = shutil.copytree(tiny(), tmp_path / "damaged")
     os.truncate(damaged / "model.safetensors", 1000)
     with Mesh(tiny(), "--prefill", 0, "--kv-blocks", 64) as mesh:
@@ -55,7 +60,15 @@ def test_an_update_to_damaged_weights_is_undone_and_says_why(tiny, tmp_path):
         done = run("update", "damaged", "--address", mesh.grpc, cwd=tmp_path)
         assert (done.returncode, "model.safetensors is damaged" in done.stderr) == (1, True)
         assert (mesh.group("decode")["id"], mesh.client.scale()["model"]) == (before, str(tiny()))
+
+        others = set(mesh.descendants())
+        mesh.client.update(str(tiny(seed=1)))
+        (loading,) = wait_until(lambda: set(mesh.descendants()) - others, "the new group")
+        os.kill(loading, signal.SIGSTOP)
+        mesh.client.update(str(tiny()))
+        os.kill(loading, signal.SIGCONT)
         assert run("scale", "--prefill", 1, "--address", mesh.grpc).returncode == 0
+        assert mesh.output.count("has drained") == 1  # the first group alone: the overtaken one never served
 
 
 def test_what_cannot_be_done_is_refused_at_once_and_changes_nothing(mesh, tiny, tmp_path):
@@ -73,6 +86,10 @@ def test_what_cannot_be_done_is_refused_at_once_and_changes_nothing(mesh, tiny, 
     (retuned / "chat_template.jinja").write_text("{{ messages }}")
     with pytest.raises(KvbatonError, match="differs from the served model in chat template"):
         client.update(str(retuned))
+    config = json.loads((retuned / "config.json").read_text())
+    (retuned / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 999}))
+    with pytest.raises(KvbatonError, match="context length"):
+        client.update(str(retuned))
     assert client.scale() == before
 
 
@@ -84,6 +101,21 @@ def test_with_no_launcher_the_refusal_says_what_to_use(tiny, redis_url):
     ):
         assert code_of(client.update, "m") is Code.FAILED_PRECONDITION
         assert "kubectl scale" in run("scale", "--decode", 2, "--address", address).stderr
+
+
+@pytest.mark.slow
+def test_a_group_of_another_model_turns_unready_so_that_a_rollout_stops(tiny):
+    with Process("decode", tiny("mistral"), "--grpc-port", 0, "--kv-blocks", 64) as group:
+        address = group.wait_for(r"ready at (\S+)")[1]
+        with grpc.insecure_channel(address) as channel:
+
+            def ready():
+                return HealthStub(channel).Check(HealthCheckRequest()).status == HealthCheckResponse.SERVING
+
+            assert ready()
+            with Process("router", tiny(), "--grpc-port", 0, "--decode-addresses", address) as router:
+                router.wait_for("differs from the router's model in config")
+                wait_until(lambda: not ready(), "the group to turn unready")
 
 
 @pytest.mark.slow

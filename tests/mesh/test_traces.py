@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
-from tests.support.mesh import Mesh, wait_until
+from tests.support.mesh import Mesh, Process, wait_until
 
 pytestmark = pytest.mark.slow
 PROMPT = "a private matter " * 4
@@ -45,10 +45,10 @@ def test_a_trace_follows_a_request_through_every_service(tiny):
     server.start()
     with Mesh(tiny(), *flags, "--kv-blocks", 64, env={"OTEL_BSP_SCHEDULE_DELAY": "50"}) as mesh:
 
-        def complete(traceparent):
+        def complete(traceparent, gateway=mesh.http):
             body = json.dumps({"prompt": PROMPT, "ignore_eos": True}).encode()
             with urlopen(
-                Request(f"http://{mesh.http}/v1/completions", body, {"traceparent": traceparent})
+                Request(f"http://{gateway}/v1/completions", body, {"traceparent": traceparent})
             ) as r:
                 return json.load(r)
 
@@ -76,6 +76,12 @@ def test_a_trace_follows_a_request_through_every_service(tiny):
                 )
             )
         assert collector.trace("c" * 32, 2)["kvbaton-router", "generate"].parent_span_id.hex() == "d" * 16
+
+        with Process("gateway", "--port", 0, "--address", mesh.grpc) as untraced:
+            complete(f"00-{'e' * 32}-{'f' * 16}-01", untraced.wait_for(r"ready at (\S+)")[1])
+        wait_until(
+            lambda: any(span.parent_span_id.hex() == "f" * 16 for _, span in collector.spans), "a span"
+        )
 
         server.stop(None).wait()
         assert complete("nonsense \xff")["usage"]["completion_tokens"] == 16

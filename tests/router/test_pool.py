@@ -1,7 +1,11 @@
 import random
 
 from kvbaton.common.block_hash import extend_hashes
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import RoutingSettings
+from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.worker_pb2 import Report
+from kvbaton.router.admission import Admission
 from kvbaton.router.pool import OTHERS, WARM
 from tests.support.fleet import simulated_fleet
 
@@ -43,3 +47,19 @@ def test_the_only_group_that_suits_is_always_found():
     fleet = simulated_fleet(0, 300)
     for group in fleet.decode.ready[::37]:
         assert shortlist(fleet, lambda other, group=group: other is group) == [group]
+
+
+async def test_an_answer_with_no_limit_fits_every_pool_that_leaves_it_room(tiny):
+    fleet = simulated_fleet(0, 2, contexts=(100, 400))
+    admission = Admission(RoutingSettings(model="m"), ModelFiles.open(str(tiny())), fleet)
+
+    async def room(prompt_tokens, **sampling):
+        request = GenerateRequest(tokens={"ids": [7] * prompt_tokens}, sampling=sampling)
+        return (await admission.new("", request)).job.sampling.max_tokens
+
+    assert [await room(10), await room(90), await room(300), await room(10, max_tokens=390)] == [
+        90,
+        310,
+        100,
+        390,
+    ]

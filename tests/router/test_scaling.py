@@ -30,7 +30,7 @@ def test_rare_long_prompts_call_for_no_more_groups():
         (Load(streams=5, stream_step=0.035, quickest_step=0.02), 0.5),
         (Load(streams=5, stream_tokens=1200), 0.75),
         (Load(streams=40), 0.8),
-        (Load(streams=1, stream_step=0.2, quickest_step=0.08), 0.02),  # no group could be quicker
+        (Load(streams=1, stream_step=0.2, quickest_step=0.08), 0.8 / 6),  # no group could be quicker
         (Load(streams=2, stream_step=0.085, quickest_step=0.08), 0.25),
         (Load(running=30, waiting=99, kv_blocks_in_use=100), 0),  # reserved for prompts
     ],
@@ -64,3 +64,17 @@ def test_a_load_that_only_wavers_never_turns_a_pool_back(demand_of, load, noise,
         directions |= {wanted > size} if wanted != size else set()
         size = wanted
     assert len(directions) <= 1
+
+
+@given(st.integers(1, 60), st.floats(0.005, 0.1), st.floats(0.0001, 0.05), st.integers(1, 12))
+def test_the_same_streams_over_more_or_fewer_groups_never_turn_a_pool_back(streams, quickest, each, size):
+    def load(count):
+        return Load(streams=count, stream_step=quickest + each * (count - 1), quickest_step=quickest)
+
+    directions = []
+    for _ in range(40):
+        counts = [len(range(group, streams, size)) for group in range(size)]
+        wanted = held(decode_demand(sum(fullness(INFO, load(count), 0.05) for count in counts)), size)
+        directions.append((wanted > size) - (wanted < size))
+        size += directions[-1]
+    assert not {-1, 1} <= set(directions)

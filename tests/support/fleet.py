@@ -6,10 +6,11 @@ from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.router.fleet import Fleet
 
 
-def simulated_fleet(prefill, decode):
+def simulated_fleet(prefill, decode, contexts=(32_768,)):
     fleet = Fleet({}, set(), Credentials(), 3)
     for number, role in enumerate([ROLE_PREFILL] * prefill + [ROLE_DECODE] * decode):
-        info = GroupInfo(id=str(number), role=role, block_size=16, kv_blocks_total=30_000, max_tokens=32_768)
+        info = GroupInfo(id=str(number), role=role, block_size=16, kv_blocks_total=30_000)
+        info.max_tokens = contexts[number % len(contexts)]
         info.fingerprint.update(weights="old", quantization="none")
         fleet.join(Report(info=info, load=Load(prompt_speed=20_000)))
     return fleet

@@ -2,7 +2,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: any}
 spec:
-  minReadySeconds: 5 # for the routers to attach, before an old group drains
+  minReadySeconds: 20 # for the routers to attach, or to turn it down, before an old group drains
   progressDeadlineSeconds: 3600
   template:
     spec:
@@ -31,7 +31,7 @@ spec:
             - {name: metrics, containerPort: 9100}
           # The port opens once the weights are loaded.
           startupProbe: {grpc: {port: 50051, service: live}, periodSeconds: 5, failureThreshold: 720}
-          readinessProbe: {grpc: {port: 50051}, periodSeconds: 5, timeoutSeconds: 3}
+          readinessProbe: {grpc: {port: 50051}, periodSeconds: 5, timeoutSeconds: 3, failureThreshold: 2}
           livenessProbe: {grpc: {port: 50051, service: live}, periodSeconds: 5, timeoutSeconds: 3}
           resources:
             limits: {cpu: "4", memory: 8Gi} # a group plans by these
