@@ -20,7 +20,7 @@ from kvbaton.common.store import Store
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS, Watchdog, within
 from kvbaton.protos.v1.router_pb2 import GroupStatus, RouterStatus
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
-from kvbaton.protos.v1.worker_pb2 import Command, Report
+from kvbaton.protos.v1.worker_pb2 import Command, Report, Signal
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 from kvbaton.router.group import Group
 from kvbaton.router.launcher import Launcher
@@ -107,7 +107,7 @@ class Fleet:
         differing = ", ".join(differences(self._fingerprint, info.fingerprint))
         group = Group(info, f"It differs from the router's model in {differing}." if differing else "")
         if differing:
-            group.send(Command(incompatible={}))
+            group.send(Command(incompatible=Signal()))
         self.groups[info.id] = group
         self.receive(group, greeting)
         self._refresh(group)

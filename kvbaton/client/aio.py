@@ -66,10 +66,9 @@ class AsyncClient:
         first = self._routers.known[0]
         if self._routers.current != first:
             with suppress(grpc.aio.AioRpcError):
-                check = HealthStub(self._routers.channel(first)).Check
-                if (
-                    await check(HealthCheckRequest(), timeout=self._timeout)
-                ).status == HealthCheckResponse.SERVING:
+                stub: Any = HealthStub(self._routers.channel(first))
+                health = await stub.Check(HealthCheckRequest(), timeout=self._timeout)
+                if health.status == HealthCheckResponse.SERVING:
                     self._routers.current = first
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
