@@ -97,7 +97,7 @@ class Decode(Role):
         if sequence.ended or work.cancel_transfer or arrival.first_tokens is None:
             return
         del self._arrivals[work]
-        sequence.incoming = False
+        sequence.incoming, sequence.kept_waiting = False, bool(arrival.first_tokens)
         if arrival.confirmed:  # sampling the first tokens here needs the last one computed here
             self.scheduler.advance(sequence, len(sequence.tokens) - (0 if arrival.first_tokens else 1))
         if arrival.first_tokens:

@@ -22,6 +22,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     pins: int = 0  # steps and transfers that use `blocks`; while any does, they are not reused
     due: float = 0.0  # when a stream's next token must come, for its mean pace to be on target
+    kept_waiting: bool = False  # its last token came from another group, perhaps a whole step ago
     mask: bytes | None = None  # under a grammar, the tokens that may come next, once that is known
     admissions: int = 0
     ended: bool = False

@@ -24,11 +24,14 @@ class TimeBudget:
     def next_step(self, streams: list[Sequence], alone: float, now: float) -> float:
         """Call once a step, with the streams that get a token in it."""
         pace = HEADROOM * self.target
+        kept_waiting = any(stream.kept_waiting for stream in streams)
+        for stream in streams:
+            stream.kept_waiting = False
         if not streams or alone >= pace:
             for stream in streams:
                 stream.due = 0  # a debt that cannot be paid is forgiven
             return self.steady(alone)
-        spare = LONGEST * self.target
+        spare = 0 if kept_waiting else LONGEST * self.target  # two long steps would be one long pause
         for stream in streams:
             stream.due = (stream.due or now) + pace
             to_come = min(stream.job.sampling.max_tokens - stream.generated - 1, FORESIGHT)

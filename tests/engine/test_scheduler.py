@@ -191,6 +191,23 @@ def test_a_prompt_gets_long_steps_at_once_and_a_streams_mean_still_ends_on_targe
     assert 0.04 < sum(steps) / len(steps) < 0.05
 
 
+def test_a_stream_that_was_just_handed_over_gets_a_short_step_first():
+    scheduler, steps = Scheduler(BlockPool(2000), BLOCK, 256, 16, tpot_target=0.05), []
+    taught(scheduler.pace)
+    scheduler.add(stream := sequence([7], max_tokens=60))
+    for turn in range(3):
+        if turn == 1:
+            stream.kept_waiting = True
+            scheduler.add(sequence(range(3000)))
+        chunks = scheduler.schedule(1 + sum(steps))
+        steps.append(true_seconds(effort_of(chunks)))
+        for chunk in chunks:
+            scheduler.complete(chunk)
+        stream.tokens.append(0)
+    assert steps[1] < 0.025
+    assert steps[2] == pytest.approx(0.15, rel=0.1)
+
+
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 8)), max_size=6))
 def test_no_order_gets_more_prompts_their_first_token_in_time(times):
     times.sort(reverse=True)
