@@ -4,8 +4,7 @@ Groups measure their own speed. The constants are in one unit, the time that it 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 TRANSFER_COST = 0.05  # of moving one token's KV
 HAND_OFF_COST = 16  # of a hand-off's round trips
@@ -15,8 +14,7 @@ BLOCKED_COST = 10_000  # of waiting for a stream to end and free its blocks
 G = TypeVar("G")
 
 
-@dataclass(frozen=True)
-class Candidate(Generic[G]):
+class Candidate(NamedTuple, Generic[G]):
     group: G
     uncached: int  # prompt tokens that it lacks
     queued: int  # tokens that it has yet to compute for others
