@@ -24,7 +24,7 @@ from kvbaton.common.block_hash import extend_hashes, reusable_blocks
 from kvbaton.common.model_files import ModelFiles
 from tests.benchmarks.faults import closed_loop, report, with_server
 from tests.support.mesh import Mesh, run
-from tests.support.tiny import REAL_MODEL, write_model
+from tests.support.tiny import REAL_MODEL
 
 
 def processes(mesh):
@@ -93,11 +93,8 @@ def constrained():
             report(f"{n} streams", **{name: median(own) for name, own in speeds.items()})
 
 
-def trace(path, requests=1000, blocks=8192):
-    """Cache hits over 2 + 2 groups, beside those of one LRU cache as large as both prefill pools.
-
-    Hits depend on placement and not on weights, so a tiny model lets two cores replay many requests.
-    """
+def trace(path, requests=400, blocks=4096):
+    """Cache hits over 2 + 2 groups, beside those of one LRU cache as large as both prefill pools."""
     cache, hits, arrivals = OrderedDict(), 0, read_trace(Path(path), requests)
     for arrival in arrivals:
         hashes = extend_hashes([], arrival.prompt, 16)
@@ -107,8 +104,8 @@ def trace(path, requests=1000, blocks=8192):
         while len(cache) > 2 * blocks:
             cache.popitem(last=False)
     groups = ["--prefill", 2, "--decode", 2, "--kv-blocks", blocks]
-    with tempfile.TemporaryDirectory() as name, Mesh(write_model(Path(name), "llama3"), *groups) as mesh:
-        flags = ["--url", mesh.http, "--trace", path, "--requests", requests, "--stretch", 0.35]
+    with Mesh(REAL_MODEL, *groups) as mesh:
+        flags = ["--url", mesh.http, "--trace", path, "--requests", requests, "--stretch", 2.5]
         print(run("bench", "trace", *flags, timeout=900).stdout, file=sys.stderr)
     report("ideal", cached_percent=100 * hits / sum(len(arrival.prompt) for arrival in arrivals))
 
