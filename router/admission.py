@@ -133,7 +133,7 @@ class Admission:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.recovery_timeout):
                 limited = request.sampling.HasField("max_tokens")
-                while not (limited or self._largest_pool):  # noqa: ASYNC110
+                while not (limited or self._fleet.decode.contexts or self._largest_pool):  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
         return self.context_now()
 

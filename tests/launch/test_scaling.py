@@ -71,6 +71,7 @@ def test_an_update_to_damaged_weights_is_undone_and_one_that_is_overtaken_never_
         assert mesh.output.count("has drained") == 1  # the first group alone: the overtaken one never served
 
 
+@pytest.mark.slow
 def test_what_cannot_be_done_is_refused_at_once_and_changes_nothing(mesh, tiny, tmp_path):
     client, before = mesh.client, mesh.client.scale()
     assert before == {"prefill": 1, "decode": 1, "model": str(tiny()), "done": True, "problem": ""}

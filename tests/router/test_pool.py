@@ -1,3 +1,4 @@
+import asyncio
 import random
 
 from kvbaton.common.block_hash import extend_hashes
@@ -55,7 +56,8 @@ async def test_an_answer_with_no_limit_fits_every_pool_that_leaves_it_room(tiny)
 
     async def room(prompt_tokens, **sampling):
         request = GenerateRequest(tokens={"ids": [7] * prompt_tokens}, sampling=sampling)
-        return (await admission.new("", request)).job.sampling.max_tokens
+        async with asyncio.timeout(10):  # it has seen a pool, and so waits for none
+            return (await admission.new("", request)).job.sampling.max_tokens
 
     assert [await room(10), await room(90), await room(300), await room(10, max_tokens=390)] == [
         90,
