@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvbaton.common import host
+from kvbaton.common.errors import KvbatonError
 from kvbaton.engine.devices.cards import VISIBLE, detect_ascend, detect_cuda
 from kvbaton.engine.devices.hardware import Cpu, Hardware, Node
 from kvbaton.engine.devices.tpu import detect_tpu
@@ -33,7 +34,12 @@ def host_id(root: Path = host.ROOT) -> str:
 
 def this_host(root: Path | None = None, cores: str | None = None, devices: str | None = None) -> Node:
     variables = {**os.environ, **(dict.fromkeys(VISIBLE.values(), devices) if devices else {})}
-    return Node("local", "127.0.0.1", detect(root, cores, variables))
+    hardware = detect(root, cores, variables)
+    if devices and hardware.kind == "cpu":
+        raise KvbatonError(
+            f"--devices {devices} names no accelerator of this host. See `kvbaton doctor`, or leave it out."
+        )
+    return Node("local", "127.0.0.1", hardware)
 
 
 def _cpu(root: Path, wanted: str | None) -> Cpu:

@@ -66,6 +66,13 @@ def test_serve_gives_each_group_devices_of_its_own(tiny, tmp_path):
     assert [device.id for device in devices] == ["GPU-2abc"]
 
 
+def test_devices_that_are_not_there_do_not_mean_the_cpu(tmp_path):
+    with pytest.raises(KvbatonError, match="--devices 2,3 names no accelerator"):
+        this_host(tmp_path, devices="2,3")
+    hardware = this_host(cuda_host(tmp_path, 2), devices="2,3").hardware
+    assert (hardware.kind, hardware.devices("cuda")) == ("cuda", ())
+
+
 def test_one_device_serves_as_one_group_unless_more_were_asked_for(tiny, tmp_path):
     assert divided(tiny, tmp_path, 1) == [("decode", "0", True)]
     assert divided(tiny, tmp_path, 1, decode_device="cpu") == [
