@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import shutil
+import sys
 import time
 from typing import Any
 
@@ -40,5 +42,7 @@ class Progress:
             f"  curl http://{http}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}",
         ]
         if can_chat:
-            lines.append("  kvbaton chat" + ("" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"))
+            # `make serve` leaves its environment off the PATH.
+            program = "kvbaton" if shutil.which("kvbaton") else f"{shlex.quote(sys.executable)} -m kvbaton"
+            lines.append(f"  {program} chat" + ("" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"))
         print(*lines, "\nCtrl-C stops everything.", sep="\n", flush=True)
