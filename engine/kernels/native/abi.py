@@ -10,7 +10,6 @@ from kvbaton.common.errors import KvbatonError, one_of
 
 SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
 COUNT_BYTES = 128
-PLANES = 8
 NOT_BUILT = (
     "The native kernels were not built, so plain torch serves: it is several times slower, and a seed's "
     "tokens may vary with the load. Install a C compiler and reinstall kvbaton."
@@ -90,6 +89,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "pool_run": (None, [c_void_p, POINTER(Call), c_int64, c_int64, POINTER(Batch), c_void_p, c_int64]),
     "prefault": (None, [c_void_p, c_int64]),
     "panel_columns": (c_int, []),
+    "weight_planes": (c_int, []),
     "word_depth": (c_int, [c_int]),
     "linear_scratch_bytes": (c_int64, []),
     "attention_scratch_bytes": (c_int64, [c_int64, c_int64]),

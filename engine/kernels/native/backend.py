@@ -44,12 +44,13 @@ class PackedMatrix:
         dtype = parts[0].dtype
         panel, depth = machine.library.panel_columns(), machine.library.word_depth(_TYPES[dtype])
         width, word = panel // len(parts), torch.int32 if depth * dtype.itemsize == 4 else torch.int16
-        panels, rounds = -(-self._outputs // width), -(-inputs // (depth * abi.PLANES))
+        planes = machine.library.weight_planes()
+        panels, rounds = -(-self._outputs // width), -(-inputs // (depth * planes))
         plane = panels * rounds * panel
-        self._weights = machine.arena.zeros(abi.PLANES, plane + _PLANE_GAP, dtype=word)
+        self._weights = machine.arena.zeros(planes, plane + _PLANE_GAP, dtype=word)
         packed = self._weights[:, :plane].unflatten(1, (panels, rounds, len(parts), width))
         for index, part in enumerate(parts):
-            words = _pad(part, width, depth * abi.PLANES).view(word).view(panels, width, rounds, abi.PLANES)
+            words = _pad(part, width, depth * planes).view(word).view(panels, width, rounds, planes)
             packed[:, :, :, index].copy_(words.permute(3, 0, 2, 1))
         self._bias = None if bias is None else _pad(bias.float()[:, None], panel).clone()
         self._scales = torch.stack([_pad(s, width).view(panels, width) for s in scales], 1) if int8 else None

@@ -41,7 +41,11 @@ typedef struct {
     const void *arguments;
 } call;
 
+#if defined(__AVX512BF16__)
+enum { PLANES = 2 };  // Zen 5 decodes an eighth slower with 8
+#else
 enum { PLANES = 8 };
+#endif
 
 // weights[plane][panel][round][column][depth]: a round is one step from each plane. A thread thus reads
 // PLANES runs of memory at once, each front to back, and gets more bytes a second than from one.
@@ -129,6 +133,7 @@ EXPORT void pool_run(pool *, const call *, int64_t calls, int64_t rows, const ba
 EXPORT void prefault(char *start, int64_t bytes);
 
 EXPORT int panel_columns(void);
+EXPORT int weight_planes(void);
 EXPORT int word_depth(dtype);
 EXPORT int64_t linear_scratch_bytes(void);
 EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);

@@ -10,6 +10,7 @@ enum {
 };
 
 int panel_columns(void) { return PANEL; }
+int weight_planes(void) { return PLANES; }
 int word_depth(dtype type) { return depth_of(type); }
 int64_t linear_scratch_bytes(void) { return (BLOCK_ROWS + WIDE_STEPS) * PANEL * sizeof(float); }
 
