@@ -11,10 +11,12 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from kvbaton.router import tokenizers_api
+
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._added = tokenizer, tokenizer.get_added_tokens_decoder()
+    def __init__(self, definition: Tokenizer, added: dict[int, AddedToken]) -> None:
+        self._definition, self._added = definition, added
         self._ids = {token.content: id for id, token in self._added.items() if token.special}
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._spelled = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -35,12 +37,11 @@ class ControlTokens:
         text = self._spelled.sub(lambda found: f"{self._name}{self._ids[found[0]]}x", rendered)
         text = re.sub(rf"{self._mask}(\d+)x", lambda found: self._added[int(found[1])].content, text)
         tokenizer, true_ids = self._by_secret_names
-        return [true_ids.get(id, id) for id in tokenizer.encode_batch_fast([text])[0].ids]
+        return [true_ids.get(id, id) for id in tokenizers_api.encode(tokenizer, text)]
 
     @cached_property
     def _by_secret_names(self) -> tuple[Tokenizer, dict[int, int]]:
-        twin = Tokenizer(self._tokenizer.model)  # which it shares
-        twin.normalizer, twin.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        twin = tokenizers_api.without_added_tokens(self._definition)
         names = {id: f"{self._name}{id}x" if t.special else t.content for id, t in self._added.items()}
         twin.add_tokens(
             [
@@ -54,4 +55,5 @@ class ControlTokens:
                 for id, t in self._added.items()
             ]
         )
+        twin = tokenizers_api.compiled(twin)
         return twin, {new: id for id, name in names.items() if (new := twin.token_to_id(name)) is not None}

@@ -21,6 +21,7 @@ from kvbaton.router.fleet import Fleet, doors_at
 from kvbaton.router.launcher import open_launcher
 from kvbaton.router.relay import Relay
 from kvbaton.router.service import Router
+from kvbaton.router.tokenizers_api import use_one_thread
 
 
 def run_router(settings: RouterSettings) -> None:
@@ -30,7 +31,7 @@ def run_router(settings: RouterSettings) -> None:
     settings.check_exposure(settings.host, bool(settings.api_key or settings.tls_mutual), "--api-key")
     if not (settings.redis_url or settings.decode_addresses or settings.launcher_address):
         raise KvbatonError("A router needs --redis-url, or --decode-addresses, to find its worker groups.")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one prompt at a time has no use for a pool
+    use_one_thread()
     run_until_signalled(_serve(settings, ModelFiles.open(settings.model), me))
 
 

@@ -10,6 +10,7 @@ from kvbaton.common.grammars import Grammars
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
 from kvbaton.protos.v1.types_pb2 import Score
+from kvbaton.router import tokenizers_api
 from kvbaton.router.chat_template import ChatTemplate, special_tokens
 from kvbaton.router.control_tokens import ControlTokens
 from kvbaton.router.conversation import turns_of, variables_of
@@ -20,17 +21,15 @@ from kvbaton.router.tools import DIALECTS, tools_of
 class Tokenizer:
     def __init__(self, files: ModelFiles, context: int, chat_template: str | None = None) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(
-                (files.folder / "tokenizer.json").read_text("utf-8-sig")
-            )
+            text = (files.folder / "tokenizer.json").read_text("utf-8-sig")
+            definition = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = tokenizers_api.compiled(definition)
         except Exception as error:  # the library raises nothing narrower
             raise KvbatonError(f"{files.folder / 'tokenizer.json'} cannot be read: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
         self.template, self.grammars = ChatTemplate(files, chat_template), Grammars(files)
-        self._control = ControlTokens(self._tokenizer)
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = tokenizers_api.added_tokens(self._tokenizer)
+        self._control = ControlTokens(definition, added)
         self.added_ids = {token.content: id for id, token in added.items()}
         self._special = {id for id, token in added.items() if token.special}
         # Control tokens that `decode` leaves out, but that an answer's splitter must see.
@@ -83,10 +82,7 @@ class Tokenizer:
     def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if len(text) > self._most_characters:
             raise self._too_long(f"{len(text)} characters")
-        # Only the batch form releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        return tokenizers_api.encode(self._tokenizer, text, add_special_tokens)
 
     def _too_long(self, size: str) -> KvbatonError:
         limit = f"This model's maximum context length is {self._context} tokens"

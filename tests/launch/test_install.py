@@ -1,19 +1,25 @@
-"""Installs of the working tree, run from a folder that has packages named like ours."""
+"""Installs of the working tree into an empty environment, run from a folder with packages named like ours."""
 
+import re
 import shutil
-import site
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.mesh import EXACT, Mesh, fresh_prompt
-from tests.support.tiny import assert_parity
+from tests.support.tiny import BOS, END_OF_TURN, assert_parity
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 ROOT = Path(__file__).parents[2]
+OLD_COMPILER = """#!/bin/sh
+case "$*" in *-mavx*) exit 1 ;; *) exec cc "$@" ;; esac
+"""
 
 
 def sh(*command, **options):
@@ -22,9 +28,9 @@ def sh(*command, **options):
     return done.stdout
 
 
-@pytest.fixture
-def repository(tmp_path):
-    copy = tmp_path / "repository"
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("repository")
     for name in sh("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split(
         "\0"
     ):
@@ -37,48 +43,75 @@ def repository(tmp_path):
     return copy
 
 
-def serve_from_install(tmp_path, model, requirement, before=()):
-    """The new environment borrows the dependencies of this one, but not its editable kvbaton."""
-    venv, folder = tmp_path / "venv", tmp_path / "app"
-    sh(sys.executable, "-m", "venv", "--without-pip", venv)
-    sh(
-        *before,
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        venv / "bin/python",
-        "install",
-        "--no-deps",
-        requirement,
-    )
-    (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """It borrows torch, with its CUDA libraries if it has any. pip resolves all else from our metadata."""
+    sh(sys.executable, "-m", "venv", "--without-pip", folder := tmp_path_factory.mktemp("venv"))
+    (packages,) = folder.glob("lib/*/site-packages")
+    for package in metadata.distributions():
+        if re.fullmatch("torch|nvidia-.*|cuda-.*", package.name):
+            for top in {path.parts[0] for path in package.files} - {"..", "__pycache__"}:
+                if not (packages / top).exists():
+                    (packages / top).symlink_to(package.locate_file(top))
+    return folder
+
+
+def install(venv, requirement, compiler="cc"):
+    pip = ["env", f"CC={compiler}", sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    sh(*pip, "uninstall", "--yes", "kvbaton")
+    sh(*pip, "install", "--no-compile", requirement)
+
+
+def serve_across_a_hand_off(venv, model, folder):
     for name in ("common", "router", "engine", "kvbaton"):
         (folder / name).mkdir(parents=True)
         (folder / name / "__init__.py").write_text("raise RuntimeError('the wrong package')")
     with Mesh(model, command=[venv / "bin/kvbaton"], cwd=folder) as mesh:
-        assert_parity(
-            model, prompt := fresh_prompt(40), mesh.client.generate(prompt, max_tokens=5, **EXACT).choices[0]
-        )
+        prompt = fresh_prompt(40)
+        assert_parity(model, prompt, mesh.client.generate(prompt, max_tokens=5, **EXACT).choices[0])
         assert mesh.received()
-        return mesh.group("decode"), mesh.output, packages
+        # These reach the libraries whose newest versions may be held back in the tests' own environment.
+        chat = [{"role": "user", "content": "é<eot>"}]
+        assert mesh.client.tokenize(chat) == [BOS, *"user: é<eot>".encode(), END_OF_TURN, *b"assistant:"]
+        _, reply = mesh.post("chat/completions", {"messages": chat, "guided_choice": ["Grüße"]})
+        assert reply["choices"][0]["message"]["content"] == "Grüße"
+        return mesh.group("decode")["kernels"], mesh.output
 
 
-def test_a_wheel_built_from_the_sdist(tiny, repository, tmp_path):
+def test_every_dependency_has_a_lowest_version_and_a_cap():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        listed for name, listed in project["optional-dependencies"].items() if name not in ("test", "dev")
+    ]
+    for requirement in (
+        Requirement(text) for listed in (project["dependencies"], *extras) for text in listed
+    ):
+        operators = {specifier.operator for specifier in requirement.specifier}
+        assert requirement.name == "kvbaton" or operators in ({">=", "<"}, {"=="}), requirement
+
+
+@pytest.mark.slow
+def test_a_wheel_built_from_the_sdist(tiny, repository, venv, tmp_path):
     sh(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"kvbaton"}
-    group, _, packages = serve_from_install(tmp_path, tiny(), wheel)
-    assert group["kernels"].startswith("native")
-    assert "torch" not in sh("ldd", *packages.rglob("_portable*.so"))
+    install(venv, wheel)
+    kernels, _ = serve_across_a_hand_off(venv, tiny(), tmp_path / "app")
+    assert kernels.startswith("native")
+    assert "libtorch" not in sh("ldd", *venv.glob("lib/*/site-packages/kvbaton/**/_portable*.so"))
 
 
-def test_a_git_url(tiny, repository, tmp_path):
-    assert serve_from_install(tmp_path, tiny(), f"git+file://{repository}")[0]["kernels"].startswith("native")
+@pytest.mark.slow
+def test_a_git_url_with_a_compiler_that_builds_only_the_portable_kernels(tiny, repository, venv, tmp_path):
+    (compiler := tmp_path / "old-cc").write_text(OLD_COMPILER)
+    compiler.chmod(0o700)
+    install(venv, f"git+file://{repository}", compiler)
+    assert serve_across_a_hand_off(venv, tiny(), tmp_path / "app")[0] == "native portable"
 
 
-def test_without_a_compiler_torch_serves_and_start_up_says_so(tiny, repository, tmp_path):
-    group, output, _ = serve_from_install(tmp_path, tiny(), repository, before=["env", "CC=/no/compiler"])
-    assert group["kernels"] == "torch"
+@pytest.mark.slow
+def test_without_a_compiler_torch_serves_and_start_up_says_so(tiny, repository, venv, tmp_path):
+    install(venv, repository, "/no/compiler")
+    kernels, output = serve_across_a_hand_off(venv, tiny(), tmp_path / "app")
+    assert kernels == "torch"
     assert "native kernels were not built" in output
