@@ -71,8 +71,8 @@ class Credentials:
         return bearer(self.token)
 
     @property
-    def lock(self) -> "Lock":
-        return Lock([self.token] if self.token else [], "mesh token (--mesh-token)")
+    def authenticator(self) -> "Authenticator":
+        return Authenticator([self.token] if self.token else [], "mesh token (--mesh-token)")
 
 
 def bearer(key: str | None) -> Metadata:
@@ -89,7 +89,7 @@ def key_in(authorization: str | None) -> str | None:
     return key.strip() if scheme.lower() == "bearer" and is_key(key.strip()) else None
 
 
-class Lock:
+class Authenticator:
     """Opens to any of its keys; with none, to everybody."""
 
     def __init__(self, keys: Iterable[str], name: str) -> None:
@@ -99,7 +99,7 @@ class Lock:
             k: hashlib.pbkdf2_hmac("sha256", k.encode(), b"kvbaton", 10_000, 12).hex() for k in keys
         }
 
-    def open(self, authorization: str | None) -> str:
+    def authenticate(self, authorization: str | None) -> str:
         """Returns a name for the key's holder, the same in every process; empty if there are no keys."""
         shown = key_in(authorization) or ""
         holders = [holder for key, holder in self._holders.items() if hmac.compare_digest(key, shown)]

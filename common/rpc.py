@@ -166,7 +166,7 @@ async def listen(
         *_SERVER_OPTIONS,
         ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES if guards else -1),
     ]
-    door = _Guards(guards, credentials.lock.open)
+    door = _Guards(guards, credentials.authenticator.authenticate)
     server = grpc.aio.server(options=options, interceptors=[door])
     servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)

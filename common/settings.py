@@ -13,7 +13,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from kvbaton.common.credentials import Credentials, Lock, Tls, is_key
+from kvbaton.common.credentials import Authenticator, Credentials, Tls, is_key
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.limits import MAX_GROUPS
 from kvbaton.common.model_config import Dtype
@@ -123,8 +123,8 @@ class ServiceSettings(TlsSettings):
 class KeySettings(Settings):
     api_key: Keys = setting((), "A key that callers must show. Repeat it for several.")
 
-    def api_lock(self) -> Lock:
-        return Lock(self.api_key, "API key")
+    def authenticator(self) -> Authenticator:
+        return Authenticator(self.api_key, "API key")
 
 
 class TimingSettings(Settings):

@@ -40,7 +40,7 @@ class JournalEntry:
     progress: RequestRecord | None  # the rest
 
 
-class Verdict(Enum):
+class WriteResult(Enum):
     WRITTEN = 0
     INCOMPLETE = 1  # Redis has lost a part
     CANCELLED = 2
@@ -69,7 +69,7 @@ return verdicts
 """
 
 
-class Store:
+class RedisStore:
     """Each method raises UNAVAILABLE if Redis does not answer in time."""
 
     def __init__(self, url: str) -> None:
@@ -117,7 +117,7 @@ class Store:
     async def routers(self) -> list[RouterStatus]:
         return [RouterStatus.FromString(value) for value in await self._registered("router")]
 
-    async def write_journal(self, entries: Sequence[JournalEntry], ttl: int) -> list[Verdict]:
+    async def write_journal(self, entries: Sequence[JournalEntry], ttl: int) -> list[WriteResult]:
         keys = [f"{PREFIX}:request:{entry.key}" for entry in entries]
         values = [
             value
@@ -129,7 +129,7 @@ class Store:
             )
         ]
         async with self._call():
-            return list(map(Verdict, await self._redis.eval(_WRITE, len(keys), *keys, ttl, *values)))
+            return list(map(WriteResult, await self._redis.eval(_WRITE, len(keys), *keys, ttl, *values)))
 
     async def read_journal(self, key: str) -> RequestRecord | None:
         async with self._call(urgent=True):
@@ -186,12 +186,12 @@ class Store:
 
 
 @asynccontextmanager
-async def open_store(url: str | None) -> AsyncIterator[Store | None]:
+async def open_store(url: str | None) -> AsyncIterator[RedisStore | None]:
     """A service may start before its Redis does, so a silent one is only reported."""
     if url is None:
         yield None
         return
-    store = Store(url)
+    store = RedisStore(url)
     try:
         try:
             await store.ping()

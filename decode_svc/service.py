@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from kvbaton.common import rpc
 from kvbaton.common.service import log
 from kvbaton.common.tracing import start_span
-from kvbaton.decode_svc.follower import Follower
-from kvbaton.engine.role import Group, Role, Work
-from kvbaton.engine.sequence import Sequence
+from kvbaton.decode_svc.kv_receiver import KvReceiver
+from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.worker.role import Group, Role, Work
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
 from kvbaton.protos.v1.worker_pb2 import Command, Token
@@ -32,7 +32,9 @@ class Decode(Role):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        self._follower = Follower(self.engine, group.settings.transfer_timeout, group.settings.credentials())
+        self._follower = KvReceiver(
+            self.engine, group.settings.transfer_timeout, group.settings.credentials()
+        )
         self._arrivals: dict[Work, Arrival] = {}
 
     def add_to(self, server: rpc.Server) -> None:

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 # The native sampler reads these two as C structures.
-DRAW = np.dtype(
+SAMPLING_PARAMS = np.dtype(
     [(name, "f8") for name in ("temperature", "top_p", "min_p", "uniform")]
     + [(name, "i8") for name in ("top_k", "wants_logprob", "first_edit", "edits", "mask")]
 )
 # An edit divides a positive logit by `penalty` or multiplies a negative one, then adds `offset`.
-EDIT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
+LOGIT_ADJUSTMENT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Draws:
+class SamplingBatch:
     """The tokens to sample. Several may come from one row."""
 
     rows: Ints  # [draws]
@@ -61,11 +61,11 @@ class Draws:
 @dataclass(frozen=True, slots=True)
 class Step:
     batch: Batch
-    draws: Draws
+    draws: SamplingBatch
 
 
 @dataclass(frozen=True, slots=True)
-class Sampled:
+class StepOutput:
     tokens: list[int]  # [draws]
     logprobs: list[float]  # 0 where not asked for
     top_ids: list[int] = field(default_factory=list)  # [draws * top], each draw's likeliest first

@@ -9,21 +9,21 @@ from kvbaton.client.messages import DEFAULT_ADDRESS
 from kvbaton.common.credentials import key_in
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import GatewaySettings, TlsSettings
-from kvbaton.common.store import Store
+from kvbaton.common.store import RedisStore
 
 STATUS_SECONDS = 5
 
 
 class Upstream:
-    def __init__(self, settings: GatewaySettings, store: Store | None) -> None:
-        self._tls, self._lock = settings.part(TlsSettings), settings.api_lock()
+    def __init__(self, settings: GatewaySettings, store: RedisStore | None) -> None:
+        self._tls, self._authenticator = settings.part(TlsSettings), settings.authenticator()
         self._store = None if settings.address else store
         self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
         self._model: str | None = None
 
     def client(self, authorization: str | None) -> AsyncClient:
         """One that shows the caller's key, so that the router knows whose request it is."""
-        self._lock.open(authorization)
+        self._authenticator.authenticate(authorization)
         return self._any_client().with_key(key_in(authorization))
 
     async def ready(self) -> bool:

@@ -8,7 +8,7 @@ from kvbaton.common import rpc
 from kvbaton.common.credentials import Credentials
 from kvbaton.kvtransfer.segment import map_segment
 from kvbaton.kvtransfer.tcp import Connection
-from kvbaton.protos.v1.transfer_pb2 import Holder, Segment
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, Segment
 
 IDLE_SECONDS = 30
 
@@ -22,7 +22,7 @@ class Peer:
         self.expiry: asyncio.TimerHandle | None = None
         self._mapped: tuple[bytes, memoryview | None] = (b"", None)
 
-    async def borrow(self, holder: Holder, silence: float) -> Connection | None:
+    async def borrow(self, holder: KvEndpoint, silence: float) -> Connection | None:
         """A plain TCP connection, to be appended to `idle` after a whole pull; None if there can be none."""
         if holder.ticket != self._ticket:  # a restarted peer has a new one
             self.hang_up()

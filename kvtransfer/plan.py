@@ -7,28 +7,28 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.protos.v1.transfer_pb2 import Holder, PullRequest, Span
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, PullRequest, Span
 
 Slots = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
-class Part:
+class KvSlice:
     """Some layers and KV heads of every token's KV."""
 
     layers: range
     heads: range
 
     @classmethod
-    def of(cls, message: Holder | PullRequest) -> Self:
+    def of(cls, message: KvEndpoint | PullRequest) -> Self:
         return cls(*(range(span.start, span.stop) for span in (message.layers, message.heads)))
 
     def spans(self) -> tuple[Span, Span]:
         layers, heads = (Span(start=r.start, stop=r.stop) for r in (self.layers, self.heads))
         return layers, heads
 
-    def __and__(self, other: "Part") -> "Part":
-        return Part(_overlap(self.layers, other.layers), _overlap(self.heads, other.heads))
+    def __and__(self, other: "KvSlice") -> "KvSlice":
+        return KvSlice(_overlap(self.layers, other.layers), _overlap(self.heads, other.heads))
 
     def __len__(self) -> int:
         return len(self.layers) * len(self.heads)
@@ -38,17 +38,17 @@ def _overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def plan(wanted: Part, sources: Sequence[Part]) -> list[tuple[int, Part]]:
+def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice]]:
     """Which source sends what, so that every element of `wanted` arrives exactly once.
 
     The sources are a group's ranks, stage by stage and in head order. A head that several of them
     hold is taken from the first.
     """
-    reads: list[tuple[int, Part]] = []
+    reads: list[tuple[int, KvSlice]] = []
     next_head: dict[range, int] = {}
     for index, source in enumerate(sources):
         lacking = range(next_head.get(source.layers, wanted.heads.start), wanted.heads.stop)
-        if part := source & Part(wanted.layers, lacking):
+        if part := source & KvSlice(wanted.layers, lacking):
             reads.append((index, part))
             next_head[source.layers] = part.heads.stop
     if sum(len(part) for _, part in reads) != len(wanted):

@@ -13,8 +13,8 @@ from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
 from kvbaton.kvtransfer.peers import Peer, Peers
-from kvbaton.kvtransfer.plan import Part, Slots, plan, slots_of
-from kvbaton.protos.v1.transfer_pb2 import Holder, Offer, Piece, PullRequest
+from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slots_of
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Piece, PullRequest
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
 TRANSPORTS = ("shared_memory", "tcp", "grpc")  # fastest first
@@ -34,22 +34,24 @@ class Puller:
         self._memory, self._transport, self._timeout = memory, transport, timeout
         self._peers = Peers(credentials)
 
-    async def pull(self, offer: Offer, tokens: range, into: Slots) -> Counter[str]:
+    async def pull(self, offer: KvLocation, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
         theirs = slots_of(offer.blocks, offer.block_size, tokens)
         carried: Counter[str] = Counter()
         try:
             async with asyncio.TaskGroup() as reads:
-                for index, part in plan(self._memory.part, [Part.of(holder) for holder in offer.holders]):
+                for index, part in plan(
+                    self._memory.part, [KvSlice.of(holder) for holder in offer.endpoints]
+                ):
                     reads.create_task(
-                        self._read(offer.holders[index], part, offer.kv_dtype, theirs, into, carried)
+                        self._read(offer.endpoints[index], part, offer.kv_dtype, theirs, into, carried)
                     )
         except* BROKEN as failures:
             raise broken_transfer(failures.exceptions[0], self._timeout) from None
         return carried
 
     async def _read(
-        self, holder: Holder, part: Part, dtype: str, theirs: Slots, ours: Slots, carried: Counter[str]
+        self, holder: KvEndpoint, part: KvSlice, dtype: str, theirs: Slots, ours: Slots, carried: Counter[str]
     ) -> None:
         layers, heads = part.spans()
         request = PullRequest(slots=theirs.tolist(), layers=layers, heads=heads)

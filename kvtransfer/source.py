@@ -10,10 +10,10 @@ from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
-from kvbaton.kvtransfer.plan import Part, Slots
+from kvbaton.kvtransfer.plan import KvSlice, Slots
 from kvbaton.kvtransfer.segment import Staging
 from kvbaton.protos.v1 import transfer_pb2_grpc
-from kvbaton.protos.v1.transfer_pb2 import Holder, Piece, PullRequest
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, Piece, PullRequest
 
 SERVICE = "kvbaton.v1.KvTransfer"
 MESSAGE_BYTES = 256 << 10  # Python's gRPC is fastest near this size
@@ -28,11 +28,11 @@ class Source:
         tray_bytes = max(TRAY_BYTES, token_bytes(memory.part, memory.head_size, memory.dtype))
         self._staging = Staging(tray_bytes, TRAYS) if transport == "shared_memory" else None
 
-    def add_to(self, server: rpc.Server, address: str) -> Holder:
+    def add_to(self, server: rpc.Server, address: str) -> KvEndpoint:
         transfer_pb2_grpc.add_KvTransferServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
         layers, heads = self._memory.part.spans()
         segment = self._staging.segment.description if self._staging else None
-        holder = Holder(address=address, layers=layers, heads=heads, segment=segment)
+        holder = KvEndpoint(address=address, layers=layers, heads=heads, segment=segment)
         if self._transport != "grpc" and not server.encrypted:
             listener = tcp.Listener(
                 rpc.bind(server.host, 0, "--kv-transport"), self._read_bare, self._timeout
@@ -58,7 +58,7 @@ class Source:
         except KvbatonError as error:
             await rpc.abort(context, error)
 
-    async def _lend(self, context: rpc.Context, slots: Slots, part: Part, staging: Staging) -> None:
+    async def _lend(self, context: rpc.Context, slots: Slots, part: KvSlice, staging: Staging) -> None:
         for some, size in self._pieces(slots, part, staging.tray_bytes):
             async with asyncio.timeout(self._timeout), staging.tray() as offset:
                 await self._memory.read(some, part, staging.segment.memory[offset : offset + size])
@@ -66,7 +66,7 @@ class Source:
                 if not isinstance(await context.read(), PullRequest):
                     raise KvbatonError("The puller did not answer a piece.")
 
-    async def _stream(self, context: rpc.Context, slots: Slots, part: Part) -> None:
+    async def _stream(self, context: rpc.Context, slots: Slots, part: KvSlice) -> None:
         for some, size in self._pieces(slots, part, MESSAGE_BYTES):
             data = bytearray(size)
             await self._memory.read(some, part, memoryview(data))
@@ -79,14 +79,14 @@ class Source:
             await self._memory.read(some, part, buffer.take(size))
             yield buffer.take(size)
 
-    def _checked(self, request: PullRequest) -> tuple[Slots, Part]:
-        slots, part = np.array(request.slots, np.int32), Part.of(request)
+    def _checked(self, request: PullRequest) -> tuple[Slots, KvSlice]:
+        slots, part = np.array(request.slots, np.int32), KvSlice.of(request)
         if not part or part & self._memory.part != part:
             raise KvbatonError(f"This rank holds {self._memory.part}, not {part}.")
         if ((slots < 0) | (slots >= self._memory.slots)).any():
             raise KvbatonError(f"This pool has only {self._memory.slots} slots.")
         return slots, part
 
-    def _pieces(self, slots: Slots, part: Part, most_bytes: int) -> Iterator[tuple[Slots, int]]:
+    def _pieces(self, slots: Slots, part: KvSlice, most_bytes: int) -> Iterator[tuple[Slots, int]]:
         size = token_bytes(part, self._memory.head_size, self._memory.dtype)
         return ((some, len(some) * size) for some in tcp.split(slots, size, most_bytes))

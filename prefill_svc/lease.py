@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kvbaton.common.watchdog import within
-from kvbaton.protos.v1.transfer_pb2 import Offer
+from kvbaton.protos.v1.transfer_pb2 import KvLocation
 
 
 class Lease:
-    def __init__(self, offer: Offer, tokens: int, idle_limit: float, on_end: Callable[[], None]) -> None:
+    def __init__(self, offer: KvLocation, tokens: int, idle_limit: float, on_end: Callable[[], None]) -> None:
         self.offer, self.tokens = offer, tokens
         self.ready = 0
         self.held = True

@@ -7,11 +7,11 @@ import grpc
 
 from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
-from kvbaton.engine.role import Group, Role, Work
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.worker.role import Group, Role, Work
 from kvbaton.prefill_svc.lease import Lease
 from kvbaton.protos.v1 import worker_pb2_grpc
-from kvbaton.protos.v1.transfer_pb2 import Offer
+from kvbaton.protos.v1.transfer_pb2 import KvLocation
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL
 from kvbaton.protos.v1.worker_pb2 import FollowRequest, Progress, Token
 
@@ -36,8 +36,8 @@ class Prefill(Role):
             del self._leases[work.job.id]
             self.transfer_ended(work, sequence)
 
-        offer = Offer(
-            holders=self.group.holders,
+        offer = KvLocation(
+            endpoints=self.group.endpoints,
             kv_dtype=info.kv_dtype,
             block_size=info.block_size,
             blocks=sequence.blocks,

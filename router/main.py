@@ -16,12 +16,12 @@ from kvbaton.common.tracing import export_traces
 from kvbaton.protos.v1.relay_pb2_grpc import add_RelayServicer_to_server
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.protos.v1.router_pb2_grpc import add_AdminServicer_to_server, add_RouterServicer_to_server
-from kvbaton.router.admin import Admin
-from kvbaton.router.fleet import Fleet, doors_at
-from kvbaton.router.launcher import open_launcher
-from kvbaton.router.relay import Relay
-from kvbaton.router.service import Router
-from kvbaton.router.tokenizers_api import use_one_thread
+from kvbaton.router.api.admin import Admin
+from kvbaton.router.api.relay import Relay
+from kvbaton.router.api.router import Router
+from kvbaton.router.text.tokenizers_api import use_one_thread
+from kvbaton.router.workers.launcher_client import open_launcher
+from kvbaton.router.workers.registry import WorkerRegistry, doors_at
 
 
 def run_router(settings: RouterSettings) -> None:
@@ -40,16 +40,18 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
         listed.replace(",", " ").split() for listed in (settings.prefill_addresses, settings.decode_addresses)
     )
     credentials = settings.credentials()
-    fleet = Fleet(description_fingerprint(files), doors_at(*given), credentials, settings.liveness_timeout)
+    registry = WorkerRegistry(
+        description_fingerprint(files), doors_at(*given), credentials, settings.liveness_timeout
+    )
     async with (
         open_store(settings.redis_url) as store,
         open_launcher(settings.launcher_address, credentials) as launcher,
     ):
-        router = Router(settings, files, fleet, store, me)
-        admin = Admin(settings, fleet, launcher)
+        router = Router(settings, files, registry, store, me)
+        admin = Admin(settings, registry, launcher)
         guards: dict[str, rpc.Guard] = {
-            "kvbaton.v1.Router": router.lock.open,
-            "kvbaton.v1.Relay": router.lock.open,
+            "kvbaton.v1.Router": router.lock.authenticate,
+            "kvbaton.v1.Relay": router.lock.authenticate,
             "kvbaton.v1.Admin": admin.guard,
         }
         with serve_metrics(router.metrics.registry, settings.host, settings.metrics_port) as metrics_port:
@@ -66,14 +68,14 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
                 add_AdminServicer_to_server(admin, server.grpc)  # type: ignore[arg-type]
                 add_RelayServicer_to_server(Relay(router), server.grpc)  # type: ignore[arg-type]
                 await server.start(*guards)
-                tasks.create_task(fleet.watch(store, launcher))
+                tasks.create_task(registry.watch(store, launcher))
                 tasks.create_task(router.run())
                 if store:
                     tasks.create_task(store.stay_registered(me))
                 gc.freeze()
                 announce_ready(me.address)
                 while True:
-                    fleet.changed.clear()
+                    registry.changed.clear()
                     router.fleet_changed()
-                    await server.set_serving(bool(fleet.decode.ready))
-                    await fleet.changed.wait()
+                    await server.set_serving(bool(registry.decode.ready))
+                    await registry.changed.wait()

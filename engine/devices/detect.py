@@ -6,9 +6,9 @@ import socket
 from collections.abc import Mapping
 from pathlib import Path
 
-from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError
-from kvbaton.engine.devices.cards import VISIBLE, detect_ascend, detect_cuda
+from kvbaton.engine.devices import host
+from kvbaton.engine.devices.gpu_npu import VISIBLE, detect_ascend, detect_cuda
 from kvbaton.engine.devices.hardware import Cpu, Hardware, Node
 from kvbaton.engine.devices.tpu import detect_tpu
 

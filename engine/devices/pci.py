@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvbaton.common.host import read
+from kvbaton.engine.devices.host import read
 
 
 def pci_devices(root: Path, vendor: str) -> list[Path]:

@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kvbaton.common.errors import Code, KvbatonError, one_of
-from kvbaton.engine.devices.cards import VISIBLE
+from kvbaton.engine.devices.gpu_npu import VISIBLE
 from kvbaton.engine.devices.hardware import NOUNS, Device, Kind, Node, TpuSlice, counted
 from kvbaton.engine.devices.shares import Share, divide_cores
 from kvbaton.engine.devices.tpu import runtime_sizes, tpu_environments
-from kvbaton.engine.models.sharding import Layout
+from kvbaton.engine.sharding import Layout
 
 _Spot = tuple[Node, Device | None]
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPlacement:
     """One rank's place. Which shard it holds is settled later, by its collective."""
 
     node: Node
@@ -38,7 +38,9 @@ def choose_kind(wanted: str, nodes: Sequence[Node]) -> Kind:
     )
 
 
-def place(nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None = None) -> list[Seat]:
+def place(
+    nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None = None
+) -> list[RankPlacement]:
     """Stage by stage. `threads` is the most for all the ranks together; None is one for each core."""
     nodes = _in_order(nodes)
     if kind == "cpu" or (kind == "xla" and all(node.hardware.xla_on_cpu for node in nodes)):
@@ -47,7 +49,7 @@ def place(nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None
         stages, each = _on_accelerators(nodes, layout, kind), 1
     hosts = Counter(node.hardware.host_id for stage in stages for node, _ in stage)
     shares: dict[str, list[Share]] = {}
-    seats = []
+    placements = []
     for index, stage in enumerate(stages):
         on_host = [node.hardware.host_id for node, _ in stage]
         for ordinal, ((node, device), environment) in enumerate(
@@ -62,8 +64,10 @@ def place(nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None
                 )
                 shares[host] = divide_cores(cpu.cores, budget, hosts[host])
             local = on_host[:ordinal].count(host), on_host.count(host)
-            seats.append(Seat(node, device, index, ordinal, *local, shares[host].pop(0), environment))
-    return seats
+            placements.append(
+                RankPlacement(node, device, index, ordinal, *local, shares[host].pop(0), environment)
+            )
+    return placements
 
 
 def as_if_idle(nodes: Sequence[Node]) -> list[Node]:

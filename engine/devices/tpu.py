@@ -8,9 +8,9 @@ from itertools import groupby
 from pathlib import Path
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.host import read
-from kvbaton.engine.devices.cards import visible
+from kvbaton.engine.devices.gpu_npu import visible
 from kvbaton.engine.devices.hardware import Accelerators, Device, Node, TpuSlice, counted
+from kvbaton.engine.devices.host import read
 from kvbaton.engine.devices.pci import pci_devices
 
 FIRST_PORT = 8476
@@ -136,7 +136,7 @@ def _box(chips: int, axes: int) -> tuple[int, ...]:
 def tpu_environments(stage: Sequence[tuple[Node, Device]], slice: TpuSlice) -> list[dict[str, str | None]]:
     """For the ranks of one stage, host by host. A stage is a runtime of its own. None unsets a variable."""
     generation = GENERATIONS[slice.generation]
-    hosts = [next(seats)[0] for _, seats in groupby(stage, lambda seat: seat[0].hardware.host_id)]
+    hosts = [next(placements)[0] for _, placements in groupby(stage, lambda seat: seat[0].hardware.host_id)]
     on_host = _box(len(stage) // len(hosts), generation.axes)
     whole = _box(len(stage), generation.axes)
     given = _sides(slice.topology)

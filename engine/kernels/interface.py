@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.limits import MAX_TOP_LOGPROBS
-from kvbaton.engine.step import Batch, Draws, Ints, Sampled
+from kvbaton.engine.step import Batch, Ints, SamplingBatch, StepOutput
 
 Layers = Callable[[Tensor, Batch], Tensor]
 
@@ -59,7 +59,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class WarmupShape:
     """A step to run before serving, so that no request waits for a compiler."""
 
     rows: int
@@ -94,7 +94,7 @@ class KvCache(Protocol):
         """The reverse of `read`. Both may run beside a step that uses other slots."""
 
 
-class Link(Protocol):
+class Communicator(Protocol):
     """Joins the results of a stage's ranks. All of them make the same calls in the same order."""
 
     name: str
@@ -121,7 +121,7 @@ class Backend(Protocol):
     def select(self, hidden: Tensor, rows: Ints) -> Tensor:
         """Those rows, perhaps with padding."""
 
-    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> StepOutput:
         """One token from each row. This and the next are the only kernels that wait for the device."""
 
     def likeliest(self, logits: Tensor, tokens: Ints) -> Tensor:
@@ -130,7 +130,7 @@ class Backend(Protocol):
     def wait(self) -> None:
         """Returns once the kernels that were called have ended."""
 
-    def rehearsals(self) -> list[Rehearsal]: ...
+    def warmup_shapes(self) -> list[WarmupShape]: ...
 
     def compile(self, layers: Layers) -> Layers:
         """The same function, made cheap to call. It must consist of this back end's kernels alone."""
@@ -149,7 +149,7 @@ class Runtime(Protocol):
     def free_memory(self) -> int | None:
         """Bytes; None if it has no memory but the host's."""
 
-    def link(self, store: Any, ordinal: int, ranks: int) -> Link | None:
+    def communicator(self, store: Any, ordinal: int, ranks: int) -> Communicator | None:
         """The device's own collectives, if it has any. `store` is a torch.distributed.Store."""
 
     def backend(self, limits: Limits) -> Backend: ...
@@ -170,7 +170,7 @@ class OnHost:
     def wait(self) -> None:
         pass
 
-    def rehearsals(self) -> list[Rehearsal]:
+    def warmup_shapes(self) -> list[WarmupShape]:
         return []
 
 

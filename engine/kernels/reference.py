@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, OnHost, saturate
-from kvbaton.engine.step import Batch, Draws, Ints, Sampled
+from kvbaton.engine.step import Batch, Ints, SamplingBatch, StepOutput
 
 
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
@@ -100,8 +100,8 @@ class TorchBackend(OnHost):
     def compile(self, layers: Layers) -> Layers:
         return layers
 
-    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
-        sampled = Sampled([], [])
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> StepOutput:
+        sampled = StepOutput([], [])
         for row, draw, allowed in zip(logits, draws.settings, draws.allowed(logits.shape[1]), strict=True):
             edits = draws.edits[draw["first_edit"] :][: draw["edits"]]
             ids, penalty, offset = (

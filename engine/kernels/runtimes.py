@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import WorkerSettings
+from kvbaton.engine.devices import host
 from kvbaton.engine.devices.hardware import Kind
 from kvbaton.engine.devices.runtimes import INSTALL_CUDA, cannot_serve
-from kvbaton.engine.kernels.interface import Backend, Limits, Link, Runtime
-from kvbaton.engine.kernels.links import DistributedLink
+from kvbaton.engine.kernels.communicators import DeviceCommunicator
+from kvbaton.engine.kernels.interface import Backend, Communicator, Limits, Runtime
 from kvbaton.engine.kernels.native.abi import choose_kernels
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.reference import TorchBackend
@@ -59,7 +59,7 @@ class Cpu:
     def free_memory(self) -> None:
         return None
 
-    def link(self, store: Any, ordinal: int, ranks: int) -> None:
+    def communicator(self, store: Any, ordinal: int, ranks: int) -> None:
         return None
 
     def backend(self, limits: Limits) -> Backend:
@@ -92,8 +92,8 @@ class Accelerator:
     def free_memory(self) -> int:
         return int(self._module.mem_get_info(self._device)[0])
 
-    def link(self, store: Any, ordinal: int, ranks: int) -> Link:
-        return DistributedLink(self._collectives, self._device, store, ordinal, ranks)
+    def communicator(self, store: Any, ordinal: int, ranks: int) -> Communicator:
+        return DeviceCommunicator(self._collectives, self._device, store, ordinal, ranks)
 
     def backend(self, limits: Limits) -> Backend:
         self.enter_thread()
@@ -111,7 +111,7 @@ class Gpu(Accelerator):
 
     def backend(self, limits: Limits) -> Backend:
         from kvbaton.engine.kernels.cuda.backend import CudaBackend
-        from kvbaton.engine.kernels.cuda.card import Card
+        from kvbaton.engine.kernels.cuda.device import CudaDevice
 
         self.enter_thread()
-        return CudaBackend(Card(self._device.index), limits)
+        return CudaBackend(CudaDevice(self._device.index), limits)

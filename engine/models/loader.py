@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, Backend, Link, Matrix, Norm
+from kvbaton.engine.kernels.interface import Attention, Backend, Communicator, Matrix, Norm
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.decoder import AddTo, Decoder, Layer
 from kvbaton.engine.models.parallel import InputSlice, VocabularySlice
 from kvbaton.engine.models.rope import rotation_table
-from kvbaton.engine.models.sharding import Shard
+from kvbaton.engine.sharding import Shard
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Loader:
     checkpoint: Checkpoint
     backend: Backend
     dtype: torch.dtype
-    link: Link | None = None  # among the ranks of its stage, if it has several
+    communicator: Communicator | None = None  # among the ranks of its stage, if it has several
 
     def decoder(self, context: int) -> Decoder:
         s, c = self.shard, self.shard.config
@@ -73,10 +73,10 @@ class Loader:
     def _table(self, name: str) -> Matrix | VocabularySlice:
         tokens = self.shard.vocabulary
         own = self.backend.matrix(self._outputs(name, self.shard.config.vocabulary, tokens))
-        if self.link is None:
+        if self.communicator is None:
             return own
         widths = tuple(len(replace(self.shard, position=i).vocabulary) for i in range(self.shard.layout.tp))
-        return VocabularySlice(own, tokens.start, widths, self.link, self.backend.upload)
+        return VocabularySlice(own, tokens.start, widths, self.communicator, self.backend.upload)
 
     def _outputs(self, name: str, width: int, own: range) -> Tensor:
         return self.checkpoint.read(f"{name}.weight", (width, self.shard.config.hidden), self.dtype, own)
@@ -86,7 +86,7 @@ class Loader:
         weights = self.checkpoint.read(f"{name}.weight", (hidden, width), self.dtype, range(hidden), own)
         once = bias and self.shard.position == 0  # or the sum would hold it once for each rank
         matrix = self.backend.matrix(weights, self._bias(name, hidden, range(hidden)) if once else None)
-        return (InputSlice(matrix, self.link) if self.link else matrix).add_to
+        return (InputSlice(matrix, self.communicator) if self.communicator else matrix).add_to
 
     def _bias(self, name: str, width: int, own: range) -> Tensor:
         return self.checkpoint.read(f"{name}.bias", (width,), torch.float32, own)

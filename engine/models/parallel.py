@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Link, Matrix, Norm
+from kvbaton.engine.kernels.interface import Communicator, Matrix, Norm
 from kvbaton.engine.step import Ints
 
 
@@ -15,10 +15,10 @@ class InputSlice:
     """Each rank multiplies some of the inputs, and the products are summed."""
 
     own: Matrix
-    link: Link
+    communicator: Communicator
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return self.link.add_to(residual, self.own.project(x))
+        return self.communicator.add_to(residual, self.own.project(x))
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class VocabularySlice:
     own: Matrix
     first_token: int
     widths: tuple[int, ...]  # every rank's count
-    link: Link
+    communicator: Communicator
     upload: Callable[[Tensor], Tensor]
 
     def lookup(self, tokens: Ints) -> Tensor:
         found = self.own.lookup(tokens - self.first_token)
-        return self.link.add_to(self.upload(torch.zeros(found.shape)), found)
+        return self.communicator.add_to(self.upload(torch.zeros(found.shape)), found)
 
     def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
-        return self.link.gather(self.own.project(x, norm), self.widths)
+        return self.communicator.gather(self.own.project(x, norm), self.widths)

@@ -12,8 +12,8 @@ import aiohttp
 
 from kvbaton.bench.server import SILENCE_SECONDS, Server, random_prompt
 from kvbaton.bench.workloads import LONG, SHORT, Plan
-from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError, excerpt, one_of
+from kvbaton.engine.devices import host
 
 SETTLE_SECONDS = 2  # a server may spin for a while after its last request, on the next one's cores
 

@@ -30,10 +30,10 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what this host or a Ray cluster has, what is wrong, and the fix."""
-    from kvbaton.launch.examination import examine
+    from kvbaton.launch.doctor import diagnose
 
     given = {"model": model or "", "tp": tp, "pp": pp, "device": device, "dtype": dtype}
-    report = examine(parse(WorkerSettings, given | {"ray_address": ray_address}), root)
+    report = diagnose(parse(WorkerSettings, given | {"ray_address": ray_address}), root)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

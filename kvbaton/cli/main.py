@@ -61,7 +61,7 @@ def router(settings: RouterSettings) -> None:
 @with_settings(WorkerSettings)
 def prefill(settings: WorkerSettings) -> None:
     """Run one prefill group."""
-    from kvbaton.engine.worker import run_worker
+    from kvbaton.engine.worker.process import run_worker
     from kvbaton.launch.executors import executor_for
     from kvbaton.prefill_svc.service import Prefill
 
@@ -73,7 +73,7 @@ def prefill(settings: WorkerSettings) -> None:
 def decode(settings: WorkerSettings) -> None:
     """Run one decode group."""
     from kvbaton.decode_svc.service import Decode
-    from kvbaton.engine.worker import run_worker
+    from kvbaton.engine.worker.process import run_worker
     from kvbaton.launch.executors import executor_for
 
     run_worker(Decode, settings, executor_for(settings))
@@ -132,7 +132,7 @@ for command in (scale, update, drain, doctor, bench):
 @app.command(hidden=True)
 @with_settings(ServiceSettings)
 def rank(settings: ServiceSettings) -> None:
-    from kvbaton.engine.ranks.server import serve_rank
+    from kvbaton.engine.distributed.rank_server import serve_rank
 
     set_up_logging("rank", settings.log_level)
     run_until_signalled(serve_rank(settings, announce_ready))

@@ -11,7 +11,7 @@ from kvbaton.common.limits import MAX_GROUPS
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServeSettings
 from kvbaton.launch.control import Control
-from kvbaton.launch.goals import Goal
+from kvbaton.launch.desired_state import Goal
 from kvbaton.launch.pools import Pools
 
 GROWTH = 4  # the default upper bound, in starting sizes

@@ -7,7 +7,7 @@ from dataclasses import replace
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.limits import MAX_GROUPS
-from kvbaton.launch.goals import Planner
+from kvbaton.launch.desired_state import Planner
 from kvbaton.launch.pools import Pools
 from kvbaton.protos.v1.launcher_pb2 import WatchRequest
 from kvbaton.protos.v1.router_pb2 import Rollout, ScaleRequest, UpdateRequest

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from kvbaton.common import rpc
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
-from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.devices.detect import this_host
-from kvbaton.engine.ranks.executor import Executor, Planner, RankProcess
+from kvbaton.engine.distributed.executor import Executor, Planner, RankProcess
+from kvbaton.engine.planning.group_plan import GroupPlan
 from kvbaton.launch.private_ray import private_ray, require_ray
 from kvbaton.launch.services import Service
 
-Launched = tuple[Blueprint, list[RankProcess]]
+Launched = tuple[GroupPlan, list[RankProcess]]
 
 
 def executor_for(settings: WorkerSettings) -> Executor | None:
@@ -31,16 +31,16 @@ class LocalExecutor:
     @asynccontextmanager
     async def launch(self, plan: Planner) -> AsyncIterator[Launched]:
         s = self.settings
-        blueprint, (name, _) = (
+        group_plan, (name, _) = (
             plan([this_host(cores=s.cores, devices=s.devices)]),
             rpc.advertised(s.host, 0, s.advertise_address),
         )
         bare = ServiceSettings.exactly(**s.part(ServiceSettings))
-        ranks = [Service(f"rank {index}", "rank", bare) for index in range(len(blueprint.seats))]
+        ranks = [Service(f"rank {index}", "rank", bare) for index in range(len(group_plan.placements))]
         try:
             addresses = await asyncio.gather(*(rank.address() for rank in ranks))
             yield (
-                blueprint,
+                group_plan,
                 [RankProcess(rpc.from_here(a), name, r.ended) for a, r in zip(addresses, ranks, strict=True)],
             )
         finally:

@@ -1,16 +1,16 @@
 """Divides a host, or a Ray cluster, among a mesh's groups."""
 
-from kvbaton.common import host
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
-from kvbaton.engine.blueprint import draw_up
+from kvbaton.engine.devices import host
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import NOUNS, Node, counted
 from kvbaton.engine.devices.placement import choose_kind
 from kvbaton.engine.devices.shares import divide_cores
-from kvbaton.engine.models.sharding import Layout
-from kvbaton.engine.sizing import PROCESS_BYTES
+from kvbaton.engine.planning.group_plan import plan_group
+from kvbaton.engine.planning.sizing import PROCESS_BYTES
+from kvbaton.engine.sharding import Layout
 from kvbaton.launch.private_ray import require_ray
 
 FRONT_BYTES = 400 << 20  # the router, the gateway, Redis and the launcher
@@ -33,7 +33,7 @@ def plan_groups(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
         ]
     groups = divide_host(settings, files, node)
     for _, group in groups:
-        draw_up(files.config, group, [this_host(cores=group.cores, devices=group.devices)]).check_runtime()
+        plan_group(files.config, group, [this_host(cores=group.cores, devices=group.devices)]).check_runtime()
     return groups
 
 
@@ -42,8 +42,10 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
     kind = node.hardware.kind
 
     def devices_of(side: WorkerSettings) -> int:
-        blueprint = draw_up(files.config, side, [node]) if choose_kind(side.device, [node]) != "cpu" else None
-        return sum(seat.device is not None for seat in blueprint.seats) if blueprint else 0
+        group_plan = (
+            plan_group(files.config, side, [node]) if choose_kind(side.device, [node]) != "cpu" else None
+        )
+        return sum(seat.device is not None for seat in group_plan.placements) if group_plan else 0
 
     free, wanted = list(node.hardware.devices(kind)), sum(devices_of(side) for _, side in sides)
     if wanted > len(free) and settings.prefill is None:

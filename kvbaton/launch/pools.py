@@ -5,12 +5,12 @@ import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from kvbaton.common.child import stop
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServeSettings
-from kvbaton.launch.goals import Goal, Planner
-from kvbaton.launch.moves import Room, Slot, count_ranks, keeping_what_fits, next_move, rehearse
+from kvbaton.launch.child import stop
+from kvbaton.launch.desired_state import Goal, Planner
+from kvbaton.launch.reconcile import Room, Slot, count_ranks, keeping_what_fits, next_move, rehearse
 from kvbaton.launch.supervisor import FROZEN_AFTER, Supervised
 from kvbaton.protos.v1.launcher_pb2 import Roster
 

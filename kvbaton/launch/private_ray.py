@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from kvbaton.common import host
-from kvbaton.common.child import stop
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import Settings
+from kvbaton.engine.devices import host
+from kvbaton.launch.child import stop
 from kvbaton.launch.folder import private_folder
 from kvbaton.launch.services import Service
 

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from kvbaton.common.child import Child, stop
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.launch.child import Child, stop
 from kvbaton.launch.folder import private_folder
 from kvbaton.launch.supervisor import keep_alive
 

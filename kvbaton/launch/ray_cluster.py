@@ -24,15 +24,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import announce_ready, log, set_up_logging
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
-from kvbaton.common.tether import on_parents_death
 from kvbaton.common.watchdog import within
-from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.devices.detect import detect
 from kvbaton.engine.devices.hardware import RAY_RESOURCES, Hardware, Node
-from kvbaton.engine.devices.placement import Seat, as_if_idle
-from kvbaton.engine.ranks.executor import Planner, RankProcess
-from kvbaton.engine.ranks.install import PACKAGE, describe_install, mismatch
-from kvbaton.engine.ranks.server import serve_rank
+from kvbaton.engine.devices.placement import RankPlacement, as_if_idle
+from kvbaton.engine.distributed.executor import Planner, RankProcess
+from kvbaton.engine.distributed.install import PACKAGE, describe_install, mismatch
+from kvbaton.engine.distributed.rank_server import serve_rank
+from kvbaton.engine.planning.group_plan import GroupPlan
+from kvbaton.launch.parent_death import on_parents_death
 from kvbaton.launch.private_ray import NO_REPORTS
 
 NAMESPACE = "kvbaton"  # of the actors' names, by which groups claim devices
@@ -154,7 +154,7 @@ async def survey(root: Path | None = None, cores: str | None = None) -> Survey:
 @asynccontextmanager
 async def rank_actors(
     settings: WorkerSettings, plan: Planner
-) -> AsyncIterator[tuple[Blueprint, list[RankProcess]]]:
+) -> AsyncIterator[tuple[GroupPlan, list[RankProcess]]]:
     """Refuses at once what could never fit. Other groups may be starting too, so it may plan again."""
     found = await survey(cores=settings.cores)
     if not found.hardware:
@@ -166,26 +166,26 @@ async def rank_actors(
     while True:
         async with AsyncExitStack() as stack:
             try:
-                blueprint = plan(found.nodes())
-                actors = await _reserve(blueprint, stack)
+                group_plan = plan(found.nodes())
+                actors = await _reserve(group_plan, stack)
             except KvbatonError as error:
                 if time.monotonic() > deadline:
                     waited = f"Waited {settings.start_timeout:g} s (--start-timeout) for room."
                     raise KvbatonError(f"{waited} {error.message}", Code.RESOURCE_EXHAUSTED) from None
             else:
-                starts = (_start(*pair, settings) for pair in zip(actors, blueprint.seats, strict=True))
-                yield blueprint, await asyncio.gather(*starts)
+                starts = (_start(*pair, settings) for pair in zip(actors, group_plan.placements, strict=True))
+                yield group_plan, await asyncio.gather(*starts)
                 return
         await asyncio.sleep(0.5)
 
 
-async def _reserve(blueprint: Blueprint, stack: AsyncExitStack) -> list[Any]:
+async def _reserve(group_plan: GroupPlan, stack: AsyncExitStack) -> list[Any]:
     """A placement group with a bundle on each seat's node, and an actor in each bundle."""
-    seats = blueprint.seats
-    resource = RAY_RESOURCES[blueprint.kind if seats[0].device else "cpu"]
-    bundles = [_bundle(seat, resource, seats) for seat in seats]
+    placements = group_plan.placements
+    resource = RAY_RESOURCES[group_plan.kind if placements[0].device else "cpu"]
+    bundles = [_bundle(seat, resource, placements) for seat in placements]
     group = placement_group(
-        bundles, bundle_label_selector=[{"ray.io/node-id": seat.node.id} for seat in seats]
+        bundles, bundle_label_selector=[{"ray.io/node-id": seat.node.id} for seat in placements]
     )
     stack.callback(remove_placement_group, group)
     if not await asyncio.to_thread(group.wait, 3):
@@ -195,7 +195,7 @@ async def _reserve(blueprint: Blueprint, stack: AsyncExitStack) -> list[Any]:
             f"Ray did not grant {wanted:g} {resource}; it has {free:g} free.", Code.RESOURCE_EXHAUSTED
         )
     actors = []
-    for index, seat in enumerate(seats):
+    for index, seat in enumerate(placements):
         # Ray's resources may be missing or counted twice, but a name is held by one actor at a time.
         name = _claim(seat.node.hardware, seat.device.id) if seat.device else None
         there = PlacementGroupSchedulingStrategy(group, index)
@@ -209,10 +209,10 @@ async def _reserve(blueprint: Blueprint, stack: AsyncExitStack) -> list[Any]:
     return actors
 
 
-def _bundle(seat: Seat, resource: str, seats: Sequence[Seat]) -> dict[str, float]:
+def _bundle(seat: RankPlacement, resource: str, placements: Sequence[RankPlacement]) -> dict[str, float]:
     if seat.device is None:
         return {resource: seat.share.threads}
-    listed = seat.node.free.get(resource, 0) >= sum(other.node is seat.node for other in seats)
+    listed = seat.node.free.get(resource, 0) >= sum(other.node is seat.node for other in placements)
     return {resource: 1} if listed else {"memory": 1 << 20}  # a bundle may not be empty
 
 
@@ -220,7 +220,7 @@ def _claim(hardware: Hardware, device_id: str) -> str:
     return f"{hardware.host_id} {device_id}"
 
 
-async def _start(actor: Any, seat: Seat, settings: WorkerSettings) -> RankProcess:
+async def _start(actor: Any, seat: RankPlacement, settings: WorkerSettings) -> RankProcess:
     async def ended(running: Any) -> str:
         try:
             await running

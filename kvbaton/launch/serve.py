@@ -9,7 +9,6 @@ from typing import Any
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
-from kvbaton.common.child import stop
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import run_until_signalled, set_up_logging
@@ -21,16 +20,17 @@ from kvbaton.common.settings import (
     ServiceSettings,
     TlsSettings,
 )
-from kvbaton.common.store import Store
+from kvbaton.common.store import RedisStore
 from kvbaton.common.tracing import require_exporter
 from kvbaton.launch.autoscaler import GROWTH, autoscale, bounds_of, sizes_of
+from kvbaton.launch.child import stop
 from kvbaton.launch.control import Control
-from kvbaton.launch.goals import Goal, Planner
-from kvbaton.launch.moves import count_ranks
+from kvbaton.launch.desired_state import Goal, Planner
 from kvbaton.launch.pools import Pools
 from kvbaton.launch.private_ray import private_ray
 from kvbaton.launch.private_redis import find_redis, private_redis
 from kvbaton.launch.progress import Progress
+from kvbaton.launch.reconcile import count_ranks
 from kvbaton.launch.supervisor import FROZEN_AFTER, Supervised
 from kvbaton.protos.v1.launcher_pb2_grpc import add_LauncherServicer_to_server
 
@@ -109,7 +109,7 @@ class Mesh:
 
     async def _redis(self, stack: AsyncExitStack) -> str | None:
         if url := self._settings.redis_url:
-            store = Store(url)
+            store = RedisStore(url)
             try:
                 await store.ping()
             except KvbatonError as error:

@@ -5,11 +5,11 @@ import os
 import signal
 from collections.abc import Mapping
 
-from kvbaton.common.child import Child, python_command
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import READY_FD
 from kvbaton.common.settings import Settings
 from kvbaton.common.watchdog import Watchdog
+from kvbaton.launch.child import Child, python_command
 
 START_SECONDS = 2 * 3600  # a large model may have to be fetched on several hosts
 

@@ -365,12 +365,12 @@ class Loaded(_message.Message):
     @_builtins.property
     def info(self) -> _types_pb2.RankInfo: ...
     @_builtins.property
-    def holder(self) -> _transfer_pb2.Holder: ...
+    def holder(self) -> _transfer_pb2.KvEndpoint: ...
     def __init__(
         self,
         *,
         info: _types_pb2.RankInfo | None = ...,
-        holder: _transfer_pb2.Holder | None = ...,
+        holder: _transfer_pb2.KvEndpoint | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -472,7 +472,7 @@ class PullKv(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     INTO_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def offer(self) -> _transfer_pb2.Offer: ...
+    def offer(self) -> _transfer_pb2.KvLocation: ...
     @_builtins.property
     def tokens(self) -> _transfer_pb2.Span: ...
     @_builtins.property
@@ -482,7 +482,7 @@ class PullKv(_message.Message):
     def __init__(
         self,
         *,
-        offer: _transfer_pb2.Offer | None = ...,
+        offer: _transfer_pb2.KvLocation | None = ...,
         tokens: _transfer_pb2.Span | None = ...,
         into: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...

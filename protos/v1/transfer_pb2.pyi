@@ -80,7 +80,7 @@ class Segment(_message.Message):
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
 @_typing.final
-class Holder(_message.Message):
+class KvEndpoint(_message.Message):
     """One rank, and the part of every token's KV that it holds."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -120,39 +120,39 @@ class Holder(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Holder: _TypeAlias = Holder  # noqa: Y015
+Global___KvEndpoint: _TypeAlias = KvEndpoint  # noqa: Y015
 
 @_typing.final
-class Offer(_message.Message):
+class KvLocation(_message.Message):
     """Where a prompt's KV lies."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    HOLDERS_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
     KV_DTYPE_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     kv_dtype: _builtins.str
     block_size: _builtins.int
     @_builtins.property
-    def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]: ...
+    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvEndpoint]: ...
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        holders: _abc.Iterable[Global___Holder] | None = ...,
+        endpoints: _abc.Iterable[Global___KvEndpoint] | None = ...,
         kv_dtype: _builtins.str = ...,
         block_size: _builtins.int = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "holders", b"holders", "kv_dtype", b"kv_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "endpoints", b"endpoints", "kv_dtype", b"kv_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Offer: _TypeAlias = Offer  # noqa: Y015
+Global___KvLocation: _TypeAlias = KvLocation  # noqa: Y015
 
 @_typing.final
 class PullRequest(_message.Message):

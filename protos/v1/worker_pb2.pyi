@@ -441,13 +441,13 @@ class Progress(_message.Message):
     ready_tokens: _builtins.int
     """The KV of this many prompt tokens may be pulled."""
     @_builtins.property
-    def offer(self) -> _transfer_pb2.Offer:
+    def offer(self) -> _transfer_pb2.KvLocation:
         """In the first message only."""
 
     def __init__(
         self,
         *,
-        offer: _transfer_pb2.Offer | None = ...,
+        offer: _transfer_pb2.KvLocation | None = ...,
         ready_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015

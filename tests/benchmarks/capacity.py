@@ -25,11 +25,11 @@ from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.protos.v1.worker_pb2_grpc import add_DecodeServicer_to_server
-from kvbaton.router.admission import Admission
-from kvbaton.router.flight import Flight
+from kvbaton.router.requests.admission import Admission
+from kvbaton.router.requests.dispatcher import Flight
 from tests.benchmarks.faults import report
-from tests.support.fleet import simulated_fleet
 from tests.support.mesh import Process
+from tests.support.registry import simulated_registry
 from tests.support.tiny import REAL_MODEL
 
 STEP_SECONDS = 0.025
@@ -46,28 +46,28 @@ async def placement():
     """
     settings, system = RoutingSettings(model=REAL_MODEL), tokens(256)
     for each in (5, 50, 500):
-        fleet, conversations = simulated_fleet(each, each), []
-        for group in fleet.groups.values():
+        registry, conversations = simulated_registry(each, each), []
+        for group in registry.groups.values():
             conversations += (own := [system + tokens(1024) for _ in range(32)])
             cached = [block for prompt in own for block in extend_hashes([], prompt, 16)]
             load = Load(
                 running=random.randrange(64), pending_tokens=random.randrange(4000), prompt_speed=20_000
             )
-            fleet.receive(group, Report(cached=cached, load=load))
-        admission, times = Admission(settings, ModelFiles.open(REAL_MODEL), fleet), []
+            registry.receive(group, Report(cached=cached, load=load))
+        admission, times = Admission(settings, ModelFiles.open(REAL_MODEL), registry), []
         for turn in range(2000):
             prompt = ((random.choice(conversations) if turn % 2 else system) + tokens(2048))[:2048]
             answer = await admission.new(
                 "", GenerateRequest(tokens={"ids": prompt}, sampling={"max_tokens": 256})
             )
-            flight, started = Flight(answer, fleet, settings), time.perf_counter()
+            flight, started = Flight(answer, registry, settings), time.perf_counter()
             flight.start()
             (leg,) = flight._legs
             leg.admitted(leg._decode, 0)
             times.append(1000 * (time.perf_counter() - started))
             flight.close()
             for group in filter(None, (leg._decode, leg._prefill)):
-                fleet.receive(group, Report(load=group.load, starts_seen=group._started))
+                registry.receive(group, Report(load=group.load, starts_seen=group._started))
                 while not group.commands.empty():
                     group.commands.get_nowait()
         report(f"{2 * each} groups", median_ms=median(times), p99_ms=quantiles(times, n=100)[-1])

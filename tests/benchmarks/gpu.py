@@ -14,13 +14,13 @@ import transformers
 
 from kvbaton.common.job import Job, Sampling
 from kvbaton.common.model_config import parse_config
-from kvbaton.engine.batching import build_step
+from kvbaton.engine.core.batching import build_step
+from kvbaton.engine.core.scheduler import Chunk
+from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.kernels.interface import CacheShape, Limits
 from kvbaton.engine.models.loader import Loader
-from kvbaton.engine.models.sharding import Shard
-from kvbaton.engine.runner import Runner
-from kvbaton.engine.scheduler import Chunk
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.models.runner import ModelRunner
+from kvbaton.engine.sharding import Shard
 from tests.support.backends import ints, make_backend
 
 NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -55,7 +55,7 @@ def measure(plan):
         c.layers, c.kv_heads, c.head_size, plan.streams * context, torch.bfloat16, 16, Shard(c).group
     )
     cache = backend.kv_cache(shape)
-    runner = Runner(backend, decoder, cache, None)
+    runner = ModelRunner(backend, decoder, cache, None)
     runner.warm_up(16, lambda *_: None)
 
     prompt = torch.randint(c.vocabulary, (plan.prompt,)).tolist()

@@ -15,7 +15,7 @@ from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
-from kvbaton.engine.models.sharding import Shard
+from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Batch
 from tests.support.backends import NATIVE
 

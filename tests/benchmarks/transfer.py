@@ -17,11 +17,11 @@ from kvbaton.common import rpc
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
-from kvbaton.engine.kv_memory import CacheMemory
-from kvbaton.kvtransfer.plan import Part, slots_of
+from kvbaton.engine.kv.transfer_memory import CacheMemory
+from kvbaton.kvtransfer.plan import KvSlice, slots_of
 from kvbaton.kvtransfer.puller import TRANSPORTS, Puller
 from kvbaton.kvtransfer.source import Source
-from kvbaton.protos.v1.transfer_pb2 import Offer
+from kvbaton.protos.v1.transfer_pb2 import KvLocation
 
 TOKENS, AT_A_TIME = 4096, 512
 SELF = [sys.executable, "-m", "tests.benchmarks.transfer"]
@@ -32,7 +32,7 @@ def pool(core):
     cache = NativeBackend(usable_variants()[0], [None], 1).kv_cache(
         CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
     )
-    return CacheMemory(cache, Part(range(32), range(8)), "bfloat16", 128, TOKENS)
+    return CacheMemory(cache, KvSlice(range(32), range(8)), "bfloat16", 128, TOKENS)
 
 
 def ip(*commands):
@@ -55,7 +55,7 @@ async def source():
     async with rpc.listen("192.0.2.1", 0) as server:
         holder = Source(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
-        offer = Offer(holders=[holder], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16))
+        offer = KvLocation(endpoints=[holder], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16))
         print(offer.SerializeToString().hex(), flush=True)
         await asyncio.to_thread(sys.stdin.read)
 
@@ -63,7 +63,7 @@ async def source():
 async def pull():
     command = ["unshare", "--net", *SELF, "source"]
     child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    offer, memory = Offer.FromString(bytes.fromhex((await child.stdout.readline()).decode())), pool(-1)
+    offer, memory = KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode())), pool(-1)
     ip("address add 192.0.2.2/24 dev there", "link set there up")
     for transport in TRANSPORTS:
         puller, seconds = Puller(memory, transport, 10), []

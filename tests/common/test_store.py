@@ -1,6 +1,6 @@
 import asyncio
 
-from kvbaton.common.store import JournalEntry, Verdict, open_store
+from kvbaton.common.store import JournalEntry, WriteResult, open_store
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_CANCELLED, REQUEST_STATE_RUNNING, RequestRecord
 
 
@@ -14,14 +14,14 @@ async def test_the_journal_has_one_writer_at_a_time(redis_url):
 
     async with open_store(redis_url) as store:
         assert [await write(1, "a", whole=False), await write(1, "a")] == [
-            Verdict.INCOMPLETE,
-            Verdict.WRITTEN,
+            WriteResult.INCOMPLETE,
+            WriteResult.WRITTEN,
         ]
-        assert [await write(1, "b"), await write(2, "b")] == [Verdict.TIED, Verdict.WRITTEN]
-        assert (await write(1, "a"), (await store.read_journal("r")).epoch) == (Verdict.SUPERSEDED, 2)
+        assert [await write(1, "b"), await write(2, "b")] == [WriteResult.TIED, WriteResult.WRITTEN]
+        assert (await write(1, "a"), (await store.read_journal("r")).epoch) == (WriteResult.SUPERSEDED, 2)
         await store.cancel("r", 60)
         assert (await write(3, "c"), (await store.read_journal("r")).state) == (
-            Verdict.CANCELLED,
+            WriteResult.CANCELLED,
             REQUEST_STATE_CANCELLED,
         )
 

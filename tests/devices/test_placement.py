@@ -7,14 +7,14 @@ from kvbaton import KvbatonError
 from kvbaton.engine.devices.detect import detect
 from kvbaton.engine.devices.hardware import Cpu, Hardware, Node
 from kvbaton.engine.devices.placement import place
-from kvbaton.engine.models.sharding import Layout
+from kvbaton.engine.sharding import Layout
 from tests.support.devices import cuda_host, tpu_slice
 
 BOUNDS = ("TPU_ACCELERATOR_TYPE", "TPU_TOPOLOGY", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 
 
-def bounds(seats):
-    return {tuple(seat.environment[name] for name in BOUNDS) for seat in seats}
+def bounds(placements):
+    return {tuple(seat.environment[name] for name in BOUNDS) for seat in placements}
 
 
 def cpu_node(name, cpus, host=None):
@@ -23,9 +23,9 @@ def cpu_node(name, cpus, host=None):
 
 
 def test_chips_that_ray_does_not_list_serve_anyway(tmp_path):
-    seats = place(tpu_slice(tmp_path, "v5p-16", 2), Layout(8), "xla")
-    assert bounds(seats) == {("v5p-16", "2x2x2", "1,1,2", "2,2,1")}
-    assert {seat.environment["TPU_WORKER_HOSTNAMES"] for seat in seats} == {"192.0.2.99,192.0.2.98"}
+    placements = place(tpu_slice(tmp_path, "v5p-16", 2), Layout(8), "xla")
+    assert bounds(placements) == {("v5p-16", "2x2x2", "1,1,2", "2,2,1")}
+    assert {seat.environment["TPU_WORKER_HOSTNAMES"] for seat in placements} == {"192.0.2.99,192.0.2.98"}
 
 
 @pytest.mark.parametrize("tp", [16, 3])
@@ -46,8 +46,8 @@ def test_only_hosts_of_one_slice_form_a_runtime_and_only_in_a_box(tmp_path):
 
 
 def test_more_threads_than_cores_leave_no_rank_without_one():
-    seats = place([replace(cpu_node("a", 8), resources=None)], Layout(2), "cpu", threads=32)
-    assert [seat.share.cores for seat in seats] == [(0, 1, 2, 3), (4, 5, 6, 7)]
+    placements = place([replace(cpu_node("a", 8), resources=None)], Layout(2), "cpu", threads=32)
+    assert [seat.share.cores for seat in placements] == [(0, 1, 2, 3), (4, 5, 6, 7)]
 
 
 def test_chips_without_device_nodes_are_named_with_the_fix(tmp_path):
@@ -74,10 +74,10 @@ def test_a_v4_64_plans_the_same_in_any_node_order(tmp_path, seed):
 
 
 def test_two_stages_on_one_tpu_host_have_their_own_chips_and_ports(tmp_path):
-    seats = place(tpu_slice(tmp_path, "v6e-8", 1, chips=8), Layout(2, 4), "xla")
+    placements = place(tpu_slice(tmp_path, "v6e-8", 1, chips=8), Layout(2, 4), "xla")
     for name in ("TPU_VISIBLE_CHIPS", "TPU_PROCESS_PORT"):
-        assert len({seat.environment[name] for seat in seats}) == 8
-    assert seats[2].environment["TPU_PROCESS_ADDRESSES"] == "localhost:8478,localhost:8479"
+        assert len({seat.environment[name] for seat in placements}) == 8
+    assert placements[2].environment["TPU_PROCESS_ADDRESSES"] == "localhost:8478,localhost:8479"
 
 
 def test_two_ray_nodes_on_one_host_never_share_a_device(tmp_path):
@@ -93,9 +93,9 @@ def test_a_stage_keeps_to_a_host_where_it_fits_and_else_spans(tmp_path):
         Node(str(n), str(n), detect(cuda_host(tmp_path / str(n), n), None, {}), {}) for n in (2, 4)
     )
     assert {seat.node.id for seat in place([small, large], Layout(3), "cuda")} == {"4"}
-    seats = place([small, replace(large, taken=frozenset({"GPU-1abc"}))], Layout(5), "cuda")
+    placements = place([small, replace(large, taken=frozenset({"GPU-1abc"}))], Layout(5), "cuda")
     assert [
-        (s.node.id, s.local_rank, s.local_size, s.environment["CUDA_VISIBLE_DEVICES"]) for s in seats
+        (s.node.id, s.local_rank, s.local_size, s.environment["CUDA_VISIBLE_DEVICES"]) for s in placements
     ] == [
         *(("4", i, 3, "0,2,3") for i in range(3)),
         *(("2", i, 2, "0,1") for i in range(2)),

@@ -8,11 +8,11 @@ import pytest
 from kvbaton import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import ServeSettings, WorkerSettings
-from kvbaton.engine.blueprint import draw_up
 from kvbaton.engine.devices.detect import detect, this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.devices.tpu import stored_kv
+from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.launch.groups import divide_host
 from tests.support.devices import cuda_host, tpu_host, tree
 from tests.support.mesh import run
@@ -85,8 +85,8 @@ def test_one_device_serves_as_one_group_unless_more_were_asked_for(tiny, tmp_pat
 
 def test_a_devices_pool_is_sized_by_what_it_has_free(tiny, tmp_path):
     config, settings = ModelFiles.open(str(tiny())).config, WorkerSettings(model="m")
-    blueprint = draw_up(config, settings, [this_host(cuda_host(tmp_path, 1))])
-    small, large = (blueprint.sizes_within(mib << 20, config, settings) for mib in (400, 500))
+    group_plan = plan_group(config, settings, [this_host(cuda_host(tmp_path, 1))])
+    small, large = (group_plan.sizes_within(mib << 20, config, settings) for mib in (400, 500))
     assert (large.blocks - small.blocks) * 16 * 5 * 2 * 16 * 4 == pytest.approx(0.85 * (100 << 20), rel=1e-3)
     assert large.batch_tokens == 2048
 
@@ -96,6 +96,6 @@ def test_a_tpu_stores_heads_as_its_kernel_tiles_them_and_limits_the_page_table(t
     assert [stored_kv(heads, 160, 4) for heads in (3, 5)] == [(4, 256), (8, 256)]
     config, nodes = ModelFiles.open(str(tiny())).config, [this_host(tpu_host(tmp_path, "v6e", 1))]
     with pytest.raises(KvbatonError, match="Pass --max-model-len 4096"):
-        draw_up(config, WorkerSettings(model="m", max_sequences=512), nodes)
+        plan_group(config, WorkerSettings(model="m", max_sequences=512), nodes)
     with pytest.raises(KvbatonError, match="int8 is for CPUs"):
-        draw_up(config, WorkerSettings(model="m", quantization="int8"), nodes)
+        plan_group(config, WorkerSettings(model="m", quantization="int8"), nodes)

@@ -43,7 +43,7 @@ def test_the_gpu_check_passes_at_a_tiny_shape(capsys):
 
 RANK = """
 import sys, torch
-from kvbaton.engine.kernels.links import DistributedLink, dist
+from kvbaton.engine.kernels.communicators import DistributedLink, dist
 rank = int(sys.argv[2])
 link = DistributedLink("gloo", torch.device("cpu"), dist.FileStore(sys.argv[1], 2), rank, 2)
 print(link.add_to(torch.ones(1, 2), torch.full((1, 2), 10.0**rank)).tolist(), end=" ")

@@ -5,8 +5,8 @@ import platform
 import pytest
 import torch
 
-from kvbaton.common import host
 from kvbaton.common.model_config import Rope
+from kvbaton.engine.devices import host
 from kvbaton.engine.kernels.interface import Attention, CacheShape, Norm, quantize
 from kvbaton.engine.kernels.native.abi import VARIANTS
 from kvbaton.engine.models.rope import rotation_table
@@ -29,7 +29,7 @@ def on_host(x):
 def test_every_variant_that_this_cpu_runs_was_built():
     flags = set(host.cpu_field("flags").split())
     assert [name for name, needs in VARIANTS.items() if needs <= flags] == NATIVE
-    assert len(NATIVE) > (platform.machine() == "x86_64")
+    assert len(NATIVE) > (platform.graph_runner() == "x86_64")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

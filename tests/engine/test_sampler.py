@@ -6,10 +6,10 @@ import torch
 from transformers import generation
 
 from kvbaton.common.job import Job, Sampling
-from kvbaton.engine.batching import build_step, uniform
-from kvbaton.engine.scheduler import Chunk
-from kvbaton.engine.sequence import Sequence
-from kvbaton.engine.step import Draws
+from kvbaton.engine.core.batching import build_step, uniform
+from kvbaton.engine.core.scheduler import Chunk
+from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.step import SamplingBatch
 from tests.support.backends import DEVICES, NATIVE, make_backend
 
 DRAWS = 500
@@ -29,7 +29,7 @@ def sample(backend, logits, prompt=(0,), made=(), draws=DRAWS, **options):
     settings["uniform"] = (np.arange(draws) + 0.5) / draws
     rows = np.zeros(draws, np.int32)
     return backend.sample(
-        backend.select(backend.upload(logits[None]), rows), Draws(rows, settings, one.edits)
+        backend.select(backend.upload(logits[None]), rows), SamplingBatch(rows, settings, one.edits)
     )
 
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.common.job import Job, Sampling
-from kvbaton.engine.block_pool import BlockPool
-from kvbaton.engine.load_meter import LoadMeter
-from kvbaton.engine.pace import Effort, Pace
-from kvbaton.engine.scheduler import Scheduler, effort_of
-from kvbaton.engine.sequence import Sequence
-from kvbaton.engine.triage import triage
+from kvbaton.engine.core.cost_model import StepCostModel, StepSize
+from kvbaton.engine.core.deadlines import order_by_deadline
+from kvbaton.engine.core.load_meter import LoadMeter
+from kvbaton.engine.core.scheduler import Scheduler, effort_of
+from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.kv.block_pool import BlockPool
 
 BLOCK = 4
 
@@ -29,8 +29,8 @@ class Simulation:
             BlockPool(blocks), BLOCK, budget, max_sequences=5, depth=depth, tpot_target=0.02, ttft_target=0.04
         )
         self.now = 0.0
-        self.scheduler.pace.observe(Effort(1), 0.01)
-        self.scheduler.pace.observe(Effort(11), 0.02)
+        self.scheduler.pace.observe(StepSize(1), 0.01)
+        self.scheduler.pace.observe(StepSize(11), 0.02)
         self.budget, self.depth, self.in_flight = budget, depth, deque()
         self.slots, self.index, self.everyone = {}, set(), []
 
@@ -136,7 +136,7 @@ def true_seconds(effort):
 def taught(pace):
     rng = random.Random(0)
     for _ in range(300):
-        effort = Effort().plus(rng.randint(0, 1000), rng.choice([1, 1, 30, 200]))
+        effort = StepSize().plus(rng.randint(0, 1000), rng.choice([1, 1, 30, 200]))
         for _ in range(rng.randint(0, 12)):
             effort = effort.plus(rng.randint(0, 1000), 1)
         pace.observe(effort, true_seconds(effort) * rng.uniform(0.9, 1.1))
@@ -144,9 +144,9 @@ def taught(pace):
 
 
 def test_the_pace_is_learnt_from_noisy_steps_and_shrugs_off_a_stall():
-    pace = taught(Pace())
-    pace.observe(Effort().plus(5, 1), 30)
-    for effort in (Effort().plus(500, 1), Effort().plus(0, 100), Effort().plus(900, 1).plus(900, 200)):
+    pace = taught(StepCostModel())
+    pace.observe(StepSize().plus(5, 1), 30)
+    for effort in (StepSize().plus(500, 1), StepSize().plus(0, 100), StepSize().plus(900, 1).plus(900, 200)):
         assert pace.seconds(effort) == pytest.approx(true_seconds(effort), rel=0.1)
 
 
@@ -216,7 +216,7 @@ def test_no_order_gets_more_prompts_their_first_token_in_time(times):
         ends = accumulate(times[i][1] for i in order)
         return sum(times[i][0] + end <= 10 for i, end in zip(order, ends, strict=True))
 
-    order = triage(range(len(times)), lambda i: times[i][0], lambda i: times[i][1], 10)
+    order = order_by_deadline(range(len(times)), lambda i: times[i][0], lambda i: times[i][1], 10)
     assert sorted(order) == list(range(len(times)))
     assert in_time(order) == max(map(in_time, permutations(order)))
 

@@ -3,7 +3,7 @@ import pytest
 from kvbaton import KvbatonError
 from kvbaton.common.model_config import parse_config
 from kvbaton.common.settings import EngineSettings
-from kvbaton.engine.sizing import PROCESS_BYTES, plan_sizes
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes
 
 GIB = 2**30
 LLAMA_8B = parse_config(

@@ -15,9 +15,9 @@ RECOVERIES = "kvbaton_recoveries_total"
 CRASH_ON_POISON = """
 import os, sys
 if {"prefill", "decode"} & set(sys.orig_argv):
-    from kvbaton.engine.runner import Runner
-    run = Runner.run
-    Runner.run = lambda self, step: os._exit(70) if 66 in step.batch.tokens else run(self, step)
+    from kvbaton.engine.models.runner import ModelRunner
+    run = ModelRunner.run
+    ModelRunner.run = lambda self, step: os._exit(70) if 66 in step.batch.tokens else run(self, step)
 """
 
 

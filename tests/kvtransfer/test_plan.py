@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.common.model_config import parse_config
-from kvbaton.engine.models.sharding import Layout, shards
+from kvbaton.engine.sharding import Layout, shards
 from kvbaton.kvtransfer.plan import plan, slots_of
 
 

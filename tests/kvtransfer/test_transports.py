@@ -14,17 +14,17 @@ from kvbaton import KvbatonError
 from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
 from kvbaton.engine.kernels.interface import CacheShape
-from kvbaton.engine.kv_memory import CacheMemory
-from kvbaton.kvtransfer.plan import Part, slots_of
+from kvbaton.engine.kv.transfer_memory import CacheMemory
+from kvbaton.kvtransfer.plan import KvSlice, slots_of
 from kvbaton.kvtransfer.puller import TRANSPORTS, Puller
 from kvbaton.kvtransfer.segment import OwnSegment, map_segment
 from kvbaton.kvtransfer.source import Source
-from kvbaton.protos.v1.transfer_pb2 import Offer, PullRequest, Segment
+from kvbaton.protos.v1.transfer_pb2 import KvLocation, PullRequest, Segment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
 from tests.support.mesh import free_port
 
-PART, HEAD_SIZE, SLOTS = Part(range(4), range(4)), 64, 2048
+PART, HEAD_SIZE, SLOTS = KvSlice(range(4), range(4)), 64, 2048
 
 
 def memory(kernels, dtype, part=PART):
@@ -46,8 +46,8 @@ async def offered(kv, silence=10):
     async with rpc.listen("127.0.0.1", 0) as server:
         holder = Source(kv, "shared_memory", silence).add_to(server, f"127.0.0.1:{server.port}")
         await server.start()
-        yield Offer(
-            holders=[holder], kv_dtype=kv.dtype, block_size=32, blocks=torch.randperm(SLOTS // 32).tolist()
+        yield KvLocation(
+            endpoints=[holder], kv_dtype=kv.dtype, block_size=32, blocks=torch.randperm(SLOTS // 32).tolist()
         )
 
 
@@ -57,7 +57,7 @@ async def offered(kv, silence=10):
     [(NATIVE[0], "float32"), (NATIVE[0], "bfloat16"), ("torch", "float16"), ("static", "bfloat16")],
 )
 async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
-    source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, Part(range(1, 4), range(2, 4)))
+    source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, KvSlice(range(1, 4), range(2, 4)))
     tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # more than one tray or message holds
     async with offered(source) as offer:
         await source.write(slots_of(offer.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
@@ -95,7 +95,7 @@ async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
         return [*await puller.pull(offer, range(4), np.arange(4, dtype=np.int32))]
 
     async with offered(memory("torch", "float32")) as offer:
-        (holder,) = offer.holders
+        (holder,) = offer.endpoints
         holder.segment.nonce = holder.segment.nonce[:4] + bytes(12)
         assert await carried() == ["tcp"]
         holder.ticket = bytes(16)
@@ -131,7 +131,7 @@ async def test_a_bad_or_dead_source_is_an_error(transport):
 async def test_a_silent_puller_loses_its_tray_and_the_call():
     async with (
         offered(memory("torch", "float32"), silence=0.1) as offer,
-        rpc.channel(offer.holders[0].address) as channel,
+        rpc.channel(offer.endpoints[0].address) as channel,
     ):
         call, (layers, heads) = KvTransferStub(channel).Pull(), PART.spans()
         await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))

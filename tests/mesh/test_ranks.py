@@ -14,13 +14,13 @@ from kvbaton.common.fingerprint import fingerprint
 from kvbaton.common.job import Job, Sampling
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.batching import build_step
-from kvbaton.engine.blueprint import draw_up
+from kvbaton.engine.core.batching import build_step
+from kvbaton.engine.core.scheduler import Chunk
+from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.devices.detect import this_host
-from kvbaton.engine.ranks.executor import RankProcess
-from kvbaton.engine.ranks.start_up import open_cohort
-from kvbaton.engine.scheduler import Chunk
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.distributed.executor import RankProcess
+from kvbaton.engine.distributed.start_up import start_ranks
+from kvbaton.engine.planning.group_plan import plan_group
 from tests.support.backends import Made
 from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, http, run, wait_until
 from tests.support.namespaces import OWN_PIDS, UNSHARE, needs_namespaces
@@ -35,8 +35,8 @@ async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
         ModelFiles.open(str(model)),
         WorkerSettings(model="", tp=len(ordinals) // pp, pp=pp, kv_blocks=8),
     )
-    blueprint = draw_up(files.config, settings, [this_host()])
-    seats = [replace(seat, ordinal=ordinal) for seat, ordinal in zip(blueprint.seats, ordinals, strict=True)]
+    group_plan = plan_group(files.config, settings, [this_host()])
+    seats = [replace(seat, ordinal=ordinal) for seat, ordinal in zip(group_plan.seats, ordinals, strict=True)]
     sequence = Sequence(Job(0, tuple(prompt), Sampling(10, 0, temperature=0, logprobs=True)), [0], [*prompt])
     sequence.blocks, made = list(range(8)), Made()
     with ExitStack() as stack:
@@ -44,8 +44,8 @@ async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
         processes = [
             RankProcess(r.wait_for(r"ready at (\S+)")[1], "127.0.0.1", asyncio.Event().wait) for r in ranks
         ]
-        async with open_cohort(
-            replace(blueprint, seats=seats), processes, files, fingerprint(files), settings
+        async with start_ranks(
+            replace(group_plan, seats=seats), processes, files, fingerprint(files), settings
         ) as cohort:
             for start in [0, *range(len(prompt), len(prompt) + 9)]:
                 sampled = await cohort.run(

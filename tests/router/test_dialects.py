@@ -13,9 +13,9 @@ from kvbaton.common.grammars import next_mask
 from kvbaton.common.job import Job
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.protos.v1.worker_pb2 import Token
-from kvbaton.router.answer import Answer
-from kvbaton.router.interpretation import interpret
-from kvbaton.router.tokenizer import Tokenizer
+from kvbaton.router.requests.request import Answer
+from kvbaton.router.text.input_processor import interpret
+from kvbaton.router.text.tokenizer import Tokenizer
 from tests.support.tiny import EOS
 
 HI = [{"role": "user", "content": "Hi"}]

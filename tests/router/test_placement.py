@@ -1,4 +1,4 @@
-from kvbaton.router.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
+from kvbaton.router.workers.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
 
 
 def candidate(name, uncached=1000, queued=0, streams=0, has_room=True, placed=0, speed=1000):

@@ -6,53 +6,53 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.worker_pb2 import Report
-from kvbaton.router.admission import Admission
-from kvbaton.router.pool import OTHERS, WARM
-from tests.support.fleet import simulated_fleet
+from kvbaton.router.requests.admission import Admission
+from kvbaton.router.workers.pool import OTHERS, WARM
+from tests.support.registry import simulated_registry
 
 HASHES = extend_hashes([], random.Random(0).choices(range(1000), k=2048), 16)
 
 
-def shortlist(fleet, suits=lambda _: True):
-    return fleet.decode.shortlist(suits, lambda _: HASHES)
+def shortlist(registry, suits=lambda _: True):
+    return registry.decode.shortlist(suits, lambda _: HASHES)
 
 
 def test_a_small_pool_is_weighed_whole():
-    fleet = simulated_fleet(1, WARM + OTHERS)
-    assert shortlist(fleet) == fleet.decode.ready
+    registry = simulated_registry(1, WARM + OTHERS)
+    assert shortlist(registry) == registry.decode.ready
 
 
 def test_the_longest_prefix_is_found_among_many_that_share_its_start():
-    fleet = simulated_fleet(0, 300)
-    for group in fleet.decode.ready:
-        fleet.receive(group, Report(cached=HASHES[:40]))
-    fleet.receive(warm := fleet.groups["123"], Report(cached=HASHES[40:100]))
-    lists = [shortlist(fleet) for _ in range(20)]
+    registry = simulated_registry(0, 300)
+    for group in registry.decode.ready:
+        registry.receive(group, Report(cached=HASHES[:40]))
+    registry.receive(warm := registry.groups["123"], Report(cached=HASHES[40:100]))
+    lists = [shortlist(registry) for _ in range(20)]
     assert all(found[0] is warm and len(found) <= WARM + OTHERS for found in lists)
     assert len({group for found in lists for group in found}) > 5 * OTHERS
 
 
 def test_evicted_draining_and_departed_groups_are_forgotten():
-    fleet = simulated_fleet(0, 300)
-    evicting, draining, leaving, staying = groups = fleet.decode.ready[:4]
+    registry = simulated_registry(0, 300)
+    evicting, draining, leaving, staying = groups = registry.decode.ready[:4]
     for group in groups:
-        fleet.receive(group, Report(cached=HASHES if group is not staying else HASHES[:50]))
-    fleet.receive(evicting, Report(evicted=HASHES))
-    fleet.receive(draining, Report(draining=True))
-    fleet.leave(leaving)
-    found = shortlist(fleet)
+        registry.receive(group, Report(cached=HASHES if group is not staying else HASHES[:50]))
+    registry.receive(evicting, Report(evicted=HASHES))
+    registry.receive(draining, Report(draining=True))
+    registry.leave(leaving)
+    found = shortlist(registry)
     assert (found[0], {draining, leaving} & set(found)) == (staying, set())
 
 
 def test_the_only_group_that_suits_is_always_found():
-    fleet = simulated_fleet(0, 300)
-    for group in fleet.decode.ready[::37]:
-        assert shortlist(fleet, lambda other, group=group: other is group) == [group]
+    registry = simulated_registry(0, 300)
+    for group in registry.decode.ready[::37]:
+        assert shortlist(registry, lambda other, group=group: other is group) == [group]
 
 
 async def test_an_answer_with_no_limit_fits_every_pool_that_leaves_it_room(tiny):
-    fleet = simulated_fleet(0, 2, contexts=(100, 400))
-    admission = Admission(RoutingSettings(model="m"), ModelFiles.open(str(tiny())), fleet)
+    registry = simulated_registry(0, 2, contexts=(100, 400))
+    admission = Admission(RoutingSettings(model="m"), ModelFiles.open(str(tiny())), registry)
 
     async def room(prompt_tokens, **sampling):
         request = GenerateRequest(tokens={"ids": [7] * prompt_tokens}, sampling=sampling)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.protos.v1.types_pb2 import GroupInfo, Load
-from kvbaton.router.scaling import SHRINK_AFTER, decode_demand, fullness, prefill_demand, wanted_groups
+from kvbaton.router.scaling.demand import SHRINK_AFTER, decode_demand, fullness, prefill_demand, wanted_groups
 
 INFO = GroupInfo(kv_blocks_total=100, block_size=16, max_sequences=50)
 

@@ -7,7 +7,7 @@ import transformers
 from kvbaton import KvbatonError
 from kvbaton.client.requests import tokenize_request
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.router.tokenizer import Tokenizer
+from kvbaton.router.text.tokenizer import Tokenizer
 from tests.support.tiny import BOS, END_OF_TURN, REAL_MODEL
 
 CHAT = [

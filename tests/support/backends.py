@@ -12,22 +12,22 @@ import torch.nn.functional as F
 
 from kvbaton.common.job import Job, Sampling
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.engine.batching import build_step
-from kvbaton.engine.block_pool import BlockPool
-from kvbaton.engine.kernels.cuda.card import Card
+from kvbaton.engine.core.batching import build_step
+from kvbaton.engine.core.scheduler import Scheduler
+from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.distributed.process_groups import ProcessGroups
+from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.interface import CacheShape, Limits
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import Device
+from kvbaton.engine.kv.block_pool import BlockPool
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
-from kvbaton.engine.models.sharding import Shard
-from kvbaton.engine.ranks.team import Team
-from kvbaton.engine.runner import Runner
-from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.models.runner import ModelRunner
+from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Batch
 
 NATIVE = usable_variants()
@@ -41,7 +41,7 @@ DEVICES = (
 )
 
 
-class InterpretedCard(Card):
+class InterpretedCard(CudaDevice):
     """A replay calls the recorded work again. Like a graph's, it has the arguments of the recording."""
 
     processors = 3
@@ -72,7 +72,7 @@ def make_backend(name, threads=2, int8=False, limits=LIMITS):
         from tests.support.interpreter import teach_bfloat16
 
         teach_bfloat16()
-        return CudaBackend(Card(0) if torch.cuda.is_available() else InterpretedCard(), limits)
+        return CudaBackend(CudaDevice(0) if torch.cuda.is_available() else InterpretedCard(), limits)
     if name == "xla":
         from kvbaton.engine.kernels.xla.backend import XlaBackend
 
@@ -123,7 +123,7 @@ class Offline:
             c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype, block_size, Shard(c).group
         )
         self.cache = backend.kv_cache(shape)
-        self.runner = Runner(backend, decoder, self.cache, Team(Shard(c)))
+        self.runner = ModelRunner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
         self.scheduler = Scheduler(BlockPool(blocks), block_size, chunk, 64)
 
     def generate(self, *requests):

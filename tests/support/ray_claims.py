@@ -11,7 +11,7 @@ from functools import partial
 from kvbaton import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.blueprint import draw_up
+from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.launch import ray_cluster
 
 
@@ -20,11 +20,13 @@ async def main(model, address, kind, *sizes):
         stack.enter_context(ray_cluster.connected(address))
         for tp in sizes:
             settings = WorkerSettings(model=model, tp=tp, device=kind, start_timeout=1)
-            plan = partial(draw_up, ModelFiles.open(model).config, settings)
+            plan = partial(plan_group, ModelFiles.open(model).config, settings)
             try:
-                blueprint, _ = await stack.enter_async_context(ray_cluster.rank_actors(settings, plan))
+                group_plan, _ = await stack.enter_async_context(ray_cluster.rank_actors(settings, plan))
                 print(
-                    json.dumps([[seat.node.hardware.host_id, seat.device.name] for seat in blueprint.seats])
+                    json.dumps(
+                        [[seat.node.hardware.host_id, seat.device.name] for seat in group_plan.placements]
+                    )
                 )
             except KvbatonError as error:
                 print(json.dumps(error.message))

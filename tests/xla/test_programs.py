@@ -11,7 +11,7 @@ from torch_xla.experimental import custom_kernel
 
 from kvbaton.common.model_config import Rope
 from kvbaton.engine.kernels.interface import Attention, CacheShape, Limits, Norm
-from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaLink
+from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.ragged import RaggedCache
 from kvbaton.engine.models.rope import rotation_table
 from tests.support.backends import LIMITS, Offline, attend, batch_of, ints, make_backend, xla_device
@@ -87,10 +87,12 @@ def test_all_the_layers_as_one_program_have_parity(tiny):
 
 
 def test_xlas_collectives_trace_and_run_in_a_world_of_one():
-    link, (residual, part) = XlaLink(xla_device()), torch.randn(2, 4, 6)
+    communicator, (residual, part) = XlaCommunicator(xla_device()), torch.randn(2, 4, 6)
     for _ in range(2):
-        assert torch.equal(link.add_to(*map(xla_device().upload, (residual, part))).cpu(), residual + part)
-        assert torch.equal(link.gather(part, (6,)).cpu(), part)
+        assert torch.equal(
+            communicator.add_to(*map(xla_device().upload, (residual, part))).cpu(), residual + part
+        )
+        assert torch.equal(communicator.gather(part, (6,)).cpu(), part)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -8,16 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.engine.kernels.cuda import fused
-from kvbaton.engine.kernels.cuda.cache import CardCache, graph_sizes, streams_only
-from kvbaton.engine.kernels.cuda.card import Card
-from kvbaton.engine.kernels.interface import CacheShape, Layers, Limits, Norm, Rehearsal
+from kvbaton.engine.kernels.cuda.cache import CudaCache, graph_sizes, streams_only
+from kvbaton.engine.kernels.cuda.device import CudaDevice
+from kvbaton.engine.kernels.interface import CacheShape, Layers, Limits, Norm, WarmupShape
 from kvbaton.engine.kernels.static.backend import StaticBackend, StaticMatrix
 from kvbaton.engine.kernels.static.cache import DeviceBatch
 from kvbaton.engine.step import Batch, Ints
 
 
 @dataclass(frozen=True)
-class CardMatrix(StaticMatrix):
+class CudaMatrix(StaticMatrix):
     def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         if norm:
             normalised = torch.empty_like(x, dtype=self.weights.dtype)
@@ -32,21 +32,21 @@ class CardMatrix(StaticMatrix):
 class CudaBackend(StaticBackend):
     name = "triton"
 
-    def __init__(self, card: Card, limits: Limits) -> None:
+    def __init__(self, card: CudaDevice, limits: Limits) -> None:
         super().__init__(card, limits)
         self._card = card
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> CardMatrix:
+    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> CudaMatrix:
         card = self._card
-        return CardMatrix(
+        return CudaMatrix(
             card, card.upload(weights), None if bias is None else card.upload(bias.to(weights.dtype))
         )
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> CardMatrix:
-        return CardMatrix(self._card, self._card.upload(torch.cat([gate, up])), gated=True)
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> CudaMatrix:
+        return CudaMatrix(self._card, self._card.upload(torch.cat([gate, up])), gated=True)
 
-    def kv_cache(self, shape: CacheShape) -> CardCache:
-        return CardCache(self._card, shape, self.limits)
+    def kv_cache(self, shape: CacheShape) -> CudaCache:
+        return CudaCache(self._card, shape, self.limits)
 
     def select(self, hidden: Tensor, rows: Ints) -> Tensor:
         return hidden.index_select(0, self._card.upload(rows))
@@ -69,10 +69,10 @@ class CudaBackend(StaticBackend):
 
         return run
 
-    def rehearsals(self) -> list[Rehearsal]:
+    def warmup_shapes(self) -> list[WarmupShape]:
         """The largest first, so that the smaller graphs fit in its memory."""
-        largest = Rehearsal(self.limits.rows, prompt=self.limits.rows > 1, draws=self.limits.draws)
+        largest = WarmupShape(self.limits.rows, prompt=self.limits.rows > 1, draws=self.limits.draws)
         return [
             largest,
-            *(Rehearsal(size, prompt=False, draws=1) for size in reversed(graph_sizes(self.limits))),
+            *(WarmupShape(size, prompt=False, draws=1) for size in reversed(graph_sizes(self.limits))),
         ]

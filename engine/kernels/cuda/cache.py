@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from kvbaton.engine.kernels.cuda.attention import attend_kernel, merge_kernel
-from kvbaton.engine.kernels.cuda.card import Card
+from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fused import ELEMENTS, rotate_and_store_kernel
 from kvbaton.engine.kernels.interface import Attention, CacheShape, Limits
 from kvbaton.engine.kernels.static.cache import DeviceBatch, places
@@ -28,8 +28,8 @@ def streams_only(batch: DeviceBatch) -> bool:
     return len(batch.tensors[2]) == len(batch.tokens)
 
 
-class CardCache:
-    def __init__(self, card: Card, shape: CacheShape, limits: Limits) -> None:
+class CudaCache:
+    def __init__(self, card: CudaDevice, shape: CacheShape, limits: Limits) -> None:
         self._card, self._shape, self._sizes = card, shape, graph_sizes(limits)
         self._data = card.zeros(
             shape.layers, shape.slots + 1, 2 * shape.heads, shape.head_size, dtype=shape.dtype

@@ -5,8 +5,8 @@ from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
 from functools import cache
 from importlib.util import find_spec
 
-from kvbaton.common import host
 from kvbaton.common.errors import KvbatonError, one_of
+from kvbaton.engine.devices import host
 
 SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
 COUNT_BYTES = 128

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, OnHost, quantize
 from kvbaton.engine.kernels.native import abi
-from kvbaton.engine.kernels.native.machine import Machine
-from kvbaton.engine.step import Batch, Draws, Ints, Sampled
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.step import Batch, Ints, SamplingBatch, StepOutput
 
 AHEAD_BYTES = 256 << 20  # of the cache past its last slot in use are kept ready; the rest costs no memory yet
 _PLANE_GAP = 288  # words, so that the planes do not compete for the same sets of a cache
@@ -34,20 +34,22 @@ def _pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
 
 
 class PackedMatrix:
-    def __init__(self, machine: Machine, parts: list[Tensor], bias: Tensor | None, int8: bool) -> None:
+    def __init__(
+        self, graph_runner: CpuGraphRunner, parts: list[Tensor], bias: Tensor | None, int8: bool
+    ) -> None:
         """Two parts are a gate and an up projection, which share each panel half and half."""
-        self._machine = machine
+        self._graph_runner = graph_runner
         self._outputs, inputs = parts[0].shape
         scales: list[Tensor] = []
         if int8:
             parts, scales = map(list, zip(*map(quantize, parts), strict=True))
         dtype = parts[0].dtype
-        panel, depth = machine.library.panel_columns(), machine.library.word_depth(_TYPES[dtype])
+        panel, depth = graph_runner.library.panel_columns(), graph_runner.library.word_depth(_TYPES[dtype])
         width, word = panel // len(parts), torch.int32 if depth * dtype.itemsize == 4 else torch.int16
-        planes = machine.library.weight_planes()
+        planes = graph_runner.library.weight_planes()
         panels, rounds = -(-self._outputs // width), -(-inputs // (depth * planes))
         plane = panels * rounds * panel
-        self._weights = machine.arena.zeros(planes, plane + _PLANE_GAP, dtype=word)
+        self._weights = graph_runner.arena.zeros(planes, plane + _PLANE_GAP, dtype=word)
         packed = self._weights[:, :plane].unflatten(1, (panels, rounds, len(parts), width))
         for index, part in enumerate(parts):
             words = _pad(part, width, depth * planes).view(word).view(panels, width, rounds, planes)
@@ -65,16 +67,18 @@ class PackedMatrix:
             self._weights[0].nbytes,
         )
         self._inputs, self._use = inputs, ("project", inputs, len(parts))
-        machine.need_scratch(machine.library.linear_scratch_bytes())
+        graph_runner.need_scratch(graph_runner.library.linear_scratch_bytes())
 
     def lookup(self, tokens: Ints) -> Tensor:
-        out = self._machine.buffer("lookup", len(tokens), self._inputs)
-        self._machine.call("lookup", abi.Lookup(self._abi, tokens.ctypes.data, out.data_ptr()), len(tokens))
+        out = self._graph_runner.buffer("lookup", len(tokens), self._inputs)
+        self._graph_runner.call(
+            "lookup", abi.Lookup(self._abi, tokens.ctypes.data, out.data_ptr()), len(tokens)
+        )
         return out
 
     def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         return self._multiply(
-            x, norm, self._machine.buffer(self._use, len(x), self._outputs), accumulate=False
+            x, norm, self._graph_runner.buffer(self._use, len(x), self._outputs), accumulate=False
         )
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
@@ -82,19 +86,19 @@ class PackedMatrix:
 
     def _multiply(self, x: Tensor, norm: Norm | None, out: Tensor, accumulate: bool) -> Tensor:
         rows = x.shape[0]
-        operand = self._machine.buffer("operand", rows, self._inputs + -self._inputs % 16 + 16)
+        operand = self._graph_runner.buffer("operand", rows, self._inputs + -self._inputs % 16 + 16)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
         arguments = abi.Linear(self._abi, *map(_address, (x, weight, operand, out)), accumulate, eps)
-        self._machine.call("linear", arguments, rows)
+        self._graph_runner.call("linear", arguments, rows)
         return out
 
 
 class PagedCache:
-    def __init__(self, machine: Machine, shape: CacheShape) -> None:
-        self._machine, self._shape = machine, shape
+    def __init__(self, graph_runner: CpuGraphRunner, shape: CacheShape) -> None:
+        self._graph_runner, self._shape = graph_runner, shape
         slabs = -(-shape.slots // abi.SLAB_SLOTS)
         sizes = (shape.layers, shape.heads, shape.head_size)
-        self._data = machine.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
+        self._data = graph_runner.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
         self._ready_bytes = 0
         self._abi = abi.KvCache(self._data.data_ptr(), _TYPES[shape.dtype], *sizes)
         self._head_starts: dict[tuple[int, ...], Ints] = {}
@@ -103,16 +107,16 @@ class PagedCache:
         slots, total = (int(batch.tables.max()) + 1) * batch.block_size, self._data.nbytes
         wanted = min(slots * total // self._shape.slots + AHEAD_BYTES, total)
         if wanted - self._ready_bytes > AHEAD_BYTES // 8 or self._ready_bytes < wanted == total:
-            self._machine.library.prefault(
+            self._graph_runner.library.prefault(
                 self._data.data_ptr() + self._ready_bytes, wanted - self._ready_bytes
             )
             self._ready_bytes = wanted
         return batch
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-        a, machine, head_size = attention, self._machine, self._shape.head_size
-        machine.need_scratch(machine.library.attention_scratch_bytes(len(a.rotation), head_size))
-        out = machine.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
+        a, graph_runner, head_size = attention, self._graph_runner, self._shape.head_size
+        graph_runner.need_scratch(graph_runner.library.attention_scratch_bytes(len(a.rotation), head_size))
+        out = graph_runner.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
         head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
         arguments = abi.Attention(
             cache=self._abi,
@@ -126,8 +130,8 @@ class PagedCache:
             window=a.window or len(a.rotation),
             eps=a.q_norm.eps if a.q_norm else 0,
         )
-        machine.call("rotate_and_store", arguments, len(qkv), batch)
-        machine.call("attend", arguments, len(qkv), batch)
+        graph_runner.call("rotate_and_store", arguments, len(qkv), batch)
+        graph_runner.call("attend", arguments, len(qkv), batch)
         return out
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
@@ -141,34 +145,34 @@ class PagedCache:
         if (wire.shape, wire.dtype) != (expected, self._shape.dtype) or not wire.is_contiguous():
             raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self._shape.dtype}")
         place = (len(slots), layers.start, len(layers), heads.start, len(heads))
-        self._machine.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *place)
+        self._graph_runner.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *place)
 
 
 class NativeBackend(OnHost):
     def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int, int8: bool = False) -> None:
         self._int8 = int8
         self.name = f"native {variant}"
-        self.machine = Machine(variant, cores, max_rows)
+        self.graph_runner = CpuGraphRunner(variant, cores, max_rows)
 
     def matrix(self, weights: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return PackedMatrix(self.machine, [weights], bias, self._int8)
+        return PackedMatrix(self.graph_runner, [weights], bias, self._int8)
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
-        return PackedMatrix(self.machine, [gate, up], None, self._int8)
+        return PackedMatrix(self.graph_runner, [gate, up], None, self._int8)
 
     def kv_cache(self, shape: CacheShape) -> PagedCache:
-        return PagedCache(self.machine, shape)
+        return PagedCache(self.graph_runner, shape)
 
     def compile(self, layers: Layers) -> Layers:
-        return self.machine.compile(layers)
+        return self.graph_runner.compile(layers)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> StepOutput:
         rows, vocabulary = logits.shape
         tokens, logprobs = np.empty(rows, np.int32), np.empty(rows, np.float32)
         arrays = (array.ctypes.data for array in (draws.settings, draws.edits, tokens, logprobs))
         masks = (ctypes.c_char_p * len(draws.masks))(*draws.masks)
-        self.machine.need_scratch(self.machine.library.sample_scratch_bytes(vocabulary))
-        self.machine.call(
+        self.graph_runner.need_scratch(self.graph_runner.library.sample_scratch_bytes(vocabulary))
+        self.graph_runner.call(
             "sample", abi.Sample(_address(logits), *arrays, ctypes.addressof(masks), vocabulary), rows
         )
-        return Sampled(tokens.tolist(), logprobs.tolist())
+        return StepOutput(tokens.tolist(), logprobs.tolist())

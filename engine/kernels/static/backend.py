@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import CacheShape, KvCache, Layers, Limits, Norm, Rehearsal, likeliest
+from kvbaton.engine.kernels.interface import CacheShape, KvCache, Layers, Limits, Norm, WarmupShape, likeliest
 from kvbaton.engine.kernels.static.attention import PlainCache
 from kvbaton.engine.kernels.static.cache import normalise
 from kvbaton.engine.kernels.static.device import Device, bucket_of, buckets, padded
 from kvbaton.engine.kernels.static.sampler import sample
-from kvbaton.engine.step import Draws, Ints, Sampled
+from kvbaton.engine.step import Ints, SamplingBatch, StepOutput
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class StaticBackend:
         index = self.device.upload(padded(rows, bucket_of(len(rows), self._draws)))
         return self.device.program(torch.index_select)(hidden, 0, index)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Sampled:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> StepOutput:
         return sample(self.device, logits, draws)
 
     def likeliest(self, logits: Tensor, tokens: Ints) -> Tensor:
@@ -68,9 +68,9 @@ class StaticBackend:
     def compile(self, layers: Layers) -> Layers:
         return layers
 
-    def rehearsals(self) -> list[Rehearsal]:
+    def warmup_shapes(self) -> list[WarmupShape]:
         return [
-            Rehearsal(rows, prompt=rows > 1 and draws == self._draws[0], draws=draws)
+            WarmupShape(rows, prompt=rows > 1 and draws == self._draws[0], draws=draws)
             for rows in buckets(self.limits.rows)
             for draws in self._draws
         ]

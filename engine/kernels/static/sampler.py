@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.kernels.static.device import Device, padded
-from kvbaton.engine.step import Draws, Sampled
+from kvbaton.engine.step import SamplingBatch, StepOutput
 
 EDITS_AT_A_TIME = 1024
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "uniform")
 
 
-def sample(device: Device, logits: Tensor, draws: Draws) -> Sampled:
+def sample(device: Device, logits: Tensor, draws: SamplingBatch) -> StepOutput:
     """`logits` may have rows of padding."""
     d, (rows, vocabulary) = draws.settings, logits.shape
     settings = np.stack([d[name] for name in _SETTINGS], 1).astype(np.float32)
@@ -31,7 +31,7 @@ def sample(device: Device, logits: Tensor, draws: Draws) -> Sampled:
     if ((d["temperature"] > 0) & ((d["top_k"] > 0) | (d["top_p"] < 1))).any():
         weights = device.program(_keep_heaviest)(weights, on_device)
     tokens, logprobs = device.program(_pick)(weights, logits, on_device).cpu().numpy()[:, : len(d)]
-    return Sampled(tokens.astype(int).tolist(), np.where(d["wants_logprob"], logprobs, 0).tolist())
+    return StepOutput(tokens.astype(int).tolist(), np.where(d["wants_logprob"], logprobs, 0).tolist())
 
 
 def _finite(logits: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
+from kvbaton.engine.kernels.communicators import side_by_side
 from kvbaton.engine.kernels.interface import CacheShape, Layers, Limits
-from kvbaton.engine.kernels.links import side_by_side
 from kvbaton.engine.kernels.static.attention import PlainCache
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.cache import DeviceBatch, StaticCache
@@ -54,7 +54,7 @@ class XlaBackend(StaticBackend):
         return run
 
 
-class XlaLink:
+class XlaCommunicator:
     name = "xla"
     compilable = True
 

@@ -12,8 +12,8 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.engine.kernels.interface import Limits, Link
-from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaLink
+from kvbaton.engine.kernels.interface import Communicator, Limits
+from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.device import XlaDevice
 
 
@@ -43,9 +43,9 @@ class XlaRuntime:
         memory = xm.get_memory_info(self._device.device)
         return int(memory["bytes_limit"] - memory["bytes_used"])
 
-    def link(self, store: Any, ordinal: int, ranks: int) -> Link | None:
+    def communicator(self, store: Any, ordinal: int, ranks: int) -> Communicator | None:
         """XLA's CPU device has no collectives across processes."""
-        return XlaLink(self._device) if self._on_tpu else None
+        return XlaCommunicator(self._device) if self._on_tpu else None
 
     def backend(self, limits: Limits) -> XlaBackend:
         if not self._on_tpu or tpu.version() < 4:

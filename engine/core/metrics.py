@@ -1,0 +1,37 @@
+"""A worker group's metrics. The names are public."""
+
+from collections.abc import Iterable
+
+from prometheus_client import Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from kvbaton.common.metrics import SECONDS, new_registry
+from kvbaton.engine.core.scheduler import Scheduler
+from kvbaton.kvtransfer.puller import TRANSPORTS
+
+
+class WorkerMetrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.registry = r = new_registry()
+        r.register(self)
+        self.jobs = Gauge("kvbaton_worker_jobs", "Requests of which the group keeps any state", registry=r)
+        self.step_seconds = Histogram("kvbaton_step_seconds", "Time of a step", buckets=SECONDS, registry=r)
+        self.computed_tokens = Counter("kvbaton_computed_tokens", "Tokens run through the model", registry=r)
+        self.sampled_tokens = Counter("kvbaton_sampled_tokens", "Tokens sampled", registry=r)
+        self.cached_tokens = Counter("kvbaton_prefix_hit_tokens", "Prompt tokens found cached", registry=r)
+        self.pulled_tokens = Counter(
+            "kvbaton_kv_pulled_tokens", "Tokens pulled, confirmed or not", registry=r
+        )
+        self.failed_transfers = Counter("kvbaton_kv_transfers_failed", "Transfers recomputed", registry=r)
+        self.received_bytes = Counter("kvbaton_kv_received_bytes", "KV pulled", ["transport"], registry=r)
+        for transport in TRANSPORTS:
+            self.received_bytes.labels(transport)
+
+    def collect(self) -> Iterable[Metric]:
+        s = self._scheduler
+        yield GaugeMetricFamily("kvbaton_kv_blocks", "Blocks in the pool", s.pool.size)
+        yield GaugeMetricFamily("kvbaton_kv_blocks_in_use", "Blocks that sequences hold", s.pool.in_use)
+        yield GaugeMetricFamily("kvbaton_running_sequences", "Sequences that hold blocks", len(s.running))
+        yield GaugeMetricFamily("kvbaton_waiting_sequences", "Sequences that wait for blocks", len(s.waiting))
+        yield CounterMetricFamily("kvbaton_preemptions", "Sequences that gave up their blocks", s.preemptions)

@@ -1,0 +1,107 @@
+"""A rank: its weights and cache, the thread that runs its steps, and its ends of KV transfers."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from kvbaton.common import rpc
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.service import log
+from kvbaton.common.settings import WorkerSettings
+from kvbaton.engine.core.scheduler import max_draws
+from kvbaton.engine.distributed.process_groups import ProcessGroups
+from kvbaton.engine.kernels.interface import CacheShape, Limits, Runtime
+from kvbaton.engine.kv.transfer_memory import CacheMemory
+from kvbaton.engine.models.checkpoint import Checkpoint
+from kvbaton.engine.models.loader import Loader
+from kvbaton.engine.models.runner import ModelRunner
+from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.step import Ints, Step, StepOutput
+from kvbaton.kvtransfer.puller import Puller
+from kvbaton.kvtransfer.source import Source
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
+from kvbaton.protos.v1.types_pb2 import RankInfo
+
+PROGRESS_SECONDS = 3.0
+
+
+class Rank:
+    """Alone, it is also all the `Ranks` of its group, and runs in the group's own process."""
+
+    depth = 1
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        settings: WorkerSettings,
+        sizes: Sizes,
+        process_groups: ProcessGroups,
+        runtime: Runtime,
+    ) -> None:
+        self.sizes, shard, head_size = sizes, process_groups.shard, files.config.head_size
+        sequences = settings.max_sequences
+        backend = runtime.backend(Limits(sizes.batch_tokens, max_draws(sequences), sequences, sizes.context))
+        communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
+        decoder = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), communicator).decoder(
+            sizes.context
+        )
+        runtime.enter_thread()
+
+        slots, kv_dtype = sizes.blocks * sizes.block_size, getattr(torch, sizes.kv_dtype)
+        heads = len(shard.kv_heads), head_size
+        cache = backend.kv_cache(
+            CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.group)
+        )
+        self._runner = ModelRunner(
+            backend,
+            decoder,
+            cache,
+            process_groups,
+            shard.samples,
+            communicator is None or communicator.compilable,
+        )
+        self._thread = ThreadPoolExecutor(1, "step", runtime.enter_thread)
+        self._thread.submit(self._runner.warm_up, sizes.block_size, _progress(shard.samples)).result()
+
+        copier = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.enter_thread)
+        memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copier)
+        transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
+        self._source = Source(memory, transport, settings.transfer_timeout)
+        self._puller = Puller(memory, transport, settings.transfer_timeout, settings.credentials())
+        self.infos = [
+            RankInfo(
+                pid=os.getpid(),
+                stage=shard.stage,
+                position=shard.position,
+                threads=settings.threads or 1,
+                kernels=backend.name,
+                all_reduce=communicator.name if communicator else "",
+                weight_bytes=checkpoint.bytes_read,
+            )
+        ]
+
+    def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
+        return [self._source.add_to(server, address)]
+
+    def run(self, step: Step) -> asyncio.Future[StepOutput]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, self._runner.run, step)
+
+    async def pull(self, offer: KvLocation, tokens: range, into: Ints) -> Counter[str]:
+        return await self._puller.pull(offer, tokens, into)
+
+
+def _progress(shown: bool) -> Callable[[int, int], None]:
+    last = -PROGRESS_SECONDS
+
+    def say(done: int, total: int) -> None:
+        nonlocal last
+        if shown and time.monotonic() - last >= PROGRESS_SECONDS:
+            last = time.monotonic()
+            log.info("Compiling: %d of %d shapes are ready", done, total)
+
+    return say

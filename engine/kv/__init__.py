@@ -1,0 +1,4 @@
+"""A group's KV blocks: who holds them, and the prefix cache. Start at manager.py.
+
+The tensors themselves belong to a back end in kernels/. transfer_memory.py exposes them to KV transfers.
+"""

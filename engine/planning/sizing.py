@@ -1,0 +1,90 @@
+"""Settles a group's types and sizes from its settings, its model and the memory that its ranks have."""
+
+import math
+from dataclasses import dataclass
+
+from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
+from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.devices.hardware import Kind
+from kvbaton.engine.devices.tpu import check_page_table, stored_kv
+from kvbaton.engine.sharding import Layout, Shard, shards
+
+PROCESS_BYTES = 350 << 20  # Python, torch and a step's buffers
+# The defaults of --kv-memory-fraction and --max-batch-tokens. A host's memory has other users.
+ON_CPUS, ON_DEVICES = (0.5, 256), (0.85, 2048)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    dtype: str
+    kv_dtype: str
+    block_size: int
+    blocks: int
+    context: int  # the longest sequence
+    batch_tokens: int
+
+
+def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind: Kind = "cpu") -> Sizes:
+    """`memory` is each rank's. Every rank has the same blocks, so the most crowded one decides."""
+    dtype, stored, kv_dtype = _types(config, settings)
+    context = config.context_within(settings.max_model_len)
+    fraction, batch_tokens = ON_CPUS if kind == "cpu" else ON_DEVICES
+    needs = rank_bytes(config, settings, kind)
+    weights, block = min(needs, key=lambda need: (memory - need[0] - PROCESS_BYTES) / need[1])
+    spare = memory - weights - PROCESS_BYTES
+    if spare < block:
+        raise KvbatonError(
+            f"A rank needs {gib(weights + PROCESS_BYTES)} before any KV, {gib(weights)} of it for {stored} "
+            f"weights, but has {gib(memory)}. Run fewer groups (--prefill 0 is one), spread the "
+            "model over more devices or hosts with --tp or --pp, or on CPUs use --quantization int8.",
+            Code.RESOURCE_EXHAUSTED,
+        )
+    if settings.kv_blocks and settings.kv_blocks * block > spare:
+        raise KvbatonError(
+            f"--kv-blocks {settings.kv_blocks} needs {gib(settings.kv_blocks * block)}, but the weights "
+            f"leave {gib(spare)}: at most {spare // block} blocks.",
+            Code.RESOURCE_EXHAUSTED,
+        )
+    # Past a full context for every sequence and as much again of cache, more is of little use.
+    useful = 2 * settings.max_sequences * -(-context // settings.block_size)
+    affordable = int(spare * (settings.kv_memory_fraction or fraction)) // block
+    blocks = settings.kv_blocks or max(min(affordable, useful), 1)
+    if settings.max_model_len and not settings.kv_blocks and blocks * settings.block_size < context:
+        raise KvbatonError(
+            f"--max-model-len {context} does not fit a KV pool of {blocks * settings.block_size} tokens. "
+            "Lower it, or raise --kv-memory-fraction.",
+            Code.RESOURCE_EXHAUSTED,
+        )
+    context = min(context, blocks * settings.block_size)
+    if kind == "xla":
+        check_page_table(settings.max_sequences, context, settings.block_size)
+    return Sizes(
+        dtype, kv_dtype, settings.block_size, blocks, context, settings.max_batch_tokens or batch_tokens
+    )
+
+
+def rank_bytes(config: ModelConfig, settings: EngineSettings, kind: Kind = "cpu") -> list[tuple[int, int]]:
+    """Of each rank's weights, and of each of its blocks."""
+    _, stored, kv_dtype = _types(config, settings)
+
+    def block_bytes(shard: Shard) -> int:
+        head, size = (len(shard.kv_heads), config.head_size), DTYPE_BYTES[kv_dtype]
+        channels = math.prod(stored_kv(*head, size) if kind == "xla" else head)
+        return settings.block_size * len(shard.layers) * 2 * channels * size
+
+    return [
+        (s.parameters * DTYPE_BYTES.get(stored, 1), block_bytes(s))
+        for s in shards(config, Layout(settings.tp, settings.pp))
+    ]
+
+
+def _types(config: ModelConfig, settings: EngineSettings) -> tuple[str, str, str]:
+    """Of the activations, of the weights as they are stored, and of the KV."""
+    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
+    stored = dtype if settings.quantization == "none" else settings.quantization
+    return dtype, stored, dtype if settings.kv_dtype == "auto" else settings.kv_dtype
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

@@ -1,0 +1,159 @@
+"""A worker group's process: starts its ranks, then serves one role until it is told to stop."""
+
+import asyncio
+import gc
+import os
+from collections.abc import Sequence
+
+from kvbaton.common import rpc
+from kvbaton.common.fingerprint import fingerprint
+from kvbaton.common.grammars import Grammars
+from kvbaton.common.metrics import serve_metrics
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
+from kvbaton.common.settings import WorkerSettings
+from kvbaton.common.store import open_store
+from kvbaton.common.tracing import export_traces
+from kvbaton.common.watchdog import HEARTBEAT_SECONDS
+from kvbaton.engine.core.loop import Engine, Ranks
+from kvbaton.engine.core.metrics import WorkerMetrics
+from kvbaton.engine.core.scheduler import Scheduler
+from kvbaton.engine.devices.detect import this_host
+from kvbaton.engine.devices.hardware import Node
+from kvbaton.engine.distributed.executor import Executor
+from kvbaton.engine.distributed.install import set_variables
+from kvbaton.engine.distributed.start_up import own_settings, start_ranks
+from kvbaton.engine.kernels.native.abi import NOT_BUILT
+from kvbaton.engine.kv.block_pool import BlockPool
+from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
+from kvbaton.engine.sharding import Shard
+from kvbaton.engine.worker.role import Group, Role
+from kvbaton.protos.v1.types_pb2 import GroupInfo
+
+WARM_UP_TOKENS = 64
+
+
+def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | None) -> None:
+    """With no executor, the group's one rank runs in this process."""
+    group_id = new_id(role.name)
+    set_up_logging(group_id, settings.log_level)
+    export_traces(settings.otlp_traces_endpoint, group_id)
+    settings.check_internal_exposure(settings.host)
+    rpc.bind(settings.host, settings.grpc_port, "--grpc-port").close()  # before a long load, not after
+    worker = Worker(group_id, role, settings)
+    if executor:
+        run_until_signalled(worker.serve_over(executor), worker.drain)
+    else:
+        group_plan = worker.plan([this_host(cores=settings.cores, devices=settings.devices)])
+        run_until_signalled(worker.serve(group_plan, worker.load_here(group_plan)), worker.drain)
+
+
+async def _report_health(server: rpc.Server, role: Role) -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        await server.set_serving(role.ready)
+
+
+class Worker:
+    def __init__(self, group_id: str, role: type[Role], settings: WorkerSettings) -> None:
+        self._kind, self._settings, self._credentials = role, settings, settings.credentials()
+        self._role: Role | None = None
+        self._files = ModelFiles.open(settings.model)
+        self._info = GroupInfo(id=group_id, role=role.kind, tp=settings.tp, pp=settings.pp)
+
+    def drain(self) -> bool:
+        """False if the group is not serving yet, or is already draining."""
+        if self._role is None or self._role.draining.is_set():
+            return False
+        self._role.drain()
+        return True
+
+    def plan(self, nodes: Sequence[Node]) -> GroupPlan:
+        group_plan = plan_group(self._files.config, self._settings, nodes)
+        group_plan.check_runtime()
+        return group_plan
+
+    def load_here(self, group_plan: GroupPlan) -> Ranks:
+        (seat,) = group_plan.placements
+        os.sched_setaffinity(0, seat.share.cores)
+        set_variables(seat.environment)
+        from kvbaton.engine.distributed.process_groups import ProcessGroups
+        from kvbaton.engine.distributed.rank import Rank
+        from kvbaton.engine.kernels.runtimes import open_runtime
+
+        files, settings = self._files, own_settings(self._settings, seat, group_plan.kind)
+        runtime = open_runtime(settings)
+        sizes = group_plan.sizes_within(runtime.free_memory(), files.config, settings)
+        rank = Rank(files, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
+        rank.infos[0].node = str(seat.node)
+        self._info.fingerprint.update(fingerprint(files))
+        return rank
+
+    async def serve_over(self, executor: Executor) -> None:
+        async with executor.launch(self.plan) as (group_plan, processes):
+            digests = fingerprint(self._files)
+            self._info.fingerprint.update(digests)
+            async with start_ranks(group_plan, processes, self._files, digests, self._settings) as cohort:
+                await self.serve(group_plan, cohort)
+
+    async def serve(self, group_plan: GroupPlan, ranks: Ranks) -> None:
+        s, info = self._settings, self._describe(group_plan, ranks)
+        pool = BlockPool(info.kv_blocks_total)
+        scheduler = Scheduler(
+            pool,
+            info.block_size,
+            ranks.sizes.batch_tokens,
+            s.max_sequences,
+            ranks.depth,
+            s.tpot_target,
+            s.ttft_target,
+        )
+        engine = Engine(scheduler, ranks, WorkerMetrics(scheduler), Grammars(self._files))
+        await engine.warm_up(min(WARM_UP_TOKENS, ranks.sizes.batch_tokens, info.max_tokens))
+        gc.freeze()  # else a full collection walks all of torch, and every stream pauses for it
+        with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:
+            async with (
+                open_store(s.redis_url) as store,
+                rpc.listen(s.host, s.grpc_port, self._credentials) as server,
+                asyncio.TaskGroup() as tasks,
+            ):
+                name, port = rpc.advertised(s.host, server.port, s.advertise_address)
+                info.address = rpc.join_address(name, port)
+                info.metrics_address = rpc.join_address(name, metrics_port)
+                endpoints = ranks.endpoints(server, info.address)
+                role = self._role = self._kind(
+                    Group(info, engine, endpoints, self._files.config.vocabulary, s)
+                )
+                role.add_to(server)
+                await server.start(role.service)
+                await server.set_serving(True)
+                duties = [engine.run(role), engine.watch(), _report_health(server, role)]
+                duties += [store.stay_registered(info)] if store else []
+                running = list(map(tasks.create_task, duties))
+                announce_ready(info.address)
+                await role.draining.wait()
+                await server.set_serving(False)
+                await role.drained()
+                for task in running:
+                    task.cancel()
+
+    def _describe(self, group_plan: GroupPlan, ranks: Ranks) -> GroupInfo:
+        self._info.fingerprint["quantization"] = self._settings.quantization
+        sizes, kernels = ranks.sizes, ranks.infos[0].kernels
+        if kernels == "torch" and self._settings.kernels == "auto":
+            log.warning(NOT_BUILT)
+        self._info.MergeFrom(
+            GroupInfo(
+                pids=dict.fromkeys([os.getpid(), *(rank.pid for rank in ranks.infos)]),
+                ranks=ranks.infos,
+                device=group_plan.kind,
+                kernels=kernels,
+                dtype=sizes.dtype,
+                kv_dtype=sizes.kv_dtype,
+                block_size=sizes.block_size,
+                kv_blocks_total=sizes.blocks,
+                max_tokens=sizes.context,
+                max_sequences=self._settings.max_sequences,
+            )
+        )
+        return self._info

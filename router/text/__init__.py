@@ -1,0 +1,4 @@
+"""Text in and text out. Worker groups see only token ids, so all of this happens in the router.
+
+Start at input_processor.py for a prompt, and at output_processor.py for an answer.
+"""

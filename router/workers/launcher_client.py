@@ -1,0 +1,55 @@
+"""A router's line to the `kvbaton serve` that started it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import grpc
+
+from kvbaton.common import rpc
+from kvbaton.common.credentials import Credentials
+from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.protos.v1.launcher_pb2 import Roster, WatchRequest
+from kvbaton.protos.v1.launcher_pb2_grpc import LauncherStub
+from kvbaton.protos.v1.router_pb2 import Rollout, ScaleRequest, UpdateRequest
+
+ANSWER_SECONDS = 25  # less than a client waits, so that it hears why
+
+
+class LauncherClient:
+    def __init__(self, channel: grpc.aio.Channel, address: str, credentials: Credentials) -> None:
+        self._stub, self._address, self._metadata = LauncherStub(channel), address, credentials.metadata
+
+    async def rosters(self) -> AsyncIterator[Roster]:
+        while True:
+            with suppress(grpc.aio.AioRpcError):
+                async for roster in self._stub.Watch(WatchRequest(), metadata=self._metadata):
+                    yield roster
+            await asyncio.sleep(1)
+
+    async def pass_on(self, request: ScaleRequest | UpdateRequest) -> Rollout:
+        try:
+            if isinstance(request, ScaleRequest):
+                return await self._stub.Scale(request, metadata=self._metadata, timeout=ANSWER_SECONDS)
+            return await self._stub.Update(request, metadata=self._metadata, timeout=ANSWER_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                slow = "An update first fetches the model's small files, so the hub may be slow. Try again."
+                message = f"`kvbaton serve` did not answer in {ANSWER_SECONDS} s. {slow}"
+                raise KvbatonError(message, Code.DEADLINE_EXCEEDED) from None
+            if rpc.lost_peer(error):
+                raise KvbatonError(
+                    "`kvbaton serve` does not answer. See its log.", Code.UNAVAILABLE
+                ) from None
+            raise rpc.error_from(error, self._address) from None
+
+
+@asynccontextmanager
+async def open_launcher(
+    address: str | None, credentials: Credentials
+) -> AsyncIterator[LauncherClient | None]:
+    if address is None:
+        yield None
+        return
+    async with rpc.channel(address, credentials.tls) as channel:
+        yield LauncherClient(channel, address, credentials)

@@ -1,0 +1,66 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvbaton.client.messages import Completion, Event
+from kvbaton.protos.v1 import router_pb2 as pb
+from kvbaton.router.text.tool_call_parser import ToolCallParser
+
+ARGUMENTS = r'{"a": ["}\"", {"b": "\\"}], "c": "</tool_call>"}'
+F, G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
+BOTH = [("f", ARGUMENTS), ("g", "{}")]
+QWEN, LLAMA, MISTRAL = ({"dialect": name} for name in ("qwen", "llama", "mistral"))
+CASES = [
+    ({"thinking": True}, "\n<think>\nSo.\n</think>\n\nYes <think>", "So.", "Yes <think>", []),
+    ({"thinking": True}, " <thin", "", " <thin", []),
+    ({"thinking_begun": True}, "Still </th", "Still </th", "", []),
+    (QWEN, f"Wait.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>", "", "Wait.", BOTH),
+    (QWEN | {"thinking": True}, f"<think>a</think><tool_call>{G}</tool_call> Done ", "a", "Done ", BOTH[1:]),
+    (QWEN | {"one_call": True}, f"<tool_call>{F}</tool_call><tool_call>{G}", "", "", BOTH[:1]),
+    (QWEN, '<tool_call>{"arguments": {"x": 1}, "name": "f"}</tool_call>', "", "", [("f", '{"x": 1}')]),
+    (
+        QWEN,
+        '<tool_call> {"name": "h", "arguments": {}} <tool',
+        "",
+        '<tool_call> {"name": "h", "arguments": {}} <tool',
+        [],
+    ),
+    (QWEN, '<tool_call>{"name": "f", "arguments": {"cut', "", "", [("f", '{"cut')]),
+    (LLAMA, f"{F}; {G}".replace("arguments", "parameters"), "", "", BOTH),
+    (LLAMA, ' {"name": 5} or ' + G, "", ' {"name": 5} or ' + G, []),
+    (MISTRAL, f'[TOOL_CALLS] [{F}, {G[:-1]}, "id": "123456789"}}]', "", "", BOTH),
+]
+
+
+def split(format, pieces):
+    splitter, events = ToolCallParser(pb.AnswerFormat(tools=["f", "g"], **format), "key"), []
+    for index, piece in enumerate(pieces, 1):
+        splitter.push(piece, index == len(pieces), event := pb.Event())
+        events.append(Event.of(event, event))
+    return Completion.of(events).choices[0], events
+
+
+@pytest.mark.parametrize(("format", "text", "reasoning", "content", "calls"), CASES)
+def test_the_parts_of_an_answer(format, text, reasoning, content, calls):
+    for pieces in ([text], [*text, ""]):
+        choice, _ = split(format, pieces)
+        assert (choice.reasoning, choice.text) == (reasoning, content)
+        assert [(call.name, call.arguments) for call in choice.tool_calls] == calls
+        assert len({call.id for call in choice.tool_calls}) == len(calls)
+
+
+def test_arguments_stream_as_they_come():
+    _, events = split(QWEN, [*f"<tool_call>{F}"])
+    assert [call.arguments for event in events for call in event.tool_calls] == [*ARGUMENTS]
+
+
+WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", F, G, *' \n{}[]",;\\a<']
+
+
+@given(st.sampled_from([QWEN, LLAMA, MISTRAL]), st.lists(st.sampled_from(WORDS), min_size=1), st.randoms())
+def test_any_text_splits_the_same_however_it_is_cut_up(format, words, rng):
+    text, format = "".join(words), format | {"thinking": True}
+    cuts = [0, *sorted(rng.choices(range(len(text)), k=8)), len(text)]
+    assert split(format, [text[a:b] for a, b in pairwise(cuts)])[0] == split(format, [text])[0]
