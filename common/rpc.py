@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from ipaddress import ip_address
-from types import ModuleType
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -15,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton.common import limits
-from kvbaton.common.credentials import Credentials, Tls
+from kvbaton.common.credentials import Credentials, Metadata, Tls
 from kvbaton.common.errors import Code, KvbatonError
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -48,13 +47,24 @@ _SERVER_OPTIONS = [
 ]
 
 
-def channel(address: str, tls: Tls | None = None) -> grpc.aio.Channel:
-    made: grpc.aio.Channel = open_channel(grpc.aio, address, tls, PATIENT)
-    return made
+@dataclass(frozen=True)
+class Dialer:
+    """Opens a service's channels to other services."""
+
+    credentials: Credentials = field(default_factory=Credentials)
+    api: Any = grpc.aio  # the simulation passes its in-memory network instead
+
+    def channel(self, address: str) -> grpc.aio.Channel:
+        channel: grpc.aio.Channel = open_channel(self.api, address, self.credentials.tls, PATIENT)
+        return channel
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.credentials.metadata
 
 
-def open_channel(api: ModuleType, address: str, tls: Tls | None, keepalive: list[tuple[str, int]]) -> Any:
-    """`api` is `grpc` or `grpc.aio`."""
+def open_channel(api: Any, address: str, tls: Tls | None, keepalive: list[tuple[str, int]]) -> Any:
+    """`api` is `grpc`, `grpc.aio`, or anything else with their functions for opening a channel."""
     if tls is None:
         return api.insecure_channel(address, [*_CHANNEL_OPTIONS, *keepalive])
     name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []

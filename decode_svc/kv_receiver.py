@@ -1,41 +1,41 @@
-"""Follows a lease at a prefill group, and has the ranks pull each chunk while the next is computed."""
+"""Pulls a prompt's KV from a prefill group, each chunk while the next is being computed."""
 
 from collections import Counter
 
-from kvbaton.common.credentials import Credentials
+from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.kvtransfer.peers import Peers
 from kvbaton.kvtransfer.plan import slots_of
 from kvbaton.kvtransfer.puller import BROKEN, broken_transfer
-from kvbaton.protos.v1.worker_pb2 import FollowRequest, Progress
+from kvbaton.protos.v1.worker_pb2 import FollowRequest, LeaseProgress
 from kvbaton.protos.v1.worker_pb2_grpc import PrefillStub
 
-PULL_TOKENS = 512  # at a time, so that the source hears from us during a long transfer
+MAX_PULL_TOKENS = 512  # at a time, so that the lease is renewed during a long transfer
 
 
 class KvReceiver:
-    def __init__(self, engine: Engine, timeout: float, credentials: Credentials) -> None:
+    def __init__(self, engine: Engine, timeout: float, dialer: rpc.Dialer) -> None:
         self._engine, self._timeout = engine, timeout
-        self._peers = Peers(credentials)
+        self._peers = Peers(dialer)
 
-    async def fetch(self, address: str, sequence: Sequence) -> Counter[str]:
-        """Pulls the prompt's KV from `sequence.computed` on, and returns the bytes by transport.
+    async def pull_prompt(self, address: str, sequence: Sequence) -> Counter[str]:
+        """Pulls the KV that the sequence lacks into its blocks, and returns the bytes by transport.
 
-        Raises UNAVAILABLE unless the source confirms that it held the blocks to the end.
+        Raises UNAVAILABLE unless the prefill group confirms that it held the blocks to the end.
         """
-        carried: Counter[str] = Counter()
-        pulled, total = sequence.computed, len(sequence.tokens)
+        received: Counter[str] = Counter()
+        pulled, total = sequence.num_computed, len(sequence.tokens)
         async with self._peers.use(address) as peer:
             call = PrefillStub(peer.channel).Follow(metadata=peer.metadata)
 
-            async def read() -> Progress | None:
+            async def read() -> LeaseProgress | None:
                 message = await within(self._timeout, call.read())
-                return message if isinstance(message, Progress) else None
+                return message if isinstance(message, LeaseProgress) else None
 
             async def report() -> None:
-                request = FollowRequest(job=sequence.job.id, pulled_tokens=pulled)
+                request = FollowRequest(attempt_id=sequence.request.attempt_id, pulled_tokens=pulled)
                 await within(self._timeout, call.write(request))
 
             try:
@@ -43,9 +43,9 @@ class KvReceiver:
                 progress = first = await read()
                 while first and progress:
                     while pulled < progress.ready_tokens:
-                        tokens = range(pulled, min(pulled + PULL_TOKENS, progress.ready_tokens))
-                        into = slots_of(sequence.blocks, self._engine.scheduler.block_size, tokens)
-                        carried += await self._engine.ranks.pull(first.offer, tokens, into)
+                        tokens = range(pulled, min(pulled + MAX_PULL_TOKENS, progress.ready_tokens))
+                        into = slots_of(sequence.blocks, self._engine.scheduler.kv.block_size, tokens)
+                        received += await self._engine.ranks.pull(first.location, tokens, into)
                         self._engine.metrics.pulled_tokens.inc(len(tokens))
                         pulled = tokens.stop
                         await report()
@@ -56,4 +56,4 @@ class KvReceiver:
                 raise broken_transfer(failure, self._timeout) from None
             finally:
                 call.cancel()
-        return carried
+        return received

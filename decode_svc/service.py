@@ -1,28 +1,38 @@
-"""The decode role: a sequence grows by each token that is sampled for it, here or at a prefill group."""
+"""The Decode service of worker.proto: the receiving side of a hand-off."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 
 from kvbaton.common import rpc
 from kvbaton.common.service import log
-from kvbaton.common.tracing import start_span
+from kvbaton.common.tracing import Span, start_span
 from kvbaton.decode_svc.kv_receiver import KvReceiver
+from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.role import Group, Role, Work
+from kvbaton.engine.worker.role import Role, WorkerContext
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
-from kvbaton.protos.v1.worker_pb2 import Command, Token
+from kvbaton.protos.v1.worker_pb2 import Command, SampledToken
+
+
+class PullState(Enum):
+    NOT_STARTED = auto()
+    RUNNING = auto()
+    CONFIRMED = auto()  # the prefill group held the blocks until all had arrived
+    FAILED = auto()
 
 
 @dataclass
-class Arrival:
-    """A hand-off from the reservation until both its halves, KV and first tokens, have ended."""
+class HandOff:
+    """A sequence in the state RECEIVING. It waits for two things, which may come in either order: the end
+    of the KV pull, and the router's StartDecode."""
 
     sequence: Sequence
-    confirmed: bool = False
-    first_tokens: list[Token] | None = None
+    pull: PullState = PullState.NOT_STARTED
+    first_tokens: list[SampledToken] | None = None  # None until StartDecode
 
 
 class Decode(Role):
@@ -30,97 +40,68 @@ class Decode(Role):
     name = "decode"
     service = "kvbaton.v1.Decode"
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(group)
-        self._follower = KvReceiver(
-            self.engine, group.settings.transfer_timeout, group.settings.credentials()
-        )
-        self._arrivals: dict[Work, Arrival] = {}
+    def __init__(self, worker: WorkerContext) -> None:
+        super().__init__(worker)
+        self.hand_offs: dict[EngineRequest, HandOff] = {}
+        self._receiver = KvReceiver(self.engine, worker.settings.transfer_timeout, worker.dialer)
 
     def add_to(self, server: rpc.Server) -> None:
         worker_pb2_grpc.add_DecodeServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
 
-    def begin_hand_off(self, work: Work) -> None:
-        self._arrivals[work] = Arrival(work.first)
+    def begin_hand_off(self, sequence: Sequence) -> None:
+        self.hand_offs[sequence.request] = HandOff(sequence)
 
-    def advanced(self, sequence: Sequence, tokens: list[Token]) -> None:
-        if tokens:
-            work = self.work[sequence.job.id]
-            work.link.report.tokens.extend(tokens)
-            self._extend(work, sequence, tokens)
-
-    def obey(self, work: Work, command: Command) -> None:
-        arrival = self._arrivals.get(work)
-        if command.HasField("pull") and arrival and not work.cancel_transfer:
-            self._pull(work, arrival, command.pull.address)
-        elif command.HasField("proceed") and arrival:
-            arrival.first_tokens = list(command.proceed.first_tokens)
-            self._take_over_if_complete(work, arrival)
-        elif command.HasField("stop_pull") and work.cancel_transfer:
-            work.cancel_transfer()
+    def handle_command(self, request: EngineRequest, command: Command) -> None:
+        hand_off = self.hand_offs.get(request)
+        if command.HasField("start_pull") and hand_off and hand_off.pull is PullState.NOT_STARTED:
+            self._start_pull(hand_off, command.start_pull.address)
+        elif command.HasField("start_decode") and hand_off:
+            hand_off.first_tokens = list(command.start_decode.first_tokens)
+            self._finish_if_complete(hand_off)
+        elif command.HasField("stop_pull"):
+            self.cancel_transfer(request)
         else:
-            super().obey(work, command)
+            super().handle_command(request, command)
 
-    def end(self, work: Work, sequence: Sequence) -> None:
-        self._arrivals.pop(work, None)
-        super().end(work, sequence)
+    def abort(self, request: EngineRequest, choice: int | None = None) -> None:
+        super().abort(request, choice)
+        if not request.sequences:
+            self.hand_offs.pop(request, None)
 
-    def _pull(self, work: Work, arrival: Arrival, address: str) -> None:
-        span = start_span("pull KV", work.span.traceparent)
+    def _start_pull(self, hand_off: HandOff, address: str) -> None:
+        hand_off.pull, sequence = PullState.RUNNING, hand_off.sequence
+        span = start_span("pull KV", sequence.request.span.traceparent)
+        pull = asyncio.create_task(self._receiver.pull_prompt(address, sequence))
+        pull.add_done_callback(partial(self._on_pull_ended, hand_off, address, span))
+        # Cancelled only once, because a cancelled pull must still wait for the ranks to stop writing.
+        self.transfer_started(sequence, lambda: pull.cancelling() or pull.cancel())
 
-        def on_end(fetch: asyncio.Task[Counter[str]]) -> None:
-            if fetch.cancelled():
-                span.end("cancelled", source=address)
-            elif error := fetch.exception():
-                request = work.start.request.rpartition("/")[2]
-                log.warning(
-                    "Request %s: recomputing KV that did not arrive from %s: %s", request, address, error
-                )
-                self.engine.metrics.failed_transfers.inc()
-                span.end(str(error), source=address)
-            else:
-                arrival.confirmed = True
-                carried = fetch.result()
-                span.end(source=address, bytes=carried.total(), transport=",".join(carried))
-                self.engine.load.kv_bytes_received += carried.total()
-                for transport, size in carried.items():
-                    self.engine.metrics.received_bytes.labels(transport).inc(size)
-            self.transfer_ended(work, arrival.sequence)
-            self._take_over_if_complete(work, arrival)
-
-        fetch = asyncio.create_task(self._follower.fetch(address, arrival.sequence))
-        fetch.add_done_callback(on_end)
-        # Once only: a cancelled fetch still waits for its ranks to stop writing.
-        self.transfer_started(work, arrival.sequence, lambda: fetch.cancelling() or fetch.cancel())
-
-    def _take_over_if_complete(self, work: Work, arrival: Arrival) -> None:
-        """Whatever did not arrive, KV or first tokens, is then simply a gap for the scheduler."""
-        sequence = arrival.sequence
-        if sequence.ended or work.cancel_transfer or arrival.first_tokens is None:
-            return
-        del self._arrivals[work]
-        sequence.incoming, sequence.kept_waiting = False, bool(arrival.first_tokens)
-        if arrival.confirmed:  # sampling the first tokens here needs the last one computed here
-            self.scheduler.advance(sequence, len(sequence.tokens) - (0 if arrival.first_tokens else 1))
-        if arrival.first_tokens:
-            self._extend(work, sequence, arrival.first_tokens)
-
-    def _extend(self, work: Work, sequence: Sequence, tokens: Iterable[Token]) -> None:
-        """Appends each choice's token. A prompt's other choices become sequences of their own, which
-        find its full blocks in the prefix cache."""
-        ends = work.job.sampling.finish_reason
-        going_on = [token for token in tokens if not ends(token.id, sequence.generated + 1)]
-        if not going_on:
-            self.end(work, sequence)
-            return
-        for token in reversed(going_on[1:]):
-            tokens_so_far, hashes = [*sequence.tokens, token.id], [*sequence.hashes]
-            sibling = Sequence(
-                work.job, [token.choice], tokens_so_far, probation=sequence.probation, hashes=hashes
+    def _on_pull_ended(
+        self, hand_off: HandOff, address: str, span: Span, pull: asyncio.Task[Counter[str]]
+    ) -> None:
+        hand_off.pull, metrics = PullState.FAILED, self.engine.metrics
+        if pull.cancelled():
+            span.end("cancelled", source=address)
+        elif error := pull.exception():
+            request_id = hand_off.sequence.request.key.rpartition("/")[2]
+            log.warning(
+                "Request %s: recomputing KV that did not arrive from %s: %s", request_id, address, error
             )
-            work.sequences.append(sibling)
-            self.scheduler.add(sibling, first=True)
-            self.guide(work, sibling)
-        sequence.choices = [going_on[0].choice]
-        sequence.tokens.append(going_on[0].id)
-        self.guide(work, sequence)
+            metrics.failed_transfers.inc()
+            span.end(str(error), source=address)
+        else:
+            hand_off.pull, received = PullState.CONFIRMED, pull.result()
+            span.end(source=address, bytes=received.total(), transport=",".join(received))
+            self.engine.load_meter.kv_bytes_received += received.total()
+            for transport, size in received.items():
+                metrics.received_bytes.labels(transport).inc(size)
+        self.transfer_ended(hand_off.sequence)
+        self._finish_if_complete(hand_off)
+
+    def _finish_if_complete(self, hand_off: HandOff) -> None:
+        sequence, request = hand_off.sequence, hand_off.sequence.request
+        if request.sequences and hand_off.pull is not PullState.RUNNING and hand_off.first_tokens is not None:
+            del self.hand_offs[request]
+            has_kv = hand_off.pull is PullState.CONFIRMED
+            self.scheduler.finish_receiving(sequence, has_kv, hand_off.first_tokens)
+            self.forget_if_done(request)

@@ -59,7 +59,7 @@ class SamplingBatch:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StepInput:
     batch: Batch
     draws: SamplingBatch
 

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from kvbaton.common import rpc
-from kvbaton.common.credentials import Credentials
 from kvbaton.kvtransfer.segment import map_segment
 from kvbaton.kvtransfer.tcp import Connection
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, Segment
@@ -14,8 +13,8 @@ IDLE_SECONDS = 30
 
 
 class Peer:
-    def __init__(self, address: str, credentials: Credentials) -> None:
-        self.channel, self.metadata = rpc.channel(address, credentials.tls), credentials.metadata
+    def __init__(self, address: str, dialer: rpc.Dialer) -> None:
+        self.channel, self.metadata = dialer.channel(address), dialer.metadata
         self.users = 0
         self.idle: list[Connection] = []
         self._ticket, self._tcp_refused = b"", False
@@ -49,14 +48,14 @@ class Peer:
 class Peers:
     """A dead peer's connection and memory go when it has been idle; its address is never banned."""
 
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
+    def __init__(self, dialer: rpc.Dialer) -> None:
+        self._dialer = dialer
         self._peers: dict[str, Peer] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Peer]:
-        peer = self._peers.get(address) or self._peers.setdefault(address, Peer(address, self._credentials))
+        peer = self._peers.get(address) or self._peers.setdefault(address, Peer(address, self._dialer))
         if peer.expiry:
             peer.expiry.cancel()
         peer.users += 1

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import grpc
 
-from kvbaton.common.credentials import Credentials
+from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
@@ -28,23 +28,23 @@ def broken_transfer(failure: BaseException, timeout: float) -> KvbatonError:
 
 class Puller:
     def __init__(
-        self, memory: KvMemory, transport: str, timeout: float, credentials: Credentials = Credentials()
+        self, memory: KvMemory, transport: str, timeout: float, dialer: rpc.Dialer = rpc.Dialer()
     ) -> None:
         """`transport` is the fastest to try."""
         self._memory, self._transport, self._timeout = memory, transport, timeout
-        self._peers = Peers(credentials)
+        self._peers = Peers(dialer)
 
-    async def pull(self, offer: KvLocation, tokens: range, into: Slots) -> Counter[str]:
+    async def pull(self, location: KvLocation, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
-        theirs = slots_of(offer.blocks, offer.block_size, tokens)
+        theirs = slots_of(location.blocks, location.block_size, tokens)
         carried: Counter[str] = Counter()
         try:
             async with asyncio.TaskGroup() as reads:
                 for index, part in plan(
-                    self._memory.part, [KvSlice.of(holder) for holder in offer.endpoints]
+                    self._memory.part, [KvSlice.of(holder) for holder in location.endpoints]
                 ):
                     reads.create_task(
-                        self._read(offer.endpoints[index], part, offer.kv_dtype, theirs, into, carried)
+                        self._read(location.endpoints[index], part, location.kv_dtype, theirs, into, carried)
                     )
         except* BROKEN as failures:
             raise broken_transfer(failures.exceptions[0], self._timeout) from None

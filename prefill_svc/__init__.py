@@ -1,1 +1,4 @@
-"""The prefill role: computes a prompt, samples its first token and lends out its KV."""
+"""The prefill role: it computes a prompt, samples the first token, and holds the KV for a decode group.
+
+Start at service.py. The step loop and the talk with routers are shared with decode, in engine/.
+"""

@@ -1,4 +1,4 @@
-"""A promise to keep a prompt's blocks until they have been pulled, or nobody has asked for too long."""
+"""A lease keeps a prompt's blocks until a decode group has pulled them, or has been silent for too long."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,25 +9,27 @@ from kvbaton.protos.v1.transfer_pb2 import KvLocation
 
 
 class Lease:
-    def __init__(self, offer: KvLocation, tokens: int, idle_limit: float, on_end: Callable[[], None]) -> None:
-        self.offer, self.tokens = offer, tokens
-        self.ready = 0
+    def __init__(
+        self, location: KvLocation, num_tokens: int, timeout: float, on_end: Callable[[], None]
+    ) -> None:
+        self.location, self.num_tokens = location, num_tokens
+        self.num_ready = 0  # tokens whose KV is computed
         self.held = True
-        self._idle_limit, self._on_end = idle_limit, on_end
+        self._timeout, self._on_end = timeout, on_end
         self._expiry: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
-    def advance(self, ready: int) -> None:
-        self.ready = ready
+    def advance(self, num_ready: int) -> None:
+        self.num_ready = num_ready
         self._changed.set()
         self.renew()
 
     def renew(self) -> None:
-        """The idle limit runs only once the prompt is computed: until then the delay is ours."""
+        """The timeout runs only once the whole prompt is computed. Before that, the puller has to wait."""
         if self._expiry:
             self._expiry.cancel()
-        if self.held and self.ready == self.tokens:
-            self._expiry = asyncio.get_running_loop().call_later(self._idle_limit, self.end)
+        if self.held and self.num_ready == self.num_tokens:
+            self._expiry = asyncio.get_running_loop().call_later(self._timeout, self.end)
 
     def end(self) -> None:
         if self.held:
@@ -37,7 +39,7 @@ class Lease:
             self._on_end()
 
     async def wait_for_change(self) -> None:
-        """Also returns in good time for a sign of life."""
+        """Also returns when it is time to send the puller a heartbeat."""
         with suppress(TimeoutError):
-            await within(self._idle_limit / 4, self._changed.wait())
+            await within(self._timeout / 4, self._changed.wait())
         self._changed.clear()

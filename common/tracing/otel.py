@@ -37,6 +37,9 @@ class _Span(Span):
     def add_event(self, name: str, **attributes: Value) -> None:
         self._span.add_event(name, attributes)
 
+    def set_attributes(self, **attributes: Value) -> None:
+        self._span.set_attributes(attributes)
+
     def end(self, failure: str = "", **attributes: Value) -> None:
         self._span.set_attributes(attributes)
         if failure:

@@ -12,5 +12,8 @@ class Span:
     def add_event(self, name: str, **attributes: Value) -> None:
         pass
 
+    def set_attributes(self, **attributes: Value) -> None:
+        pass
+
     def end(self, failure: str = "", **attributes: Value) -> None:
         pass

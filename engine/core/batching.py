@@ -9,16 +9,16 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.engine.core.scheduler import Chunk
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch, SamplingBatch, Step
+from kvbaton.engine.core.step_builder import Chunk
+from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch, SamplingBatch, StepInput
 
 GREEDY_BELOW = 1e-5
 IRRESISTIBLE = 1e35  # added to a logit
 _NO_EDITS = np.empty(0, LOGIT_ADJUSTMENT)
 
 
-def build_step(chunks: list[Chunk], block_size: int) -> Step:
+def prepare_input(chunks: list[Chunk], block_size: int) -> StepInput:
     row_starts = [0, *accumulate(chunk.stop - chunk.start for chunk in chunks)]
     batch = Batch(
         tokens=np.fromiter(
@@ -30,7 +30,7 @@ def build_step(chunks: list[Chunk], block_size: int) -> Step:
         tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32),
         block_size=block_size,
     )
-    return Step(batch, _draws(chunks, row_starts))
+    return StepInput(batch, _draws(chunks, row_starts))
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -46,16 +46,20 @@ def _draws(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch:
     masks: list[bytes] = []
     edits, first_edit, top = [], 0, 0
     for chunk, (first_row, end) in zip(chunks, pairwise(row_starts), strict=True):
-        sequence, s = chunk.sequence, chunk.sequence.job.sampling
-        if chunk.scores:  # a greedy draw that is bound to give the prompt's next token
-            rows += range(first_row, first_row + chunk.scores)
-            settings += [(0, 1, 0, 0, 0, True, first_edit + i, 1, -1) for i in range(chunk.scores)]
-            following = sequence.tokens[chunk.start + 1 : chunk.start + 1 + chunk.scores]
+        sequence, s = chunk.sequence, chunk.sequence.request.sampling
+        if chunk.num_scores:  # a greedy draw that is bound to give the prompt's next token
+            rows += range(first_row, first_row + chunk.num_scores)
+            settings += [(0, 1, 0, 0, 0, True, first_edit + i, 1, -1) for i in range(chunk.num_scores)]
+            following = sequence.tokens[chunk.start + 1 : chunk.start + 1 + chunk.num_scores]
             edits.append(np.array([(token, 1, IRRESISTIBLE) for token in following], LOGIT_ADJUSTMENT))
-            first_edit, top = first_edit + chunk.scores, max(top, s.top_logprobs)
+            first_edit, top = first_edit + chunk.num_scores, max(top, s.top_logprobs)
         if not chunk.choices:
             continue
-        own_edits, mask, top = _edits(sequence), len(masks) if sequence.mask else -1, max(top, s.top_logprobs)
+        own_edits, mask, top = (
+            _edits(sequence),
+            len(masks) if sequence.grammar_mask else -1,
+            max(top, s.top_logprobs),
+        )
         temperature = 0 if s.temperature < GREEDY_BELOW or s.top_k == 1 else s.temperature
         for choice in chunk.choices:
             rows.append(end - 1)
@@ -63,8 +67,8 @@ def _draws(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch:
             settings.append(
                 (temperature, s.top_p, s.min_p, u, s.top_k, s.logprobs, first_edit, len(own_edits), mask)
             )
-        if sequence.mask:
-            masks.append(sequence.mask)
+        if sequence.grammar_mask:
+            masks.append(sequence.grammar_mask)
         if len(own_edits):
             edits.append(own_edits)
             first_edit += len(own_edits)
@@ -76,11 +80,11 @@ def _draws(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch:
 
 def _edits(sequence: Sequence) -> NDArray[np.void]:
     """Penalties, biases and bans, as one edit for each token that they touch."""
-    s, prompt = sequence.job.sampling, sequence.job.prompt
+    s, prompt = sequence.request.sampling, sequence.request.prompt
     repeated = sequence.tokens if s.repetition_penalty != 1 else []
     counted = sequence.tokens[len(prompt) :] if s.presence_penalty or s.frequency_penalty else []
-    banned = s.stop_token_ids if sequence.generated < s.min_tokens else ()
-    parts = (repeated, counted, s.logit_bias, banned)
+    banned = s.stop_token_ids if sequence.num_output < s.min_tokens else ()
+    parts = (repeated, counted, biases := s.logit_bias, banned)
     if not any(parts):
         return _NO_EDITS
     tokens, places = np.unique(np.fromiter(chain(*parts), np.int32), return_inverse=True)
@@ -91,6 +95,6 @@ def _edits(sequence: Sequence) -> NDArray[np.void]:
     edits["penalty"] = 1
     edits["penalty"][at_repeated] = s.repetition_penalty
     edits["offset"] = -s.frequency_penalty * counts - s.presence_penalty * (counts > 0)
-    edits["offset"][at_biased] += list(s.logit_bias.values())
+    edits["offset"][at_biased] += [biases[token] for token in biases]
     edits["offset"][at_banned] = -np.inf
     return edits

@@ -1,27 +1,27 @@
-"""The order of prompts that gives most of them a first token in time.
+"""Orders prompts so that as many as possible get their first token within the TTFT target.
 
-First come, first served makes one late prompt the cause of a whole queue of them. Moore and
-Hodgson's rule sets the longest aside instead, whenever the next would be late.
+In arrival order, one long prompt can make all those behind it late. The Moore-Hodgson algorithm avoids
+that: whenever the next prompt would be late, it moves the longest so far to the end.
 """
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-PATIENCE = 5  # targets. A prompt that has waited so long lets no other pass, so none starves.
+OVERDUE_AFTER = 5  # TTFT targets. A prompt that has waited this long goes first, so none starves.
 
 T = TypeVar("T")
 
 
 def order_by_deadline(
-    prompts: Sequence[T], waited: Callable[[T], float], takes: Callable[[T], float], target: float
+    prompts: Sequence[T], waited: Callable[[T], float], duration: Callable[[T], float], target: float
 ) -> list[T]:
     """`prompts` are oldest first, and the times are in seconds."""
     overdue, in_time, busy = [], dict[T, float](), 0.0
     for prompt in prompts:
-        if waited(prompt) >= PATIENCE * target:
+        if waited(prompt) >= OVERDUE_AFTER * target:
             overdue.append(prompt)
             continue
-        in_time[prompt] = takes(prompt)
+        in_time[prompt] = duration(prompt)
         busy += in_time[prompt]
         if waited(prompt) + busy > target:
             busy -= in_time.pop(max(in_time, key=in_time.__getitem__))

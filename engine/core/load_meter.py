@@ -1,56 +1,63 @@
-"""What a group tells its routers of its load, for placement and for scaling."""
+"""Measures the load that a group reports to its routers, for placement and for scaling.
 
-import time
+In the `Load` message, whose names are public, a "stream" is a sequence that is past its first token.
+"""
 
 from kvbaton.engine.core.cost_model import StepSize
-from kvbaton.engine.core.scheduler import Chunk, Scheduler, effort_of
+from kvbaton.engine.core.scheduler import Scheduler
+from kvbaton.engine.core.sequence import RECEIVING_STATES
+from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.protos.v1.types_pb2 import Load
 
-TYPICAL_PROMPT = 512  # tokens; the length at which a group states its speed
+TYPICAL_PROMPT = 512  # tokens: the prompt length for which a group reports its speed
+PREDICTION_SECONDS = 0.25  # how long predictions are reused, unless the number of sequences changes
 
 
 class LoadMeter:
-    def __init__(self, scheduler: Scheduler, depth: int) -> None:
-        self._scheduler, self._depth = scheduler, depth
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._policy = scheduler, scheduler.policy
         self.kv_bytes_received = 0
         self._prompt_seconds = 0.0
-        self._occasion, self._predictions = (0, 0, 0), Load()
+        self._predictions, self._predicted_for = Load(), (-1, False, 0.0)
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> None:
-        """Prompts are charged with whatever the step took beyond its streams alone."""
-        streams = [chunk for chunk in chunks if chunk.stop - chunk.start == 1 and chunk.sequence.generated]
-        if len(streams) < len(chunks):
-            alone = self._scheduler.pace.seconds(effort_of(streams)) if streams else 0
-            self._prompt_seconds += max(seconds - alone, 0) / self._depth
+    def observe_step(self, chunks: list[Chunk], seconds: float) -> None:
+        """The time that the step took beyond that of its decode chunks counts as time spent on prompts."""
+        decodes = [chunk for chunk in chunks if chunk.is_decode]
+        if len(decodes) < len(chunks):
+            decode_seconds = self._policy.cost_model.seconds(size_of(decodes)) if decodes else 0
+            self._prompt_seconds += max(seconds - decode_seconds, 0) / self._policy.pipeline_depth
 
-    def read(self) -> Load:
-        s = self._scheduler
+    def read(self, now: float) -> Load:
+        running, waiting = self._scheduler.running, self._scheduler.waiting
         load = Load(
-            running=len(s.running),
-            waiting=len(s.waiting),
+            running=len(running),
+            waiting=len(waiting),
             pending_tokens=sum(
-                len(q.tokens) - q.computed for q in (*s.running, *s.waiting) if not q.incoming
+                len(s.tokens) - s.num_computed
+                for s in (*running, *waiting)
+                if s.state not in RECEIVING_STATES
             ),
-            kv_blocks_in_use=s.pool.in_use,
+            kv_blocks_in_use=self._scheduler.kv.pool.in_use,
             kv_bytes_received=self.kv_bytes_received,
             prompt_seconds=self._prompt_seconds,
         )
-        # Worked out anew when the streams change, and now and then, but not at every step.
-        if (occasion := (load.running, bool(load.waiting), int(4 * time.monotonic()))) != self._occasion:
-            self._occasion, self._predictions = occasion, self._predict()
+        if (situation := (len(running), bool(waiting), now // PREDICTION_SECONDS)) != self._predicted_for:
+            self._predictions, self._predicted_for = self._predict(), situation
         load.MergeFrom(self._predictions)
         return load
 
     def _predict(self) -> Load:
-        s = self._scheduler
-        lengths = [len(q.tokens) for q in (*s.running, *s.waiting) if q.generated]
-        rows, reads = -(-len(lengths) // self._depth), sum(lengths) // self._depth
-        # Running streams may share blocks, such as a system prompt's.
-        held = min(sum(len(q.tokens) for q in s.running if q.generated), s.pool.in_use * s.block_size)
+        scheduler, policy, kv = self._scheduler, self._policy, self._scheduler.kv
+        running = [len(s.tokens) for s in scheduler.running if s.num_output]
+        waiting = [len(s.tokens) for s in scheduler.waiting if s.num_output]
+        streams = len(running) + len(waiting)
+        reads = (sum(running) + sum(waiting)) // policy.pipeline_depth
+        step = StepSize(policy.max_chunks(streams), reads, reads)
         return Load(
-            prompt_speed=s.prompt_speed(TYPICAL_PROMPT),
-            streams=len(lengths),
-            stream_tokens=held + sum(len(q.tokens) for q in s.waiting if q.generated),
-            stream_step=s.pace.seconds(StepSize(rows, reads, reads)) if lengths else 0,
-            quickest_step=s.pace.quickest,
+            prompt_speed=policy.prompt_speed(scheduler.running, TYPICAL_PROMPT),
+            streams=streams,
+            # Running sequences may share blocks, such as those of a system prompt.
+            stream_tokens=min(sum(running), kv.pool.in_use * kv.block_size) + sum(waiting),
+            stream_step=policy.cost_model.seconds(step) if streams else 0,
+            quickest_step=policy.cost_model.quickest_step,
         )

@@ -1,152 +1,170 @@
-"""The step loop: schedule, run, hand on the tokens. All of a group's state lives on this event
-loop, and only the ranks' arithmetic happens elsewhere, so nothing here needs a lock.
+"""The step loop: schedule a step, have the ranks run it, and update the scheduler with its output.
+
+All of a group's state lives on one event loop, and only the ranks' arithmetic runs elsewhere, so nothing
+here needs a lock.
 """
 
 import asyncio
 import time
 from collections import Counter, deque
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.grammars import Grammars
-from kvbaton.common.job import Job, Sampling
+from kvbaton.common.sampling import with_defaults
+from kvbaton.common.settings import EngineSettings
 from kvbaton.common.watchdog import within
-from kvbaton.engine.core.batching import build_step
+from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.grammar_masks import GrammarMasks
 from kvbaton.engine.core.load_meter import LoadMeter
 from kvbaton.engine.core.metrics import WorkerMetrics
-from kvbaton.engine.core.scheduler import Chunk, Scheduler, effort_of
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.outputs import ChunkOutput
+from kvbaton.engine.core.policy import SchedulingPolicy
+from kvbaton.engine.core.request import EngineRequest
+from kvbaton.engine.core.scheduler import Scheduler
+from kvbaton.engine.core.sequence import Sequence, SequenceState
+from kvbaton.engine.core.step_builder import Chunk, size_of
+from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import Sizes
-from kvbaton.engine.step import Ints, Step, StepOutput
+from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
-from kvbaton.protos.v1.types_pb2 import RankInfo, Score
-from kvbaton.protos.v1.worker_pb2 import PromptScores, Token
+from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
 
-STEP_SECONDS = 600
+MAX_STEP_SECONDS = 600
+WARM_UP_TOKENS = 64
 
 
 class Ranks(Protocol):
-    """A group's ranks, driven as one."""
+    """All the ranks of a group: one `Rank` in this process, or `RemoteRanks` (both in distributed/)."""
 
-    depth: int  # steps that may be in flight; they end in order
+    pipeline_depth: int  # steps that may be in flight; they end in order
     infos: list[RankInfo]
     sizes: Sizes
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
-        """Where their KV may be pulled. A rank in this process serves it on the group's own server."""
+        """Where their KV can be pulled from. A rank in this process serves it on the group's own server."""
 
-    def run(self, step: Step) -> asyncio.Future[StepOutput]: ...
+    def run(self, step: StepInput) -> asyncio.Future[StepOutput]: ...
 
-    async def pull(self, offer: KvLocation, tokens: range, into: Ints) -> Counter[str]:
-        """Returns the bytes by transport. However it ends, no rank writes to `into` afterwards."""
+    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
+        """Returns the bytes by transport. However it ends, no rank writes to the slots `into` afterwards."""
 
 
-class Listener(Protocol):
-    def admitted(self, sequence: Sequence) -> None:
-        """A sequence has its blocks; `sequence.computed` of it came from the cache."""
+class EngineListener(Protocol):
+    """Receives what the engine produces. worker/role.py implements it."""
 
-    def advanced(self, sequence: Sequence, tokens: list[Token]) -> None:
-        """A chunk is computed. If it was the last, `tokens` has one for each choice."""
+    def on_admitted(self, sequence: Sequence) -> None:
+        """A request has got its first blocks."""
 
-    def scored(self, scores: PromptScores) -> None: ...
+    def on_outputs(self, outputs: list[ChunkOutput]) -> None: ...
 
-    def settled(self) -> None:
-        """Nothing more happens until a step ends or the engine is woken."""
+    def on_grammar_error(self, request: EngineRequest, error: BaseException) -> None: ...
 
-    async def announce_trial(self) -> None:
-        """Returns once the routers know whom to blame for the next step, should it be the group's last."""
+    def flush_reports(self) -> None:
+        """Nothing more will happen until a step ends or the engine is woken."""
+
+    async def wait_until_reported(self) -> None: ...
+
+
+class _StepInFlight(NamedTuple):
+    chunks: list[Chunk]
+    output: asyncio.Future[StepOutput]
+    start_time: float
 
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, ranks: Ranks, metrics: WorkerMetrics, grammars: Grammars
+        self,
+        ranks: Ranks,
+        settings: EngineSettings,
+        grammars: Grammars,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.guides = GrammarMasks(grammars, self.wake)
-        self.scheduler, self.ranks, self.metrics = scheduler, ranks, metrics
-        self.load = LoadMeter(scheduler, ranks.depth)
+        self.ranks, self.clock, sizes = ranks, clock, ranks.sizes
+        policy = SchedulingPolicy(
+            sizes.batch_tokens,
+            settings.max_sequences,
+            ranks.pipeline_depth,
+            settings.tpot_target,
+            settings.ttft_target,
+        )
+        self.scheduler = Scheduler(KvManager(sizes.blocks, sizes.block_size), policy)
+        self.metrics, self.load_meter = WorkerMetrics(self.scheduler), LoadMeter(self.scheduler)
+        self._masks = GrammarMasks(grammars, self.wake)
         self._woken = asyncio.Event()
-        self._in_flight: deque[tuple[asyncio.Future[StepOutput], list[Chunk], float]] = deque()
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._last_step_was_isolated = False
 
     def wake(self, *_: object) -> None:
         """Call after any change to the scheduler."""
         self._woken.set()
 
-    async def warm_up(self, longest: int) -> None:
-        """A few steps before any request: they check that the ranks compute, and give a first pace."""
-        scheduler = self.scheduler
-        blocks = scheduler.pool.take(-(-longest // scheduler.block_size)) or []
-        sequence = Sequence(Job(0, (0,), Sampling(1, 0)), [0], [0] * longest, blocks=blocks)
-        for turn, count in enumerate([1, 1, longest]):
-            chunks, started = [Chunk(sequence, 0, count, (0,))], time.monotonic()
-            await within(STEP_SECONDS, self.ranks.run(build_step(chunks, scheduler.block_size)))
-            if turn:  # the first records the kernels and touches their buffers
-                scheduler.pace.observe(effort_of(chunks), time.monotonic() - started)
-        scheduler.pool.release(blocks)
-
-    async def run(self, listener: Listener) -> None:
-        scheduler = self.scheduler
-        in_flight, was_trial = self._in_flight, False
+    async def run(self, listener: EngineListener) -> None:
         while True:
             self._woken.clear()
-            while in_flight and in_flight[0][0].done():
-                step, chunks, started = in_flight.popleft()
-                seconds = time.monotonic() - started
-                self.metrics.step_seconds.observe(seconds)
-                self.load.stepped(chunks, seconds)
-                scheduler.pace.observe(effort_of(chunks), seconds)
-                self._finish(chunks, step.result(), listener)
-            await self.guides.catch_up()
-            while len(in_flight) < self.ranks.depth and (chunks := scheduler.schedule(time.monotonic())):
-                work = build_step(chunks, scheduler.block_size)
-                if scheduler.on_trial or was_trial:
-                    was_trial = bool(scheduler.on_trial)
-                    self._announce_admissions(listener)
-                    await listener.announce_trial()
-                step = self.ranks.run(work)
-                step.add_done_callback(self.wake)
-                in_flight.append((step, chunks, time.monotonic()))
-            scheduler.reserve()
-            self._announce_admissions(listener)
-            listener.settled()
+            while self._in_flight and self._in_flight[0].output.done():
+                listener.on_outputs(self._finish_step(self._in_flight.popleft()))
+            await self._update_masks(listener)
+            await self._start_steps(listener)
+            self.scheduler.admit_receivers()
+            self._report(listener)
             await self._woken.wait()
 
-    async def watch(self) -> None:
-        """Raises if a step hangs, which the group's signs of life would not show."""
-        while not (self._in_flight and time.monotonic() - self._in_flight[0][2] > STEP_SECONDS):  # noqa: ASYNC110
+    async def warm_up(self) -> None:
+        """Runs a few steps, which check that the ranks compute and give the cost model its first data."""
+        kv, sizes = self.scheduler.kv, self.ranks.sizes
+        longest = min(WARM_UP_TOKENS, sizes.batch_tokens, sizes.context)
+        request = EngineRequest(0, [0] * longest, with_defaults(Sampling(max_tokens=1)))
+        kv.allocate(sequence := Sequence(request, [0], request.prompt))
+        for turn, count in enumerate([1, 1, longest]):
+            chunks, start_time = [Chunk(sequence, 0, count, (0,))], self.clock()
+            await within(MAX_STEP_SECONDS, self.ranks.run(prepare_input(chunks, kv.block_size)))
+            if turn:  # the first is slow: it records the kernels and touches their buffers
+                self.scheduler.policy.cost_model.observe(size_of(chunks), self.clock() - start_time)
+        kv.free(sequence)
+
+    async def watch_for_hung_step(self) -> None:
+        """Raises if a step hangs. Heartbeats would not show that, since they do not wait for steps."""
+        steps = self._in_flight
+        while not (steps and self.clock() - steps[0].start_time > MAX_STEP_SECONDS):  # noqa: ASYNC110
             await asyncio.sleep(1)
-        raise KvbatonError(f"A step has not ended in {STEP_SECONDS} s.", Code.UNAVAILABLE)
+        raise KvbatonError(f"A step has not ended in {MAX_STEP_SECONDS} s.", Code.UNAVAILABLE)
 
-    def _announce_admissions(self, listener: Listener) -> None:
+    async def _start_steps(self, listener: EngineListener) -> None:
+        scheduler = self.scheduler
+        while len(self._in_flight) < self.ranks.pipeline_depth and (
+            chunks := scheduler.schedule(self.clock())
+        ):
+            step = prepare_input(chunks, scheduler.kv.block_size)
+            if scheduler.isolated or self._last_step_was_isolated:
+                # If this step crashes the group, the routers must already know whether it was isolated.
+                self._last_step_was_isolated = scheduler.isolated is not None
+                self._report(listener)
+                await listener.wait_until_reported()
+            output = self.ranks.run(step)
+            output.add_done_callback(self.wake)
+            self._in_flight.append(_StepInFlight(chunks, output, self.clock()))
+
+    def _finish_step(self, step: _StepInFlight) -> list[ChunkOutput]:
+        output, size, seconds = step.output.result(), size_of(step.chunks), self.clock() - step.start_time
+        self.metrics.step_seconds.observe(seconds)
+        self.metrics.computed_tokens.inc(size.tokens)
+        self.metrics.sampled_tokens.inc(len(output.tokens))
+        self.load_meter.observe_step(step.chunks, seconds)
+        self.scheduler.policy.cost_model.observe(size, seconds)
+        return self.scheduler.update(step.chunks, output)
+
+    async def _update_masks(self, listener: EngineListener) -> None:
+        for sequence in self.scheduler.take_needing_masks():
+            self._masks.start(sequence)
+        await self._masks.wait_briefly()
+        for sequence, error in self._masks.take_failures():
+            if sequence.state is not SequenceState.FINISHED:
+                listener.on_grammar_error(sequence.request, error)
+
+    def _report(self, listener: EngineListener) -> None:
         for sequence in self.scheduler.take_admitted():
-            listener.admitted(sequence)
-
-    def _finish(self, chunks: list[Chunk], sampled: StepOutput, listener: Listener) -> None:
-        draws = iter(range(len(sampled.tokens)))
-        for chunk in chunks:
-            sequence, job = chunk.sequence, chunk.sequence.job
-            scores = [_score(sampled, next(draws), job.sampling) for _ in range(chunk.scores)]
-            tokens = [
-                Token(job=job.id, choice=choice, id=sampled.tokens[i], score=_score(sampled, i, job.sampling))
-                for choice, i in zip(chunk.choices, draws, strict=False)
-            ]
-            self.scheduler.complete(chunk)
-            if scores and not sequence.ended:
-                listener.scored(
-                    PromptScores(job=job.id, first_position=chunk.start + 1, scores=filter(None, scores))
-                )
-            if not sequence.ended:
-                listener.advanced(sequence, tokens)
-        self.metrics.computed_tokens.inc(sum(chunk.stop - chunk.start for chunk in chunks))
-        self.metrics.sampled_tokens.inc(len(sampled.tokens))
-
-
-def _score(sampled: StepOutput, draw: int, sampling: Sampling) -> Score | None:
-    if not sampling.logprobs:
-        return None
-    width = len(sampled.top_ids) // len(sampled.tokens)
-    top = slice(draw * width, draw * width + min(sampling.top_logprobs, width))
-    return Score(
-        logprob=sampled.logprobs[draw], top_ids=sampled.top_ids[top], top_logprobs=sampled.top_logprobs[top]
-    )
+            listener.on_admitted(sequence)
+        listener.flush_reports()

@@ -15,7 +15,9 @@ class WorkerMetrics:
         self._scheduler = scheduler
         self.registry = r = new_registry()
         r.register(self)
-        self.jobs = Gauge("kvbaton_worker_jobs", "Requests of which the group keeps any state", registry=r)
+        self.requests = Gauge(
+            "kvbaton_worker_jobs", "Requests of which the group keeps any state", registry=r
+        )
         self.step_seconds = Histogram("kvbaton_step_seconds", "Time of a step", buckets=SECONDS, registry=r)
         self.computed_tokens = Counter("kvbaton_computed_tokens", "Tokens run through the model", registry=r)
         self.sampled_tokens = Counter("kvbaton_sampled_tokens", "Tokens sampled", registry=r)
@@ -30,8 +32,10 @@ class WorkerMetrics:
 
     def collect(self) -> Iterable[Metric]:
         s = self._scheduler
-        yield GaugeMetricFamily("kvbaton_kv_blocks", "Blocks in the pool", s.pool.size)
-        yield GaugeMetricFamily("kvbaton_kv_blocks_in_use", "Blocks that sequences hold", s.pool.in_use)
+        yield GaugeMetricFamily("kvbaton_kv_blocks", "Blocks in the pool", s.kv.pool.size)
+        yield GaugeMetricFamily("kvbaton_kv_blocks_in_use", "Blocks that sequences hold", s.kv.pool.in_use)
         yield GaugeMetricFamily("kvbaton_running_sequences", "Sequences that hold blocks", len(s.running))
         yield GaugeMetricFamily("kvbaton_waiting_sequences", "Sequences that wait for blocks", len(s.waiting))
-        yield CounterMetricFamily("kvbaton_preemptions", "Sequences that gave up their blocks", s.preemptions)
+        yield CounterMetricFamily(
+            "kvbaton_preemptions", "Sequences that gave up their blocks", s.num_preemptions
+        )

@@ -1,289 +1,217 @@
-"""Decides what each step computes. No tensors, no I/O, and no phases: a sequence has known tokens
-and computed tokens, and a step closes some of the difference within a token budget.
+"""The scheduler: `schedule` decides what a step computes, and `update` takes in its output.
+
+It touches no tensor and does no I/O. It has no prefill or decode phase either: a sequence has tokens whose
+KV is not computed yet, and each step computes some of them.
 """
 
-import math
 from collections import deque
-from dataclasses import dataclass
 
-from kvbaton.common.block_hash import reusable_blocks
-from kvbaton.common.limits import MAX_CHOICES
-from kvbaton.engine.core.cost_model import StepCostModel, StepSize
-from kvbaton.engine.core.deadlines import order_by_deadline
-from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.core.time_budget import TimeBudget
-from kvbaton.engine.kv.block_pool import BlockPool
+from kvbaton.common.sampling import finish_reason
+from kvbaton.engine.core.outputs import ChunkOutput, split_output
+from kvbaton.engine.core.policy import SchedulingPolicy
+from kvbaton.engine.core.sequence import TRANSITIONS, Sequence
+from kvbaton.engine.core.sequence import SequenceState as State
+from kvbaton.engine.core.step_builder import Chunk, StepBuilder, max_samples
+from kvbaton.engine.kv.manager import KvManager
+from kvbaton.engine.step import StepOutput
+from kvbaton.protos.v1.worker_pb2 import SampledToken
 
-LEAST_CHUNK = 8  # so that a prompt advances however little time is left
-LOOK_AHEAD = 32  # waiting sequences that may change places
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    sequence: Sequence
-    start: int
-    stop: int
-    choices: tuple[int, ...]  # to sample; none unless the chunk reaches the last known token
-    scores: int = 0  # rows, from its first, that give the next known token a log probability
-
-
-def effort_of(chunks: list[Chunk]) -> StepSize:
-    effort = StepSize()
-    for chunk in chunks:
-        effort = effort.plus(chunk.start, chunk.stop - chunk.start)
-    return effort
-
-
-def max_draws(max_sequences: int) -> int:
-    return max(max_sequences, MAX_CHOICES)
+_WITHOUT_BLOCKS = (State.WAITING, State.WAITING_TO_RECEIVE)
+_WITH_BLOCKS = (State.RUNNING, State.RECEIVING)
 
 
 class Scheduler:
-    def __init__(
-        self,
-        pool: BlockPool,
-        block_size: int,
-        max_batch_tokens: int,
-        max_sequences: int,
-        depth: int = 1,
-        tpot_target: float = math.inf,
-        ttft_target: float = math.inf,
-    ) -> None:
-        """`depth` is how many steps may be in flight: one for each pipeline stage.
+    def __init__(self, kv: KvManager, policy: SchedulingPolicy) -> None:
+        self.kv, self.policy = kv, policy
+        self.waiting: deque[Sequence] = deque()  # these have no blocks
+        self.running: list[Sequence] = []  # these have blocks; in the order of their admission
+        self.isolated: Sequence | None = None  # the sequence that runs alone in the step in flight
+        self.num_preemptions = 0
+        self._steps_in_flight = 0
+        self._last_step_was_isolated = False
+        self._newly_admitted: list[Sequence] = []
+        self._needing_masks: list[Sequence] = []
 
-        While streams run, prompts get only the part of a step that keeps their mean pace within
-        `tpot_target`. Prompts take their turns so that the fewest miss `ttft_target`.
-        """
-        self.pace = StepCostModel()
-        self._budget, self._ttft_target = TimeBudget(tpot_target), ttft_target
-        self.pool = pool
-        self._depth = depth
-        self.block_size = block_size
-        self._max_batch_tokens = max_batch_tokens
-        self._max_sequences = max_sequences
-        self.waiting: deque[Sequence] = deque()  # these hold nothing
-        self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
-        self.on_trial: Sequence | None = None  # has the step in flight to itself
-        self._time_limit = 0.0  # of the last step
-        self._suspects_turn = True
-        self._chunks_in_flight = 0
-        self._admitted: list[Sequence] = []
+    def add(self, sequence: Sequence, receives_kv: bool = False) -> None:
+        """With `receives_kv`, it gets blocks but no steps until `finish_receiving`."""
+        sequence.request.sequences.append(sequence)
+        self._move(sequence, State.WAITING_TO_RECEIVE if receives_kv else State.WAITING)
+        self._expire_mask(sequence)
 
-    def add(self, sequence: Sequence, first: bool = False) -> None:
-        if first:
-            self.waiting.appendleft(sequence)
-        else:
-            self.waiting.append(sequence)
-
-    def end(self, sequence: Sequence) -> None:
-        """Its blocks are freed once nothing pins them."""
-        if sequence.ended:
-            return
-        sequence.ended = True
-        if sequence.blocks:
-            self.running.remove(sequence)
-        else:
-            self.waiting.remove(sequence)
-        self._free_if_done(sequence)
-
-    def pin(self, sequence: Sequence) -> None:
-        sequence.pins += 1
-
-    def unpin(self, sequence: Sequence) -> None:
-        sequence.pins -= 1
-        self._free_if_done(sequence)
-
-    def reserve(self) -> None:
-        """Admits the incoming sequences, and any ahead of them: they need blocks, but no step."""
-        while any(sequence.incoming for sequence in self.waiting) and self._admit(self.waiting[0]):
-            pass
+    def finish(self, sequence: Sequence) -> None:
+        """Its blocks are freed once no step or transfer uses them."""
+        self._move(sequence, State.FINISHED)
+        sequence.request.sequences.remove(sequence)
 
     def schedule(self, now: float = 0.0) -> list[Chunk]:
-        """The next step. Each chunk pins its sequence until `complete`.
+        """The next step, which is empty if there is nothing to run. Pass each to `update`, in order.
 
-        A sequence on probation gets steps to itself, with nothing else in flight, in turns with the rest.
+        A sequence that may have crashed a group is isolated: it gets steps of its own, with no other step
+        in flight. Such steps alternate with the shared ones.
         """
-        if self.on_trial:
+        if self.isolated:
             return []
-        suspects_turn = self._suspects_turn and any(s.probation and s.gap for s in self.running)
-        if suspects_turn and self._chunks_in_flight:
+        isolated_first = not self._last_step_was_isolated and any(
+            s.isolated_tokens and s.num_unscheduled for s in self.running
+        )
+        if isolated_first and self._steps_in_flight:
             return []
-        chunks = (self._trial() if suspects_turn else []) or self._shared_step(now) or self._trial()
-        self._suspects_turn = not self.on_trial
+        chunks = (isolated_first and self._isolated_step()) or self._shared_step(now) or self._isolated_step()
+        self._last_step_was_isolated = self.isolated is not None
+        self._steps_in_flight += bool(chunks)
         return chunks
 
-    def complete(self, chunk: Chunk) -> None:
-        sequence = chunk.sequence
-        self._chunks_in_flight -= 1
-        if self.on_trial:
-            self.on_trial = None
-            sequence.probation -= bool(chunk.choices)
-        self.advance(sequence, chunk.stop)
-        self.unpin(sequence)
+    def update(self, chunks: list[Chunk], output: StepOutput) -> list[ChunkOutput]:
+        """Appends a step's tokens to their sequences. Returns the outputs of those not aborted meanwhile."""
+        self._steps_in_flight -= 1
+        if self.isolated:
+            self.isolated.isolated_tokens -= bool(chunks[0].choices)
+            self.isolated = None
+        outputs = []
+        for each in split_output(chunks, output):
+            sequence = each.chunk.sequence
+            self._mark_computed(sequence, each.chunk.stop)
+            self.kv.unpin(sequence)
+            if sequence.state is not State.FINISHED:
+                outputs.append(each)
+                self._append(sequence, each.tokens)
+        return outputs
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Records that the KV up to `computed` is in place, and offers its full blocks for reuse."""
-        filled = range(sequence.computed // self.block_size, computed // self.block_size)
-        if filled:
-            sequence.hash_blocks(self.block_size)
-        for index in filled:
-            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
-        sequence.computed = computed
-        sequence.scheduled = max(sequence.scheduled, computed)
+    def admit_receivers(self) -> None:
+        """Admits the sequences that wait to receive KV, and any ahead of them. They need no step to begin."""
+        while any(s.state is State.WAITING_TO_RECEIVE for s in self.waiting) and self._admit(self.waiting[0]):
+            pass
+
+    def finish_receiving(self, sequence: Sequence, has_kv: bool, first_tokens: list[SampledToken]) -> None:
+        """Ends a hand-off. Whatever did not arrive, the KV or the first tokens, is then computed here."""
+        self._move(sequence, State.RUNNING)
+        sequence.just_handed_off = bool(first_tokens)
+        if has_kv:  # to sample the first tokens here, the last prompt token must be computed here
+            self._mark_computed(sequence, len(sequence.tokens) - (0 if first_tokens else 1))
+        self._append(sequence, first_tokens)
 
     def take_admitted(self) -> list[Sequence]:
-        """The sequences that got blocks for the first time since the last call."""
-        admitted, self._admitted = self._admitted, []
+        """The first sequence of each request that has been admitted since the last call."""
+        admitted, self._newly_admitted = self._newly_admitted, []
         return admitted
 
-    def prompt_speed(self, length: int) -> float:
-        """Predicted tokens a second for a prompt of this length, beside the streams that run now."""
-        streams = [s.scheduled for s in self.running if s.generated and s.gap <= 1]
-        effort, most = StepSize(len(streams), sum(streams), sum(streams)), self._max_batch_tokens
-        limit = max(self._time_limit, self._budget.steady(self.pace.seconds(effort)))
-        count = max(self.pace.tokens_within(limit, effort, length // 2, most), 1) if streams else most
-        return self._depth * count / max(self.pace.seconds(effort.plus(length // 2, count)), 1e-9)
-
-    def _room(self, chunks: list[Chunk], start: int, most: int) -> int:
-        """Prompt tokens that a step may take on, if anyone awaits a token of it."""
-        if not (chunks or any(s.incoming for s in self.running)):  # those may be streams any moment
-            return most
-        if any(chunk.sequence.generated == 0 for chunk in chunks):  # a first token
-            limit, least = min(self._time_limit, self._budget.steady(self.pace.seconds(StepSize()))), 0
-        else:
-            limit, least = self._time_limit, min(LEAST_CHUNK, most)
-        return max(self.pace.tokens_within(limit, effort_of(chunks), start, most), least)
+    def take_needing_masks(self) -> list[Sequence]:
+        """The sequences with a grammar that were added or have grown since the last call."""
+        sequences, self._needing_masks = self._needing_masks, []
+        return sequences
 
     def _shared_step(self, now: float) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        tokens, draws = self._max_batch_tokens, max_draws(self._max_sequences)
-        # A stream cannot be in two steps at once, so a pipeline fills only if each step leaves some out.
-        seats = -(-(sum(not s.incoming for s in self.running) + len(self.waiting)) // self._depth)
+        policy, preemptions = self.policy, self.num_preemptions
+        num_receiving = sum(s.state is State.RECEIVING for s in self.running)
+        max_chunks = policy.max_chunks(len(self.running) - num_receiving + len(self.waiting))
+        step = StepBuilder(policy.max_batch_tokens, max_samples(policy.max_sequences), max_chunks)
 
-        def add(sequence: Sequence) -> None:
-            nonlocal tokens, draws
-            if len(chunks) == seats or sequence.probation:
-                return
-            room = tokens
-            if sequence.gap > 1 and tokens:
-                room = self._room(chunks, sequence.scheduled, tokens)
-                tokens = room if room <= sequence.gap else tokens  # the time is used up, so the step is full
-            if chunk := self._take(sequence, room, draws):
-                chunks.append(chunk)
-                tokens -= chunk.stop - chunk.start
-                draws -= chunk.scores + len(chunk.choices)
+        # Sequences that lack one token go first, so that a long prompt never starves them.
+        for sequence in [s for s in self.running if s.num_unscheduled == 1 and not s.isolated_tokens]:
+            if sequence.state is State.RUNNING and not step.is_full:  # it may just have been preempted
+                self._add_chunk(step, sequence, 1)
+        policy.set_time_limit(step.chunks, now)
 
-        preemptions, has_room = self.preemptions, True
-        # Streams that lack one token go first, so that a long prompt never starves them.
-        for sequence in [s for s in self.running if s.gap == 1]:
-            if sequence.blocks:  # not preempted for an older one just now
-                add(sequence)
-        streams = [chunk.sequence for chunk in chunks if chunk.sequence.generated]
-        self._time_limit = self._budget.next_step(streams, self.pace.seconds(effort_of(chunks)), now)
-        for sequence in self._prompts_in_turn(now):
-            if not tokens or len(chunks) == seats:
+        may_admit = True  # until one does not fit, or a running sequence has had to be preempted
+        for sequence in policy.order_prompts(self.running, self.waiting, self.kv.num_cached, now):
+            if step.is_full:
                 break
-            if has_room and not sequence.blocks:
-                has_room = preemptions == self.preemptions and self._admit(sequence)
-            if sequence.blocks:
-                add(sequence)
-        return chunks
+            if may_admit and sequence.state in _WITHOUT_BLOCKS:
+                may_admit = preemptions == self.num_preemptions and self._admit(sequence)
+            if sequence.state is State.RUNNING and not sequence.isolated_tokens:
+                self._add_chunk(step, sequence, self._prompt_chunk_limit(step, sequence))
+        return step.chunks
 
-    def _prompts_in_turn(self, now: float) -> list[Sequence]:
-        prompts = [s for s in self.running if s.gap > 1]
-        known = len(prompts) + LOOK_AHEAD
-        prompts += self.waiting
-        if len(prompts) < 2:
-            return prompts
+    def _prompt_chunk_limit(self, step: StepBuilder, sequence: Sequence) -> int:
+        """The time limit applies only if others wait for this step. A receiving sequence soon will."""
+        others_wait = step.chunks or any(s.state is State.RECEIVING for s in self.running)
+        if sequence.num_unscheduled <= 1 or not others_wait:
+            return step.tokens_left
+        limit = self.policy.prompt_tokens_within_limit(step.chunks, sequence.num_scheduled, step.tokens_left)
+        if limit <= sequence.num_unscheduled:
+            step.tokens_left = limit  # this chunk uses up the step's time
+        return limit
 
-        def waited(sequence: Sequence) -> float:
-            return math.inf if sequence.generated or sequence.incoming else now - sequence.arrived
+    def _isolated_step(self) -> list[Chunk]:
+        step = StepBuilder(self.policy.max_batch_tokens, max_samples(1), max_chunks=1)
+        for sequence in [] if self._steps_in_flight else [s for s in self.running if s.isolated_tokens]:
+            if sequence.state is State.RUNNING and self._add_chunk(step, sequence, step.tokens_left):
+                self.isolated = sequence
+                break
+        return step.chunks
 
-        def takes(sequence: Sequence) -> float:
-            start = sequence.scheduled or self._reusable(sequence) * self.block_size
-            return (len(sequence.tokens) - start) / speed
-
-        speed = self.prompt_speed(len(prompts[0].tokens))
-        oldest_first = sorted(prompts[:known], key=lambda sequence: sequence.arrived)
-        return order_by_deadline(oldest_first, waited, takes, self._ttft_target) + prompts[known:]
-
-    def _trial(self) -> list[Chunk]:
-        for sequence in [] if self._chunks_in_flight else [s for s in self.running if s.probation]:
-            if sequence.blocks and (chunk := self._take(sequence, self._max_batch_tokens, MAX_CHOICES)):
-                self.on_trial = sequence
-                return [chunk]
-        return []
-
-    def _take(self, sequence: Sequence, tokens: int, draws: int) -> Chunk | None:
-        count = min(sequence.gap, tokens)
-        scoring = sequence.scoring
-        if scoring and count - 1 + len(sequence.choices) > draws:  # so few logits are held at a time
-            count = min(count, draws, sequence.gap - 1)
-        if sequence.job.sampling.grammar and sequence.mask is None:
-            count = min(count, sequence.gap - 1)
-        choices = tuple(sequence.choices) if count == sequence.gap else ()
-        if not (count > 0 and len(choices) <= draws and self._grow(sequence)):
-            return None
-        sequence.scheduled += count
-        self._chunks_in_flight += 1
-        self.pin(sequence)
-        scores = count - bool(choices) if scoring else 0
-        return Chunk(sequence, sequence.scheduled - count, sequence.scheduled, choices, scores)
+    def _add_chunk(self, step: StepBuilder, sequence: Sequence, max_tokens: int) -> bool:
+        chunk = step.next_chunk(sequence, max_tokens)
+        if chunk is None or not self._grow(sequence):
+            return False
+        sequence.num_scheduled = chunk.stop
+        self.kv.pin(sequence)
+        step.add(chunk)
+        return True
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Takes blocks for all the known tokens at once: a prompt that starts can also finish."""
-        if len(self.running) >= self._max_sequences:
+        if len(self.running) >= self.policy.max_sequences or (cached := self.kv.allocate(sequence)) is None:
             return False
-        reused = self._reusable(sequence)
-        blocks = self.pool.take(self._blocks_for(sequence) - reused, sequence.hashes[:reused])
-        if blocks is None:
-            return False
-        sequence.blocks = blocks
-        sequence.computed = sequence.scheduled = reused * self.block_size
-        sequence.admissions += 1
-        self.waiting.remove(sequence)
-        self.running.append(sequence)
-        if sequence.admissions == 1:
-            self._admitted.append(sequence)
+        sequence.num_computed = sequence.num_scheduled = cached
+        self._move(sequence, State.RUNNING if sequence.state is State.WAITING else State.RECEIVING)
+        if sequence.request.num_cached_tokens is None:
+            sequence.request.num_cached_tokens = cached
+            self._newly_admitted.append(sequence)
         return True
-
-    def _reusable(self, sequence: Sequence) -> int:
-        hashes = sequence.hash_blocks(self.block_size)
-        return reusable_blocks(
-            hashes, () if sequence.scoring else self.pool.cached, len(sequence.tokens), self.block_size
-        )
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds blocks for its known tokens, at the cost of younger sequences; or lets it wait.
-
-        The oldest sequence therefore always advances, once the pins on the others are gone.
-        """
-        if not (missing := self._blocks_for(sequence) - len(sequence.blocks)):
-            return True
-        while (blocks := self.pool.take(missing)) is None:
-            younger = self.running[self.running.index(sequence) + 1 :]
-            victim = next((s for s in reversed(younger) if not s.pins and not s.incoming), None)
+        """Gets it blocks for all its tokens, preempting others if it must. False if it has to wait."""
+        while not self.kv.grow(sequence, len(sequence.tokens)):
+            others = self.policy.preemption_order(self.running, sequence)
+            victim = next((s for s in others if s.state is State.RUNNING and not self.kv.is_pinned(s)), None)
             if victim is None:
                 return False
-            self._preempt(victim)
-        sequence.blocks += blocks
+            self._move(victim, State.WAITING)
+            victim.num_computed = victim.num_scheduled = 0
+            victim.request.num_preemptions += 1
+            self.num_preemptions += 1
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self._free(sequence)
-        self.add(sequence, first=True)
-        self.preemptions += 1
+    def _mark_computed(self, sequence: Sequence, num_computed: int) -> None:
+        self.kv.cache(sequence, sequence.num_computed, num_computed)
+        sequence.num_computed = num_computed
+        sequence.num_scheduled = max(sequence.num_scheduled, num_computed)
 
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.block_size)
+    def _append(self, sequence: Sequence, tokens: list[SampledToken]) -> None:
+        """Appends a token for each choice. The sequence keeps the first choice that continues, and each
+        other one is forked. A fork finds the prompt's full blocks in the prefix cache."""
+        if not tokens:
+            return
+        request, num_output = sequence.request, sequence.num_output + 1
+        continuing = [token for token in tokens if not finish_reason(request.sampling, token.id, num_output)]
+        if not continuing:
+            self.finish(sequence)
+            return
+        for token in reversed(continuing[1:]):
+            fork = Sequence(request, [token.choice], [*sequence.tokens, token.id], sequence.isolated_tokens)
+            fork.block_hashes = [*sequence.block_hashes]
+            self.add(fork)
+        sequence.choices = [continuing[0].choice]
+        sequence.tokens.append(continuing[0].id)
+        self._expire_mask(sequence)
 
-    def _free_if_done(self, sequence: Sequence) -> None:
-        if sequence.ended and not sequence.pins:
-            self._free(sequence)
+    def _expire_mask(self, sequence: Sequence) -> None:
+        if sequence.request.grammar:
+            sequence.grammar_mask = None
+            self._needing_masks.append(sequence)
 
-    def _free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = sequence.scheduled = 0
+    def _move(self, sequence: Sequence, state: State) -> None:
+        """Changes its state, and with it the queue that it is in and whether it keeps its blocks."""
+        before, sequence.state = sequence.state, state
+        assert state in TRANSITIONS[before], f"a sequence cannot go from {before.name} to {state.name}"
+        if before in _WITHOUT_BLOCKS:
+            self.waiting.remove(sequence)
+        elif before in _WITH_BLOCKS and state not in _WITH_BLOCKS:
+            self.running.remove(sequence)
+            self.kv.free(sequence)
+        if state in _WITH_BLOCKS and before not in _WITH_BLOCKS:
+            self.running.append(sequence)
+        elif state in _WITHOUT_BLOCKS and (sequence.num_output or before is State.RUNNING):
+            self.waiting.appendleft(sequence)  # one that has begun waits behind no new prompt
+        elif state in _WITHOUT_BLOCKS:
+            self.waiting.append(sequence)

@@ -1,45 +1,83 @@
-"""A sequence: a job's prompt, the tokens made so far, and how much of them the cache holds."""
+"""A sequence, which is what the scheduler schedules, and its states."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from kvbaton.common.block_hash import extend_hashes
-from kvbaton.common.job import Job
+from kvbaton.engine.core.request import EngineRequest
+
+
+class SequenceState(Enum):
+    """docs/architecture.md has the diagram. Only `Scheduler._move` changes a sequence's state."""
+
+    NEW = auto()
+    WAITING = auto()  # for blocks, so that it can be computed here
+    WAITING_TO_RECEIVE = auto()  # for blocks, into which a prefill group's KV will be pulled
+    RECEIVING = auto()  # it has those blocks, and gets no steps until the hand-off has ended
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+_S = SequenceState
+TRANSITIONS = {
+    _S.NEW: {_S.WAITING, _S.WAITING_TO_RECEIVE},
+    _S.WAITING: {_S.RUNNING, _S.FINISHED},
+    _S.WAITING_TO_RECEIVE: {_S.RECEIVING, _S.FINISHED},
+    _S.RECEIVING: {_S.RUNNING, _S.FINISHED},
+    _S.RUNNING: {_S.WAITING, _S.FINISHED},
+    _S.FINISHED: set(),
+}
+RECEIVING_STATES = (_S.WAITING_TO_RECEIVE, _S.RECEIVING)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    job: Job
-    # The choices to sample. A prompt stands for all of them until their first tokens part them.
+    """A request's prompt and one choice's output so far.
+
+    A request starts as one sequence for all its choices, so that the prompt is computed once. It is forked
+    into one for each choice when their first tokens are sampled.
+    """
+
+    request: EngineRequest
     choices: list[int]
     tokens: list[int]
-    incoming: bool = False  # its KV is on its way from another group, so it is not computed here
-    probation: int = 0  # tokens still to be sampled in steps of its own, since it may crash them
-    arrived: float = 0.0  # by the clock of whoever calls the scheduler
+    isolated_tokens: int = 0  # still to be sampled in steps of its own, because it may crash a step
+    arrival_time: float = 0.0
+    state: SequenceState = SequenceState.NEW
 
-    computed: int = 0  # tokens whose KV is in `blocks`
-    scheduled: int = 0  # the same, once the steps in flight have ended
+    num_computed: int = 0  # tokens whose KV is in `blocks`
+    num_scheduled: int = 0  # what `num_computed` will be once the steps in flight have ended
     blocks: list[int] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
-    pins: int = 0  # steps and transfers that use `blocks`; while any does, they are not reused
-    due: float = 0.0  # when a stream's next token must come, for its mean pace to be on target
-    kept_waiting: bool = False  # its last token came from another group, perhaps a whole step ago
-    mask: bytes | None = None  # under a grammar, the tokens that may come next, once that is known
-    admissions: int = 0
-    ended: bool = False
+    block_hashes: list[bytes] = field(default_factory=list)
+    grammar_mask: bytes | None = None  # the tokens that may come next; None while that is being computed
 
-    def hash_blocks(self, block_size: int) -> list[bytes]:
-        return extend_hashes(self.hashes, self.tokens, block_size, self.job.sampling.cache_salt)
+    # For the time budget.
+    next_token_deadline: float = 0.0  # to keep its mean time per token on target; 0 if it has none
+    just_handed_off: bool = False  # its client may already have waited a whole step for its second token
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.job.prompt)
+    def num_output(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def scoring(self) -> bool:
-        """Each of its prompt's tokens is to get a log probability, so no cached KV will do."""
-        return self.job.sampling.echo and self.job.sampling.logprobs and not self.generated
+    def num_unscheduled(self) -> int:
+        """Tokens that this group has yet to put into a step."""
+        return 0 if self.state in RECEIVING_STATES else len(self.tokens) - self.num_scheduled
 
     @property
-    def gap(self) -> int:
-        """Known tokens that no step has taken on yet."""
-        return 0 if self.incoming else len(self.tokens) - self.scheduled
+    def is_decoding(self) -> bool:
+        """It is past its first token, and needs one token computed in each step."""
+        return self.state is SequenceState.RUNNING and self.num_output > 0 and self.num_unscheduled <= 1
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        sampling = self.request.sampling
+        return sampling.echo and sampling.logprobs and not self.num_output
+
+    @property
+    def may_use_cache(self) -> bool:
+        """A prompt token's log probability needs its logits, which cached KV does not give."""
+        return not self.needs_prompt_scores
+
+    @property
+    def cache_salt(self) -> str:
+        return self.request.sampling.cache_salt

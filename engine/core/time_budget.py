@@ -1,39 +1,36 @@
-"""How long a step may take on prompts, so that each stream's mean time a token stays on target.
+"""How long a step may take, so that prompts do not push decoding sequences past the TPOT target.
 
-A short chunk costs far more a token than a long one. Prompts therefore get long steps while every stream
-has time to spare, saved or still to be made up, and next to none until it has some again.
+A short prompt chunk costs far more per token than a long one. So prompts do not get a small part of every
+step. They get long steps while every decoding sequence can afford the delay, and almost nothing otherwise.
+A sequence can afford it if it is ahead of the target, or has enough tokens left to catch up.
 """
-
-from dataclasses import dataclass
 
 from kvbaton.engine.core.sequence import Sequence
 
-HEADROOM = 0.85  # of the target, for what a prediction misses and what lies between steps
-SHORTEST, LONGEST = 2, 3  # targets: a step with a prompt in it
-FORESIGHT = 32  # tokens over which a stream is trusted to make up time. It may end before its limit.
+HEADROOM = 0.85  # the share of the target to plan with; the rest covers wrong predictions and overhead
+MIN_LONG_STEP, MAX_LONG_STEP = 2, 3  # a step with a long prompt chunk lasts this many TPOT targets
+CATCH_UP_TOKENS = 32  # the most future tokens to count on, since a sequence may stop before max_tokens
 
 
-@dataclass(frozen=True)
-class TimeBudget:
-    target: float
+def steady_limit(target: float, decode_seconds: float) -> float:
+    """Seconds that every step could take. If decoding alone misses the target, prompts get half the time."""
+    return HEADROOM * target if decode_seconds < HEADROOM * target else 2 * decode_seconds
 
-    def steady(self, alone: float) -> float:
-        """For every step, if streams take `alone` by themselves. Those that miss the target anyway share."""
-        return HEADROOM * self.target if alone < HEADROOM * self.target else 2 * alone
 
-    def next_step(self, streams: list[Sequence], alone: float, now: float) -> float:
-        """Call once a step, with the streams that get a token in it."""
-        pace = HEADROOM * self.target
-        kept_waiting = any(stream.kept_waiting for stream in streams)
-        for stream in streams:
-            stream.kept_waiting = False
-        if not streams or alone >= pace:
-            for stream in streams:
-                stream.due = 0  # a debt that cannot be paid is forgiven
-            return self.steady(alone)
-        spare = 0 if kept_waiting else LONGEST * self.target  # two long steps would be one long pause
-        for stream in streams:
-            stream.due = (stream.due or now) + pace
-            to_come = min(stream.job.sampling.max_tokens - stream.generated - 1, FORESIGHT)
-            spare = min(spare, stream.due - now + max(to_come, 1e-9) * (pace - alone))
-        return spare if spare >= SHORTEST * self.target else 0
+def next_step_limit(target: float, decoding: list[Sequence], decode_seconds: float, now: float) -> float:
+    """Seconds for the step in which these sequences each get a token. It moves their deadlines on."""
+    per_token = HEADROOM * target
+    just_handed_off = any(sequence.just_handed_off for sequence in decoding)
+    for sequence in decoding:
+        sequence.just_handed_off = False
+    if not decoding or decode_seconds >= per_token:
+        for sequence in decoding:
+            sequence.next_token_deadline = 0  # it cannot catch up, so its delay so far is forgotten
+        return steady_limit(target, decode_seconds)
+    slack = 0 if just_handed_off else MAX_LONG_STEP * target  # its client would see two long steps as one
+    for sequence in decoding:
+        sequence.next_token_deadline = (sequence.next_token_deadline or now) + per_token
+        tokens_left = min(sequence.request.sampling.max_tokens - sequence.num_output - 1, CATCH_UP_TOKENS)
+        can_catch_up = max(tokens_left, 1e-9) * (per_token - decode_seconds)  # 0 * infinity would be NaN
+        slack = min(slack, sequence.next_token_deadline - now + can_catch_up)
+    return slack if slack >= MIN_LONG_STEP * target else 0

@@ -13,7 +13,7 @@ from kvbaton.common import rpc
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.core.scheduler import max_draws
+from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import CacheShape, Limits, Runtime
 from kvbaton.engine.kv.transfer_memory import CacheMemory
@@ -21,7 +21,7 @@ from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.planning.sizing import Sizes
-from kvbaton.engine.step import Ints, Step, StepOutput
+from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.kvtransfer.puller import Puller
 from kvbaton.kvtransfer.source import Source
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
@@ -33,7 +33,7 @@ PROGRESS_SECONDS = 3.0
 class Rank:
     """Alone, it is also all the `Ranks` of its group, and runs in the group's own process."""
 
-    depth = 1
+    pipeline_depth = 1
 
     def __init__(
         self,
@@ -45,7 +45,9 @@ class Rank:
     ) -> None:
         self.sizes, shard, head_size = sizes, process_groups.shard, files.config.head_size
         sequences = settings.max_sequences
-        backend = runtime.backend(Limits(sizes.batch_tokens, max_draws(sequences), sequences, sizes.context))
+        backend = runtime.backend(
+            Limits(sizes.batch_tokens, max_samples(sequences), sequences, sizes.context)
+        )
         communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
         decoder = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), communicator).decoder(
             sizes.context
@@ -72,7 +74,9 @@ class Rank:
         memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copier)
         transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
         self._source = Source(memory, transport, settings.transfer_timeout)
-        self._puller = Puller(memory, transport, settings.transfer_timeout, settings.credentials())
+        self._puller = Puller(
+            memory, transport, settings.transfer_timeout, rpc.Dialer(settings.credentials())
+        )
         self.infos = [
             RankInfo(
                 pid=os.getpid(),
@@ -88,11 +92,11 @@ class Rank:
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         return [self._source.add_to(server, address)]
 
-    def run(self, step: Step) -> asyncio.Future[StepOutput]:
+    def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         return asyncio.get_running_loop().run_in_executor(self._thread, self._runner.run, step)
 
-    async def pull(self, offer: KvLocation, tokens: range, into: Ints) -> Counter[str]:
-        return await self._puller.pull(offer, tokens, into)
+    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
+        return await self._puller.pull(location, tokens, into)
 
 
 def _progress(shown: bool) -> Callable[[int, int], None]:

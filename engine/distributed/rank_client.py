@@ -38,7 +38,7 @@ class RankClient:
 
     async def run(self, everyone: Sequence["RankClient"]) -> None:
         """Carries orders and outcomes, until it raises the cause of the rank's end."""
-        async with rpc.channel(self.process.address, self._credentials.tls) as channel:
+        async with rpc.Dialer(self._credentials).channel(self.process.address) as channel:
             call = RankStub(channel).Drive(metadata=self._credentials.metadata)
 
             async def write() -> None:

@@ -179,7 +179,7 @@ class RankServer:
     async def _on_pull(self, pull: pb.PullKv) -> pb.Outcome:
         tokens, into = range(pull.tokens.start, pull.tokens.stop), np.array(pull.into, np.int32)
         try:
-            return pb.Outcome(pulled=pb.Pulled(carried=await self._rank.pull(pull.offer, tokens, into)))
+            return pb.Outcome(pulled=pb.Pulled(carried=await self._rank.pull(pull.location, tokens, into)))
         except KvbatonError as error:
             return pb.Outcome(pulled=pb.Pulled(problem=error.message))
         except asyncio.CancelledError:

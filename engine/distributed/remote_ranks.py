@@ -9,7 +9,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.distributed.rank_client import RankClient
 from kvbaton.engine.distributed.wire import pack
 from kvbaton.engine.planning.sizing import Sizes
-from kvbaton.engine.step import Ints, Step, StepOutput
+from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.protos.v1.rank_pb2 import Loaded, Order, Outcome, PullKv
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Span
 
@@ -21,7 +21,7 @@ class RemoteRanks:
         self._members = [member for member, _ in in_order]
         self._holders = [each.holder for _, each in in_order]
         self.infos = [each.info for _, each in in_order]
-        self.depth = self.infos[-1].stage + 1
+        self.pipeline_depth = self.infos[-1].stage + 1
         # Its tokens imply that every rank has finished with the step's blocks: its stage's sums
         # waited for them all, as each earlier stage's did for its own.
         self._sampler = self._members[-1 - self.infos[-1].position]
@@ -29,15 +29,17 @@ class RemoteRanks:
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         return self._holders
 
-    def run(self, step: Step) -> asyncio.Future[StepOutput]:
+    def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         message = pack(step)
         for member in self._members:
             if member is not self._sampler:
                 member.tell(Order(step=message))
         return asyncio.ensure_future(_sampled(self._sampler.ask(Order(step=message))))
 
-    async def pull(self, offer: KvLocation, tokens: range, into: Ints) -> Counter[str]:
-        pull = PullKv(offer=offer, tokens=Span(start=tokens.start, stop=tokens.stop), into=into.tolist())
+    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
+        pull = PullKv(
+            location=location, tokens=Span(start=tokens.start, stop=tokens.stop), into=into.tolist()
+        )
         orders = {member: Order(pull=pull) for member in self._members}
         outcomes = [member.ask(order) for member, order in orders.items()]
         try:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch, SamplingBatch, Step
+from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch, SamplingBatch, StepInput
 from kvbaton.protos.v1.rank_pb2 import RunStep
 
 _BATCH = ("tokens", "row_starts", "positions", "table_starts", "tables")
 
 
-def pack(step: Step) -> RunStep:
+def pack(step: StepInput) -> RunStep:
     return RunStep(
         **{name: getattr(step.batch, name).tobytes() for name in _BATCH},
         block_size=step.batch.block_size,
@@ -20,7 +20,7 @@ def pack(step: Step) -> RunStep:
     )
 
 
-def unpack(message: RunStep) -> Step:
+def unpack(message: RunStep) -> StepInput:
     arrays = {name: np.frombuffer(getattr(message, name), np.int32) for name in _BATCH}
     draws = SamplingBatch(
         np.frombuffer(message.draw_rows, np.int32).copy(),  # torch wants it writable
@@ -29,4 +29,4 @@ def unpack(message: RunStep) -> Step:
         tuple(message.draw_masks),
         message.draw_top,
     )
-    return Step(Batch(**arrays, block_size=message.block_size), draws)
+    return StepInput(Batch(**arrays, block_size=message.block_size), draws)

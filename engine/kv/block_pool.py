@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which blocks can be found again by their hash."""
+"""The pool of KV blocks: their reference counts, and the prefix cache that finds a block by its hash."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,10 +9,12 @@ class BlockPool:
         self.size = size
         self.cached: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._holders = [0] * size
-        # Reused last in, first out, so that memory is touched only as the load requires.
+        self._ref_counts = [0] * size
+        # A stack, so that the pool touches no more memory than the load needs.
         self._empty = list(reversed(range(size)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._evictable: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # cached and unused; least recently used first
         self._changes: dict[bytes, bool] = {}
 
     @property
@@ -24,7 +26,7 @@ class BlockPool:
         return self.size - self.free
 
     def take(self, new: int, reused: Sequence[bytes] = ()) -> list[int] | None:
-        """The cached blocks `reused`, then `new` blank ones; or None, and nothing changes."""
+        """The cached blocks with the hashes `reused`, then `new` empty ones. None if too few are free."""
         blocks = [self.cached[block_hash] for block_hash in reused]
         if new + sum(block in self._evictable for block in blocks) > self.free:
             return None
@@ -32,21 +34,21 @@ class BlockPool:
             self._evictable.pop(block, None)
         blocks += [self._empty.pop() if self._empty else self._evict() for _ in range(new)]
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         return blocks
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Makes a full block reusable, unless another already holds the same tokens."""
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Adds a full block to the prefix cache, unless another block there has the same hash."""
         if block_hash not in self.cached:
             self.cached[block_hash] = block
             self._hash_of[block] = block_hash
             self._changes[block_hash] = True
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Backwards, so that a sequence's end is evicted before the start that it depends on.
+        # In reverse, so that a sequence's last blocks are evicted first. They are useless without its first.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._hash_of:
                 self._evictable[block] = None
@@ -54,7 +56,7 @@ class BlockPool:
                 self._empty.append(block)
 
     def take_changes(self) -> dict[bytes, bool]:
-        """Each hash that came or went since the last call, and whether it is cached now."""
+        """Each hash that entered or left the cache since the last call, and whether it is cached now."""
         changes, self._changes = self._changes, {}
         return changes
 

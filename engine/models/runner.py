@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvbaton.engine.kernels.interface import Backend, KvCache, WarmupShape
 from kvbaton.engine.models.decoder import Decoder
-from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch, SamplingBatch, Step, StepOutput
+from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch, SamplingBatch, StepInput, StepOutput
 
 
 class Pipe(Protocol):
@@ -37,7 +37,7 @@ class ModelRunner:
         layers = partial(decoder.forward, cache)
         self._layers = backend.compile(layers) if compile else layers
 
-    def run(self, step: Step) -> StepOutput:
+    def run(self, step: StepInput) -> StepOutput:
         """Empty on all ranks but the one that samples. When it returns, the step's KV is in the cache."""
         backend, embed, head = self._backend, self._decoder.embed, self._decoder.head
         batch = self._cache.prepare(step.batch)
@@ -72,12 +72,12 @@ class ModelRunner:
         )
 
 
-def _step_of(shape: WarmupShape, block_size: int) -> Step:
+def _step_of(shape: WarmupShape, block_size: int) -> StepInput:
     """One short chunk and the rest padding, with draws that take every path through a sampler."""
     row_starts, table_starts, zero = (np.array(a, np.int32) for a in ([0, 1 + shape.prompt], [0, 1], [0]))
     batch = Batch(zero.repeat(shape.rows), row_starts, zero, table_starts, zero, block_size)
     settings = np.array([(1, 0.5, 0, 0, 0, True, 0, 1, 0)] * shape.draws, SAMPLING_PARAMS)
-    return Step(
+    return StepInput(
         batch,
         SamplingBatch(
             zero.repeat(shape.draws), settings, np.array([(0, 1, 0)], LOGIT_ADJUSTMENT), (b"\1",), 1

@@ -16,21 +16,16 @@ from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 from kvbaton.engine.core.loop import Engine, Ranks
-from kvbaton.engine.core.metrics import WorkerMetrics
-from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.distributed.executor import Executor
 from kvbaton.engine.distributed.install import set_variables
 from kvbaton.engine.distributed.start_up import own_settings, start_ranks
 from kvbaton.engine.kernels.native.abi import NOT_BUILT
-from kvbaton.engine.kv.block_pool import BlockPool
 from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
 from kvbaton.engine.sharding import Shard
-from kvbaton.engine.worker.role import Group, Role
+from kvbaton.engine.worker.role import Role, WorkerContext, describe_sizes
 from kvbaton.protos.v1.types_pb2 import GroupInfo
-
-WARM_UP_TOKENS = 64
 
 
 def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | None) -> None:
@@ -39,13 +34,15 @@ def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | 
     set_up_logging(group_id, settings.log_level)
     export_traces(settings.otlp_traces_endpoint, group_id)
     settings.check_internal_exposure(settings.host)
-    rpc.bind(settings.host, settings.grpc_port, "--grpc-port").close()  # before a long load, not after
+    rpc.bind(
+        settings.host, settings.grpc_port, "--grpc-port"
+    ).close()  # a taken port fails now, not after a long load
     worker = Worker(group_id, role, settings)
     if executor:
-        run_until_signalled(worker.serve_over(executor), worker.drain)
+        run_until_signalled(worker.serve_with_remote_ranks(executor), worker.drain)
     else:
         group_plan = worker.plan([this_host(cores=settings.cores, devices=settings.devices)])
-        run_until_signalled(worker.serve(group_plan, worker.load_here(group_plan)), worker.drain)
+        run_until_signalled(worker.serve(group_plan, worker.load_local_rank(group_plan)), worker.drain)
 
 
 async def _report_health(server: rpc.Server, role: Role) -> None:
@@ -56,10 +53,10 @@ async def _report_health(server: rpc.Server, role: Role) -> None:
 
 class Worker:
     def __init__(self, group_id: str, role: type[Role], settings: WorkerSettings) -> None:
-        self._kind, self._settings, self._credentials = role, settings, settings.credentials()
+        self._role_class, self._settings, self._credentials = role, settings, settings.credentials()
         self._role: Role | None = None
         self._files = ModelFiles.open(settings.model)
-        self._info = GroupInfo(id=group_id, role=role.kind, tp=settings.tp, pp=settings.pp)
+        self._info = GroupInfo(id=group_id, role=role.kind)
 
     def drain(self) -> bool:
         """False if the group is not serving yet, or is already draining."""
@@ -73,44 +70,34 @@ class Worker:
         group_plan.check_runtime()
         return group_plan
 
-    def load_here(self, group_plan: GroupPlan) -> Ranks:
-        (seat,) = group_plan.placements
-        os.sched_setaffinity(0, seat.share.cores)
-        set_variables(seat.environment)
+    def load_local_rank(self, group_plan: GroupPlan) -> Ranks:
+        (placement,) = group_plan.placements
+        os.sched_setaffinity(0, placement.share.cores)
+        set_variables(placement.environment)
         from kvbaton.engine.distributed.process_groups import ProcessGroups
         from kvbaton.engine.distributed.rank import Rank
         from kvbaton.engine.kernels.runtimes import open_runtime
 
-        files, settings = self._files, own_settings(self._settings, seat, group_plan.kind)
+        files, settings = self._files, own_settings(self._settings, placement, group_plan.kind)
         runtime = open_runtime(settings)
         sizes = group_plan.sizes_within(runtime.free_memory(), files.config, settings)
         rank = Rank(files, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
-        rank.infos[0].node = str(seat.node)
+        rank.infos[0].node = str(placement.node)
         self._info.fingerprint.update(fingerprint(files))
         return rank
 
-    async def serve_over(self, executor: Executor) -> None:
+    async def serve_with_remote_ranks(self, executor: Executor) -> None:
         async with executor.launch(self.plan) as (group_plan, processes):
             digests = fingerprint(self._files)
             self._info.fingerprint.update(digests)
-            async with start_ranks(group_plan, processes, self._files, digests, self._settings) as cohort:
-                await self.serve(group_plan, cohort)
+            async with start_ranks(group_plan, processes, self._files, digests, self._settings) as ranks:
+                await self.serve(group_plan, ranks)
 
     async def serve(self, group_plan: GroupPlan, ranks: Ranks) -> None:
         s, info = self._settings, self._describe(group_plan, ranks)
-        pool = BlockPool(info.kv_blocks_total)
-        scheduler = Scheduler(
-            pool,
-            info.block_size,
-            ranks.sizes.batch_tokens,
-            s.max_sequences,
-            ranks.depth,
-            s.tpot_target,
-            s.ttft_target,
-        )
-        engine = Engine(scheduler, ranks, WorkerMetrics(scheduler), Grammars(self._files))
-        await engine.warm_up(min(WARM_UP_TOKENS, ranks.sizes.batch_tokens, info.max_tokens))
-        gc.freeze()  # else a full collection walks all of torch, and every stream pauses for it
+        engine = Engine(ranks, s, Grammars(self._files))
+        await engine.warm_up()
+        gc.freeze()  # otherwise a full collection walks all of torch's objects, and every answer pauses
         with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:
             async with (
                 open_store(s.redis_url) as store,
@@ -120,26 +107,25 @@ class Worker:
                 name, port = rpc.advertised(s.host, server.port, s.advertise_address)
                 info.address = rpc.join_address(name, port)
                 info.metrics_address = rpc.join_address(name, metrics_port)
-                endpoints = ranks.endpoints(server, info.address)
-                role = self._role = self._kind(
-                    Group(info, engine, endpoints, self._files.config.vocabulary, s)
-                )
+                endpoints, vocabulary = ranks.endpoints(server, info.address), self._files.config.vocabulary
+                context = WorkerContext(info, engine, endpoints, vocabulary, s, rpc.Dialer(self._credentials))
+                role = self._role = self._role_class(context)
                 role.add_to(server)
                 await server.start(role.service)
                 await server.set_serving(True)
-                duties = [engine.run(role), engine.watch(), _report_health(server, role)]
-                duties += [store.stay_registered(info)] if store else []
-                running = list(map(tasks.create_task, duties))
+                loops = [engine.run(role), engine.watch_for_hung_step(), _report_health(server, role)]
+                loops += [store.stay_registered(info)] if store else []
+                running = list(map(tasks.create_task, loops))
                 announce_ready(info.address)
                 await role.draining.wait()
                 await server.set_serving(False)
-                await role.drained()
+                await role.wait_until_drained()
                 for task in running:
                     task.cancel()
 
     def _describe(self, group_plan: GroupPlan, ranks: Ranks) -> GroupInfo:
         self._info.fingerprint["quantization"] = self._settings.quantization
-        sizes, kernels = ranks.sizes, ranks.infos[0].kernels
+        kernels = ranks.infos[0].kernels
         if kernels == "torch" and self._settings.kernels == "auto":
             log.warning(NOT_BUILT)
         self._info.MergeFrom(
@@ -148,12 +134,7 @@ class Worker:
                 ranks=ranks.infos,
                 device=group_plan.kind,
                 kernels=kernels,
-                dtype=sizes.dtype,
-                kv_dtype=sizes.kv_dtype,
-                block_size=sizes.block_size,
-                kv_blocks_total=sizes.blocks,
-                max_tokens=sizes.context,
-                max_sequences=self._settings.max_sequences,
             )
         )
+        self._info.MergeFrom(describe_sizes(ranks.sizes, self._settings))
         return self._info

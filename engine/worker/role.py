@@ -1,7 +1,7 @@
-"""What the prefill and decode roles share: the routers' streams, and the jobs that came on them."""
+"""What the prefill and decode roles share: commands from the routers go to the scheduler, and the
+engine's output goes back to them in reports."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
@@ -10,223 +10,247 @@ from typing import ClassVar
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.job import Job, check_token_ids
+from kvbaton.common.sampling import check_token_ids
+from kvbaton.common.service import log
 from kvbaton.common.settings import RoleName, WorkerSettings
-from kvbaton.common.tracing import Span, start_span
+from kvbaton.common.tracing import start_span
 from kvbaton.common.watchdog import Watchdog
 from kvbaton.engine.core.loop import Engine
+from kvbaton.engine.core.outputs import ChunkOutput
+from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.planning.sizing import Sizes
 from kvbaton.engine.worker.router_connection import RouterConnection
 from kvbaton.protos.v1 import types_pb2
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint
 from kvbaton.protos.v1.types_pb2 import GroupInfo
-from kvbaton.protos.v1.worker_pb2 import Command, PromptScores, Report, Start, Token
+from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, Report
 
-TRIAL_NOTICE_SECONDS = 0.5  # a router that reads no faster does not hold up the step
+MAX_REPORT_WAIT_SECONDS = 0.5  # how long a router that reads slowly may hold up an isolated step
 
 
 @dataclass(frozen=True)
-class Group:
+class WorkerContext:
+    """What a role is given of its group."""
+
     info: GroupInfo
     engine: Engine
-    endpoints: list[KvEndpoint]
+    kv_endpoints: list[KvEndpoint]
     vocabulary: int
     settings: WorkerSettings
+    dialer: rpc.Dialer
 
 
-@dataclass(eq=False)
-class Work:
-    """A job in this group. It is forgotten once its sequences and its transfer have ended."""
-
-    job: Job
-    link: RouterConnection
-    start: Start
-    first: Sequence
-    sequences: list[Sequence]
-    span: Span
-    cancel_transfer: Callable[[], object] | None = None
+def describe_sizes(sizes: Sizes, settings: WorkerSettings) -> GroupInfo:
+    """The part of a group's info that gives its layout and capacity."""
+    return GroupInfo(
+        tp=settings.tp,
+        pp=settings.pp,
+        dtype=sizes.dtype,
+        kv_dtype=sizes.kv_dtype,
+        block_size=sizes.block_size,
+        kv_blocks_total=sizes.blocks,
+        max_tokens=sizes.context,
+        max_sequences=settings.max_sequences,
+    )
 
 
 class Role(ABC):
+    """It keeps a request until its sequences have finished and its KV transfer has ended."""
+
     kind: ClassVar[types_pb2.Role.ValueType]
     name: ClassVar[RoleName]
     service: ClassVar[str]
 
-    def __init__(self, group: Group) -> None:
-        self.group, self.engine, self.scheduler = group, group.engine, group.engine.scheduler
-        self.work: dict[int, Work] = {}
+    def __init__(self, worker: WorkerContext) -> None:
+        self.worker, self.engine, self.scheduler = worker, worker.engine, worker.engine.scheduler
+        self.requests: dict[int, EngineRequest] = {}  # by attempt id
         self.draining = asyncio.Event()
-        self._links: set[RouterConnection] = set()
-        self.engine.metrics.jobs.set_function(lambda: len(self.work))
+        self._routers: list[RouterConnection] = []
+        self._router_of: dict[EngineRequest, RouterConnection] = {}
+        self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
+        self.engine.metrics.requests.set_function(lambda: len(self.requests))
 
     @abstractmethod
     def add_to(self, server: rpc.Server) -> None: ...
 
     @abstractmethod
-    def advanced(self, sequence: Sequence, tokens: list[Token]) -> None: ...
+    def begin_hand_off(self, sequence: Sequence) -> None:
+        """The sequence of a request with `hand_off` has got its blocks."""
 
-    @abstractmethod
-    def begin_hand_off(self, work: Work) -> None:
-        """Its first sequence has its blocks."""
+    # From the routers
 
-    def admitted(self, sequence: Sequence) -> None:
-        work = self.work[sequence.job.id]
-        if sequence is work.first:
-            self.engine.metrics.cached_tokens.inc(sequence.computed)
-            work.span.add_event("has its blocks", cached_tokens=sequence.computed)
-            work.link.report.admitted.add(job=work.job.id, cached_tokens=sequence.computed)
-            if work.start.hand_off:
-                self.begin_hand_off(work)
+    async def Attach(self, commands: AsyncIterator[Command], context: rpc.Context) -> None:
+        router = RouterConnection(self.worker.info, list(self.scheduler.kv.pool.cached))
+        watchdog = Watchdog(self.worker.settings.liveness_timeout)
 
-    def scored(self, scores: PromptScores) -> None:
-        self.work[scores.job].link.report.prompt_scores.append(scores)
+        async def read() -> None:
+            async for command in commands:
+                watchdog.feed()
+                try:
+                    self._handle(router, command)
+                except Exception:
+                    log.exception("A router's command has failed, so its connection is closed")
+                    return
 
-    def guide(self, work: Work, sequence: Sequence) -> None:
-        """Call when a sequence is made, and whenever it grows."""
+        self._routers.append(router)
+        self.engine.wake()
+        loops = (read(), watchdog.expired(), router.write_reports(context), router.send_heartbeats())
+        tasks = list(map(asyncio.create_task, loops))
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._routers.remove(router)
+            for request in [request for request, owner in self._router_of.items() if owner is router]:
+                self.abort(request)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-        def failed(error: BaseException) -> None:
-            work.link.report.refused.add(job=work.job.id, reason=str(error), invalid=True)
-            self._abort(work, None)
+    def handle_command(self, request: EngineRequest, command: Command) -> None:
+        if command.HasField("abort"):
+            self.abort(request, command.abort.choice if command.abort.HasField("choice") else None)
 
-        self.engine.guides.follow(sequence, failed)
+    def abort(self, request: EngineRequest, choice: int | None = None) -> None:
+        for sequence in [s for s in request.sequences if choice is None or s.choices == [choice]]:
+            self.scheduler.finish(sequence)
+        if not request.sequences:
+            self.cancel_transfer(request)
+        self.forget_if_done(request)
 
-    def settled(self) -> None:
-        s = self.scheduler
+    def _handle(self, router: RouterConnection, command: Command) -> None:
+        if command.HasField("add_request"):
+            self._add_request(router, command.attempt_id, command.add_request)
+        elif command.HasField("drain"):
+            self.drain()
+        elif command.HasField("incompatible"):
+            router.compatible = False
+        elif request := self.requests.get(command.attempt_id):
+            self.handle_command(request, command)
+        else:  # a heartbeat, or a command for a request that has just ended
+            return
+        self.engine.wake()
+
+    def _add_request(self, router: RouterConnection, attempt_id: int, add: AddRequest) -> None:
+        router.requests_seen += 1
+        same_key = [request for request in self.requests.values() if request.key == add.request_key]
+        if any(request.epoch > add.epoch for request in same_key):
+            router.report.refused.add(attempt_id=attempt_id, superseded=True)
+            return
+        prompt = add.prompt_token_ids[:]
+        tokens = prompt + add.output_token_ids[:]
+        try:
+            self._check_fits(attempt_id, add, tokens)
+        except KvbatonError as error:
+            router.report.refused.add(attempt_id=attempt_id, reason=error.message)
+            return
+        for older in [request for request in same_key if request.epoch < add.epoch]:
+            self._router_of[older].report.refused.add(attempt_id=older.attempt_id, superseded=True)
+            self.abort(older)
+        span = start_span(self.name, add.traceparent)
+        span.set_attributes(earlier_tokens=len(add.output_token_ids))
+        request = EngineRequest(
+            attempt_id, prompt, add.sampling, add.request_key, add.epoch, add.hand_off, span
+        )
+        self.requests[attempt_id], self._router_of[request] = request, router
+        sequence = Sequence(request, add.choices[:], tokens, add.isolated_tokens, self.engine.clock())
+        self.scheduler.add(sequence, receives_kv=add.hand_off and self.kind == types_pb2.ROLE_DECODE)
+
+    def _check_fits(self, attempt_id: int, add: AddRequest, tokens: list[int]) -> None:
+        """The router has validated the request. This guards only the group's own memory and queue."""
+        sampling, info = add.sampling, self.worker.info
+        ids = [*tokens, *sampling.logit_bias, *sampling.stop_token_ids]
+        check_token_ids("The request", ids, self.worker.vocabulary)
+        if not (add.prompt_token_ids and len(add.prompt_token_ids) + sampling.max_tokens <= info.max_tokens):
+            raise KvbatonError(f"The request is empty, or longer than this group's {info.max_tokens} tokens.")
+        has_work = 0 < len(add.choices) <= sampling.n and len(add.output_token_ids) < sampling.max_tokens
+        if attempt_id in self.requests or not has_work:
+            raise KvbatonError("The attempt has already started, or has nothing left to generate.")
+
+    # From the engine
+
+    def on_admitted(self, sequence: Sequence) -> None:
+        request, cached = sequence.request, sequence.request.num_cached_tokens or 0
+        self.engine.metrics.cached_tokens.inc(cached)
+        request.span.add_event("has its blocks", cached_tokens=cached)
+        self._router_of[request].report.admitted.add(attempt_id=request.attempt_id, cached_tokens=cached)
+        if request.hand_off:
+            self.begin_hand_off(sequence)
+
+    def on_outputs(self, outputs: list[ChunkOutput]) -> None:
+        for output in outputs:
+            request = output.chunk.sequence.request
+            report = self._router_of[request].report
+            if output.prompt_scores:
+                first = output.chunk.start + 1
+                report.prompt_scores.add(
+                    attempt_id=request.attempt_id, first_position=first, scores=output.prompt_scores
+                )
+            report.tokens.extend(output.tokens)
+        for output in outputs:
+            self.forget_if_done(output.chunk.sequence.request)
+
+    def on_grammar_error(self, request: EngineRequest, error: BaseException) -> None:
+        report = self._router_of[request].report
+        report.refused.add(attempt_id=request.attempt_id, reason=str(error), invalid=True)
+        self.abort(request)
+
+    def flush_reports(self) -> None:
+        isolated = self.scheduler.isolated
         state = Report(
-            load=self.engine.load.read(),
-            on_trial=s.on_trial.job.id if s.on_trial else 0,
+            load=self.engine.load_meter.read(self.engine.clock()),
+            isolated_attempt_id=isolated.request.attempt_id if isolated else 0,
             draining=self.draining.is_set(),
         )
-        changes = s.pool.take_changes()
-        for link in self._links:
-            link.flush(state, changes)
+        cache_changes = self.scheduler.kv.pool.take_changes()
+        for router in self._routers:
+            router.flush(state, cache_changes)
 
-    async def announce_trial(self) -> None:
-        self.settled()
+    async def wait_until_reported(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(TRIAL_NOTICE_SECONDS):
-                for link in list(self._links):
-                    await link.written.wait()
+            async with asyncio.timeout(MAX_REPORT_WAIT_SECONDS):
+                for router in list(self._routers):
+                    await router.written.wait()
+
+    # KV transfers
+
+    def transfer_started(self, sequence: Sequence, cancel: Callable[[], object]) -> None:
+        """The sequence keeps its blocks until `transfer_ended`, which must also follow a call of `cancel`."""
+        self.scheduler.kv.pin(sequence)
+        self._cancel_transfer[sequence.request] = cancel
+
+    def cancel_transfer(self, request: EngineRequest) -> None:
+        if cancel := self._cancel_transfer.get(request):
+            cancel()
+
+    def transfer_ended(self, sequence: Sequence) -> None:
+        self.scheduler.kv.unpin(sequence)
+        del self._cancel_transfer[sequence.request]
+        self.forget_if_done(sequence.request)
+        self.engine.wake()
+
+    def forget_if_done(self, request: EngineRequest) -> None:
+        if not request.sequences and request not in self._cancel_transfer and request in self._router_of:
+            del self.requests[request.attempt_id], self._router_of[request]
+            request.span.end(preemptions=request.num_preemptions)
+            self.engine.wake()
+
+    # Health and draining
 
     @property
     def ready(self) -> bool:
-        """Not if every router turns it down: a rollout then stops, and spares the old groups."""
-        wanted = not self._links or any(link.compatible for link in self._links)
+        """False if every router finds it incompatible, so that a rolling update keeps the old groups."""
+        wanted = not self._routers or any(router.compatible for router in self._routers)
         return wanted and not self.draining.is_set()
 
     def drain(self) -> None:
         self.draining.set()
         self.engine.wake()
 
-    async def drained(self) -> None:
-        """Routers move what they can to other groups, and the rest ends here."""
-        await asyncio.sleep(0.1 if self._links else 0)  # for the starts that are on their way
+    async def wait_until_drained(self) -> None:
+        """The routers move the requests that they can to other groups, and the rest finish here."""
+        await asyncio.sleep(0.1 if self._routers else 0)  # for requests that are already on their way
         with suppress(TimeoutError):
-            async with asyncio.timeout(self.group.settings.drain_timeout):
-                while self.work or not all(link.written.is_set() for link in self._links):  # noqa: ASYNC110
+            async with asyncio.timeout(self.worker.settings.drain_timeout):
+                while self.requests or not all(r.written.is_set() for r in self._routers):  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
-
-    async def Attach(self, commands: AsyncIterator[Command], context: rpc.Context) -> None:
-        link = RouterConnection(self.group.info, list(self.scheduler.pool.cached))
-        watchdog = Watchdog(self.group.settings.liveness_timeout)
-
-        async def read() -> None:
-            async for command in commands:
-                watchdog.feed()
-                self._follow(link, command)
-
-        self._links.add(link)
-        self.engine.wake()
-        tasks = [
-            asyncio.create_task(t)
-            for t in (read(), watchdog.expired(), link.write_reports(context), link.beat())
-        ]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            self._links.remove(link)
-            for work in [work for work in self.work.values() if work.link is link]:
-                self._abort(work, None)
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    def obey(self, work: Work, command: Command) -> None:
-        if command.HasField("abort"):
-            self._abort(work, command.abort.choice if command.abort.HasField("choice") else None)
-
-    def end(self, work: Work, sequence: Sequence) -> None:
-        self.scheduler.end(sequence)
-        work.sequences.remove(sequence)
-        self._forget_if_done(work)
-
-    def transfer_started(self, work: Work, sequence: Sequence, cancel: Callable[[], object]) -> None:
-        self.scheduler.pin(sequence)
-        work.cancel_transfer = cancel
-
-    def transfer_ended(self, work: Work, sequence: Sequence) -> None:
-        self.scheduler.unpin(sequence)
-        work.cancel_transfer = None
-        self._forget_if_done(work)
-
-    def _follow(self, link: RouterConnection, command: Command) -> None:
-        if command.HasField("start"):
-            self._start(link, command.job, command.start)
-        elif command.HasField("drain"):
-            self.drain()
-        elif command.HasField("incompatible"):
-            link.compatible = False
-        elif work := self.work.get(command.job):  # else it ended as the command travelled
-            self.obey(work, command)
-        else:
-            return
-        self.engine.wake()
-
-    def _start(self, link: RouterConnection, job_id: int, start: Start) -> None:
-        link.starts_seen += 1
-        same_request = [work for work in self.work.values() if work.start.request == start.request]
-        if any(work.start.epoch > start.epoch for work in same_request):
-            link.report.refused.add(job=job_id, superseded=True)
-            return
-        try:
-            job = self._validated(job_id, start)
-        except KvbatonError as error:
-            link.report.refused.add(job=job_id, reason=error.message)
-            return
-        for work in same_request:
-            if work.start.epoch < start.epoch:
-                work.link.report.refused.add(job=work.job.id, superseded=True)
-                self._abort(work, None)
-        incoming = start.hand_off and self.kind == types_pb2.ROLE_DECODE
-        tokens = [*job.prompt, *start.made]
-        first = Sequence(job, start.choices[:], tokens, incoming, start.probation, time.monotonic())
-        self.work[job_id] = work = Work(
-            job, link, start, first, [first], start_span(self.name, start.traceparent)
-        )
-        self.guide(work, first)
-        self.scheduler.add(first, first=bool(start.made))  # a stream that has begun waits behind no prompt
-
-    def _validated(self, job_id: int, start: Start) -> Job:
-        vocabulary, context = self.group.vocabulary, self.group.info.max_tokens
-        job = Job.validated(job_id, start.prompt, start.sampling, vocabulary=vocabulary, context=context)
-        check_token_ids("made", start.made, vocabulary)
-        choices = len(start.choices)
-        if (
-            job_id in self.work
-            or not 0 < choices <= job.sampling.n
-            or len(start.made) >= job.sampling.max_tokens
-        ):
-            raise KvbatonError("The job has already started, or has nothing left to make.")
-        return job
-
-    def _abort(self, work: Work, choice: int | None) -> None:
-        for sequence in [s for s in work.sequences if choice is None or s.choices == [choice]]:
-            self.end(work, sequence)
-        if not work.sequences and work.cancel_transfer:
-            work.cancel_transfer()
-
-    def _forget_if_done(self, work: Work) -> None:
-        if not work.sequences and not work.cancel_transfer:
-            del self.work[work.job.id]
-            work.span.end(earlier_tokens=len(work.start.made), preemptions=max(work.first.admissions - 1, 0))
-        self.engine.wake()

@@ -1,7 +1,6 @@
 """The routers that a client knows of, and its channel to each."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 from kvbaton.client.relay import MOST_BYTES, Relay
@@ -23,7 +22,7 @@ def key_metadata(api_key: str | None) -> Metadata:
 class Routers:
     """It stays with one router until that fails."""
 
-    def __init__(self, api: ModuleType, addresses: str, tls: Tls | None, relayed: bool = False) -> None:
+    def __init__(self, api: Any, addresses: str, tls: Tls | None, relayed: bool = False) -> None:
         self._relays: dict[tuple[str, Metadata], Relay] | None = {} if relayed else None
         self._api, self._tls = api, tls
         self._given = addresses.replace(",", " ").split()

@@ -12,7 +12,7 @@ from kvbaton.launch.child import stop
 from kvbaton.launch.desired_state import Goal, Planner
 from kvbaton.launch.reconcile import Room, Slot, count_ranks, keeping_what_fits, next_move, rehearse
 from kvbaton.launch.supervisor import FROZEN_AFTER, Supervised
-from kvbaton.protos.v1.launcher_pb2 import Roster
+from kvbaton.protos.v1.launcher_pb2 import GroupAddresses
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Pools:
         self.on_cpus = True
         self.roster_changed = asyncio.Condition()
 
-    def roster(self) -> Roster:
-        roster = Roster()
+    def roster(self) -> GroupAddresses:
+        roster = GroupAddresses()
         for member in self._members.values():
             if member.address:
                 getattr(roster, member.slot.role).append(member.address)

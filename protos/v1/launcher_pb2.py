@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvbaton.protos.v1 import router_pb2 as kvbaton_dot_protos_dot_v1_dot_router__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/launcher.proto\x12\nkvbaton.v1\x1a\x1ekvbaton/protos/v1/router.proto\"\x0e\n\x0cWatchRequest\")\n\x06Roster\x12\x0f\n\x07prefill\x18\x01 \x03(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x03(\t2\xb5\x01\n\x08Launcher\x12\x36\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x13.kvbaton.v1.Rollout\x12\x38\n\x06Update\x12\x19.kvbaton.v1.UpdateRequest\x1a\x13.kvbaton.v1.Rollout\x12\x37\n\x05Watch\x12\x18.kvbaton.v1.WatchRequest\x1a\x12.kvbaton.v1.Roster0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/launcher.proto\x12\nkvbaton.v1\x1a\x1ekvbaton/protos/v1/router.proto\"\x0e\n\x0cWatchRequest\"1\n\x0eGroupAddresses\x12\x0f\n\x07prefill\x18\x01 \x03(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x03(\t2\xbd\x01\n\x08Launcher\x12\x36\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x13.kvbaton.v1.Rollout\x12\x38\n\x06Update\x12\x19.kvbaton.v1.UpdateRequest\x1a\x13.kvbaton.v1.Rollout\x12?\n\x05Watch\x12\x18.kvbaton.v1.WatchRequest\x1a\x1a.kvbaton.v1.GroupAddresses0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WATCHREQUEST']._serialized_start=80
   _globals['_WATCHREQUEST']._serialized_end=94
-  _globals['_ROSTER']._serialized_start=96
-  _globals['_ROSTER']._serialized_end=137
-  _globals['_LAUNCHER']._serialized_start=140
-  _globals['_LAUNCHER']._serialized_end=321
+  _globals['_GROUPADDRESSES']._serialized_start=96
+  _globals['_GROUPADDRESSES']._serialized_end=145
+  _globals['_LAUNCHER']._serialized_start=148
+  _globals['_LAUNCHER']._serialized_end=337
 # @@protoc_insertion_point(module_scope)

@@ -34,7 +34,7 @@ class WatchRequest(_message.Message):
 Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 
 @_typing.final
-class Roster(_message.Message):
+class GroupAddresses(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PREFILL_FIELD_NUMBER: _builtins.int
@@ -55,4 +55,4 @@ class Roster(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Roster: _TypeAlias = Roster  # noqa: Y015
+Global___GroupAddresses: _TypeAlias = GroupAddresses  # noqa: Y015

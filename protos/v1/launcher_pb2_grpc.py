@@ -48,7 +48,7 @@ class LauncherStub:
         self.Watch = channel.unary_stream(
                 '/kvbaton.v1.Launcher/Watch',
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.WatchRequest.SerializeToString,
-                response_deserializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.Roster.FromString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.GroupAddresses.FromString,
                 _registered_method=True)
 
 
@@ -91,7 +91,7 @@ def add_LauncherServicer_to_server(servicer, server):
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.WatchRequest.FromString,
-                    response_serializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.Roster.SerializeToString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.GroupAddresses.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,7 +174,7 @@ class Launcher:
             target,
             '/kvbaton.v1.Launcher/Watch',
             kvbaton_dot_protos_dot_v1_dot_launcher__pb2.WatchRequest.SerializeToString,
-            kvbaton_dot_protos_dot_v1_dot_launcher__pb2.Roster.FromString,
+            kvbaton_dot_protos_dot_v1_dot_launcher__pb2.GroupAddresses.FromString,
             options,
             channel_credentials,
             insecure,

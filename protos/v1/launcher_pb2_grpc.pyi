@@ -35,7 +35,7 @@ class LauncherStub:
     Scale: _grpc.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Rollout]
     """Admin's calls, passed on."""
     Update: _grpc.UnaryUnaryMultiCallable[_router_pb2.UpdateRequest, _router_pb2.Rollout]
-    Watch: _grpc.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.Roster]
+    Watch: _grpc.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.GroupAddresses]
     """Where its groups are: at once, and after each change. So a router needs no Redis to find them."""
 
 @_typing.type_check_only
@@ -44,7 +44,7 @@ class LauncherAsyncStub(LauncherStub):
     Scale: _aio.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Rollout]  # type: ignore[assignment]
     """Admin's calls, passed on."""
     Update: _aio.UnaryUnaryMultiCallable[_router_pb2.UpdateRequest, _router_pb2.Rollout]  # type: ignore[assignment]
-    Watch: _aio.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.Roster]  # type: ignore[assignment]
+    Watch: _aio.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.GroupAddresses]  # type: ignore[assignment]
     """Where its groups are: at once, and after each change. So a router needs no Redis to find them."""
 
 class LauncherServicer(metaclass=_abc_1.ABCMeta):
@@ -68,7 +68,7 @@ class LauncherServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _launcher_pb2.WatchRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_launcher_pb2.Roster], _abc.AsyncIterator[_launcher_pb2.Roster]]:
+    ) -> _typing.Union[_abc.Iterator[_launcher_pb2.GroupAddresses], _abc.AsyncIterator[_launcher_pb2.GroupAddresses]]:
         """Where its groups are: at once, and after each change. So a router needs no Redis to find them."""
 
 def add_LauncherServicer_to_server(servicer: LauncherServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

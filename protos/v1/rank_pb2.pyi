@@ -468,11 +468,11 @@ Global___SampledTokens: _TypeAlias = SampledTokens  # noqa: Y015
 class PullKv(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    OFFER_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     INTO_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def offer(self) -> _transfer_pb2.KvLocation: ...
+    def location(self) -> _transfer_pb2.KvLocation: ...
     @_builtins.property
     def tokens(self) -> _transfer_pb2.Span: ...
     @_builtins.property
@@ -482,13 +482,13 @@ class PullKv(_message.Message):
     def __init__(
         self,
         *,
-        offer: _transfer_pb2.KvLocation | None = ...,
+        location: _transfer_pb2.KvLocation | None = ...,
         tokens: _transfer_pb2.Span | None = ...,
         into: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["into", b"into", "offer", b"offer", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["into", b"into", "location", b"location", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

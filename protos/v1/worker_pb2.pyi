@@ -4,16 +4,17 @@ isort:skip_file
 Between a router and its worker groups. Internal: both ends must speak the same protocol
 version, which is part of a group's fingerprint.
 
-A router keeps one Attach stream to each group. The group drops that router's jobs when the
-stream ends; the router may attach again after any status code. Both ends write at least twice
-a second, and end the stream if the other falls silent.
+A router keeps one Attach call open to each group. When that connection ends, the group aborts
+the router's requests, and the router may attach again. Both ends write at least twice a second,
+and end the connection if the other is silent for the liveness timeout.
 
-The hand-off of one job:
-  router -> decode   Start{hand_off}     decode reserves blocks, and answers Admitted
-  router -> prefill  Start{hand_off}     prefill takes blocks under a lease, and answers Admitted
-  router -> decode   Pull                decode calls Follow, and pulls each chunk as it is ready
+An attempt is one try at some choices of a request. It has the same id at both of its groups.
+The messages of a hand-off:
+  router -> decode   AddRequest{hand_off}   decode reserves blocks, and answers Admitted
+  router -> prefill  AddRequest{hand_off}   prefill takes blocks under a lease, and answers Admitted
+  router -> decode   StartPull              decode calls Follow, and pulls each chunk as it is ready
   prefill -> router  the first tokens
-  router -> decode   Proceed             decode carries on once the pull has ended
+  router -> decode   StartDecode            decode continues once the pull has ended
 """
 
 from collections import abc as _abc
@@ -35,63 +36,63 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Command(_message.Message):
-    """With no action, a sign of life."""
+    """From the router. A command with no action is a heartbeat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    JOB_FIELD_NUMBER: _builtins.int
-    START_FIELD_NUMBER: _builtins.int
-    PULL_FIELD_NUMBER: _builtins.int
-    PROCEED_FIELD_NUMBER: _builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
+    ADD_REQUEST_FIELD_NUMBER: _builtins.int
+    START_PULL_FIELD_NUMBER: _builtins.int
+    START_DECODE_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
     STOP_PULL_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     INCOMPATIBLE_FIELD_NUMBER: _builtins.int
-    job: _builtins.int
+    attempt_id: _builtins.int
     @_builtins.property
-    def start(self) -> Global___Start: ...
+    def add_request(self) -> Global___AddRequest: ...
     @_builtins.property
-    def pull(self) -> Global___Pull: ...
+    def start_pull(self) -> Global___StartPull: ...
     @_builtins.property
-    def proceed(self) -> Global___Proceed: ...
+    def start_decode(self) -> Global___StartDecode: ...
     @_builtins.property
     def abort(self) -> Global___Abort: ...
     @_builtins.property
-    def stop_pull(self) -> Global___Signal:
-        """The prefill group is lost: end the pull, and compute whatever has not arrived."""
+    def stop_pull(self) -> Global___Empty:
+        """The prefill group is lost: end the pull, and compute the prompt here."""
 
     @_builtins.property
-    def drain(self) -> Global___Signal:
-        """For the whole group."""
+    def drain(self) -> Global___Empty:
+        """For the whole group: take no more requests, and exit when the last has ended."""
 
     @_builtins.property
-    def incompatible(self) -> Global___Signal:
-        """The group's model is not this router's, so it will get no jobs from it."""
+    def incompatible(self) -> Global___Empty:
+        """For the whole group: its model is not this router's, so this router will send it no requests."""
 
     def __init__(
         self,
         *,
-        job: _builtins.int = ...,
-        start: Global___Start | None = ...,
-        pull: Global___Pull | None = ...,
-        proceed: Global___Proceed | None = ...,
+        attempt_id: _builtins.int = ...,
+        add_request: Global___AddRequest | None = ...,
+        start_pull: Global___StartPull | None = ...,
+        start_decode: Global___StartDecode | None = ...,
         abort: Global___Abort | None = ...,
-        stop_pull: Global___Signal | None = ...,
-        drain: Global___Signal | None = ...,
-        incompatible: Global___Signal | None = ...,
+        stop_pull: Global___Empty | None = ...,
+        drain: Global___Empty | None = ...,
+        incompatible: Global___Empty | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "incompatible", b"incompatible", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "add_request", b"add_request", "drain", b"drain", "incompatible", b"incompatible", "start_decode", b"start_decode", "start_pull", b"start_pull", "stop_pull", b"stop_pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "drain", b"drain", "incompatible", b"incompatible", "job", b"job", "proceed", b"proceed", "pull", b"pull", "start", b"start", "stop_pull", b"stop_pull"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "action", b"action", "add_request", b"add_request", "attempt_id", b"attempt_id", "drain", b"drain", "incompatible", b"incompatible", "start_decode", b"start_decode", "start_pull", b"start_pull", "stop_pull", b"stop_pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["start", "pull", "proceed", "abort", "stop_pull", "drain", "incompatible"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["add_request", "start_pull", "start_decode", "abort", "stop_pull", "drain", "incompatible"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
-class Signal(_message.Message):
+class Empty(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -103,67 +104,69 @@ class Signal(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Signal: _TypeAlias = Signal  # noqa: Y015
+Global___Empty: _TypeAlias = Empty  # noqa: Y015
 
 @_typing.final
-class Start(_message.Message):
-    """A job is one attempt at some choices of a request."""
-
+class AddRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    PROMPT_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     HAND_OFF_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
-    MADE_FIELD_NUMBER: _builtins.int
-    REQUEST_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    REQUEST_KEY_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
-    PROBATION_FIELD_NUMBER: _builtins.int
+    ISOLATED_TOKENS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
-    request: _builtins.str
-    """Jobs of a request's lower epochs are refused, running or not."""
+    request_key: _builtins.str
+    """A group runs only the highest epoch that it has seen of a request, and refuses or aborts the others."""
     epoch: _builtins.int
-    probation: _builtins.int
-    """It was at a group that died. It gets steps of its own until this many tokens have been sampled."""
+    isolated_tokens: _builtins.int
+    """The request was at a group that crashed, and may be the cause. It runs in steps of its own until
+    it has sampled this many tokens.
+    """
     traceparent: _builtins.str
     """The router's span, if the request is traced."""
     @_builtins.property
-    def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling(self) -> _types_pb2.Sampling:
-        """With every default filled in."""
+        """Validated by the router, with every default filled in."""
 
     @_builtins.property
-    def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The indices of the choices to generate."""
+
     @_builtins.property
-    def made(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """What its one choice has generated so far, if anything."""
+    def output_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What earlier attempts have generated. If there are any, `choices` has only one index."""
 
     def __init__(
         self,
         *,
-        prompt: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling: _types_pb2.Sampling | None = ...,
         hand_off: _builtins.bool = ...,
         choices: _abc.Iterable[_builtins.int] | None = ...,
-        made: _abc.Iterable[_builtins.int] | None = ...,
-        request: _builtins.str = ...,
+        output_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        request_key: _builtins.str = ...,
         epoch: _builtins.int = ...,
-        probation: _builtins.int = ...,
+        isolated_tokens: _builtins.int = ...,
         traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "made", b"made", "probation", b"probation", "prompt", b"prompt", "request", b"request", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "isolated_tokens", b"isolated_tokens", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Start: _TypeAlias = Start  # noqa: Y015
+Global___AddRequest: _TypeAlias = AddRequest  # noqa: Y015
 
 @_typing.final
-class Pull(_message.Message):
+class StartPull(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -180,23 +183,23 @@ class Pull(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Pull: _TypeAlias = Pull  # noqa: Y015
+Global___StartPull: _TypeAlias = StartPull  # noqa: Y015
 
 @_typing.final
-class Proceed(_message.Message):
+class StartDecode(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FIRST_TOKENS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def first_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
-        """The first token of each choice that goes on. With none, the prefill group was lost, and the
-        decode group samples them itself.
+    def first_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledToken]:
+        """The first token of each choice that continues. If it is empty, no prefill group was available,
+        and the decode group computes the prompt and samples the first tokens itself.
         """
 
     def __init__(
         self,
         *,
-        first_tokens: _abc.Iterable[Global___Token] | None = ...,
+        first_tokens: _abc.Iterable[Global___SampledToken] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -204,7 +207,7 @@ class Proceed(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Proceed: _TypeAlias = Proceed  # noqa: Y015
+Global___StartDecode: _TypeAlias = StartDecode  # noqa: Y015
 
 @_typing.final
 class Abort(_message.Message):
@@ -212,7 +215,7 @@ class Abort(_message.Message):
 
     CHOICE_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
-    """Unset: the whole job."""
+    """Unset: every choice of the attempt."""
     def __init__(
         self,
         *,
@@ -229,139 +232,30 @@ class Abort(_message.Message):
 Global___Abort: _TypeAlias = Abort  # noqa: Y015
 
 @_typing.final
-class Token(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    JOB_FIELD_NUMBER: _builtins.int
-    CHOICE_FIELD_NUMBER: _builtins.int
-    ID_FIELD_NUMBER: _builtins.int
-    SCORE_FIELD_NUMBER: _builtins.int
-    job: _builtins.int
-    choice: _builtins.int
-    id: _builtins.int
-    @_builtins.property
-    def score(self) -> _types_pb2.Score:
-        """If asked for."""
-
-    def __init__(
-        self,
-        *,
-        job: _builtins.int = ...,
-        choice: _builtins.int = ...,
-        id: _builtins.int = ...,
-        score: _types_pb2.Score | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "id", b"id", "job", b"job", "score", b"score"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Token: _TypeAlias = Token  # noqa: Y015
-
-@_typing.final
-class PromptScores(_message.Message):
-    """Of a run of a prompt's tokens. After a restart they may come again."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    JOB_FIELD_NUMBER: _builtins.int
-    FIRST_POSITION_FIELD_NUMBER: _builtins.int
-    SCORES_FIELD_NUMBER: _builtins.int
-    job: _builtins.int
-    first_position: _builtins.int
-    @_builtins.property
-    def scores(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Score]: ...
-    def __init__(
-        self,
-        *,
-        job: _builtins.int = ...,
-        first_position: _builtins.int = ...,
-        scores: _abc.Iterable[_types_pb2.Score] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_position", b"first_position", "job", b"job", "scores", b"scores"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___PromptScores: _TypeAlias = PromptScores  # noqa: Y015
-
-@_typing.final
-class Admitted(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    JOB_FIELD_NUMBER: _builtins.int
-    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    job: _builtins.int
-    cached_tokens: _builtins.int
-    def __init__(
-        self,
-        *,
-        job: _builtins.int = ...,
-        cached_tokens: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "job", b"job"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Admitted: _TypeAlias = Admitted  # noqa: Y015
-
-@_typing.final
-class Refused(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    JOB_FIELD_NUMBER: _builtins.int
-    REASON_FIELD_NUMBER: _builtins.int
-    SUPERSEDED_FIELD_NUMBER: _builtins.int
-    INVALID_FIELD_NUMBER: _builtins.int
-    job: _builtins.int
-    reason: _builtins.str
-    superseded: _builtins.bool
-    """A higher epoch of its request is here."""
-    invalid: _builtins.bool
-    """The fault is the request's own."""
-    def __init__(
-        self,
-        *,
-        job: _builtins.int = ...,
-        reason: _builtins.str = ...,
-        superseded: _builtins.bool = ...,
-        invalid: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["invalid", b"invalid", "job", b"job", "reason", b"reason", "superseded", b"superseded"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Refused: _TypeAlias = Refused  # noqa: Y015
-
-@_typing.final
 class Report(_message.Message):
-    """What has happened since the last report: about one a step."""
+    """From the group: what has happened since its last report. There is about one for each step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     INFO_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
-    STARTS_SEEN_FIELD_NUMBER: _builtins.int
+    REQUESTS_SEEN_FIELD_NUMBER: _builtins.int
     ADMITTED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
-    ON_TRIAL_FIELD_NUMBER: _builtins.int
+    ISOLATED_ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
-    starts_seen: _builtins.int
-    """Start commands of this stream that `load` accounts for."""
-    on_trial: _builtins.int
-    """The job that has the step to itself, or 0. It is sent before that step starts."""
+    requests_seen: _builtins.int
+    """How many AddRequest commands of this connection `load` accounts for."""
+    isolated_attempt_id: _builtins.int
+    """The attempt that runs alone in the current step, or 0. It is sent before that step starts, so
+    that the router knows the cause if the step crashes the group.
+    """
     draining: _builtins.bool
-    """The group exits once it has no jobs."""
+    """The group exits once it has no requests."""
     @_builtins.property
     def info(self) -> _types_pb2.GroupInfo:
         """In the first report only, whose `cached` lists the whole prefix cache."""
@@ -371,89 +265,204 @@ class Report(_message.Message):
     @_builtins.property
     def admitted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admitted]: ...
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledToken]: ...
     @_builtins.property
     def refused(self) -> _containers.RepeatedCompositeFieldContainer[Global___Refused]: ...
     @_builtins.property
     def cached(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Block hashes. None is in both lists."""
+        """Hashes of the blocks that entered and left the prefix cache. None is in both lists."""
 
     @_builtins.property
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptScores]:
-        """A job's all come before its first token."""
+        """An attempt's prompt scores all come before its first token."""
 
     def __init__(
         self,
         *,
         info: _types_pb2.GroupInfo | None = ...,
         load: _types_pb2.Load | None = ...,
-        starts_seen: _builtins.int = ...,
+        requests_seen: _builtins.int = ...,
         admitted: _abc.Iterable[Global___Admitted] | None = ...,
-        tokens: _abc.Iterable[Global___Token] | None = ...,
+        tokens: _abc.Iterable[Global___SampledToken] | None = ...,
         refused: _abc.Iterable[Global___Refused] | None = ...,
         cached: _abc.Iterable[_builtins.bytes] | None = ...,
         evicted: _abc.Iterable[_builtins.bytes] | None = ...,
-        on_trial: _builtins.int = ...,
+        isolated_attempt_id: _builtins.int = ...,
         draining: _builtins.bool = ...,
         prompt_scores: _abc.Iterable[Global___PromptScores] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "load", b"load", "on_trial", b"on_trial", "prompt_scores", b"prompt_scores", "refused", b"refused", "starts_seen", b"starts_seen", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "isolated_attempt_id", b"isolated_attempt_id", "load", b"load", "prompt_scores", b"prompt_scores", "refused", b"refused", "requests_seen", b"requests_seen", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
+class Admitted(_message.Message):
+    """The attempt has got its KV blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    attempt_id: _builtins.int
+    cached_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        attempt_id: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "cached_tokens", b"cached_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Admitted: _TypeAlias = Admitted  # noqa: Y015
+
+@_typing.final
+class SampledToken(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    attempt_id: _builtins.int
+    choice: _builtins.int
+    id: _builtins.int
+    @_builtins.property
+    def score(self) -> _types_pb2.Score:
+        """Only if the request asks for logprobs."""
+
+    def __init__(
+        self,
+        *,
+        attempt_id: _builtins.int = ...,
+        choice: _builtins.int = ...,
+        id: _builtins.int = ...,
+        score: _types_pb2.Score | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "choice", b"choice", "id", b"id", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SampledToken: _TypeAlias = SampledToken  # noqa: Y015
+
+@_typing.final
+class PromptScores(_message.Message):
+    """The log probabilities of consecutive prompt tokens. A later attempt may send the same ones again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
+    FIRST_POSITION_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    attempt_id: _builtins.int
+    first_position: _builtins.int
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Score]: ...
+    def __init__(
+        self,
+        *,
+        attempt_id: _builtins.int = ...,
+        first_position: _builtins.int = ...,
+        scores: _abc.Iterable[_types_pb2.Score] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "first_position", b"first_position", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptScores: _TypeAlias = PromptScores  # noqa: Y015
+
+@_typing.final
+class Refused(_message.Message):
+    """The group will not run the attempt, or has stopped running it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    SUPERSEDED_FIELD_NUMBER: _builtins.int
+    INVALID_FIELD_NUMBER: _builtins.int
+    attempt_id: _builtins.int
+    reason: _builtins.str
+    superseded: _builtins.bool
+    """The group has a higher epoch of the same request."""
+    invalid: _builtins.bool
+    """The request is at fault, for example by a grammar that cannot be continued."""
+    def __init__(
+        self,
+        *,
+        attempt_id: _builtins.int = ...,
+        reason: _builtins.str = ...,
+        superseded: _builtins.bool = ...,
+        invalid: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "invalid", b"invalid", "reason", b"reason", "superseded", b"superseded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Refused: _TypeAlias = Refused  # noqa: Y015
+
+@_typing.final
 class FollowRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    JOB_FIELD_NUMBER: _builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     PULLED_TOKENS_FIELD_NUMBER: _builtins.int
-    job: _builtins.int
+    attempt_id: _builtins.int
     pulled_tokens: _builtins.int
     """The caller has the KV of this many prompt tokens."""
     def __init__(
         self,
         *,
-        job: _builtins.int = ...,
+        attempt_id: _builtins.int = ...,
         pulled_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "pulled_tokens", b"pulled_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "pulled_tokens", b"pulled_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FollowRequest: _TypeAlias = FollowRequest  # noqa: Y015
 
 @_typing.final
-class Progress(_message.Message):
-    """Sent when more is ready, and now and then as a sign of life."""
+class LeaseProgress(_message.Message):
+    """Sent when more of the prompt is computed, and between those times as a heartbeat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    OFFER_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
     READY_TOKENS_FIELD_NUMBER: _builtins.int
     ready_tokens: _builtins.int
     """The KV of this many prompt tokens may be pulled."""
     @_builtins.property
-    def offer(self) -> _transfer_pb2.KvLocation:
+    def location(self) -> _transfer_pb2.KvLocation:
         """In the first message only."""
 
     def __init__(
         self,
         *,
-        offer: _transfer_pb2.KvLocation | None = ...,
+        location: _transfer_pb2.KvLocation | None = ...,
         ready_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offer", b"offer", "ready_tokens", b"ready_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "ready_tokens", b"ready_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Progress: _TypeAlias = Progress  # noqa: Y015
+Global___LeaseProgress: _TypeAlias = LeaseProgress  # noqa: Y015

@@ -42,7 +42,7 @@ class PrefillStub:
         self.Follow = channel.stream_stream(
                 '/kvbaton.v1.Prefill/Follow',
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.FollowRequest.SerializeToString,
-                response_deserializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.Progress.FromString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.LeaseProgress.FromString,
                 _registered_method=True)
 
 
@@ -56,9 +56,9 @@ class PrefillServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Follow(self, request_iterator, context):
-        """Follows a job's lease. The caller sends a request at the start and after each pull. Once it has
-        the whole prompt the call ends, and only an OK status confirms that the blocks were held all
-        along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
+        """A decode group follows the progress of a lease. It sends a request at the start and after each
+        pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+        were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,7 +75,7 @@ def add_PrefillServicer_to_server(servicer, server):
             'Follow': grpc.stream_stream_rpc_method_handler(
                     servicer.Follow,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.FollowRequest.FromString,
-                    response_serializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.Progress.SerializeToString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.LeaseProgress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,7 +131,7 @@ class Prefill:
             target,
             '/kvbaton.v1.Prefill/Follow',
             kvbaton_dot_protos_dot_v1_dot_worker__pb2.FollowRequest.SerializeToString,
-            kvbaton_dot_protos_dot_v1_dot_worker__pb2.Progress.FromString,
+            kvbaton_dot_protos_dot_v1_dot_worker__pb2.LeaseProgress.FromString,
             options,
             channel_credentials,
             insecure,

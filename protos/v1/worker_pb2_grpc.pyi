@@ -4,16 +4,17 @@ isort:skip_file
 Between a router and its worker groups. Internal: both ends must speak the same protocol
 version, which is part of a group's fingerprint.
 
-A router keeps one Attach stream to each group. The group drops that router's jobs when the
-stream ends; the router may attach again after any status code. Both ends write at least twice
-a second, and end the stream if the other falls silent.
+A router keeps one Attach call open to each group. When that connection ends, the group aborts
+the router's requests, and the router may attach again. Both ends write at least twice a second,
+and end the connection if the other is silent for the liveness timeout.
 
-The hand-off of one job:
-  router -> decode   Start{hand_off}     decode reserves blocks, and answers Admitted
-  router -> prefill  Start{hand_off}     prefill takes blocks under a lease, and answers Admitted
-  router -> decode   Pull                decode calls Follow, and pulls each chunk as it is ready
+An attempt is one try at some choices of a request. It has the same id at both of its groups.
+The messages of a hand-off:
+  router -> decode   AddRequest{hand_off}   decode reserves blocks, and answers Admitted
+  router -> prefill  AddRequest{hand_off}   prefill takes blocks under a lease, and answers Admitted
+  router -> decode   StartPull              decode calls Follow, and pulls each chunk as it is ready
   prefill -> router  the first tokens
-  router -> decode   Proceed             decode carries on once the pull has ended
+  router -> decode   StartDecode            decode continues once the pull has ended
 """
 
 from collections import abc as _abc
@@ -45,20 +46,20 @@ class PrefillStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]
-    Follow: _grpc.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.Progress]
-    """Follows a job's lease. The caller sends a request at the start and after each pull. Once it has
-    the whole prompt the call ends, and only an OK status confirms that the blocks were held all
-    along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
+    Follow: _grpc.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.LeaseProgress]
+    """A decode group follows the progress of a lease. It sends a request at the start and after each
+    pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+    were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
     """
 
 @_typing.type_check_only
 class PrefillAsyncStub(PrefillStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]  # type: ignore[assignment]
-    Follow: _aio.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.Progress]  # type: ignore[assignment]
-    """Follows a job's lease. The caller sends a request at the start and after each pull. Once it has
-    the whole prompt the call ends, and only an OK status confirms that the blocks were held all
-    along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
+    Follow: _aio.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.LeaseProgress]  # type: ignore[assignment]
+    """A decode group follows the progress of a lease. It sends a request at the start and after each
+    pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+    were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -74,10 +75,10 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_worker_pb2.FollowRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Progress], _abc.AsyncIterator[_worker_pb2.Progress]]:
-        """Follows a job's lease. The caller sends a request at the start and after each pull. Once it has
-        the whole prompt the call ends, and only an OK status confirms that the blocks were held all
-        along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.LeaseProgress], _abc.AsyncIterator[_worker_pb2.LeaseProgress]]:
+        """A decode group follows the progress of a lease. It sends a request at the start and after each
+        pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+        were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

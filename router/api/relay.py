@@ -1,4 +1,4 @@
-"""The Relay service: many calls of the Router service on one stream. relay.proto says why."""
+"""The Relay service: many Generate and Resume calls on one gRPC stream. relay.proto says why."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,22 +8,22 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import log
 from kvbaton.protos.v1.relay_pb2 import Failure, RelayedCall, Replies
 from kvbaton.protos.v1.router_pb2 import Event
-from kvbaton.router.api.router import Router
+from kvbaton.router.api.router import RouterService
 
-MOST_UNSENT = 1024  # replies; beyond that, each answer merges its tokens as for any slow reader
+MAX_UNSENT = 1024  # replies. Beyond that, each request merges its tokens into fewer events.
 
 
-class Relay:
-    def __init__(self, router: Router) -> None:
+class RelayService:
+    def __init__(self, router: RouterService) -> None:
         self._router = router
 
     async def Carry(self, calls: AsyncIterator[RelayedCall], context: rpc.Context) -> None:
-        owner, running = self._router.owner(context), dict[int, asyncio.Task[None]]()
+        tenant, running = self._router.tenant(context), dict[int, asyncio.Task[None]]()
         unsent, due, taken = Replies(), asyncio.Event(), asyncio.Event()
 
-        async def answer(call: RelayedCall) -> None:
+        async def serve(call: RelayedCall) -> None:
             async def send(event: Event) -> None:
-                while len(unsent.replies) >= MOST_UNSENT:
+                while len(unsent.replies) >= MAX_UNSENT:
                     taken.clear()
                     await taken.wait()
                 unsent.replies.add(id=call.id, event=event)
@@ -31,9 +31,9 @@ class Relay:
 
             try:
                 if call.HasField("generate"):
-                    await self._router.generate(call.generate, owner, send)
+                    await self._router.manager.generate(call.generate, tenant, send)
                 else:
-                    await self._router.resume(call.resume, owner, send)
+                    await self._router.manager.resume(call.resume, tenant, send)
                 return
             except KvbatonError as error:
                 failure = Failure(code=error.code.name, message=error.message, param=error.param or "")
@@ -49,7 +49,7 @@ class Relay:
 
         async def write() -> None:
             nonlocal unsent
-            while await due.wait():  # the answers that one report woke have all had their turn by now
+            while await due.wait():  # by now, every request that a report woke has added its event
                 due.clear()
                 replies, unsent = unsent, Replies()
                 taken.set()
@@ -61,7 +61,7 @@ class Relay:
                 if task := running.pop(call.id, None):
                     task.cancel()
                 elif call.WhichOneof("request"):
-                    running[call.id] = asyncio.create_task(answer(call))
+                    running[call.id] = asyncio.create_task(serve(call))
         finally:
             tasks = [writer, *running.values()]
             for task in tasks:

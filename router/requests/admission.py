@@ -1,184 +1,145 @@
-"""Turns a call into an answer that is ready to fly, or refuses it."""
+"""Turns a Generate or Resume call into a `RouterRequest`, or refuses it."""
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import TypeVar
+from contextlib import suppress
 
-from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.grammars import run_in_background
-from kvbaton.common.job import Job, check_token_ids
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.types_pb2 import Sampling
-from kvbaton.router.requests.request import Answer
-from kvbaton.router.text.input_processor import interpret
+from kvbaton.router.requests.queue import SMALL_BYTES, TokenizerThreads
+from kvbaton.router.requests.request import RouterRequest
+from kvbaton.router.requests.timings import RequestTimes
+from kvbaton.router.requests.validation import check_request_id, validate
+from kvbaton.router.text.input_processor import process_input
 from kvbaton.router.text.tokenizer import Tokenizer
-from kvbaton.router.workers.registry import WorkerRegistry
+from kvbaton.router.workers.pool import WorkerPool
 
-T = TypeVar("T")
-SMALL_BYTES, LARGE_BYTES = 2 << 10, 128 << 10
-MOST_LARGE = 16  # waiting to be tokenized: each may hold 32 MiB
-
-
-def check_request_id(request_id: str) -> str:
-    if not limits.REQUEST_ID.fullmatch(request_id):
-        raise KvbatonError("request_id must have 1 to 128 letters, digits and _.:-", param="request_id")
-    return request_id
+MAX_EPOCH = 2**30
 
 
 class Admission:
-    def __init__(self, settings: RoutingSettings, files: ModelFiles, registry: WorkerRegistry) -> None:
-        self._settings, self._fleet = settings, registry
+    def __init__(self, settings: RoutingSettings, tokenizer: Tokenizer, decode_pool: WorkerPool) -> None:
+        self._settings, self._decode_pool = settings, decode_pool
         self.model = settings.served_model_name or settings.model
-        self.vocabulary = files.config.vocabulary
-        self.context = files.config.context_within(settings.max_model_len)
-        self.tokenizer = Tokenizer(files, self.context, settings.chat_template)
-        self._compilers = ThreadPoolExecutor(16, "grammar", run_in_background)
-        self.queue: set[object] = set()  # a ticket for each request that has yet to send a token
-        self._medium, self._large = asyncio.Semaphore(2), asyncio.Semaphore(1)
-        self._large_waiting = self._largest_pool = 0
+        self.tokenizer, self.threads = tokenizer, TokenizerThreads()
+        self._grammar_threads = ThreadPoolExecutor(16, "grammar", run_in_background)
+        self._largest_kv_pool = 0  # in tokens
 
-    def context_now(self) -> int:
-        """What can never fit a pool is refused like what does not fit the model. In an outage, the
-        groups that come back are most likely as they were."""
-        self._largest_pool = max(self._fleet.decode.contexts, default=self._largest_pool)
-        return min(self.context, self._largest_pool or self.context)
+    def max_model_len(self) -> int:
+        """The model's context, or the largest decode group's KV pool if that is smaller.
 
-    def check_room(self, factor: int = 1) -> None:
-        room = self._settings.max_queue * max(len(self._fleet.decode.ready), 1)
-        if len(self.queue) > room * factor:
-            raise KvbatonError("The queue is full. Try again shortly.", Code.RESOURCE_EXHAUSTED)
+        With no decode group, the last size seen is used: the groups will probably come back as they were.
+        """
+        self._largest_kv_pool = max(self._decode_pool.contexts, default=self._largest_kv_pool)
+        return min(self.tokenizer.context, self._largest_kv_pool or self.tokenizer.context)
 
-    @contextmanager
-    def ticket(self, resuming: bool = False) -> Iterator[object]:
-        """Comes first, so that a refusal is cheap. There is spare room for a dead router's streams."""
-        self.queue.add(ticket := object())
-        try:
-            self.check_room(4 if resuming else 1)
-            yield ticket
-        finally:
-            self.queue.discard(ticket)
-
-    async def off_the_loop(self, size: int, work: Callable[[], T]) -> T:
-        """A long prompt pauses no stream, and a huge one delays only other huge ones."""
-        if size <= SMALL_BYTES:
-            return work()
-        large = size > LARGE_BYTES
-        if large and self._large_waiting >= MOST_LARGE:
-            raise KvbatonError(
-                "Too many huge prompts are waiting. Try again shortly.", Code.RESOURCE_EXHAUSTED
-            )
-        self._large_waiting += large
-        try:
-            # Waiting here and not in a pool's queue, where a caller that left would leave its prompt.
-            await (threads := self._large if large else self._medium).acquire()
-            running = asyncio.get_running_loop().run_in_executor(None, work)
-            running.add_done_callback(lambda _: threads.release())
-            return await asyncio.shield(running)
-        finally:
-            self._large_waiting -= large
-
-    async def new(self, owner: str, request: pb.GenerateRequest) -> Answer:
-        request_id, context = request.request_id or secrets.token_hex(16), await self._context_for(request)
-        size = request.ByteSize() + SMALL_BYTES * request.sampling.logprobs
-        pools = self._fleet.decode.contexts
-        answer = await self.off_the_loop(
-            size, lambda: self._answer(owner, request_id, request, context, pools)
+    async def admit(self, tenant: str, call: pb.GenerateRequest, times: RequestTimes) -> RouterRequest:
+        request_id, context = call.request_id or secrets.token_hex(16), await self._context_for(call)
+        size = call.ByteSize() + SMALL_BYTES * call.sampling.logprobs  # logprobs may have to load a table
+        kv_pools = self._decode_pool.contexts
+        request = await self.threads.run(
+            size, lambda: self._new_request(tenant, request_id, call, times, context, kv_pools)
         )
-        await self._check_grammar(answer, request)
-        return answer
+        await self._check_grammar(request, call)
+        return request
 
-    async def resumed(self, owner: str, resume: pb.ResumeRequest, record: pb.RequestRecord | None) -> Answer:
-        """The journal knows the request best, and the caller knows best what it has received."""
-        context = self.context if record else await self._context_for(resume.request)
+    async def admit_resumed(
+        self, tenant: str, call: pb.ResumeRequest, record: pb.RequestRecord | None, times: RequestTimes
+    ) -> RouterRequest:
+        """The input comes from the journal's record if there is one, and otherwise from the call."""
+        context = self.tokenizer.context if record else await self._context_for(call.request)
 
-        def rebuild() -> Answer:
-            known = record or pb.RequestRecord()
+        def rebuild() -> RouterRequest:
             if record is None:
-                answer = self._answer(owner, resume.request_id, resume.request, context)
+                request = self._new_request(tenant, call.request_id, call.request, times, context)
             else:
-                self._check_same(resume, record)
-                job = self._job(record.prompt_token_ids[:], record.sampling, self.context, eos=False)
-                answer = Answer(
-                    owner, resume.request_id, job, self.tokenizer, record.format if record.chat else None
+                self._check_is_same_request(call, record)
+                prompt, format = record.prompt_token_ids[:], record.format if record.chat else None
+                # No `eos`: a record already has those among its stop tokens.
+                sampling = validate(
+                    prompt, record.sampling, vocabulary=self.tokenizer.vocabulary, context=context
                 )
-            answer.epoch = min(max(resume.epoch or known.epoch, 1), 2**30) + 1
-            answer.weights, answer.cached_tokens = resume.weights[:64] or known.weights, known.cached_tokens
-            if len(resume.received) > len(answer.choices):
-                raise KvbatonError(f"The request has only {len(answer.choices)} choices.", param="received")
-            for index in range(len(answer.choices)):
-                received = resume.received[index].ids[:] if index < len(resume.received) else []
-                check_token_ids("received", received, self.vocabulary)
-                made = known.choices[index] if index < len(known.choices) else pb.ChoiceRecord()
-                if made.token_ids[: len(received)] != received:
-                    made = pb.ChoiceRecord(token_ids=received, scores=made.scores)
-                if answer.job.sampling.echo and not received:  # the prompt's scores are not journalled
-                    made = pb.ChoiceRecord()
-                answer.replay(index, made, len(received))
-                if len(answer.choices[index].tokens) < len(received):
-                    raise KvbatonError(
-                        f"Choice {index} ends before its received tokens do.", param="received"
-                    )
-            return answer
+                request = RouterRequest(
+                    tenant, call.request_id, prompt, sampling, format, self.tokenizer, times
+                )
+            self._restore_progress(request, call, record or pb.RequestRecord())
+            return request
 
-        return await self.off_the_loop(resume.ByteSize() + (record.ByteSize() if record else 0), rebuild)
+        return await self.threads.run(call.ByteSize() + (record.ByteSize() if record else 0), rebuild)
 
-    async def _context_for(self, request: pb.GenerateRequest) -> int:
-        """An answer with no limit runs to the end of a pool, so a new router must first see one."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.recovery_timeout):
-                limited = request.sampling.HasField("max_tokens")
-                while not (limited or self._fleet.decode.contexts or self._largest_pool):  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-        return self.context_now()
-
-    def _check_same(self, resume: pb.ResumeRequest, record: pb.RequestRecord) -> None:
-        """A caller that never saw its request accepted may have picked an id that was taken."""
-        unconfirmed = resume.HasField("request") and not resume.epoch
-        if unconfirmed and interpret(resume.request, self.tokenizer)[0] != record.prompt_token_ids[:]:
-            raise KvbatonError(
-                f"Another request has the id {resume.request_id}.", Code.ALREADY_EXISTS, "request_id"
-            )
-
-    def _answer(
+    def _new_request(
         self,
-        owner: str,
+        tenant: str,
         request_id: str,
-        request: pb.GenerateRequest,
+        call: pb.GenerateRequest,
+        times: RequestTimes,
         context: int,
-        pools: Iterable[int] = (),
-    ) -> Answer:
-        if request.model and request.model != self.model:
-            message = f"The model {excerpt(request.model)} does not exist. This mesh serves {self.model}."
+        kv_pools: Iterable[int] = (),
+    ) -> RouterRequest:
+        if call.model and call.model != self.model:
+            message = f"The model {excerpt(call.model)} does not exist. This mesh serves {self.model}."
             raise KvbatonError(message, Code.NOT_FOUND, "model")
         check_request_id(request_id)
-        if request.WhichOneof("prompt") is None:
+        if call.WhichOneof("prompt") is None:
             raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
-        prompt, sampling, format = interpret(request, self.tokenizer)
-        if not sampling.HasField("max_tokens"):  # or all such answers would go to the largest pool
-            context = min([context, *(tokens for tokens in pools if tokens >= 2 * len(prompt))])
-        return Answer(
-            owner, request_id, self._job(prompt, sampling, context, eos=True), self.tokenizer, format
+        tokenizer = self.tokenizer
+        prompt, given, format = process_input(call, tokenizer)
+        if not given.HasField("max_tokens"):
+            # If the default filled the largest KV pool, all such requests would have to go to that group.
+            context = min([context, *(size for size in kv_pools if size >= 2 * len(prompt))])
+        sampling = validate(
+            prompt, given, vocabulary=tokenizer.vocabulary, context=context, eos=tokenizer.eos_ids
         )
+        return RouterRequest(tenant, request_id, prompt, sampling, format, tokenizer, times)
 
-    async def _check_grammar(self, answer: Answer, request: pb.GenerateRequest) -> None:
-        """On threads of its own, so that a slow grammar delays no other request's prompt."""
-        if grammar := answer.job.sampling.grammar:
+    def _restore_progress(
+        self, request: RouterRequest, call: pb.ResumeRequest, record: pb.RequestRecord
+    ) -> None:
+        """Where the record and the caller disagree about a choice's tokens, the caller is right."""
+        request.epoch = min(max(call.epoch or record.epoch, 1), MAX_EPOCH) + 1
+        request.weights, request.cached_tokens = call.weights[:64] or record.weights, record.cached_tokens
+        if len(call.received) > len(request.choices):
+            raise KvbatonError(f"The request has only {len(request.choices)} choices.", param="received")
+        for index, choice in enumerate(request.choices):
+            received = call.received[index].ids[:] if index < len(call.received) else []
+            check_token_ids("received", received, self.tokenizer.vocabulary)
+            saved = record.choices[index] if index < len(record.choices) else pb.ChoiceRecord()
+            if saved.token_ids[: len(received)] != received:
+                saved = pb.ChoiceRecord(token_ids=received, scores=saved.scores)
+            if request.sampling.echo and not received:  # it starts over, as the journal has no prompt scores
+                saved = pb.ChoiceRecord()
+            request.replay(index, saved, len(received))
+            if len(choice.tokens) < len(received):
+                raise KvbatonError(f"Choice {index} ends before its received tokens do.", param="received")
+
+    async def _context_for(self, call: pb.GenerateRequest) -> int:
+        """The default of max_tokens depends on the KV pools, so a new router first waits to see one."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.recovery_timeout):
+                limited = call.sampling.HasField("max_tokens")
+                while not (limited or self._decode_pool.contexts or self._largest_kv_pool):  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+        return self.max_model_len()
+
+    def _check_is_same_request(self, call: pb.ResumeRequest, record: pb.RequestRecord) -> None:
+        """A caller that never saw its request accepted may have picked the id of another request."""
+        never_accepted = call.HasField("request") and not call.epoch
+        if never_accepted and process_input(call.request, self.tokenizer)[0] != record.prompt_token_ids[:]:
+            message = f"Another request has the id {call.request_id}."
+            raise KvbatonError(message, Code.ALREADY_EXISTS, "request_id")
+
+    async def _check_grammar(self, request: RouterRequest, call: pb.GenerateRequest) -> None:
+        """On threads of its own, so that a slow grammar does not delay the tokenizing of other requests."""
+        if grammar := request.sampling.grammar:
             try:
                 await asyncio.get_running_loop().run_in_executor(
-                    self._compilers, self.tokenizer.grammars.matcher, grammar
+                    self._grammar_threads, self.tokenizer.grammars.matcher, grammar
                 )
             except KvbatonError as error:
-                raise KvbatonError(
-                    error.message, param=request.sampling.WhichOneof("constraint") or "tools"
-                ) from None
-
-    def _job(self, prompt: list[int], sampling: Sampling, context: int, eos: bool) -> Job:
-        """A journalled request has the end-of-sequence tokens among its stop tokens already."""
-        ends = self.tokenizer.eos_ids if eos else ()
-        return Job.validated(0, prompt, sampling, vocabulary=self.vocabulary, context=context, eos=ends)
+                param = call.sampling.WhichOneof("constraint") or "tools"
+                raise KvbatonError(error.message, param=param) from None

@@ -1,173 +1,197 @@
-"""One attempt at some choices of a request: from a prefill group to a decode group, and on to their end.
+"""One attempt at some choices of a request: it takes them through a prefill group and a decode group.
 
-worker.proto has the order of a hand-off's messages.
+An attempt never recovers by itself. If it loses a group that it needs, it closes, and the dispatcher starts
+a new one from the tokens so far. worker.proto lists the messages of a hand-off.
 """
 
 import secrets
-import time
+from enum import Enum, auto
 from typing import Protocol
 
-from kvbaton.common.block_hash import extend_hashes
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.worker_pb2 import (
     Abort,
+    AddRequest,
     Command,
-    Proceed,
+    Empty,
     PromptScores,
-    Pull,
     Refused,
-    Signal,
-    Start,
-    Token,
+    SampledToken,
+    StartDecode,
+    StartPull,
 )
-from kvbaton.router.requests.request import Answer
+from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.workers.group import Loss, WorkerGroup
-from kvbaton.router.workers.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
-from kvbaton.router.workers.pool import Suits
+from kvbaton.router.workers.placement import Candidate, worth_a_hand_off
+from kvbaton.router.workers.pool import GroupFilter
 from kvbaton.router.workers.registry import WorkerRegistry
+from kvbaton.router.workers.selector import GroupSelector
 
 
-class Owner(Protocol):
-    def leg_refused(self, group: WorkerGroup, refusal: Refused) -> None: ...
+class AttemptState(Enum):
+    """docs/architecture.md has the diagram. Only `Attempt._move` changes an attempt's state."""
 
-    def leg_lost(self, group: WorkerGroup, loss: Loss) -> None: ...
+    NEW = auto()
+    RESERVING = auto()  # the decode group has been asked for blocks
+    PREFILL_QUEUED = auto()  # it has them, and the prefill group has been asked for its own
+    PREFILLING = auto()  # the prefill group computes the prompt, and the decode group pulls the KV
+    TRANSFERRING = auto()  # the first tokens are out, and the decode group pulls the rest of the KV
+    DECODING = auto()  # the decode group works alone, and computes whatever KV it lacks
+    PREFILL_ONLY = auto()  # only one token is wanted, so no decode group is needed
+    CLOSED = auto()
 
 
-class Leg:
+_S = AttemptState
+TRANSITIONS = {
+    _S.NEW: {_S.RESERVING, _S.DECODING, _S.PREFILL_ONLY},
+    _S.RESERVING: {_S.PREFILL_QUEUED, _S.DECODING, _S.CLOSED},
+    _S.PREFILL_QUEUED: {_S.PREFILLING, _S.CLOSED},
+    _S.PREFILLING: {_S.TRANSFERRING, _S.CLOSED},
+    _S.TRANSFERRING: {_S.DECODING, _S.CLOSED},
+    _S.DECODING: {_S.CLOSED},
+    _S.PREFILL_ONLY: {_S.CLOSED},
+    _S.CLOSED: set(),
+}
+
+
+class FailureHandler(Protocol):
+    """The dispatcher."""
+
+    def on_attempt_refused(self, request: RouterRequest, group: WorkerGroup, refusal: Refused) -> None: ...
+
+    def on_attempt_lost(self, request: RouterRequest, group: WorkerGroup, loss: Loss) -> None: ...
+
+
+class Attempt:
     def __init__(
-        self, answer: Answer, choices: list[int], probation: int, registry: WorkerRegistry, owner: Owner
+        self, request: RouterRequest, choices: list[int], registry: WorkerRegistry, handler: FailureHandler
     ) -> None:
-        """Several choices share a leg only until their first tokens part them."""
-        self.choices, self.closed = choices, False
-        self._answer, self._fleet, self._owner = answer, registry, owner
+        """Several choices can share an attempt only if none of them has a token yet."""
+        self.choices, self.state = choices, _S.NEW
+        self._request, self._handler = request, handler
         self._id = secrets.randbits(63) + 1
-        self._start = Start(
-            prompt=answer.job.prompt,
-            sampling=answer.sampling,
+        earlier_output = request.choices[choices[0]].tokens
+        self._is_continuation = bool(earlier_output)
+        self._add = AddRequest(
+            prompt_token_ids=request.prompt,
+            sampling=request.sampling,
             choices=choices,
-            made=answer.choices[choices[0]].tokens,
-            request=answer.key,
-            epoch=answer.epoch,
-            probation=probation,
-            traceparent=answer.span.traceparent,
+            output_token_ids=earlier_output,
+            request_key=request.key,
+            epoch=request.epoch,
+            isolated_tokens=request.crashes.isolated_tokens,
+            traceparent=request.span.traceparent,
         )
-        self._start.sampling.max_tokens = max(answer.sampling.max_tokens, 1)  # the answer drops an extra one
-        self._tokens = [*answer.job.prompt, *self._start.made]
-        self._hashes: dict[int, list[bytes]] = {}  # by block size
+        self._add.sampling.max_tokens = max(request.sampling.max_tokens, 1)  # a group always samples a token
+        self._selector = GroupSelector(registry, request.prompt + earlier_output, request.sampling.cache_salt)
         self._decode: WorkerGroup | None = None
         self._prefill: WorkerGroup | None = None
-        self._handing_off = False  # the decode group has yet to be told to proceed
-        self._pulling = False
-        self._expected_at: WorkerGroup | None = None
-        self._first_tokens: list[Token] = []
+        self._likely_prefill: WorkerGroup | None = None  # its load counts this prompt while RESERVING
+        self._first_tokens: list[SampledToken] = []
 
     @property
-    def on_draining_group(self) -> bool:
-        """A prompt that a draining prefill group has begun is left to finish there."""
-        last = self._decode or self._prefill
-        queued_at = self._prefill if self._handing_off and not self._pulling else None
-        return any(group.draining for group in (last, queued_at) if group)
+    def should_leave_draining_group(self) -> bool:
+        """A draining prefill group is left to finish a prompt that it has begun for a hand-off."""
+        needs_prefill = self.state in (_S.PREFILL_QUEUED, _S.PREFILL_ONLY)
+        return any(group.draining for group in (self._decode, needs_prefill and self._prefill) if group)
 
-    def start(self, suits: Suits, settings: RoutingSettings) -> None:
-        """Some decode group must suit."""
-        to_make = self._start.sampling.max_tokens - len(self._start.made)
-        groups = self._fleet.decode.shortlist(suits, self._hashes_for)
-        has_partners = any(group.fingerprint in self._fleet.prefill.by_fingerprint for group in groups)
-        best = pick_decode(self._candidates(groups), to_make, has_partners)
-        partners = self._partners(best.group)
-        prefill = pick_prefill(self._candidates(partners)) if partners else None
-        hand_off = prefill is not None and (
-            settings.remote_prefill == "always" or worth_a_hand_off(best, prefill, settings.ttft_target)
-        )
-        if hand_off and to_make == 1:  # the first token is the whole answer
-            self._start_prefill(partners)
+    def start(self, eligible: GroupFilter, settings: RoutingSettings) -> None:
+        """At least one decode group must be eligible."""
+        tokens_left = self._add.sampling.max_tokens - len(self._add.output_token_ids)
+        decode = self._selector.decode(eligible, tokens_left)
+        prefill = self._selector.prefill(decode.group)
+        always = settings.remote_prefill == "always"
+        if prefill is None or not (always or worth_a_hand_off(decode, prefill, settings.ttft_target)):
+            self._move(_S.DECODING)
+            self._decode = self._add_to(decode)
+        elif tokens_left == 1:
+            self._move(_S.PREFILL_ONLY)
+            self._prefill = self._add_to(prefill)
         else:
-            self._decode, self._handing_off, self._start.hand_off = best.group, hand_off, hand_off
-            best.group.start(self._id, self._start, self, best.uncached)
-            if prefill and hand_off:
-                self._expected_at = prefill.group
-                prefill.group.expected[self._id] = prefill.uncached
+            self._move(_S.RESERVING)
+            self._add.hand_off = True
+            self._decode, self._likely_prefill = self._add_to(decode), prefill.group
+            prefill.group.expected_tokens[self._id] = prefill.uncached
 
     def close(self) -> None:
-        """Frees whatever the groups still hold for it. No token of it is heard afterwards."""
-        self.closed = True
-        self._withdraw()
-        for group in (self._decode, self._prefill):
-            if group:
-                group.drop(self._id)
+        """Frees whatever the groups still hold for it. It receives nothing from them afterwards."""
+        if self.state is not _S.CLOSED:
+            self._move(_S.CLOSED)
+            self._forget_likely_prefill()
+            for group in filter(None, (self._decode, self._prefill)):
+                group.abort(self._id)
 
-    def admitted(self, group: WorkerGroup, cached_tokens: int) -> None:
-        self._withdraw()
-        if not self._start.made:
-            self._answer.clock.began = time.monotonic()  # last by the group that computes it
-            self._answer.cached_tokens = cached_tokens
-        if not (self._handing_off and self._decode):
-            return
-        if group is self._prefill:
-            self._pulling = True
-            self._decode.send(Command(job=self._id, pull=Pull(address=group.info.address)))
-        elif partners := self._partners(group):  # picked only now, by the freshest load
-            self._start_prefill(partners)
-        else:
-            self._proceed([])
+    def on_admitted(self, group: WorkerGroup, cached_tokens: int) -> None:
+        if not self._is_continuation:  # in a hand-off the prefill group is admitted last, so its values stay
+            self._request.times.admission = self._request.times.clock()
+            self._request.cached_tokens = cached_tokens
+        if self.state is _S.PREFILL_QUEUED:
+            self._move(_S.PREFILLING)
+            self._tell_decode(Command(start_pull=StartPull(address=group.info.address)))
+        elif self.state is _S.RESERVING:
+            self._start_prefill(group)
 
-    def sampled(self, group: WorkerGroup, token: Token) -> None:
-        self._answer.weights = self._answer.weights or group.weights
-        goes_on = self._answer.add(token)
-        if self._pulling and group is self._decode and not self._start.made:
-            self._pulling, self._answer.clock.taken_over = False, time.monotonic()
-        going_on = [] if goes_on else [i for i in self.choices if not self._answer.choices[i].finish_reason]
-        if not self._answer.running or not (goes_on or going_on):
+    def on_token(self, group: WorkerGroup, token: SampledToken) -> None:
+        request = self._request
+        request.weights = request.weights or group.weights
+        continues = request.add_token(token)
+        if self.state is _S.TRANSFERRING:
+            self._move(_S.DECODING)
+            if not self._is_continuation:
+                request.times.first_decode_token = request.times.clock()
+        if not request.running or not (continues or any(map(self._is_unfinished, self.choices))):
             self.close()
-        elif group is self._prefill:
+        elif self.state is _S.PREFILLING:
             self._first_tokens.append(token)
             if len(self._first_tokens) == len(self.choices):  # they all come in one report
-                self._proceed(
-                    [t for t in self._first_tokens if not self._answer.choices[t.choice].finish_reason]
-                )
-        elif not goes_on:
-            group.send(Command(job=self._id, abort=Abort(choice=token.choice)))
+                self._move(_S.TRANSFERRING)
+                tokens = [first for first in self._first_tokens if self._is_unfinished(first.choice)]
+                self._tell_decode(Command(start_decode=StartDecode(first_tokens=tokens)))
+        elif self.state is _S.DECODING and not continues:  # the group cannot see a stop string by itself
+            self._tell_decode(Command(abort=Abort(choice=token.choice)))
 
-    def scored(self, group: WorkerGroup, scores: PromptScores) -> None:
-        self._answer.weights = self._answer.weights or group.weights
-        self._answer.add_prompt_scores(scores)
+    def on_prompt_scores(self, group: WorkerGroup, scores: PromptScores) -> None:
+        self._request.weights = self._request.weights or group.weights
+        self._request.add_prompt_scores(scores)
 
-    def refused(self, group: WorkerGroup, refusal: Refused) -> None:
-        self._owner.leg_refused(group, refusal)
+    def on_refused(self, group: WorkerGroup, refusal: Refused) -> None:
+        self._handler.on_attempt_refused(self._request, group, refusal)
 
-    def lost(self, group: WorkerGroup, loss: Loss) -> None:
-        if self._decode and group is self._prefill and not self._handing_off:
-            self._decode.send(Command(job=self._id, stop_pull=Signal()))  # if the pull is still waiting
+    def on_lost(self, group: WorkerGroup, loss: Loss) -> None:
+        if group is self._prefill and self.state in (_S.TRANSFERRING, _S.DECODING):
+            self._tell_decode(Command(stop_pull=Empty()))  # it then computes the KV, if it still lacks any
         else:
             self.close()
-            self._owner.leg_lost(group, loss)
+            self._handler.on_attempt_lost(self._request, group, loss)
 
-    def _withdraw(self) -> None:
-        if self._expected_at:
-            self._expected_at.expected.pop(self._id, None)
+    def _start_prefill(self, decode: WorkerGroup) -> None:
+        """The reservation may have taken long, so the prefill group is chosen again, by the present load."""
+        self._forget_likely_prefill()
+        if prefill := self._selector.prefill(decode):
+            self._move(_S.PREFILL_QUEUED)
+            self._prefill = self._add_to(prefill)
+        else:
+            self._move(_S.DECODING)
+            self._tell_decode(Command(start_decode=StartDecode()))
 
-    def _start_prefill(self, groups: list[WorkerGroup]) -> None:
-        best = pick_prefill(self._candidates(groups))
-        self._prefill = best.group
-        best.group.start(self._id, self._start, self, best.uncached)
+    def _move(self, state: AttemptState) -> None:
+        assert state in TRANSITIONS[self.state], (
+            f"an attempt cannot go from {self.state.name} to {state.name}"
+        )
+        self.state = state
 
-    def _proceed(self, first_tokens: list[Token]) -> None:
-        self._handing_off = False
-        if self._decode:
-            self._decode.send(Command(job=self._id, proceed=Proceed(first_tokens=first_tokens)))
+    def _add_to(self, candidate: Candidate[WorkerGroup]) -> WorkerGroup:
+        candidate.group.add_request(self._id, self._add, self, candidate.uncached)
+        return candidate.group
 
-    def _partners(self, decode: WorkerGroup) -> list[WorkerGroup]:
-        """Prefill groups whose KV means the same to `decode`."""
+    def _tell_decode(self, command: Command) -> None:
+        assert self._decode
+        command.attempt_id = self._id
+        self._decode.send(command)
 
-        def suits(group: WorkerGroup) -> bool:
-            return group.fingerprint == decode.fingerprint and len(self._tokens) < group.max_tokens
+    def _forget_likely_prefill(self) -> None:
+        if self._likely_prefill:
+            self._likely_prefill.expected_tokens.pop(self._id, None)
 
-        return self._fleet.prefill.shortlist(suits, self._hashes_for)
-
-    def _candidates(self, groups: list[WorkerGroup]) -> list[Candidate[WorkerGroup]]:
-        return [group.candidate(len(self._tokens), self._hashes_for(group.block_size)) for group in groups]
-
-    def _hashes_for(self, size: int) -> list[bytes]:
-        if size not in self._hashes:
-            self._hashes[size] = extend_hashes([], self._tokens, size, self._start.sampling.cache_salt)
-        return self._hashes[size]
+    def _is_unfinished(self, choice: int) -> bool:
+        return not self._request.choices[choice].finish_reason

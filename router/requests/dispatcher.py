@@ -1,109 +1,111 @@
-"""Sees a request to its end. Every unfinished choice has a leg, and a lost leg is simply started again
-from the tokens so far: a first start, a failover, a drain and a resumption are all `replan`.
+"""Keeps an attempt running for every unfinished choice of every request.
+
+A new attempt always starts from the prompt and the tokens so far. So a first start, a failover, a move off a
+draining group and a Resume are all the same operation, `_dispatch`.
 """
 
 import asyncio
+from functools import partial
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_FAILED
 from kvbaton.protos.v1.worker_pb2 import Refused
-from kvbaton.router.requests.attempt import Leg
-from kvbaton.router.requests.request import Answer
+from kvbaton.router.requests.attempt import Attempt, AttemptState
+from kvbaton.router.requests.crashes import MAX_ISOLATED_CRASHES
+from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.workers.group import Loss, WorkerGroup
 from kvbaton.router.workers.registry import WorkerRegistry
 
-MOST_STRIKES = 2  # crashes of a step of its own
-# Tokens to make alone after a crash. A fault in a request comes back at the same token, so the first
-# probation is short; but a dying group's last tokens may be lost, which puts that token further off.
-PROBATIONS = (1, 16)
+
+def can_decode(request: RouterRequest, group: WorkerGroup) -> bool:
+    fits = len(request.prompt) + request.sampling.max_tokens <= group.max_tokens
+    return fits and request.weights in ("", group.weights)
 
 
-class Flight:
-    def __init__(self, answer: Answer, registry: WorkerRegistry, settings: RoutingSettings) -> None:
-        self.answer, self._fleet, self._settings = answer, registry, settings
-        self.started = False
-        self.recoveries = 0
-        self._legs: list[Leg] = []
-        self._crashed: set[str] = set()  # ids of groups
-        self._strikes = self._probation = 0
-        self._stranded: asyncio.TimerHandle | None = None
+class Dispatcher:
+    def __init__(self, registry: WorkerRegistry, settings: RoutingSettings) -> None:
+        self._registry, self._settings = registry, settings
+        self.attempts: dict[RouterRequest, list[Attempt]] = {}
+        self._recovery_timers: dict[RouterRequest, asyncio.TimerHandle] = {}  # of those that have no group
 
-    def start(self) -> None:
-        self.started = True
-        self.replan()
+    def add(self, request: RouterRequest) -> None:
+        self.attempts[request] = []
+        self._dispatch(request)
 
-    def replan(self) -> None:
-        """Call whenever the fleet has changed."""
-        if not (self.started and self.answer.running):
-            return
-        has_group = any(map(self._suits, self._fleet.decode.ready))
-        for leg in self._legs:
-            if has_group and leg.on_draining_group:  # with nowhere to go, it ends where it is
-                self.answer.span.add_event("left a draining group")
-                leg.close()
-        self._legs = [leg for leg in self._legs if not leg.closed]
-        covered = {index for leg in self._legs for index in leg.choices}
-        loose = {
-            i: c.tokens for i, c in enumerate(self.answer.choices) if not (c.finish_reason or i in covered)
-        }
-        if loose and not has_group:
-            loop = asyncio.get_running_loop()
-            self._stranded = self._stranded or loop.call_later(self._settings.recovery_timeout, self._give_up)
-            return
-        self._stop_waiting()
-        for choices in [[i for i in loose if not loose[i]], *([i] for i in loose if loose[i])]:
-            if choices:
-                self._legs.append(Leg(self.answer, choices, self._probation, self._fleet, self))
-                self._legs[-1].start(self._suits, self._settings)
-        self._probation = 0
+    def remove(self, request: RouterRequest) -> None:
+        """Call once it has ended. Frees all that the groups hold for it."""
+        self._cancel_recovery_timer(request)
+        for attempt in self.attempts.pop(request, ()):
+            attempt.close()
 
-    def close(self) -> None:
-        self._stop_waiting()
-        while self._legs:
-            self._legs.pop().close()
+    def on_groups_changed(self) -> None:
+        for request in self.attempts:
+            self._dispatch(request)
 
-    def leg_lost(self, group: WorkerGroup, loss: Loss) -> None:
-        self.answer.span.add_event("lost a group", group=group.info.id)
-        self.recoveries += 1
-        self._strikes += loss is Loss.CRASHED_ALONE
-        if loss is not Loss.DRAINED:
-            self._crashed.add(group.info.id)
-            self._probation = PROBATIONS[len(self._crashed) > 1]
-        if self._strikes >= MOST_STRIKES:
-            self._fail(f"The request crashed {MOST_STRIKES} groups that ran it alone. Do not send it again.")
-        self.replan()
+    def on_attempt_lost(self, request: RouterRequest, group: WorkerGroup, loss: Loss) -> None:
+        request.span.add_event("lost a group", group=group.info.id)
+        request.crashes.record(group.info.id, loss)
+        if request.crashes.is_the_cause:
+            crashed = f"The request crashed {MAX_ISOLATED_CRASHES} groups that ran it alone."
+            self._fail(request, f"{crashed} Do not send it again.")
+        self._dispatch(request)
 
-    def leg_refused(self, group: WorkerGroup, refusal: Refused) -> None:
+    def on_attempt_refused(self, request: RouterRequest, group: WorkerGroup, refusal: Refused) -> None:
         if refusal.superseded:
-            self.answer.supersede()
-            self.close()
+            request.supersede()
+            self.remove(request)
         elif refusal.invalid:
-            self._fail(refusal.reason, Code.INVALID_ARGUMENT)
+            self._fail(request, refusal.reason, Code.INVALID_ARGUMENT)
         else:
-            self._fail(f"{group.info.id} refused the request: {refusal.reason}")
+            self._fail(request, f"{group.info.id} refused the request: {refusal.reason}")
 
-    def _suits(self, group: WorkerGroup) -> bool:
-        job, weights = self.answer.job, self.answer.weights
-        fits = len(job.prompt) + job.sampling.max_tokens <= group.max_tokens
-        return fits and weights in ("", group.weights)
+    def _dispatch(self, request: RouterRequest) -> None:
+        if not request.running:
+            return
+        eligible, attempts = partial(can_decode, request), self.attempts[request]
+        has_group = any(map(eligible, self._registry.decode.ready))
+        for attempt in attempts:
+            # With no other decode group to go to, it finishes on the draining one.
+            if has_group and attempt.state is not AttemptState.CLOSED and attempt.should_leave_draining_group:
+                request.span.add_event("left a draining group")
+                attempt.close()
+        attempts[:] = [attempt for attempt in attempts if attempt.state is not AttemptState.CLOSED]
+        needed = _choices_without_attempt(request, attempts)
+        if needed and not has_group:
+            self._start_recovery_timer(request)
+            return
+        self._cancel_recovery_timer(request)
+        for choices in needed:
+            attempts.append(Attempt(request, choices, self._registry, self))
+            attempts[-1].start(eligible, self._settings)
+        request.crashes.isolated_tokens = 0
 
-    def _give_up(self) -> None:
-        which = " with the request's weights" if self.answer.weights else ""
-        waited = f"{self._settings.recovery_timeout:g} s"
-        self._fail(f"No decode group{which} came in {waited}. See `kvbaton status`.", Code.UNAVAILABLE)
+    def _start_recovery_timer(self, request: RouterRequest) -> None:
+        def give_up() -> None:
+            which = " with the request's weights" if request.weights else ""
+            message = f"No decode group{which} came in {seconds:g} s. See `kvbaton status`."
+            self._fail(request, message, Code.UNAVAILABLE)
 
-    def _stop_waiting(self) -> None:
-        if self._stranded:
-            self._stranded.cancel()
-            self._stranded = None
+        seconds = self._settings.recovery_timeout
+        if request not in self._recovery_timers:
+            self._recovery_timers[request] = asyncio.get_running_loop().call_later(seconds, give_up)
 
-    def _fail(self, message: str, code: Code = Code.INTERNAL) -> None:
-        log.warning(
-            "Request %s has failed: %s",
-            self.answer.request_id,
-            code.name if code is Code.INVALID_ARGUMENT else message,
-        )
-        self.answer.cut_short(REQUEST_STATE_FAILED, KvbatonError(message, code))
-        self.close()
+    def _cancel_recovery_timer(self, request: RouterRequest) -> None:
+        if timer := self._recovery_timers.pop(request, None):
+            timer.cancel()
+
+    def _fail(self, request: RouterRequest, message: str, code: Code = Code.INTERNAL) -> None:
+        may_quote_request = code is Code.INVALID_ARGUMENT
+        log.warning("Request %s has failed: %s", request.id, code.name if may_quote_request else message)
+        request.end_early(REQUEST_STATE_FAILED, KvbatonError(message, code))
+        self.remove(request)
+
+
+def _choices_without_attempt(request: RouterRequest, attempts: list[Attempt]) -> list[list[int]]:
+    """A list for each new attempt. The choices with no token yet share one, and so share the prefill."""
+    covered = {index for attempt in attempts for index in attempt.choices}
+    left = {i: c for i, c in enumerate(request.choices) if not c.finish_reason and i not in covered}
+    not_begun = [index for index, choice in left.items() if not choice.tokens]
+    return [not_begun] * bool(not_begun) + [[index] for index, choice in left.items() if choice.tokens]

@@ -1,6 +1,6 @@
-"""Writes requests to Redis, and learns there of cancellations and takeovers through other routers.
+"""Saves requests to Redis. Its writes also show whether another router has cancelled or taken over one.
 
-A request's first write claims its id. The later ones go in batches, off the token path.
+A request's first write claims its id. The later ones go in batches, and no token waits for them.
 """
 
 import asyncio
@@ -11,61 +11,73 @@ from dataclasses import dataclass, field
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.store import JournalEntry, RedisStore, WriteResult
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_CANCELLED, REQUEST_STATE_FINISHED, RequestRecord
-from kvbaton.router.requests.request import Answer
+from kvbaton.router.requests.records import input_record, progress_record, whole_record
+from kvbaton.router.requests.request import RouterRequest
 
 FLUSH_SECONDS = 0.25
-CLAIM_SECONDS = 0.5  # a request waits no longer for a Redis that has just frozen
-MOST_UNWRITTEN = 1000  # ended requests kept for a Redis that is away
-BATCH = 64  # pages serialized at a time, between which the streams go on
-_ANOTHERS = (WriteResult.SUPERSEDED, WriteResult.TIED)
+CLAIM_SECONDS = 0.5  # the longest that a new request waits for a Redis that has just frozen
+MAX_UNWRITTEN = 1000  # ended requests that are kept while Redis is unreachable
+BATCH = 64  # requests in one write. Tokens flow between the writes.
+_OWNED_BY_ANOTHER = (WriteResult.SUPERSEDED, WriteResult.TIED)
 
 
 @dataclass(eq=False)
-class _Page:
-    answer: Answer
+class _Tracked:
+    """A request whose end has not been written yet."""
+
+    request: RouterRequest
     writer: str = field(default_factory=lambda: secrets.token_hex(8))
-    written: tuple[int, int] | None = None  # the state and token count that Redis has
+    written_version: tuple[int, int] | None = None  # None if Redis lacks the request's input
     claiming: bool = True
 
     @property
-    def mark(self) -> tuple[int, int]:
-        return self.answer.state, self.answer.completion_tokens
+    def version(self) -> tuple[int, int]:
+        """Changes whenever the progress record does."""
+        return self.request.state, self.request.completion_tokens
 
     def entry(self) -> JournalEntry:
-        a = self.answer
-        request = None if self.written else a.request_record()
-        progress = None if self.written == self.mark else a.progress_record()
-        return JournalEntry(a.key, a.epoch, self.writer, request, progress)
+        request = self.request
+        given = None if self.written_version else input_record(request)
+        progress = None if self.written_version == self.version else progress_record(request)
+        return JournalEntry(request.key, request.epoch, self.writer, given, progress)
 
 
 class Journal:
     def __init__(self, store: RedisStore | None, ttl: int) -> None:
         self._store, self._ttl = store, ttl
-        self._pages: dict[str, _Page] = {}
+        self._tracked: dict[str, _Tracked] = {}
 
-    def holds(self, key: str) -> bool:
-        return key in self._pages
+    @property
+    def retention(self) -> str:
+        return f"for {self._ttl} s" if self._store else "only while it runs, without Redis"
 
-    async def claim(self, answer: Answer) -> bool:
-        """Follows an answer until its end is written. False if its id, at its epoch, is another's.
+    @property
+    def enabled(self) -> bool:
+        return self._store is not None
 
-        With Redis away nobody can say so, and the request is served.
+    def is_tracking(self, key: str) -> bool:
+        return key in self._tracked
+
+    async def claim(self, request: RouterRequest) -> bool:
+        """Starts to track a request. False if another router owns its id at this epoch or a higher one.
+
+        If Redis is unreachable, that cannot be known, and the request is served.
         """
         if self._store is None:
             return True
-        page = self._pages[answer.key] = _Page(answer)
+        tracked = self._tracked[request.key] = _Tracked(request)
         try:
             with suppress(KvbatonError, TimeoutError):
                 if self._store.reachable:
                     async with asyncio.timeout(CLAIM_SECONDS):
-                        return (await self._write(self._store, [page]))[0] not in _ANOTHERS
+                        return (await self._write(self._store, [tracked]))[0] not in _OWNED_BY_ANOTHER
             return True
         finally:
-            page.claiming = False
+            tracked.claiming = False
 
     async def read(self, key: str) -> RequestRecord | None:
-        """Raises UNAVAILABLE if only Redis could know, and it is away."""
-        own = self._pages[key].answer.record() if key in self._pages else None
+        """Raises UNAVAILABLE if this router does not have the request and Redis is unreachable."""
+        own = whole_record(self._tracked[key].request) if key in self._tracked else None
         try:
             stored = await self._store.read_journal(key) if self._store else None
         except KvbatonError:
@@ -76,14 +88,14 @@ class Journal:
         return stored if newer else own
 
     async def cancel(self, key: str) -> None:
-        if (page := self._pages.get(key)) and page.answer.state != REQUEST_STATE_FINISHED:
-            page.answer.cancel()
-            page.answer.state = REQUEST_STATE_CANCELLED  # also if its caller had already left
+        if (tracked := self._tracked.get(key)) and tracked.request.state != REQUEST_STATE_FINISHED:
+            tracked.request.cancel()
+            tracked.request.state = REQUEST_STATE_CANCELLED  # even if it had ended by a disconnect
         if self._store:
             try:
                 await self._store.cancel(key, self._ttl)
             except KvbatonError:
-                if page is None:  # else the next flush says so
+                if tracked is None:  # otherwise a later flush writes the cancellation
                     raise
 
     async def run(self) -> None:
@@ -95,34 +107,35 @@ class Journal:
                 try:
                     await self._flush(self._store)
                 except KvbatonError:
-                    ended = [key for key, page in self._pages.items() if not page.answer.running]
-                    for key in ended[:-MOST_UNWRITTEN]:
-                        del self._pages[key]
+                    ended = [key for key, tracked in self._tracked.items() if not tracked.request.running]
+                    for key in ended[:-MAX_UNWRITTEN]:
+                        del self._tracked[key]
         finally:
             with suppress(KvbatonError):
                 if self._store.reachable:
                     await self._flush(self._store)
 
     async def _flush(self, store: RedisStore) -> None:
-        """Unchanged pages too: that renews them, and shows whether Redis still has them."""
+        """Includes unchanged requests, which renews their expiry and shows whether Redis still has them."""
         if not store.reachable:
             await store.ping()
-        pages = [page for page in self._pages.values() if not page.claiming]
-        for start in range(0, len(pages), BATCH):
-            await self._write(store, pages[start : start + BATCH])
+        claimed = [tracked for tracked in self._tracked.values() if not tracked.claiming]
+        for start in range(0, len(claimed), BATCH):
+            await self._write(store, claimed[start : start + BATCH])
 
-    async def _write(self, store: RedisStore, pages: list[_Page]) -> list[WriteResult]:
-        marks = [page.mark for page in pages]
-        verdicts = await store.write_journal([page.entry() for page in pages], self._ttl)
-        for page, mark, verdict in zip(pages, marks, verdicts, strict=True):
-            answer = page.answer
-            page.written = None if verdict is WriteResult.INCOMPLETE else mark
-            if verdict is WriteResult.CANCELLED:
-                answer.cancel()
-            elif verdict is WriteResult.SUPERSEDED:
-                answer.supersede()
-            # A tie after a claim that went unanswered is most likely with our own caller's dead attempt.
-            done = verdict in _ANOTHERS or (not answer.running and page.written == page.mark)
-            if done and self._pages.get(answer.key) is page:
-                del self._pages[answer.key]
-        return verdicts
+    async def _write(self, store: RedisStore, batch: list[_Tracked]) -> list[WriteResult]:
+        versions = [tracked.version for tracked in batch]
+        results = await store.write_journal([tracked.entry() for tracked in batch], self._ttl)
+        for tracked, version, result in zip(batch, versions, results, strict=True):
+            request = tracked.request
+            tracked.written_version = None if result is WriteResult.INCOMPLETE else version
+            if result is WriteResult.CANCELLED:
+                request.cancel()
+            elif result is WriteResult.SUPERSEDED:
+                request.supersede()
+            # After TIED the request runs on unsaved. That follows a claim that Redis did not answer, and the
+            # other owner is then most likely a dead router that our own caller tried first.
+            end_is_written = not request.running and tracked.written_version == tracked.version
+            if (end_is_written or result in _OWNED_BY_ANOTHER) and self._tracked.get(request.key) is tracked:
+                del self._tracked[request.key]
+        return results

@@ -1,85 +1,70 @@
-"""A request's answer as it grows, and the events that tell its caller."""
+"""A request as the router holds it: its validated input, its output so far, and the events for its caller."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, repeat
 
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.job import Job
 from kvbaton.common.tracing import UNTRACED
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.types_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    FINISH_REASON_TOOL_CALLS,
-    FINISH_REASON_UNSPECIFIED,
-    FinishReason,
-    Score,
-)
-from kvbaton.protos.v1.worker_pb2 import PromptScores, Token
-from kvbaton.router.requests.timings import Clock
-from kvbaton.router.text.detokenizer import Detokenizer, StopFinder
+from kvbaton.protos.v1.types_pb2 import Sampling
+from kvbaton.protos.v1.worker_pb2 import PromptScores, SampledToken
+from kvbaton.router.requests.crashes import CrashHistory
+from kvbaton.router.requests.timings import RequestTimes
+from kvbaton.router.text.output_processor import OutputProcessor
 from kvbaton.router.text.tokenizer import Tokenizer
-from kvbaton.router.text.tool_call_parser import ToolCallParser
 
 
-def request_key(owner: str, request_id: str) -> str:
-    """Each API key has request ids of its own."""
-    return f"{owner}/{request_id}" if owner else request_id
+def request_key(tenant: str, request_id: str) -> str:
+    """A tenant is the holder of an API key, and each has request ids of its own."""
+    return f"{tenant}/{request_id}" if tenant else request_id
 
 
 def superseded() -> KvbatonError:
     return KvbatonError("A Resume has taken the request over.", Code.ABORTED)
 
 
-@dataclass
-class Choice:
-    detokenizer: Detokenizer
-    stops: StopFinder
-    splitter: ToolCallParser | None
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
+def cancelled() -> KvbatonError:
+    return KvbatonError("The request was cancelled.", Code.CANCELLED)
 
 
-class Answer:
+class RouterRequest:
     def __init__(
-        self, owner: str, request_id: str, job: Job, tokenizer: Tokenizer, format: pb.AnswerFormat | None
+        self,
+        tenant: str,
+        request_id: str,
+        prompt: list[int],
+        sampling: Sampling,
+        format: pb.AnswerFormat | None,
+        tokenizer: Tokenizer,
+        times: RequestTimes,
     ) -> None:
-        """Only a chat has a format."""
-        self.request_id, self.key, self.job = request_id, request_key(owner, request_id), job
-        self._tokenizer, self._format = tokenizer, format
-        self.sampling = job.sampling.to_proto()
-        self.epoch = 1
-        self.weights = ""  # the digest of those that made its first token
-        text_context = () if format else job.prompt  # what the text continues decides its leading space
-        split = format and (format.thinking or format.dialect)
+        """`sampling` has been validated. `format` is None unless the prompt is a chat."""
+        self.id, self.key = request_id, request_key(tenant, request_id)
+        self.prompt, self.sampling, self.format = prompt, sampling, format
         self.choices = [
-            Choice(
-                Detokenizer(tokenizer.decode, text_context),
-                StopFinder(job.sampling.stop),
-                ToolCallParser(format, f"{request_id} {index}") if format and split else None,
-            )
-            for index in range(job.sampling.n)
+            OutputProcessor(tokenizer, prompt, sampling, format, f"{request_id} {index}")
+            for index in range(sampling.n)
         ]
-        self._markers = tokenizer.markers if split else {}
-        self._echo = pb.Echo(text=tokenizer.decode(job.prompt)) if job.sampling.echo else None
-        if job.sampling.logprobs:
-            first = tokenizer.report(job.prompt[0], None)  # its first use loads a table: here, off the loop
+        self.state = pb.REQUEST_STATE_RUNNING
+        self.epoch = 1  # rises with each Resume
+        self.weights = ""  # a digest of the weights that made its first token; it keeps to them
+        self.cached_tokens = 0
+        self.replayed_tokens = 0  # of the completion tokens, those that were generated before a Resume
+        self.times, self.crashes, self.span = times, CrashHistory(), UNTRACED
+
+        self._tokenizer = tokenizer
+        self._echo = pb.Echo(text=tokenizer.decode(prompt)) if sampling.echo else None
+        if sampling.logprobs:
+            # The first call loads a table. That is best done here, where we are off the event loop.
+            first = tokenizer.report(prompt[0], None)
             if self._echo:
                 self._echo.tokens.append(first)
-        self.state = pb.REQUEST_STATE_RUNNING
-        self.cached_tokens = 0
-        self.completion_tokens = 0
-        self.replayed_tokens = 0
-        self.clock, self.span = Clock(), UNTRACED
-        self._unfinished = job.sampling.n
+        self._num_unfinished = sampling.n
         self._error: KvbatonError | None = None
-        # One for each choice: a slow reader gets fewer and larger events, and holds up nobody.
+        # At most one event for each choice: a slow reader gets fewer and larger events, and delays nobody.
         self._unsent: dict[int, pb.Event] = {}
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def running(self) -> bool:
@@ -89,137 +74,83 @@ class Answer:
     def outcome(self) -> str:
         return pb.RequestState.Name(self.state).removeprefix("REQUEST_STATE_").lower()
 
-    def add(self, token: Token) -> bool:
-        """Returns whether the token's choice goes on."""
-        choice, sampling = self.choices[token.choice], self.job.sampling
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    def add_token(self, token: SampledToken) -> bool:
+        """Returns whether the token's choice continues."""
+        index = token.choice
+        choice = self.choices[index]
         if choice.finish_reason or not self.running:
-            return False  # it was on its way when a stop string or a cancellation came
-        if (event := self._unsent.get(token.choice)) is None:
-            event = self._unsent[token.choice] = pb.Event(
-                request_id=self.request_id,
-                choice=token.choice,
-                offset=len(choice.tokens),
-                echo=None if choice.tokens else self._echo,
-            )
-        self.clock.first_token = self.clock.first_token or time.monotonic()
-        choice.finish_reason = (
-            self._extend(choice, token, event) if sampling.max_tokens else FINISH_REASON_LENGTH
-        )
+            return False  # the token was already on its way when a stop string or a cancellation came
+        if (event := self._unsent.get(index)) is None:
+            echo = None if choice.tokens else self._echo
+            event = pb.Event(request_id=self.id, choice=index, offset=len(choice.tokens), echo=echo)
+            self._unsent[index] = event
+        self.times.first_token = self.times.first_token or self.times.clock()
+        choice.add(token, event)
         if choice.finish_reason:
-            event.finish_reason = choice.finish_reason
-            self._unfinished -= 1
-            if not self._unfinished:
+            self._num_unfinished -= 1
+            if not self._num_unfinished:
                 self.state = pb.REQUEST_STATE_FINISHED
-        self._news.set()
+        self._changed.set()
         return not choice.finish_reason
 
-    def add_prompt_scores(self, scored: PromptScores) -> None:
-        for position, score in enumerate(scored.scores, scored.first_position):
-            if self._echo and position == len(self._echo.tokens):
-                self._echo.tokens.append(self._tokenizer.report(self.job.prompt[position], score))
+    def add_prompt_scores(self, scores: PromptScores) -> None:
+        for position, score in enumerate(scores.scores, scores.first_position):
+            if self._echo and position == len(self._echo.tokens):  # an earlier attempt may have sent it
+                self._echo.tokens.append(self._tokenizer.report(self.prompt[position], score))
 
-    def _extend(self, choice: Choice, token: Token, event: pb.Event) -> FinishReason.ValueType:
-        sampling = self.job.sampling
-        choice.tokens.append(token.id)
-        event.token_ids.append(token.id)
-        self.completion_tokens += 1
-        if sampling.logprobs:
-            # A copy, or it would keep its whole report.
-            choice.scores.append(Score.FromString(token.score.SerializeToString()))
-            event.logprobs.append(token.score.logprob)
-            event.tokens.append(self._tokenizer.report(token.id, token.score))
-
-        reason = sampling.finish_reason(token.id, len(choice.tokens))
-        text = "" if reason == FINISH_REASON_STOP else choice.detokenizer.push(token.id)
-        if reason or token.id in self._markers:
-            text += choice.detokenizer.flush() + self._markers.get(token.id, "")
-        text = choice.stops.push(text, may_stop=len(choice.tokens) > sampling.min_tokens)
-        if reason := FINISH_REASON_STOP if choice.stops.found else reason:
-            text += choice.stops.flush()
-        if choice.splitter is None:
-            event.text += text
-            return reason
-        choice.splitter.push(text, bool(reason), event)
-        called = choice.splitter.complete or (choice.splitter.calls and reason == FINISH_REASON_STOP)
-        return FINISH_REASON_TOOL_CALLS if called else reason
-
-    def replay(self, index: int, made: pb.ChoiceRecord, received: int) -> None:
-        """Rebuilds a choice's text state from its tokens. The caller already has the first `received`."""
-        for count, (token, score) in enumerate(
-            zip(made.token_ids, chain(made.scores, repeat(None)), strict=False), 1
-        ):
-            self.add(Token(choice=index, id=token, score=score))
-            if count <= received:
+    def replay(self, index: int, record: pb.ChoiceRecord, num_received: int) -> None:
+        """Restores a choice for a Resume. The caller is not sent the first `num_received` tokens again."""
+        scores = chain(record.scores, repeat(None))
+        for count, (token, score) in enumerate(zip(record.token_ids, scores, strict=False), 1):
+            self.add_token(SampledToken(choice=index, id=token, score=score))
+            if count <= num_received:
                 self._unsent.pop(index, None)
-        self.replayed_tokens = self.completion_tokens
+        self.replayed_tokens += len(self.choices[index].tokens)
 
     def supersede(self) -> None:
-        self.cut_short(pb.REQUEST_STATE_DISCONNECTED, superseded())
+        self.end_early(pb.REQUEST_STATE_DISCONNECTED, superseded())
 
     def cancel(self) -> None:
-        self.cut_short(pb.REQUEST_STATE_CANCELLED, KvbatonError("The request was cancelled.", Code.CANCELLED))
+        self.end_early(pb.REQUEST_STATE_CANCELLED, cancelled())
 
-    def cut_short(self, state: pb.RequestState.ValueType, error: KvbatonError) -> None:
+    def end_early(self, state: pb.RequestState.ValueType, error: KvbatonError) -> None:
+        """`events` raises the error after the tokens so far. It does nothing once the request has ended."""
         if self.running:
             self.state, self._error = state, error
-            self._news.set()
+            self._changed.set()
 
-    async def events(self, routers: Sequence[str]) -> AsyncIterator[pb.Event]:
+    async def events(self, other_routers: Sequence[str]) -> AsyncIterator[pb.Event]:
         yield pb.Event(
-            request_id=self.request_id,
-            seed=self.job.sampling.seed,
+            request_id=self.id,
+            seed=self.sampling.seed,
             epoch=self.epoch,
-            routers=routers,
-            prompt_tokens=len(self.job.prompt),
+            routers=other_routers,
+            prompt_tokens=len(self.prompt),
         )
-        if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:
-            first = self.choices[0]  # a resumed caller lacks only the usage
+        if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:  # a Resume that lacks only the usage
+            first = self.choices[0]
             self._unsent[0] = pb.Event(
-                request_id=self.request_id, offset=len(first.tokens), finish_reason=first.finish_reason
+                request_id=self.id, offset=len(first.tokens), finish_reason=first.finish_reason
             )
         weights_sent = False
         while self._unsent or self.running:
             if not self._unsent:
-                self._news.clear()
-                await self._news.wait()
+                self._changed.clear()
+                await self._changed.wait()
                 continue
             event = self._unsent.pop(next(iter(self._unsent)))
             if not weights_sent:
                 event.weights, weights_sent = self.weights, True
             if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:
-                event.usage.prompt_tokens = len(self.job.prompt)
+                event.usage.prompt_tokens = len(self.prompt)
                 event.usage.completion_tokens = self.completion_tokens
                 event.usage.cached_tokens = self.cached_tokens
                 if self.epoch == 1:
-                    event.timings.CopyFrom(self.clock.timings())
+                    event.timings.CopyFrom(self.times.timings())
             yield event
         if self._error:
             raise self._error
-
-    def request_record(self) -> pb.RequestRecord:
-        job = self.job
-        return pb.RequestRecord(
-            request_id=self.request_id,
-            prompt_token_ids=job.prompt,
-            sampling=self.sampling,
-            chat=self._format is not None,
-            format=self._format,
-        )
-
-    def progress_record(self) -> pb.RequestRecord:
-        choices = [
-            pb.ChoiceRecord(token_ids=c.tokens, scores=c.scores, finish_reason=c.finish_reason)
-            for c in self.choices
-        ]
-        return pb.RequestRecord(
-            state=self.state,
-            choices=choices,
-            cached_tokens=self.cached_tokens,
-            epoch=self.epoch,
-            weights=self.weights,
-        )
-
-    def record(self) -> pb.RequestRecord:
-        record = self.request_record()
-        record.MergeFrom(self.progress_record())
-        return record

@@ -1,23 +1,28 @@
 """When a request passed from each phase to the next."""
 
-import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from kvbaton.protos.v1.router_pb2 import Timings
 
+PHASES = tuple(Timings.DESCRIPTOR.fields_by_name)
+
 
 @dataclass
-class Clock:
-    arrived: float = field(default_factory=time.monotonic)
-    began: float = 0  # to be computed. Each of these is 0 until it happens.
+class RequestTimes:
+    """Each time is 0 until its event has happened."""
+
+    clock: Callable[[], float]
+    arrival: float
+    admission: float = 0  # by the group that computes the prompt
     first_token: float = 0
-    taken_over: float = 0  # the first token from a decode group, after a hand-off
+    first_decode_token: float = 0  # after a hand-off
 
     def timings(self) -> Timings:
-        began, decoding = self.began or self.first_token, self.taken_over or self.first_token
+        admission, decoding = self.admission or self.first_token, self.first_decode_token or self.first_token
         return Timings(
-            queue=began - self.arrived,
-            prefill=self.first_token - began,
+            queue=admission - self.arrival,
+            prefill=self.first_token - admission,
             transfer=decoding - self.first_token,
-            decode=time.monotonic() - decoding,
+            decode=self.clock() - decoding,
         )

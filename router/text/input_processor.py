@@ -9,7 +9,7 @@ from kvbaton.router.text.tool_call_parser import END_THINK
 from kvbaton.router.text.tools import DIALECTS, callable_tools, tools_of
 
 
-def interpret(
+def process_input(
     request: GenerateRequest, tokenizer: Tokenizer
 ) -> tuple[list[int], Sampling, AnswerFormat | None]:
     """Only a chat's answer has a format."""

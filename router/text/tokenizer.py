@@ -20,6 +20,7 @@ from kvbaton.router.text.tools import DIALECTS, tools_of
 
 class Tokenizer:
     def __init__(self, files: ModelFiles, context: int, chat_template: str | None = None) -> None:
+        self.vocabulary, self.context = files.config.vocabulary, context
         try:
             text = (files.folder / "tokenizer.json").read_text("utf-8-sig")
             definition = tokenizers.Tokenizer.from_str(text)
@@ -42,11 +43,11 @@ class Tokenizer:
             i for i in {*files.eos_ids(), eos} if i is not None and i < files.config.vocabulary
         )
         # Tokenizing takes about a hundred times a text's size in memory, so a hopeless one is not tried.
-        self._context, self._most_characters = context, max(64 * context, 1 << 20)
+        self._most_characters = max(64 * context, 1 << 20)
 
     def encode(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):
-            if len(request.tokens.ids) > 4 * self._context:  # nearer misses get a more exact message
+            if len(request.tokens.ids) > 4 * self.context:  # nearer misses get a more exact message
                 raise self._too_long(f"{len(request.tokens.ids)}")
             return request.tokens.ids[:]
         if request.HasField("chat"):
@@ -85,5 +86,5 @@ class Tokenizer:
         return tokenizers_api.encode(self._tokenizer, text, add_special_tokens)
 
     def _too_long(self, size: str) -> KvbatonError:
-        limit = f"This model's maximum context length is {self._context} tokens"
+        limit = f"This model's maximum context length is {self.context} tokens"
         return KvbatonError(f"{limit}, and the prompt has {size}. Shorten the prompt.", param="prompt")

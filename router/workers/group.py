@@ -1,4 +1,4 @@
-"""The router's end of one worker group's stream, and what it knows of that group."""
+"""The router's handle on one worker group: what it knows of the group, and its attempts there."""
 
 import asyncio
 from collections import deque
@@ -7,49 +7,59 @@ from typing import Protocol
 
 from kvbaton.common.block_hash import reusable_blocks
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo, Load
-from kvbaton.protos.v1.worker_pb2 import Abort, Command, PromptScores, Refused, Report, Start, Token
+from kvbaton.protos.v1.worker_pb2 import (
+    Abort,
+    AddRequest,
+    Command,
+    PromptScores,
+    Refused,
+    Report,
+    SampledToken,
+)
 from kvbaton.router.workers.placement import Candidate
 
 
 class Loss(Enum):
-    """How a job came to lose its group."""
+    """How an attempt lost its group."""
 
     DRAINED = auto()
-    CRASHED = auto()  # or froze, perhaps because of this job
-    CRASHED_ALONE = auto()  # in a step that this job had to itself
+    CRASHED = auto()  # or froze; any of its requests may be the cause
+    CRASHED_ISOLATED = auto()  # in a step that ran this attempt alone
 
 
 class AttemptListener(Protocol):
-    """Hears what a group says of one job."""
+    """Receives what a group reports about one attempt. requests/attempt.py implements it."""
 
-    def admitted(self, group: "WorkerGroup", cached_tokens: int) -> None: ...
+    def on_admitted(self, group: "WorkerGroup", cached_tokens: int) -> None: ...
 
-    def sampled(self, group: "WorkerGroup", token: Token) -> None: ...
+    def on_token(self, group: "WorkerGroup", token: SampledToken) -> None: ...
 
-    def scored(self, group: "WorkerGroup", scores: PromptScores) -> None: ...
+    def on_prompt_scores(self, group: "WorkerGroup", scores: PromptScores) -> None: ...
 
-    def refused(self, group: "WorkerGroup", refusal: Refused) -> None: ...
+    def on_refused(self, group: "WorkerGroup", refusal: Refused) -> None: ...
 
-    def lost(self, group: "WorkerGroup", loss: Loss) -> None: ...
+    def on_lost(self, group: "WorkerGroup", loss: Loss) -> None: ...
 
 
 class WorkerGroup:
     def __init__(self, info: GroupInfo, problem: str) -> None:
         self.info = info
-        self.problem = problem  # why the router cannot use it, if so
+        self.problem = problem  # why the router cannot use it; empty if it can
         self.weights = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
-        # Placement reads these for every group that it weighs, and a message's fields are slow.
+        # Copied because placement reads them for every candidate, and a message's fields are slow to read.
         self.fingerprint = repr(sorted(info.fingerprint.items()))
         self.block_size, self.max_tokens = info.block_size, info.max_tokens
         self.load = Load()
         self.draining = False
-        self.commands: asyncio.Queue[Command] = asyncio.Queue()
-        self.cached: set[bytes] = set()
-        self._passengers: dict[int, AttemptListener] = {}
-        self._on_trial = 0
-        self._started = 0
-        self.expected: dict[int, int] = {}  # tokens of jobs that will come once decode has their blocks
-        self._unseen: deque[int] = deque()  # tokens to compute, of each start that `load` predates
+        self.cached: set[bytes] = set()  # the block hashes in its prefix cache
+        self.commands: asyncio.Queue[Command] = asyncio.Queue()  # connector.py sends them
+        self.attempts: dict[int, AttemptListener] = {}
+        # Prompt tokens that `load` does not include yet: by attempt, those that will probably come here once
+        # a decode group has reserved blocks; and in order, those of each request that was sent since.
+        self.expected_tokens: dict[int, int] = {}
+        self._unreported_tokens: deque[int] = deque()
+        self._requests_sent = 0
+        self._isolated_attempt_id = 0
 
     @property
     def state(self) -> str:
@@ -57,62 +67,64 @@ class WorkerGroup:
 
     @property
     def backlog(self) -> float:
-        """Seconds that it needs for the prompts that it has. Each stream has one token pending."""
+        """Seconds of work in its prompts. Each decoding sequence has one pending token, which is left out."""
         return max(self.load.pending_tokens - self.load.streams, 0) / max(self.load.prompt_speed, 1e-3)
 
-    def candidate(self, tokens: int, hashes: list[bytes]) -> Candidate["WorkerGroup"]:
+    def candidate(self, num_tokens: int, hashes: list[bytes]) -> Candidate["WorkerGroup"]:
         size, load = self.block_size, self.load
-        uncached = tokens - size * reusable_blocks(hashes, self.cached, tokens, size)
+        uncached = num_tokens - size * reusable_blocks(hashes, self.cached, num_tokens, size)
         return Candidate(
             group=self,
             uncached=uncached,
-            queued=load.pending_tokens + sum(self._unseen) + sum(self.expected.values()),
-            streams=load.running + load.waiting + len(self._unseen),
+            queued=load.pending_tokens + sum(self._unreported_tokens) + sum(self.expected_tokens.values()),
+            sequences=load.running + load.waiting + len(self._unreported_tokens),
             has_room=uncached <= size * (self.info.kv_blocks_total - load.kv_blocks_in_use),
-            placed=self._started,
+            placed=self._requests_sent,
             speed=max(load.prompt_speed, 1e-3),
         )
 
-    def start(self, job: int, start: Start, passenger: AttemptListener, uncached: int) -> None:
-        self._passengers[job] = passenger
-        self._started += 1
-        self._unseen.append(0 if start.hand_off and self.info.role != ROLE_PREFILL else uncached)
-        command = Command(job=job, start=start)
-        if self.info.role == ROLE_PREFILL:  # its pool need not fit the answer
-            sampling = command.start.sampling
-            sampling.max_tokens = len(start.made) + 1
+    def add_request(self, attempt_id: int, add: AddRequest, listener: AttemptListener, uncached: int) -> None:
+        is_prefill = self.info.role == ROLE_PREFILL
+        self.attempts[attempt_id] = listener
+        self._requests_sent += 1
+        self._unreported_tokens.append(uncached if is_prefill or not add.hand_off else 0)
+        command = Command(attempt_id=attempt_id, add_request=add)
+        if is_prefill:  # it samples one token, so its pool need not fit the answer
+            sampling = command.add_request.sampling
+            sampling.max_tokens = len(add.output_token_ids) + 1
             sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
         self.send(command)
+
+    def abort(self, attempt_id: int) -> None:
+        """Its listener hears nothing more from this group."""
+        if self.attempts.pop(attempt_id, None):
+            self.send(Command(attempt_id=attempt_id, abort=Abort()))
 
     def send(self, command: Command) -> None:
         self.commands.put_nowait(command)
 
-    def drop(self, job: int) -> None:
-        if self._passengers.pop(job, None):
-            self.send(Command(job=job, abort=Abort()))
-
-    def receive(self, report: Report) -> None:
+    def on_report(self, report: Report) -> None:
         self.load.CopyFrom(report.load)
-        self._on_trial = report.on_trial
-        while len(self._unseen) > self._started - report.starts_seen:
-            self._unseen.popleft()
+        self._isolated_attempt_id = report.isolated_attempt_id
+        while len(self._unreported_tokens) > self._requests_sent - report.requests_seen:
+            self._unreported_tokens.popleft()
         self.cached.update(report.cached)
         self.cached.difference_update(report.evicted)
         for admitted in report.admitted:
-            if passenger := self._passengers.get(admitted.job):
-                passenger.admitted(self, admitted.cached_tokens)
+            if listener := self.attempts.get(admitted.attempt_id):
+                listener.on_admitted(self, admitted.cached_tokens)
         for scores in report.prompt_scores:
-            if passenger := self._passengers.get(scores.job):
-                passenger.scored(self, scores)
+            if listener := self.attempts.get(scores.attempt_id):
+                listener.on_prompt_scores(self, scores)
         for token in report.tokens:
-            if passenger := self._passengers.get(token.job):
-                passenger.sampled(self, token)
+            if listener := self.attempts.get(token.attempt_id):
+                listener.on_token(self, token)
         for refusal in report.refused:
-            if passenger := self._passengers.pop(refusal.job, None):
-                passenger.refused(self, refusal)
+            if listener := self.attempts.pop(refusal.attempt_id, None):
+                listener.on_refused(self, refusal)
 
-    def close(self) -> None:
-        for job in list(self._passengers):  # oldest first
-            if passenger := self._passengers.pop(job, None):
-                crash = Loss.CRASHED_ALONE if job == self._on_trial else Loss.CRASHED
-                passenger.lost(self, Loss.DRAINED if self.draining else crash)
+    def on_disconnected(self) -> None:
+        for attempt_id in list(self.attempts):  # oldest first
+            if listener := self.attempts.pop(attempt_id, None):
+                crash = Loss.CRASHED_ISOLATED if attempt_id == self._isolated_attempt_id else Loss.CRASHED
+                listener.on_lost(self, Loss.DRAINED if self.draining else crash)

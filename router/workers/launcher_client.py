@@ -1,4 +1,4 @@
-"""A router's line to the `kvbaton serve` that started it."""
+"""A router's client of the `kvbaton serve` that started it."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,27 +7,26 @@ from contextlib import asynccontextmanager, suppress
 import grpc
 
 from kvbaton.common import rpc
-from kvbaton.common.credentials import Credentials
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.protos.v1.launcher_pb2 import Roster, WatchRequest
+from kvbaton.protos.v1.launcher_pb2 import GroupAddresses, WatchRequest
 from kvbaton.protos.v1.launcher_pb2_grpc import LauncherStub
 from kvbaton.protos.v1.router_pb2 import Rollout, ScaleRequest, UpdateRequest
 
-ANSWER_SECONDS = 25  # less than a client waits, so that it hears why
+ANSWER_SECONDS = 25  # less than a client waits, so that the client gets our explanation
 
 
 class LauncherClient:
-    def __init__(self, channel: grpc.aio.Channel, address: str, credentials: Credentials) -> None:
-        self._stub, self._address, self._metadata = LauncherStub(channel), address, credentials.metadata
+    def __init__(self, channel: grpc.aio.Channel, address: str, dialer: rpc.Dialer) -> None:
+        self._stub, self._address, self._metadata = LauncherStub(channel), address, dialer.metadata
 
-    async def rosters(self) -> AsyncIterator[Roster]:
+    async def watch_groups(self) -> AsyncIterator[GroupAddresses]:
         while True:
             with suppress(grpc.aio.AioRpcError):
-                async for roster in self._stub.Watch(WatchRequest(), metadata=self._metadata):
-                    yield roster
+                async for groups in self._stub.Watch(WatchRequest(), metadata=self._metadata):
+                    yield groups
             await asyncio.sleep(1)
 
-    async def pass_on(self, request: ScaleRequest | UpdateRequest) -> Rollout:
+    async def forward(self, request: ScaleRequest | UpdateRequest) -> Rollout:
         try:
             if isinstance(request, ScaleRequest):
                 return await self._stub.Scale(request, metadata=self._metadata, timeout=ANSWER_SECONDS)
@@ -45,11 +44,9 @@ class LauncherClient:
 
 
 @asynccontextmanager
-async def open_launcher(
-    address: str | None, credentials: Credentials
-) -> AsyncIterator[LauncherClient | None]:
+async def open_launcher(address: str | None, dialer: rpc.Dialer) -> AsyncIterator[LauncherClient | None]:
     if address is None:
         yield None
         return
-    async with rpc.channel(address, credentials.tls) as channel:
-        yield LauncherClient(channel, address, credentials)
+    async with dialer.channel(address) as channel:
+        yield LauncherClient(channel, address, dialer)

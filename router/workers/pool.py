@@ -1,27 +1,28 @@
-"""The groups of one role, and the few of them that are worth weighing for a request."""
+"""The groups of one role, and a shortlist of them for each request, so that placement stays quick."""
 
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
+from random import Random
 
 from kvbaton.router.workers.group import WorkerGroup
 
-WARM, OTHERS = 4, 8  # on a shortlist: groups that have the most of the prompt cached, and any others
-LANDMARK = 32  # a block is indexed if its hash's first byte is below this: one in eight
+BY_CACHE, AT_RANDOM = 4, 8  # groups on a shortlist: those with the longest cached prefix, and any others
+INDEXED_BELOW = 32  # a block is indexed if its hash's first byte is below this, so one in eight is
 
-Suits = Callable[[WorkerGroup], bool]
+GroupFilter = Callable[[WorkerGroup], bool]
 
 
 class WorkerPool:
-    def __init__(self) -> None:
+    def __init__(self, rng: Random) -> None:
         self.ready: list[WorkerGroup] = []
-        self.contexts: set[int] = set()  # the longest sequence that each can hold
-        self.by_fingerprint: dict[str, WorkerGroup] = {}  # one of each kind
+        self.contexts: set[int] = set()  # the longest sequence that each ready group can hold
+        self.by_fingerprint: dict[str, WorkerGroup] = {}  # one ready group for each fingerprint
+        self._rng = rng
         self._block_sizes: set[int] = set()
-        self._holders: dict[bytes, set[WorkerGroup]] = {}  # of each landmark
+        self._groups_with_block: dict[bytes, dict[WorkerGroup, None]] = {}  # each an ordered set
 
     def refresh(self, groups: Iterable[WorkerGroup]) -> None:
-        """Call when one joins, leaves or starts to drain."""
+        """Call when a group joins, leaves or starts to drain."""
         self.ready = [group for group in groups if group.state == "ready"]
         self.contexts = {group.max_tokens for group in self.ready}
         self.by_fingerprint = {group.fingerprint: group for group in self.ready}
@@ -29,31 +30,33 @@ class WorkerPool:
 
     def index(self, group: WorkerGroup, cached: Iterable[bytes], evicted: Iterable[bytes]) -> None:
         for block in cached:
-            if block[0] < LANDMARK:
-                self._holders.setdefault(block, set()).add(group)
+            if block[0] < INDEXED_BELOW:
+                self._groups_with_block.setdefault(block, {})[group] = None
         for block in evicted:
-            if holders := self._holders.get(block):
-                holders.discard(group)
-                if not holders:
-                    del self._holders[block]
+            if groups := self._groups_with_block.get(block):
+                groups.pop(group, None)
+                if not groups:
+                    del self._groups_with_block[block]
 
-    def shortlist(self, suits: Suits, hashes: Callable[[int], Sequence[bytes]]) -> list[WorkerGroup]:
-        """Empty only if none suits. `hashes` gives the prompt's, for a block size.
+    def shortlist(self, eligible: GroupFilter, hashes: Callable[[int], Sequence[bytes]]) -> list[WorkerGroup]:
+        """Empty only if no group is eligible. `hashes` gives the prompt's block hashes for a block size.
 
-        The best of a few random groups is nearly as idle as the best of all, and its cost does not grow.
+        The least busy of a few random groups is nearly as idle as the least busy of all.
         """
         ready = self.ready
-        if len(ready) <= WARM + OTHERS:
-            return list(filter(suits, ready))
-        start = random.randrange(len(ready))
-        anywhere = (ready[index] for index in chain(range(start, len(ready)), range(start)))
-        warm = [islice(self._warmest(hashes(size), suits), WARM) for size in self._block_sizes]
-        return list(dict.fromkeys(chain(*warm, islice(filter(suits, anywhere), OTHERS))))
+        if len(ready) <= BY_CACHE + AT_RANDOM:
+            return list(filter(eligible, ready))
+        start = self._rng.randrange(len(ready))
+        rotated = (ready[index] for index in chain(range(start, len(ready)), range(start)))
+        cached = [
+            islice(self._by_longest_prefix(hashes(size), eligible), BY_CACHE) for size in self._block_sizes
+        ]
+        return list(dict.fromkeys(chain(*cached, islice(filter(eligible, rotated), AT_RANDOM))))
 
-    def _warmest(self, hashes: Sequence[bytes], suits: Suits) -> Iterator[WorkerGroup]:
+    def _by_longest_prefix(self, hashes: Sequence[bytes], eligible: GroupFilter) -> Iterator[WorkerGroup]:
         seen: set[WorkerGroup] = set()
-        for holders in filter(None, map(self._holders.get, reversed(hashes))):
-            for group in holders:
-                if group not in seen and group.state == "ready" and suits(group):
+        for groups in filter(None, map(self._groups_with_block.get, reversed(hashes))):
+            for group in groups:
+                if group not in seen and group.state == "ready" and eligible(group):
                     seen.add(group)
                     yield group

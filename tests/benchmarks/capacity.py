@@ -26,7 +26,9 @@ from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.protos.v1.worker_pb2_grpc import add_DecodeServicer_to_server
 from kvbaton.router.requests.admission import Admission
-from kvbaton.router.requests.dispatcher import Flight
+from kvbaton.router.requests.dispatcher import Dispatcher
+from kvbaton.router.requests.timings import RequestTimes
+from kvbaton.router.text.tokenizer import Tokenizer
 from tests.benchmarks.faults import report
 from tests.support.mesh import Process
 from tests.support.registry import simulated_registry
@@ -45,6 +47,7 @@ async def placement():
     Every group has the system prompt and 32 conversations cached, and half the requests continue one.
     """
     settings, system = RoutingSettings(model=REAL_MODEL), tokens(256)
+    tokenizer = Tokenizer(ModelFiles.open(REAL_MODEL), 8192)
     for each in (5, 50, 500):
         registry, conversations = simulated_registry(each, each), []
         for group in registry.groups.values():
@@ -53,28 +56,33 @@ async def placement():
             load = Load(
                 running=random.randrange(64), pending_tokens=random.randrange(4000), prompt_speed=20_000
             )
-            registry.receive(group, Report(cached=cached, load=load))
-        admission, times = Admission(settings, ModelFiles.open(REAL_MODEL), registry), []
+            registry.on_report(group, Report(cached=cached, load=load))
+        admission, dispatcher, times = (
+            Admission(settings, tokenizer, registry.decode),
+            Dispatcher(registry, settings),
+            [],
+        )
         for turn in range(2000):
             prompt = ((random.choice(conversations) if turn % 2 else system) + tokens(2048))[:2048]
-            answer = await admission.new(
-                "", GenerateRequest(tokens={"ids": prompt}, sampling={"max_tokens": 256})
+            call = GenerateRequest(tokens={"ids": prompt}, sampling={"max_tokens": 256})
+            request, started = (
+                await admission.admit("", call, RequestTimes(time.monotonic, 0)),
+                time.perf_counter(),
             )
-            flight, started = Flight(answer, registry, settings), time.perf_counter()
-            flight.start()
-            (leg,) = flight._legs
-            leg.admitted(leg._decode, 0)
+            dispatcher.add(request)
+            (attempt,) = dispatcher.attempts[request]
+            attempt.on_admitted(attempt._decode, 0)
             times.append(1000 * (time.perf_counter() - started))
-            flight.close()
-            for group in filter(None, (leg._decode, leg._prefill)):
-                registry.receive(group, Report(load=group.load, starts_seen=group._started))
+            dispatcher.remove(request)
+            for group in filter(None, (attempt._decode, attempt._prefill)):
+                registry.on_report(group, Report(load=group.load, requests_seen=group._requests_sent))
                 while not group.commands.empty():
                     group.commands.get_nowait()
         report(f"{2 * each} groups", median_ms=median(times), p99_ms=quantiles(times, n=100)[-1])
 
 
 class SimulatedGroup:
-    """Speaks the worker protocol, and gives each job a token a step."""
+    """Speaks the worker protocol, and gives each attempt a token a step."""
 
     def __init__(self, info):
         self.info = info
@@ -85,8 +93,8 @@ class SimulatedGroup:
         async def read():
             nonlocal starts
             async for command in commands:
-                if command.HasField("start"):
-                    left[command.job], starts = command.start.sampling.max_tokens, starts + 1
+                if command.HasField("add_request"):
+                    left[command.attempt_id], starts = command.add_request.sampling.max_tokens, starts + 1
                 woken.set()  # also by the router's sign of life, which is thus returned
 
         await context.write(Report(info=self.info))
@@ -94,9 +102,9 @@ class SimulatedGroup:
         while not reading.done():
             await (asyncio.sleep(STEP_SECONDS) if left else woken.wait())
             woken.clear()
-            made = [{"job": job, "id": 1000} for job in left]
-            left = {job: count - 1 for job, count in left.items() if count > 1}
-            await context.write(Report(tokens=made, starts_seen=starts, load=Load(running=len(left))))
+            made = [{"attempt_id": attempt, "id": 1000} for attempt in left]
+            left = {attempt: count - 1 for attempt, count in left.items() if count > 1}
+            await context.write(Report(tokens=made, requests_seen=starts, load=Load(running=len(left))))
 
 
 async def front():

@@ -12,16 +12,15 @@ from types import SimpleNamespace
 import torch
 import transformers
 
-from kvbaton.common.job import Job, Sampling
 from kvbaton.common.model_config import parse_config
-from kvbaton.engine.core.batching import build_step
-from kvbaton.engine.core.scheduler import Chunk
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.batching import prepare_input
+from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.kernels.interface import CacheShape, Limits
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.sharding import Shard
 from tests.support.backends import ints, make_backend
+from tests.support.engine import new_sequence
 
 NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 LLAMA_8B = SimpleNamespace(sizes=(128256, 4096, 14336, 32, 32, 8), prompt=2048, tokens=32, streams=32)
@@ -59,13 +58,15 @@ def measure(plan):
     runner.warm_up(16, lambda *_: None)
 
     prompt = torch.randint(c.vocabulary, (plan.prompt,)).tolist()
-    job, each = Job(0, tuple(prompt), Sampling(plan.tokens, 0, top_k=40, logprobs=True)), context // 16
-    sequences = [
-        Sequence(job, [0], [*prompt], blocks=[*range(i * each, (i + 1) * each)]) for i in range(plan.streams)
-    ]
+    sequences, each = (
+        [new_sequence(prompt, top_k=40, logprobs=True) for _ in range(plan.streams)],
+        context // 16,
+    )
+    for i, sequence in enumerate(sequences):
+        sequence.blocks = [*range(i * each, (i + 1) * each)]
 
     def step(some, start):
-        return runner.run(build_step([Chunk(s, start, len(s.tokens), (0,)) for s in some], 16))
+        return runner.run(prepare_input([Chunk(s, start, len(s.tokens), (0,)) for s in some], 16))
 
     # The check decodes from KV that has been out to the host and back, into another sequence's blocks.
     source, checked = sequences[0], sequences[-1]

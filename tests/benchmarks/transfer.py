@@ -55,15 +55,20 @@ async def source():
     async with rpc.listen("192.0.2.1", 0) as server:
         holder = Source(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
-        offer = KvLocation(endpoints=[holder], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16))
-        print(offer.SerializeToString().hex(), flush=True)
+        location = KvLocation(
+            endpoints=[holder], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16)
+        )
+        print(location.SerializeToString().hex(), flush=True)
         await asyncio.to_thread(sys.stdin.read)
 
 
 async def pull():
     command = ["unshare", "--net", *SELF, "source"]
     child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    offer, memory = KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode())), pool(-1)
+    location, memory = (
+        KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode())),
+        pool(-1),
+    )
     ip("address add 192.0.2.2/24 dev there", "link set there up")
     for transport in TRANSPORTS:
         puller, seconds = Puller(memory, transport, 10), []
@@ -71,7 +76,7 @@ async def pull():
             started = time.perf_counter()
             for start in range(0, TOKENS, AT_A_TIME):
                 tokens = range(start, start + AT_A_TIME)
-                (used,) = await puller.pull(offer, tokens, slots_of(offer.blocks, 16, tokens))
+                (used,) = await puller.pull(location, tokens, slots_of(location.blocks, 16, tokens))
             seconds.append(time.perf_counter() - started)
         speed = TOKENS / median(seconds)
         print(f"{used}: {speed * 2**17 / 1e9:.2f} GB/s, {speed:,.0f} tokens/s")

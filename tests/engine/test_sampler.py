@@ -5,12 +5,11 @@ import pytest
 import torch
 from transformers import generation
 
-from kvbaton.common.job import Job, Sampling
-from kvbaton.engine.core.batching import build_step, uniform
-from kvbaton.engine.core.scheduler import Chunk
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.batching import prepare_input, uniform
+from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.step import SamplingBatch
 from tests.support.backends import DEVICES, NATIVE, make_backend
+from tests.support.engine import new_sequence
 
 DRAWS = 500
 
@@ -23,8 +22,8 @@ def backend(request):
 
 def sample(backend, logits, prompt=(0,), made=(), draws=DRAWS, **options):
     """Draws at evenly spaced quantiles, so that the tokens' shares are the probabilities."""
-    sequence = Sequence(Job(0, prompt, Sampling(100, 0, **options)), [0], [*prompt, *made])
-    one = build_step([Chunk(sequence, 0, len(sequence.tokens), (0,))], 16).draws
+    sequence = new_sequence(prompt, made, max_tokens=100, **options)
+    one = prepare_input([Chunk(sequence, 0, len(sequence.tokens), (0,))], 16).draws
     settings = one.settings.repeat(draws)
     settings["uniform"] = (np.arange(draws) + 0.5) / draws
     rows = np.zeros(draws, np.int32)
@@ -82,11 +81,11 @@ def test_each_draw_of_a_step_has_its_own_settings_edits_and_mask(backend):
     chunks = []
     for seed, own in enumerate(options):
         prompt = rng.sample(range(3000), 1500)
-        job = Job(0, tuple(prompt), Sampling(9, seed, logit_bias={seed: 4.0}, **own))
-        chunks.append(Chunk(Sequence(job, [0, 1], prompt), 1499, 1500, (0, 1)))
+        sequence = new_sequence(prompt, n=2, max_tokens=9, seed=seed, logit_bias={seed: 4.0}, **own)
+        chunks.append(Chunk(sequence, 1499, 1500, (0, 1)))
     for chunk in chunks[:4:3]:
-        chunk.sequence.mask = rng.randbytes(3000 // 8)
-    draws = build_step(chunks, 16).draws
+        chunk.sequence.grammar_mask = rng.randbytes(3000 // 8)
+    draws = prepare_input(chunks, 16).draws
     expected = make_backend("torch").sample(logits[draws.rows], draws)
     assert backend.sample(backend.select(backend.upload(logits), draws.rows), draws) == expected
     assert all(draws.allowed(3000)[range(10), expected.tokens])

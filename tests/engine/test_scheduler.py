@@ -8,29 +8,38 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.common.job import Job, Sampling
 from kvbaton.engine.core.cost_model import StepCostModel, StepSize
 from kvbaton.engine.core.deadlines import order_by_deadline
 from kvbaton.engine.core.load_meter import LoadMeter
-from kvbaton.engine.core.scheduler import Scheduler, effort_of
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.sequence import SequenceState
+from kvbaton.engine.core.step_builder import size_of
 from kvbaton.engine.kv.block_pool import BlockPool
+from kvbaton.engine.step import StepOutput
+from tests.support.engine import new_scheduler, new_sequence
 
 BLOCK = 4
 
 
-def sequence(prompt, max_tokens=1, incoming=False, probation=0):
-    return Sequence(Job(0, tuple(prompt), Sampling(max_tokens, 0)), [0], list(prompt), incoming, probation)
+def sequence(prompt, max_tokens=1, isolated_tokens=0):
+    made = new_sequence(prompt, max_tokens=max_tokens)
+    made.isolated_tokens = isolated_tokens
+    return made
 
 
-class Simulation:
+def complete(scheduler, chunks):
+    tokens = [sum(chunk.sequence.tokens) % 2 for chunk in chunks if chunk.choices]
+    return scheduler.update(chunks, StepOutput(tokens, [0.0] * len(tokens)))
+
+
+class CacheModel:
     def __init__(self, blocks, budget, depth):
-        self.scheduler = Scheduler(
-            BlockPool(blocks), BLOCK, budget, max_sequences=5, depth=depth, tpot_target=0.02, ttft_target=0.04
+        self.scheduler = new_scheduler(
+            blocks, BLOCK, budget, 5, pipeline_depth=depth, tpot_target=0.02, ttft_target=0.04
         )
+        self.num_sampled = Counter()
         self.now = 0.0
-        self.scheduler.pace.observe(StepSize(1), 0.01)
-        self.scheduler.pace.observe(StepSize(11), 0.02)
+        self.scheduler.policy.cost_model.observe(StepSize(1), 0.01)
+        self.scheduler.policy.cost_model.observe(StepSize(11), 0.02)
         self.budget, self.depth, self.in_flight = budget, depth, deque()
         self.slots, self.index, self.everyone = {}, set(), []
 
@@ -44,26 +53,20 @@ class Simulation:
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
             self.in_flight.append(chunks)
             in_flight = [chunk for step in self.in_flight for chunk in step]
-            assert len(in_flight) == 1 or not any(chunk.sequence.probation for chunk in in_flight)
+            assert len(in_flight) == 1 or not any(chunk.sequence.isolated_tokens for chunk in in_flight)
         elif self.in_flight:
-            for chunk in self.in_flight.popleft():
-                s = chunk.sequence
-                self.write(s, chunk.start, chunk.stop)
-                scheduler.complete(chunk)
-                if chunk.choices and not s.ended:
-                    s.tokens.append(sum(s.tokens) % 2)
-                    if s.generated == s.job.sampling.max_tokens:
-                        scheduler.end(s)
+            for chunk in (chunks := self.in_flight.popleft()):
+                self.write(chunk.sequence, chunk.start, chunk.stop)
+            self.num_sampled.update(out.chunk.sequence for out in complete(scheduler, chunks) if out.tokens)
         else:
-            for s in [s for s in scheduler.running if s.incoming]:
-                self.write(s, s.computed, len(s.tokens) - 1)
-                scheduler.advance(s, len(s.tokens) - 1)
-                s.incoming = False
-        scheduler.reserve()
+            for s in [s for s in scheduler.running if s.state is SequenceState.RECEIVING]:
+                self.write(s, s.num_computed, len(s.tokens))
+                scheduler.finish_receiving(s, True, [])
+        scheduler.admit_receivers()
         self.check()
 
     def check(self):
-        pool = self.scheduler.pool
+        pool = self.scheduler.kv.pool
         held = Counter(block for s in self.everyone for block in s.blocks)
         assert len(held) == pool.in_use
         assert all(block in pool.cached.values() for block, holders in held.items() if holders > 1)
@@ -75,79 +78,77 @@ class Simulation:
 
 @given(st.integers(0, 2**32), st.integers(8, 20), st.integers(1, 24), st.integers(1, 3))
 def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, blocks, budget, depth):
-    rng, simulation = random.Random(seed), Simulation(blocks, budget, depth)
-    scheduler, cancelled = simulation.scheduler, set()
+    rng, model = random.Random(seed), CacheModel(blocks, budget, depth)
+    scheduler, cancelled = model.scheduler, set()
     for _ in range(20):
-        s = sequence(
-            rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12), rng.random() < 0.3
-        )
-        s.probation, s.arrived = rng.choice([0, 0, 0, 1, 4]), simulation.now
-        simulation.everyone.append(s)
-        scheduler.add(s)
+        s = sequence(rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12))
+        s.isolated_tokens, s.arrival_time = rng.choice([0, 0, 0, 1, 4]), model.now
+        model.everyone.append(s)
+        scheduler.add(s, receives_kv=rng.random() < 0.3)
         for _ in range(rng.randint(0, 6)):
-            simulation.tick()
-        if rng.random() < 0.2:
-            cancelled.add(victim := rng.choice(simulation.everyone))
-            scheduler.end(victim)
+            model.tick()
+        if rng.random() < 0.2 and (victim := rng.choice(model.everyone)).state is not SequenceState.FINISHED:
+            cancelled.add(victim)
+            scheduler.finish(victim)
     for _ in range(10_000):
-        if not (scheduler.waiting or scheduler.running or simulation.in_flight):
+        if not (scheduler.waiting or scheduler.running or model.in_flight):
             break
-        simulation.tick()
-    assert all(s.generated == s.job.sampling.max_tokens for s in simulation.everyone if s not in cancelled)
-    assert scheduler.pool.in_use == 0
+        model.tick()
+    assert all(
+        model.num_sampled[s] == s.request.sampling.max_tokens for s in model.everyone if s not in cancelled
+    )
+    assert scheduler.kv.pool.in_use == 0
 
 
 def test_a_long_prompt_is_chunked_behind_the_running_streams():
-    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=8, max_sequences=4)
-    long, stream = sequence(range(100)), sequence([7], incoming=True)
+    scheduler = new_scheduler(100, BLOCK, max_batch_tokens=8, max_sequences=4)
+    long, stream = sequence(range(100)), sequence([7])
     scheduler.add(long)
-    scheduler.add(stream)
-    scheduler.complete(*scheduler.schedule())
-    scheduler.reserve()
-    stream.incoming = False
+    scheduler.add(stream, receives_kv=True)
+    complete(scheduler, scheduler.schedule())
+    scheduler.admit_receivers()
+    scheduler.finish_receiving(stream, False, [])
     assert [(c.sequence, c.start, c.stop) for c in scheduler.schedule()] == [(stream, 0, 1), (long, 8, 15)]
 
 
 def test_a_pipeline_gets_a_batch_for_each_stage():
-    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=64, max_sequences=8, depth=3)
+    scheduler = new_scheduler(100, BLOCK, max_batch_tokens=64, max_sequences=8, pipeline_depth=3)
     for token in range(6):
         scheduler.add(sequence([token]))
     assert [len(scheduler.schedule()) for _ in range(4)] == [2, 2, 2, 0]
 
 
-def test_a_suspect_takes_turns_with_the_others_until_its_probation_ends():
-    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=64, max_sequences=8)
-    scheduler.add(suspect := sequence([1], probation=2))
-    scheduler.add(other := sequence([2]))
+def test_an_isolated_sequence_takes_turns_with_the_others_until_its_isolation_ends():
+    scheduler = new_scheduler(100, BLOCK, max_batch_tokens=64, max_sequences=8)
+    scheduler.add(suspect := sequence([1], max_tokens=9, isolated_tokens=2))
+    scheduler.add(other := sequence([2], max_tokens=9))
     steps = []
     for _ in range(5):
         chunks = scheduler.schedule()
         steps.append([chunk.sequence for chunk in chunks])
-        for chunk in chunks:
-            scheduler.complete(chunk)
-            chunk.sequence.tokens.append(0)
+        complete(scheduler, chunks)
     assert steps == [[other], [suspect], [other], [suspect], [suspect, other]]
 
 
-def true_seconds(effort):
-    return 0.01 + 1e-3 * effort.rows + 1e-6 * effort.reads + 2e-7 * effort.pairs
+def true_seconds(size):
+    return 0.01 + 1e-3 * size.tokens + 1e-6 * size.kv_reads + 2e-7 * size.attention_pairs
 
 
-def taught(pace):
+def taught(cost_model):
     rng = random.Random(0)
     for _ in range(300):
-        effort = StepSize().plus(rng.randint(0, 1000), rng.choice([1, 1, 30, 200]))
+        size = StepSize().plus(rng.randint(0, 1000), rng.choice([1, 1, 30, 200]))
         for _ in range(rng.randint(0, 12)):
-            effort = effort.plus(rng.randint(0, 1000), 1)
-        pace.observe(effort, true_seconds(effort) * rng.uniform(0.9, 1.1))
-    return pace
+            size = size.plus(rng.randint(0, 1000), 1)
+        cost_model.observe(size, true_seconds(size) * rng.uniform(0.9, 1.1))
+    return cost_model
 
 
-def test_the_pace_is_learnt_from_noisy_steps_and_shrugs_off_a_stall():
-    pace = taught(StepCostModel())
-    pace.observe(StepSize().plus(5, 1), 30)
-    for effort in (StepSize().plus(500, 1), StepSize().plus(0, 100), StepSize().plus(900, 1).plus(900, 200)):
-        assert pace.seconds(effort) == pytest.approx(true_seconds(effort), rel=0.1)
+def test_step_costs_are_learnt_from_noisy_steps_in_spite_of_a_stall():
+    cost_model = taught(StepCostModel())
+    cost_model.observe(StepSize().plus(5, 1), 30)
+    for size in (StepSize().plus(500, 1), StepSize().plus(0, 100), StepSize().plus(900, 1).plus(900, 200)):
+        assert cost_model.seconds(size) == pytest.approx(true_seconds(size), rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -161,49 +162,43 @@ def test_the_pace_is_learnt_from_noisy_steps_and_shrugs_off_a_stall():
     ],
 )
 def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, target, least, most):
-    scheduler = Scheduler(BlockPool(400), BLOCK, 256, 16, tpot_target=target)
-    taught(scheduler.pace)
+    scheduler = new_scheduler(400, BLOCK, 256, 16, tpot_target=target)
+    taught(scheduler.policy.cost_model)
     for token in range(streams):
         scheduler.add(sequence([token], max_tokens=100))
-    for chunk in scheduler.schedule():
-        scheduler.complete(chunk)
-        chunk.sequence.tokens.append(0)
+    complete(scheduler, scheduler.schedule())
     for length in (10, 300, 300):
         scheduler.add(sequence(range(length)))
-    assert least < true_seconds(effort_of(scheduler.schedule())) < most
+    assert least < true_seconds(size_of(scheduler.schedule())) < most
     assert len(scheduler.waiting) == 1  # what gets no time holds no blocks
 
 
 def test_a_prompt_gets_long_steps_at_once_and_a_streams_mean_still_ends_on_target():
-    scheduler, now, steps = Scheduler(BlockPool(2000), BLOCK, 256, 16, tpot_target=0.05), 1.0, []
-    taught(scheduler.pace)
-    scheduler.add(stream := sequence([7], max_tokens=60))
+    scheduler, now, steps = new_scheduler(2000, BLOCK, 256, 16, tpot_target=0.05), 1.0, []
+    taught(scheduler.policy.cost_model)
+    scheduler.add(sequence([7], max_tokens=60))
     for turn in range(60):
         if turn == 1:
             scheduler.add(sequence(range(3000)))
         chunks = scheduler.schedule(now)
-        steps.append(true_seconds(effort_of(chunks)))
+        steps.append(true_seconds(size_of(chunks)))
         now += steps[-1]
-        for chunk in chunks:
-            scheduler.complete(chunk)
-        stream.tokens.append(0)
+        complete(scheduler, chunks)
     assert [max(steps), steps[1]] == pytest.approx([0.15, 0.15], rel=0.1)
     assert 0.04 < sum(steps) / len(steps) < 0.05
 
 
 def test_a_stream_that_was_just_handed_over_gets_a_short_step_first():
-    scheduler, steps = Scheduler(BlockPool(2000), BLOCK, 256, 16, tpot_target=0.05), []
-    taught(scheduler.pace)
+    scheduler, steps = new_scheduler(2000, BLOCK, 256, 16, tpot_target=0.05), []
+    taught(scheduler.policy.cost_model)
     scheduler.add(stream := sequence([7], max_tokens=60))
     for turn in range(3):
         if turn == 1:
-            stream.kept_waiting = True
+            stream.just_handed_off = True
             scheduler.add(sequence(range(3000)))
         chunks = scheduler.schedule(1 + sum(steps))
-        steps.append(true_seconds(effort_of(chunks)))
-        for chunk in chunks:
-            scheduler.complete(chunk)
-        stream.tokens.append(0)
+        steps.append(true_seconds(size_of(chunks)))
+        complete(scheduler, chunks)
     assert steps[1] < 0.025
     assert steps[2] == pytest.approx(0.15, rel=0.1)
 
@@ -223,10 +218,10 @@ def test_no_order_gets_more_prompts_their_first_token_in_time(times):
 
 @pytest.mark.parametrize(("now", "first"), [(0.1, 0), (1.9, 1), (10.0, 0)])
 def test_a_prompt_that_is_late_anyway_lets_others_pass_but_not_for_ever(now, first):
-    scheduler = Scheduler(BlockPool(400), BLOCK, 256, 16, tpot_target=0.05, ttft_target=2)
-    taught(scheduler.pace)
+    scheduler = new_scheduler(400, BLOCK, 256, 16, tpot_target=0.05, ttft_target=2)
+    taught(scheduler.policy.cost_model)
     prompts = [sequence(range(600)), sequence(range(1, 100))]
-    prompts[1].arrived = now
+    prompts[1].arrival_time = now
     for prompt in prompts:
         scheduler.add(prompt)
     (chunk,) = scheduler.schedule(now)  # and nothing is packed in behind a first token
@@ -234,23 +229,24 @@ def test_a_prompt_that_is_late_anyway_lets_others_pass_but_not_for_ever(now, fir
 
 
 def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():
-    scheduler = Scheduler(BlockPool(100), BLOCK, max_batch_tokens=8, max_sequences=4)
-    for each in (sequence(range(100)), sequence([1, 2]), arriving := sequence([7], incoming=True)):
-        scheduler.add(each)
+    scheduler = new_scheduler(100, BLOCK, max_batch_tokens=8, max_sequences=4)
+    scheduler.add(sequence(range(100)))
+    scheduler.add(sequence([1, 2]))
+    scheduler.add(arriving := sequence([7]), receives_kv=True)
     scheduler.schedule()
-    scheduler.reserve()
+    scheduler.admit_receivers()
     assert arriving.blocks
 
 
 def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():
-    scheduler = Scheduler(BlockPool(2), BLOCK, 8, 4)
-    scheduler.add(s := sequence(range(8), incoming=True))
-    scheduler.reserve()
-    scheduler.pin(s)
-    scheduler.end(s)
-    assert scheduler.pool.in_use == 2
-    scheduler.unpin(s)
-    assert scheduler.pool.in_use == 0
+    scheduler = new_scheduler(2, BLOCK, 8, 4)
+    scheduler.add(s := sequence(range(8)), receives_kv=True)
+    scheduler.admit_receivers()
+    scheduler.kv.pin(s)
+    scheduler.finish(s)
+    assert scheduler.kv.pool.in_use == 2
+    scheduler.kv.unpin(s)
+    assert scheduler.kv.pool.in_use == 0
 
 
 def test_eviction_takes_the_least_recently_used_and_ends_before_starts():
@@ -258,7 +254,7 @@ def test_eviction_takes_the_least_recently_used_and_ends_before_starts():
     for hashes in ([b"a1", b"a2"], [b"b1", b"b2"]):
         blocks = pool.take(2)
         for block, block_hash in zip(blocks, hashes, strict=True):
-            pool.publish(block, block_hash)
+            pool.cache(block, block_hash)
         pool.release(blocks)
     pool.release(pool.take(0, [b"a1", b"a2"]))
     assert pool.take(3, [b"a1", b"a2"]) is None
@@ -267,12 +263,12 @@ def test_eviction_takes_the_least_recently_used_and_ends_before_starts():
 
 
 def test_a_prefix_that_streams_share_counts_once_in_the_load():
-    simulation = Simulation(blocks=100, budget=64, depth=1)
+    model = CacheModel(blocks=100, budget=64, depth=1)
     for number in range(5):
-        simulation.everyone.append(stream := sequence([1] * 40 + [number], max_tokens=99))
-        simulation.scheduler.add(stream)
-        while not stream.generated:
-            simulation.tick()
-    load = LoadMeter(simulation.scheduler, 1).read()
-    assert (load.streams, load.stream_tokens) == (5, BLOCK * simulation.scheduler.pool.in_use)
+        model.everyone.append(stream := sequence([1] * 40 + [number], max_tokens=99))
+        model.scheduler.add(stream)
+        while not stream.num_output:
+            model.tick()
+    load = LoadMeter(model.scheduler).read(0.0)
+    assert (load.streams, load.stream_tokens) == (5, BLOCK * model.scheduler.kv.pool.in_use)
     assert load.stream_tokens < 100

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from kvbaton import Completion
+from kvbaton.common.sampling import with_defaults
 from kvbaton.protos.v1.types_pb2 import Sampling
-from kvbaton.protos.v1.worker_pb2 import Command, FollowRequest, Start
+from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, FollowRequest
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 from tests.support.mesh import EXACT, Mesh, fresh_prompt, frozen, wait_until
 from tests.support.tiny import assert_parity
@@ -31,15 +32,15 @@ def impatient(running_impatient):
     running_impatient.assert_clean()
 
 
-def start(job, epoch=1):
+def start(attempt_id, epoch=1):
     fields = {
-        "sampling": Sampling(max_tokens=1),
+        "sampling": with_defaults(Sampling(max_tokens=1)),
         "choices": [0],
         "hand_off": True,
-        "request": "r",
+        "request_key": "r",
         "epoch": epoch,
     }
-    return Command(job=job, start=Start(prompt=fresh_prompt(20), **fields))
+    return Command(attempt_id=attempt_id, add_request=AddRequest(prompt_token_ids=fresh_prompt(20), **fields))
 
 
 def attach(stack, group, commands):
@@ -86,8 +87,10 @@ def test_transfers_that_never_match_leave_nothing(impatient):
             tokens += len(next(reports).tokens)
         impatient.assert_clean()
         stub = PrefillStub(stack.enter_context(grpc.insecure_channel(prefill["address"])))
-        for job in range(1, 200):
-            assert stub.Follow(iter([FollowRequest(job=job)])).code() is grpc.StatusCode.NOT_FOUND
+        for attempt_id in range(1, 200):
+            assert (
+                stub.Follow(iter([FollowRequest(attempt_id=attempt_id)])).code() is grpc.StatusCode.NOT_FOUND
+            )
 
 
 def test_a_group_keeps_only_the_highest_epoch_of_a_request(impatient):
@@ -97,7 +100,7 @@ def test_a_group_keeps_only_the_highest_epoch_of_a_request(impatient):
             [],
         )
         while len(refused) < 2:
-            refused += [(refusal.job, refusal.superseded) for refusal in next(reports).refused]
+            refused += [(refusal.attempt_id, refusal.superseded) for refusal in next(reports).refused]
         assert (refused, impatient.total("decode", "kvbaton_worker_jobs")) == ([(1, True), (3, True)], 1)
 
 

@@ -59,10 +59,10 @@ async def offered(kv, silence=10):
 async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
     source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, KvSlice(range(1, 4), range(2, 4)))
     tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # more than one tray or message holds
-    async with offered(source) as offer:
-        await source.write(slots_of(offer.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
+    async with offered(source) as location:
+        await source.write(slots_of(location.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
         into = slots_of(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
-        carried = await Puller(target, transport, 10).pull(offer, tokens, into)
+        carried = await Puller(target, transport, 10).pull(location, tokens, into)
     assert torch.equal(await contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
     assert carried == {transport: kv[1:, :, :, 2:].numel() * 4}
 
@@ -92,10 +92,10 @@ async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
 async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
     async def carried():
         puller = Puller(memory("torch", "float32"), "shared_memory", 10)
-        return [*await puller.pull(offer, range(4), np.arange(4, dtype=np.int32))]
+        return [*await puller.pull(location, range(4), np.arange(4, dtype=np.int32))]
 
-    async with offered(memory("torch", "float32")) as offer:
-        (holder,) = offer.endpoints
+    async with offered(memory("torch", "float32")) as location:
+        (holder,) = location.endpoints
         holder.segment.nonce = holder.segment.nonce[:4] + bytes(12)
         assert await carried() == ["tcp"]
         holder.ticket = bytes(16)
@@ -120,18 +120,18 @@ async def test_a_bad_or_dead_source_is_an_error(transport):
         Puller(memory("torch", "float32"), transport, 10),
         np.arange(4, dtype=np.int32),
     )
-    async with offered(memory(NATIVE[0], "float32")) as offer:
-        offer.blocks[0] = 10**6
+    async with offered(memory(NATIVE[0], "float32")) as location:
+        location.blocks[0] = 10**6
         with pytest.raises(KvbatonError, match=r"only 2048 slots|closed the connection"):
-            await puller.pull(offer, range(4), into)
+            await puller.pull(location, range(4), into)
     with pytest.raises(KvbatonError):
-        await puller.pull(offer, range(32, 36), into)
+        await puller.pull(location, range(32, 36), into)
 
 
 async def test_a_silent_puller_loses_its_tray_and_the_call():
     async with (
-        offered(memory("torch", "float32"), silence=0.1) as offer,
-        rpc.channel(offer.endpoints[0].address) as channel,
+        offered(memory("torch", "float32"), silence=0.1) as location,
+        rpc.Dialer().channel(location.endpoints[0].address) as channel,
     ):
         call, (layers, heads) = KvTransferStub(channel).Pull(), PART.spans()
         await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))

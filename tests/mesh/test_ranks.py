@@ -11,17 +11,16 @@ import psutil
 import pytest
 
 from kvbaton.common.fingerprint import fingerprint
-from kvbaton.common.job import Job, Sampling
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.core.batching import build_step
-from kvbaton.engine.core.scheduler import Chunk
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.batching import prepare_input
+from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.distributed.executor import RankProcess
 from kvbaton.engine.distributed.start_up import start_ranks
 from kvbaton.engine.planning.group_plan import plan_group
 from tests.support.backends import Made
+from tests.support.engine import new_sequence
 from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, http, run, wait_until
 from tests.support.namespaces import OWN_PIDS, UNSHARE, needs_namespaces
 from tests.support.tiny import assert_parity
@@ -36,8 +35,10 @@ async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
         WorkerSettings(model="", tp=len(ordinals) // pp, pp=pp, kv_blocks=8),
     )
     group_plan = plan_group(files.config, settings, [this_host()])
-    seats = [replace(seat, ordinal=ordinal) for seat, ordinal in zip(group_plan.seats, ordinals, strict=True)]
-    sequence = Sequence(Job(0, tuple(prompt), Sampling(10, 0, temperature=0, logprobs=True)), [0], [*prompt])
+    seats = [
+        replace(seat, ordinal=ordinal) for seat, ordinal in zip(group_plan.placements, ordinals, strict=True)
+    ]
+    sequence = new_sequence(prompt, max_tokens=10, temperature=0, logprobs=True)
     sequence.blocks, made = list(range(8)), Made()
     with ExitStack() as stack:
         ranks = [stack.enter_context(Process("rank", command=[*before, *KVBATON])) for _ in seats]
@@ -45,11 +46,11 @@ async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
             RankProcess(r.wait_for(r"ready at (\S+)")[1], "127.0.0.1", asyncio.Event().wait) for r in ranks
         ]
         async with start_ranks(
-            replace(group_plan, seats=seats), processes, files, fingerprint(files), settings
+            replace(group_plan, placements=seats), processes, files, fingerprint(files), settings
         ) as cohort:
             for start in [0, *range(len(prompt), len(prompt) + 9)]:
                 sampled = await cohort.run(
-                    build_step([Chunk(sequence, start, len(sequence.tokens), (0,))], 16)
+                    prepare_input([Chunk(sequence, start, len(sequence.tokens), (0,))], 16)
                 )
                 sequence.tokens += sampled.tokens
                 made.token_ids += sampled.tokens

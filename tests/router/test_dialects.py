@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import time
 
 import pytest
 from tokenizers import Tokenizer as Plain
@@ -10,11 +11,12 @@ from tokenizers import Tokenizer as Plain
 from kvbaton.client.messages import Completion, Event
 from kvbaton.client.requests import generate_request
 from kvbaton.common.grammars import next_mask
-from kvbaton.common.job import Job
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.protos.v1.worker_pb2 import Token
-from kvbaton.router.requests.request import Answer
-from kvbaton.router.text.input_processor import interpret
+from kvbaton.protos.v1.worker_pb2 import SampledToken
+from kvbaton.router.requests.request import RouterRequest
+from kvbaton.router.requests.timings import RequestTimes
+from kvbaton.router.requests.validation import validate
+from kvbaton.router.text.input_processor import process_input
 from kvbaton.router.text.tokenizer import Tokenizer
 from tests.support.tiny import EOS
 
@@ -34,12 +36,13 @@ def tokenizer_with(tiny, tmp_path, template):
 
 
 async def answered(tokenizer, tokens_for, **options):
-    prompt, sampling, format = interpret(generate_request(HI, options), tokenizer)
-    job = Job.validated(0, prompt, sampling, vocabulary=264, context=8192, eos=[EOS])
-    answer, tokens = Answer("", "id", job, tokenizer, format), tokens_for(sampling.grammar)
-    while answer.add(Token(id=next(tokens))):
+    prompt, sampling, format = process_input(generate_request(HI, options), tokenizer)
+    sampling = validate(prompt, sampling, vocabulary=264, context=8192, eos=[EOS])
+    request = RouterRequest("", "id", prompt, sampling, format, tokenizer, RequestTimes(time.monotonic, 0))
+    tokens = tokens_for(sampling.grammar)
+    while request.add_token(SampledToken(id=next(tokens))):
         pass
-    return Completion.of([Event.of(event, event) async for event in answer.events([])]).choices[0]
+    return Completion.of([Event.of(event, event) async for event in request.events([])]).choices[0]
 
 
 @pytest.mark.parametrize(

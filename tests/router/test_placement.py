@@ -1,8 +1,8 @@
 from kvbaton.router.workers.placement import Candidate, pick_decode, pick_prefill, worth_a_hand_off
 
 
-def candidate(name, uncached=1000, queued=0, streams=0, has_room=True, placed=0, speed=1000):
-    return Candidate(name, uncached, queued, streams, has_room, placed, speed)
+def candidate(name, uncached=1000, queued=0, sequences=0, has_room=True, placed=0, speed=1000):
+    return Candidate(name, uncached, queued, sequences, has_room, placed, speed)
 
 
 def test_prefill_follows_the_cache_until_the_queue_outweighs_it():
@@ -12,14 +12,14 @@ def test_prefill_follows_the_cache_until_the_queue_outweighs_it():
 
 
 def test_a_decode_cache_counts_for_more_when_the_group_must_compute_the_prompt():
-    groups = [candidate("idle"), candidate("warm", uncached=10, streams=2)]
+    groups = [candidate("idle"), candidate("warm", uncached=10, sequences=2)]
     assert pick_decode(groups, 100, remote_prefill=True).group == "idle"
     assert pick_decode(groups, 100, remote_prefill=False).group == "warm"
 
 
 def test_a_full_pool_is_avoided_and_equals_take_turns():
     assert (
-        pick_decode([candidate("full", has_room=False), candidate("busy", streams=9)], 100, True).group
+        pick_decode([candidate("full", has_room=False), candidate("busy", sequences=9)], 100, True).group
         == "busy"
     )
     assert pick_decode([candidate("a", placed=1), candidate("b")], 100, True).group == "b"
@@ -35,9 +35,9 @@ def test_a_faster_prefill_group_takes_a_longer_queue():
 
 
 def test_a_decode_group_helps_when_idle_or_when_the_target_is_near_and_only_if_it_is_sooner():
-    def helps(queued, streams, speed):
+    def helps(queued, sequences, speed):
         return not worth_a_hand_off(
-            candidate("d", 200, 0, streams, speed=speed), candidate("p", 200, queued), 2
+            candidate("d", 200, 0, sequences, speed=speed), candidate("p", 200, queued), 2
         )
 
     assert [helps(0, 0, 2000), helps(100, 0, 1000), helps(100, 3, 1000)] == [False, True, False]

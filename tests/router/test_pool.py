@@ -1,5 +1,6 @@
 import asyncio
 import random
+import time
 
 from kvbaton.common.block_hash import extend_hashes
 from kvbaton.common.model_files import ModelFiles
@@ -7,39 +8,41 @@ from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.router.requests.admission import Admission
-from kvbaton.router.workers.pool import OTHERS, WARM
+from kvbaton.router.requests.timings import RequestTimes
+from kvbaton.router.text.tokenizer import Tokenizer
+from kvbaton.router.workers.pool import AT_RANDOM, BY_CACHE
 from tests.support.registry import simulated_registry
 
 HASHES = extend_hashes([], random.Random(0).choices(range(1000), k=2048), 16)
 
 
-def shortlist(registry, suits=lambda _: True):
-    return registry.decode.shortlist(suits, lambda _: HASHES)
+def shortlist(registry, eligible=lambda _: True):
+    return registry.decode.shortlist(eligible, lambda _: HASHES)
 
 
 def test_a_small_pool_is_weighed_whole():
-    registry = simulated_registry(1, WARM + OTHERS)
+    registry = simulated_registry(1, BY_CACHE + AT_RANDOM)
     assert shortlist(registry) == registry.decode.ready
 
 
 def test_the_longest_prefix_is_found_among_many_that_share_its_start():
     registry = simulated_registry(0, 300)
     for group in registry.decode.ready:
-        registry.receive(group, Report(cached=HASHES[:40]))
-    registry.receive(warm := registry.groups["123"], Report(cached=HASHES[40:100]))
+        registry.on_report(group, Report(cached=HASHES[:40]))
+    registry.on_report(warm := registry.groups["123"], Report(cached=HASHES[40:100]))
     lists = [shortlist(registry) for _ in range(20)]
-    assert all(found[0] is warm and len(found) <= WARM + OTHERS for found in lists)
-    assert len({group for found in lists for group in found}) > 5 * OTHERS
+    assert all(found[0] is warm and len(found) <= BY_CACHE + AT_RANDOM for found in lists)
+    assert len({group for found in lists for group in found}) > 5 * AT_RANDOM
 
 
 def test_evicted_draining_and_departed_groups_are_forgotten():
     registry = simulated_registry(0, 300)
     evicting, draining, leaving, staying = groups = registry.decode.ready[:4]
     for group in groups:
-        registry.receive(group, Report(cached=HASHES if group is not staying else HASHES[:50]))
-    registry.receive(evicting, Report(evicted=HASHES))
-    registry.receive(draining, Report(draining=True))
-    registry.leave(leaving)
+        registry.on_report(group, Report(cached=HASHES if group is not staying else HASHES[:50]))
+    registry.on_report(evicting, Report(evicted=HASHES))
+    registry.on_report(draining, Report(draining=True))
+    registry.remove(leaving)
     found = shortlist(registry)
     assert (found[0], {draining, leaving} & set(found)) == (staying, set())
 
@@ -52,12 +55,14 @@ def test_the_only_group_that_suits_is_always_found():
 
 async def test_an_answer_with_no_limit_fits_every_pool_that_leaves_it_room(tiny):
     registry = simulated_registry(0, 2, contexts=(100, 400))
-    admission = Admission(RoutingSettings(model="m"), ModelFiles.open(str(tiny())), registry)
+    admission = Admission(
+        RoutingSettings(model="m"), Tokenizer(ModelFiles.open(str(tiny())), 8192), registry.decode
+    )
 
     async def room(prompt_tokens, **sampling):
         request = GenerateRequest(tokens={"ids": [7] * prompt_tokens}, sampling=sampling)
         async with asyncio.timeout(10):  # it has seen a pool, and so waits for none
-            return (await admission.new("", request)).job.sampling.max_tokens
+            return (await admission.admit("", request, RequestTimes(time.monotonic, 0))).sampling.max_tokens
 
     assert [await room(10), await room(90), await room(300), await room(10, max_tokens=390)] == [
         90,

@@ -10,11 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kvbaton.common.job import Job, Sampling
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.engine.core.batching import build_step
-from kvbaton.engine.core.scheduler import Scheduler
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.interface import CacheShape, Limits
@@ -23,12 +20,12 @@ from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import Device
-from kvbaton.engine.kv.block_pool import BlockPool
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Batch
+from tests.support.engine import new_scheduler, new_sequence
 
 NATIVE = usable_variants()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -124,25 +121,19 @@ class Offline:
         )
         self.cache = backend.kv_cache(shape)
         self.runner = ModelRunner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
-        self.scheduler = Scheduler(BlockPool(blocks), block_size, chunk, 64)
+        self.scheduler = new_scheduler(blocks, block_size, chunk, 64)
 
     def generate(self, *requests):
         """Each request is a prompt and Sampling's fields, and may add the tokens to continue from."""
         made = {}
         for prompt, options, *so_far in requests:
-            job = Job(0, tuple(prompt), Sampling(**{"seed": 1, "logprobs": True} | options))
-            sequence = Sequence(job, [0], [*prompt, *(so_far[0] if so_far else [])])
+            sequence = new_sequence(prompt, *so_far, **{"seed": 1, "logprobs": True} | options)
             made[sequence] = Made()
             self.scheduler.add(sequence)
         while chunks := self.scheduler.schedule():
-            sampled = self.runner.run(build_step(chunks, self.scheduler.block_size))
-            for chunk in chunks:
-                self.scheduler.complete(chunk)
-            drawn = [chunk.sequence for chunk in chunks if chunk.choices]
-            for sequence, token, logprob in zip(drawn, sampled.tokens, sampled.logprobs, strict=True):
-                sequence.tokens.append(token)
-                made[sequence].token_ids.append(token)
-                made[sequence].logprobs.append(logprob)
-                if sequence.job.sampling.finish_reason(token, sequence.generated):
-                    self.scheduler.end(sequence)
+            step = prepare_input(chunks, self.scheduler.kv.block_size)
+            for output in self.scheduler.update(chunks, self.runner.run(step)):
+                for token in output.tokens:
+                    made[output.chunk.sequence].token_ids.append(token.id)
+                    made[output.chunk.sequence].logprobs.append(token.score.logprob)
         return list(made.values())

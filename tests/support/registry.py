@@ -1,16 +1,15 @@
-"""A router's fleet of groups that exist only as their reports."""
+"""A router's registry, with groups that exist only as their reports."""
 
-from kvbaton.common.credentials import Credentials
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.router.workers.registry import WorkerRegistry
 
 
 def simulated_registry(prefill, decode, contexts=(32_768,)):
-    registry = WorkerRegistry({}, set(), Credentials(), 3)
+    registry = WorkerRegistry({})
     for number, role in enumerate([ROLE_PREFILL] * prefill + [ROLE_DECODE] * decode):
         info = GroupInfo(id=str(number), role=role, block_size=16, kv_blocks_total=30_000)
         info.max_tokens = contexts[number % len(contexts)]
         info.fingerprint.update(weights="old", quantization="none")
-        registry.join(Report(info=info, load=Load(prompt_speed=20_000)))
+        registry.add(Report(info=info, load=Load(prompt_speed=20_000)))
     return registry

@@ -1,0 +1,34 @@
+"""A request as the engine holds it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from kvbaton.common.tracing import UNTRACED, Span
+from kvbaton.protos.v1.types_pb2 import Sampling
+
+if TYPE_CHECKING:
+    from kvbaton.engine.core.sequence import Sequence
+
+
+@dataclass(eq=False)
+class EngineRequest:
+    """What one `AddRequest` of worker.proto asks for. All of its choices share this."""
+
+    attempt_id: int
+    prompt: list[int]
+    sampling: Sampling  # validated by the router, with every default filled in
+    key: str = ""  # the same for every attempt of a request
+    epoch: int = 0
+    hand_off: bool = False
+    span: Span = UNTRACED
+
+    # The scheduler keeps these current.
+    sequences: list["Sequence"] = field(default_factory=list)  # the unfinished ones
+    num_cached_tokens: int | None = None  # found in the prefix cache; None until it first gets blocks
+    num_preemptions: int = 0
+
+    @cached_property
+    def grammar(self) -> str:
+        """Kept here because each read of a message's field copies the text."""
+        return self.sampling.grammar

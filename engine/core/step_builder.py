@@ -1,0 +1,62 @@
+"""Fills one step with chunks, within its limits on tokens, samples and sequences."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvbaton.common.limits import MAX_CHOICES
+from kvbaton.engine.core.cost_model import StepSize
+from kvbaton.engine.core.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence, which one step computes."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    choices: tuple[int, ...]  # to sample a token for; none unless the chunk reaches the sequence's end
+    num_scores: int = 0  # its first rows, each of which gives the next prompt token a log probability
+    is_decode: bool = False  # the sequence was decoding when the chunk was scheduled
+
+
+def size_of(chunks: Iterable[Chunk]) -> StepSize:
+    size = StepSize()
+    for chunk in chunks:
+        size = size.plus(chunk.start, chunk.stop - chunk.start)
+    return size
+
+
+def max_samples(max_sequences: int) -> int:
+    """The most that one step takes. Each needs a row of logits, and all choices of a prompt must fit."""
+    return max(max_sequences, MAX_CHOICES)
+
+
+class StepBuilder:
+    def __init__(self, max_tokens: int, max_samples: int, max_chunks: int) -> None:
+        self.chunks: list[Chunk] = []
+        self.tokens_left = max_tokens
+        self._samples_left, self._max_chunks = max_samples, max_chunks
+
+    @property
+    def is_full(self) -> bool:
+        return not self.tokens_left or len(self.chunks) == self._max_chunks
+
+    def next_chunk(self, sequence: Sequence, max_tokens: int) -> Chunk | None:
+        """The longest chunk of this sequence that fits, if any does."""
+        remaining, scoring = sequence.num_unscheduled, sequence.needs_prompt_scores
+        count = min(remaining, max_tokens, self.tokens_left)
+        if scoring and count - 1 + len(sequence.choices) > self._samples_left:  # each score is a sample
+            count = min(count, self._samples_left, remaining - 1)
+        if sequence.request.grammar and sequence.grammar_mask is None:  # it cannot sample yet
+            count = min(count, remaining - 1)
+        choices = tuple(sequence.choices) if count == remaining else ()
+        if count <= 0 or len(choices) > self._samples_left:
+            return None
+        start, num_scores = sequence.num_scheduled, count - bool(choices) if scoring else 0
+        return Chunk(sequence, start, start + count, choices, num_scores, sequence.is_decoding)
+
+    def add(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        self.tokens_left -= chunk.stop - chunk.start
+        self._samples_left -= chunk.num_scores + len(chunk.choices)

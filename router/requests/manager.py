@@ -1,0 +1,145 @@
+"""Runs a request from its arrival to its last event. `_run` is the outline of a request's life."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.service import log
+from kvbaton.common.tracing import start_span
+from kvbaton.protos.v1 import router_pb2 as pb
+from kvbaton.router.requests.admission import Admission
+from kvbaton.router.requests.dispatcher import Dispatcher
+from kvbaton.router.requests.journal import Journal
+from kvbaton.router.requests.metrics import RequestMetrics
+from kvbaton.router.requests.queue import RequestQueue
+from kvbaton.router.requests.records import whole_record
+from kvbaton.router.requests.request import RouterRequest, cancelled, request_key, superseded
+from kvbaton.router.requests.timings import PHASES, RequestTimes
+from kvbaton.router.requests.validation import check_request_id
+
+Send = Callable[[pb.Event], Awaitable[None]]
+_Admit = Callable[[RequestTimes], Awaitable[RouterRequest]]
+
+
+class RequestManager:
+    def __init__(
+        self,
+        queue: RequestQueue,
+        admission: Admission,
+        journal: Journal,
+        dispatcher: Dispatcher,
+        metrics: RequestMetrics,
+        other_routers: Callable[[], Sequence[pb.RouterStatus]],
+        clock: Callable[[], float],
+    ) -> None:
+        self.queue, self.admission, self._journal, self._dispatcher = queue, admission, journal, dispatcher
+        self._metrics, self._other_routers, self._clock = metrics, other_routers, clock
+        self.requests: dict[str, RouterRequest] = {}  # those in progress, by key
+        metrics.running.set_function(lambda: len(self.requests))
+        metrics.queued.set_function(lambda: len(queue))
+
+    async def generate(self, call: pb.GenerateRequest, tenant: str, send: Send) -> None:
+        async def admit(times: RequestTimes) -> RouterRequest:
+            request = await self.admission.admit(tenant, call, times)
+            if request.key in self.requests or self._journal.is_tracking(request.key):
+                raise _id_is_taken(request)
+            return request
+
+        await self._run(admit, send, call.traceparent, resuming=False)
+
+    async def resume(self, call: pb.ResumeRequest, tenant: str, send: Send) -> None:
+        async def admit(times: RequestTimes) -> RouterRequest:
+            record = await self._record_to_resume(call, tenant)
+            request = await self.admission.admit_resumed(tenant, call, record, times)
+            if earlier := self.requests.get(request.key):
+                if call.epoch and earlier.epoch >= request.epoch:
+                    raise superseded()
+                request.epoch = max(request.epoch, earlier.epoch + 1)
+                earlier.supersede()
+                self._dispatcher.remove(earlier)
+            return request
+
+        await self._run(admit, send, call.request.traceparent, resuming=True)
+
+    async def cancel(self, request_id: str, tenant: str) -> None:
+        key = request_key(tenant, check_request_id(request_id))
+        if request := self.requests.get(key):
+            request.cancel()
+            self._dispatcher.remove(request)
+        else:
+            await self.record(request_id, tenant)  # raises if there is no such request
+        await self._journal.cancel(key)
+
+    async def record(self, request_id: str, tenant: str) -> pb.RequestRecord:
+        key = request_key(tenant, check_request_id(request_id))
+        if record := await self._journal.read(key):
+            return record
+        if request := self.requests.get(key):
+            return whole_record(request)
+        message = f"No request has the id {excerpt(request_id)}. A request is kept {self._journal.retention}."
+        raise KvbatonError(message, Code.NOT_FOUND, "request_id")
+
+    async def _run(self, admit: _Admit, send: Send, traceparent: str, resuming: bool) -> None:
+        times, span = (
+            RequestTimes(self._clock, self._clock()),
+            start_span("resume" if resuming else "generate", traceparent),
+        )
+        request, accepted = None, False
+        try:
+            with self.queue.enter(resuming) as leave_queue:  # first, so that a refusal costs little
+                request = await admit(times)
+                self.requests[request.key], request.span = request, span
+                if not (accepted := await self._journal.claim(request)):
+                    raise superseded() if resuming else _id_is_taken(request)
+                self._dispatcher.add(request)
+                async for event in request.events([router.address for router in self._other_routers()]):
+                    if event.token_ids:
+                        leave_queue()
+                    await send(event)
+        finally:
+            if request:
+                self._release(request)
+            if request and accepted:
+                self._metrics.on_ended(request)
+                _end_span(request)
+            else:
+                self._metrics.on_refused()
+                span.end("refused")
+
+    def _release(self, request: RouterRequest) -> None:
+        request.end_early(pb.REQUEST_STATE_DISCONNECTED, KvbatonError("The caller left.", Code.CANCELLED))
+        self._dispatcher.remove(request)
+        log.debug("Request %s: %s", request.id, request.outcome)
+        if self.requests.get(request.key) is request:  # a Resume may have replaced it
+            del self.requests[request.key]
+
+    async def _record_to_resume(self, call: pb.ResumeRequest, tenant: str) -> pb.RequestRecord | None:
+        """None if no record can be had, but the call has the original request."""
+        try:
+            record = await self.record(call.request_id, tenant)
+        except KvbatonError as error:
+            if error.code is Code.INVALID_ARGUMENT or not call.HasField("request"):
+                raise
+            if error.code is Code.NOT_FOUND and self._journal.enabled:
+                self.queue.check_size()  # no router ever accepted it, so it gets no more room than a new one
+            return None
+        if record.state == pb.REQUEST_STATE_CANCELLED:
+            raise cancelled()
+        return record
+
+
+def _end_span(request: RouterRequest) -> None:
+    timings = request.times.timings() if request.outcome == "finished" and request.epoch == 1 else None
+    request.span.end(
+        "failed" if request.outcome == "failed" else "",
+        request_id=request.id,
+        outcome=request.outcome,
+        prompt_tokens=len(request.prompt),
+        cached_tokens=request.cached_tokens,
+        completion_tokens=request.completion_tokens,
+        **{f"{phase}_seconds": getattr(timings, phase) for phase in PHASES if timings},
+    )
+
+
+def _id_is_taken(request: RouterRequest) -> KvbatonError:
+    message = f"A request has the id {request.id}. Resume it, or choose another id."
+    return KvbatonError(message, Code.ALREADY_EXISTS, "request_id")

@@ -1,0 +1,34 @@
+"""A request as a `RequestRecord`, which the journal stores and GetRequest returns."""
+
+from kvbaton.protos.v1.router_pb2 import ChoiceRecord, RequestRecord
+from kvbaton.router.requests.request import RouterRequest
+
+
+def input_record(request: RouterRequest) -> RequestRecord:
+    """The fields that never change."""
+    return RequestRecord(
+        request_id=request.id,
+        prompt_token_ids=request.prompt,
+        sampling=request.sampling,
+        chat=request.format is not None,
+        format=request.format,
+    )
+
+
+def progress_record(request: RouterRequest) -> RequestRecord:
+    return RequestRecord(
+        state=request.state,
+        choices=[
+            ChoiceRecord(token_ids=choice.tokens, scores=choice.scores, finish_reason=choice.finish_reason)
+            for choice in request.choices
+        ],
+        cached_tokens=request.cached_tokens,
+        epoch=request.epoch,
+        weights=request.weights,
+    )
+
+
+def whole_record(request: RouterRequest) -> RequestRecord:
+    record = input_record(request)
+    record.MergeFrom(progress_record(request))
+    return record

@@ -1,0 +1,77 @@
+"""Turns one choice's tokens into what its caller receives: text, reasoning, tool calls and logprobs."""
+
+from collections.abc import Sequence
+
+from kvbaton.common.sampling import finish_reason
+from kvbaton.protos.v1.router_pb2 import AnswerFormat, Event
+from kvbaton.protos.v1.types_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+    Sampling,
+    Score,
+)
+from kvbaton.protos.v1.worker_pb2 import SampledToken
+from kvbaton.router.text.detokenizer import Detokenizer, StopFinder
+from kvbaton.router.text.tokenizer import Tokenizer
+from kvbaton.router.text.tool_call_parser import ToolCallParser
+
+
+class OutputProcessor:
+    """All its state follows from the tokens, so another router rebuilds it by adding them again."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        format: AnswerFormat | None,
+        call_id_seed: str,
+    ) -> None:
+        """`format` is None unless the prompt is a chat."""
+        self.tokens: list[int] = []
+        self.scores: list[Score] = []
+        self.finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
+        self._tokenizer, self._sampling = tokenizer, sampling
+        # A completion continues the prompt's text, which decides whether it starts with a space.
+        self._detokenizer = Detokenizer(tokenizer.decode, () if format else prompt)
+        self._stops = StopFinder(tuple(sampling.stop))
+        needs_parser = format and (format.thinking or format.dialect)
+        self._parser = ToolCallParser(format, call_id_seed) if format and needs_parser else None
+        self._markers = tokenizer.markers if needs_parser else {}
+
+    def add(self, token: SampledToken, event: Event) -> None:
+        """Adds to `event` whatever the token gives."""
+        if self._sampling.max_tokens:
+            self._record(token, event)
+            self.finish_reason = self._add_text(token.id, event)
+        else:  # the request only echoes its prompt, and the token that the group had to sample is dropped
+            self.finish_reason = FINISH_REASON_LENGTH
+        if self.finish_reason:
+            event.finish_reason = self.finish_reason
+
+    def _record(self, token: SampledToken, event: Event) -> None:
+        self.tokens.append(token.id)
+        event.token_ids.append(token.id)
+        if self._sampling.logprobs:
+            # Copied, because a reference would keep the group's whole report in memory.
+            self.scores.append(Score.FromString(token.score.SerializeToString()))
+            event.logprobs.append(token.score.logprob)
+            event.tokens.append(self._tokenizer.report(token.id, token.score))
+
+    def _add_text(self, token: int, event: Event) -> FinishReason.ValueType:
+        reason = finish_reason(self._sampling, token, len(self.tokens))
+        text = "" if reason == FINISH_REASON_STOP else self._detokenizer.push(token)
+        if reason or token in self._markers:
+            text += self._detokenizer.flush() + self._markers.get(token, "")
+        text = self._stops.push(text, may_stop=len(self.tokens) > self._sampling.min_tokens)
+        if reason := FINISH_REASON_STOP if self._stops.found else reason:
+            text += self._stops.flush()
+        if self._parser is None:
+            event.text += text
+            return reason
+        self._parser.push(text, bool(reason), event)
+        called = self._parser.complete or (self._parser.calls and reason == FINISH_REASON_STOP)
+        return FINISH_REASON_TOOL_CALLS if called else reason

@@ -1,0 +1,130 @@
+"""Keeps an Attach call open to every known worker group.
+
+A group is in the registry for as long as that connection lives. Redis is used only to find addresses, so
+a group stays in service when Redis fails, and a dead group leaves before its registration expires.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypeAlias
+
+import grpc
+
+from kvbaton.common import rpc
+from kvbaton.common.service import log
+from kvbaton.common.watchdog import HEARTBEAT_SECONDS, Watchdog, within
+from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
+from kvbaton.protos.v1.worker_pb2 import Command, Report
+from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
+from kvbaton.router.workers.group import WorkerGroup
+from kvbaton.router.workers.registry import WorkerRegistry
+
+RETRY_SECONDS = 0.5
+FIRST_REPORT_SECONDS = 5
+WARN_AFTER_FAILURES = 30  # in a row. Fewer are normal while a dead group is still registered.
+_BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, TimeoutError, EOFError)
+
+_Call: TypeAlias = "grpc.aio.StreamStreamCall[Command, Report]"
+EndpointSource = Literal["settings", "launcher", "redis"]
+
+
+class Endpoint(NamedTuple):
+    role: Role.ValueType
+    address: str
+
+
+def endpoints_at(prefill: Iterable[str], decode: Iterable[str]) -> set[Endpoint]:
+    return {Endpoint(ROLE_PREFILL, a) for a in prefill} | {Endpoint(ROLE_DECODE, a) for a in decode}
+
+
+class WorkerConnector:
+    def __init__(self, registry: WorkerRegistry, dialer: rpc.Dialer, liveness_timeout: float) -> None:
+        self._registry, self._dialer, self._liveness_timeout = registry, dialer, liveness_timeout
+        self._known: dict[EndpointSource, set[Endpoint]] = {}
+        self._connected: set[Endpoint] = set()
+        self._failures: Counter[str] = Counter()  # in a row, by address
+        self._connect_due = asyncio.Event()
+
+    def set_endpoints(self, source: EndpointSource, endpoints: set[Endpoint]) -> None:
+        """Replaces what this source listed before. A live connection stays even if nothing lists it."""
+        self._known[source] = endpoints
+        self._connect_due.set()
+
+    async def run(self) -> None:
+        async def retry() -> None:
+            while True:
+                self._connect_due.set()
+                await asyncio.sleep(RETRY_SECONDS)
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(retry())
+            while await self._connect_due.wait():
+                self._connect_due.clear()
+                known = set[Endpoint]().union(*self._known.values())
+                self._failures = Counter({address: self._failures[address] for _, address in known})
+                for endpoint in sorted(known - self._connected):
+                    self._connected.add(endpoint)
+                    tasks.create_task(self._connect(endpoint))
+
+    async def _connect(self, endpoint: Endpoint) -> None:
+        try:
+            async with self._dialer.channel(endpoint.address) as channel:
+                stub = PrefillStub(channel) if endpoint.role == ROLE_PREFILL else DecodeStub(channel)
+                call = stub.Attach(metadata=self._dialer.metadata)
+                report = await within(FIRST_REPORT_SECONDS, call.read())
+                if isinstance(report, Report) and report.info.id not in self._registry.groups:
+                    await self._keep_registered(call, report)
+        except* _BROKEN as failures:
+            self._count_failure(endpoint.address, failures.exceptions[0])
+        finally:
+            self._connected.remove(endpoint)
+
+    def _count_failure(self, address: str, failure: BaseException) -> None:
+        self._failures[address] += 1
+        if self._failures[address] == WARN_AFTER_FAILURES:
+            cause = failure.details() if isinstance(failure, grpc.aio.AioRpcError) else "it sends no report"
+            log.warning("Cannot use the group at %s; check its address, token and TLS: %s", address, cause)
+
+    async def _keep_registered(self, call: _Call, first_report: Report) -> None:
+        info, group = first_report.info, self._registry.add(first_report)
+        self._failures.pop(info.address, None)
+        endpoint = Endpoint(info.role, info.address)
+        expected = any(endpoint in listed for source, listed in self._known.items() if source != "redis")
+        log.log(logging.DEBUG if expected else logging.INFO, "%s joined", info.id)
+        if problem := self._registry.problem_of(group):
+            log.warning("%s: %s", info.id, problem)
+        try:
+            await self._exchange_messages(call, group)
+        except* _BROKEN as failures:
+            frozen = isinstance(failures.exceptions[0], TimeoutError)
+            what = "has drained" if group.draining else "is silent" if frozen else "went away"
+            log.log(logging.INFO if group.draining else logging.WARNING, "%s %s", info.id, what)
+        finally:
+            self._registry.remove(group)
+
+    async def _exchange_messages(self, call: _Call, group: WorkerGroup) -> None:
+        """Raises one of `_BROKEN` when the connection ends."""
+        watchdog = Watchdog(self._liveness_timeout)
+
+        async def write_commands() -> None:
+            while True:
+                await call.write(await group.commands.get())
+
+        async def send_heartbeats() -> None:
+            while True:
+                group.send(Command())
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+
+        async def raise_on_silence() -> None:
+            await watchdog.expired()
+            raise TimeoutError
+
+        async with asyncio.TaskGroup() as tasks:
+            for loop in (write_commands(), send_heartbeats(), raise_on_silence()):
+                tasks.create_task(loop)
+            while isinstance(report := await call.read(), Report):
+                watchdog.feed()
+                self._registry.on_report(group, report)
+            raise EOFError

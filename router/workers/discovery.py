@@ -1,0 +1,42 @@
+"""Finds the mesh's worker groups and its other routers, through Redis and through `kvbaton serve`."""
+
+import asyncio
+from contextlib import suppress
+
+from kvbaton.common.errors import KvbatonError
+from kvbaton.common.store import RedisStore
+from kvbaton.protos.v1.router_pb2 import RouterStatus
+from kvbaton.router.workers.connector import Endpoint, WorkerConnector, endpoints_at
+from kvbaton.router.workers.launcher_client import LauncherClient
+
+POLL_SECONDS = 0.5
+
+
+class Discovery:
+    """While Redis is unreachable its last lists are kept, so a group that comes back is still found."""
+
+    def __init__(
+        self, connector: WorkerConnector, store: RedisStore | None, launcher: LauncherClient | None
+    ) -> None:
+        self._connector, self._store, self._launcher = connector, store, launcher
+        self.routers: list[RouterStatus] = []
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            if self._store:
+                tasks.create_task(self._poll_redis(self._store))
+            if self._launcher:
+                async for groups in self._launcher.watch_groups():
+                    self._connector.set_endpoints("launcher", endpoints_at(groups.prefill, groups.decode))
+
+    async def refresh_routers(self) -> None:
+        if self._store:
+            self.routers = await self._store.routers()
+
+    async def _poll_redis(self, store: RedisStore) -> None:
+        while True:
+            with suppress(KvbatonError):
+                groups = await store.groups()
+                self._connector.set_endpoints("redis", {Endpoint(g.role, g.address) for g in groups})
+                await self.refresh_routers()
+            await asyncio.sleep(POLL_SECONDS)

@@ -1,0 +1,36 @@
+"""Chooses the groups for one prompt, by applying placement.py to the pools' shortlists."""
+
+from kvbaton.common.block_hash import extend_hashes
+from kvbaton.router.workers.group import WorkerGroup
+from kvbaton.router.workers.placement import Candidate, pick_decode, pick_prefill
+from kvbaton.router.workers.pool import GroupFilter
+from kvbaton.router.workers.registry import WorkerRegistry
+
+
+class GroupSelector:
+    def __init__(self, registry: WorkerRegistry, tokens: list[int], cache_salt: str) -> None:
+        self._registry, self._tokens, self._cache_salt = registry, tokens, cache_salt
+        self._hashes: dict[int, list[bytes]] = {}  # by block size
+
+    def decode(self, eligible: GroupFilter, max_tokens: int) -> Candidate[WorkerGroup]:
+        """At least one decode group must be eligible."""
+        groups = self._registry.decode.shortlist(eligible, self._hashes_for)
+        can_hand_off = any(group.fingerprint in self._registry.prefill.by_fingerprint for group in groups)
+        return pick_decode(self._candidates(groups), max_tokens, can_hand_off)
+
+    def prefill(self, decode: WorkerGroup) -> Candidate[WorkerGroup] | None:
+        """The best prefill group whose KV `decode` can use, if there is one."""
+
+        def eligible(group: WorkerGroup) -> bool:
+            return group.fingerprint == decode.fingerprint and len(self._tokens) < group.max_tokens
+
+        groups = self._registry.prefill.shortlist(eligible, self._hashes_for)
+        return pick_prefill(self._candidates(groups)) if groups else None
+
+    def _candidates(self, groups: list[WorkerGroup]) -> list[Candidate[WorkerGroup]]:
+        return [group.candidate(len(self._tokens), self._hashes_for(group.block_size)) for group in groups]
+
+    def _hashes_for(self, block_size: int) -> list[bytes]:
+        if block_size not in self._hashes:
+            self._hashes[block_size] = extend_hashes([], self._tokens, block_size, self._cache_salt)
+        return self._hashes[block_size]
