@@ -1,0 +1,131 @@
+"""A group's ranks with a fake model, whose steps take virtual time and almost no real time.
+
+A token's KV is one number, which depends on the token and on all before it. A sampled token depends on the
+KV of its whole context, read through the block table. So stale, missing or misplaced KV changes the answer,
+as it would with a real model.
+"""
+
+import asyncio
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvbaton.common import rpc
+from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.step import Batch, Ints, SamplingBatch, StepInput, StepOutput
+from kvbaton.kvtransfer.plan import KvSlice
+from kvbaton.kvtransfer.puller import Puller
+from kvbaton.kvtransfer.source import Source
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
+from kvbaton.protos.v1.types_pb2 import RankInfo
+
+DECISIVE_BIAS = 50  # if any tokens have a logit bias of at least this, one of them is sampled
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Virtual seconds."""
+
+    step: float = 0.002
+    token: float = 0.0001  # for each token that a step computes
+    transfer_token: float = 0.00005  # for each token's KV that is pulled
+    latency: tuple[float, float] = (0.0001, 0.001)  # the least and the most, for a message
+    restart: float = 0.25  # from a process's end until it starts again
+
+
+class _FakeKv:
+    """A pool of one 64-bit number for each slot. To a transfer that is one float32 each of K and V."""
+
+    part, dtype, head_size = KvSlice(range(1), range(1)), "float32", 1
+
+    def __init__(self, slots: int, costs: Costs) -> None:
+        self.slots, self.values, self._costs = slots, np.zeros(slots, np.int64), costs
+
+    async def read(self, slots: Ints, part: KvSlice, into: memoryview) -> None:
+        await asyncio.sleep(self._costs.transfer_token * len(slots))
+        into[:] = self.values[slots].tobytes()
+
+    async def write(self, slots: Ints, part: KvSlice, data: memoryview, dtype: str) -> None:
+        self.values[slots] = np.frombuffer(data, np.int64)
+
+
+class SimulatedRanks:
+    """Implements the engine's `Ranks`."""
+
+    def __init__(
+        self,
+        sizes: Sizes,
+        pipeline_depth: int,
+        vocabulary: int,
+        costs: Costs,
+        transfer_timeout: float,
+        dialer: rpc.Dialer,
+    ) -> None:
+        self.sizes, self.pipeline_depth, self.infos = sizes, pipeline_depth, [RankInfo(kernels="simulated")]
+        self.on_step: Callable[[StepInput], None] | None = None  # called as each step ends, to inject a crash
+        self._vocabulary, self._costs = vocabulary, costs
+        self._kv = _FakeKv(sizes.blocks * sizes.block_size, costs)
+        self._source = Source(self._kv, "grpc", transfer_timeout)
+        self._puller = Puller(self._kv, "grpc", transfer_timeout, dialer)
+        self._offsets = np.arange(sizes.block_size)
+        self._last_step_end = 0.0
+
+    def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
+        return [self._source.add_to(server, address)]
+
+    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
+        return await self._puller.pull(location, tokens, into)
+
+    def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
+        """The KV is read and written at the step's end, so blocks that were freed too early show."""
+        loop = asyncio.get_running_loop()
+        output: asyncio.Future[StepOutput] = loop.create_future()
+
+        def finish() -> None:
+            if self.on_step:
+                self.on_step(step)
+            if not output.cancelled():
+                output.set_result(self._sample(self._forward(step.batch), step.draws))
+
+        seconds = self._costs.step + self._costs.token * len(step.batch.tokens)
+        self._last_step_end = max(loop.time() + seconds, self._last_step_end + seconds / self.pipeline_depth)
+        loop.call_at(self._last_step_end, finish)
+        return output
+
+    def _forward(self, batch: Batch) -> list[int]:
+        """Writes the KV of each row, and returns each row's sum of the KV up to its position."""
+        kv, contexts = self._kv.values, []
+        rows, tables, tokens = batch.row_starts.tolist(), batch.table_starts.tolist(), batch.tokens.tolist()
+        for chunk, start in enumerate(batch.positions.tolist()):
+            blocks = batch.tables[tables[chunk] : tables[chunk + 1]]
+            slots = (blocks[:, None] * batch.block_size + self._offsets).ravel()
+            context, new = int(kv[slots[:start]].sum()), []
+            for token in tokens[rows[chunk] : rows[chunk + 1]]:
+                new.append(hash((context, token)) & 0xFFFFFFFF)
+                contexts.append(context := context + new[-1])
+            kv[slots[start : start + len(new)]] = new
+        return contexts
+
+    def _sample(self, contexts: list[int], batch: SamplingBatch) -> StepOutput:
+        output = StepOutput([], [])
+        allowed = batch.allowed(self._vocabulary) if batch.masks else None
+        for index, (row, params) in enumerate(zip(batch.rows.tolist(), batch.settings, strict=True)):
+            adjustments = batch.edits[params["first_edit"] :][: params["edits"]]
+            uniform = float(params["uniform"]) if params["temperature"] else 0
+            number = hash((contexts[row], uniform, zlib.crc32(adjustments.tobytes())))
+            token = number % self._vocabulary
+            if len(adjustments) or params["mask"] >= 0:
+                bias = np.zeros(self._vocabulary) if allowed is None else np.where(allowed[index], 0, -np.inf)
+                bias[adjustments["token"]] += adjustments["offset"]
+                candidates = np.flatnonzero(
+                    bias >= DECISIVE_BIAS if bias.max() >= DECISIVE_BIAS else bias > -np.inf
+                )
+                token = int(candidates[number % len(candidates)])
+            output.tokens.append(token)
+            output.logprobs.append(-(number % 1024) / 128)
+            output.top_ids.extend((token + rank) % self._vocabulary for rank in range(batch.top))
+            output.top_logprobs.extend(output.logprobs[-1] - rank for rank in range(batch.top))
+        return output

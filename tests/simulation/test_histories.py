@@ -1,0 +1,217 @@
+"""Whatever happens to the groups and routers, each answer is the undisturbed one and nothing is left behind.
+
+A history is some requests and some faults, each of which strikes after a chosen message on the network.
+`HISTORY_SEEDS=2000 pytest tests/simulation` runs more of them.
+"""
+
+import asyncio
+import itertools
+import os
+import random
+from contextlib import aclosing, suppress
+
+import pytest
+
+from kvbaton import Completion
+from kvbaton.common.settings import ServeSettings
+from kvbaton.engine.core.scheduler import Scheduler
+from kvbaton.engine.core.sequence import SequenceState
+from kvbaton.engine.kv.manager import KvManager
+from kvbaton.router.requests.attempt import Attempt, AttemptState
+from kvbaton.router.workers.group import WorkerGroup
+from kvbaton.simulation.clock import run_simulation
+from kvbaton.simulation.mesh import SimulatedMesh, wait_until
+from kvbaton.simulation.ranks import Costs
+
+SEEDS, HISTORIES_PER_SEED = int(os.environ.get("HISTORY_SEEDS", 40)), 50
+TIMEOUTS = {"transfer_timeout": 0.1, "liveness_timeout": 1}
+COSTS = Costs(restart=0.02)
+FAULTS = {
+    "killed": lambda service: service.kill(),
+    "drained": lambda group: group.drain(),
+    "delayed": lambda service: service.pause(0.01),
+    "delayed past the transfer timeout": lambda service: service.pause(0.15),
+    "delayed past the liveness timeout": lambda service: service.pause(1.2),
+}
+OPTIONS = [
+    {},
+    {"logprobs": True, "top_logprobs": 2},
+    {"repetition_penalty": 1.5, "presence_penalty": 1, "min_tokens": 1},
+    {"logit_bias": dict.fromkeys(b"abc", 100), "stop": ["a", "bc"]},
+    {"logit_bias": dict.fromkeys(b"abc", 100), "stop_token_ids": [ord("a")]},
+    {"regex": "[a-f]{2,5}"},
+    {"echo": True, "logprobs": True},
+]
+
+
+def random_request(rng):
+    prompt = rng.choice([[], [1] * 20]) + rng.choices(range(256), k=rng.choice([1, 12, 15, 16, 28, 43]))
+    options = {
+        "n": rng.choice([1, 1, 1, 3]),
+        "max_tokens": rng.choice([1, 2, 3, 6]),
+        "seed": rng.randrange(99),
+    }
+    return prompt, options | rng.choice(OPTIONS)
+
+
+def random_layout(rng):
+    return {
+        "prefill": rng.choice([0, 1, 1, 2, 2]),
+        "decode": rng.choice([1, 2]),
+        "routers": rng.choice([1, 1, 1, 2]),
+        "remote_prefill": rng.choice(["always", "always", "auto"]),
+        "prefill_pp": rng.choice([1, 2]),
+        "decode_pp": rng.choice([1, 2]),
+        "prefill_block_size": rng.choice([16, 32]),
+        "kv_blocks": rng.choice([5, 6, 32]),  # the small pools cause waiting, eviction and preemption
+        "max_batch_tokens": rng.choice([24, 64]),
+    }
+
+
+def mesh_of(model, seed=0, **layout):
+    return SimulatedMesh(ServeSettings.exactly(model=str(model), **TIMEOUTS | layout), COSTS, seed).running()
+
+
+async def answer(mesh, prompt, options, leave_after=None):
+    """None if the client leaves first, which it does after so many events."""
+    events, offsets = [], [0] * options["n"]
+    async with aclosing(mesh.client.stream(prompt, **options)) as stream:
+        async for event in stream:
+            assert event.offset == offsets[event.choice], "a token is lost or repeated"
+            offsets[event.choice] += len(event.token_ids)
+            events.append(event)
+            if len(events) == leave_after:
+                return None
+    return Completion.of(events).choices
+
+
+@pytest.fixture(scope="module")
+def cases(tiny):
+    """Requests, each with its answer from one group that serves nothing else and has nothing cached."""
+
+    async def undisturbed():
+        requests = [random_request(random.Random(seed)) for seed in range(150)]
+        async with mesh_of(tiny(), prefill=0) as mesh:
+            return [
+                (p, o, await answer(mesh, p, o | {"cache_salt": str(i)})) for i, (p, o) in enumerate(requests)
+            ]
+
+    return run_simulation(undisturbed())
+
+
+async def run_history(mesh, cases, faults, salt, leave_after=None):
+    """`faults` maps a message's number to a function. Returns how many messages the answers took."""
+    numbers = itertools.count()
+    mesh.network.after_delivery = lambda: faults.get(next(numbers), int)()
+    async with asyncio.timeout(20):
+        requests = [
+            answer(mesh, prompt, options | {"cache_salt": salt}, leave_after if i == 0 else None)
+            for i, (prompt, options, _) in enumerate(cases)
+        ]
+        answers = await asyncio.gather(*requests)
+    mesh.network.after_delivery = None
+    for got, (_, _, expected) in zip(answers, cases, strict=True):
+        assert got in (None, expected), "an answer has changed"
+    with suppress(TimeoutError):
+        await wait_until(lambda: mesh.is_whole() and not mesh.leftovers(), 5)
+    assert (mesh.leftovers(), mesh.is_whole()) == ({}, True), "something is left behind"
+    return next(numbers)
+
+
+def random_fault(mesh, rng):
+    def strike():
+        if rng.random() < 0.15:
+            return FAULTS[rng.choice(["killed", "delayed"])](rng.choice(mesh.routers))
+        busy = [group for group in mesh.groups if group.is_up and group.role.requests]
+        (fault,) = rng.choices(list(FAULTS.values()), [5, 3, 3, 3, 1])
+        return fault(rng.choice(busy or mesh.groups))
+
+    return strike
+
+
+async def random_histories(model, cases, seed):
+    """They run one after another on one mesh, so each starts with the caches that the last one left."""
+    rng, messages = random.Random(seed), []
+    async with mesh_of(model, seed, **random_layout(rng)) as mesh:
+        for _ in range(HISTORIES_PER_SEED):
+            some = rng.sample(cases, rng.choice([1, 1, 2, 3]))
+            # Two faults at most: after a third crash, a request may rightly be taken for the cause.
+            faults = {
+                rng.randrange(10 + 20 * len(some)): random_fault(mesh, rng) for _ in range(rng.choice([1, 2]))
+            }
+            leave_after = rng.choice([None] * 5 + [1, 2])
+            messages.append(await run_history(mesh, some, faults, rng.choice("abcdefgh"), leave_after))
+    return messages
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_histories(tiny, cases, seed):
+    run_simulation(random_histories(tiny(), cases, seed))
+
+
+def test_a_seed_gives_the_same_histories_every_time(tiny, cases):
+    first, second = (run_simulation(random_histories(tiny(), cases, 1)) for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_fault_after_each_message_of_a_hand_off(tiny, cases, role, fault):
+    case = next(c for c in cases if len(c[0]) > 48 and len(c[2]) == 3 and len(c[2][0].token_ids) == 3)
+    states = set()
+
+    def strike(mesh):
+        attempts = mesh.routers[0].router.dispatcher.attempts.values()
+        states.update(attempt.state for each in attempts for attempt in each)
+        states.update(s.state for g in mesh.groups for r in g.role.requests.values() for s in r.sequences)
+        FAULTS[fault](max(getattr(mesh, role), key=lambda group: len(group.role.requests)))
+
+    async def every_point():
+        async with mesh_of(tiny(), prefill=2, decode=2, remote_prefill="always", max_batch_tokens=24) as mesh:
+            for number in range(await run_history(mesh, [case], {}, "undisturbed")):
+                await run_history(mesh, [case], {number: lambda: strike(mesh)}, str(number))
+
+    run_simulation(every_point())
+    hand_off = ["RESERVING", "PREFILL_QUEUED", "PREFILLING", "TRANSFERRING", "DECODING"]
+    assert states >= {*(AttemptState[name] for name in hand_off), SequenceState.RECEIVING}
+
+
+def trust_unconfirmed_kv(real):
+    return lambda scheduler, sequence, has_kv, tokens: real(scheduler, sequence, True, tokens)
+
+
+def forget_to_abort(_):
+    return lambda group, attempt_id: group.attempts.pop(attempt_id, None)
+
+
+def free_blocks_in_use(_):
+    def free(kv, sequence):
+        kv.pool.release(sequence.blocks)
+
+    return free
+
+
+def ignore_a_lost_prefill_group(real):
+    return lambda attempt, group, loss: attempt.state is AttemptState.PREFILLING or real(attempt, group, loss)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "symptom"),
+    [
+        (Scheduler, "finish_receiving", trust_unconfirmed_kv, "an answer has changed"),
+        (WorkerGroup, "abort", forget_to_abort, "something is left behind"),
+        (KvManager, "free", free_blocks_in_use, "an answer has changed"),
+        (Attempt, "on_lost", ignore_a_lost_prefill_group, "TimeoutError"),
+    ],
+)
+def test_the_histories_catch_a_planted_bug(tiny, cases, monkeypatch, errors, owner, method, bug, symptom):
+    monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
+
+    def run_all():
+        for seed in range(SEEDS):
+            run_simulation(random_histories(tiny(), cases, seed))
+
+    with pytest.raises(ExceptionGroup) as caught:
+        run_all()
+    assert symptom in repr(caught.value.exceptions[0])
+    errors.clear()
