@@ -1,1 +1,5 @@
-"""What hardware a host has, and where a group's ranks go on it. No network, and no device runtime."""
+"""Hardware detection, and the placement of a group's ranks on that hardware.
+
+Start at hardware.py for the types, then read detect.py and placement.py. This package reads only local files
+and environment variables: it makes no network call and loads no device runtime.
+"""

@@ -1,4 +1,4 @@
-"""Detects a host's hardware from its files and variables."""
+"""Detects a host's hardware from its files and environment variables."""
 
 import os
 import platform
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.engine.devices import host
-from kvbaton.engine.devices.gpu_npu import VISIBLE, detect_ascend, detect_cuda
-from kvbaton.engine.devices.hardware import Cpu, Hardware, Node
+from kvbaton.engine.devices.gpu_npu import VISIBLE_DEVICES_VARIABLES, detect_ascend, detect_cuda
+from kvbaton.engine.devices.hardware import CpuInfo, Hardware, Node
 from kvbaton.engine.devices.tpu import detect_tpu
 
 INSTRUCTION_SETS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "asimd", "sve", "bf16")
@@ -21,19 +21,26 @@ def detect(
 ) -> Hardware:
     """Reads sys/ and dev/ under `root`, which defaults to KVBATON_ROOT and then to /."""
     root = root or Path(variables.get("KVBATON_ROOT") or "/")
-    found = [each for look in (detect_tpu, detect_cuda, detect_ascend) if (each := look(root, variables))]
+    found = [
+        each for detector in (detect_tpu, detect_cuda, detect_ascend) if (each := detector(root, variables))
+    ]
     cpu = _cpu(root if (root / "proc/meminfo").is_file() else host.ROOT, cores)
-    most = max(found, key=lambda a: len(a.devices), default=None)
-    return Hardware(host_id(root), socket.gethostname(), cpu, most, variables.get("PJRT_DEVICE") == "CPU")
+    accelerators = max(found, key=lambda a: len(a.devices), default=None)
+    return Hardware(
+        host_id(root), socket.gethostname(), cpu, accelerators, variables.get("PJRT_DEVICE") == "CPU"
+    )
 
 
 def host_id(root: Path = host.ROOT) -> str:
-    """The same in every container on a machine."""
+    """Identifies a machine by its boot id, which is the same in every container on it."""
     return host.read(root / _BOOT_ID) or f"{host.read(host.ROOT / _BOOT_ID)}{root}"
 
 
 def this_host(root: Path | None = None, cores: str | None = None, devices: str | None = None) -> Node:
-    variables = {**os.environ, **(dict.fromkeys(VISIBLE.values(), devices) if devices else {})}
+    variables = {
+        **os.environ,
+        **(dict.fromkeys(VISIBLE_DEVICES_VARIABLES.values(), devices) if devices else {}),
+    }
     hardware = detect(root, cores, variables)
     if devices and hardware.kind == "cpu":
         raise KvbatonError(
@@ -42,14 +49,14 @@ def this_host(root: Path | None = None, cores: str | None = None, devices: str |
     return Node("local", "127.0.0.1", hardware)
 
 
-def _cpu(root: Path, wanted: str | None) -> Cpu:
+def _cpu(root: Path, wanted: str | None) -> CpuInfo:
     numa = [
         host.parse_cores(host.read(p)) for p in sorted(root.glob("sys/devices/system/node/node*/cpulist"))
     ]
     node_of = {core: index for index, cores in enumerate(numa) for core in cores}
     cores = sorted(host.usable_cores(root, host.allowed_cores(wanted)), key=lambda core: node_of.get(core, 0))
     flags = (host.cpu_field("flags", root) or host.cpu_field("Features", root)).split()
-    return Cpu(
+    return CpuInfo(
         model=host.cpu_field("model name", root) or platform.machine(),
         instruction_sets=tuple(name for name in INSTRUCTION_SETS if name in flags),
         cores=tuple(cores),

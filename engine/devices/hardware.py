@@ -1,37 +1,37 @@
-"""What detection finds on a host."""
+"""The types that describe a host's hardware. `kvbaton doctor --json` prints their fields."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal["cpu", "cuda", "xla", "npu"]
 
-NOUNS: dict[Kind, str] = {"cpu": "CPU", "cuda": "GPU", "xla": "chip", "npu": "NPU"}
+DEVICE_NOUNS: dict[Kind, str] = {"cpu": "CPU", "cuda": "GPU", "xla": "chip", "npu": "NPU"}
 RAY_RESOURCES: dict[Kind, str] = {"cpu": "CPU", "cuda": "GPU", "xla": "TPU", "npu": "NPU"}
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 @dataclass(frozen=True)
-class Cpu:
+class CpuInfo:
     model: str
     instruction_sets: tuple[str, ...]
-    cores: tuple[int, ...]  # one hardware thread of each, NUMA node by NUMA node
+    cores: tuple[int, ...]  # one logical CPU for each physical core, sorted by NUMA node
     numa_nodes: int
-    threads: int  # worth running, within a cgroup's quota
+    threads: int  # how many are worth running: one for each core, capped by the cgroup's CPU quota
     memory: int  # bytes still free, within a cgroup's limit
 
 
 @dataclass(frozen=True)
 class Device:
-    name: str  # what the visible-device variable calls it
-    id: str  # the same to every process on its host
+    name: str  # its name in CUDA_VISIBLE_DEVICES or the equivalent variable
+    id: str  # the same in every process on its host, whichever devices are visible
 
 
 @dataclass(frozen=True)
 class TpuSlice:
-    """What a host knows of its slice. PCI gives the generation alone; the rest is from its variables."""
+    """A host's TPU slice. The PCI ids give only the generation; the rest is from TPU_* variables."""
 
     generation: str
     megacore: bool
@@ -46,10 +46,10 @@ class TpuSlice:
 class Accelerators:
     kind: Kind
     model: str
-    on_pci: int
-    device_nodes: int
-    devices: tuple[Device, ...]  # usable: each has its node, and is visible
-    memory: int | None = None  # bytes on each, where local files say
+    on_pci: int  # how many are on the PCI bus
+    device_nodes: int  # how many have a device node under /dev
+    devices: tuple[Device, ...]  # the usable ones: each has a device node and is visible
+    memory: int | None = None  # bytes on each device; None if local files do not tell
     problems: tuple[str, ...] = ()
     tpu: TpuSlice | None = None
 
@@ -58,13 +58,16 @@ class Accelerators:
 class Hardware:
     host_id: str
     hostname: str
-    cpu: Cpu
+    cpu: CpuInfo
     accelerators: Accelerators | None = None
     xla_on_cpu: bool = False  # PJRT_DEVICE asks for XLA's CPU device
 
     @property
     def kind(self) -> Kind:
-        """Broken accelerators count, and those that a variable hides do not."""
+        """The kind of device to use. Broken accelerators count, so that their problems are reported.
+
+        Accelerators that are hidden by CUDA_VISIBLE_DEVICES or its equivalent do not count.
+        """
         found = self.accelerators
         return found.kind if found and (found.devices or found.problems) else "cpu"
 
@@ -80,8 +83,8 @@ class Node:
     id: str
     address: str
     hardware: Hardware
-    resources: dict[str, float] | None = None  # that Ray lists; None without Ray
-    free: dict[str, float] = field(default_factory=dict)  # of those, what is not reserved
+    resources: dict[str, float] | None = None  # the node's total Ray resources; None without Ray
+    free: dict[str, float] = field(default_factory=dict)  # the Ray resources that are not reserved
     taken: frozenset[str] = frozenset()  # ids of its devices that other groups use
     slice_label: str | None = None
 

@@ -42,9 +42,9 @@ def allowed_cores(wanted: str | None) -> set[int]:
 
 
 def usable_cores(root: Path = ROOT, allowed: Iterable[int] | None = None) -> list[int]:
-    """One hardware thread of each allowed core, a package at a time.
+    """One logical CPU for each allowed physical core, sorted by socket.
 
-    A core's second thread shares its vector units, so the kernels gain nothing from it.
+    A core's second hardware thread shares its vector units, so the compute kernels gain nothing from it.
     """
     cores: dict[tuple[int, int], int] = {}
     for cpu in sorted(os.sched_getaffinity(0) if allowed is None else allowed):
@@ -55,7 +55,7 @@ def usable_cores(root: Path = ROOT, allowed: Iterable[int] | None = None) -> lis
 
 
 def cpu_quota(root: Path = ROOT) -> float:
-    """The cores' worth of time that the cgroups allow; infinite without a limit."""
+    """The cgroups' CPU quota, in cores. It is infinite if there is no limit."""
     quotas = [math.inf]
     for group in _cgroups("cpu", root):
         version_1 = [read(group / "cpu.cfs_quota_us"), read(group / "cpu.cfs_period_us")]
@@ -66,20 +66,20 @@ def cpu_quota(root: Path = ROOT) -> float:
 
 
 def thread_budget(cores: int, root: Path = ROOT) -> int:
-    """Threads worth running on `cores`: more than the quota would all be throttled together."""
+    """How many threads to run on `cores` cores. Threads beyond the CPU quota would get them all throttled."""
     return max(1, int(min(cores, cpu_quota(root))))
 
 
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be allocated, within the host's memory and every enclosing cgroup's."""
-    available = [1024 * _entry(root / "proc/meminfo", "MemAvailable:")]
+    available = [1024 * _read_counter(root / "proc/meminfo", "MemAvailable:")]
     for group in _cgroups("memory", root):
         limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
         if limit.isdigit():
             used = int(read(group / "memory.current") or read(group / "memory.usage_in_bytes") or 0)
             stat = group / "memory.stat"
             page_cache = sum(
-                _entry(stat, f"total_{name}") or _entry(stat, name)
+                _read_counter(stat, f"total_{name}") or _read_counter(stat, name)
                 for name in ("active_file", "inactive_file")
             )
             available.append(int(limit) - used + page_cache)
@@ -96,11 +96,11 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             yield from (mount / part for part in (own, *own.parents))
 
 
-def _entry(path: Path, key: str) -> int:
+def _read_counter(path: Path, key: str) -> int:
     found = re.search(rf"^{key}\s+(\d+)", read(path), re.MULTILINE)
     return int(found[1]) if found else 0
 
 
 def read(path: Path) -> str:
-    """One of the kernel's files; empty if this kernel has none such."""
+    """The text of a /proc or /sys file, or "" if it does not exist."""
     return path.read_text().strip() if path.is_file() else ""

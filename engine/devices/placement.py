@@ -8,32 +8,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kvbaton.common.errors import Code, KvbatonError, one_of
-from kvbaton.engine.devices.gpu_npu import VISIBLE
-from kvbaton.engine.devices.hardware import NOUNS, Device, Kind, Node, TpuSlice, counted
-from kvbaton.engine.devices.shares import Share, divide_cores
-from kvbaton.engine.devices.tpu import runtime_sizes, tpu_environments
+from kvbaton.engine.devices.core_shares import CoreShare, divide_cores
+from kvbaton.engine.devices.gpu_npu import VISIBLE_DEVICES_VARIABLES
+from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Device, Kind, Node, TpuSlice, pluralize
+from kvbaton.engine.devices.tpu import tpu_environments, valid_tp_sizes
 from kvbaton.engine.sharding import Layout
 
-_Spot = tuple[Node, Device | None]
+_Location = tuple[Node, Device | None]  # where one rank can run; the device is None on a CPU
 
 
 @dataclass(frozen=True)
 class RankPlacement:
-    """One rank's place. Which shard it holds is settled later, by its collective."""
+    """Where one rank runs. Which shard it holds is decided later, when it joins its stage's collective."""
 
     node: Node
     device: Device | None  # None on a CPU
     stage: int
-    ordinal: int  # what it proposes to its stage's collective
-    local_rank: int  # among its stage's ranks on its host
-    local_size: int
-    share: Share  # of its host's cores
+    ordinal: int  # its proposed rank within its stage; the device runtime may assign another
+    local_rank: int  # its index among the ranks of its stage on the same host
+    local_size: int  # the number of those ranks
+    share: CoreShare  # its part of its host's cores
     environment: Mapping[str, str | None]  # None unsets a variable
 
 
 def choose_kind(wanted: str, nodes: Sequence[Node]) -> Kind:
-    found = Counter(node.hardware.kind for node in _in_order(nodes) if node.hardware.kind != "cpu")
-    return next((kind for kind in NOUNS if kind == wanted), None) or max(
+    """The kind that `wanted` names. For "auto", the accelerator on most nodes, or "cpu" if none has one."""
+    found = Counter(node.hardware.kind for node in _sorted_nodes(nodes) if node.hardware.kind != "cpu")
+    return next((kind for kind in DEVICE_NOUNS if kind == wanted), None) or max(
         found, key=found.__getitem__, default="cpu"
     )
 
@@ -41,14 +42,17 @@ def choose_kind(wanted: str, nodes: Sequence[Node]) -> Kind:
 def place(
     nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None = None
 ) -> list[RankPlacement]:
-    """Stage by stage. `threads` is the most for all the ranks together; None is one for each core."""
-    nodes = _in_order(nodes)
+    """A placement for each rank, in stage order.
+
+    `threads` limits the threads of all the ranks together. None means one thread for each core.
+    """
+    nodes = _sorted_nodes(nodes)
     if kind == "cpu" or (kind == "xla" and all(node.hardware.xla_on_cpu for node in nodes)):
-        stages, each = _on_cpus(nodes, layout, threads)
+        stages, threads_per_rank = _place_on_cpus(nodes, layout, threads)
     else:
-        stages, each = _on_accelerators(nodes, layout, kind), 1
+        stages, threads_per_rank = _place_on_accelerators(nodes, layout, kind), 1
     hosts = Counter(node.hardware.host_id for stage in stages for node, _ in stage)
-    shares: dict[str, list[Share]] = {}
+    shares: dict[str, list[CoreShare]] = {}
     placements = []
     for index, stage in enumerate(stages):
         on_host = [node.hardware.host_id for node, _ in stage]
@@ -58,8 +62,8 @@ def place(
             host, cpu = node.hardware.host_id, node.hardware.cpu
             if host not in shares:
                 budget = (
-                    min(cpu.threads, each * hosts[host])
-                    if each
+                    min(cpu.threads, threads_per_rank * hosts[host])
+                    if threads_per_rank
                     else min(threads or cpu.threads, len(cpu.cores))
                 )
                 shares[host] = divide_cores(cpu.cores, budget, hosts[host])
@@ -74,7 +78,7 @@ def as_if_idle(nodes: Sequence[Node]) -> list[Node]:
     return [replace(node, free=node.resources or {}, taken=frozenset()) for node in nodes]
 
 
-def _in_order(nodes: Sequence[Node]) -> list[Node]:
+def _sorted_nodes(nodes: Sequence[Node]) -> list[Node]:
     def key(node: Node) -> tuple[int, str, str, str]:
         slice = _slice_of(node)
         return (slice and slice.worker_id) or 0, node.address, node.hardware.host_id, node.id
@@ -87,7 +91,7 @@ def _slice_of(node: Node) -> TpuSlice | None:
 
 
 def _slice_key(node: Node) -> object:
-    """Equal for hosts whose devices may serve together."""
+    """Equal for hosts whose devices can be in one group: those of one TPU slice, or all without TPUs."""
     if (slice := _slice_of(node)) is None:
         return None
     return (
@@ -97,97 +101,111 @@ def _slice_key(node: Node) -> object:
     )
 
 
-def _tpu_sizes(hosts: dict[str, dict[str, _Spot]]) -> list[int]:
+def _tpu_tp_sizes(hosts: dict[str, dict[str, _Location]]) -> list[int]:
     slices = [_slice_of(node) for host in hosts.values() for node, _ in host.values()]
-    return runtime_sizes(len(slices), slices[0].topology if slices[0] else None)
+    return valid_tp_sizes(len(slices), slices[0].topology if slices[0] else None)
 
 
-def _on_cpus(nodes: list[Node], layout: Layout, threads: int | None) -> tuple[list[list[_Spot]], int | None]:
-    """Also gives the threads of each rank, where Ray counts them."""
+def _place_on_cpus(
+    nodes: list[Node], layout: Layout, threads: int | None
+) -> tuple[list[list[_Location]], int | None]:
+    """Returns each stage's locations, and the threads for each rank, which is None without Ray."""
     if nodes[0].resources is None:  # without Ray, ranks may share a core
         return [[(nodes[0], None)] * layout.tp] * layout.pp, None
     free = [int(node.free.get("CPU", 0)) for node in nodes]
 
-    def spots(each: int) -> list[list[_Spot]]:
-        return [[(node, None)] * (cpus // each) for node, cpus in zip(nodes, free, strict=True)]
+    def locations(threads_per_rank: int) -> list[list[_Location]]:
+        return [[(node, None)] * (cpus // threads_per_rank) for node, cpus in zip(nodes, free, strict=True)]
 
-    # Fewer threads on one node beat more threads and a network between them.
+    # Fewer threads for each rank are better than a stage that spans nodes and all-reduces over a network.
     choices = range(max((threads or sum(free)) // layout.ranks, 1), 0, -1)
     for may_span in (False, True):
-        for each in choices:
-            if stages := _fill(spots(each), layout, may_span):
-                return stages, each
+        for threads_per_rank in choices:
+            if stages := _assign_stages(locations(threads_per_rank), layout, may_span):
+                return stages, threads_per_rank
     total = sum(int((node.resources or {}).get("CPU", 0)) for node in nodes)
     raise KvbatonError(
-        f"{layout} needs {counted(layout.ranks, 'CPU')}, but the Ray cluster has {sum(free)} free of "
-        f"{total} on {counted(len(nodes), 'node')}. Add nodes, or lower --tp or --pp.",
+        f"{layout} needs {pluralize(layout.ranks, 'CPU')}, but the Ray cluster has {sum(free)} free of "
+        f"{total} on {pluralize(len(nodes), 'node')}. Add nodes, or lower --tp or --pp.",
         Code.RESOURCE_EXHAUSTED,
     )
 
 
-def _on_accelerators(nodes: list[Node], layout: Layout, kind: Kind) -> list[list[_Spot]]:
-    """Device nodes count, whatever Ray lists. A device that two nodes see belongs to the first."""
-    pools: dict[object, dict[str, dict[str, _Spot]]] = {}  # by slice, host and device
+def _place_on_accelerators(nodes: list[Node], layout: Layout, kind: Kind) -> list[list[_Location]]:
+    """Uses the detected devices, whatever Ray lists. One that two Ray nodes see belongs to the first."""
+    by_slice: dict[object, dict[str, dict[str, _Location]]] = {}  # by slice, host and device
     for node in nodes:
         for device in node.hardware.devices(kind):
-            hosts = pools.setdefault(_slice_key(node), {})
+            hosts = by_slice.setdefault(_slice_key(node), {})
             hosts.setdefault(node.hardware.host_id, {}).setdefault(device.id, (node, device))
-    largest_first = sorted(pools.values(), key=lambda hosts: -sum(map(len, hosts.values())))
+    largest_first = sorted(by_slice.values(), key=lambda hosts: -sum(map(len, hosts.values())))
     for hosts in largest_first:
-        free = [[spot for id, spot in host.items() if id not in spot[0].taken] for host in hosts.values()]
+        free = [
+            [location for id, location in host.items() if id not in location[0].taken]
+            for host in hosts.values()
+        ]
         if kind != "xla":
-            stages = _fill(free, layout, may_span=True)
-        elif layout.tp not in _tpu_sizes(hosts):
+            stages = _assign_stages(free, layout, may_span=True)
+        elif layout.tp not in _tpu_tp_sizes(hosts):
             continue
-        elif layout.tp <= (whole := max(map(len, hosts.values()))):
-            stages = _fill(free, layout, may_span=False)
-        else:  # a runtime over several hosts takes each one whole
-            stages = _fill([spots for spots in free if len(spots) == whole], layout, may_span=True)
+        elif layout.tp <= (chips_per_host := max(map(len, hosts.values()))):
+            stages = _assign_stages(free, layout, may_span=False)
+        else:  # a TPU runtime that spans hosts needs every chip of each host
+            stages = _assign_stages(
+                [locations for locations in free if len(locations) == chips_per_host], layout, may_span=True
+            )
         if stages:
             return stages
-    raise _no_room(nodes, layout, kind, largest_first[0] if largest_first else {})
+    raise _does_not_fit_error(nodes, layout, kind, largest_first[0] if largest_first else {})
 
 
-def _fill(hosts: list[list[_Spot]], layout: Layout, may_span: bool) -> list[list[_Spot]] | None:
-    """Keeps each stage to one host where one has the room, and otherwise to as few as it can."""
+def _assign_stages(
+    hosts: list[list[_Location]], layout: Layout, may_span: bool
+) -> list[list[_Location]] | None:
+    """Puts each stage on one host if one has room, and otherwise on as few as possible."""
     stages = []
     for _ in range(layout.pp):
-        roomy = [spots for spots in hosts if len(spots) >= layout.tp][:1]
-        stage: list[_Spot] = []
-        for spots in roomy or (sorted(hosts, key=len, reverse=True) if may_span else []):
-            lacking = layout.tp - len(stage)
-            stage += spots[:lacking]
-            del spots[:lacking]
+        large_enough = [locations for locations in hosts if len(locations) >= layout.tp][:1]
+        stage: list[_Location] = []
+        for locations in large_enough or (sorted(hosts, key=len, reverse=True) if may_span else []):
+            needed = layout.tp - len(stage)
+            stage += locations[:needed]
+            del locations[:needed]
         if len(stage) < layout.tp:
             return None
         stages.append(stage)
     return stages
 
 
-def _no_room(
-    nodes: list[Node], layout: Layout, kind: Kind, hosts: dict[str, dict[str, _Spot]]
+def _does_not_fit_error(
+    nodes: list[Node], layout: Layout, kind: Kind, hosts: dict[str, dict[str, _Location]]
 ) -> KvbatonError:
-    noun, spots = NOUNS[kind], [(id, spot[0]) for host in hosts.values() for id, spot in host.items()]
-    free = sum(id not in node.taken for id, node in spots)
-    whole = "this slice" if kind == "xla" else "this host" if nodes[0].resources is None else "this cluster"
-    message = f"{layout} needs {counted(layout.ranks, noun)}, but {whole} has {counted(len(spots), noun)}"
-    message += f" on {counted(len(hosts), 'host')}" if spots and whole != "this host" else ""
-    message += f", of which {free} free." if free < len(spots) else "."
+    noun = DEVICE_NOUNS[kind]
+    locations = [(id, node) for host in hosts.values() for id, (node, _) in host.items()]
+    free = sum(id not in node.taken for id, node in locations)
+    scope = "this slice" if kind == "xla" else "this host" if nodes[0].resources is None else "this cluster"
+    message = (
+        f"{layout} needs {pluralize(layout.ranks, noun)}, but {scope} has {pluralize(len(locations), noun)}"
+    )
+    message += f" on {pluralize(len(hosts), 'host')}" if locations and scope != "this host" else ""
+    message += f", of which {free} free." if free < len(locations) else "."
     if free:
         sizes = (
-            f"TP {one_of(size for size in _tpu_sizes(hosts) if size <= free)}, with " if kind == "xla" else ""
+            f"TP {one_of(size for size in _tpu_tp_sizes(hosts) if size <= free)}, with "
+            if kind == "xla"
+            else ""
         )
         message += f" What fits: {sizes}TP x PP up to {free}."
     for node in nodes:
         if (found := node.hardware.accelerators) and found.kind == kind:
             message += "".join(f" On {node}: {problem}" for problem in found.problems)
-    if not spots:
+    if not locations:
         message += " To serve without them, pass --device cpu."
         message += " To try XLA on the CPU, set PJRT_DEVICE=CPU." if kind == "xla" else ""
     return KvbatonError(message, Code.RESOURCE_EXHAUSTED)
 
 
-def _environments(kind: Kind, stage: list[_Spot]) -> list[dict[str, str | None]]:
+def _environments(kind: Kind, stage: list[_Location]) -> list[dict[str, str | None]]:
     devices = [(node, device) for node, device in stage if device]
     if not devices:
         return [{"PJRT_DEVICE": "CPU"} if kind == "xla" else {} for _ in stage]
@@ -199,4 +217,4 @@ def _environments(kind: Kind, stage: list[_Spot]) -> list[dict[str, str | None]]
         ",".join(d.name for n, d in devices if n.hardware.host_id == node.hardware.host_id)
         for node, _ in stage
     )
-    return [{**order, VISIBLE[kind]: visible} for visible in names]
+    return [{**order, VISIBLE_DEVICES_VARIABLES[kind]: visible} for visible in names]

@@ -1,11 +1,11 @@
-"""Whether the packages that a kind of device needs are installed. Nothing is imported to find out."""
+"""Checks that the packages for a kind of device are installed, without importing them."""
 
 from collections.abc import Callable
 from importlib import metadata
 
 from kvbaton.engine.devices.hardware import Kind
 
-XLA_SERIES = "2.9"  # torch_xla's last
+XLA_SERIES = "2.9"  # torch_xla's latest release series
 INSTALL_CUDA = "pip install --force-reinstall torch triton"
 
 
@@ -19,10 +19,10 @@ def installed(package: str) -> str | None:
 def runtime_problem(
     kind: Kind, on_device: bool, version_of: Callable[[str], str | None] = installed
 ) -> str | None:
-    """`on_device` is false for XLA's CPU device."""
+    """An error message with the install command, or None. `on_device` is false for XLA's CPU device."""
     torch = version_of("torch") or ""
 
-    def lacking(package: str, series: str | None = None) -> str | None:
+    def package_problem(package: str, series: str | None = None) -> str | None:
         if (version := version_of(package)) is None:
             return f"{package} is not installed"
         if series and not _series(version) == _series(torch) == series:
@@ -30,16 +30,19 @@ def runtime_problem(
         return None
 
     if kind == "cuda":
-        cause = f"torch {torch} is a CPU build" if "+cpu" in torch else lacking("triton")
+        cause = f"torch {torch} is a CPU build" if "+cpu" in torch else package_problem("triton")
         command = INSTALL_CUDA
     elif kind == "xla":
-        cause = lacking("torch_xla", XLA_SERIES) or (
-            (lacking("libtpu") or lacking("jax")) if on_device else None
+        cause = package_problem("torch_xla", XLA_SERIES) or (
+            (package_problem("libtpu") or package_problem("jax")) if on_device else None
         )
         extras = "[tpu,pallas]" if on_device else ""
         command = f"pip install 'torch=={XLA_SERIES}.0' 'torch_xla{extras}=={XLA_SERIES}.0'"
     elif kind == "npu":
-        cause, command = lacking("torch_npu", _series(torch)), f"pip install 'torch_npu=={_series(torch)}.*'"
+        cause, command = (
+            package_problem("torch_npu", _series(torch)),
+            f"pip install 'torch_npu=={_series(torch)}.*'",
+        )
     else:
         return None
     return cause and cannot_serve(kind, cause, f"Run `{command}`")

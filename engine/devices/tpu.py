@@ -1,4 +1,4 @@
-"""Finds TPU chips, and writes the environment with which their runtime asks no metadata server."""
+"""Detects TPU chips, and builds the environment that lets the TPU runtime start without a metadata server."""
 
 import math
 import re
@@ -8,35 +8,36 @@ from itertools import groupby
 from pathlib import Path
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.engine.devices.gpu_npu import visible
-from kvbaton.engine.devices.hardware import Accelerators, Device, Node, TpuSlice, counted
+from kvbaton.engine.devices.gpu_npu import filter_visible
+from kvbaton.engine.devices.hardware import Accelerators, Device, Node, TpuSlice, pluralize
 from kvbaton.engine.devices.host import read
 from kvbaton.engine.devices.pci import pci_devices
 
 FIRST_PORT = 8476
-PAGE_TABLE_ENTRIES = 128 << 10  # half of the scalar memory, where the attention kernel keeps them
+# The attention kernel keeps the page table in the TPU's scalar memory, and this many entries fill half of it.
+MAX_PAGE_TABLE_ENTRIES = 128 << 10
 
 
 @dataclass(frozen=True)
-class Generation:
+class TpuGeneration:
     device_id: str
     hbm_gib: int
-    suffix_a_chip: int  # a type's suffix counts cores (2) or chips (1)
-    axes: int  # of its interconnect
+    type_units_per_chip: int  # the N of a type such as v5p-N counts cores (2) or chips (1)
+    axes: int  # the dimensions of its interconnect
     subsystem_id: str | None = None
-    vfio: bool = True  # its node is dev/vfio/GROUP, not dev/accelN
+    vfio: bool = True  # its device node is dev/vfio/GROUP, not dev/accelN
     megacore: bool = False
-    functions: int = 1  # on PCI, for each chip
+    functions: int = 1  # PCI functions for each chip
 
 
 GENERATIONS = {
-    "v2": Generation("0x0027", 16, 2, 2, subsystem_id="0x004e", vfio=False),
-    "v3": Generation("0x0027", 32, 2, 2, subsystem_id="0x004f", vfio=False),
-    "v4": Generation("0x005e", 32, 2, 3, vfio=False, megacore=True),
-    "v5litepod": Generation("0x0063", 16, 1, 2),
-    "v5p": Generation("0x0062", 95, 2, 3, megacore=True),
-    "v6e": Generation("0x006f", 32, 1, 2),
-    "tpu7x": Generation("0x0076", 192, 2, 3, functions=2),
+    "v2": TpuGeneration("0x0027", 16, 2, 2, subsystem_id="0x004e", vfio=False),
+    "v3": TpuGeneration("0x0027", 32, 2, 2, subsystem_id="0x004f", vfio=False),
+    "v4": TpuGeneration("0x005e", 32, 2, 3, vfio=False, megacore=True),
+    "v5litepod": TpuGeneration("0x0063", 16, 1, 2),
+    "v5p": TpuGeneration("0x0062", 95, 2, 3, megacore=True),
+    "v6e": TpuGeneration("0x006f", 32, 1, 2),
+    "tpu7x": TpuGeneration("0x0076", 192, 2, 3, functions=2),
 }
 
 
@@ -49,11 +50,13 @@ def detect_tpu(root: Path, variables: Mapping[str, str]) -> Accelerators | None:
             and generation.subsystem_id in (None, read(path / "subsystem_device"))
         ]
         if functions:
-            return _chips(root, variables, name, functions)
+            return _describe_chips(root, variables, name, functions)
     return None
 
 
-def _chips(root: Path, variables: Mapping[str, str], name: str, functions: list[Path]) -> Accelerators:
+def _describe_chips(
+    root: Path, variables: Mapping[str, str], name: str, functions: list[Path]
+) -> Accelerators:
     generation = GENERATIONS[name]
 
     def has_node(index: int, function: Path) -> bool:
@@ -64,33 +67,33 @@ def _chips(root: Path, variables: Mapping[str, str], name: str, functions: list[
 
     chips = [functions[i : i + generation.functions] for i in range(0, len(functions), generation.functions)]
     present = [Device(str(i), c[0].name) for i, c in enumerate(chips) if all(has_node(i, f) for f in c)]
-    devices, problems = visible("xla", present, variables)
+    devices, problems = filter_visible("xla", present, variables)
     if len(present) < len(chips):
         nodes = "/dev/vfio/N" if generation.vfio else "/dev/accelN"
         problems += (
-            f"PCI has {counted(len(chips), f'TPU {name} chip')}, but {len(present)} have a device "
+            f"PCI has {pluralize(len(chips), f'TPU {name} chip')}, but {len(present)} have a device "
             f"node ({nodes}). Create the VM with the TPU runtime version (image) for {name}, or pass the "
             "nodes to the container.",
         )
-    slice = _slice(name, len(chips), variables)
+    slice = _detect_slice(name, len(chips), variables)
     return Accelerators(
         "xla", f"TPU {name}", len(chips), len(present), devices, generation.hbm_gib << 30, problems, slice
     )
 
 
-def _slice(name: str, chips: int, variables: Mapping[str, str]) -> TpuSlice:
+def _detect_slice(name: str, chips: int, variables: Mapping[str, str]) -> TpuSlice:
     generation, worker_id = GENERATIONS[name], variables.get("TPU_WORKER_ID", "")
-    # The local count is trusted over a type's name, and a name of another generation is stale.
+    # The detected chip count overrides TPU_ACCELERATOR_TYPE, which is ignored if it names another generation.
     given = re.fullmatch(
         rf"{name}-(\d+)", variables.get("TPU_ACCELERATOR_TYPE", "").replace("v5e", "v5litepod")
     )
-    total = max(int(given[1]) // generation.suffix_a_chip, chips) if given else None
+    total = max(int(given[1]) // generation.type_units_per_chip, chips) if given else None
     if chips != 4:  # every slice of several hosts has four chips on each
         total = chips
     return TpuSlice(
         generation=name,
         megacore=generation.megacore,
-        type=f"{name}-{total * generation.suffix_a_chip}" if total else None,
+        type=f"{name}-{total * generation.type_units_per_chip}" if total else None,
         hosts=total // chips if total else None,
         name=variables.get("TPU_NAME") or None,
         worker_id=int(worker_id) if worker_id.isdecimal() else None,
@@ -99,33 +102,37 @@ def _slice(name: str, chips: int, variables: Mapping[str, str]) -> TpuSlice:
 
 
 def stored_kv(heads: int, head_size: int, itemsize: int) -> tuple[int, int]:
-    """The heads and channels that the attention kernel needs for so many: those that tile its vectors."""
-    words = heads * itemsize // 2  # a head has a K and a V, and a word 4 bytes
+    """The KV head count and head size, padded as the TPU attention kernel needs to tile its vectors."""
+    words = heads * itemsize // 2  # 4-byte words for one channel of every head's K and V
     words = 1 << (words - 1).bit_length() if words < 8 else words + -words % 8
     return words * 2 // itemsize, head_size + -head_size % 128
 
 
 def check_page_table(sequences: int, context: int, block_size: int) -> None:
-    if (entries := sequences * -(-context // block_size)) > PAGE_TABLE_ENTRIES:
+    if (entries := sequences * -(-context // block_size)) > MAX_PAGE_TABLE_ENTRIES:
         raise KvbatonError(
-            f"A TPU takes {PAGE_TABLE_ENTRIES:,} blocks in a step, but {sequences} sequences of {context:,} "
-            f"tokens have {entries:,}. Pass --max-model-len {PAGE_TABLE_ENTRIES // sequences * block_size}, "
+            f"A TPU takes {MAX_PAGE_TABLE_ENTRIES:,} blocks in a step, but {sequences} sequences of "
+            f"{context:,} tokens have {entries:,}. "
+            f"Pass --max-model-len {MAX_PAGE_TABLE_ENTRIES // sequences * block_size}, "
             "raise --block-size, or lower --max-sequences."
         )
 
 
-def runtime_sizes(chips: int, topology: str | None) -> list[int]:
-    """How many of a slice's chips may form one runtime: a box whose sides double, or the whole as named."""
-    whole = {chips} if math.prod(_sides(topology)) == chips else set()
+def valid_tp_sizes(chips: int, topology: str | None) -> list[int]:
+    """The numbers of a slice's chips that can form one TPU runtime.
+
+    They are the powers of two, and the whole slice if `topology` describes it.
+    """
+    whole = {chips} if math.prod(_parse_topology(topology)) == chips else set()
     return sorted(whole | {2**power for power in range(chips.bit_length())})
 
 
-def _sides(topology: str | None) -> tuple[int, ...]:
+def _parse_topology(topology: str | None) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", topology or "")))
 
 
-def _box(chips: int, axes: int) -> tuple[int, ...]:
-    """The most compact one, as slices are built: the last of the shortest sides doubles."""
+def _compact_topology(chips: int, axes: int) -> tuple[int, ...]:
+    """The most compact 3D shape of this many chips. As in real slices, the last shortest side doubles."""
     sides = [1, 1, 1]
     while math.prod(sides) < chips:
         growing = range(axes if math.prod(sides) >= 4 else 2)
@@ -134,32 +141,37 @@ def _box(chips: int, axes: int) -> tuple[int, ...]:
 
 
 def tpu_environments(stage: Sequence[tuple[Node, Device]], slice: TpuSlice) -> list[dict[str, str | None]]:
-    """For the ranks of one stage, host by host. A stage is a runtime of its own. None unsets a variable."""
+    """The variables for each rank of one stage, whose ranks must be ordered by host.
+
+    Each stage is a separate TPU runtime. A value of None unsets a variable.
+    """
     generation = GENERATIONS[slice.generation]
-    hosts = [next(placements)[0] for _, placements in groupby(stage, lambda seat: seat[0].hardware.host_id)]
-    on_host = _box(len(stage) // len(hosts), generation.axes)
-    whole = _box(len(stage), generation.axes)
-    given = _sides(slice.topology)
+    hosts = [next(ranks)[0] for _, ranks in groupby(stage, lambda rank: rank[0].hardware.host_id)]
+    on_host = _compact_topology(len(stage) // len(hosts), generation.axes)
+    whole = _compact_topology(len(stage), generation.axes)
+    given = _parse_topology(slice.topology)
     if len(hosts) > 1 and math.prod(given) == len(stage):
         whole = (*given, 1)[:3]
     addresses = {node.hardware.host_id: node.address if len(hosts) > 1 else "localhost" for node in hosts}
-    ports = [FIRST_PORT + int(device.name) for _, device in stage]  # two stages on a host never share one
+    # The port follows the chip's number, so two stages on one host never use the same port.
+    ports = [FIRST_PORT + int(device.name) for _, device in stage]
     peers = [
         f"{addresses[node.hardware.host_id]}:{port}" for (node, _), port in zip(stage, ports, strict=True)
     ]
-    cubes = generation.axes == 3 and all(side % 4 == 0 for side in whole)  # only these are wired as a torus
+    # Only slices made of whole 4x4x4 cubes are wired as a torus.
+    is_torus = generation.axes == 3 and all(side % 4 == 0 for side in whole)
     shared: dict[str, str | None] = {
         "PJRT_DEVICE": "TPU",
         "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": f"{slice.generation}-{len(stage) * generation.suffix_a_chip}",
+        "TPU_ACCELERATOR_TYPE": f"{slice.generation}-{len(stage) * generation.type_units_per_chip}",
         "TPU_HOST_BOUNDS": ",".join(str(a // b) for a, b in zip(whole, on_host, strict=True)),
         "TPU_CHIPS_PER_HOST_BOUNDS": ",".join(map(str, on_host)),
         "TPU_TOPOLOGY": "x".join(map(str, whole[: generation.axes])),
-        "TPU_TOPOLOGY_WRAP": ",".join([str(cubes).lower()] * 3),
+        "TPU_TOPOLOGY_WRAP": ",".join([str(is_torus).lower()] * 3),
         "TPU_TOPOLOGY_ALT": "false",
         "TPU_WORKER_HOSTNAMES": ",".join(addresses.values()),
         "TPU_PROCESS_ADDRESSES": ",".join(peers),
-        # If inherited, these three would silently win over the above.
+        # If inherited, these three would silently override the variables above.
         **dict.fromkeys(["TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS", "CLOUD_TPU_TASK_ID"]),
     }
     return [

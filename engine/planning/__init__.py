@@ -1,4 +1,4 @@
-"""What is decided about a group before its ranks start: their places, the dtypes and the KV pool's size.
+"""What is decided about a group before its ranks start: their placement, the dtypes and the KV pool's size.
 
-Start at group_plan.py. It needs no torch, so `kvbaton doctor` and the launcher use it too.
+Start at group_plan.py. This package needs no torch, so `kvbaton doctor` and the launcher use it too.
 """

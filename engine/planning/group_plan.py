@@ -1,4 +1,4 @@
-"""All that is settled about a group before any of its ranks starts."""
+"""GroupPlan: a group's device kind, rank placements and sizes, decided before any of its ranks starts."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,21 +13,21 @@ from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.planning.sizing import Sizes, plan_sizes
 from kvbaton.engine.sharding import Layout
 
-UNKNOWN_MEMORY = 1 << 50  # until the device is open
+UNKNOWN_MEMORY = 1 << 50  # assumed for a device until its runtime reports the free memory
 
 
 @dataclass(frozen=True)
 class GroupPlan:
     kind: Kind
     placements: list[RankPlacement]
-    sizes: Sizes  # by the memory that local files show
+    sizes: Sizes  # based on the memory that detection found; `sizes_within` refines them
 
     def check_runtime(self) -> None:
         if problem := runtime_problem(self.kind, self.placements[0].device is not None):
             raise KvbatonError(problem)
 
     def sizes_within(self, free: int | None, config: ModelConfig, settings: WorkerSettings) -> Sizes:
-        """Once the devices are open, and have said how much memory each has free."""
+        """The final sizes, given the bytes that each opened device reports free. `free` is None on CPUs."""
         if free is None:
             return self.sizes
         allowed = settings.memory // len(self.placements) if settings.memory else free
@@ -43,17 +43,17 @@ def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[No
     if threads is None and settings.ray_address:
         threads = max(int(settings.ray_share * sum((n.resources or {}).get("CPU", 0) for n in nodes)), 1)
     placements = place(nodes, Layout(settings.tp, settings.pp), kind, threads)
-    on_host = Counter(seat.node.hardware.host_id for seat in placements)
+    ranks_on_host = Counter(placement.node.hardware.host_id for placement in placements)
 
-    def memory(seat: RankPlacement) -> int:
-        hardware = seat.node.hardware
+    def memory(placement: RankPlacement) -> int:
+        hardware = placement.node.hardware
         if settings.memory:
             return settings.memory // len(placements)
-        if seat.device and hardware.accelerators:
+        if placement.device and hardware.accelerators:
             return hardware.accelerators.memory or UNKNOWN_MEMORY
-        share = 1 / on_host[hardware.host_id]
-        if seat.node.resources is not None:  # the host's other cores are other groups'
-            share = min(share, seat.share.threads / hardware.cpu.threads)
+        share = 1 / ranks_on_host[hardware.host_id]
+        if placement.node.resources is not None:  # under Ray, other groups may use the rest of the host
+            share = min(share, placement.share.threads / hardware.cpu.threads)
         return int(hardware.cpu.memory * share)
 
     sizes = plan_sizes(

@@ -1,4 +1,4 @@
-"""Settles a group's types and sizes from its settings, its model and the memory that its ranks have."""
+"""Computes a group's dtypes, KV pool size and token limits from its settings, model and memory."""
 
 import math
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from kvbaton.engine.devices.hardware import Kind
 from kvbaton.engine.devices.tpu import check_page_table, stored_kv
 from kvbaton.engine.sharding import Layout, Shard, shards
 
-PROCESS_BYTES = 350 << 20  # Python, torch and a step's buffers
-# The defaults of --kv-memory-fraction and --max-batch-tokens. A host's memory has other users.
+PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
+# The defaults of (--kv-memory-fraction, --max-batch-tokens). The fraction is lower on CPUs, since other
+# processes need the host's memory too.
 ON_CPUS, ON_DEVICES = (0.5, 256), (0.85, 2048)
 
 
@@ -21,13 +22,13 @@ class Sizes:
     kv_dtype: str
     block_size: int
     blocks: int
-    context: int  # the longest sequence
+    context: int  # the longest sequence, in tokens
     batch_tokens: int
 
 
 def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind: Kind = "cpu") -> Sizes:
-    """`memory` is each rank's. Every rank has the same blocks, so the most crowded one decides."""
-    dtype, stored, kv_dtype = _types(config, settings)
+    """`memory` is the bytes for each rank. All ranks get as many blocks as the most constrained can hold."""
+    dtype, stored, kv_dtype = _resolve_dtypes(config, settings)
     context = config.context_within(settings.max_model_len)
     fraction, batch_tokens = ON_CPUS if kind == "cpu" else ON_DEVICES
     needs = rank_bytes(config, settings, kind)
@@ -46,7 +47,7 @@ def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind:
             f"leave {gib(spare)}: at most {spare // block} blocks.",
             Code.RESOURCE_EXHAUSTED,
         )
-    # Past a full context for every sequence and as much again of cache, more is of little use.
+    # The pool is capped at a full context for every sequence, plus as much again for the prefix cache.
     useful = 2 * settings.max_sequences * -(-context // settings.block_size)
     affordable = int(spare * (settings.kv_memory_fraction or fraction)) // block
     blocks = settings.kv_blocks or max(min(affordable, useful), 1)
@@ -65,8 +66,8 @@ def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind:
 
 
 def rank_bytes(config: ModelConfig, settings: EngineSettings, kind: Kind = "cpu") -> list[tuple[int, int]]:
-    """Of each rank's weights, and of each of its blocks."""
-    _, stored, kv_dtype = _types(config, settings)
+    """For each rank, the bytes of its weights and the bytes of one of its KV blocks."""
+    _, stored, kv_dtype = _resolve_dtypes(config, settings)
 
     def block_bytes(shard: Shard) -> int:
         head, size = (len(shard.kv_heads), config.head_size), DTYPE_BYTES[kv_dtype]
@@ -79,8 +80,8 @@ def rank_bytes(config: ModelConfig, settings: EngineSettings, kind: Kind = "cpu"
     ]
 
 
-def _types(config: ModelConfig, settings: EngineSettings) -> tuple[str, str, str]:
-    """Of the activations, of the weights as they are stored, and of the KV."""
+def _resolve_dtypes(config: ModelConfig, settings: EngineSettings) -> tuple[str, str, str]:
+    """The dtypes of the activations, of the stored weights and of the KV cache."""
     dtype = config.dtype if settings.dtype == "auto" else settings.dtype
     stored = dtype if settings.quantization == "none" else settings.quantization
     return dtype, stored, dtype if settings.kv_dtype == "auto" else settings.kv_dtype

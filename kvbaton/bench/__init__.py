@@ -1,1 +1,4 @@
-"""Measures any OpenAI-compatible server."""
+"""`kvbaton bench`: a load generator that measures any OpenAI-compatible server.
+
+Start at run.py. workloads.py defines what is measured, and server.py sends and times each request.
+"""

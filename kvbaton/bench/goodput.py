@@ -1,4 +1,4 @@
-"""The highest request rate at which nine requests in ten meet their latency targets."""
+"""Goodput: the highest request rate at which 90% of requests meet their latency targets."""
 
 import asyncio
 import math
@@ -10,35 +10,39 @@ from dataclasses import dataclass
 from kvbaton.bench.server import Server, Timing, random_prompt
 from kvbaton.common.errors import Code, KvbatonError
 
-LONGEST_PAUSE = 5  # times the target for a token
-PROBE_REQUESTS = 50
-STRIDE, PRECISION = 1.44, 1.1  # two halvings take the one to within the other
-HIGHEST_RATE = 4096.0
+MAX_GAP_FACTOR = 5  # the longest allowed gap between two tokens, in TPOT targets
+PROBE_REQUESTS = 50  # in a short trial
+# Both are ratios between rates. Two bisections narrow a range of RATE_STEP to within PRECISION.
+RATE_STEP, PRECISION = 1.44, 1.1
+MAX_RATE = 4096.0
 
 
-class _Missed(Exception):
-    """Too many requests have missed for the rest to matter."""
+class _TooManyMisses(Exception):
+    """So many requests have missed their targets that the trial has already failed."""
 
 
 @dataclass(frozen=True)
-class Targets:
-    first_token: float  # seconds
-    per_token: float
+class LatencyTargets:
+    ttft: float  # seconds
+    tpot: float  # seconds
 
     def met_by(self, timing: Timing) -> bool:
         return (
-            timing.first_token <= self.first_token
-            and timing.per_token <= self.per_token
-            and timing.longest_pause <= LONGEST_PAUSE * self.per_token
+            timing.first_token <= self.ttft
+            and timing.per_token <= self.tpot
+            and timing.longest_pause <= MAX_GAP_FACTOR * self.tpot
         )
 
 
-async def sustains(
-    server: Server, targets: Targets, timings: list[Timing], rate: float, requests: int
+async def run_trial(
+    server: Server, targets: LatencyTargets, timings: list[Timing], rate: float, requests: int
 ) -> bool:
-    """Leaves the trial's requests in `timings`. A short trial runs to its end, for a point of the plot."""
+    """Whether 90% of the requests meet the targets at this rate. It fills `timings` with their timings.
+
+    A long trial stops as soon as it has failed. A short one always finishes, to give the plot a point.
+    """
     rng = random.Random(requests)  # every server and rate gets the same lengths and gaps
-    misses, whole = 0, True
+    misses, completed = 0, True
     gaps = [rng.expovariate(1) for _ in range(requests)]
     timings.clear()
 
@@ -53,7 +57,7 @@ async def sustains(
             met = False
         misses += not met
         if misses > requests / 10 and requests > PROBE_REQUESTS:
-            raise _Missed
+            raise _TooManyMisses
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -63,27 +67,27 @@ async def sustains(
                 tasks.create_task(send(rng.randint(128, 896), rng.randint(32, 160)))
                 due += gap * scale
                 await asyncio.sleep(due - clock())
-    except* _Missed:
-        whole = False
-    if whole:
+    except* _TooManyMisses:
+        completed = False
+    if completed:
         server.attainment[rate] = 1 - misses / requests
     print(f"  {rate:.2f} requests/s: {misses} of {len(timings)} requests missed", file=sys.stderr)
     await server.complete(random_prompt(16), 1)  # returns once the server has worked off its queue
     return misses <= requests / 10
 
 
-async def highest_rate(
-    trial: Callable[[float, int], Awaitable[bool]], rate: float, requests: int, lowest: float = 0.1
+async def find_max_rate(
+    trial: Callable[[float, int], Awaitable[bool]], rate: float, requests: int, min_rate: float = 0.1
 ) -> float:
     """Brackets the rate with short trials, then steps down until a full one confirms it. 0 if none does."""
     met, missed = 0.0, math.inf
-    while lowest <= rate <= HIGHEST_RATE and missed > met * PRECISION:
+    while min_rate <= rate <= MAX_RATE and missed > met * PRECISION:
         if await trial(rate, min(PROBE_REQUESTS, requests)):
             met = rate
         else:
             missed = rate
-        rate = met * STRIDE if missed == math.inf else math.sqrt(met * missed) or missed / STRIDE
-    while met >= lowest:
+        rate = met * RATE_STEP if missed == math.inf else math.sqrt(met * missed) or missed / RATE_STEP
+    while met >= min_rate:
         if await trial(met, requests):
             return met
         met /= PRECISION

@@ -10,18 +10,24 @@ from typing import Any
 
 import aiohttp
 
-from kvbaton.bench.server import SILENCE_SECONDS, Server, random_prompt
-from kvbaton.bench.workloads import LONG, SHORT, Plan
+from kvbaton.bench.server import READ_TIMEOUT_SECONDS, Server, random_prompt
+from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS, WorkloadOptions
 from kvbaton.common.errors import KvbatonError, excerpt, one_of
 from kvbaton.engine.devices import host
 
-SETTLE_SECONDS = 2  # a server may spin for a while after its last request, on the next one's cores
+# A server may busy-wait for a while after its last request, on cores that the next server needs.
+SETTLE_SECONDS = 2
 
 
 async def compare(
-    names: list[str], urls: list[str], model: str | None, api_key: str | None, plan: Plan, repeats: int
+    names: list[str],
+    urls: list[str],
+    model: str | None,
+    api_key: str | None,
+    options: WorkloadOptions,
+    repeats: int,
 ) -> dict[str, Any]:
-    workloads = SHORT | LONG
+    workloads = SHORT_WORKLOADS | LONG_WORKLOADS
     for name in names:
         if name not in workloads:
             raise KvbatonError(f"There is no workload {excerpt(name)}. Choose {one_of(workloads)}.")
@@ -29,17 +35,18 @@ async def compare(
     async with aiohttp.ClientSession(
         # A connection for each request: a server may close an idle one just as it is reused.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=READ_TIMEOUT_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
         servers = [Server(session, url, model) for url in urls]
         for server in servers:
-            await server.complete(random_prompt(32), 8)  # warms it up, and fails early
+            # A warm-up, which also reports an unreachable server early.
+            await server.complete(random_prompt(32), 8)
         for name in names:
-            for server in servers * (repeats if name in SHORT else 1):
+            for server in servers * (repeats if name in SHORT_WORKLOADS else 1):
                 await asyncio.sleep(SETTLE_SECONDS if len(servers) > 1 else 0)
                 try:
-                    figures = await workloads[name](server, plan)
+                    figures = await workloads[name](server, options)
                 except* KvbatonError as errors:
                     raise errors.exceptions[0] from None
                 for figure, value in figures.items():

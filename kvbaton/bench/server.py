@@ -13,23 +13,23 @@ from pydantic_core import from_json
 
 from kvbaton.common.errors import Code, KvbatonError
 
-TOKEN_IDS = range(16, 256)  # in every vocabulary
-SILENCE_SECONDS = 300
+TOKEN_IDS = range(16, 256)  # ids that exist in every vocabulary
+READ_TIMEOUT_SECONDS = 300
 PHASES = ("queue", "prefill", "transfer", "decode")
 
 
 def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
-    """Unseeded unless asked, so that no run finds an earlier one's prompts in a cache."""
+    """Unseeded without `rng`, so that a run never hits an earlier run's prompts in the prefix cache."""
     return (rng or random).choices(TOKEN_IDS, k=tokens)
 
 
 @dataclass(frozen=True)
 class Timing:
     sent: float
-    chunks: list[float]  # when each arrived
+    chunks: list[float]  # the arrival time of each streamed chunk
     tokens: int
     cached_tokens: int
-    phases: Mapping[str, float] = field(default_factory=dict)  # ms, where the server tells
+    phases: Mapping[str, float] = field(default_factory=dict)  # ms in each phase, if the server reports them
 
     @property
     def first_token(self) -> float:
@@ -47,7 +47,7 @@ class Timing:
 class Server:
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None) -> None:
         self.url, self._session, self._model = url, session, model
-        self.attainment: dict[float, float] = {}  # by rate, the share of requests on target
+        self.attainment: dict[float, float] = {}  # request rate -> share of requests that met their targets
         self._api = f"{url if '://' in url else f'http://{url}'}".rstrip("/").removesuffix("/v1") + "/v1"
 
     async def find_model(self) -> str:
@@ -61,7 +61,7 @@ class Server:
         body |= {"ignore_eos": True, "temperature": 1, "top_k": 40}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
-        told: dict[str, float] = {}
+        server_timings: dict[str, float] = {}
         sent, chunks = time.perf_counter(), []
         async with self._request("POST", "completions", body) as response:
             async for line in response.content:
@@ -73,12 +73,16 @@ class Server:
                     raise KvbatonError(f"{self.url} broke off: {chunk['error']}", Code.UNAVAILABLE)
                 if chunk.get("choices"):
                     chunks.append(now)
-                usage, told = chunk.get("usage") or usage, chunk.get("timings") or told
-        made = usage.get("completion_tokens", len(chunks))
-        if made != tokens * n or not chunks:
-            raise KvbatonError(f"{self.url} made {made} tokens, not {tokens * n}. It must honour ignore_eos.")
+                usage, server_timings = chunk.get("usage") or usage, chunk.get("timings") or server_timings
+        generated = usage.get("completion_tokens", len(chunks))
+        if generated != tokens * n or not chunks:
+            raise KvbatonError(
+                f"{self.url} made {generated} tokens, not {tokens * n}. It must honour ignore_eos."
+            )
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        phases = {phase: told[f"{phase}_ms"] for phase in PHASES} if "queue_ms" in told else {}
+        phases = (
+            {phase: server_timings[f"{phase}_ms"] for phase in PHASES} if "queue_ms" in server_timings else {}
+        )
         return Timing(sent, chunks, tokens, cached, phases)
 
     @asynccontextmanager

@@ -9,8 +9,8 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationErro
 from kvbaton.bench.server import random_prompt
 from kvbaton.common.errors import KvbatonError, first_problem
 
-BLOCK_TOKENS = 512  # that one hash id stands for
-PROMPT_DIVISOR, ANSWER_DIVISOR, LONGEST_PROMPT = 16, 4, 4096
+BLOCK_TOKENS = 512  # the prompt tokens that one hash id stands for in the trace
+PROMPT_DIVISOR, OUTPUT_DIVISOR, MAX_PROMPT_TOKENS = 16, 4, 4096
 
 
 class _Line(BaseModel, allow_inf_nan=False):
@@ -22,24 +22,24 @@ class _Line(BaseModel, allow_inf_nan=False):
 
 @dataclass(frozen=True)
 class Arrival:
-    at: float  # seconds after the first
+    at: float  # seconds after the first request
     prompt: list[int]
     tokens: int
 
 
-def read_trace(path: Path, most: int) -> list[Arrival]:
-    """Equal hash ids become equal tokens, but other ones at each reading: a replay starts cold."""
+def read_trace(path: Path, max_requests: int) -> list[Arrival]:
+    """Equal hash ids become equal tokens. The tokens differ on each call, so a replay starts uncached."""
     try:
         text = path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise KvbatonError(f"--trace cannot be read as UTF-8 text: {error}.") from None
     numbered = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
-    lines = sorted((_parse(path, *line) for line in numbered[:most]), key=lambda line: line.timestamp)
+    lines = sorted((_parse(path, *line) for line in numbered[:max_requests]), key=lambda line: line.timestamp)
     if not lines:
         raise KvbatonError(f"{path} has no requests.")
     salt, arrivals = random.getrandbits(64), []
     for line in lines:
-        length = max(min(line.input_length // PROMPT_DIVISOR, LONGEST_PROMPT), 1)
+        length = max(min(line.input_length // PROMPT_DIVISOR, MAX_PROMPT_TOKENS), 1)
         size = BLOCK_TOKENS // PROMPT_DIVISOR
         ids = line.hash_ids[: -(-length // size)]
         prompt = [token for id in ids for token in random_prompt(size, random.Random(f"{salt} {id}"))][
@@ -47,7 +47,7 @@ def read_trace(path: Path, most: int) -> list[Arrival]:
         ]
         prompt += random_prompt(length - len(prompt))
         at = (line.timestamp - lines[0].timestamp) / 1000
-        arrivals.append(Arrival(at, prompt, max(line.output_length // ANSWER_DIVISOR, 1)))
+        arrivals.append(Arrival(at, prompt, max(line.output_length // OUTPUT_DIVISOR, 1)))
     return arrivals
 
 

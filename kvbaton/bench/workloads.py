@@ -1,4 +1,4 @@
-"""Each workload is one run against one server, and gives named figures."""
+"""The workloads. Each makes one run against one server, and returns named measurements."""
 
 import asyncio
 import time
@@ -9,17 +9,17 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-from kvbaton.bench.goodput import Targets, highest_rate, sustains
+from kvbaton.bench.goodput import LatencyTargets, find_max_rate, run_trial
 from kvbaton.bench.server import PHASES, Server, Timing, random_prompt
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.errors import KvbatonError
 
-Figures = dict[str, float]
+Measurements = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The flags of the workloads that take any."""
+class WorkloadOptions:
+    """The flags of `kvbaton bench` that configure workloads."""
 
     input_len: int
     output_len: int
@@ -28,65 +28,67 @@ class Plan:
     num_iters: int
     rate: float
     min_rate: float
-    targets: Targets
+    targets: LatencyTargets
     requests: int
     trace: Path | None
     stretch: float
 
 
-async def single(server: Server, _: Plan) -> Figures:
+async def single(server: Server, _: WorkloadOptions) -> Measurements:
     timing = await server.complete(random_prompt(128), 128)
     return {"tokens/s after the first": 1 / max(timing.per_token, 1e-9)}
 
 
-async def prefill(server: Server, _: Plan) -> Figures:
+async def prefill(server: Server, _: WorkloadOptions) -> Measurements:
     return {"prompt tokens/s": 1024 / (await server.complete(random_prompt(1024), 1)).first_token}
 
 
-async def batch(server: Server, _: Plan) -> Figures:
-    return {"output tokens/s": 32 * 128 / await _at_once(server, 32, 128, 128)}
+async def batch(server: Server, _: WorkloadOptions) -> Measurements:
+    return {"output tokens/s": 32 * 128 / await _time_batch(server, 32, 128, 128)}
 
 
-async def stall(server: Server, _: Plan) -> Figures:
+async def stall(server: Server, _: WorkloadOptions) -> Measurements:
+    """How long a long prompt delays the requests that are already decoding."""
     streams = [server.complete(random_prompt(32), 256) for _ in range(4)]
-    *timings, _long = await asyncio.gather(*streams, _after(0.7, server, random_prompt(2048), 16))
+    *timings, _long = await asyncio.gather(*streams, _complete_after(0.7, server, random_prompt(2048), 16))
     return {"longest pause, ms": 1000 * max(timing.longest_pause for timing in timings)}
 
 
-async def goodput(server: Server, plan: Plan) -> Figures:
+async def goodput(server: Server, options: WorkloadOptions) -> Measurements:
     last: list[Timing] = []
-    trial = partial(sustains, server, plan.targets, last)
-    rate = await highest_rate(trial, plan.rate, plan.requests, plan.min_rate)
-    return {"requests/s on target": rate} | _phases(last)
+    trial = partial(run_trial, server, options.targets, last)
+    rate = await find_max_rate(trial, options.rate, options.requests, options.min_rate)
+    return {"requests/s on target": rate} | _mean_phases(last)
 
 
-async def hand_off(server: Server, _: Plan) -> Figures:
+async def hand_off(server: Server, _: WorkloadOptions) -> Measurements:
+    """The gap before the second token, which includes any hand-off, beside the usual gap."""
     gaps = [1000 * (b - a) for a, b in pairwise((await server.complete(random_prompt(2048), 32)).chunks)] or [
         0
     ]
     return {"first to second token, ms": gaps[0], "later tokens, ms": median(gaps)}
 
 
-async def trace(server: Server, plan: Plan) -> Figures:
-    if plan.trace is None:
+async def trace(server: Server, options: WorkloadOptions) -> Measurements:
+    if options.trace is None:
         raise KvbatonError("The trace workload needs --trace FILE.")
-    arrivals = read_trace(plan.trace, plan.requests)
+    arrivals = read_trace(options.trace, options.requests)
     timings = await asyncio.gather(
-        *(_after(a.at * plan.stretch, server, a.prompt, a.tokens) for a in arrivals)
+        *(_complete_after(a.at * options.stretch, server, a.prompt, a.tokens) for a in arrivals)
     )
-    waits = [1000 * timing.first_token for timing in timings]
+    ttfts = [1000 * timing.first_token for timing in timings]
     return {
         "prompt tokens cached, %": 100
         * sum(t.cached_tokens for t in timings)
         / sum(len(a.prompt) for a in arrivals),
-        "first token median, ms": median(waits),
-        "first token p90, ms": _p90(waits),
-    } | _phases(timings)
+        "first token median, ms": median(ttfts),
+        "first token p90, ms": _p90(ttfts),
+    } | _mean_phases(timings)
 
 
-async def latency(server: Server, plan: Plan) -> Figures:
-    shape = (plan.batch_size, plan.input_len, plan.output_len, plan.n)
-    seconds = [await _at_once(server, *shape) for _ in range(plan.num_iters)]
+async def latency(server: Server, options: WorkloadOptions) -> Measurements:
+    shape = (options.batch_size, options.input_len, options.output_len, options.n)
+    seconds = [await _time_batch(server, *shape) for _ in range(options.num_iters)]
     return {
         "batch mean, s": fmean(seconds),
         "batch median, s": median(seconds),
@@ -94,32 +96,33 @@ async def latency(server: Server, plan: Plan) -> Figures:
     }
 
 
-async def _at_once(server: Server, requests: int, prompt_tokens: int, tokens: int, n: int = 1) -> float:
+async def _time_batch(server: Server, requests: int, prompt_tokens: int, tokens: int, n: int = 1) -> float:
     started = time.perf_counter()
     await asyncio.gather(*(server.complete(random_prompt(prompt_tokens), tokens, n) for _ in range(requests)))
     return time.perf_counter() - started
 
 
-async def _after(seconds: float, server: Server, prompt: list[int], tokens: int) -> Timing:
+async def _complete_after(seconds: float, server: Server, prompt: list[int], tokens: int) -> Timing:
     await asyncio.sleep(seconds)
     return await server.complete(prompt, tokens)
 
 
-def _phases(timings: Sequence[Timing]) -> Figures:
-    told = [timing.phases for timing in timings if timing.phases]
-    return {f"mean {phase}, ms": fmean(each[phase] for each in told) for phase in PHASES if told}
+def _mean_phases(timings: Sequence[Timing]) -> Measurements:
+    reported = [timing.phases for timing in timings if timing.phases]
+    return {f"mean {phase}, ms": fmean(each[phase] for each in reported) for phase in PHASES if reported}
 
 
 def _p90(values: list[float]) -> float:
     return sorted(values)[-(len(values) // 10) - 1]
 
 
-Workload = Callable[[Server, Plan], Awaitable[Figures]]
-SHORT: dict[str, Workload] = {
+Workload = Callable[[Server, WorkloadOptions], Awaitable[Measurements]]
+SHORT_WORKLOADS: dict[str, Workload] = {
     "single": single,
     "prefill": prefill,
     "batch": batch,
     "stall": stall,
     "hand-off": hand_off,
 }
-LONG: dict[str, Workload] = {"goodput": goodput, "trace": trace, "latency": latency}  # these repeat within
+# These take many samples in one run, so --repeats does not apply to them.
+LONG_WORKLOADS: dict[str, Workload] = {"goodput": goodput, "trace": trace, "latency": latency}

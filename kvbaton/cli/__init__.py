@@ -1,1 +1,1 @@
-"""The `kvbaton` command."""
+"""The `kvbaton` command line: its commands, their flags and their output. Start at main.py."""

@@ -13,48 +13,58 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Of single, prefill, batch, stall (the default four), hand-off, goodput, trace and latency."
+            help="Any of single, prefill, batch, stall, hand-off, goodput, trace and latency. "
+            "Default: the first four."
         ),
     ] = None,
     url: Annotated[
-        list[str] | None, typer.Option(help="A server; repeat to compare. Default: this host's.")
+        list[str] | None,
+        typer.Option(help="A server's URL. Repeat it to compare servers. Default: 127.0.0.1:8000."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="KVBATON_API_KEY", help="Sent as a bearer token.")
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs of each short workload; the median counts.")] = 3,
+    repeats: Annotated[
+        int, typer.Option(min=1, help="Runs of each short workload; the median is reported.")
+    ] = 3,
     json_path: Annotated[
         Path | None, typer.Option("--json", help="Write the results here; - is stdout.")
     ] = None,
     plot_path: Annotated[
-        Path | None, typer.Option("--plot", help="goodput: draw attainment here, as SVG.")
+        Path | None,
+        typer.Option("--plot", help="goodput: write an SVG plot of SLO attainment against rate here."),
     ] = None,
     label: Annotated[list[str] | None, typer.Option(help="A name for each --url, in order.")] = None,
     input_len: Annotated[int, typer.Option(min=1, help="latency: tokens in a prompt.")] = 32,
-    output_len: Annotated[int, typer.Option(min=1, help="latency: tokens in an answer.")] = 128,
+    output_len: Annotated[int, typer.Option(min=1, help="latency: output tokens of a request.")] = 128,
     batch_size: Annotated[int, typer.Option(min=1, help="latency: requests sent at once.")] = 8,
-    n: Annotated[int, typer.Option(min=1, help="latency: answers to each prompt.")] = 1,
+    n: Annotated[int, typer.Option(min=1, help="latency: choices for each prompt.")] = 1,
     num_iters: Annotated[int, typer.Option(min=1, help="latency: batches to time.")] = 10,
-    rate: Annotated[float, typer.Option(min=0.01, help="goodput: requests a second to start from.")] = 1.0,
-    min_rate: Annotated[float, typer.Option(min=0.001, help="goodput: the lowest to try.")] = 0.1,
-    ttft_target: Annotated[float, typer.Option(min=0, help="goodput: seconds to a first token.")] = 2.0,
+    rate: Annotated[
+        float, typer.Option(min=0.01, help="goodput: the first rate to try, in requests/s.")
+    ] = 1.0,
+    min_rate: Annotated[float, typer.Option(min=0.001, help="goodput: the lowest rate to try.")] = 0.1,
+    ttft_target: Annotated[
+        float, typer.Option(min=0, help="goodput: time to first token, in seconds.")
+    ] = 2.0,
     tpot_target: Annotated[
-        float, typer.Option(min=0, help="goodput: mean seconds a token. A pause may be five times this.")
+        float,
+        typer.Option(min=0, help="goodput: mean seconds per output token. One gap may be five times this."),
     ] = 0.05,
     requests: Annotated[
-        int, typer.Option(min=1, help="goodput, trace: requests that decide the figure.")
+        int, typer.Option(min=1, help="goodput: requests in a full trial. trace: requests to replay.")
     ] = 200,
     trace: Annotated[Path | None, typer.Option(help="trace: a file in Mooncake's format.")] = None,
-    stretch: Annotated[float, typer.Option(min=0, help="trace: multiplies its times.")] = 2.0,
+    stretch: Annotated[float, typer.Option(min=0, help="trace: multiply the arrival times by this.")] = 2.0,
 ) -> None:
     """Measure any OpenAI-compatible server."""
     import uvloop
 
-    from kvbaton.bench.goodput import Targets
+    from kvbaton.bench.goodput import LatencyTargets
     from kvbaton.bench.plot import plot
     from kvbaton.bench.run import compare
-    from kvbaton.bench.workloads import Plan
+    from kvbaton.bench.workloads import WorkloadOptions
     from kvbaton.cli.table import print_table
 
     for flag, path in (("--json", json_path), ("--plot", plot_path)):
@@ -62,11 +72,13 @@ def bench(
             raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
     if plot_path and "goodput" not in (workloads or []):
         raise KvbatonError("--plot draws the trials of the goodput workload. Add that, or leave it out.")
-    search = (rate, min(min_rate, rate), Targets(ttft_target, tpot_target))
-    plan = Plan(input_len, output_len, batch_size, n, num_iters, *search, requests, trace, stretch)
+    search = (rate, min(min_rate, rate), LatencyTargets(ttft_target, tpot_target))
+    options = WorkloadOptions(
+        input_len, output_len, batch_size, n, num_iters, *search, requests, trace, stretch
+    )
     urls = list(dict.fromkeys(url or ["http://127.0.0.1:8000"]))
     report = uvloop.run(
-        compare(workloads or ["single", "prefill", "batch", "stall"], urls, model, api_key, plan, repeats)
+        compare(workloads or ["single", "prefill", "batch", "stall"], urls, model, api_key, options, repeats)
     )
     names = dict(zip(urls, [*(label or []), *urls[len(label or []) :]], strict=False))
     if plot_path:

@@ -10,21 +10,21 @@ from kvbaton.client.messages import Options
 class Conversation:
     def __init__(self, client: Client, system: str | None, options: Options) -> None:
         self._client, self._options = client, options
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._system_messages = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
 
     def ask(self, question: str) -> None:
         """Prints the answer as it comes. Ctrl-C ends the answer, not the conversation."""
-        asked, answer = {"role": "user", "content": question}, ""
-        stream = self._client.stream([*self._opening, *self._turns, asked], **self._options)
+        message, answer = {"role": "user", "content": question}, ""
+        stream = self._client.stream([*self._system_messages, *self._turns, message], **self._options)
         with closing(stream), suppress(KeyboardInterrupt):
             for event in stream:
                 print(event.text, end="", flush=True)
                 answer += event.text
         print()
-        self._turns += [asked, {"role": "assistant", "content": answer}]
+        self._turns += [message, {"role": "assistant", "content": answer}]
 
-    def converse(self) -> None:
+    def run_interactive(self) -> None:
         model, prompt = self._client.status()["model"], "\n> " if sys.stdin.isatty() else ""
         if prompt:
             with suppress(ImportError):
@@ -36,9 +36,9 @@ class Conversation:
                 if line == "/new":
                     self._turns = []
                 elif line:
-                    self._ask_and_carry_on(line)
+                    self._ask_or_print_error(line)
 
-    def _ask_and_carry_on(self, question: str) -> None:
+    def _ask_or_print_error(self, question: str) -> None:
         try:
             self.ask(question)
         except KvbatonError as error:

@@ -9,27 +9,31 @@ import typer
 from kvbaton.cli.options import parse
 from kvbaton.common.settings import WorkerSettings
 
-Text = str | None
+OptionalStr = str | None
 
 
 def doctor(
     model: Annotated[
-        Text, typer.Argument(help="Also say whether one group of this model fits, and where.")
+        OptionalStr, typer.Argument(help="Also say whether one group of this model fits, and where.")
     ] = None,
     tp: Annotated[
-        Text, typer.Option("--tp", "--tensor-parallel-size", metavar="N", help="Ranks in a stage.")
+        OptionalStr, typer.Option("--tp", "--tensor-parallel-size", metavar="N", help="Ranks in each stage.")
     ] = None,
-    pp: Annotated[Text, typer.Option("--pp", "--pipeline-parallel-size", metavar="N", help="Stages.")] = None,
-    device: Annotated[Text, typer.Option(help="auto, cpu, cuda, xla or npu.")] = None,
-    dtype: Annotated[Text, typer.Option(help="Type of the weights.")] = None,
-    ray_address: Annotated[Text, typer.Option(help="Examine each node of this Ray cluster.")] = None,
+    pp: Annotated[
+        OptionalStr, typer.Option("--pp", "--pipeline-parallel-size", metavar="N", help="Pipeline stages.")
+    ] = None,
+    device: Annotated[OptionalStr, typer.Option(help="auto, cpu, cuda, xla or npu.")] = None,
+    dtype: Annotated[OptionalStr, typer.Option(help="Type of the weights.")] = None,
+    ray_address: Annotated[OptionalStr, typer.Option(help="Inspect each node of this Ray cluster.")] = None,
     root: Annotated[
         Path | None,
-        typer.Option(exists=True, file_okay=False, resolve_path=True, help="Read sys/ and dev/ here."),
+        typer.Option(
+            exists=True, file_okay=False, resolve_path=True, help="Read sys/ and dev/ under this folder."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Say what this host or a Ray cluster has, what is wrong, and the fix."""
+    """Report the hardware of this host or a Ray cluster, any problems, and how to fix them."""
     from kvbaton.launch.doctor import diagnose
 
     given = {"model": model or "", "tp": tp, "pp": pp, "device": device, "dtype": dtype}
@@ -45,16 +49,19 @@ def _print_report(report: dict[str, Any]) -> None:
     from kvbaton.cli.table import print_table
 
     for node in report["nodes"]:
-        cpu, cards = node["cpu"], node["accelerators"]
+        cpu, accelerators = node["cpu"], node["accelerators"]
         sets = ", ".join(cpu["instruction_sets"]) or "no vector extensions"
         print(f"{node['name']}\n  CPU     {cpu['model']} ({sets})")
         cores = f"cores: {len(cpu['cores'])}, within limits: {cpu['threads']}"
         print(f"          {cores}, NUMA nodes: {cpu['numa_nodes']}")
         print(f"  memory  {cpu['memory'] / 2**30:.1f} GiB free")
-        if cards:
-            counts = f"on PCI: {cards['on_pci']}, device nodes: {cards['device_nodes']}"
-            print(f"  {cards['kind']:<7} {cards['model']}; {counts}, usable: {len(cards['devices'])}")
-        if cards and (tpu := cards["tpu"]):
+        if accelerators:
+            counts = f"on PCI: {accelerators['on_pci']}, device nodes: {accelerators['device_nodes']}"
+            print(
+                f"  {accelerators['kind']:<7} {accelerators['model']}; {counts}, "
+                f"usable: {len(accelerators['devices'])}"
+            )
+        if accelerators and (tpu := accelerators["tpu"]):
             size = (
                 f"{tpu['type']}; hosts: {tpu['hosts']}"
                 if tpu["type"]

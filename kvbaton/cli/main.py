@@ -1,4 +1,4 @@
-"""The commands. Each imports what it runs, so that no process pays for another's libraries."""
+"""The commands. Each imports its code when it runs, so that no process loads another command's libraries."""
 
 import json
 import os
@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 import kvbaton
+from kvbaton.cli.admin import drain, scale, update
 from kvbaton.cli.bench import bench
 from kvbaton.cli.doctor import doctor
-from kvbaton.cli.operate import drain, scale, update
 from kvbaton.cli.options import client_of, with_settings
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import announce_ready, announce_refusal, run_until_signalled, set_up_logging
@@ -32,7 +32,7 @@ app = typer.Typer(
 def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Serves large language models as a gRPC mesh of prefill and decode groups.
 
-    Every flag of a service is also a variable: --max-model-len is KVBATON_MAX_MODEL_LEN.
+    Every flag of a service is also an environment variable: --max-model-len is KVBATON_MAX_MODEL_LEN.
     """
     if version:
         print(f"kvbaton {kvbaton.__version__}")
@@ -95,7 +95,7 @@ def chat(
     message: Annotated[str | None, typer.Argument(help="Ask this, print the answer and exit.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     temperature: float = 0.7,
-    max_tokens: Annotated[int | None, typer.Option(help="Longest answer.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Maximum tokens in an answer.")] = None,
 ) -> None:
     """Talk to a running mesh."""
     from kvbaton.cli.chat import Conversation
@@ -103,7 +103,7 @@ def chat(
     with client_of(settings) as client:
         conversation = Conversation(client, system, {"temperature": temperature, "max_tokens": max_tokens})
         if message is None:
-            conversation.converse()
+            conversation.run_interactive()
         else:
             conversation.ask(message)
 
@@ -146,7 +146,8 @@ def ray_head(cpus: Annotated[int, typer.Option(envvar="KVBATON_CPUS")]) -> None:
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy only shuffles indices here
+    # Numpy is used only for index arrays, so BLAS needs no threads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         app(prog_name="kvbaton")
@@ -154,4 +155,4 @@ def main() -> None:
         sys.stdout.flush()
         print(f"kvbaton: {error.message}", file=sys.stderr, flush=True)
         announce_refusal(error)
-        os._exit(1)  # an ordinary exit would wait for a step that hangs
+        os._exit(1)  # a normal exit would wait for a thread that is stuck in a step

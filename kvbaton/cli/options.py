@@ -13,8 +13,8 @@ from kvbaton.common.settings import ClientSettings, Settings, TlsSettings
 
 S = TypeVar("S", bound=Settings)
 
-_SPECIALIST = ("tls_", "mesh_token", "insecure", "admin_key", "prefill_", "decode_", "launcher_")
-_VLLM_SPELLINGS = {
+_ADVANCED_PREFIXES = ("tls_", "mesh_token", "insecure", "admin_key", "prefill_", "decode_", "launcher_")
+_VLLM_ALIASES = {
     "tp": "--tensor-parallel-size",
     "pp": "--pipeline-parallel-size",
     "executor": "--distributed-executor-backend",
@@ -33,50 +33,55 @@ def client_of(settings: ClientSettings, key: str | None = None) -> kvbaton.Clien
     return kvbaton.Client(settings.address, api_key=key, **settings.part(TlsSettings))
 
 
-def parse(kind: type[S], given: dict[str, Any]) -> S:
-    """None leaves a setting to its variable or its default."""
+def parse(settings_class: type[S], given: dict[str, Any]) -> S:
+    """A value of None falls back to the setting's environment variable, and then to its default."""
     try:
-        return kind(**{name: value for name, value in given.items() if value is not None})
+        return settings_class(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
-        raise _explained(error) from None
+        raise _flag_error(error) from None
 
 
-def with_settings(kind: type[S]) -> Callable[[Callable[Concatenate[S, ...], None]], Callable[..., None]]:
-    """The command's first parameter takes the settings, and any others are its own."""
+def with_settings(
+    settings_class: type[S],
+) -> Callable[[Callable[Concatenate[S, ...], None]], Callable[..., None]]:
+    """Gives a command a flag for each setting, and passes it the parsed settings as its first argument.
+
+    Its other parameters are ordinary typer arguments and options.
+    """
 
     def decorate(run: Callable[Concatenate[S, ...], None]) -> Callable[..., None]:
-        _, *own = signature(run).parameters.values()
+        _, *own_parameters = signature(run).parameters.values()
 
         def command(**given: Any) -> None:
-            arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
-            run(parse(kind, given), **arguments)
+            arguments = {parameter.name: given.pop(parameter.name) for parameter in own_parameters}
+            run(parse(settings_class, given), **arguments)
 
         command.__name__, command.__doc__ = run.__name__, run.__doc__
-        # In the help, what few people need comes last.
-        names = sorted(kind.model_fields, key=lambda name: name.startswith(_SPECIALIST))
-        flags = [_parameter(kind, name) for name in names]
-        command.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
+        # Advanced flags come last in --help.
+        names = sorted(settings_class.model_fields, key=lambda name: name.startswith(_ADVANCED_PREFIXES))
+        flags = [_parameter(settings_class, name) for name in names]
+        command.__signature__ = Signature([*own_parameters, *flags])  # type: ignore[attr-defined]
         return command
 
     return decorate
 
 
-def _parameter(kind: type[Settings], name: str) -> Parameter:
-    field = kind.model_fields[name]
+def _parameter(settings_class: type[Settings], name: str) -> Parameter:
+    field = settings_class.model_fields[name]
     if name == "model":
         option = typer.Argument(None, help=field.description, show_default=False)
     else:
         option = typer.Option(
             None,
             flag(name),
-            *([_VLLM_SPELLINGS[name]] if name in _VLLM_SPELLINGS else []),
+            *([_VLLM_ALIASES[name]] if name in _VLLM_ALIASES else []),
             help=f"{field.description}"
             + (f" Default: {field.default}." if field.default not in (None, "", (), False) else ""),
             metavar=None if field.annotation is bool else "|".join(_choices(field.annotation)) or "VALUE",
             show_default=False,
         )
-    given_as = bool if field.annotation is bool else list[str] if field.default == () else str
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=given_as | None)
+    flag_type = bool if field.annotation is bool else list[str] if field.default == () else str
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=flag_type | None)
 
 
 def _choices(annotation: Any) -> list[str]:
@@ -85,7 +90,7 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
-def _explained(error: ValidationError) -> KvbatonError:
+def _flag_error(error: ValidationError) -> KvbatonError:
     field, problem = first_problem(error)
     name = field.partition(".")[0]
     if name == "model":

@@ -11,5 +11,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:
         table.add_row(*map(str, row))
-    # Wide, so that no cell is ever cut; without markup, since cells hold users' names.
+    # The console is wide so that no cell is cut off. Markup is off because cells hold names that users chose.
     Console(width=1000, markup=False, emoji=False, highlight=False).print(table)

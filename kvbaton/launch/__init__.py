@@ -1,1 +1,13 @@
-"""Starts and supervises a whole mesh."""
+"""The launcher (`kvbaton serve`), which starts and supervises a whole mesh, and the executors of ranks.
+
+Start at serve.py.
+
+    desired_state.py, partition.py    turn the requested pool sizes and model into a spec for each group
+    reconcile.py, pool_manager.py     decide which group to start or drain next, and do it
+    launcher_service.py               the gRPC service behind `kvbaton scale` and `kvbaton update`
+    autoscaler.py                     `--autoscale`
+    supervisor.py                     restarts processes, using service_process.py and child_process.py
+    executors.py, ray_cluster.py      start a group's ranks, as local processes or as Ray actors
+    private_redis.py, private_ray.py  the Redis server and the Ray cluster that a mesh starts for itself
+    doctor.py                         the checks of `kvbaton doctor`
+"""

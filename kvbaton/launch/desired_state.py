@@ -1,4 +1,4 @@
-"""What an operator wants of the pools, checked and turned into groups."""
+"""The pool sizes and the model that an operator asks for, and their translation into group specs."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -9,38 +9,44 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_bytes
-from kvbaton.launch.groups import memory_for_groups, plan_groups
-from kvbaton.launch.reconcile import Room, Slot
+from kvbaton.launch.partition import memory_for_groups, plan_group_settings
+from kvbaton.launch.reconcile import Capacity, GroupSpec
 from kvbaton.router.text.chat_template import ChatTemplate, special_tokens
 
 
 @dataclass(frozen=True)
-class Goal:
-    prefill: int | None  # None leaves it to the devices, at the start
+class DesiredState:
+    prefill: int | None  # None, only at start-up, means 1 if there are enough devices and 0 otherwise
     decode: int
     files: ModelFiles
-    release: int = 0
+    weights_version: int = 0  # incremented by each `kvbaton update`
 
 
-class Planner:
+class GroupSpecBuilder:
     def __init__(self, settings: ServeSettings, files: ModelFiles) -> None:
         self._settings, self._numbers = settings, itertools.count(1)
-        self._node = node = this_host(cores=settings.cores)  # now, while the groups take none of its memory
+        # Detected once, before any group has taken some of the host's memory.
+        self._node = node = this_host(cores=settings.cores)
         self._description = self._describe(files)
         devices = [device.name for device in node.hardware.devices(node.hardware.kind)]
-        self.room = Room(memory_for_groups(settings, node), devices)
+        self.capacity = Capacity(memory_for_groups(settings, node), devices)
 
-    def slots(self, goal: Goal) -> list[Slot]:
-        sizes = {"prefill": goal.prefill, "decode": goal.decode}
-        groups = plan_groups(self._settings.model_copy(update=sizes), goal.files, self._node)
-        return [self._slot(role, settings, goal) for role, settings in groups]
+    def specs(self, desired: DesiredState) -> list[GroupSpec]:
+        """A new spec for each group of the desired state. Raises if they do not fit this host."""
+        sizes = {"prefill": desired.prefill, "decode": desired.decode}
+        groups = plan_group_settings(self._settings.model_copy(update=sizes), desired.files, self._node)
+        return [self._spec(role, settings, desired) for role, settings in groups]
 
-    def successor(self, model: str) -> ModelFiles:
-        """The routers stay through an update, so all that they read of the model must stay too."""
+    def open_update(self, model: str) -> ModelFiles:
+        """Opens the model for a rolling update, and checks that only its weights differ.
+
+        Routers are not restarted by an update, so everything that they read from the model must stay the
+        same.
+        """
         files = ModelFiles.open(model)
-        if apart := differences(self._description, self._describe(files)):
+        if changed := differences(self._description, self._describe(files)):
             raise KvbatonError(
-                f"{model} differs from the served model in {', '.join(apart)}, and an update changes only "
+                f"{model} differs from the served model in {', '.join(changed)}, and an update changes only "
                 "the weights. Start another mesh for it.",
                 Code.FAILED_PRECONDITION,
                 "model",
@@ -56,15 +62,16 @@ class Planner:
             "special tokens": repr((sorted(files.eos_ids()), sorted(special_tokens(files).items()))),
         }
 
-    def _slot(self, role: RoleName, settings: WorkerSettings, goal: Goal) -> Slot:
-        if goal.release and goal.files.repository:  # the group fetches the weights, while the mesh serves on
-            settings = settings.model_copy(update={"model": goal.files.repository})
-        slot = Slot(next(self._numbers), role, goal.release, settings)
+    def _spec(self, role: RoleName, settings: WorkerSettings, desired: DesiredState) -> GroupSpec:
+        # Given the hub name, the new group downloads the weights itself while the old groups keep serving.
+        if desired.weights_version and desired.files.repository:
+            settings = settings.model_copy(update={"model": desired.files.repository})
+        spec = GroupSpec(next(self._numbers), role, desired.weights_version, settings)
         if settings.ray_address:
-            return replace(slot, ray_share=settings.ray_share)
+            return replace(spec, ray_share=settings.ray_share)
         if settings.devices or not settings.memory:
-            return slot
-        ranks = rank_bytes(goal.files.config, settings)
-        blocks = plan_sizes(goal.files.config, settings, settings.memory // len(ranks)).blocks
+            return spec
+        ranks = rank_bytes(desired.files.config, settings)
+        blocks = plan_sizes(desired.files.config, settings, settings.memory // len(ranks)).blocks
         empty = sum(PROCESS_BYTES + weights for weights, _ in ranks)
-        return replace(slot, empty_bytes=empty, full_bytes=empty + blocks * sum(block for _, block in ranks))
+        return replace(spec, empty_bytes=empty, full_bytes=empty + blocks * sum(block for _, block in ranks))

@@ -1,4 +1,4 @@
-"""What `kvbaton doctor` finds out, as JSON."""
+"""The checks of `kvbaton doctor`. cli/doctor.py prints their results."""
 
 import asyncio
 from dataclasses import asdict
@@ -9,7 +9,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_config import DTYPE_BYTES
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.devices import findings, host
+from kvbaton.engine.devices import diagnostics, host
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import Kind, Node
 from kvbaton.engine.devices.placement import choose_kind, place
@@ -23,11 +23,13 @@ from kvbaton.launch.private_redis import find_redis
 
 
 def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
-    """`settings.model` is empty if none was named."""
-    nodes, problems = _survey(settings.ray_address, root) if settings.ray_address else ([this_host(root)], [])
+    """Returns the report that `--json` prints. `settings.model` is empty if no model was named."""
+    nodes, problems = (
+        _inspect_ray_cluster(settings.ray_address, root) if settings.ray_address else ([this_host(root)], [])
+    )
     kind, plan = choose_kind(settings.device, nodes), None
-    problems += findings.problems(nodes) + [NOT_BUILT] * (kind == "cpu" and not usable_variants())
-    notes = findings.notes(nodes)
+    problems += diagnostics.problems(nodes) + [NOT_BUILT] * (kind == "cpu" and not usable_variants())
+    notes = diagnostics.notes(nodes)
     if not (settings.redis_url or find_redis()):
         notes.append("Redis is not installed here. Install redis-server, or give `serve` a --redis-url.")
     try:
@@ -38,11 +40,12 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
     except KvbatonError as error:
         problems.append(error.message)
     on_device = any(node.hardware.devices(kind) for node in nodes)
-    if not problems and (lacking := runtime_problem(kind, on_device)):
-        (notes if root else problems).append(lacking)  # a root may be a copy of another host's
+    if not problems and (problem := runtime_problem(kind, on_device)):
+        # The files under --root may be a copy from another host, so this host's packages are only a note.
+        (notes if root else problems).append(problem)
     return {
         "device": kind,
-        "count": findings.usable_count(nodes, kind),
+        "count": diagnostics.usable_count(nodes, kind),
         "problems": problems,
         "notes": notes,
         "nodes": [{"name": str(n), **asdict(n.hardware), "ray_resources": n.resources} for n in nodes],
@@ -50,13 +53,13 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
     }
 
 
-def _survey(address: str, root: Path | None) -> tuple[list[Node], list[str]]:
+def _inspect_ray_cluster(address: str, root: Path | None) -> tuple[list[Node], list[str]]:
     try:
         require_ray()
         from kvbaton.launch import ray_cluster
 
         with ray_cluster.connected(address):
-            found = asyncio.run(ray_cluster.survey(root))
+            found = asyncio.run(ray_cluster.inspect_cluster(root))
             return found.nodes(), found.failures + found.mismatches()
     except KvbatonError as error:
         return [], [error.message]
@@ -68,30 +71,32 @@ def _plan(settings: WorkerSettings, nodes: list[Node], kind: Kind) -> dict[str, 
     ranks = [
         {
             "rank": rank,
-            "stage": seat.stage,
-            "node": str(seat.node),
-            "device": f"{kind} {seat.device.name}"
-            if seat.device
-            else f"cores {host.format_ranges(seat.share.cores)}",
-            "local_rank": seat.local_rank,
-            "local_size": seat.local_size,
+            "stage": placement.stage,
+            "node": str(placement.node),
+            "device": f"{kind} {placement.device.name}"
+            if placement.device
+            else f"cores {host.format_ranges(placement.share.cores)}",
+            "local_rank": placement.local_rank,
+            "local_size": placement.local_size,
             "layers": host.format_ranges(shard.layers),
             "heads": host.format_ranges(shard.query_heads),
             "kv_heads": host.format_ranges(shard.kv_heads),
-            "environment": dict(seat.environment),
+            "environment": dict(placement.environment),
         }
-        for rank, (seat, shard) in enumerate(zip(group_plan.placements, shards(config, layout), strict=True))
+        for rank, (placement, shard) in enumerate(
+            zip(group_plan.placements, shards(config, layout), strict=True)
+        )
     ]
     tokens = group_plan.sizes.blocks * group_plan.sizes.block_size
     summary = f"{settings.model} fits at {layout} in {group_plan.sizes.dtype}, with KV for {tokens:,} tokens."
-    known = all(
-        not s.device or (s.node.hardware.accelerators and s.node.hardware.accelerators.memory)
-        for s in group_plan.placements
+    memory_known = all(
+        not p.device or (p.node.hardware.accelerators and p.node.hardware.accelerators.memory)
+        for p in group_plan.placements
     )
-    if not known:
+    if not memory_known:
         weights = gib(
             max(shard.parameters for shard in shards(config, layout)) * DTYPE_BYTES[group_plan.sizes.dtype]
         )
         summary = f"{settings.model} has devices enough at {layout}. No local file gives their memory: "
         summary += f"each needs {weights} for {group_plan.sizes.dtype} weights, and more for KV."
-    return {"summary": summary, "kv_tokens": tokens if known else None, "ranks": ranks}
+    return {"summary": summary, "kv_tokens": tokens if memory_known else None, "ranks": ranks}

@@ -1,4 +1,4 @@
-"""Chooses who starts a group's ranks, and is that starter on this host."""
+"""The executors, which start a group's ranks as local processes or as Ray actors."""
 
 import asyncio
 import signal
@@ -12,12 +12,13 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.distributed.executor import Executor, Planner, RankProcess
 from kvbaton.engine.planning.group_plan import GroupPlan
 from kvbaton.launch.private_ray import private_ray, require_ray
-from kvbaton.launch.services import Service
+from kvbaton.launch.service_process import ServiceProcess
 
 Launched = tuple[GroupPlan, list[RankProcess]]
 
 
 def executor_for(settings: WorkerSettings) -> Executor | None:
+    """None for a single local rank, which runs in the group's own process."""
     if settings.on_ray:
         require_ray()
         return RayExecutor(settings)
@@ -31,22 +32,29 @@ class LocalExecutor:
     @asynccontextmanager
     async def launch(self, plan: Planner) -> AsyncIterator[Launched]:
         s = self.settings
-        group_plan, (name, _) = (
+        group_plan, (advertised_host, _) = (
             plan([this_host(cores=s.cores, devices=s.devices)]),
             rpc.advertised(s.host, 0, s.advertise_address),
         )
-        bare = ServiceSettings.exactly(**s.part(ServiceSettings))
-        ranks = [Service(f"rank {index}", "rank", bare) for index in range(len(group_plan.placements))]
+        rank_settings = ServiceSettings.exactly(**s.part(ServiceSettings))
+        ranks = [
+            ServiceProcess(f"rank {index}", "rank", rank_settings)
+            for index in range(len(group_plan.placements))
+        ]
         try:
             addresses = await asyncio.gather(*(rank.address() for rank in ranks))
             yield (
                 group_plan,
-                [RankProcess(rpc.from_here(a), name, r.ended) for a, r in zip(addresses, ranks, strict=True)],
+                [
+                    RankProcess(rpc.from_here(a), advertised_host, r.wait)
+                    for a, r in zip(addresses, ranks, strict=True)
+                ],
             )
         finally:
             for rank in ranks:
-                rank.send(signal.SIGKILL)  # they hold nothing that outlasts them, and one may be frozen
-            await asyncio.gather(*(rank.ended() for rank in ranks))
+                # SIGKILL, because a rank has nothing to clean up and may be frozen.
+                rank.send_signal(signal.SIGKILL)
+            await asyncio.gather(*(rank.wait() for rank in ranks))
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,8 @@ class RayExecutor:
             address = s.ray_address
             if address is None:
                 address = await stack.enter_async_context(private_ray(s.tp * s.pp))
-            from kvbaton.launch import ray_cluster  # only now: Ray reads its variables as it is imported
+            # Imported late, because Ray reads the variables that private_ray sets when it is imported.
+            from kvbaton.launch import ray_cluster
 
             stack.enter_context(ray_cluster.connected(address))
             yield await stack.enter_async_context(ray_cluster.rank_actors(s, plan))

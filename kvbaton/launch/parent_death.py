@@ -1,4 +1,4 @@
-"""`python parent_death.py PARENT COMMAND...` becomes COMMAND, which the kernel kills when PARENT dies.
+"""`python parent_death.py PARENT COMMAND...` execs COMMAND so that the kernel kills it when PARENT dies.
 
 It is run by its path and imports nothing of kvbaton, so it adds only milliseconds to a start.
 """
@@ -11,11 +11,11 @@ import sys
 PR_SET_PDEATHSIG = 1
 
 
-def on_parents_death(number: signal.Signals) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+def set_parent_death_signal(signum: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signum)
 
 
 if __name__ == "__main__":
-    on_parents_death(signal.SIGKILL)
-    if os.getppid() == int(sys.argv[1]):  # else it died before the tie was made
+    set_parent_death_signal(signal.SIGKILL)
+    if os.getppid() == int(sys.argv[1]):  # otherwise the parent died before the signal was set
         os.execv(sys.argv[2], sys.argv[2:])

@@ -1,4 +1,4 @@
-"""A Ray cluster for one mesh alone: on loopback, behind a token, and contacting nobody."""
+"""A Ray cluster for one mesh. It listens on loopback, requires a token and makes no outside connections."""
 
 import os
 import secrets
@@ -10,11 +10,11 @@ from pathlib import Path
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import Settings
 from kvbaton.engine.devices import host
-from kvbaton.launch.child import stop
-from kvbaton.launch.folder import private_folder
-from kvbaton.launch.services import Service
+from kvbaton.launch.child_process import stop
+from kvbaton.launch.private_folder import private_folder
+from kvbaton.launch.service_process import ServiceProcess
 
-NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
 
 
 class HeadSettings(Settings):
@@ -26,29 +26,37 @@ def require_ray() -> None:
         raise KvbatonError("Ray is not installed. Run: pip install 'ray>=2.52'")
 
 
-def isolate(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """The variables for a cluster and its drivers alike, and those for the cluster alone."""
-    # Without this file in its home, a head asks three clouds' metadata servers where it is.
+def isolated_environments(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns two sets of variables: those for both the cluster and its drivers, and those for the
+    cluster."""
+    # Without this file in its home directory, a Ray head queries three cloud providers' metadata servers.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    shared = NO_REPORTS | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps it to loopback
+    shared = NO_USAGE_STATS | {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = {"HOME": str(folder), "HF_HOME": os.environ.get("HF_HOME") or str(cache / "huggingface")}
-    home["RAY_enable_worker_prestart"] = home["RAY_prestart_worker_first_driver"] = "0"  # one for each CPU
+    # Otherwise Ray starts an idle worker process for each CPU.
+    home["RAY_enable_worker_prestart"] = home["RAY_prestart_worker_first_driver"] = "0"
     return shared, home | {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(Path.home() / ".local")}
 
 
 @asynccontextmanager
 async def private_ray(ranks: int) -> AsyncIterator[str]:
-    """Yields its address. It has room for `ranks` and their successors, even if they must share cores."""
+    """Yields the cluster's address.
+
+    It declares enough CPUs for `ranks` ranks and for their replacements during an update, even if they then
+    have to share cores.
+    """
     with private_folder() as folder:
-        shared, own = isolate(Path(folder))
+        shared, cluster_only = isolated_environments(Path(folder))
         os.environ.update(shared)
-        head = Service("Ray", "ray-head", HeadSettings(cpus=2 * max(len(host.usable_cores()), ranks)), own)
+        head = ServiceProcess(
+            "Ray", "ray-head", HeadSettings(cpus=2 * max(len(host.usable_cores()), ranks)), cluster_only
+        )
         try:
             yield await head.address()
         finally:

@@ -1,4 +1,4 @@
-"""A Redis for one mesh alone: on a socket that only this user can reach, and with nothing on disk."""
+"""A Redis server for one mesh. It listens on a socket that only this user can reach, and saves nothing."""
 
 import asyncio
 import os
@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.launch.child import Child, stop
-from kvbaton.launch.folder import private_folder
-from kvbaton.launch.supervisor import keep_alive
+from kvbaton.launch.child_process import ChildProcess, stop
+from kvbaton.launch.private_folder import private_folder
+from kvbaton.launch.supervisor import restart_forever
 
-START_SECONDS = 10
+START_TIMEOUT_SECONDS = 10
 
 
 def find_redis() -> str | None:
@@ -21,7 +21,7 @@ def find_redis() -> str | None:
 
 @asynccontextmanager
 async def private_redis(program: str) -> AsyncIterator[str]:
-    """Yields its URL. If it dies it comes back empty, and the services write their state again."""
+    """Yields its URL. If it dies it is restarted empty, and the services write their state again."""
     with private_folder() as folder:
         socket, log = Path(folder, "redis.sock"), Path(folder, "redis.log")
         options = {
@@ -33,27 +33,27 @@ async def private_redis(program: str) -> AsyncIterator[str]:
             "logfile": log,
         }
         flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-        latest: list[Child] = []
+        latest: list[ChildProcess] = []
 
         async def start() -> None:
             socket.unlink(missing_ok=True)
-            latest[:] = [Child("Redis", [program, *flags], os.environ)]
-            for _ in range(START_SECONDS * 100):
+            latest[:] = [ChildProcess("Redis", [program, *flags], os.environ)]
+            for _ in range(START_TIMEOUT_SECONDS * 100):
                 if socket.exists() or not latest[0].running:
                     break
                 await asyncio.sleep(0.01)
             if not socket.exists():
                 await stop(latest)
-                said = log.read_text().strip().rpartition("\n")[2] if log.exists() else ""
+                last_line = log.read_text().strip().rpartition("\n")[2] if log.exists() else ""
                 raise KvbatonError(
-                    f"{program} did not start. {said} Mend it, or give --redis-url.", Code.UNAVAILABLE
+                    f"{program} did not start. {last_line} Mend it, or give --redis-url.", Code.UNAVAILABLE
                 )
 
         try:
             await start()
             async with asyncio.TaskGroup() as tasks:
-                keeper = tasks.create_task(keep_alive("Redis", lambda: latest[0].ended(), start))
+                supervisor = tasks.create_task(restart_forever("Redis", lambda: latest[0].wait(), start))
                 yield f"unix://{socket}"
-                keeper.cancel()
+                supervisor.cancel()
         finally:
             await stop(latest)

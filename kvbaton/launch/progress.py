@@ -1,4 +1,4 @@
-"""What `serve` tells the person who started it."""
+"""The start-up progress that `kvbaton serve` prints."""
 
 import json
 import shlex
@@ -15,34 +15,36 @@ class Progress:
     def __init__(self) -> None:
         self._started = time.monotonic()
 
-    def say(self, topic: str, news: str) -> None:
-        print(f"[{time.monotonic() - self._started:5.1f} s] {topic:<10} {news}", flush=True)
+    def report(self, topic: str, message: str) -> None:
+        print(f"[{time.monotonic() - self._started:5.1f} s] {topic:<10} {message}", flush=True)
 
     def model(self, name: str, config: ModelConfig) -> None:
-        self.say("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
+        self.report("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
 
-    def ready(self, status: dict[str, Any], http: str, grpc: str, can_chat: bool, keyed: bool) -> None:
+    def ready(
+        self, status: dict[str, Any], http: str, grpc: str, can_chat: bool, needs_api_key: bool
+    ) -> None:
         for g in status["groups"]:
             pool = f"KV for {g['kv_blocks_total'] * g['block_size']:,} tokens"
             layout = f", TP={g['tp']} x PP={g['pp']}" if len(g["ranks"]) > 1 else ""
-            self.say(
+            self.report(
                 g["role"], f"{g['id']}: {g['device']}{layout}, {g['kernels']} kernels, {g['dtype']}, {pool}"
             )
-        self.say("ready", f"up to {status['max_model_len']:,} tokens a request")
+        self.report("ready", f"up to {status['max_model_len']:,} tokens a request")
         body: dict[str, Any]
         if can_chat:
             route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
         else:
             route, body = "completions", {"prompt": "Once upon a time"}
         data = shlex.quote(json.dumps({"model": status["model"], **body}))
-        key = ' -H "Authorization: Bearer $KVBATON_API_KEY"' if keyed else ""
+        key = ' -H "Authorization: Bearer $KVBATON_API_KEY"' if needs_api_key else ""
         lines = [
             f"\n  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n  Live page   http://{http}/",
             "\nTry it:\n",
             f"  curl http://{http}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}",
         ]
         if can_chat:
-            # `make serve` leaves its environment off the PATH.
+            # `make serve` does not put its virtual environment on the PATH.
             program = "kvbaton" if shutil.which("kvbaton") else f"{shlex.quote(sys.executable)} -m kvbaton"
             lines.append(f"  {program} chat" + ("" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"))
         print(*lines, "\nCtrl-C stops everything.", sep="\n", flush=True)

@@ -1,4 +1,4 @@
-"""All that talks to Ray. Ray starts and supervises ranks; steps and KV never pass through it."""
+"""The only module that calls Ray. Ray starts and supervises ranks; steps and KV never pass through it."""
 
 import asyncio
 import logging
@@ -32,32 +32,33 @@ from kvbaton.engine.distributed.executor import Planner, RankProcess
 from kvbaton.engine.distributed.install import PACKAGE, describe_install, mismatch
 from kvbaton.engine.distributed.rank_server import serve_rank
 from kvbaton.engine.planning.group_plan import GroupPlan
-from kvbaton.launch.parent_death import on_parents_death
-from kvbaton.launch.private_ray import NO_REPORTS
+from kvbaton.launch.parent_death import set_parent_death_signal
+from kvbaton.launch.private_ray import NO_USAGE_STATS
 
-NAMESPACE = "kvbaton"  # of the actors' names, by which groups claim devices
-ANSWER_SECONDS = 120  # for a node to start a Python process
-# Ray would hide devices from a task that asks for none, and rewrite the TPU's bounds in an actor.
-_HANDS_OFF = {
+NAMESPACE = "kvbaton"  # for actor names; a group claims a device by naming an actor after it
+NODE_TIMEOUT_SECONDS = 120  # for a node to start a Python process
+# Without these, Ray hides the devices from a task that requests none, and rewrites an actor's TPU bounds.
+_KEEP_DEVICE_VARIABLES = {
     f"RAY_EXPERIMENTAL_NOSET_{name}": "1"
     for name in ("CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS", "ASCEND_RT_VISIBLE_DEVICES")
 }
 
 
 def run_head(cpus: int) -> None:
-    """The process of a private cluster. It leads a process group, which it takes with it."""
-    on_parents_death(signal.SIGTERM)
+    """The main function of a private cluster's head. On SIGTERM it kills its whole process group."""
+    set_parent_death_signal(signal.SIGTERM)
     with chdir(Path.home()):
         context: Any = ray.init(
             address="local",
             num_cpus=cpus,
-            resources={"TPU": 0},  # a node with that resource asks a metadata server about it
+            resources={"TPU": 0},  # if it has TPU resources, Ray queries a metadata server
             include_dashboard=False,
-            object_store_memory=80 << 20,  # the least; nothing is put there
+            object_store_memory=80 << 20,  # Ray's minimum; the object store is not used
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
-    signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))  # its agents would linger a minute
+    # Ray's agents would otherwise keep running for a minute.
+    signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))
     announce_ready(context.address_info["gcs_address"])
     threading.Event().wait()
 
@@ -67,19 +68,21 @@ def connected(address: str) -> Iterator[None]:
     if address != "auto":
         name, _, port = address.rpartition(":")
         try:
-            socket.create_connection((name.strip("[]"), int(port)), 10).close()  # Ray would try for minutes
+            # Check the address first, because ray.init would keep retrying for minutes.
+            socket.create_connection((name.strip("[]"), int(port)), 10).close()
         except (OSError, ValueError, OverflowError) as error:
             raise KvbatonError(
                 f"No Ray cluster answers at {address}: {error}. --ray-address takes the HOST:PORT that "
                 "`ray start --head` prints, or auto, on one of the cluster's hosts.",
                 Code.UNAVAILABLE,
             ) from None
-    os.environ.update(NO_REPORTS)
+    os.environ.update(NO_USAGE_STATS)
     stop_handler = signal.getsignal(signal.SIGTERM)
     try:
-        # Ray puts the driver's directory first on every worker's path. Let that be this very install.
+        # Ray puts the driver's working directory first on every worker's sys.path. Changing to this directory
+        # makes the workers import the same kvbaton as this process.
         with chdir(PACKAGE.parent):
-            variables = _HANDS_OFF | {"PYTHONSAFEPATH": "1"}
+            variables = _KEEP_DEVICE_VARIABLES | {"PYTHONSAFEPATH": "1"}
             ray.init(
                 address, namespace=NAMESPACE, logging_level=logging.ERROR, runtime_env={"env_vars": variables}
             )
@@ -95,21 +98,21 @@ def connected(address: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What the nodes found, each on itself."""
+class ClusterInfo:
+    """Each Ray node's hardware and installed versions, by node id, and the nodes that did not answer."""
 
     hardware: dict[str, Hardware]
     installs: dict[str, dict[str, str]]
     failures: list[str]
 
     def nodes(self) -> list[Node]:
-        """With what is free at this moment."""
-        free, claims = available_resources_per_node(), set(ray.util.list_named_actors())
+        """The live nodes, with the resources and devices that are free at this moment."""
+        free, actor_names = available_resources_per_node(), set(ray.util.list_named_actors())
         nodes = []
         for entry in ray.nodes():
             if entry["Alive"] and (found := self.hardware.get(id := entry["NodeID"])):
                 devices = found.devices(found.kind)
-                taken = frozenset(d.id for d in devices if _claim(found, d.id) in claims)
+                taken = frozenset(d.id for d in devices if _actor_name(found, d.id) in actor_names)
                 label = entry.get("Labels", {}).get("ray.io/tpu-slice-name")
                 nodes.append(
                     Node(
@@ -131,23 +134,29 @@ class Survey:
         return [line for line in found if line]
 
 
-def _look(root: Path | None, cores: str | None) -> tuple[Hardware, dict[str, str]]:
+def _inspect_this_node(root: Path | None, cores: str | None) -> tuple[Hardware, dict[str, str]]:
     return detect(root, cores), describe_install()
 
 
-async def survey(root: Path | None = None, cores: str | None = None) -> Survey:
-    result = Survey({}, {}, [])
+async def inspect_cluster(root: Path | None = None, cores: str | None = None) -> ClusterInfo:
+    result = ClusterInfo({}, {}, [])
 
-    async def look_at(id: str, name: str) -> None:
-        there = NodeAffinitySchedulingStrategy(id, soft=False)
-        task: Any = ray.remote(_look).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+    async def inspect_node(id: str, name: str) -> None:
+        strategy = NodeAffinitySchedulingStrategy(id, soft=False)
+        task: Any = ray.remote(_inspect_this_node).options(
+            num_cpus=0, max_retries=0, scheduling_strategy=strategy
+        )
         try:
-            result.hardware[id], result.installs[id] = await within(ANSWER_SECONDS, task.remote(root, cores))
+            result.hardware[id], result.installs[id] = await within(
+                NODE_TIMEOUT_SECONDS, task.remote(root, cores)
+            )
         except (ray.exceptions.RayError, TimeoutError) as error:
-            cause = _last_line(error) or f"no answer in {ANSWER_SECONDS} s"
+            cause = _last_line(error) or f"no answer in {NODE_TIMEOUT_SECONDS} s"
             result.failures.append(f"node {id[:8]} ({name}) cannot run kvbaton: {cause}. Install it there.")
 
-    await asyncio.gather(*(look_at(n["NodeID"], n["NodeManagerAddress"]) for n in ray.nodes() if n["Alive"]))
+    await asyncio.gather(
+        *(inspect_node(n["NodeID"], n["NodeManagerAddress"]) for n in ray.nodes() if n["Alive"])
+    )
     return result
 
 
@@ -155,8 +164,12 @@ async def survey(root: Path | None = None, cores: str | None = None) -> Survey:
 async def rank_actors(
     settings: WorkerSettings, plan: Planner
 ) -> AsyncIterator[tuple[GroupPlan, list[RankProcess]]]:
-    """Refuses at once what could never fit. Other groups may be starting too, so it may plan again."""
-    found = await survey(cores=settings.cores)
+    """Plans the group, reserves its resources and starts an actor for each rank.
+
+    It raises at once if the group would not fit even an idle cluster. Otherwise it plans again until
+    --start-timeout, because other groups may be taking or freeing resources.
+    """
+    found = await inspect_cluster(cores=settings.cores)
     if not found.hardware:
         raise KvbatonError(found.failures[0])
     for failure in found.failures:
@@ -180,12 +193,12 @@ async def rank_actors(
 
 
 async def _reserve(group_plan: GroupPlan, stack: AsyncExitStack) -> list[Any]:
-    """A placement group with a bundle on each seat's node, and an actor in each bundle."""
+    """Creates a placement group with a bundle on each rank's node, and an actor in each bundle."""
     placements = group_plan.placements
     resource = RAY_RESOURCES[group_plan.kind if placements[0].device else "cpu"]
-    bundles = [_bundle(seat, resource, placements) for seat in placements]
+    bundles = [_bundle(placement, resource, placements) for placement in placements]
     group = placement_group(
-        bundles, bundle_label_selector=[{"ray.io/node-id": seat.node.id} for seat in placements]
+        bundles, bundle_label_selector=[{"ray.io/node-id": placement.node.id} for placement in placements]
     )
     stack.callback(remove_placement_group, group)
     if not await asyncio.to_thread(group.wait, 3):
@@ -195,32 +208,32 @@ async def _reserve(group_plan: GroupPlan, stack: AsyncExitStack) -> list[Any]:
             f"Ray did not grant {wanted:g} {resource}; it has {free:g} free.", Code.RESOURCE_EXHAUSTED
         )
     actors = []
-    for index, seat in enumerate(placements):
-        # Ray's resources may be missing or counted twice, but a name is held by one actor at a time.
-        name = _claim(seat.node.hardware, seat.device.id) if seat.device else None
-        there = PlacementGroupSchedulingStrategy(group, index)
+    for index, placement in enumerate(placements):
+        # Ray may not list a device, or may list it twice. So a unique actor name is the lock on a device.
+        name = _actor_name(placement.node.hardware, placement.device.id) if placement.device else None
+        strategy = PlacementGroupSchedulingStrategy(group, index)
         try:
-            actors.append(_RankActor.options(name=name, scheduling_strategy=there).remote())  # type: ignore[attr-defined]
+            actors.append(_RankActor.options(name=name, scheduling_strategy=strategy).remote())  # type: ignore[attr-defined]
         except ValueError:
             raise KvbatonError(
-                f"Another group has taken a device of {seat.node}.", Code.RESOURCE_EXHAUSTED
+                f"Another group has taken a device of {placement.node}.", Code.RESOURCE_EXHAUSTED
             ) from None
         stack.callback(ray.kill, actors[-1])
     return actors
 
 
-def _bundle(seat: RankPlacement, resource: str, placements: Sequence[RankPlacement]) -> dict[str, float]:
-    if seat.device is None:
-        return {resource: seat.share.threads}
-    listed = seat.node.free.get(resource, 0) >= sum(other.node is seat.node for other in placements)
+def _bundle(placement: RankPlacement, resource: str, placements: Sequence[RankPlacement]) -> dict[str, float]:
+    if placement.device is None:
+        return {resource: placement.share.threads}
+    listed = placement.node.free.get(resource, 0) >= sum(other.node is placement.node for other in placements)
     return {resource: 1} if listed else {"memory": 1 << 20}  # a bundle may not be empty
 
 
-def _claim(hardware: Hardware, device_id: str) -> str:
+def _actor_name(hardware: Hardware, device_id: str) -> str:
     return f"{hardware.host_id} {device_id}"
 
 
-async def _start(actor: Any, seat: RankPlacement, settings: WorkerSettings) -> RankProcess:
+async def _start(actor: Any, placement: RankPlacement, settings: WorkerSettings) -> RankProcess:
     async def ended(running: Any) -> str:
         try:
             await running
@@ -228,14 +241,16 @@ async def _start(actor: Any, seat: RankPlacement, settings: WorkerSettings) -> R
             return f"died; Ray says: {str(error).strip().splitlines()[-1].partition('. ')[0]}"
         return "exited"
 
-    settings.check_internal_exposure(seat.node.address)
-    bare = ServiceSettings.exactly(**settings.part(ServiceSettings) | {"host": seat.node.address})
+    settings.check_internal_exposure(placement.node.address)
+    rank_settings = ServiceSettings.exactly(
+        **settings.part(ServiceSettings) | {"host": placement.node.address}
+    )
     try:
-        address = await within(ANSWER_SECONDS, actor.start.remote(bare.model_dump_json()))
+        address = await within(NODE_TIMEOUT_SECONDS, actor.start.remote(rank_settings.model_dump_json()))
     except (ray.exceptions.RayError, TimeoutError) as error:
-        cause = _last_line(error) or f"no answer in {ANSWER_SECONDS} s"
-        raise KvbatonError(f"A rank did not start on {seat.node}: {cause}", Code.UNAVAILABLE) from None
-    return RankProcess(address, seat.node.address, partial(ended, actor.wait.remote()))
+        cause = _last_line(error) or f"no answer in {NODE_TIMEOUT_SECONDS} s"
+        raise KvbatonError(f"A rank did not start on {placement.node}: {cause}", Code.UNAVAILABLE) from None
+    return RankProcess(address, placement.node.address, partial(ended, actor.wait.remote()))
 
 
 @ray.remote(num_cpus=0)
@@ -247,7 +262,7 @@ class _RankActor:
         return address.result()
 
     def wait(self) -> None:
-        """Ends only with the process."""
+        """Never returns. The call fails when the process dies, which is how the group finds out."""
         threading.Event().wait()
 
 

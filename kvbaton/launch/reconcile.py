@@ -1,7 +1,7 @@
-"""Which group to start or retire next, on the way from the groups that run to those that are wanted.
+"""Decides which group to start or drain next, to get from the running groups to the wanted ones.
 
-Pure. Scaling and a rolling update are the same walk: a new group comes before an old one goes wherever
-there is room, and the last working decode group never goes.
+These are pure functions. Scaling and rolling updates follow the same rules: where there is capacity, a new
+group starts before an old one is drained, and the last working decode group is never drained.
 """
 
 from collections.abc import Sequence
@@ -12,116 +12,129 @@ from kvbaton.common.settings import RoleName, WorkerSettings
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A group as the launcher plans it."""
+class GroupSpec:
+    """A group's settings, and the resources that the launcher counts for it."""
 
     number: int
     role: RoleName
-    release: int  # rises with each update of the weights
+    weights_version: int  # incremented by each `kvbaton update`
     settings: WorkerSettings
-    ray_share: float = 0  # of a Ray cluster's CPUs
-    empty_bytes: int = 0  # of this host's memory, at its start
-    full_bytes: int = 0  # and once its KV pool has filled
-    down: bool = False  # it has crashed, and is not back yet
+    ray_share: float = 0  # its fraction of a Ray cluster's CPUs
+    empty_bytes: int = 0  # the host memory that it uses when it starts
+    full_bytes: int = 0  # the host memory that it uses once its KV pool has filled
+    down: bool = False  # it has crashed, and its restart is not ready yet
 
     @property
     def devices(self) -> list[str]:
         return self.settings.devices.split(",") if self.settings.devices else []
 
     @property
-    def shape(self) -> object:
-        """What a running group cannot change. One with accelerators does not mind its cores."""
+    def fixed_config(self) -> object:
+        """What a running group cannot change. For a group on accelerators, its cores do not matter."""
         s = self.settings
-        return self.role, self.release, self.ray_share, len(self.devices) or (s.cores, s.threads)
+        return self.role, self.weights_version, self.ray_share, len(self.devices) or (s.cores, s.threads)
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
+    """The resources that all the groups share."""
+
     memory: int
     devices: Sequence[str]
-    ranks: float = float("inf")  # once a cluster has shown that it holds no more
+    ranks: float = float("inf")  # finite once a Ray cluster has turned out to be full
 
-    def seat(self, slot: Slot, running: Sequence[Slot]) -> Slot | None:
-        """`slot` on free devices, if it fits beside the others."""
+    def fit(self, spec: GroupSpec, running: Sequence[GroupSpec]) -> GroupSpec | None:
+        """Returns `spec` with free devices assigned, or None if it does not fit beside the running groups."""
         free = [name for name in self.devices if not any(name in other.devices for other in running)]
         fits = (
-            len(slot.devices) <= len(free)
-            and slot.empty_bytes + sum(other.full_bytes for other in running) <= self.memory
-            and slot.ray_share + sum(other.ray_share for other in running) < 1.001
-            and count_ranks([slot, *running]) <= self.ranks
+            len(spec.devices) <= len(free)
+            and spec.empty_bytes + sum(other.full_bytes for other in running) <= self.memory
+            and spec.ray_share + sum(other.ray_share for other in running) < 1.001
+            and count_ranks([spec, *running]) <= self.ranks
         )
-        own = {"devices": ",".join(free[: len(slot.devices)]) or None}
-        return replace(slot, settings=slot.settings.model_copy(update=own)) if fits else None
+        assigned = {"devices": ",".join(free[: len(spec.devices)]) or None}
+        return replace(spec, settings=spec.settings.model_copy(update=assigned)) if fits else None
 
 
 @dataclass(frozen=True)
-class Move:
-    slot: Slot
-    starts: bool
+class Action:
+    spec: GroupSpec
+    is_start: bool  # False drains the group
 
 
-def count_ranks(slots: Sequence[Slot]) -> int:
-    return sum(slot.settings.tp * slot.settings.pp for slot in slots)
+def count_ranks(specs: Sequence[GroupSpec]) -> int:
+    return sum(spec.settings.tp * spec.settings.pp for spec in specs)
 
 
-def keeping_what_fits(planned: Sequence[Slot], running: Sequence[Slot], room: Room) -> list[Slot]:
-    """`planned`, with a running group in each place that it can fill.
+def reuse_running_groups(
+    planned: Sequence[GroupSpec], running: Sequence[GroupSpec], capacity: Capacity
+) -> list[GroupSpec]:
+    """Returns `planned`, with each spec replaced by a running group of the same fixed config, if any.
 
-    Those were sized for other company, so if memory is then short, only the ones within their share stay.
+    A running group's memory was sized for the previous number of groups. If keeping them all would exceed the
+    capacity, only those that are within their new share of memory are kept.
     """
-    for frugal in (False, True):
-        left, wanted = sorted(running, key=lambda slot: slot.down), []
-        for slot in planned:
-            alike = [s for s in left if s.shape == slot.shape]
-            wanted.append(next((s for s in alike if not frugal or s.full_bytes <= slot.full_bytes), slot))
-            left = [s for s in left if s is not wanted[-1]]
-        if sum(slot.full_bytes for slot in wanted) <= room.memory:
+    for only_within_share in (False, True):
+        unused, wanted = sorted(running, key=lambda spec: spec.down), []
+        for spec in planned:
+            matching = [s for s in unused if s.fixed_config == spec.fixed_config]
+            wanted.append(
+                next((s for s in matching if not only_within_share or s.full_bytes <= spec.full_bytes), spec)
+            )
+            unused = [s for s in unused if s is not wanted[-1]]
+        if sum(spec.full_bytes for spec in wanted) <= capacity.memory:
             break
     return wanted
 
 
-def next_move(
-    running: Sequence[Slot], wanted: Sequence[Slot], room: Room, insist: bool = False
-) -> Move | None:
-    """With `insist`, a group that seems to have no room is tried anyway, when nothing else is left."""
-    staying, present = {slot.number for slot in wanted}, {slot.number for slot in running}
-    surplus = [slot for slot in running if slot.number not in staying]
+def next_action(
+    running: Sequence[GroupSpec], wanted: Sequence[GroupSpec], capacity: Capacity, force_start: bool = False
+) -> Action | None:
+    """The next action, or None once the running groups are the wanted ones. Raises if it cannot proceed.
+
+    With `force_start`, a group that does not seem to fit is started anyway when no other action is possible.
+    """
+    wanted_numbers, running_numbers = {spec.number for spec in wanted}, {spec.number for spec in running}
+    surplus = [spec for spec in running if spec.number not in wanted_numbers]
     extra = {role: _count(running, role) - _count(wanted, role) for role in ("prefill", "decode")}
-    # At most one group more than is wanted in each pool. Decode comes first, since it can serve alone.
-    due = [slot for slot in wanted if slot.number not in present and extra[slot.role] <= 0]
-    first = min(due, key=lambda slot: slot.role != "decode", default=None)
-    if first and (seated := room.seat(first, running)):
-        return Move(seated, starts=True)
+    # A pool has at most one group more than is wanted. Decode starts first, since it can serve alone.
+    startable = [spec for spec in wanted if spec.number not in running_numbers and extra[spec.role] <= 0]
+    to_start = min(startable, key=lambda spec: spec.role != "decode", default=None)
+    if to_start and (fitted := capacity.fit(to_start, running)):
+        return Action(fitted, is_start=True)
 
-    def turn(slot: Slot) -> tuple[bool, bool, int, bool]:
-        """One whose successor has come goes first, to keep the pools in step. Else prefill makes room."""
-        replaced = extra[slot.role] > 0
-        return not slot.down, not replaced, -_count(surplus, slot.role) * replaced, slot.role != "prefill"
+    def drain_order(spec: GroupSpec) -> tuple[bool, bool, int, bool]:
+        """Crashed groups go first. Next are those whose replacement has started, which keeps the two pools in
+        step. Otherwise a prefill group is drained to free capacity."""
+        replaced = extra[spec.role] > 0
+        return not spec.down, not replaced, -_count(surplus, spec.role) * replaced, spec.role != "prefill"
 
-    working = _count([slot for slot in running if not slot.down], "decode")
-    if spare := [slot for slot in surplus if slot.role == "prefill" or slot.down or working > 1]:
-        return Move(min(spare, key=turn), starts=False)
-    if surplus and not first:
+    working = _count([spec for spec in running if not spec.down], "decode")
+    if drainable := [spec for spec in surplus if spec.role == "prefill" or spec.down or working > 1]:
+        return Action(min(drainable, key=drain_order), is_start=False)
+    if surplus and not to_start:
         raise KvbatonError(
             "No other decode group stays up. See the log of `kvbaton serve`.", Code.UNAVAILABLE
         )
-    if first and not insist:
+    if to_start and not force_start:
         raise KvbatonError(
-            f"There is no room for a new {first.role} group beside the last decode group, which cannot "
+            f"There is no room for a new {to_start.role} group beside the last decode group, which cannot "
             "stop without an outage. Restart `kvbaton serve` with the new settings.",
             Code.FAILED_PRECONDITION,
         )
-    return Move(first, starts=True) if first else None
+    return Action(to_start, is_start=True) if to_start else None
 
 
-def rehearse(running: Sequence[Slot], wanted: Sequence[Slot], room: Room, insist: bool = False) -> list[Move]:
-    """All the moves, or a refusal before any is made."""
-    moves = []
-    while move := next_move(running, wanted, room, insist):
-        moves.append(move)
-        running = [*running, move.slot] if move.starts else [s for s in running if s != move.slot]
-    return moves
+def dry_run(
+    running: Sequence[GroupSpec], wanted: Sequence[GroupSpec], capacity: Capacity, force_start: bool = False
+) -> list[Action]:
+    """Returns all the actions without carrying any out, so that an impossible change fails up front."""
+    actions = []
+    while action := next_action(running, wanted, capacity, force_start):
+        actions.append(action)
+        running = [*running, action.spec] if action.is_start else [s for s in running if s != action.spec]
+    return actions
 
 
-def _count(slots: Sequence[Slot], role: str) -> int:
-    return sum(slot.role == role for slot in slots)
+def _count(specs: Sequence[GroupSpec], role: str) -> int:
+    return sum(spec.role == role for spec in specs)

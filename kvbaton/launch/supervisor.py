@@ -1,4 +1,4 @@
-"""Starts again whatever ends, more slowly each time that it ends soon."""
+"""Restarts a process whenever it exits, with exponential backoff if it keeps exiting soon after it starts."""
 
 import asyncio
 import time
@@ -7,65 +7,68 @@ from collections.abc import Awaitable, Callable
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import Settings
-from kvbaton.launch.services import Service
+from kvbaton.launch.service_process import ServiceProcess
 
-STEADY_SECONDS = 5  # a process that has served this long was no failed start
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 16.0
-FROZEN_AFTER = 5  # liveness timeouts. Its peers have long done without it, so there is no hurry to kill it.
-
-
-def next_pause(last: float, served: float) -> float:
-    return FIRST_PAUSE if served >= STEADY_SECONDS else min(max(2 * last, FIRST_PAUSE), LONGEST_PAUSE)
+STABLE_SECONDS = 5  # a process that has been up this long resets the backoff
+MIN_BACKOFF, MAX_BACKOFF = 0.25, 16.0  # seconds
+# A service is killed after this many liveness timeouts without a heartbeat. Its peers stop using it after
+# one, so there is no hurry.
+FROZEN_AFTER_TIMEOUTS = 5
 
 
-async def keep_alive(
-    name: str, ended: Callable[[], Awaitable[str]], restart: Callable[[], Awaitable[object]]
+def next_pause(last: float, uptime: float) -> float:
+    return MIN_BACKOFF if uptime >= STABLE_SECONDS else min(max(2 * last, MIN_BACKOFF), MAX_BACKOFF)
+
+
+async def restart_forever(
+    name: str, wait_for_exit: Callable[[], Awaitable[str]], restart: Callable[[], Awaitable[object]]
 ) -> None:
-    """Call once it runs."""
-    pause = 0.0
+    """Call it once the process is running."""
+    backoff = 0.0
     while True:
         ready_at = time.monotonic()
-        news, served = f"{name} {await ended()}.", time.monotonic() - ready_at
+        reason, uptime = f"{name} {await wait_for_exit()}.", time.monotonic() - ready_at
         while True:
-            pause = next_pause(pause, served)
-            log.warning("%s Starting it again in %g s.", news, pause)
-            await asyncio.sleep(pause)
+            backoff = next_pause(backoff, uptime)
+            log.warning("%s Starting it again in %g s.", reason, backoff)
+            await asyncio.sleep(backoff)
             try:
                 await restart()
                 break
             except KvbatonError as error:
-                news, served = error.message, 0
+                reason, uptime = error.message, 0
 
 
-class Supervised:
-    """One of a mesh's services, through all its restarts."""
+class SupervisedService:
+    """One of a mesh's services, which is restarted whenever it exits or freezes."""
 
     def __init__(self, name: str, command: str, settings: Settings) -> None:
         self.name, self.command, self._settings = name, command, settings
-        self.process = Service(name, command, settings)
-        self.down = False  # from an end until it is ready again
-        self._restart_limit = 0.0  # seconds, by how long the first start took
+        self.process = ServiceProcess(name, command, settings)
+        self.down = False  # True from an exit until the restarted process is ready
+        self._restart_timeout = 0.0  # seconds; derived from how long the first start took
 
     async def address(self) -> str:
-        """Waits for the first start. Later ones take the same port, so that its peers find it again."""
+        """Waits for the first start. Restarts use the same port, so that its peers find it again."""
         started, address = time.monotonic(), await self.process.address()
-        self._restart_limit = 60 + 5 * (time.monotonic() - started)
-        self.amend(**{"port" if self.command == "gateway" else "grpc_port": int(address.rpartition(":")[2])})
+        self._restart_timeout = 60 + 5 * (time.monotonic() - started)
+        port_setting = "port" if self.command == "gateway" else "grpc_port"
+        self.update_settings(**{port_setting: int(address.rpartition(":")[2])})
         return address
 
-    def amend(self, **settings: object) -> None:
-        """For its later starts."""
+    def update_settings(self, **settings: object) -> None:
+        """The new values take effect at the next restart."""
         self._settings = self._settings.model_copy(update=settings)
 
-    async def run(self, silence: float) -> None:
-        async def ended() -> str:
-            how = await self.process.ended_or_frozen(silence)
+    async def run(self, heartbeat_timeout: float) -> None:
+        async def wait_for_exit() -> str:
+            how = await self.process.wait_for_exit_or_freeze(heartbeat_timeout)
             self.down = True
             return how
 
-        await keep_alive(self.name, ended, self._restart)
+        await restart_forever(self.name, wait_for_exit, self._restart)
 
     async def _restart(self) -> None:
-        self.process = Service(self.name, self.command, self._settings)
-        await self.process.address(self._restart_limit)
+        self.process = ServiceProcess(self.name, self.command, self._settings)
+        await self.process.address(self._restart_timeout)
         self.down = False

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.bench.goodput import Targets, highest_rate
+from kvbaton.bench.goodput import LatencyTargets, find_max_rate
 from kvbaton.bench.server import Timing
 from kvbaton.bench.trace import read_trace
 from tests.support.mesh import free_port, metric, run
@@ -28,14 +28,14 @@ async def test_the_search_ends_within_a_tenth_of_a_rate_that_the_full_trial_conf
     async def trial(rate, requests):
         return rate <= (3.0 if requests == 200 else 4.0)
 
-    assert 3.0 / 1.1 < await highest_rate(trial, start, 200) <= 3.0
+    assert 3.0 / 1.1 < await find_max_rate(trial, start, 200) <= 3.0
 
 
 async def test_a_server_that_never_meets_the_targets_has_no_goodput():
     async def trial(rate, requests):
         return False
 
-    assert await highest_rate(trial, 1, 200) == 0
+    assert await find_max_rate(trial, 1, 200) == 0
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,8 @@ async def test_a_server_that_never_meets_the_targets_has_no_goodput():
     [([1.9, 2.1], 10, True), ([2.1, 2.2], 10, False), ([1, 1.2, 1.4], 5, False), ([1, 1.3], 100, False)],
 )
 def test_all_three_targets_count(chunks, tokens, met):
-    assert Targets(2, 0.05).met_by(Timing(0, chunks, tokens, 0)) == met
-    assert Targets(6, 0.15).met_by(Timing(0, [3 * at for at in chunks], tokens, 0)) == met
+    assert LatencyTargets(2, 0.05).met_by(Timing(0, chunks, tokens, 0)) == met
+    assert LatencyTargets(6, 0.15).met_by(Timing(0, [3 * at for at in chunks], tokens, 0)) == met
 
 
 def test_a_trace_keeps_its_shared_prefixes(trace):
@@ -87,7 +87,7 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
         "--rate",
         3000,
     ]
-    drawn = ["--plot", trace.with_name("plot.svg"), "--label", "a <b>"]
+    plot_flags = ["--plot", trace.with_name("plot.svg"), "--label", "a <b>"]
     done = run(
         "bench",
         "single",
@@ -98,13 +98,13 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
         "trace",
         "goodput",
         *flags,
-        *drawn,
+        *plot_flags,
         "--json",
         "-",
     )
     results = {result["figure"]: result["median"] for result in json.loads(done.stdout)["results"]}
     assert len(results) == 14
-    svg = ElementTree.parse(drawn[1]).getroot()
+    svg = ElementTree.parse(plot_flags[1]).getroot()
     assert {"a <b>", urls[1]} <= {element.text for element in svg}
     assert len(svg.findall("{*}circle")) >= 2
     assert all(list(by_url) == urls for by_url in results.values())

@@ -1,4 +1,4 @@
-"""No container engine is needed: the files are held against their schemas and against kvbaton itself."""
+"""Checks the deployment files against their schemas and kvbaton's settings, without a container engine."""
 
 import functools
 import re
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 KUBERNETES = "1.33"
 DEVICES = ["cpu", "cuda", "tpu"]
-KINDS = {
+SETTINGS_CLASSES = {
     "serve": settings.ServeSettings,
     "router": settings.RouterSettings,
     "gateway": settings.GatewaySettings,
@@ -35,7 +35,7 @@ KINDS = {
 
 
 @functools.cache
-def built(device):
+def kustomize_build(device):
     return list(
         yaml.safe_load_all(subprocess.check_output(["kustomize", "build", DEPLOY / "kubernetes" / device]))
     )
@@ -49,7 +49,7 @@ def pods(objects):
     return [deployment["spec"]["template"]["spec"] for deployment in of_kind(objects, "Deployment").values()]
 
 
-def ours(pod):
+def kvbaton_containers(pod):
     return [container for container in pod["containers"] if container["image"].startswith("kvbaton:")]
 
 
@@ -62,35 +62,35 @@ def variables_of(container, objects):
 
 
 def settings_of(arguments, variables):
-    """As the service would read them. It must also find that it may listen beyond loopback."""
+    """Parses them as the service would. It must listen on 0.0.0.0, with the credential that this needs."""
     name, *rest = arguments
     flags = typer.main.get_command(app).commands[name].make_context(name, rest).params
     with pytest.MonkeyPatch.context() as patch:
         for variable, value in variables.items():
             patch.setenv(variable, value)
-        read = KINDS[name](**{flag: value for flag, value in flags.items() if value})
-    assert (read.host, bool(read.mesh_token if name in ("prefill", "decode") else read.api_key)) == (
+        parsed = SETTINGS_CLASSES[name](**{flag: value for flag, value in flags.items() if value})
+    assert (parsed.host, bool(parsed.mesh_token if name in ("prefill", "decode") else parsed.api_key)) == (
         "0.0.0.0",
         True,
     )
-    return read
+    return parsed
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_kubernetes_objects_fit_their_schemas_and_their_services(device):
-    objects = built(device)
+def test_kubernetes_objects_match_their_schemas_and_give_valid_settings(device):
+    objects = kustomize_build(device)
     for each in objects:
         kubernetes_validate.validate(each, KUBERNETES, strict=True)
     models = set()
     for pod in pods(objects):
         assert (pod["securityContext"]["runAsNonRoot"], pod["enableServiceLinks"]) == (True, False)
-        for container in ours(pod):
-            read = settings_of(container["args"], variables_of(container, objects))
+        for container in kvbaton_containers(pod):
+            parsed = settings_of(container["args"], variables_of(container, objects))
             ports = {"http": "port", "grpc": "grpc_port", "metrics": "metrics_port"}
-            assert all(getattr(read, ports[p["name"]]) == p["containerPort"] for p in container["ports"])
-            assert pod["terminationGracePeriodSeconds"] > getattr(read, "drain_timeout", 0)
+            assert all(getattr(parsed, ports[p["name"]]) == p["containerPort"] for p in container["ports"])
+            assert pod["terminationGracePeriodSeconds"] > getattr(parsed, "drain_timeout", 0)
             assert container["image"] == f"kvbaton:{device if container['name'] == 'group' else 'cpu'}"
-            models |= {read.model} if container["name"] != "gateway" else set()
+            models |= {parsed.model} if container["name"] != "gateway" else set()
     assert len(models) == 1
     for name, autoscaler in of_kind(objects, "HorizontalPodAutoscaler").items():
         role = autoscaler["spec"]["metrics"][0]["external"]["metric"]["selector"]["matchLabels"]["role"]
@@ -100,7 +100,9 @@ def test_kubernetes_objects_fit_their_schemas_and_their_services(device):
 
 def test_a_running_mesh_answers_every_probe(mesh):
     addresses = {"router": mesh.grpc} | {group["role"]: group["address"] for group in mesh.groups()}
-    for container in [container for pod in pods(built("cpu")) for container in ours(pod)]:
+    for container in [
+        container for pod in pods(kustomize_build("cpu")) for container in kvbaton_containers(pod)
+    ]:
         assert {"readinessProbe", "livenessProbe"} <= container.keys()
         for probe in [value for name, value in container.items() if name.endswith("Probe")]:
             if "httpGet" in probe:
@@ -111,7 +113,7 @@ def test_a_running_mesh_answers_every_probe(mesh):
                 assert HealthStub(channel).Check(request).status == HealthCheckResponse.SERVING
 
 
-def test_kuberays_pods_fit_their_schema_and_its_slices_fit_its_command():
+def test_kuberay_pods_match_their_schema_and_the_slices_match_the_tp_size():
     job, *others = yaml.safe_load_all((DEPLOY / "kuberay/tpu-slices.yaml").read_text())
     cluster = job["spec"]["rayClusterSpec"]
     head, (workers,) = cluster["headGroupSpec"], cluster["workerGroupSpecs"]
@@ -119,12 +121,12 @@ def test_kuberays_pods_fit_their_schema_and_its_slices_fit_its_command():
     for each in others:
         kubernetes_validate.validate(each | {"metadata": {"name": "any"}}, KUBERNETES, strict=True)
     variables = variables_of(head["template"]["spec"]["containers"][0], [])
-    read = settings_of(shlex.split(job["spec"]["entrypoint"])[1:], variables)
+    parsed = settings_of(shlex.split(job["spec"]["entrypoint"])[1:], variables)
     chips = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["google.com/tpu"]
-    assert (read.tp, workers["replicas"]) == (chips * workers["numOfHosts"], 2)
+    assert (parsed.tp, workers["replicas"]) == (chips * workers["numOfHosts"], 2)
 
 
-def test_compose_fits_its_schema_and_its_services():
+def test_compose_matches_its_schema_and_gives_valid_settings():
     file = DEPLOY / "compose.yaml"
     check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec", file]
     subprocess.run(check, check=True)
@@ -137,15 +139,15 @@ def test_compose_fits_its_schema_and_its_services():
     (job,) = yaml.safe_load((DEPLOY / "monitoring/prometheus-compose.yaml").read_text())["scrape_configs"]
     scraped = {name: found["port"] for found in job["dns_sd_configs"] for name in found["names"]}
     for name, port in scraped.items():
-        read = settings_of(services[name]["command"], services[name]["environment"])
-        assert port == (read.port if name == "gateway" else read.metrics_port)
+        parsed = settings_of(services[name]["command"], services[name]["environment"])
+        assert port == (parsed.port if name == "gateway" else parsed.metrics_port)
     assert scraped.keys() == {name for name, service in services.items() if service["image"] == "kvbaton:cpu"}
     assert all((DEPLOY / path).exists() for path in re.findall(r"\bmonitoring/[\w.-]+", text))
 
 
 def test_every_variable_image_and_extra_exists():
     text = "".join(file.read_text() for file in DEPLOY.rglob("*") if file.is_file())
-    known = {f"KVBATON_{name.upper()}" for kind in KINDS.values() for name in kind.model_fields}
+    known = {f"KVBATON_{name.upper()}" for kind in SETTINGS_CLASSES.values() for name in kind.model_fields}
     assert set(re.findall(r"KVBATON_\w+", text)) <= known
     assert (
         set(re.findall(r"kvbaton:([a-z]+)", text))

@@ -30,7 +30,7 @@ HEALTHY = {
     'kvbaton_time_per_token_seconds_bucket{le="+Inf"}': "0+100x40",
     "kvbaton_redis_reachable": "1x40",
 }
-TROUBLES = {
+FAULTS = {
     "KvbatonCannotServe": {'kvbaton_groups{role="decode"}': "1x30 0x10"},
     "KvbatonRequestsFail": {'kvbaton_requests_total{outcome="failed"}': "0+2x40"},
     "KvbatonQueueIsFull": {'kvbaton_http_requests_total{status="429"}': "0+1x40"},
@@ -48,9 +48,9 @@ def promtool(*arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_promtool_accepts_the_configurations_and_each_alert_fires_for_its_own_trouble_alone(tmp_path):
+def test_promtool_accepts_the_configurations_and_each_alert_fires_only_for_its_own_fault(tmp_path):
     promtool("check", "config", *MONITORING.glob("prometheus-*.yaml"))
-    assert TROUBLES.keys() == {rule["alert"] for rule in RULES}
+    assert FAULTS.keys() == {rule["alert"] for rule in RULES}
 
     def case(series, alerts):
         firing = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in alerts]
@@ -62,7 +62,7 @@ def test_promtool_accepts_the_configurations_and_each_alert_fires_for_its_own_tr
         }
 
     cases = [case(HEALTHY, []), case({}, ["KvbatonCannotServe"])]
-    cases += [case(HEALTHY | series, [name]) for name, series in TROUBLES.items()]
+    cases += [case(HEALTHY | series, [name]) for name, series in FAULTS.items()]
     (tmp_path / "cases").write_text(
         json.dumps({"rule_files": [str(MONITORING / "alerts.yaml")], "tests": cases})
     )

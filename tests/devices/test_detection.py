@@ -75,7 +75,7 @@ def test_a_chip_is_usable_only_with_its_device_node(tmp_path, generation, nodes)
     assert ["runtime version" in problem for problem in found.problems] == [True] * (nodes < 4)
 
 
-def test_a_slice_comes_from_the_variables(tmp_path):
+def test_a_slice_is_described_by_environment_variables(tmp_path):
     variables = {"TPU_ACCELERATOR_TYPE": "v5p-16", "TPU_WORKER_ID": "1", "TPU_VISIBLE_CHIPS": "2,3"}
     slice = detect(tpu_host(tmp_path, "v5p", 4), None, variables).accelerators.tpu
     assert (slice.type, slice.hosts, slice.worker_id, names(tmp_path, **variables)) == (

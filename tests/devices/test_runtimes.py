@@ -1,4 +1,4 @@
-"""A device that was found serves, or start-up says what to install. It never falls back to the CPU."""
+"""A detected device is used, or start-up says what to install. It never falls back to the CPU."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.devices.tpu import stored_kv
 from kvbaton.engine.planning.group_plan import plan_group
-from kvbaton.launch.groups import divide_host
+from kvbaton.launch.partition import divide_host
 from tests.support.devices import cuda_host, tpu_host, tree
 from tests.support.mesh import run
 
@@ -66,7 +66,7 @@ def test_serve_gives_each_group_devices_of_its_own(tiny, tmp_path):
     assert [device.id for device in devices] == ["GPU-2abc"]
 
 
-def test_devices_that_are_not_there_do_not_mean_the_cpu(tmp_path):
+def test_naming_missing_devices_does_not_fall_back_to_the_cpu(tmp_path):
     with pytest.raises(KvbatonError, match="--devices 2,3 names no accelerator"):
         this_host(tmp_path, devices="2,3")
     hardware = this_host(cuda_host(tmp_path, 2), devices="2,3").hardware
@@ -83,7 +83,7 @@ def test_one_device_serves_as_one_group_unless_more_were_asked_for(tiny, tmp_pat
         divided(tiny, tmp_path, 1, prefill=1)
 
 
-def test_a_devices_pool_is_sized_by_what_it_has_free(tiny, tmp_path):
+def test_the_kv_pool_is_sized_by_the_free_device_memory(tiny, tmp_path):
     config, settings = ModelFiles.open(str(tiny())).config, WorkerSettings(model="m")
     group_plan = plan_group(config, settings, [this_host(cuda_host(tmp_path, 1))])
     small, large = (group_plan.sizes_within(mib << 20, config, settings) for mib in (400, 500))
@@ -91,7 +91,7 @@ def test_a_devices_pool_is_sized_by_what_it_has_free(tiny, tmp_path):
     assert large.batch_tokens == 2048
 
 
-def test_a_tpu_stores_heads_as_its_kernel_tiles_them_and_limits_the_page_table(tiny, tmp_path):
+def test_a_tpu_pads_kv_heads_and_limits_the_page_table(tiny, tmp_path):
     assert [stored_kv(heads, 64, 2)[0] for heads in (1, 3, 5, 8, 10)] == [1, 4, 8, 8, 16]
     assert [stored_kv(heads, 160, 4) for heads in (3, 5)] == [(4, 256), (8, 256)]
     config, nodes = ModelFiles.open(str(tiny())).config, [this_host(tpu_host(tmp_path, "v6e", 1))]

@@ -18,7 +18,7 @@ def sizes(spare, **settings):
     return plan_sizes(LLAMA_8B, EngineSettings(model="m", **settings), memory)
 
 
-def test_the_pool_takes_its_share_of_what_the_weights_leave():
+def test_the_kv_pool_takes_its_fraction_of_the_memory_left_after_the_weights():
     assert round(LLAMA_8B.parameters / 1e9, 2) == 8.03
     assert (sizes(8 * GIB).blocks, sizes(8 * GIB).context) == (2048, 32768)  # 128 KiB a token
     assert sizes(8 * GIB, kv_dtype="float32", block_size=32).blocks == 512
@@ -33,6 +33,6 @@ def test_the_pool_takes_its_share_of_what_the_weights_leave():
         (GIB, {"max_model_len": 200_000}, "more than this model's 131072"),
     ],
 )
-def test_what_cannot_fit_is_refused_with_the_figures(spare, settings, message):
+def test_sizes_that_do_not_fit_are_refused_with_the_numbers(spare, settings, message):
     with pytest.raises(KvbatonError, match=message):
         sizes(spare, **settings)

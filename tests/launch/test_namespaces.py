@@ -1,4 +1,4 @@
-"""Two groups as if on two hosts: each has its own network and processes, and only Redis introduces them."""
+"""Two groups as if on two hosts: each has its own network and PID namespace, and they meet through Redis."""
 
 import json
 import subprocess
@@ -30,7 +30,7 @@ def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
 
         def start(command, *arguments, until):
             process = stack.enter_context(Process(*arguments, command=command))
-            stack.callback(process.process.kill)  # unshare passes no gentler signal on
+            stack.callback(process.process.kill)  # unshare does not forward SIGTERM
             process.wait_for(until)
             return process
 
@@ -54,16 +54,22 @@ def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
         ip(hub, "link add hub type bridge", "address add 192.0.2.1/24 dev hub", "link set hub up")
         redis = ["--bind", "192.0.2.1", "--protected-mode", "no", "--save", "", "--dir", tmp_path]
         start([*hub, "redis-server"], *redis, until="Ready to accept")
-        meet = [tiny(), "--redis-url", "redis://192.0.2.1:6379", "--mesh-token", "shared"]
+        mesh_flags = [tiny(), "--redis-url", "redis://192.0.2.1:6379", "--mesh-token", "shared"]
         for number, (role, layout) in enumerate([("prefill", "--tp"), ("decode", "--pp")], 2):
             pid, inside = network(*hub, "unshare")
             ip(hub, f"link add {role} type veth peer name eth0 netns {pid}", f"link set {role} master hub up")
             ip(inside, f"address add 192.0.2.{number}/24 dev eth0", "link set eth0 up")
             listen = ["--host", "0.0.0.0", "--advertise-address", f"192.0.2.{number}"]
             start(
-                [*inside, "unshare", *OWN_PIDS, *KVBATON], role, *meet, layout, 2, *listen, until="ready at"
+                [*inside, "unshare", *OWN_PIDS, *KVBATON],
+                role,
+                *mesh_flags,
+                layout,
+                2,
+                *listen,
+                until="ready at",
             )
-        start([*hub, *KVBATON], "router", *meet, until="ready at")
+        start([*hub, *KVBATON], "router", *mesh_flags, until="ready at")
 
         command = [*hub, sys.executable, "-c", CLIENT, json.dumps(prompt := fresh_prompt(100))]
         *made, metrics = json.loads(

@@ -1,4 +1,7 @@
-"""On a real Ray cluster of two nodes, started from a folder that has a broken kvbaton of its own."""
+"""Tests on a real two-node Ray cluster.
+
+Commands run in a folder that holds a broken kvbaton package, which no Ray worker may import.
+"""
 
 import json
 import os
@@ -13,8 +16,8 @@ import psutil
 import pytest
 import torch
 
-from kvbaton.launch.folder import private_folder
-from kvbaton.launch.private_ray import isolate
+from kvbaton.launch.private_folder import private_folder
+from kvbaton.launch.private_ray import isolated_environments
 from tests.support.devices import cuda_host, tpu_host, tree
 from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, run, wait_until
 from tests.support.scaling import assert_scales_and_updates
@@ -62,9 +65,13 @@ def running_cluster(tmp_path_factory):
         tmp_path_factory.mktemp("ray"), {"kvbaton/__init__.py": "raise RuntimeError('the wrong package')"}
     )
     with private_folder() as home:
-        shared, own = isolate(Path(home))
+        shared, cluster_only = isolated_environments(Path(home))
         with Process(
-            SUPPORT / "ray_cluster.py", folder, command=[sys.executable, "-P"], env=shared | own, cwd=folder
+            SUPPORT / "ray_cluster.py",
+            folder,
+            command=[sys.executable, "-P"],
+            env=shared | cluster_only,
+            cwd=folder,
         ) as ray:
             yield Cluster(ray.wait_for(r"ready at (\S+)")[1], shared, folder, [folder / "0", folder / "1"])
 
@@ -91,7 +98,7 @@ def test_chips_device_nodes_and_rays_resources_are_compared_node_by_node(cluster
     assert len(set(map(tuple, all_eight))) == 8
 
 
-def test_a_host_that_joined_twice_lends_each_device_once(cluster, tiny):
+def test_each_device_of_a_host_that_joined_twice_is_used_once(cluster, tiny):
     for root in cluster.roots:
         tree(cuda_host(root, 3), {"proc/sys/kernel/random/boot_id": "one"})
     report = cluster.doctor()
@@ -132,7 +139,7 @@ def test_a_node_with_another_install_is_named_in_one_line(cluster, tiny):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_only_the_last_of_four_stages_has_a_head(cluster, tiny, tied):
+def test_only_the_last_of_four_stages_has_an_lm_head(cluster, tiny, tied):
     flags = ["--pp", 4, "--dtype", "float16", "--block-size", 128, "--kv-blocks", 8]
     with cluster.start(Mesh, tiny("qwen2", tie_word_embeddings=tied), *flags) as mesh:
         (choice,) = mesh.client.generate(prompt := fresh_prompt(150), max_tokens=60, **EXACT).choices
@@ -141,26 +148,28 @@ def test_only_the_last_of_four_stages_has_a_head(cluster, tiny, tied):
         assert 2 in {len({rank["node"] for rank in group["ranks"]}) for group in mesh.groups()}
 
 
-def test_room_that_never_comes_is_awaited_only_to_a_limit_and_a_killed_driver_frees_its_own(cluster, tiny):
-    def refusal(*flags):
+def test_waiting_for_capacity_times_out_and_a_killed_driver_frees_its_actors(cluster, tiny):
+    def start_error(*flags):
         return cluster.run(
             "decode", tiny(), "--ray-address", cluster.address, "--start-timeout", 1, *flags
         ).stderr
 
-    assert "needs 10 CPUs, but the Ray cluster has 8 free of 8 on 2 nodes" in refusal("--tp", 2, "--pp", 5)
+    assert "needs 10 CPUs, but the Ray cluster has 8 free of 8 on 2 nodes" in start_error(
+        "--tp", 2, "--pp", 5
+    )
     with cluster.start(Mesh, tiny(), "--prefill", 0, "--tp", 2) as mesh:
-        message = refusal("--tp", 2, "--pp", 4)
+        message = start_error("--tp", 2, "--pp", 4)
         assert "Waited 1 s (--start-timeout) for room. TP=2 x PP=4 needs 8 CPUs, but" in message
         pids = mesh.group("decode")["pids"]
         os.kill(pids[0], signal.SIGKILL)
         wait_until(lambda: not any(map(alive, pids)), "the ranks to die", 10)
 
 
-@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, ""), (signal.SIGSTOP, "has been silent")])
-def test_a_dead_or_frozen_actor_ends_its_group(cluster, tiny, number, cause):
+@pytest.mark.parametrize(("signum", "cause"), [(signal.SIGKILL, ""), (signal.SIGSTOP, "has been silent")])
+def test_a_dead_or_frozen_actor_ends_its_group(cluster, tiny, signum, cause):
     with cluster.start(Mesh, tiny(), "--prefill", 0, "--pp", 2) as mesh:
         pids = mesh.group("decode")["pids"]
-        os.kill(pids[1], number)
+        os.kill(pids[1], signum)
         mesh.wait_for(rf"Rank 0 on node .* \(pid {pids[1]}\) {cause}", 20)
         wait_until(lambda: not any(map(alive, pids)), "the group to end", 20)
 
@@ -168,11 +177,17 @@ def test_a_dead_or_frozen_actor_ends_its_group(cluster, tiny, number, cause):
 def test_a_private_cluster_keeps_to_loopback_and_dies_with_its_parent(tiny):
     with Process("decode", tiny(), "--executor", "ray") as group:
         group.wait_for("ready at")
-        family = psutil.Process(group.process.pid).children(recursive=True)
-        ends = {end.ip for p in family for c in p.net_connections() for end in (c.laddr, c.raddr) if end}
-        assert {ip.removeprefix("::ffff:") for ip in ends} <= {"127.0.0.1", "::1"}
-        home = family[0].environ()["HOME"]
+        descendants = psutil.Process(group.process.pid).children(recursive=True)
+        endpoints = {
+            endpoint.ip
+            for p in descendants
+            for c in p.net_connections()
+            for endpoint in (c.laddr, c.raddr)
+            if endpoint
+        }
+        assert {ip.removeprefix("::ffff:") for ip in endpoints} <= {"127.0.0.1", "::1"}
+        home = descendants[0].environ()["HOME"]
         group.process.kill()
-        wait_until(lambda: not any(alive(p.pid) for p in family), "Ray to die", 10)
+        wait_until(lambda: not any(alive(p.pid) for p in descendants), "Ray to die", 10)
     assert Path(home).name.startswith("kvbaton-")
     shutil.rmtree(home)

@@ -7,98 +7,112 @@ from hypothesis import strategies as st
 
 from kvbaton import KvbatonError
 from kvbaton.common.settings import ServeSettings, WorkerSettings
-from kvbaton.launch.autoscaler import bounds_of, next_steps
-from kvbaton.launch.reconcile import Room, Slot, keeping_what_fits, rehearse
+from kvbaton.launch.autoscaler import next_steps, pool_bounds
+from kvbaton.launch.reconcile import Capacity, GroupSpec, dry_run, reuse_running_groups
 
 NUMBERS = itertools.count(100)
 SETTINGS = WorkerSettings(model="m")
 
 
-def slots(prefill, decode, release=0, on_devices=True, **sizes):
+def specs(prefill, decode, weights_version=0, on_devices=True, **sizes):
     roles = ["prefill"] * prefill + ["decode"] * decode
     devices = ({"devices": str(i) if on_devices else None} for i in range(len(roles)))
     return [
-        Slot(next(NUMBERS), role, release, SETTINGS.model_copy(update=own), **sizes)
-        for role, own in zip(roles, devices, strict=True)
+        GroupSpec(next(NUMBERS), role, weights_version, SETTINGS.model_copy(update=update), **sizes)
+        for role, update in zip(roles, devices, strict=True)
     ]
 
 
-def cards(count):
-    return Room(0, list(map(str, range(count))))
+def devices_capacity(count):
+    return Capacity(0, list(map(str, range(count))))
 
 
-def walk(running, planned, room):
-    moves = rehearse(running, keeping_what_fits(planned, running, room), room)
-    return " ".join(f"{'+' if m.starts else '-'}{m.slot.role[0]}{m.slot.release}" for m in moves)
+def actions_between(running, planned, capacity):
+    """For example, "+d1 -p0" starts a decode group of weights version 1 and drains a prefill group of 0."""
+    actions = dry_run(running, reuse_running_groups(planned, running, capacity), capacity)
+    return " ".join(f"{'+' if a.is_start else '-'}{a.spec.role[0]}{a.spec.weights_version}" for a in actions)
 
 
 def test_scaling_leaves_the_other_groups_alone():
-    assert walk(slots(1, 1), slots(2, 2), cards(4)) == "+d0 +p0"
-    assert walk(slots(2, 2), slots(1, 1), cards(4)) == "-p0 -d0"
-    assert walk(slots(1, 3), slots(2, 2), cards(4)) == "-d0 +p0"
+    assert actions_between(specs(1, 1), specs(2, 2), devices_capacity(4)) == "+d0 +p0"
+    assert actions_between(specs(2, 2), specs(1, 1), devices_capacity(4)) == "-p0 -d0"
+    assert actions_between(specs(1, 3), specs(2, 2), devices_capacity(4)) == "-d0 +p0"
 
 
-def test_an_update_starts_before_it_stops_and_keeps_the_pools_in_step():
-    assert walk(slots(2, 2), slots(2, 2, 1), cards(8)) == "+d1 +p1 -p0 +p1 -d0 +d1 -p0 -d0"
+def test_an_update_starts_new_groups_before_draining_old_ones_and_keeps_the_pools_in_step():
+    assert (
+        actions_between(specs(2, 2), specs(2, 2, 1), devices_capacity(8)) == "+d1 +p1 -p0 +p1 -d0 +d1 -p0 -d0"
+    )
 
 
-def test_on_a_full_host_a_prefill_group_makes_room():
-    assert walk(slots(1, 1), slots(1, 1, 1), cards(2)) == "-p0 +d1 -d0 +p1"
+def test_on_a_full_host_a_prefill_group_is_drained_first():
+    assert actions_between(specs(1, 1), specs(1, 1, 1), devices_capacity(2)) == "-p0 +d1 -d0 +p1"
 
 
-def test_the_last_decode_group_is_not_stopped_for_room():
+def test_the_last_decode_group_is_not_drained_to_free_capacity():
     with pytest.raises(KvbatonError, match="no room for a new decode group"):
-        walk(slots(0, 1), slots(0, 1, 1), cards(1))
+        actions_between(specs(0, 1), specs(0, 1, 1), devices_capacity(1))
 
 
-def test_a_group_that_is_down_goes_first_and_does_not_stand_in_for_a_working_one():
-    broken, working = slots(0, 2)
+def test_a_crashed_group_is_drained_first_and_does_not_count_as_working():
+    broken, working = specs(0, 2)
     running = [replace(broken, down=True), working]
-    (move,) = rehearse(running, keeping_what_fits(slots(0, 1), running, cards(2)), cards(2))
-    assert (move.slot.number, move.starts) == (broken.number, False)
+    (action,) = dry_run(
+        running, reuse_running_groups(specs(0, 1), running, devices_capacity(2)), devices_capacity(2)
+    )
+    assert (action.spec.number, action.is_start) == (broken.number, False)
     with pytest.raises(KvbatonError, match="No other decode group stays up"):
-        rehearse(running, running[:1], cards(2))
-    assert walk(running[:1], slots(0, 1, 1), cards(1)) == "-d0 +d1"
+        dry_run(running, running[:1], devices_capacity(2))
+    assert actions_between(running[:1], specs(0, 1, 1), devices_capacity(1)) == "-d0 +d1"
 
 
-def test_groups_that_outgrow_their_new_share_of_memory_are_replaced_only_if_it_is_short():
-    running = slots(1, 1, on_devices=False, empty_bytes=1, full_bytes=4)
-    planned = slots(2, 2, on_devices=False, empty_bytes=1, full_bytes=2)
-    assert walk(running, planned, Room(12, [])) == "+d0 +p0"
-    assert sorted(walk(running, planned, Room(11, [])).split()) == ["+d0", "+d0", "+p0", "+p0", "-d0", "-p0"]
+def test_groups_above_their_new_memory_share_are_replaced_only_if_memory_is_short():
+    running = specs(1, 1, on_devices=False, empty_bytes=1, full_bytes=4)
+    planned = specs(2, 2, on_devices=False, empty_bytes=1, full_bytes=2)
+    assert actions_between(running, planned, Capacity(12, [])) == "+d0 +p0"
+    assert sorted(actions_between(running, planned, Capacity(11, [])).split()) == [
+        "+d0",
+        "+d0",
+        "+p0",
+        "+p0",
+        "-d0",
+        "-p0",
+    ]
 
 
 SIZES = st.tuples(st.integers(0, 4), st.integers(1, 4))
 
 
 @given(SIZES, SIZES, st.integers(0, 1), st.integers(0, 3))
-def test_any_walk_keeps_a_decode_group_shares_no_device_and_arrives(before, after, release, spare):
-    running, planned = slots(*before), slots(*after, release)
-    room = cards(max(len(running), len(planned), 2) + spare)
-    for move in rehearse(running, keeping_what_fits(planned, running, room), room):
-        running = [*running, move.slot] if move.starts else [s for s in running if s != move.slot]
-        assert any(slot.role == "decode" for slot in running)
-        assert len({name for slot in running for name in slot.devices}) == len(running)
-    assert sorted(slot.shape for slot in running) == sorted(slot.shape for slot in planned)
+def test_any_rollout_keeps_a_decode_group_shares_no_device_and_completes(
+    before, after, weights_version, spare
+):
+    running, planned = specs(*before), specs(*after, weights_version)
+    capacity = devices_capacity(max(len(running), len(planned), 2) + spare)
+    for action in dry_run(running, reuse_running_groups(planned, running, capacity), capacity):
+        running = [*running, action.spec] if action.is_start else [s for s in running if s != action.spec]
+        assert any(spec.role == "decode" for spec in running)
+        assert len({name for spec in running for name in spec.devices}) == len(running)
+    assert sorted(spec.fixed_config for spec in running) == sorted(spec.fixed_config for spec in planned)
 
 
 def test_the_autoscaler_steps_within_its_bounds_and_shrinks_first():
     def steps(prefill, decode):
-        advice = {"prefill": prefill, "decode": decode}
-        advice = {role: {"ready": ready, "wanted": wanted} for role, (ready, wanted) in advice.items()}
+        status = {"prefill": prefill, "decode": decode}
+        status = {role: {"ready": ready, "wanted": wanted} for role, (ready, wanted) in status.items()}
         return next_steps(
-            {"prefill": 2, "decode": 2}, advice, {"prefill": range(2, 5), "decode": range(1, 3)}
+            {"prefill": 2, "decode": 2}, status, {"prefill": range(2, 5), "decode": range(1, 3)}
         )
 
     assert steps((2, 9), (2, 1)) == [("decode", 1), ("prefill", 3)]
     assert steps((2, 0), (2, 5)) == []
     assert steps((1, 2), (2, 2)) == []  # one is restarting
-    assert steps((5, 5), (3, 2)) == [("decode", 1)]  # others have joined
+    assert steps((5, 5), (3, 2)) == [("decode", 1)]  # groups started elsewhere have joined
 
 
-def test_bounds_follow_the_starting_sizes_and_must_hold_them():
+def test_bounds_default_from_the_starting_sizes_and_must_include_them():
     def bounds(**flags):
-        return bounds_of(ServeSettings(model="m", **flags), {"prefill": 0, "decode": 2})
+        return pool_bounds(ServeSettings(model="m", **flags), {"prefill": 0, "decode": 2})
 
     assert bounds(autoscale=True) == {"prefill": range(1), "decode": range(2, 9)}
     with pytest.raises(KvbatonError, match="--decode is 2, which is outside"):

@@ -14,7 +14,7 @@ from kvbaton import Client, Code, Completion, KvbatonError
 from tests.support.faults import begun
 from tests.support.load import steady
 from tests.support.mesh import EXACT, Mesh, Process, alive, code_of, fresh_prompt, metric, run, wait_until
-from tests.support.scaling import assert_scales_and_updates, author_of
+from tests.support.scaling import assert_scales_and_updates, generating_model
 
 FEW_CORES = ["--cores", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))]
 
@@ -26,7 +26,7 @@ def test_scaling_and_an_update_under_load_fail_no_request(tiny):
 
 
 @pytest.mark.slow
-def test_without_redis_the_last_old_group_finishes_its_stream_and_the_old_folder_may_go(tiny, tmp_path):
+def test_an_update_without_redis_finishes_old_streams_and_the_old_folder_can_be_deleted(tiny, tmp_path):
     old = shutil.copytree(tiny(), tmp_path / "old")
     with Mesh(old, "--prefill", 0, "--kv-blocks", 2048, env={"PATH": ""}) as mesh:
         assert mesh.client.status()["redis"] == "none"
@@ -41,18 +41,20 @@ def test_without_redis_the_last_old_group_finishes_its_stream_and_the_old_folder
         with steady(answer, 2) as answers:
             wait_until(lambda: mesh.client.scale()["done"], "the update", 120)
         assert not alive(first["pids"][0])
-        authors = [author_of(prompt, choice, [old, tiny(seed=1)]) for choice, spanned in answers if spanned]
-        assert old in authors
+        models = [
+            generating_model(prompt, choice, [old, tiny(seed=1)]) for choice, spanned in answers if spanned
+        ]
+        assert old in models
 
         shutil.rmtree(old)
         assert mesh.client.generate(prompt, choice=["yes"], logprobs=True).choices[0].text == "yes"
         os.kill(mesh.routers()[0]["pid"], signal.SIGKILL)
         choice = mesh.client.generate(prompt, max_tokens=5, **EXACT).choices[0]
-        assert author_of(prompt, choice, [tiny(seed=1)])
+        assert generating_model(prompt, choice, [tiny(seed=1)])
 
 
 @pytest.mark.slow
-def test_an_update_to_damaged_weights_is_undone_and_one_that_is_overtaken_never_serves(tiny, tmp_path):
+def test_an_update_to_damaged_weights_is_rolled_back_and_a_superseded_one_never_serves(tiny, tmp_path):
     damaged = shutil.copytree(tiny(), tmp_path / "damaged")
     os.truncate(damaged / "model.safetensors", 1000)
     with Mesh(tiny(), "--prefill", 0, "--kv-blocks", 64) as mesh:
@@ -68,11 +70,11 @@ def test_an_update_to_damaged_weights_is_undone_and_one_that_is_overtaken_never_
         mesh.client.update(str(tiny()))
         os.kill(loading, signal.SIGCONT)
         assert run("scale", "--prefill", 1, "--address", mesh.grpc).returncode == 0
-        assert mesh.output.count("has drained") == 1  # the first group alone: the overtaken one never served
+        assert mesh.output.count("has drained") == 1  # only the first group: the superseded one never served
 
 
 @pytest.mark.slow
-def test_what_cannot_be_done_is_refused_at_once_and_changes_nothing(mesh, tiny, tmp_path):
+def test_an_invalid_scale_or_update_is_refused_at_once_and_changes_nothing(mesh, tiny, tmp_path):
     client, before = mesh.client, mesh.client.scale()
     assert before == {"prefill": 1, "decode": 1, "model": str(tiny()), "done": True, "problem": ""}
     for sizes in ({"decode": 0}, {"prefill": -1}, {"decode": 1001}, {"prefill": 2**40}):
@@ -95,7 +97,7 @@ def test_what_cannot_be_done_is_refused_at_once_and_changes_nothing(mesh, tiny, 
 
 
 @pytest.mark.slow
-def test_with_no_launcher_the_refusal_says_what_to_use(tiny, redis_url):
+def test_without_a_launcher_the_error_says_how_to_scale(tiny, redis_url):
     with (
         Process("router", tiny(), "--grpc-port", 0, "--redis-url", redis_url) as router,
         Client(address := router.wait_for(r"ready at (\S+)")[1]) as client,
@@ -120,24 +122,24 @@ def test_a_group_of_another_model_turns_unready_so_that_a_rollout_stops(tiny):
 
 
 @pytest.mark.slow
-def test_a_load_that_turns_from_long_prompts_to_long_answers_moves_the_pools(tiny):
+def test_the_autoscaler_follows_a_load_that_shifts_from_long_prompts_to_long_outputs(tiny):
     flags = ["--autoscale", "--max-prefill", 2, "--max-decode", 2, "--scaling-window", 0.5]
     flags += ["--ttft-target", 0.02, "--tpot-target", 1, "--remote-prefill", "always", "--kv-blocks", 512]
     with Mesh(tiny(), *flags, "--max-sequences", 8, *FEW_CORES) as mesh:
         sizes = [(1, 1)]
 
-        def reaches(goal, prompt_tokens, tokens):
-            def there():
+        def reaches(desired, prompt_tokens, tokens):
+            def has_reached():
                 rollout = mesh.client.scale()
                 if (now := (rollout["prefill"], rollout["decode"])) != sizes[-1]:
                     sizes.append(now)
-                return rollout["done"] and now == goal
+                return rollout["done"] and now == desired
 
             def request():
                 return mesh.client.generate(fresh_prompt(prompt_tokens), max_tokens=tokens, ignore_eos=True)
 
             with steady(request, 8):
-                wait_until(there, f"pools of {goal}", 120)
+                wait_until(has_reached, f"pools of {desired}", 120)
                 router = mesh.routers()[0]["metrics_address"]
                 return metric(router, "kvbaton_wanted_groups", role="prefill" if tokens < 9 else "decode")
 

@@ -94,8 +94,8 @@ def test_a_worker_that_cannot_load_stops_the_mesh_with_its_reason(tiny, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_nothing_behind(tiny, number):
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_nothing_behind(tiny, signum):
     shared_memory = set(os.listdir("/dev/shm"))
     with Mesh(tiny()) as mesh:
         next(
@@ -111,10 +111,10 @@ def test_a_signal_leaves_nothing_behind(tiny, number):
         )
         children, folder = mesh.descendants(), Path(mesh.redis_url.removeprefix("unix://")).parent
         assert (len(children), folder.stat().st_mode & 0o777) == (5, 0o700)
-        os.killpg(mesh.process.pid, number)
+        os.killpg(mesh.process.pid, signum)
         status = mesh.process.wait(20)
         del stream
-        if number == signal.SIGKILL:
+        if signum == signal.SIGKILL:
             wait_until(lambda: not any(map(alive, children)), "the children to die", 10)
             shutil.rmtree(folder)
         else:
@@ -147,7 +147,7 @@ def test_placement_over_several_groups_follows_cache_and_load(tiny):
 
         received = mesh.received()
         assert mesh.client.generate(prompts[0], max_tokens=2).usage.cached_tokens == 304
-        assert mesh.received() == received  # the decode group computed the short rest itself
+        assert mesh.received() == received  # the decode group computed the few uncached tokens itself
 
         streams = [mesh.client.stream(prompts[0], ignore_eos=True) for _ in range(2)]
         for stream in streams:
@@ -170,13 +170,13 @@ def test_a_decode_group_computes_prompts_when_prefill_falls_behind(tiny):
 
 
 @pytest.mark.slow
-def test_single_services_meet_through_redis_in_any_order(tiny, redis_url):
-    ready, meet = r"ready at (\S+)", ["--redis-url", redis_url]
-    with Process("gateway", "--port", 0, *meet) as gateway:
+def test_standalone_services_find_each_other_through_redis_in_any_order(tiny, redis_url):
+    ready, redis_flags = r"ready at (\S+)", ["--redis-url", redis_url]
+    with Process("gateway", "--port", 0, *redis_flags) as gateway:
         health = f"http://{gateway.wait_for(ready)[1]}/health"
         assert http(health)[0] == 503
         with (
-            Process("router", tiny(), "--grpc-port", 0, *meet) as router,
+            Process("router", tiny(), "--grpc-port", 0, *redis_flags) as router,
             kvbaton.Client(router.wait_for(ready)[1]) as client,
         ):
 
@@ -192,13 +192,13 @@ def test_single_services_meet_through_redis_in_any_order(tiny, redis_url):
                 wait_until(lambda: len(client.status()["groups"]) == count, f"{count} groups", 60)
 
             assert http(health)[0] == 503
-            with Process("decode", tiny(), *meet):
+            with Process("decode", tiny(), *redis_flags):
                 wait_until(lambda: http(health)[0] == 200, "health", 60)
-                with Process("prefill", tiny(seed=1), *meet):
+                with Process("prefill", tiny(seed=1), *redis_flags):
                     wait_for_groups(2)
                     assert received_after_a_request() == 0
                     assert "differs in weights" in client.status()["groups"][0]["problem"]
-                with Process("prefill", tiny(), *meet):
+                with Process("prefill", tiny(), *redis_flags):
                     wait_until(received_after_a_request, "a hand-off", 60)
             wait_for_groups(0)
             assert http(health)[0] == 503

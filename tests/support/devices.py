@@ -1,4 +1,4 @@
-"""The files by which a kernel shows its devices."""
+"""Builds fake /sys, /proc and /dev trees for device detection to read."""
 
 from kvbaton.engine.devices.detect import detect
 from kvbaton.engine.devices.hardware import Node
@@ -20,7 +20,7 @@ def pci(root, address, group=None, **fields):
 
 
 def tpu_host(root, generation, chips, nodes=None):
-    """With a network card of the same vendor, and other nodes that are no chips."""
+    """Also adds a network card of the same vendor, and device nodes that are not TPU chips."""
     pci(root, "0000:00:01.0", 1, vendor="0x1ae0", device="0x0042")
     tree(root, {"dev/vfio/vfio": "", "dev/vfio/1": "", "dev/accel/accel0": ""})
     functions = 2 if generation == "tpu7x" else 1
@@ -44,20 +44,20 @@ def cuda_host(root, gpus, minors=None):
     for gpu in range(gpus):
         pci(root, f"0000:{gpu + 4:02x}:00.0", vendor="0x10de", class_="0x030200")
         pci(root, f"0000:{gpu + 4:02x}:00.1", vendor="0x10de", class_="0x040300")
-        sheet = f"Model: \t\t NVIDIA H100\nGPU UUID: \t GPU-{gpu}abc\nDevice Minor: \t {gpu}"
-        tree(root, {f"proc/driver/nvidia/gpus/0000:{gpu + 4:02x}:00.0/information": sheet})
+        info = f"Model: \t\t NVIDIA H100\nGPU UUID: \t GPU-{gpu}abc\nDevice Minor: \t {gpu}"
+        tree(root, {f"proc/driver/nvidia/gpus/0000:{gpu + 4:02x}:00.0/information": info})
     return tree(root, {f"dev/nvidia{minor}": "" for minor in (range(gpus) if minors is None else minors)})
 
 
 def tpu_slice(root, type, hosts, chips=4, nodes=None, name="slice"):
-    """Ray nodes that list no TPU resource. Their addresses and ids run against their worker ids."""
-    made = []
+    """Ray nodes that list no TPU resource. Their addresses and ids sort in reverse order of worker id."""
+    result = []
     for worker in range(hosts):
         variables = {"TPU_ACCELERATOR_TYPE": type, "TPU_WORKER_ID": str(worker)}
         hardware = detect(
             tpu_host(root / f"{name}{worker}", type.split("-")[0], chips, nodes), None, variables
         )
-        made.append(
+        result.append(
             Node(f"{99 - worker}{name}", f"192.0.2.{99 - worker}", hardware, {"CPU": 8}, slice_label=name)
         )
-    return made
+    return result

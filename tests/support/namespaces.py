@@ -1,11 +1,11 @@
-"""Linux namespaces of the tests' own, which need no privilege."""
+"""Unprivileged Linux namespaces for tests."""
 
 import subprocess
 
 import pytest
 
 UNSHARE = ["unshare", "--user", "--map-root-user"]
-OWN_PIDS = ["--pid", "--kill-child", "--mount-proc"]  # other processes' memory is then out of sight
+OWN_PIDS = ["--pid", "--kill-child", "--mount-proc"]  # a PID namespace hides other processes' memory
 
 needs_namespaces = pytest.mark.skipif(
     subprocess.run(

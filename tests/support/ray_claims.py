@@ -1,5 +1,6 @@
-"""`python ray_claims.py MODEL ADDRESS KIND TP...` starts a group's rank actors for each TP, on devices that
-exist only as files, and prints where they went. They are given no orders, so they load nothing.
+"""`python ray_claims.py MODEL ADDRESS KIND TP...` starts a group's rank actors for each TP size.
+
+It prints where they were placed. The devices are fake files, and the actors are never told to load a model.
 """
 
 import asyncio
@@ -25,7 +26,10 @@ async def main(model, address, kind, *sizes):
                 group_plan, _ = await stack.enter_async_context(ray_cluster.rank_actors(settings, plan))
                 print(
                     json.dumps(
-                        [[seat.node.hardware.host_id, seat.device.name] for seat in group_plan.placements]
+                        [
+                            [placement.node.hardware.host_id, placement.device.name]
+                            for placement in group_plan.placements
+                        ]
                     )
                 )
             except KvbatonError as error:

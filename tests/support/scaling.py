@@ -1,4 +1,4 @@
-"""What any executor must get through under load."""
+"""A scenario of scaling and updating under load, which every executor must pass."""
 
 import torch
 
@@ -7,17 +7,20 @@ from tests.support.mesh import EXACT, alive, fresh_prompt, wait_until
 from tests.support.tiny import chosen, oracle_logprobs
 
 
-def author_of(prompt, choice, models):
-    """The one model whose logprobs all of an answer has. KV of the other would match neither."""
-    tokens, own = choice.token_ids, torch.tensor(choice.logprobs)
-    (author,) = (
-        m for m in models if chosen(oracle_logprobs(m, prompt, tokens), tokens).allclose(own, atol=1e-3)
+def generating_model(prompt, choice, models):
+    """The one model that reproduces all of the choice's logprobs. With mixed KV, neither model would."""
+    tokens, logprobs = choice.token_ids, torch.tensor(choice.logprobs)
+    (model,) = (
+        m for m in models if chosen(oracle_logprobs(m, prompt, tokens), tokens).allclose(logprobs, atol=1e-3)
     )
-    return author
+    return model
 
 
 def assert_scales_and_updates(mesh, new_model, run):
-    """1+1 to 2+2 and back, then other weights. No request fails, and each is wholly of one model."""
+    """Scales from 1+1 groups to 2+2 and back, then updates the weights.
+
+    No request may fail, and each must be generated entirely by one model.
+    """
 
     def request():
         return (prompt := fresh_prompt(80)), mesh.client.generate(prompt, max_tokens=200, **EXACT).choices[0]
@@ -42,5 +45,5 @@ def assert_scales_and_updates(mesh, new_model, run):
     assert not mesh.routed("kvbaton_requests_total", outcome="failed")
     assert not mesh.routed("kvbaton_recoveries_total")
     mesh.assert_clean()
-    models = [author_of(prompt, choice, [mesh.model, new_model]) for prompt, choice in answers]
+    models = [generating_model(prompt, choice, [mesh.model, new_model]) for prompt, choice in answers]
     assert (models[0], models[-1]) == (mesh.model, new_model)

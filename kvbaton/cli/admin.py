@@ -11,14 +11,14 @@ from kvbaton.client.blocking import Client
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import AdminSettings
 
-Wait = Annotated[bool, typer.Option(help="Return only once the mesh has got there.")]
+Wait = Annotated[bool, typer.Option(help="Wait until the change is complete.")]
 
 
 @with_settings(AdminSettings)
 def drain(
     settings: AdminSettings, group: Annotated[str, typer.Argument(help="An id from `kvbaton status`.")]
 ) -> None:
-    """Have a group pass its streams to other groups and exit."""
+    """Make a group move its running requests to other groups, and exit."""
     with client_of(settings, settings.admin_key) as client:
         client.drain(group)
     print(f"{group} is draining.")
@@ -31,9 +31,9 @@ def scale(
     decode: Annotated[int | None, typer.Option(help="Decode groups.")] = None,
     wait: Wait = True,
 ) -> None:
-    """Grow or shrink the pools of a running `kvbaton serve`. With no size, follow the last change."""
+    """Resize the pools of a running `kvbaton serve`. With no size, report on the latest change."""
     with client_of(settings, settings.admin_key) as client:
-        _follow(client, client.scale(prefill, decode), wait)
+        _report_rollout(client, client.scale(prefill, decode), wait)
 
 
 @with_settings(AdminSettings)
@@ -42,19 +42,21 @@ def update(
     model: Annotated[str, typer.Argument(help="A hub name, or a folder on the host of `serve`.")],
     wait: Wait = True,
 ) -> None:
-    """Move a running `kvbaton serve` to other weights, a group at a time."""
+    """Roll a running `kvbaton serve` over to other weights, one group at a time."""
     with client_of(settings, settings.admin_key) as client:
-        _follow(client, client.update(os.path.abspath(model) if os.path.isdir(model) else model), wait)
+        _report_rollout(
+            client, client.update(os.path.abspath(model) if os.path.isdir(model) else model), wait
+        )
 
 
-def _follow(client: Client, rollout: dict[str, Any], wait: bool) -> None:
-    goal = "{prefill} prefill and {decode} decode groups of {model}"
+def _report_rollout(client: Client, rollout: dict[str, Any], wait: bool) -> None:
+    template = "{prefill} prefill and {decode} decode groups of {model}"
     if not rollout["done"]:
-        print(f"Going to {goal.format_map(rollout)}.", flush=True)
-    while wait and not rollout["done"]:  # `serve` bounds each start and each drain
+        print(f"Going to {template.format_map(rollout)}.", flush=True)
+    while wait and not rollout["done"]:  # no timeout is needed: `serve` has one for each start and drain
         time.sleep(0.25)
         rollout = client.scale()
     if rollout["problem"]:
-        raise KvbatonError(f"{rollout['problem']} The goal is {goal.format_map(rollout)} again.")
+        raise KvbatonError(f"{rollout['problem']} The goal is {template.format_map(rollout)} again.")
     if rollout["done"]:
-        print(f"The mesh has {goal.format_map(rollout)}.")
+        print(f"The mesh has {template.format_map(rollout)}.")

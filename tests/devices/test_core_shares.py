@@ -1,6 +1,6 @@
 import pytest
 
-from kvbaton.engine.devices.shares import divide_cores
+from kvbaton.engine.devices.core_shares import divide_cores
 
 
 @pytest.mark.parametrize(

@@ -18,22 +18,22 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-class Child:
+class ChildProcess:
     def __init__(
         self, name: str, command: Sequence[str], environment: Mapping[str, str], pass_fds: Sequence[int] = ()
     ) -> None:
-        """Call on the main thread: the kernel ties the child to the thread that starts it."""
+        """Call it on the main thread: the kernel kills the child when the thread that started it exits."""
         self.name = name
-        tether = [
+        wrapper = [
             sys.executable,
             "-I",
             "-S",
             str(Path(__file__).with_name("parent_death.py")),
             str(os.getpid()),
         ]
-        # Its own session: Ctrl-C reaches only the parent, which stops its children in order.
+        # In a session of its own it does not get Ctrl-C, so the parent can stop its children in order.
         self._process = subprocess.Popen(
-            [*tether, *command],
+            [*wrapper, *command],
             env=environment,
             stdin=subprocess.DEVNULL,
             pass_fds=pass_fds,
@@ -45,29 +45,31 @@ class Child:
     def running(self) -> bool:
         return self._process.poll() is None
 
-    async def ended(self) -> str:
-        """Waits for the end, and says what it was."""
-        pause = 0.01
+    async def wait(self) -> str:
+        """Waits for the process to exit. Returns how it did, as a phrase for a message."""
+        interval = 0.01
         while self.running:  # noqa: ASYNC110 (a pidfd would need Linux 5.3)
-            await asyncio.sleep(pause := min(1.2 * pause, 0.25))
+            await asyncio.sleep(interval := min(1.2 * interval, 0.25))
         code = self._process.returncode
         if code >= 0:
             return f"exited with status {code}"
         hint = " (out of memory, perhaps)" if -code == signal.SIGKILL else ""
         return f"was killed by {signal.Signals(-code).name}{hint}"
 
-    def send(self, number: signal.Signals) -> None:
-        self._process.send_signal(number)
+    def send_signal(self, signum: signal.Signals) -> None:
+        self._process.send_signal(signum)
 
 
-async def stop(children: Iterable[Child], number: signal.Signals = signal.SIGTERM) -> None:
-    async def stop_one(child: Child) -> None:
-        child.send(number)
-        child.send(signal.SIGCONT)
+async def stop(children: Iterable[ChildProcess], signum: signal.Signals = signal.SIGTERM) -> None:
+    """Sends each child the signal, and kills those that have not exited after GRACE_SECONDS."""
+
+    async def stop_one(child: ChildProcess) -> None:
+        child.send_signal(signum)
+        child.send_signal(signal.SIGCONT)
         try:
-            await within(GRACE_SECONDS, child.ended())
+            await within(GRACE_SECONDS, child.wait())
         except TimeoutError:
-            child.send(signal.SIGKILL)
-            await child.ended()
+            child.send_signal(signal.SIGKILL)
+            await child.wait()
 
     await asyncio.gather(*map(stop_one, children))

@@ -4,6 +4,6 @@ import tempfile
 
 
 def private_folder() -> tempfile.TemporaryDirectory[str]:
-    # Not TMPDIR, if that is too long: a socket's path has 107 bytes, and Ray adds 70 of its own.
+    # A long TMPDIR is not used: a Unix socket's path is limited to 107 bytes, and Ray appends 70.
     parent = None if len(tempfile.gettempdir()) < 16 else "/tmp"
     return tempfile.TemporaryDirectory(prefix="kvbaton-", dir=parent, ignore_cleanup_errors=True)

@@ -1,0 +1,195 @@
+"""Runs a mesh's groups, and reconciles them with the latest desired state. reconcile.py picks the steps."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.service import log
+from kvbaton.common.settings import ServeSettings
+from kvbaton.launch.child_process import stop
+from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
+from kvbaton.launch.reconcile import (
+    Capacity,
+    GroupSpec,
+    count_ranks,
+    dry_run,
+    next_action,
+    reuse_running_groups,
+)
+from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
+from kvbaton.protos.v1.launcher_pb2 import GroupAddresses
+
+
+@dataclass
+class _ManagedGroup:
+    spec: GroupSpec
+    service: SupervisedService
+    address: str = ""  # empty until it is ready
+    supervisor_task: asyncio.Task[None] | None = None
+
+
+class PoolManager:
+    def __init__(
+        self,
+        settings: ServeSettings,
+        spec_builder: GroupSpecBuilder,
+        desired: DesiredState,
+        common_settings: dict[str, object],
+    ) -> None:
+        """`common_settings` are applied to every group."""
+        self._spec_builder, self._common_settings = spec_builder, common_settings
+        self._heartbeat_timeout = FROZEN_AFTER_TIMEOUTS * settings.liveness_timeout
+        # The launcher does not know an external Ray cluster's capacity. Only a group that tries to start
+        # finds out.
+        self._on_ray_cluster = settings.ray_address is not None
+        self._groups: dict[int, _ManagedGroup] = {}
+        self._needs_reconcile = asyncio.Event()
+        self.desired = self._last_reached = desired
+        self.done, self.problem = True, ""  # the state of the latest rollout
+        self.on_cpus = True  # whether every group runs on CPUs; set once the first groups are ready
+        self.addresses_changed = asyncio.Condition()
+
+    def addresses(self) -> GroupAddresses:
+        addresses = GroupAddresses()
+        for group in self._groups.values():
+            if group.address:
+                getattr(addresses, group.spec.role).append(group.address)
+        return addresses
+
+    async def start(self, specs: list[GroupSpec]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for spec in specs:
+                tasks.create_task(self._start(spec))
+
+    async def set_desired(self, desired: DesiredState) -> None:
+        """Raises if the state cannot be reached. Otherwise it returns at once, and `run` does the rollout."""
+        wanted = await self._wanted_specs(desired)
+        dry_run(self._running_specs(), wanted, self._spec_builder.capacity, self._on_ray_cluster)
+        self.desired, self.done, self.problem = desired, False, ""
+        self._needs_reconcile.set()
+        for number in self._groups.keys() - {spec.number for spec in wanted}:
+            # An unwanted group that is still starting is stopped, since it might load for hours.
+            if not self._groups[number].address:
+                self._groups[number].service.process.send_signal(signal.SIGTERM)
+
+    async def run(
+        self,
+        wait_for_routers: Callable[[list[str]], Awaitable[object]],
+        on_reached: Callable[[DesiredState], None],
+    ) -> None:
+        """Supervises the groups and carries out each rollout. A failed one is rolled back.
+
+        `wait_for_routers` returns once the routers use the groups at the given addresses.
+        """
+        async with asyncio.TaskGroup() as supervisors:
+            for group in self._groups.values():
+                group.supervisor_task = supervisors.create_task(group.service.run(self._heartbeat_timeout))
+            while await self._needs_reconcile.wait():
+                self._needs_reconcile.clear()
+                desired = self.desired
+                try:
+                    await self._reconcile(desired, supervisors, wait_for_routers)
+                except KvbatonError as error:
+                    log.warning("The change has failed: %s", error.message)
+                    if desired is self.desired:
+                        self.problem += (
+                            f" Going back failed too. {error.message}" if self.problem else error.message
+                        )
+                    if desired is self.desired and desired is not self._last_reached:
+                        self.desired = self._last_reached
+                        self._needs_reconcile.set()
+                else:
+                    if desired is self.desired:
+                        log.info(
+                            "The mesh has %d prefill and %d decode groups.", desired.prefill, desired.decode
+                        )
+                        self._last_reached = desired
+                        on_reached(desired)
+                self.done = not self._needs_reconcile.is_set()
+
+    async def stop(self) -> None:
+        await stop(group.service.process for group in self._groups.values())
+
+    async def _reconcile(
+        self,
+        desired: DesiredState,
+        supervisors: asyncio.TaskGroup,
+        wait_for_routers: Callable[[list[str]], Awaitable[object]],
+    ) -> None:
+        capacity, wanted = self._spec_builder.capacity, await self._wanted_specs(desired)
+        while desired is self.desired and (
+            action := next_action(self._running_specs(), wanted, capacity, self._on_ray_cluster)
+        ):
+            spec = action.spec
+            log.info("%s %s group %d.", "Starting" if action.is_start else "Draining", spec.role, spec.number)
+            if not action.is_start:
+                await self._drain(self._groups[spec.number])
+                continue
+            try:
+                group = await self._start(spec)
+                await wait_for_routers([group.address])
+            except KvbatonError as error:
+                failed = self._groups[spec.number]
+                await self._drain(failed)
+                if desired is self.desired:
+                    capacity = self._reduce_capacity(
+                        capacity, wanted, spec, failed.service.process.start_error or error
+                    )
+            else:
+                group.supervisor_task = supervisors.create_task(group.service.run(self._heartbeat_timeout))
+
+    def _reduce_capacity(
+        self, capacity: Capacity, wanted: list[GroupSpec], spec: GroupSpec, error: KvbatonError
+    ) -> Capacity:
+        """Called when a group has failed to start. Returns a smaller capacity to retry with, or raises.
+
+        If a Ray cluster turns out to be full, a rollout can still succeed by draining an old group before it
+        starts each new one.
+        """
+        running = self._running_specs()
+        if self._on_ray_cluster and error.code is Code.RESOURCE_EXHAUSTED and capacity.fit(spec, running):
+            capacity = replace(capacity, ranks=count_ranks([*running, spec]) - 1)
+            if count_ranks(wanted) <= capacity.ranks:
+                return capacity
+        raise KvbatonError(f"A new {spec.role} group did not start: {error.message}", error.code)
+
+    async def _wanted_specs(self, desired: DesiredState) -> list[GroupSpec]:
+        planned = [
+            self._with_effective_ray_share(spec)
+            for spec in await asyncio.to_thread(self._spec_builder.specs, desired)
+        ]
+        return reuse_running_groups(planned, self._running_specs(), self._spec_builder.capacity)
+
+    def _running_specs(self) -> list[GroupSpec]:
+        return [
+            replace(self._with_effective_ray_share(g.spec), down=g.service.down)
+            for g in self._groups.values()
+        ]
+
+    def _with_effective_ray_share(self, spec: GroupSpec) -> GroupSpec:
+        """A group on accelerators is not limited by its share of the cluster's CPUs."""
+        return spec if self.on_cpus else replace(spec, ray_share=0)
+
+    async def _start(self, spec: GroupSpec) -> _ManagedGroup:
+        name = f"{spec.role} group {spec.number}"
+        settings = spec.settings.model_copy(update=self._common_settings)
+        group = self._groups[spec.number] = _ManagedGroup(spec, SupervisedService(name, spec.role, settings))
+        group.address = await group.service.address()
+        await self._notify_watchers()
+        return group
+
+    async def _drain(self, group: _ManagedGroup) -> None:
+        """There is no timeout here, because the group itself enforces --drain-timeout."""
+        if group.supervisor_task:
+            group.supervisor_task.cancel()
+            await asyncio.wait([group.supervisor_task])
+        group.service.process.send_signal(signal.SIGTERM)
+        await group.service.process.wait_for_exit_or_freeze(self._heartbeat_timeout)
+        del self._groups[group.spec.number]
+        await self._notify_watchers()
+
+    async def _notify_watchers(self) -> None:
+        async with self.addresses_changed:
+            self.addresses_changed.notify_all()
