@@ -2,7 +2,7 @@
 # The other targets are cuda and tpu.
 
 FROM python:3.12-slim AS base
-# Triton compiles its launchers as it runs, so the compiler stays. Redis is for `kvbaton serve`.
+# gcc stays in the image because Triton compiles C code at run time. Redis is for `kvbaton serve`.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev redis-server tini wget \
     && rm -rf /var/lib/apt/lists/* \
@@ -11,12 +11,12 @@ RUN apt-get update \
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HOME=/home/kvbaton
 WORKDIR /home/kvbaton
 EXPOSE 8000 50051
-# As process 1, a group would ignore SIGTERM while it loads.
+# Without tini a group would be PID 1, and would ignore SIGTERM while it loads.
 ENTRYPOINT ["tini", "--", "kvbaton"]
 CMD ["--help"]
 
 FROM base AS cpu
-# Name PyTorch's index of CPU builds here, and the image is several GB smaller.
+# Set this to PyTorch's index of CPU builds to make the image several GB smaller.
 ARG TORCH_INDEX=""
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 RUN --mount=target=/src,rw pip install "/src[otel,ray]"

@@ -18,11 +18,11 @@ x-service: &service
   image: kvbaton:cpu
   pull_policy: never
   restart: unless-stopped
-  stop_grace_period: 930s # --drain-timeout, and a little
+  stop_grace_period: 930s # --drain-timeout plus a margin
   volumes: [cache:/home/kvbaton/.cache]
   depends_on: [redis]
 
-# A group plans by its container's limits.
+# A group sizes its threads and its KV pool from its container's limits.
 x-group: &group
   <<: *service
   environment: *mesh

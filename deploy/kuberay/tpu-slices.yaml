@@ -65,7 +65,7 @@ spec:
     - {name: http, port: 8000}
     - {name: grpc, port: 50051}
 ---
-# Whoever reaches Ray's own ports can run code there.
+# Anyone who can reach Ray's own ports can run code on the cluster, so access to them is restricted.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: kvbaton-tpu}

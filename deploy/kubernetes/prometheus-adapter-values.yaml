@@ -1,9 +1,9 @@
-# Values for prometheus-adapter's Helm chart, which hands the routers' decision to the autoscalers.
+# Values for prometheus-adapter's Helm chart, which exposes the routers' wanted pool sizes to the HPAs.
 rules:
   external:
     - seriesQuery: kvbaton_wanted_groups
       resources:
         overrides:
           namespace: {resource: namespace}
-      # Every router says the same, and an autoscaler would add them up.
+      # Every router reports the same value, and without max an HPA would add them up.
       metricsQuery: max by (role) (<<.Series>>{<<.LabelMatchers>>})

@@ -1,4 +1,4 @@
-# The latency thresholds are the defaults of --ttft-target and --tpot-target. Change them with those.
+# The latency thresholds are the defaults of --ttft-target and --tpot-target. Keep them equal to those flags.
 groups:
   - name: kvbaton
     rules:
@@ -33,7 +33,7 @@ groups:
         annotations:
           summary: Over a tenth of streams take more than 50 ms a token. Add decode groups.
       - alert: KvbatonPoolIsTooSmall
-        expr: max by (role) (kvbaton_wanted_groups) > (max by (role) (kvbaton_groups) > 0) # not for --prefill 0
+        expr: max by (role) (kvbaton_wanted_groups) > (max by (role) (kvbaton_groups) > 0) # "> 0" exempts --prefill 0
         for: 20m
         labels: {severity: warning}
         annotations:

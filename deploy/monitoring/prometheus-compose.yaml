@@ -1,4 +1,4 @@
-# For compose.yaml, whose DNS gives each service's name the addresses of all its containers.
+# For compose.yaml. Compose's DNS resolves a service's name to the addresses of all its containers.
 global: {scrape_interval: 15s}
 rule_files: [alerts.yaml]
 scrape_configs:

@@ -1,4 +1,4 @@
-# For a Prometheus on the host of `kvbaton serve`, whose gateway lists the services' ports.
+# For a Prometheus on the host of `kvbaton serve`. The gateway lists the targets to scrape.
 global: {scrape_interval: 15s}
 rule_files: [alerts.yaml]
 scrape_configs:

@@ -2,7 +2,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: any}
 spec:
-  minReadySeconds: 20 # for the routers to attach, or to turn it down, before an old group drains
+  # Gives the routers time to connect to a new group, or to reject it, before an old group is drained.
+  minReadySeconds: 20
   progressDeadlineSeconds: 3600
   template:
     spec:
@@ -34,7 +35,7 @@ spec:
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 5, timeoutSeconds: 3, failureThreshold: 2}
           livenessProbe: {grpc: {port: 50051, service: live}, periodSeconds: 5, timeoutSeconds: 3}
           resources:
-            limits: {cpu: "4", memory: 8Gi} # a group plans by these
+            limits: {cpu: "4", memory: 8Gi} # a group sizes its threads and its KV pool from these
           volumeMounts:
             - {name: scratch, mountPath: /home/kvbaton, subPath: home}
             - {name: scratch, mountPath: /tmp, subPath: tmp}

@@ -7,7 +7,7 @@ spec:
   template:
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false # else the Service kvbaton would set the variable of --port
+      enableServiceLinks: false # the Service named kvbaton would otherwise set KVBATON_PORT
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

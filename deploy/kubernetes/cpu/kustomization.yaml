@@ -18,7 +18,7 @@ configMapGenerator:
       - KVBATON_METRICS_PORT=9100
       - KVBATON_TTFT_TARGET=2
       - KVBATON_TPOT_TARGET=0.05
-  # Apart, so that new weights roll the groups and leave the routers.
+  # Two ConfigMaps, so that changing the groups' weights does not restart the routers.
   - name: kvbaton-router
     literals: [KVBATON_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct]
   - name: kvbaton-groups

@@ -6,7 +6,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: kvbaton}
   policyTypes: [Ingress]
   ingress:
-    # On any port, since ranks and KV transfers take free ones.
+    # All ports are open within the mesh, since ranks and KV transfers use ephemeral ports.
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: kvbaton}

@@ -1,4 +1,4 @@
-# A pod is a group. The routers decide how many there should be, and the autoscalers only follow.
+# Each pod is one group. The routers compute the wanted number of groups, and the HPAs apply it.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: kvbaton-prefill}

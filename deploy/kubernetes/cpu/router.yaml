@@ -9,7 +9,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/component: router}
     spec:
-      # At SIGTERM the router exits, and its gateway finishes its streams through another.
+      # On SIGTERM the router exits, and the pod's gateway finishes its streams through another router.
       terminationGracePeriodSeconds: 930
       volumes:
         - {name: scratch, emptyDir: {}}
@@ -42,7 +42,7 @@ spec:
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 5, timeoutSeconds: 3}
           livenessProbe: {grpc: {port: 50051, service: live}, periodSeconds: 5, timeoutSeconds: 3}
           lifecycle:
-            preStop: {exec: {command: [sleep, "5"]}} # until the Service sends it no more
+            preStop: {exec: {command: [sleep, "5"]}} # until the Service stops sending it requests
           resources:
             requests: {cpu: "1", memory: 512Mi}
             limits: {memory: 4Gi}
