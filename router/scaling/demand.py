@@ -1,7 +1,7 @@
 """How many groups each pool should have: pure functions of the load that the groups report.
 
-Load is counted in groups' worth of work, which hardly depends on how many groups share it. A pool that has
-just changed its size therefore sees the same load as before, and has no reason to change back.
+Load is measured as the number of groups that it would keep busy, which hardly depends on how many groups
+share it. So a pool that has just been resized sees the same load as before, and does not oscillate.
 """
 
 import math
@@ -10,53 +10,61 @@ from dataclasses import dataclass
 
 from kvbaton.protos.v1.types_pb2 import GroupInfo, Load
 
-GROW_AFTER, SHRINK_AFTER = 2, 12  # windows in a row
-FULL = 0.8  # of a decode group; the rest is for its streams to grow in
-SLACK = 1.3  # between the load at which a pool grows and that at which it shrinks again
-FEW = 6  # streams. A pool that grew for the time of so few would seem idle afterwards, and shrink again.
+WINDOWS_TO_GROW, WINDOWS_TO_SHRINK = 2, 12  # windows in a row
+TARGET_UTILIZATION = 0.8  # of a decode group; the rest leaves its sequences room to grow
+HYSTERESIS = 1.3  # the ratio of the load at which a pool grows to the load at which it shrinks again
+# Step time alone grows the decode pool only above this many sequences per group. With fewer, the larger
+# pool would look idle and shrink again.
+MIN_SEQUENCES_TO_GROW = 6
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Of one pool in one window, in groups. Any size between the two will do."""
+    """The range of sizes that suits one pool's load in one window."""
 
-    needs: float
-    could_use: float
+    min_groups: float
+    max_groups: float
 
 
-def prefill_demand(busy: float, backlog: float, ttft_target: float) -> Demand:
-    """`busy` groups' worth of time went to prompts, and those that waited were `backlog` seconds' work.
+def prefill_demand(busy_groups: float, backlog: float, ttft_target: float) -> Demand:
+    """`busy_groups` is the time spent on prompts per second. `backlog` is the seconds of queued prompt work.
 
-    The pool is to clear its backlog in half the target. But a queue needs only a square root's worth of
-    spare groups: a wait that remains then is a prompt's own length, which more groups do not shorten.
+    The pool should clear its backlog in half the TTFT target. But by the square-root staffing rule, a queue
+    needs only sqrt(busy_groups) spare groups. Any delay beyond that comes from a prompt's own length, which
+    more groups do not shorten.
     """
-    ample = busy + math.sqrt(busy)
-    return Demand(min(backlog / (ttft_target / 2), ample), SLACK * ample)
+    enough = busy_groups + math.sqrt(busy_groups)
+    return Demand(min(backlog / (ttft_target / 2), enough), HYSTERESIS * enough)
 
 
-def fullness(info: GroupInfo, load: Load, tpot_target: float) -> float:
-    """The share of a decode group that its streams take, of whichever runs out first: time, KV or seats.
+def decode_utilization(info: GroupInfo, load: Load, tpot_target: float) -> float:
+    """How full a decode group is, by its scarcest resource: step time, KV cache or --max-sequences.
 
-    Prompts do not count. They slow the streams and reserve blocks because the other pool is behind.
+    Only decoding sequences count. Prompts also take time and blocks here, but only because the prefill pool
+    is behind.
     """
-    spare = max(tpot_target - load.quickest_step, load.quickest_step / 4)  # some, if no step meets it
+    # The second term keeps this positive when even the fastest step misses the target.
+    spare_seconds = max(tpot_target - load.quickest_step, load.quickest_step / 4)
     return max(
-        min((load.stream_step - load.quickest_step) / spare, FULL * load.streams / FEW),
+        min(
+            (load.stream_step - load.quickest_step) / spare_seconds,
+            TARGET_UTILIZATION * load.streams / MIN_SEQUENCES_TO_GROW,
+        ),
         load.stream_tokens / (info.kv_blocks_total * info.block_size),
         load.streams / info.max_sequences,
     )
 
 
-def decode_demand(filled: float) -> Demand:
-    """`filled` is the sum of the groups' fullness."""
-    return Demand(filled / FULL, SLACK * filled / FULL)
+def decode_demand(utilization: float) -> Demand:
+    """`utilization` is the sum of `decode_utilization` over the groups."""
+    return Demand(utilization / TARGET_UTILIZATION, HYSTERESIS * utilization / TARGET_UTILIZATION)
 
 
-def wanted_groups(history: Sequence[Demand], current: int, fewest: int) -> int:
+def wanted_groups(history: Sequence[Demand], current: int, minimum: int) -> int:
     """The size nearest to the current one that the load allows. `history` ends with the latest window."""
     wanted = current
-    if len(history) >= SHRINK_AFTER:
-        wanted = min(wanted, math.ceil(max(demand.could_use for demand in history[-SHRINK_AFTER:])))
-    if len(history) >= GROW_AFTER:
-        wanted = max(wanted, math.ceil(min(demand.needs for demand in history[-GROW_AFTER:])))
-    return max(wanted, fewest)
+    if len(history) >= WINDOWS_TO_SHRINK:
+        wanted = min(wanted, math.ceil(max(demand.max_groups for demand in history[-WINDOWS_TO_SHRINK:])))
+    if len(history) >= WINDOWS_TO_GROW:
+        wanted = max(wanted, math.ceil(min(demand.min_groups for demand in history[-WINDOWS_TO_GROW:])))
+    return max(wanted, minimum)

@@ -1,4 +1,5 @@
-"""Text in and text out. Worker groups see only token ids, so all of this happens in the router.
+"""Tokenization, chat templates, structured output, detokenization and tool call parsing.
 
-Start at input_processor.py for a prompt, and at output_processor.py for an answer.
+Worker groups see only token ids, so all of this happens in the router. Start at input_processor.py for a
+prompt, and at output_processor.py for the output.
 """

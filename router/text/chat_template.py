@@ -13,9 +13,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.router.text.conversation import Turn, in_plain_text
-from kvbaton.router.text.tool_call_parser import THINK
-from kvbaton.router.text.tools import DIALECTS
+from kvbaton.router.text.conversation import Message, tools_as_plain_text
+from kvbaton.router.text.tool_call_parser import THINK_START
+from kvbaton.router.text.tools import TOOL_CALL_FORMATS
 
 
 class _GenerationTag(Extension):
@@ -28,12 +28,12 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_template_error(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
 
 
 def special_tokens(files: ModelFiles) -> dict[str, str]:
@@ -46,14 +46,14 @@ def special_tokens(files: ModelFiles) -> dict[str, str]:
 
 
 class ChatTemplate:
-    def __init__(self, files: ModelFiles, given: str | None = None) -> None:
-        """`given` is a file to use instead of the model's own."""
-        path = Path(given).expanduser() if given else files.folder / "chat_template.jinja"
+    def __init__(self, files: ModelFiles, override: str | None = None) -> None:
+        """`override` is a file to use instead of the model's own."""
+        path = Path(override).expanduser() if override else files.folder / "chat_template.jinja"
         try:
-            own_file = given or path.is_file()
+            from_file = override or path.is_file()
             source = (
                 path.read_text("utf-8-sig")
-                if own_file
+                if from_file
                 else files.json("tokenizer_config.json").get("chat_template")
             )
         except (OSError, UnicodeError) as error:
@@ -68,7 +68,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(
             special_tokens(files),
-            raise_exception=_refuse,
+            raise_exception=_raise_template_error,
             strftime_now=lambda form: datetime.now().strftime(form),
         )
         try:
@@ -76,24 +76,28 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise KvbatonError(f"The chat template is broken at line {error.lineno}: {error}") from None
         self.source = source = source or ""
-        self._knows_developer = any(quoted in source for quoted in ("'developer'", '"developer"'))
-        self._dialect = next((name for name, dialect in DIALECTS.items() if dialect.sign in source), None)
-        self.dialect, self.thinks = self._dialect or "qwen", THINK in source
+        self._has_developer_role = any(quoted in source for quoted in ("'developer'", '"developer"'))
+        detected = (name for name, format in TOOL_CALL_FORMATS.items() if format.template_marker in source)
+        self._native_format = next(detected, None)  # None if the template has no support for tools
+        self.tool_call_format = self._native_format or "qwen"
+        self.supports_reasoning = THINK_START in source
 
-    def render(self, turns: list[Turn], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def render(
+        self, messages: list[Message], tools: list[dict[str, Any]], template_kwargs: dict[str, Any]
+    ) -> str:
         if self._template is None:
             raise KvbatonError(
                 "This model has no chat template. Send a text prompt, or serve it with --chat-template.",
                 param="messages",
             )
-        if not self._knows_developer:
-            turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
-        if self._dialect is None:
-            turns, tools = in_plain_text(turns, tools), []
-        own = {"messages": turns, "add_generation_prompt": True, "tools": tools or None}
+        if not self._has_developer_role:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if self._native_format is None:
+            messages, tools = tools_as_plain_text(messages, tools), []
+        reserved = {"messages": messages, "add_generation_prompt": True, "tools": tools or None}
         try:
-            return self._template.render({"documents": None} | variables | own)
-        except Exception as error:  # a template is a program, and this is its input's fault
+            return self._template.render({"documents": None} | template_kwargs | reserved)
+        except Exception as error:  # a template can raise anything, and the messages are the cause
             raise KvbatonError(
                 f"The model's chat template refuses these messages: {str(error)[:500]}", param="messages"
             ) from None

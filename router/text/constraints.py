@@ -1,4 +1,4 @@
-"""Writes what a request demands of its answer as one llguidance grammar."""
+"""Structured output: builds one llguidance grammar from a request's constraint and its tools."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -9,14 +9,14 @@ from llguidance import regex_to_lark
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1.types_pb2 import Sampling
-from kvbaton.router.text.tools import Dialect, Tool, parse_json
+from kvbaton.router.text.tools import Tool, ToolCallFormat, parse_json
 
-# One way to space JSON. With a choice, a model that is unsure can write whitespace for ever.
+# JSON whitespace is fixed. If it were flexible, a model that is unsure could write whitespace forever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def content_rule(sampling: Sampling) -> str | None:
-    """The right-hand side of a Lark rule for the answer's text."""
+    """The right-hand side of a Lark rule for the output's text, or None if it is unconstrained."""
     kind = sampling.WhichOneof("constraint")
     if kind == "json_schema":
         return _json(parse_json(sampling.json_schema, kind), kind)
@@ -29,8 +29,8 @@ def content_rule(sampling: Sampling) -> str | None:
     return None
 
 
-def grammar_of(content: str | None, calls: str | None) -> str:
-    """Either will do. `calls` has a rule of that name."""
+def build_grammar(content: str | None, calls: str | None) -> str:
+    """A grammar that accepts either the content or tool calls. `calls` comes from `tool_call_rules`."""
     starts = ["content"] * bool(content) + ["calls"] * bool(calls)
     grammar = f"start: {' | '.join(starts)}\n" + (f"content: {content}\n" if content else "") + (calls or "")
     if len(grammar) > limits.MAX_GRAMMAR_LENGTH:
@@ -40,20 +40,20 @@ def grammar_of(content: str | None, calls: str | None) -> str:
     return grammar if starts else ""
 
 
-def call_rules(
-    tools: Sequence[Tool], dialect: Dialect, several: bool, token_id: Callable[[str], int | None]
+def tool_call_rules(
+    tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, token_id: Callable[[str], int | None]
 ) -> str:
-    """llguidance matches an added token by its id alone, never by its text."""
+    """Lark rules that define `calls`. Added tokens appear by id, as llguidance never matches their text."""
 
-    def words(parts: Sequence[str]) -> str:
+    def terminals(parts: Sequence[str]) -> str:
         ids = map(token_id, parts)
         return " ".join(_literal(p) if id is None else f"<[{id}]>" for p, id in zip(parts, ids, strict=True))
 
-    further = f"({words(dialect.between)} call)*" if several else ""
-    rules = [f"calls: {words(dialect.opening)} call {further} {words(dialect.closing)}"]
-    heads = (f'{{"name": {_literal(tool.name)}, "{dialect.arguments}": ' for tool in tools)
+    more_calls = f"({terminals(format.separator)} call)*" if parallel else ""
+    rules = [f"calls: {terminals(format.opening)} call {more_calls} {terminals(format.closing)}"]
+    prefixes = (f'{{"name": {_literal(tool.name)}, "{format.arguments_key}": ' for tool in tools)
     rules.append(
-        "call: " + " | ".join(f'{_literal(head)} arguments_{i} "}}"' for i, head in enumerate(heads))
+        "call: " + " | ".join(f'{_literal(prefix)} arguments_{i} "}}"' for i, prefix in enumerate(prefixes))
     )
     rules += [f"arguments_{i}: {_json(tool.schema, 'tools')}" for i, tool in enumerate(tools)]
     return "\n".join(rules) + "\n"

@@ -14,7 +14,7 @@ from kvbaton.protos.v1.types_pb2 import (
     Score,
 )
 from kvbaton.protos.v1.worker_pb2 import SampledToken
-from kvbaton.router.text.detokenizer import Detokenizer, StopFinder
+from kvbaton.router.text.detokenizer import Detokenizer, StopChecker
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_call_parser import ToolCallParser
 
@@ -37,13 +37,13 @@ class OutputProcessor:
         self._tokenizer, self._sampling = tokenizer, sampling
         # A completion continues the prompt's text, which decides whether it starts with a space.
         self._detokenizer = Detokenizer(tokenizer.decode, () if format else prompt)
-        self._stops = StopFinder(tuple(sampling.stop))
+        self._stops = StopChecker(tuple(sampling.stop))
         needs_parser = format and (format.thinking or format.dialect)
         self._parser = ToolCallParser(format, call_id_seed) if format and needs_parser else None
-        self._markers = tokenizer.markers if needs_parser else {}
+        self._markers = tokenizer.parser_markers if needs_parser else {}
 
     def add(self, token: SampledToken, event: Event) -> None:
-        """Adds to `event` whatever the token gives."""
+        """Adds the token to `event`, with any text, reasoning or tool call deltas that it completes."""
         if self._sampling.max_tokens:
             self._record(token, event)
             self.finish_reason = self._add_text(token.id, event)
@@ -73,5 +73,5 @@ class OutputProcessor:
             event.text += text
             return reason
         self._parser.push(text, bool(reason), event)
-        called = self._parser.complete or (self._parser.calls and reason == FINISH_REASON_STOP)
+        called = self._parser.complete or (self._parser.num_calls and reason == FINISH_REASON_STOP)
         return FINISH_REASON_TOOL_CALLS if called else reason

@@ -1,4 +1,4 @@
-"""Prompts to token ids, and token ids to text."""
+"""Encodes prompts and chats to token ids, and decodes token ids to text."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -12,10 +12,10 @@ from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest,
 from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api
 from kvbaton.router.text.chat_template import ChatTemplate, special_tokens
-from kvbaton.router.text.control_tokens import ControlTokens
-from kvbaton.router.text.conversation import turns_of, variables_of
-from kvbaton.router.text.tool_call_parser import END_THINK, THINK
-from kvbaton.router.text.tools import DIALECTS, tools_of
+from kvbaton.router.text.conversation import messages_of, template_kwargs_of
+from kvbaton.router.text.special_tokens import SpecialTokenEscaper
+from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
+from kvbaton.router.text.tools import TOOL_CALL_FORMATS, tools_of
 
 
 class Tokenizer:
@@ -30,24 +30,30 @@ class Tokenizer:
         self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
         self.template, self.grammars = ChatTemplate(files, chat_template), Grammars(files)
         added = tokenizers_api.added_tokens(self._tokenizer)
-        self._control = ControlTokens(definition, added)
+        self._escaper = SpecialTokenEscaper(definition, added)
         self.added_ids = {token.content: id for id, token in added.items()}
         self._special = {id for id, token in added.items() if token.special}
-        # Control tokens that `decode` leaves out, but that an answer's splitter must see.
-        signs = {THINK, END_THINK, *(part for d in DIALECTS.values() for part in (*d.opening, *d.closing))}
-        self.markers = {id: added[id].content for id in self._special if added[id].content in signs}
+        # Special tokens that `decode` skips, but that the tool call parser must see.
+        marker_texts = {
+            THINK_START,
+            THINK_END,
+            *(part for f in TOOL_CALL_FORMATS.values() for part in (*f.opening, *f.closing)),
+        }
+        self.parser_markers = {
+            id: added[id].content for id in self._special if added[id].content in marker_texts
+        }
         special = special_tokens(files)
         self._bos: int | None = self._tokenizer.token_to_id(special.get("bos_token", ""))
         eos = self._tokenizer.token_to_id(special.get("eos_token", ""))
         self.eos_ids = frozenset(
             i for i in {*files.eos_ids(), eos} if i is not None and i < files.config.vocabulary
         )
-        # Tokenizing takes about a hundred times a text's size in memory, so a hopeless one is not tried.
-        self._most_characters = max(64 * context, 1 << 20)
+        # Tokenizing takes about a hundred times a text's size in memory, so a huge text is refused first.
+        self._max_characters = max(64 * context, 1 << 20)
 
     def encode(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):
-            if len(request.tokens.ids) > 4 * self.context:  # nearer misses get a more exact message
+            if len(request.tokens.ids) > 4 * self.context:  # validation gives shorter ones a precise error
                 raise self._too_long(f"{len(request.tokens.ids)}")
             return request.tokens.ids[:]
         if request.HasField("chat"):
@@ -56,32 +62,32 @@ class Tokenizer:
         return ids[1:] if ids[:2] == [self._bos, self._bos] else ids  # the text began with its own BOS
 
     def encode_chat(self, chat: Chat) -> tuple[list[int], bool]:
-        """Also says whether the prompt ends inside the model's thinking."""
-        parts = [turns_of(chat), [tool.definition for tool in tools_of(chat)], variables_of(chat)]
-        text = self.template.render(*self._control.hide(parts))
-        if self._control.hidden_in(text) and len(text) <= self._most_characters:
-            ids = self._control.encode(text)
+        """Also returns whether the prompt ends with <think>, so that the output begins with reasoning."""
+        parts = [messages_of(chat), [tool.definition for tool in tools_of(chat)], template_kwargs_of(chat)]
+        text = self.template.render(*self._escaper.escape(parts))
+        if self._escaper.has_escapes(text) and len(text) <= self._max_characters:
+            ids = self._escaper.encode(text)
         else:
-            ids = self.encode_text(text)  # the template writes them itself
-        return ids, text.rstrip().endswith(THINK)
+            ids = self.encode_text(text)  # the template writes BOS and the other special tokens itself
+        return ids, text.rstrip().endswith(THINK_START)
 
     def report(self, id: int, score: Score | None) -> TokenReport:
-        def one(id: int, logprob: float | None) -> TokenReport:
-            spelling = self.grammars.tokenizer.decode_bytes([id])
-            return TokenReport(id=id, bytes=spelling, logprob=logprob, special=id in self._special)
+        def report_one(id: int, logprob: float | None) -> TokenReport:
+            token_bytes = self.grammars.tokenizer.decode_bytes([id])
+            return TokenReport(id=id, bytes=token_bytes, logprob=logprob, special=id in self._special)
 
-        report = one(id, score.logprob if score else None)
-        report.top.extend(map(one, score.top_ids, score.top_logprobs) if score else ())
+        report = report_one(id, score.logprob if score else None)
+        report.top.extend(map(report_one, score.top_ids, score.top_logprobs) if score else ())
         return report
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        if len(ids) == 1 and not special:  # streaming asks this for nearly every token
+        if len(ids) == 1 and not special:  # streaming calls this for nearly every token
             return self._decode_one(ids[0])
         text: str = self._tokenizer.decode(ids, skip_special_tokens=not special)
         return text
 
     def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        if len(text) > self._most_characters:
+        if len(text) > self._max_characters:
             raise self._too_long(f"{len(text)} characters")
         return tokenizers_api.encode(self._tokenizer, text, add_special_tokens)
 

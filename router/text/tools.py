@@ -1,4 +1,4 @@
-"""A chat's tools, and the ways in which models write calls of them."""
+"""Validates a chat's tools, and lists the formats in which model families write tool calls."""
 
 import re
 from dataclasses import dataclass
@@ -12,21 +12,25 @@ from kvbaton.protos.v1.router_pb2 import Chat
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """Each call is a JSON object with a name. What surrounds them is in parts that may be single tokens."""
+class ToolCallFormat:
+    """Each call is a JSON object with a name. The formats differ in the text around those objects.
 
-    sign: str  # by which a chat template shows that it speaks this
-    opening: tuple[str, ...]  # none: the calls are the whole answer
-    between: tuple[str, ...]
+    That text is split into parts, because a part may be a single added token.
+    """
+
+    template_marker: str  # a chat template that contains this text uses this format
+    opening: tuple[str, ...]  # if empty, the calls are the whole output
+    separator: tuple[str, ...]
     closing: tuple[str, ...]
-    arguments: str = "arguments"  # their key
+    arguments_key: str = "arguments"
 
 
 _BEGIN, _END = ("<tool_call>", "\n"), ("\n", "</tool_call>")
-DIALECTS = {
-    "qwen": Dialect("<tool_call>", _BEGIN, (*_END, "\n", *_BEGIN), _END),
-    "mistral": Dialect("[TOOL_CALLS]", ("[TOOL_CALLS]", "["), (", ",), ("]",)),
-    "llama": Dialect('"parameters": ', (), ("; ",), (), "parameters"),
+# The keys are the values of `AnswerFormat.dialect`, which the journal stores.
+TOOL_CALL_FORMATS = {
+    "qwen": ToolCallFormat("<tool_call>", _BEGIN, (*_END, "\n", *_BEGIN), _END),
+    "mistral": ToolCallFormat("[TOOL_CALLS]", ("[TOOL_CALLS]", "["), (", ",), ("]",)),
+    "llama": ToolCallFormat('"parameters": ', (), ("; ",), (), "parameters"),
 }
 
 
@@ -51,7 +55,7 @@ def tools_of(chat: Chat) -> list[Tool]:
 
 
 def callable_tools(chat: Chat, tools: list[Tool]) -> list[Tool]:
-    """Those that the answer may call."""
+    """The tools that `tool_choice` allows the model to call."""
     if chat.tool_choice not in ("", "auto", "none", "required"):
         message = f"tool_choice is auto, none, required or a function, not {excerpt(chat.tool_choice)}."
         raise KvbatonError(message, param="tool_choice")

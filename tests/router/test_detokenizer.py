@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from kvbaton.router.text.detokenizer import Detokenizer, StopFinder
+from kvbaton.router.text.detokenizer import Detokenizer, StopChecker
 from tests.support.tiny import byte_tokenizer
 
 BYTES = byte_tokenizer()
@@ -50,14 +50,14 @@ def test_a_stray_byte_does_not_undo_the_character_before_it():
 
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_no_part_of_a_stop_string_leaks(pieces, stops):
-    text, finder, sent = "".join(pieces), StopFinder(stops), ""
+    text, checker, sent = "".join(pieces), StopChecker(stops), ""
     for piece in pieces:
-        sent += "" if finder.found else finder.push(piece)
+        sent += "" if checker.found else checker.push(piece)
     matches = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
-    assert finder.found == bool(matches)
-    assert sent + finder.flush() == (text[: min(matches)[1]] if matches else text)
+    assert checker.found == bool(matches)
+    assert sent + checker.flush() == (text[: min(matches)[1]] if matches else text)
 
 
 @pytest.mark.parametrize(("text", "sent"), [("say EN", "say "), ("say ENX", "say ENX"), ("EEN", "E")])
-def test_only_a_possible_start_is_held_back(text, sent):
-    assert StopFinder(["END"]).push(text) == sent
+def test_only_a_partial_stop_string_is_held_back(text, sent):
+    assert StopChecker(["END"]).push(text) == sent

@@ -17,7 +17,7 @@ def test_a_decode_cache_counts_for_more_when_the_group_must_compute_the_prompt()
     assert pick_decode(groups, 100, remote_prefill=False).group == "warm"
 
 
-def test_a_full_pool_is_avoided_and_equals_take_turns():
+def test_a_full_kv_cache_is_avoided_and_equal_groups_take_turns():
     assert (
         pick_decode([candidate("full", has_room=False), candidate("busy", sequences=9)], 100, True).group
         == "busy"

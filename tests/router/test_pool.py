@@ -20,7 +20,7 @@ def shortlist(registry, eligible=lambda _: True):
     return registry.decode.shortlist(eligible, lambda _: HASHES)
 
 
-def test_a_small_pool_is_weighed_whole():
+def test_every_group_of_a_small_pool_is_shortlisted():
     registry = simulated_registry(1, BY_CACHE + AT_RANDOM)
     assert shortlist(registry) == registry.decode.ready
 
@@ -47,13 +47,13 @@ def test_evicted_draining_and_departed_groups_are_forgotten():
     assert (found[0], {draining, leaving} & set(found)) == (staying, set())
 
 
-def test_the_only_group_that_suits_is_always_found():
+def test_the_only_eligible_group_is_always_found():
     registry = simulated_registry(0, 300)
     for group in registry.decode.ready[::37]:
         assert shortlist(registry, lambda other, group=group: other is group) == [group]
 
 
-async def test_an_answer_with_no_limit_fits_every_pool_that_leaves_it_room(tiny):
+async def test_default_max_tokens_fits_the_smallest_kv_cache_that_leaves_enough_room(tiny):
     registry = simulated_registry(0, 2, contexts=(100, 400))
     admission = Admission(
         RoutingSettings(model="m"), Tokenizer(ModelFiles.open(str(tiny())), 8192), registry.decode

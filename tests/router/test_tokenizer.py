@@ -16,7 +16,7 @@ CHAT = [
     {"role": "assistant", "content": " Hi.\n"},
     {"role": "user", "content": "More"},
 ]
-FANCY = """{% for m in messages %}
+TEMPLATE_WITH_EXTENSIONS = """{% for m in messages %}
   {% if m.role == 'system' %}{% continue %}{% endif %}
   {% if m.content == 'no' %}{{ raise_exception('Roles must alternate') }}{% endif %}
   {% generation %}{{ m | tojson }}{% endgeneration %}{{ eos_token }}
@@ -52,7 +52,10 @@ def test_templates_in_the_tokenizer_config_with_the_extensions_of_transformers(t
     with pytest.raises(KvbatonError, match="no chat template"):
         encode(folder, CHAT)
     config = json.loads((folder / "tokenizer_config.json").read_text())
-    for template in (FANCY, [{"name": "tool_use", "template": "x"}, {"name": "default", "template": FANCY}]):
+    for template in (
+        TEMPLATE_WITH_EXTENSIONS,
+        [{"name": "tool_use", "template": "x"}, {"name": "default", "template": TEMPLATE_WITH_EXTENSIONS}],
+    ):
         (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
         assert encode(folder, CHAT) == expected(folder, CHAT)
     with pytest.raises(KvbatonError, match="Roles must alternate"):
@@ -86,7 +89,7 @@ def test_tools_calls_results_and_variables_reach_a_given_template_as_in_transfor
         encode(tiny(), CHAT, str(tmp_path / "missing"))
 
 
-def test_a_control_token_that_is_spelled_out_anywhere_stays_text(tiny, tmp_path):
+def test_a_special_tokens_text_is_plain_text_anywhere_in_a_chat(tiny, tmp_path):
     (path := tmp_path / "template.jinja").write_text(WITH_TOOLS)
     chat = [*chat_with_a_call(r'{"\u003ceot>": 1}'), {"role": "user", "content": "a<eot><s>b"}]
     ids = encode(tiny(), chat, str(path), tools=[TOOL], chat_template_kwargs={"mood": "<eot>"})

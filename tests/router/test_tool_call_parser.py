@@ -35,15 +35,15 @@ CASES = [
 
 
 def split(format, pieces):
-    splitter, events = ToolCallParser(pb.AnswerFormat(tools=["f", "g"], **format), "key"), []
+    parser, events = ToolCallParser(pb.AnswerFormat(tools=["f", "g"], **format), "key"), []
     for index, piece in enumerate(pieces, 1):
-        splitter.push(piece, index == len(pieces), event := pb.Event())
+        parser.push(piece, index == len(pieces), event := pb.Event())
         events.append(Event.of(event, event))
     return Completion.of(events).choices[0], events
 
 
 @pytest.mark.parametrize(("format", "text", "reasoning", "content", "calls"), CASES)
-def test_the_parts_of_an_answer(format, text, reasoning, content, calls):
+def test_output_splits_into_reasoning_content_and_calls(format, text, reasoning, content, calls):
     for pieces in ([text], [*text, ""]):
         choice, _ = split(format, pieces)
         assert (choice.reasoning, choice.text) == (reasoning, content)
@@ -60,7 +60,7 @@ WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", F
 
 
 @given(st.sampled_from([QWEN, LLAMA, MISTRAL]), st.lists(st.sampled_from(WORDS), min_size=1), st.randoms())
-def test_any_text_splits_the_same_however_it_is_cut_up(format, words, rng):
+def test_parsing_does_not_depend_on_chunk_boundaries(format, words, rng):
     text, format = "".join(words), format | {"thinking": True}
     cuts = [0, *sorted(rng.choices(range(len(text)), k=8)), len(text)]
     assert split(format, [text[a:b] for a, b in pairwise(cuts)])[0] == split(format, [text])[0]

@@ -1,4 +1,4 @@
-"""Each family's required calls, from its template through its grammar to the events, with no model."""
+"""Each tool call format, from the chat template through the grammar to the events, without a model."""
 
 import json
 import random
@@ -6,7 +6,7 @@ import shutil
 import time
 
 import pytest
-from tokenizers import Tokenizer as Plain
+from tokenizers import Tokenizer as HfTokenizer
 
 from kvbaton.client.messages import Completion, Event
 from kvbaton.client.requests import generate_request
@@ -27,15 +27,15 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 
 def tokenizer_with(tiny, tmp_path, template):
     folder = shutil.copytree(tiny(vocab_size=264), tmp_path / "model")
-    plain = Plain.from_file(str(folder / "tokenizer.json"))
-    plain.add_special_tokens(["[TOOL_CALLS]"])
-    plain.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
-    plain.save(str(folder / "tokenizer.json"))
+    hf_tokenizer = HfTokenizer.from_file(str(folder / "tokenizer.json"))
+    hf_tokenizer.add_special_tokens(["[TOOL_CALLS]"])
+    hf_tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    hf_tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(template)
     return Tokenizer(ModelFiles.open(str(folder)), 8192)
 
 
-async def answered(tokenizer, tokens_for, **options):
+async def generate_choice(tokenizer, tokens_for, **options):
     prompt, sampling, format = process_input(generate_request(HI, options), tokenizer)
     sampling = validate(prompt, sampling, vocabulary=264, context=8192, eos=[EOS])
     request = RouterRequest("", "id", prompt, sampling, format, tokenizer, RequestTimes(time.monotonic, 0))
@@ -53,10 +53,10 @@ async def answered(tokenizer, tokens_for, **options):
         ('{"name": "f", "parameters": {}}', '{"name": "f", "parameters": {"x": '),
     ],
 )
-async def test_whatever_the_grammar_allows_is_calls_in_the_templates_dialect(tiny, tmp_path, template, start):
+async def test_the_grammar_allows_only_calls_in_the_templates_format(tiny, tmp_path, template, start):
     tokenizer, rng, counts = tokenizer_with(tiny, tmp_path, template), random.Random(0), set()
 
-    def walk(grammar):
+    def random_allowed_tokens(grammar):
         matcher = tokenizer.grammars.matcher(grammar)
         while True:
             mask = int.from_bytes(next_mask(matcher), "little")
@@ -66,7 +66,7 @@ async def test_whatever_the_grammar_allows_is_calls_in_the_templates_dialect(tin
             yield token
 
     for _ in range(12):
-        choice = await answered(tokenizer, walk, tools=TOOLS, tool_choice="required")
+        choice = await generate_choice(tokenizer, random_allowed_tokens, tools=TOOLS, tool_choice="required")
         assert tokenizer.decode(choice.token_ids, special=True).startswith(start)
         assert (choice.text, choice.finish_reason) == ("", "tool_calls")
         assert all(json.loads(call.arguments)["x"] in (1, "é") for call in choice.tool_calls)
@@ -77,8 +77,8 @@ async def test_whatever_the_grammar_allows_is_calls_in_the_templates_dialect(tin
 @pytest.mark.parametrize(
     ("template", "opening"), [("<think> <tool_call>", "<think>"), ("<tool_call><think>\n", "")]
 )
-async def test_thinking_and_a_freely_chosen_call_are_told_from_the_text(tiny, tmp_path, template, opening):
+async def test_reasoning_and_an_unforced_call_are_separated_from_content(tiny, tmp_path, template, opening):
     tokenizer = tokenizer_with(tiny, tmp_path, template)
     text = opening + 'Hm.</think>\n\nSo.<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call></s>'
-    choice = await answered(tokenizer, lambda _: iter(tokenizer.encode_text(text)), tools=TOOLS)
+    choice = await generate_choice(tokenizer, lambda _: iter(tokenizer.encode_text(text)), tools=TOOLS)
     assert (choice.reasoning, choice.text, choice.tool_calls[0].arguments) == ("Hm.", "So.", '{"x": 1}')
