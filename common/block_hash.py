@@ -1,4 +1,4 @@
-"""Names a KV block by its tokens and all that precede them, the same way in workers and routers."""
+"""Prefix cache hashes. A block's hash covers its tokens and all earlier ones, in workers and routers."""
 
 from array import array
 from collections.abc import Container, Sequence
@@ -8,11 +8,11 @@ from itertools import takewhile
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int], block_size: int, salt: str = "") -> list[bytes]:
     """Appends a hash for each full block of `tokens` that `hashes` does not cover yet."""
-    # Personalised, so that no salt can stand for a block of somebody else's prompt.
+    # `person` separates salt hashes from block hashes, so no salt can imitate another prompt's prefix.
     last = hashes[-1] if hashes else blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
     content, step = array("i", tokens[len(hashes) * block_size :]).tobytes(), 4 * block_size
     for stop in range(step, len(content) + 1, step):
-        # 128 bits: nobody can craft a prompt that collides with another's and reads its KV.
+        # With 128 bits, nobody can craft a prompt that collides with another one and reads its KV.
         hashes.append(last := blake2b(last + content[stop - step : stop], digest_size=16).digest())
     return hashes
 

@@ -1,4 +1,4 @@
-"""What a process shows to its peers, and how it checks what they show."""
+"""TLS files and bearer tokens: what a process sends to authenticate, and how it checks its callers."""
 
 import hashlib
 import hmac
@@ -18,7 +18,7 @@ File = str | Path | None
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM texts. Without `ca`, peers are checked against the system's roots."""
+    """The contents of PEM files. Without `ca`, peers are checked against the system's root certificates."""
 
     ca: bytes | None
     cert: bytes | None
@@ -61,7 +61,7 @@ class Tls:
 
 @dataclass(frozen=True)
 class Credentials:
-    """Between services."""
+    """What the services use to authenticate to each other."""
 
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
@@ -79,33 +79,33 @@ def bearer(key: str | None) -> Metadata:
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 
-def is_key(text: str) -> bool:
-    """Whether a header and a comma-separated variable can both carry it."""
+def is_valid_key(text: str) -> bool:
+    """A key must fit both in an HTTP header and in a comma-separated environment variable."""
     return 0 < len(text) <= 1024 and all("!" <= character <= "~" and character != "," for character in text)
 
 
-def key_in(authorization: str | None) -> str | None:
+def bearer_key(authorization: str | None) -> str | None:
     scheme, _, key = (authorization or "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" and is_key(key.strip()) else None
+    return key.strip() if scheme.lower() == "bearer" and is_valid_key(key.strip()) else None
 
 
 class Authenticator:
-    """Opens to any of its keys; with none, to everybody."""
+    """Accepts any of its keys. If it has no keys, it accepts every caller."""
 
     def __init__(self, keys: Iterable[str], name: str) -> None:
         self._name = name
-        # Slow to guess from, since Redis sees these.
-        self._holders = {
+        # Tenant ids are stored in Redis, so a slow hash makes it hard to recover a key from its id.
+        self._tenants = {
             k: hashlib.pbkdf2_hmac("sha256", k.encode(), b"kvbaton", 10_000, 12).hex() for k in keys
         }
 
     def authenticate(self, authorization: str | None) -> str:
-        """Returns a name for the key's holder, the same in every process; empty if there are no keys."""
-        shown = key_in(authorization) or ""
-        holders = [holder for key, holder in self._holders.items() if hmac.compare_digest(key, shown)]
-        if self._holders and not holders:
+        """Returns the key's tenant id, which is the same in every process. It is "" if there are no keys."""
+        presented = bearer_key(authorization) or ""
+        tenants = [tenant for key, tenant in self._tenants.items() if hmac.compare_digest(key, presented)]
+        if self._tenants and not tenants:
             message = (
                 f"The {self._name} is {'wrong' if authorization else 'missing'}. Send it as a bearer token."
             )
             raise KvbatonError(message, Code.UNAUTHENTICATED)
-        return holders[0] if holders else ""
+        return tenants[0] if tenants else ""

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 
 class Code(Enum):
-    """Named as gRPC names them."""
+    """The names are those of gRPC's status codes."""
 
     INVALID_ARGUMENT = "invalid_argument"
     FAILED_PRECONDITION = "failed_precondition"
@@ -51,12 +51,12 @@ class KvbatonError(Exception):
 
     @property
     def retry_after(self) -> int | None:
-        """Seconds after which the same request may well succeed."""
+        """Seconds to wait before retrying the same request, or None if a retry would not help."""
         return 1 if self.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE) else None
 
 
 def excerpt(value: object) -> str:
-    """A user's value as a message may quote it: short, on one line, and safe to encode."""
+    """Formats a user's value for an error message: short, on one line, and safe to encode."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 

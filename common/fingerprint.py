@@ -1,4 +1,4 @@
-"""What must be equal for one group's KV to mean the same to another."""
+"""Digests of everything that two groups must agree on before one can use the other's KV."""
 
 import hashlib
 import re
@@ -8,11 +8,11 @@ from pathlib import Path
 
 from kvbaton.common.model_files import ModelFiles
 
-PROTOCOL = "1"  # of worker.proto, transfer.proto and the block hashes
+PROTOCOL = "1"  # the version of worker.proto, transfer.proto and the block hashes
 
 
 def description_fingerprint(files: ModelFiles) -> dict[str, str]:
-    """The parts that need no weights, which a router checks against its own."""
+    """The digests that do not need the weights. A router compares each group's with its own."""
     shape = asdict(files.config)
     rope = shape.pop("rope")
     del shape["dtype"], shape["context"]

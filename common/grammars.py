@@ -1,4 +1,4 @@
-"""llguidance, for the router that checks a grammar and for the groups that hold an answer to it."""
+"""Compiles grammars with llguidance. Routers validate them, and groups mask tokens with them."""
 
 import json
 import os
@@ -12,23 +12,23 @@ from kvbaton.common.model_files import ModelFiles
 
 
 def run_in_background() -> None:
-    """For threads that compile grammars: a slow one then takes little from the streams."""
+    """Lowers this thread's priority, so that compiling a slow grammar hardly delays running requests."""
     os.nice(10)
 
 
 class Grammars:
-    """Its methods may take long, and release the interpreter meanwhile."""
+    """A cache of compiled grammars. Its methods may take long, and release the GIL while they work."""
 
     def __init__(self, files: ModelFiles) -> None:
-        # Read now: after an update, the folder may be deleted before the first grammar comes.
-        self._text = (files.folder / "tokenizer.json").read_bytes()
+        # Read eagerly: after a weight update, the folder may be deleted before the first grammar arrives.
+        self._tokenizer_json = (files.folder / "tokenizer.json").read_bytes()
         self._vocabulary, self._eos = files.config.vocabulary, sorted(files.eos_ids())
-        self._loading = threading.Lock()
+        self._tokenizer_lock = threading.Lock()
         self._compiled = lru_cache(64)(self._compile)
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
-        text = self._text.decode("utf-8-sig")
+        text = self._tokenizer_json.decode("utf-8-sig")
         size = max([self._vocabulary, *(1 + token["id"] for token in json.loads(text)["added_tokens"])])
         try:
             return LLTokenizer(text, size, self._eos or None)
@@ -38,11 +38,11 @@ class Grammars:
             ) from None
 
     def matcher(self, grammar: str) -> LLMatcher:
-        """A new one, at the grammar's start."""
+        """Returns a new matcher, positioned at the start of the grammar."""
         return self._compiled(grammar).deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
-        with self._loading:
+        with self._tokenizer_lock:
             tokenizer = self.tokenizer
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         next_mask(matcher)
@@ -50,7 +50,7 @@ class Grammars:
 
 
 def next_mask(matcher: LLMatcher) -> bytes:
-    """A bit for each token that may come next, the lowest first."""
+    """A bitmask of the tokens that may come next. Token 0 is the lowest bit of the first byte."""
     mask = matcher.compute_bitmask()
     if matcher.is_error():
         cause = " ".join(matcher.get_error().partition("<state>")[0].split())[:300]

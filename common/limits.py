@@ -1,10 +1,10 @@
-"""Limits on what a request may bring. docs/api.md lists them."""
+"""Limits on the size and duration of requests. docs/api.md lists them."""
 
 import re
 
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 MAX_MESSAGE_BYTES = 32 << 20  # an HTTP body or a gRPC message
-MAX_PUNCTUATION = {",": 2_000_000, "[{:": 300_000}  # in an HTTP body
+MAX_PUNCTUATION = {",": 2_000_000, "[{:": 300_000}  # in an HTTP body; this bounds the time to parse it
 MAX_FIELDS = 256  # of a request, or of a message in it
 MAX_CHOICES = 128
 MAX_PROMPTS = 256  # in one completions request
@@ -12,13 +12,13 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 4096
-MAX_HEAD_BYTES = 64 << 10  # an HTTP request's line and headers
+MAX_HEADER_BYTES = 64 << 10  # an HTTP request's line and headers
 MAX_MESSAGES = 10_000  # in one chat
 MAX_TOOLS = 512
 MAX_TOP_LOGPROBS = 20
 MAX_ECHOED_LOGPROBS = 1_000_000  # choices x prompt tokens x (1 + top_logprobs)
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 MAX_SALT_LENGTH = 256
-UPLOAD_SECONDS = 120  # for an HTTP request's head to arrive, and again for its body
-READER_SECONDS = 300  # for which a caller may leave its stream unread
+UPLOAD_SECONDS = 120  # for an HTTP request's headers to arrive, and again for its body
+READER_SECONDS = 300  # how long a caller may leave its stream unread
 MAX_GROUPS = 1000  # in a pool that `serve` runs

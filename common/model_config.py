@@ -17,15 +17,15 @@ class Family:
     architecture: str
     qkv_bias: bool = False
     qk_norm: bool = False
-    head_size: int | None = None  # where the config gives none; else hidden size / heads
-    windowed: Literal["never", "always", "if enabled"] = "never"
+    head_size: int | None = None  # used if the config has no head_dim; None means hidden size / heads
+    sliding_window: Literal["never", "always", "if enabled"] = "never"
 
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM", windowed="always"),
-    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, windowed="if enabled"),
-    "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, head_size=128, windowed="if enabled"),
+    "mistral": Family("MistralForCausalLM", sliding_window="always"),
+    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, sliding_window="if enabled"),
+    "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, head_size=128, sliding_window="if enabled"),
 }
 
 
@@ -52,7 +52,7 @@ class ModelConfig:
     norm_eps: float
     context: int
     rope: Rope
-    windows: tuple[int | None, ...]  # for each layer, how many positions a query sees
+    windows: tuple[int | None, ...]  # each layer's sliding window in tokens; None is full attention
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool
@@ -67,12 +67,12 @@ class ModelConfig:
     @property
     def parameters(self) -> int:
         attention = 2 * (self.query_heads + self.kv_heads) * self.head_size
-        tables = self.vocabulary * (1 if self.tied_embeddings else 2)
-        return self.hidden * (self.layers * (attention + 3 * self.intermediate) + tables)
+        embedding_rows = self.vocabulary * (1 if self.tied_embeddings else 2)
+        return self.hidden * (self.layers * (attention + 3 * self.intermediate) + embedding_rows)
 
 
 class _ConfigJson(BaseModel):
-    """The keys that matter, in old and new spellings, with transformers' defaults."""
+    """The keys that kvbaton reads, under their old and new names, with transformers' defaults."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -102,41 +102,43 @@ class _ConfigJson(BaseModel):
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     family = _family(raw)
     try:
-        c = _ConfigJson.model_validate(raw)
-        old_spelling = {"rope_theta": c.rope_theta, "partial_rotary_factor": c.partial_rotary_factor}
-        rope = Rope.model_validate(old_spelling | (c.rope_scaling or c.rope_parameters or {}))
+        config = _ConfigJson.model_validate(raw)
+        legacy_rope = {"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor}
+        rope = Rope.model_validate(legacy_rope | (config.rope_scaling or config.rope_parameters or {}))
     except ValidationError as error:
         raise KvbatonError("config.json: {}: {}.".format(*first_problem(error))) from None
 
-    kv_heads = c.num_key_value_heads or c.num_attention_heads
-    head_size = c.head_dim or family.head_size or c.hidden_size // c.num_attention_heads
-    dtype = c.dtype or c.torch_dtype or "float32"
-    _require("hidden_act", c.hidden_act, "silu")
-    _require("mlp_bias", c.mlp_bias, False)
+    kv_heads = config.num_key_value_heads or config.num_attention_heads
+    head_size = config.head_dim or family.head_size or config.hidden_size // config.num_attention_heads
+    dtype = config.dtype or config.torch_dtype or "float32"
+    _require("hidden_act", config.hidden_act, "silu")
+    _require("mlp_bias", config.mlp_bias, False)
     _require("the RoPE type", rope.type, "default", "linear", "llama3")
     _require("partial_rotary_factor", rope.partial_rotary_factor, 1.0)
     _require("dtype", dtype, *DTYPE_BYTES)
     if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
         raise KvbatonError(f"A head size of {head_size} is not supported: only even ones to {MAX_HEAD_SIZE}.")
-    if c.num_attention_heads % kv_heads:
-        raise KvbatonError(f"config.json: {kv_heads} KV heads do not divide {c.num_attention_heads} heads.")
+    if config.num_attention_heads % kv_heads:
+        raise KvbatonError(
+            f"config.json: {kv_heads} KV heads do not divide {config.num_attention_heads} heads."
+        )
     return ModelConfig(
         family=raw["model_type"],
-        vocabulary=c.vocab_size,
-        hidden=c.hidden_size,
-        intermediate=c.intermediate_size,
-        layers=c.num_hidden_layers,
-        query_heads=c.num_attention_heads,
+        vocabulary=config.vocab_size,
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        layers=config.num_hidden_layers,
+        query_heads=config.num_attention_heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        norm_eps=c.rms_norm_eps,
-        context=c.max_position_embeddings,
+        norm_eps=config.rms_norm_eps,
+        context=config.max_position_embeddings,
         rope=rope,
-        windows=_windows(family, c),
-        qkv_bias=family.qkv_bias or c.attention_bias,
-        output_bias=c.attention_bias and not family.qkv_bias,
+        windows=_windows(family, config),
+        qkv_bias=family.qkv_bias or config.attention_bias,
+        output_bias=config.attention_bias and not family.qkv_bias,
         qk_norm=family.qk_norm,
-        tied_embeddings=c.tie_word_embeddings,
+        tied_embeddings=config.tie_word_embeddings,
         dtype=dtype,  # type: ignore[arg-type]
     )
 
@@ -157,14 +159,16 @@ def _require(what: str, value: object, *supported: object) -> None:
         raise KvbatonError(f"config.json: {what} {value} is not supported, only {one_of(supported)}.")
 
 
-def _windows(family: Family, c: _ConfigJson) -> tuple[int | None, ...]:
-    layers = range(c.num_hidden_layers)
-    if family.windowed == "always":
-        return tuple(c.sliding_window for _ in layers)
-    if family.windowed == "never" or not c.use_sliding_window:
+def _windows(family: Family, config: _ConfigJson) -> tuple[int | None, ...]:
+    layers = range(config.num_hidden_layers)
+    if family.sliding_window == "always":
+        return tuple(config.sliding_window for _ in layers)
+    if family.sliding_window == "never" or not config.use_sliding_window:
         return tuple(None for _ in layers)
-    if c.layer_types is None:
-        return tuple(c.sliding_window if i >= c.max_window_layers else None for i in layers)
-    if len(c.layer_types) != len(layers):
-        raise KvbatonError(f"config.json: layer_types has {len(c.layer_types)} of {len(layers)} layers.")
-    return tuple(c.sliding_window if kind == "sliding_attention" else None for kind in c.layer_types)
+    if config.layer_types is None:
+        return tuple(config.sliding_window if i >= config.max_window_layers else None for i in layers)
+    if len(config.layer_types) != len(layers):
+        raise KvbatonError(f"config.json: layer_types has {len(config.layer_types)} of {len(layers)} layers.")
+    return tuple(
+        config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types
+    )

@@ -9,7 +9,7 @@ from typing import Any, Self
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_config import ModelConfig, parse_config
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -17,7 +17,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    _INDEX,
+    _INDEX_FILE,
 ]
 
 
@@ -25,11 +25,11 @@ _SMALL_FILES = [
 class ModelFiles:
     folder: Path
     config: ModelConfig
-    repository: str | None  # None for a user's own folder
+    repository: str | None  # the name on the hub; None for a local folder
 
     @classmethod
     def open(cls, model: str) -> Self:
-        """Fetches all but the weights, and refuses a model that cannot be served."""
+        """Downloads everything except the weights, and refuses a model that cannot be served."""
         folder, repository = Path(os.path.expanduser(model)), None
         if not folder.is_dir():
             if model.startswith((".", "/", "~")) or folder.exists():
@@ -58,7 +58,7 @@ class ModelFiles:
 
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded first if need be."""
-        names = sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or [_SINGLE]
+        names = sorted(set(self.json(_INDEX_FILE).get("weight_map", {}).values())) or [_SINGLE_FILE]
         paths = [self.folder / name for name in names]
         if self.repository and not all(path.is_file() for path in paths):
             _download(self.repository, names, revision=self.folder.name)
@@ -82,13 +82,13 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _download(repository: str, names: list[str], revision: str | None = None) -> Path:
-    # Imported here: a service that is given a folder saves the time and the memory.
+    # Imported here: a service that is given a folder saves the import's time and memory.
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     try:
-        # A model that is whole in the cache starts without the network.
+        # A model that is fully cached starts without the network.
         config = None if revision else try_to_load_from_cache(repository, "config.json")
-        if isinstance(config, str) and _is_whole(Path(config).parent):
+        if isinstance(config, str) and _is_complete(Path(config).parent):
             return Path(config).parent
         return Path(str(snapshot_download(repository, revision=revision, allow_patterns=names)))
     except errors.GatedRepoError:
@@ -103,6 +103,6 @@ def _download(repository: str, names: list[str], revision: str | None = None) ->
         raise KvbatonError(message, Code.UNAVAILABLE) from None
 
 
-def _is_whole(snapshot: Path) -> bool:
+def _is_complete(snapshot: Path) -> bool:
     tokenizer = all((snapshot / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json"))
     return tokenizer and any(snapshot.glob("model*.safetensors"))

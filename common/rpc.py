@@ -1,4 +1,4 @@
-"""gRPC servers and channels, set up the same way everywhere, and errors across them."""
+"""Sets up gRPC servers and channels, and converts between KvbatonError and gRPC status."""
 
 import asyncio
 import socket
@@ -19,28 +19,29 @@ from kvbaton.common.errors import Code, KvbatonError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _PARAM_TRAILER = "kvbaton-param"
-_OWN_TRAILER = "kvbaton-error"
+_ERROR_TRAILER = "kvbaton-error"
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    ("grpc.http2.max_pings_without_data", 0),  # a long prefill is silent, and must stay watched
+    ("grpc.http2.max_pings_without_data", 0),  # keep pinging during a long prefill, which sends no data
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.min_reconnect_backoff_ms", 2000),  # despite its name, the limit on a handshake
+    ("grpc.min_reconnect_backoff_ms", 2000),  # despite its name, this is the connect timeout
     ("grpc.enable_http_proxy", 0),  # a shell's http_proxy is for the internet, not for the mesh
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit an old one's back-off
 ]
-# Services have watchdogs of their own, so for them pings only clear away dead connections.
-PATIENT = [("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 20_000)]
-WATCHFUL = [
+# Services detect frozen peers by heartbeats, so their pings only need to clean up dead connections.
+SERVICE_KEEPALIVE = [("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 20_000)]
+# A client has no heartbeats, so it detects a frozen router by frequent pings.
+CLIENT_KEEPALIVE = [
     ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", 2500),
     ("grpc.http2.ping_timeout_ms", 2500),
 ]
 _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # else a second mesh on the port would silently take half the calls
-    *PATIENT,
+    *SERVICE_KEEPALIVE,
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 400),
     ("grpc.http2.max_pings_without_data", 0),
@@ -55,7 +56,7 @@ class Dialer:
     api: Any = grpc.aio  # the simulation passes its in-memory network instead
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        channel: grpc.aio.Channel = open_channel(self.api, address, self.credentials.tls, PATIENT)
+        channel: grpc.aio.Channel = open_channel(self.api, address, self.credentials.tls, SERVICE_KEEPALIVE)
         return channel
 
     @property
@@ -87,7 +88,7 @@ def is_loopback(host: str) -> bool:
 
 
 def from_here(address: str) -> str:
-    """How this host reaches one of its own listeners."""
+    """The address at which this host reaches its own listener: a wildcard host becomes loopback."""
     name, _, port = address.rpartition(":")
     return f"127.0.0.1:{port}" if is_wildcard(name.strip("[]")) else address
 
@@ -96,9 +97,9 @@ def advertised(host: str, port: int, advertise: str | None) -> tuple[str, int]:
     """The host and port by which peers reach a listener."""
     if advertise is None:
         return socket.gethostname() if is_wildcard(host) else host, port
-    name, _, own_port = advertise.rpartition(":")
-    if name and own_port.isdigit() and (":" not in name or name.endswith("]")):
-        return name.strip("[]"), int(own_port)
+    name, _, given_port = advertise.rpartition(":")
+    if name and given_port.isdigit() and (":" not in name or name.endswith("]")):
+        return name.strip("[]"), int(given_port)
     return advertise.strip("[]"), port
 
 
@@ -120,10 +121,10 @@ class Server:
     services: list[str]
     host: str
     encrypted: bool
-    companions: list[asyncio.Task[None]] = field(default_factory=list)  # they end with it
+    background_tasks: list[asyncio.Task[None]] = field(default_factory=list)  # cancelled when it stops
 
     async def start(self, *services: str) -> None:
-        """Call once the servicers are added, with their full names."""
+        """Call this after adding the servicers. `services` are their full names."""
         self.services.extend(services)
         reflection.enable_server_reflection(
             [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
@@ -138,23 +139,24 @@ class Server:
             await self.health.set(service, states.SERVING if serving else states.NOT_SERVING)
 
 
-Guard = Callable[[str | None], object]  # takes the authorization header, and raises to refuse
+# An authentication check. It takes the authorization header, and raises KvbatonError to refuse the call.
+Guard = Callable[[str | None], object]
 
 
-class _Guards(grpc.aio.ServerInterceptor):
-    """Refuses a call before its request is read. Health and reflection are open."""
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Authenticates a call before its request is read. Health and reflection need no credentials."""
 
-    def __init__(self, guards: Mapping[str, Guard], otherwise: Guard) -> None:
-        self._guards, self._otherwise = guards, otherwise
-        self.calls: WeakSet[Any] = WeakSet()  # their tasks
+    def __init__(self, guards: Mapping[str, Guard], default_guard: Guard) -> None:
+        self._guards, self._default_guard = guards, default_guard
+        self.call_tasks: WeakSet[Any] = WeakSet()  # one for each call in progress
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        self.calls.add(asyncio.current_task())
+        self.call_tasks.add(asyncio.current_task())
         service = handler_call_details.method.split("/")[1]
         try:
             if service.startswith("kvbaton."):
-                shown = dict(handler_call_details.invocation_metadata).get("authorization")
-                self._guards.get(service, self._otherwise)(shown)
+                authorization = dict(handler_call_details.invocation_metadata).get("authorization")
+                self._guards.get(service, self._default_guard)(authorization)
         except KvbatonError as error:
 
             async def refuse(_: object, context: Context, error: KvbatonError = error) -> None:
@@ -168,38 +170,39 @@ class _Guards(grpc.aio.ServerInterceptor):
 async def listen(
     host: str, port: int, credentials: Credentials = Credentials(), guards: Mapping[str, Guard] = {}
 ) -> AsyncIterator[Server]:
-    """Public services have guards of their own, and the rest take the mesh's token."""
+    """`guards` has the check for each public service, by name. Other services require the mesh token."""
     if port:
         bind(host, port, "--grpc-port").close()  # gRPC's own failure does not say why
-    # Only what the public sends has a limit: a step's size is the group's own affair.
+    # Only public servers limit the message size. Internal messages, such as a step's input, may be larger.
     options = [
         *_SERVER_OPTIONS,
         ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES if guards else -1),
     ]
-    door = _Guards(guards, credentials.authenticator.authenticate)
-    server = grpc.aio.server(options=options, interceptors=[door])
+    interceptor = _AuthInterceptor(guards, credentials.authenticator.authenticate)
+    server = grpc.aio.server(options=options, interceptors=[interceptor])
     servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     address, tls = join_address(host, port), credentials.tls
     port = server.add_secure_port(address, tls.for_server()) if tls else server.add_insecure_port(address)
-    made = Server(server, port, servicer, [], host, bool(tls))
+    listening = Server(server, port, servicer, [], host, bool(tls))
     try:
-        yield made
+        yield listening
     finally:
-        for task in made.companions:
+        for task in listening.background_tasks:
             task.cancel()
         await server.stop(None)
-        if calls := list(door.calls):  # gRPC has only cancelled them, and logs any that outlives the loop
-            await asyncio.wait(calls, timeout=1)
+        # gRPC cancels the calls without waiting for them, and logs any that outlives the event loop.
+        if call_tasks := list(interceptor.call_tasks):
+            await asyncio.wait(call_tasks, timeout=1)
 
 
 def _trailers(error: KvbatonError) -> tuple[tuple[str, str], ...]:
-    values = {_OWN_TRAILER: error.code.value, _PARAM_TRAILER: error.param, "retry-after": error.retry_after}
+    values = {_ERROR_TRAILER: error.code.value, _PARAM_TRAILER: error.param, "retry-after": error.retry_after}
     return tuple((name, str(value)) for name, value in values.items() if value)
 
 
-def as_status(error: KvbatonError) -> grpc.aio.AioRpcError:
-    """What the caller would get of `abort`."""
+def as_rpc_error(error: KvbatonError) -> grpc.aio.AioRpcError:
+    """The exception that a caller would see if its server passed this error to `abort`."""
     trailers = grpc.aio.Metadata(*_trailers(error))
     return grpc.aio.AioRpcError(
         grpc.StatusCode[error.code.name], grpc.aio.Metadata(), trailers, error.message
@@ -211,14 +214,14 @@ async def abort(context: Context, error: KvbatonError) -> NoReturn:
 
 
 def lost_peer(error: Any) -> bool:
-    """Whether a call failed because its server went away, and not by that server's decision."""
+    """Whether a call failed because its server went away, rather than because that server refused it."""
     codes = grpc.StatusCode
     broken = error.code() in (codes.UNAVAILABLE, codes.CANCELLED, codes.INTERNAL)
-    return broken and all(name != _OWN_TRAILER for name, _ in error.trailing_metadata() or ())
+    return broken and all(name != _ERROR_TRAILER for name, _ in error.trailing_metadata() or ())
 
 
 def error_from(error: Any, address: str) -> KvbatonError:
-    """What a failed call to `address`, blocking or not, means to its caller."""
+    """Converts the gRPC error of a blocking or asyncio call to `address`."""
     code = Code.__members__.get(error.code().name, Code.INTERNAL)
     message = error.details() or code.name
     if lost_peer(error):

@@ -1,4 +1,4 @@
-"""The life of a service's process: its id, its log, its signals and its word that it is ready."""
+"""What every service's process needs: an id, logging, signal handling and readiness reporting."""
 
 import asyncio
 import logging
@@ -14,7 +14,8 @@ import uvloop
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 
-# A launcher's pipe, on which a service writes its address and then signs of life, or else a refusal.
+# This variable holds the descriptor of a pipe to the launcher. A service writes its address to the pipe
+# and then heartbeats. If it cannot start, it writes the error instead.
 READY_FD = "KVBATON_READY_FD"
 
 log = logging.getLogger("kvbaton")
@@ -33,7 +34,7 @@ def announce_ready(address: str) -> None:
     if descriptor := os.environ.pop(READY_FD, None):
         os.write(int(descriptor), f"{address}\n".encode())
         os.set_blocking(int(descriptor), False)
-        _beat(int(descriptor))
+        _send_heartbeat(int(descriptor))
     else:
         log.info("ready at %s", address)
 
@@ -45,14 +46,14 @@ def announce_refusal(error: KvbatonError) -> None:
             os.write(int(descriptor), f"!{error.code.name} {error.message}".encode(errors="replace")[:4096])
 
 
-def _beat(pipe: int) -> None:
-    with suppress(RuntimeError, BrokenPipeError, BlockingIOError):  # no event loop, or nobody listens
-        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, _beat, pipe)
+def _send_heartbeat(pipe: int) -> None:
+    with suppress(RuntimeError, BrokenPipeError, BlockingIOError):  # no event loop, or no reader
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, _send_heartbeat, pipe)
         os.write(pipe, b"\n")
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], bool] = bool) -> None:
-    """Runs `main`, and cancels it at SIGINT, SIGHUP or a SIGTERM that `drain` does not take up."""
+    """Runs `main` until a signal cancels it. SIGTERM first calls `drain`, and cancels only on False."""
 
     async def run() -> None:
         task = asyncio.ensure_future(main)
@@ -62,7 +63,7 @@ def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], boo
                 task.cancel()
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 asyncio.get_running_loop().add_signal_handler(number, stop, number)
         with suppress(asyncio.CancelledError):
             await task

@@ -1,4 +1,4 @@
-"""All that is kept in Redis: who is alive, and the request journal. docs/redis.md has the format."""
+"""Everything kept in Redis: service registrations and the request journal. See docs/redis.md."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -24,48 +24,48 @@ from kvbaton.protos.v1.types_pb2 import GroupInfo
 PREFIX = "kvbaton:v1"  # the format's version
 REGISTRATION_TTL = 6  # seconds
 TIMEOUT = 1.0
-MOST_CONNECTIONS = 10_000  # the library's default would fail a burst of requests
+MAX_CONNECTIONS = 10_000  # the library's default would fail a burst of requests
 
 _Kind = Literal["group", "router"]
 
 
 @dataclass(frozen=True)
 class JournalEntry:
-    """A record in two parts, so that a long prompt is written once. None is a part that Redis has."""
+    """A record in two parts, so that a long prompt is written only once. A None part is not rewritten."""
 
     key: str
     epoch: int
-    writer: str  # the first to write at an epoch owns the record until a higher one is written
+    writer: str  # the first writer at an epoch owns the record until a higher epoch is written
     request: RequestRecord | None  # id, prompt and sampling
-    progress: RequestRecord | None  # the rest
+    progress: RequestRecord | None  # all other fields
 
 
 class WriteResult(Enum):
     WRITTEN = 0
     INCOMPLETE = 1  # Redis has lost a part
     CANCELLED = 2
-    SUPERSEDED = 3  # by a higher epoch; nothing was written
-    TIED = 4  # another was first at this epoch; nothing was written
+    SUPERSEDED = 3  # the record has a higher epoch; nothing was written
+    TIED = 4  # another writer was first at this epoch; nothing was written
 
 
 _WRITE = """
-local verdicts = {}
+local results = {}
 for i, key in ipairs(KEYS) do
   local epoch, writer, request, progress = tonumber(ARGV[4*i-2]), ARGV[4*i-1], ARGV[4*i], ARGV[4*i+1]
-  local held = redis.call('HMGET', key, 'epoch', 'writer', 'cancelled')
-  local highest = tonumber(held[1] or 0)
+  local stored = redis.call('HMGET', key, 'epoch', 'writer', 'cancelled')
+  local highest = tonumber(stored[1] or 0)
   if highest > epoch then
-    verdicts[i] = 3
-  elseif highest == epoch and held[2] ~= writer then
-    verdicts[i] = 4
+    results[i] = 3
+  elseif highest == epoch and stored[2] ~= writer then
+    results[i] = 4
   else
     if request ~= '' then redis.call('HSET', key, 'epoch', epoch, 'writer', writer, 'request', request) end
     if progress ~= '' then redis.call('HSET', key, 'progress', progress) end
     redis.call('EXPIRE', key, ARGV[1])
-    verdicts[i] = held[3] and 2 or 1 - redis.call('HEXISTS', key, 'request')
+    results[i] = stored[3] and 2 or 1 - redis.call('HEXISTS', key, 'request')
   end
 end
-return verdicts
+return results
 """
 
 
@@ -76,13 +76,13 @@ class RedisStore:
         try:
             self._redis: Any = redis.Redis.from_url(
                 url,
-                max_connections=MOST_CONNECTIONS,
+                max_connections=MAX_CONNECTIONS,
                 socket_timeout=TIMEOUT,
                 socket_connect_timeout=TIMEOUT,
                 retry=Retry(NoBackoff(), 1),
             )
             self._redis.connection_pool.make_connection()  # only this checks the URL's options
-        except (ValueError, TypeError):  # whose messages may quote the password
+        except (ValueError, TypeError):  # their messages may contain the password, so they are not shown
             form = "redis[s]://[USER:PASSWORD@]HOST:PORT[/DB][?ssl_ca_certs=FILE]"
             raise KvbatonError(
                 f"--redis-url is malformed. Write {form}, percent-encoding the password."
@@ -132,7 +132,7 @@ class RedisStore:
             return list(map(WriteResult, await self._redis.eval(_WRITE, len(keys), *keys, ttl, *values)))
 
     async def read_journal(self, key: str) -> RequestRecord | None:
-        async with self._call(urgent=True):
+        async with self._call(fail_fast=True):
             *parts, cancelled = await self._redis.hmget(
                 f"{PREFIX}:request:{key}", "request", "progress", "cancelled"
             )
@@ -144,8 +144,8 @@ class RedisStore:
         return record
 
     async def cancel(self, key: str, ttl: int) -> None:
-        """The request's writer, if it has one, learns of it at its next write."""
-        async with self._call(urgent=True), self._redis.pipeline() as batch:
+        """Marks the request as cancelled. The router that runs it, if any, finds out at its next write."""
+        async with self._call(fail_fast=True), self._redis.pipeline() as batch:
             await (
                 batch.hset(f"{PREFIX}:request:{key}", "cancelled", 1)
                 .expire(f"{PREFIX}:request:{key}", ttl)
@@ -164,9 +164,13 @@ class RedisStore:
         return [value for value in values if value is not None]
 
     @asynccontextmanager
-    async def _call(self, urgent: bool = False) -> AsyncIterator[None]:
-        """An urgent call has somebody waiting, and leaves it to the others to find Redis again."""
-        if urgent and self.reachable is False:
+    async def _call(self, fail_fast: bool = False) -> AsyncIterator[None]:
+        """Wraps each Redis call, to convert its errors and to keep `reachable` up to date.
+
+        A call that a client waits for uses `fail_fast`: while Redis is known to be unreachable it fails at
+        once, and only the background calls try to reconnect.
+        """
+        if fail_fast and self.reachable is False:
             raise KvbatonError("Redis is unreachable. Try again shortly.", Code.UNAVAILABLE)
         task = asyncio.current_task()
         cancellations = task.cancelling() if task else 0
@@ -178,7 +182,7 @@ class RedisStore:
             self.reachable = False
             raise KvbatonError(f"Redis is unreachable: {error}", Code.UNAVAILABLE) from None
         finally:
-            if task and task.cancelling() > cancellations:  # the library's wait_for may have lost it
+            if task and task.cancelling() > cancellations:  # redis-py's wait_for can swallow a cancel
                 raise asyncio.CancelledError
         if self.reachable is False:
             log.info("Redis is reachable")
@@ -187,7 +191,7 @@ class RedisStore:
 
 @asynccontextmanager
 async def open_store(url: str | None) -> AsyncIterator[RedisStore | None]:
-    """A service may start before its Redis does, so a silent one is only reported."""
+    """A service may start before its Redis does, so an unreachable Redis only causes a warning."""
     if url is None:
         yield None
         return

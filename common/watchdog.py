@@ -1,4 +1,7 @@
-"""Limits on waits. A frozen peer is told from a busy one by signs of life, which wait for no step."""
+"""Timeouts, and detection of frozen peers.
+
+A busy peer still sends heartbeats, because they do not wait for a step to end. A frozen peer sends none.
+"""
 
 import asyncio
 from collections.abc import Awaitable
@@ -11,14 +14,17 @@ _TICK = 0.1
 
 
 async def within(seconds: float, wait: Awaitable[T]) -> T:
-    """asyncio.wait_for, which before Python 3.12 loses a cancellation that comes with the result."""
+    """Replaces asyncio.wait_for, which before Python 3.12 can lose a cancellation that races the result."""
     async with asyncio.timeout(seconds):
         return await wait
 
 
 class Watchdog:
-    """Silence is counted in ticks of our own loop, so that a process which was itself stopped or
-    starved does not wake up and blame its peers."""
+    """Expires when `feed` has not been called for `seconds`.
+
+    It counts ticks of this process's event loop instead of reading a clock. So a process that was itself
+    stopped or starved of CPU does not conclude on waking that its peers are frozen.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

@@ -13,27 +13,37 @@ from kvbaton.client.aio import AsyncClient
 from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.metrics import new_registry
-from kvbaton.gateway.exchange import Exchange, error_response
-from kvbaton.gateway.metrics import Measured
+from kvbaton.gateway.middleware import ObservabilityMiddleware
 from kvbaton.gateway.page import add_page
-from kvbaton.gateway.replies import ChatReply, CompletionReply, Json
-from kvbaton.gateway.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvbaton.gateway.protocol.requests import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
+from kvbaton.gateway.protocol.responses import ChatFormatter, CompletionFormatter, Json
+from kvbaton.gateway.serving import GenerationResponse, error_response
 from kvbaton.gateway.upstream import Upstream
 
 
 def create_app(upstream: Upstream) -> FastAPI:
     app = FastAPI(openapi_url=None)
     registry, started = new_registry(), int(time.time())
-    app.add_middleware(Measured, registry=registry)
+    app.add_middleware(ObservabilityMiddleware, registry=registry)
 
     def client_of(request: Request) -> AsyncClient:
         return upstream.client(request.headers.get("authorization"))
 
-    async def generate(request: Request, kind: type[Body], reply: type[CompletionReply]) -> Response:
-        client = client_of(request)  # first: a stranger's body is not even read
-        body = kind.parse(await _read_body(request))
-        request.scope["request_id"] = request_id = f"{reply.prefix}-{request.scope['request_id']}"
-        return Exchange(client, body, reply, body.model or await upstream.model(client), request_id)
+    async def generate(
+        request: Request, request_type: type[GenerationRequest], formatter: type[CompletionFormatter]
+    ) -> Response:
+        client = client_of(request)  # authenticates before the body is read
+        body = request_type.parse(await _read_body(request))
+        request.scope["request_id"] = request_id = f"{formatter.id_prefix}-{request.scope['request_id']}"
+        return GenerationResponse(
+            client, body, formatter, body.model or await upstream.model(client), request_id
+        )
 
     async def model_card(request: Request) -> Json:
         status = await upstream.status(client_of(request))
@@ -42,16 +52,16 @@ def create_app(upstream: Upstream) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generate(request, ChatBody, ChatReply)
+        return await generate(request, ChatCompletionRequest, ChatFormatter)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await generate(request, CompletionBody, CompletionReply)
+        return await generate(request, CompletionRequest, CompletionFormatter)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         client = client_of(request)
-        body = TokenizeBody.parse(await _read_body(request))
+        body = TokenizeRequest.parse(await _read_body(request))
         tokens = await client.tokenize(
             body.text_or_chat(), body.add_special_tokens is not False, **body.chat_options()
         )
@@ -62,7 +72,7 @@ def create_app(upstream: Upstream) -> FastAPI:
     async def detokenize(request: Request) -> Response:
         client = client_of(request)
         return JSONResponse(
-            {"prompt": await client.detokenize(DetokenizeBody.parse(await _read_body(request)).tokens)}
+            {"prompt": await client.detokenize(DetokenizeRequest.parse(await _read_body(request)).tokens)}
         )
 
     @app.get("/v1/models")
@@ -95,21 +105,21 @@ def create_app(upstream: Upstream) -> FastAPI:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/metrics/targets")
-    async def targets(request: Request) -> Response:
-        """In the form of Prometheus's HTTP discovery."""
+    async def metrics_targets(request: Request) -> Response:
+        """Every service's metrics address, in the format of Prometheus's HTTP service discovery."""
         status = await upstream.status(client_of(request))
         services = [*status["groups"], *(router | {"role": "router"} for router in status["routers"])]
-        found = [{"targets": [s["metrics_address"]], "labels": {"component": s["role"]}} for s in services]
-        return JSONResponse([{"targets": [request.url.netloc], "labels": {"component": "gateway"}}, *found])
+        targets = [{"targets": [s["metrics_address"]], "labels": {"component": s["role"]}} for s in services]
+        return JSONResponse([{"targets": [request.url.netloc], "labels": {"component": "gateway"}}, *targets])
 
     add_page(app)
 
     @app.exception_handler(KvbatonError)
-    async def refused(_: Request, error: KvbatonError) -> Response:
+    async def on_kvbaton_error(_: Request, error: KvbatonError) -> Response:
         return error_response(error)
 
     @app.exception_handler(HTTPException)
-    async def unroutable(request: Request, error: HTTPException) -> Response:
+    async def on_http_error(request: Request, error: HTTPException) -> Response:
         message = f"{request.method} {excerpt(request.url.path)}: {error.detail}."
         code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_ARGUMENT
         return error_response(KvbatonError(message, code), error.status_code)

@@ -14,16 +14,16 @@ from kvbaton.common.settings import GatewaySettings
 from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
 from kvbaton.gateway.app import create_app
-from kvbaton.gateway.connection import Connection
+from kvbaton.gateway.connection import LimitedHttpProtocol
 from kvbaton.gateway.upstream import Upstream
 
-KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
+KEEP_ALIVE_SECONDS = 75  # longer than the idle timeouts of clients and load balancers, so they close first
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # run_until_signalled has them
+        yield  # run_until_signalled handles the signals instead
 
 
 def run_gateway(settings: GatewaySettings) -> None:
@@ -46,11 +46,11 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.READER_SECONDS)
         async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
             upstream = Upstream(settings, store)
-            following = tasks.create_task(upstream.follow_routers())
+            watching = tasks.create_task(upstream.watch_routers())
             config = uvicorn.Config(
                 create_app(upstream),
                 lifespan="off",
-                http=Connection,
+                http=LimitedHttpProtocol,
                 ws="none",
                 log_config=None,
                 access_log=False,
@@ -65,9 +65,9 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
                 await draining.wait()
                 server.should_exit = True  # it stops listening, and ends with its last connection
                 await asyncio.wait([serving], timeout=settings.drain_timeout)
-                following.cancel()
+                watching.cancel()
             finally:
-                # As if the clients had left: each exchange then ends in its ordinary way.
+                # Each request sees this as a client disconnect, and cleans up in the usual way.
                 for connection in list(server.server_state.connections):
                     connection.transport.abort()
                 await asyncio.gather(*server.server_state.tasks, return_exceptions=True)

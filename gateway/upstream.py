@@ -6,7 +6,7 @@ from typing import Any
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.messages import DEFAULT_ADDRESS
-from kvbaton.common.credentials import key_in
+from kvbaton.common.credentials import bearer_key
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import RedisStore
@@ -22,9 +22,9 @@ class Upstream:
         self._model: str | None = None
 
     def client(self, authorization: str | None) -> AsyncClient:
-        """One that shows the caller's key, so that the router knows whose request it is."""
+        """Checks the caller's API key. The returned client forwards it, so the router knows the tenant."""
         self._authenticator.authenticate(authorization)
-        return self._any_client().with_key(key_in(authorization))
+        return self._any_client().with_key(bearer_key(authorization))
 
     async def ready(self) -> bool:
         return await self._any_client().ready()
@@ -37,14 +37,14 @@ class Upstream:
     async def model(self, client: AsyncClient) -> str:
         return self._model or str((await self.status(client))["model"])
 
-    async def follow_routers(self) -> None:
+    async def watch_routers(self) -> None:
         while True:
             if self._store:
                 with suppress(KvbatonError):
                     if addresses := [router.address for router in await self._store.routers()]:
                         self._client = self._client or self._connect(addresses[0])
                         self._client.add_routers(addresses)
-            elif self._client:  # or sidecars would gather on whichever routers have run longest
+            elif self._client:  # otherwise failovers would leave all sidecar gateways on the oldest routers
                 await self._client.prefer_first_router()
             await asyncio.sleep(0.5)
 

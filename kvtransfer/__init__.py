@@ -1,1 +1,5 @@
-"""Moves KV between ranks: who needs which slice, and the transports."""
+"""Moves KV from the ranks of one group to those of another, over shared memory, TCP or gRPC.
+
+The receiving rank always pulls. Start at puller.py, then read source.py for the sending side. plan.py works
+out which rank sends which layers and heads.
+"""

@@ -1,4 +1,4 @@
-"""What a transfer needs of a rank's KV cache."""
+"""The interface through which a transfer reads and writes a rank's KV cache."""
 
 from typing import Protocol
 
@@ -7,18 +7,21 @@ from kvbaton.kvtransfer.plan import KvSlice, Slots
 
 
 class KvMemory(Protocol):
-    """Buffers are in the wire layout. A copy is over when its call ends, even by cancellation, so a
-    transfer leaves no write behind to land in a block's next use."""
+    """Buffers are in the wire layout that transfer.proto describes.
 
-    part: KvSlice
+    A copy has finished when its call ends, even if the call is cancelled. So no late write from a transfer
+    can land in a block after it has been freed and reused.
+    """
+
+    part: KvSlice  # the layers and heads that this rank holds
     dtype: str
     head_size: int
     slots: int
 
-    async def read(self, slots: Slots, part: KvSlice, into: memoryview) -> None: ...
+    async def read(self, slots: Slots, kv_slice: KvSlice, into: memoryview) -> None: ...
 
-    async def write(self, slots: Slots, part: KvSlice, data: memoryview, dtype: str) -> None: ...
+    async def write(self, slots: Slots, kv_slice: KvSlice, data: memoryview, dtype: str) -> None: ...
 
 
-def token_bytes(part: KvSlice, head_size: int, dtype: str) -> int:
-    return 2 * len(part) * head_size * DTYPE_BYTES[dtype]
+def token_bytes(kv_slice: KvSlice, head_size: int, dtype: str) -> int:
+    return 2 * len(kv_slice) * head_size * DTYPE_BYTES[dtype]

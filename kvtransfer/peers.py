@@ -1,4 +1,4 @@
-"""One connection and one mapping for each peer, kept while it is in use and a little longer."""
+"""Caches each peer's gRPC channel, TCP connections and shared memory mapping until they fall idle."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,29 +15,32 @@ IDLE_SECONDS = 30
 class Peer:
     def __init__(self, address: str, dialer: rpc.Dialer) -> None:
         self.channel, self.metadata = dialer.channel(address), dialer.metadata
-        self.users = 0
-        self.idle: list[Connection] = []
-        self._ticket, self._tcp_refused = b"", False
-        self.expiry: asyncio.TimerHandle | None = None
+        self.ref_count = 0
+        self.idle_connections: list[Connection] = []
+        self._tcp_secret, self._tcp_refused = b"", False
+        self.idle_timer: asyncio.TimerHandle | None = None
         self._mapped: tuple[bytes, memoryview | None] = (b"", None)
 
-    async def borrow(self, holder: KvEndpoint, silence: float) -> Connection | None:
-        """A plain TCP connection, to be appended to `idle` after a whole pull; None if there can be none."""
-        if holder.ticket != self._ticket:  # a restarted peer has a new one
-            self.hang_up()
-            self._ticket, self._tcp_refused = holder.ticket, False
-        if self.idle or self._tcp_refused or not holder.tcp_port:
-            return self.idle.pop() if self.idle else None
+    async def acquire_connection(self, endpoint: KvEndpoint, io_timeout: float) -> Connection | None:
+        """An idle or a new TCP connection, or None if TCP cannot be used with this peer.
+
+        After a complete pull, the caller appends the connection to `idle_connections`.
+        """
+        if endpoint.tcp_secret != self._tcp_secret:  # a restarted peer has a new one
+            self.close_idle_connections()
+            self._tcp_secret, self._tcp_refused = endpoint.tcp_secret, False
+        if self.idle_connections or self._tcp_refused or not endpoint.tcp_port:
+            return self.idle_connections.pop() if self.idle_connections else None
         try:
-            host = holder.address.rpartition(":")[0].strip("[]")
-            return await Connection.open(host, holder.tcp_port, holder.ticket, silence)
+            host = endpoint.address.rpartition(":")[0].strip("[]")
+            return await Connection.open(host, endpoint.tcp_port, endpoint.tcp_secret, io_timeout)
         except OSError:  # a firewall or a port mapping lets only its gRPC through
             self._tcp_refused = True
             return None
 
-    def hang_up(self) -> None:
-        while self.idle:
-            self.idle.pop().close()
+    def close_idle_connections(self) -> None:
+        while self.idle_connections:
+            self.idle_connections.pop().close()
 
     def shared_memory(self, segment: Segment) -> memoryview | None:
         if segment.nonce != self._mapped[0]:  # a restarted peer has a new one
@@ -46,7 +49,7 @@ class Peer:
 
 
 class Peers:
-    """A dead peer's connection and memory go when it has been idle; its address is never banned."""
+    """A dead peer needs no special handling: it is dropped once idle, and its address may be used again."""
 
     def __init__(self, dialer: rpc.Dialer) -> None:
         self._dialer = dialer
@@ -56,18 +59,18 @@ class Peers:
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Peer]:
         peer = self._peers.get(address) or self._peers.setdefault(address, Peer(address, self._dialer))
-        if peer.expiry:
-            peer.expiry.cancel()
-        peer.users += 1
+        if peer.idle_timer:
+            peer.idle_timer.cancel()
+        peer.ref_count += 1
         try:
             yield peer
         finally:
-            peer.users -= 1
-            if not peer.users:
-                peer.expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._forget, address)
+            peer.ref_count -= 1
+            if not peer.ref_count:
+                peer.idle_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._remove, address)
 
-    def _forget(self, address: str) -> None:
-        self._peers[address].hang_up()
+    def _remove(self, address: str) -> None:
+        self._peers[address].close_idle_connections()
         closing = asyncio.create_task(self._peers.pop(address).channel.close())
         self._closing.add(closing)
         closing.add_done_callback(self._closing.discard)

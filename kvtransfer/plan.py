@@ -1,4 +1,7 @@
-"""Who needs which slice: pure functions over the model's own coordinates."""
+"""Pure functions that work out which source rank sends which slice of the KV.
+
+Layers and heads are numbered as in the whole model, so the two groups may differ in TP and PP size.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,7 +42,7 @@ def _overlap(a: range, b: range) -> range:
 
 
 def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice]]:
-    """Which source sends what, so that every element of `wanted` arrives exactly once.
+    """Pairs of a source's index and the slice to read from it. They cover `wanted` exactly once.
 
     The sources are a group's ranks, stage by stage and in head order. A head that several of them
     hold is taken from the first.
@@ -47,17 +50,17 @@ def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice
     reads: list[tuple[int, KvSlice]] = []
     next_head: dict[range, int] = {}
     for index, source in enumerate(sources):
-        lacking = range(next_head.get(source.layers, wanted.heads.start), wanted.heads.stop)
-        if part := source & KvSlice(wanted.layers, lacking):
-            reads.append((index, part))
-            next_head[source.layers] = part.heads.stop
-    if sum(len(part) for _, part in reads) != len(wanted):
+        missing = range(next_head.get(source.layers, wanted.heads.start), wanted.heads.stop)
+        if kv_slice := source & KvSlice(wanted.layers, missing):
+            reads.append((index, kv_slice))
+            next_head[source.layers] = kv_slice.heads.stop
+    if sum(len(kv_slice) for _, kv_slice in reads) != len(wanted):
         raise ValueError(f"the source's ranks do not hold all of {wanted}")
     return reads
 
 
 def slots_of(blocks: Sequence[int], block_size: int, tokens: range) -> Slots:
-    """Where these tokens of a sequence lie in its pool."""
+    """The slot mapping: the KV cache slot of each of these token positions, given the block table."""
     index, offset = np.divmod(np.arange(tokens.start, tokens.stop), block_size)
     slots: Slots = (np.array(blocks)[index] * block_size + offset).astype(np.int32)
     return slots

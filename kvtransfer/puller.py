@@ -1,4 +1,4 @@
-"""Fills slots of one rank's cache from the ranks of another group."""
+"""The receiving side of a transfer: fills slots of one rank's cache from another group's ranks."""
 
 import asyncio
 from collections import Counter
@@ -14,7 +14,7 @@ from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
 from kvbaton.kvtransfer.peers import Peer, Peers
 from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slots_of
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Piece, PullRequest
+from kvbaton.protos.v1.transfer_pb2 import KvChunk, KvEndpoint, KvLocation, PullRequest
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
 TRANSPORTS = ("shared_memory", "tcp", "grpc")  # fastest first
@@ -30,79 +30,93 @@ class Puller:
     def __init__(
         self, memory: KvMemory, transport: str, timeout: float, dialer: rpc.Dialer = rpc.Dialer()
     ) -> None:
-        """`transport` is the fastest to try."""
+        """`transport` is the first to try. The slower ones in TRANSPORTS are its fallbacks."""
         self._memory, self._transport, self._timeout = memory, transport, timeout
         self._peers = Peers(dialer)
 
     async def pull(self, location: KvLocation, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
-        theirs = slots_of(location.blocks, location.block_size, tokens)
-        carried: Counter[str] = Counter()
+        source_slots = slots_of(location.blocks, location.block_size, tokens)
+        bytes_by_transport: Counter[str] = Counter()
         try:
             async with asyncio.TaskGroup() as reads:
-                for index, part in plan(
-                    self._memory.part, [KvSlice.of(holder) for holder in location.endpoints]
+                for index, kv_slice in plan(
+                    self._memory.part, [KvSlice.of(endpoint) for endpoint in location.endpoints]
                 ):
                     reads.create_task(
-                        self._read(location.endpoints[index], part, location.kv_dtype, theirs, into, carried)
+                        self._pull_slice(
+                            location.endpoints[index],
+                            kv_slice,
+                            location.kv_dtype,
+                            source_slots,
+                            into,
+                            bytes_by_transport,
+                        )
                     )
         except* BROKEN as failures:
             raise broken_transfer(failures.exceptions[0], self._timeout) from None
-        return carried
+        return bytes_by_transport
 
-    async def _read(
-        self, holder: KvEndpoint, part: KvSlice, dtype: str, theirs: Slots, ours: Slots, carried: Counter[str]
+    async def _pull_slice(
+        self,
+        endpoint: KvEndpoint,
+        kv_slice: KvSlice,
+        dtype: str,
+        source_slots: Slots,
+        target_slots: Slots,
+        bytes_by_transport: Counter[str],
     ) -> None:
-        layers, heads = part.spans()
-        request = PullRequest(slots=theirs.tolist(), layers=layers, heads=heads)
-        size = token_bytes(part, self._memory.head_size, dtype)
+        layers, heads = kv_slice.spans()
+        request = PullRequest(slots=source_slots.tolist(), layers=layers, heads=heads)
+        bytes_per_token = token_bytes(kv_slice, self._memory.head_size, dtype)
+        total_bytes = len(target_slots) * bytes_per_token
 
         async def write(slots: Slots, data: memoryview) -> None:
-            await self._memory.write(slots, part, data, dtype)
+            await self._memory.write(slots, kv_slice, data, dtype)
 
-        async with self._peers.use(holder.address) as peer:
-            shared = peer.shared_memory(holder.segment) if self._transport == "shared_memory" else None
+        async with self._peers.use(endpoint.address) as peer:
+            shared = peer.shared_memory(endpoint.segment) if self._transport == "shared_memory" else None
             if (
                 not shared
                 and self._transport != "grpc"
-                and (link := await peer.borrow(holder, self._timeout))
+                and (connection := await peer.acquire_connection(endpoint, self._timeout))
             ):
                 with ExitStack() as on_failure:
-                    on_failure.callback(link.close)
-                    await link.ask(request)
-                    for some in tcp.split(ours, size, tcp.PIECE_BYTES):
-                        await write(some, await link.receive(len(some) * size))
+                    on_failure.callback(connection.close)
+                    await connection.send_request(request)
+                    for chunk_slots in tcp.split(target_slots, bytes_per_token, tcp.CHUNK_BYTES):
+                        await write(chunk_slots, await connection.receive(len(chunk_slots) * bytes_per_token))
                     on_failure.pop_all()
-                peer.idle.append(link)
-                carried["tcp"] += len(ours) * size
+                peer.idle_connections.append(connection)
+                bytes_by_transport["tcp"] += total_bytes
             else:
-                await self._call(peer, request, shared, ours, size, write)
-                carried["shared_memory" if shared else "grpc"] += len(ours) * size
+                await self._pull_by_rpc(peer, request, shared, target_slots, bytes_per_token, write)
+                bytes_by_transport["shared_memory" if shared else "grpc"] += total_bytes
 
-    async def _call(
+    async def _pull_by_rpc(
         self,
         peer: Peer,
         request: PullRequest,
         shared: memoryview | None,
-        ours: Slots,
-        size: int,
+        target_slots: Slots,
+        bytes_per_token: int,
         write: Callable[[Slots, memoryview], Awaitable[None]],
     ) -> None:
         request.shared_memory, done = bool(shared), 0
         call = KvTransferStub(peer.channel).Pull(metadata=peer.metadata)
         try:
             await within(self._timeout, call.write(request))
-            while isinstance(piece := await within(self._timeout, call.read()), Piece):
+            while isinstance(chunk := await within(self._timeout, call.read()), KvChunk):
                 data = (
-                    shared[piece.offset :][: piece.tokens * size]
+                    shared[chunk.offset :][: chunk.tokens * bytes_per_token]
                     if shared
-                    else memoryview(bytearray(piece.data))
+                    else memoryview(bytearray(chunk.data))
                 )
-                await write(ours[done : done + piece.tokens], data)
-                done += piece.tokens
+                await write(target_slots[done : done + chunk.tokens], data)
+                done += chunk.tokens
                 if shared:
                     await within(self._timeout, call.write(PullRequest()))
         finally:
             call.cancel()
-        if done != len(ours):
-            raise EOFError(f"{done} of {len(ours)} tokens arrived")
+        if done != len(target_slots):
+            raise EOFError(f"{done} of {len(target_slots)} tokens arrived")

@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 
 from kvbaton.protos.v1.transfer_pb2 import Segment
 
-_HEADER = mmap.PAGESIZE  # holds the nonce
+_HEADER_BYTES = mmap.PAGESIZE  # holds the nonce
 
 
 def _name(nonce: bytes) -> str:
@@ -26,10 +26,10 @@ class OwnSegment:
         nonce = secrets.token_bytes(16)
         descriptor = os.memfd_create(_name(nonce))
         os.fchmod(descriptor, 0o600)
-        os.ftruncate(descriptor, _HEADER + size)
-        whole = memoryview(mmap.mmap(descriptor, 0))
-        whole[: len(nonce)] = nonce
-        self.memory = whole[_HEADER:]
+        os.ftruncate(descriptor, _HEADER_BYTES + size)
+        mapping = memoryview(mmap.mmap(descriptor, 0))
+        mapping[: len(nonce)] = nonce
+        self.memory = mapping[_HEADER_BYTES:]
         self.description = Segment(pid=os.getpid(), descriptor=descriptor, nonce=nonce)
 
     def close(self) -> None:
@@ -37,35 +37,35 @@ class OwnSegment:
 
 
 def map_segment(segment: Segment) -> memoryview | None:
-    """A peer's memory, or None if the peer is on another host or out of sight.
+    """Maps a peer's memory. None if the peer is on another host or its process is not visible in /proc.
 
     It is unmapped when the last view of it is dropped.
     """
     path = f"/proc/{segment.pid}/fd/{segment.descriptor}"
     try:
-        # On another host that pid and descriptor may be anything, so look before opening.
+        # On another host that pid and descriptor may be anything, so check the link before opening it.
         if os.readlink(path) != f"/memfd:{_name(segment.nonce)} (deleted)":
             return None
         with open(path, "r+b") as file:
-            whole = memoryview(mmap.mmap(file.fileno(), 0))
+            mapping = memoryview(mmap.mmap(file.fileno(), 0))
     except OSError:
         return None
-    return whole[_HEADER:] if whole[: len(segment.nonce)] == segment.nonce else None
+    return mapping[_HEADER_BYTES:] if mapping[: len(segment.nonce)] == segment.nonce else None
 
 
-class Staging:
-    """A segment lent out in equal trays."""
+class StagingBuffers:
+    """A segment divided into equal buffers. The source copies KV into one, and the puller copies it out."""
 
-    def __init__(self, tray_bytes: int, trays: int) -> None:
-        self.tray_bytes = tray_bytes
-        self.segment = OwnSegment(tray_bytes * trays)
-        self._free: asyncio.LifoQueue[int] = asyncio.LifoQueue()  # the last used is the warmest
-        for tray in range(trays):
-            self._free.put_nowait(tray * tray_bytes)
+    def __init__(self, buffer_bytes: int, num_buffers: int) -> None:
+        self.buffer_bytes = buffer_bytes
+        self.segment = OwnSegment(buffer_bytes * num_buffers)
+        self._free: asyncio.LifoQueue[int] = asyncio.LifoQueue()  # LIFO reuses what is in the CPU cache
+        for index in range(num_buffers):
+            self._free.put_nowait(index * buffer_bytes)
 
     @asynccontextmanager
-    async def tray(self) -> AsyncIterator[int]:
-        """Yields the tray's offset."""
+    async def acquire(self) -> AsyncIterator[int]:
+        """Waits for a free buffer, and yields its offset in the segment."""
         offset = await self._free.get()
         try:
             yield offset

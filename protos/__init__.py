@@ -1,1 +1,1 @@
-"""The gRPC contracts and their generated stubs."""
+"""The gRPC contracts and their generated stubs. Start at v1/router.proto, the public API."""

@@ -1,4 +1,7 @@
-"""Spans that follow a request across the services. They do nothing until `export_traces` is called."""
+"""Tracing: spans that follow a request across the services. Start at `start_span`, below.
+
+Spans record nothing until `export_traces` is called. span.py has their interface, and otel.py exports them.
+"""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -13,7 +16,7 @@ _start: Callable[[str, str], Span] | None = None
 
 
 def start_span(name: str, traceparent: str) -> Span:
-    """A service that exports nothing still passes its caller's trace on."""
+    """Even a service that exports no traces forwards its caller's traceparent."""
     parent = traceparent[:256]
     return _start(name, parent) if _start else Span(parent)
 

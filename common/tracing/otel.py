@@ -1,4 +1,4 @@
-"""All that talks to OpenTelemetry."""
+"""Exports spans through OpenTelemetry. No other module imports that library."""
 
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
@@ -13,7 +13,7 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Exporter:
-    """A thread sends spans in batches, and drops them while the collector is away."""
+    """A thread sends spans in batches, and drops them while the collector is unreachable."""
 
     def __init__(self, endpoint: str, service_id: str) -> None:
         kind = service_id.partition("-")[0]
@@ -23,7 +23,7 @@ class Exporter:
         self._tracer = provider.get_tracer("kvbaton")
 
     def start_span(self, name: str, traceparent: str) -> Span:
-        """One that is empty or malformed starts a new trace."""
+        """A traceparent that is empty or malformed starts a new trace."""
         return _Span(self._tracer.start_span(name, _W3C.extract({"traceparent": traceparent})))
 
 

@@ -4,7 +4,7 @@ Value = str | int | float
 
 
 class Span:
-    """Attributes never hold a prompt, an answer or a key."""
+    """Attributes never hold a prompt, generated text or an API key."""
 
     def __init__(self, traceparent: str = "") -> None:
         self.traceparent = traceparent  # identifies it to its child spans, in any process

@@ -1,4 +1,8 @@
-"""A back end's cache, as the transfer service sees it: in the model's coordinates, and as bytes."""
+"""Adapts a back end's KV cache to kvtransfer's `KvMemory`.
+
+A transfer works with bytes, and numbers layers and heads as in the whole model. The cache works with tensors,
+and numbers them within this rank's shard.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -16,43 +20,45 @@ class CacheMemory:
     def __init__(
         self,
         cache: KvCache,
-        part: KvSlice,
+        kv_slice: KvSlice,
         dtype: str,
         head_size: int,
         slots: int,
-        copier: Executor | None = None,
+        copy_executor: Executor | None = None,
     ) -> None:
-        """A device's copies go to `copier`: they may wait behind a step, which the event loop must not."""
-        self._cache, self._copier = cache, copier
-        self.part, self.dtype, self.head_size, self.slots = part, dtype, head_size, slots
+        """A device's copies may wait for a step, so they run in `copy_executor` and not on the event loop."""
+        self._cache, self._copy_executor = cache, copy_executor
+        self.part, self.dtype, self.head_size, self.slots = kv_slice, dtype, head_size, slots
 
-    async def read(self, slots: Slots, part: KvSlice, into: memoryview) -> None:
+    async def read(self, slots: Slots, kv_slice: KvSlice, into: memoryview) -> None:
         await self._copy(
-            lambda: self._cache.read(slots, *self._local(part), self._wire(into, self.dtype, part))
+            lambda: self._cache.read(
+                slots, *self._local_ranges(kv_slice), self._as_tensor(into, self.dtype, kv_slice)
+            )
         )
 
-    async def write(self, slots: Slots, part: KvSlice, data: memoryview, dtype: str) -> None:
-        wire = saturate(self._wire(data, dtype, part), getattr(torch, self.dtype))
-        await self._copy(lambda: self._cache.write(slots, *self._local(part), wire))
+    async def write(self, slots: Slots, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
+        tensor = saturate(self._as_tensor(data, dtype, kv_slice), getattr(torch, self.dtype))
+        await self._copy(lambda: self._cache.write(slots, *self._local_ranges(kv_slice), tensor))
 
     async def _copy(self, copy: Callable[[], None]) -> None:
-        if self._copier is None:
+        if self._copy_executor is None:
             return copy()
-        running = asyncio.get_running_loop().run_in_executor(self._copier, copy)
+        running = asyncio.get_running_loop().run_in_executor(self._copy_executor, copy)
         try:
             return await asyncio.shield(running)
         finally:
             while not running.done():
-                with suppress(asyncio.CancelledError):  # the first is on its way already
+                with suppress(asyncio.CancelledError):  # the first cancellation is already propagating
                     await asyncio.wait([running])
 
-    def _wire(self, buffer: memoryview, dtype: str, part: KvSlice) -> Tensor:
+    def _as_tensor(self, buffer: memoryview, dtype: str, kv_slice: KvSlice) -> Tensor:
         flat = torch.frombuffer(buffer, dtype=getattr(torch, dtype))
-        return flat.view(len(part.layers), 2, -1, len(part.heads), self.head_size)
+        return flat.view(len(kv_slice.layers), 2, -1, len(kv_slice.heads), self.head_size)
 
-    def _local(self, part: KvSlice) -> tuple[range, range]:
+    def _local_ranges(self, kv_slice: KvSlice) -> tuple[range, range]:
         layer, head = self.part.layers.start, self.part.heads.start
         return (
-            range(part.layers.start - layer, part.layers.stop - layer),
-            range(part.heads.start - head, part.heads.stop - head),
+            range(kv_slice.layers.start - layer, kv_slice.layers.stop - layer),
+            range(kv_slice.heads.start - head, kv_slice.heads.stop - head),
         )

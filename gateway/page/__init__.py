@@ -1,4 +1,7 @@
-"""The live page. Its files hold no data: the browser asks /status for that, with the visitor's key."""
+"""The live status page. Start at page.js.
+
+Its files are static and hold no data. The browser fetches that from /status, with the visitor's API key.
+"""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -18,12 +21,12 @@ _HEADERS = {
 
 
 def add_page(app: FastAPI) -> None:
-    for route, (name, kind) in _FILES.items():
-        app.get(route)(_sender(files(__name__).joinpath(name).read_bytes(), kind))
+    for route, (name, media_type) in _FILES.items():
+        app.get(route)(_static_handler(files(__name__).joinpath(name).read_bytes(), media_type))
 
 
-def _sender(content: bytes, kind: str) -> Callable[[], Awaitable[Response]]:
+def _static_handler(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
     async def send() -> Response:
-        return Response(content, media_type=kind, headers=_HEADERS)
+        return Response(content, media_type=media_type, headers=_HEADERS)
 
     return send

@@ -1,7 +1,7 @@
-// Draws /status once a second. All that comes from the mesh is added as text, never as markup.
+// Draws /status once a second. Data from the mesh is always added as text, never as markup.
 
 const PHASES = ["queue", "prefill", "transfer", "decode"];
-const RATE_SAMPLES = 6; // statuses over which the transfer rate is taken
+const RATE_SAMPLES = 6; // the transfer rate is averaged over this many status responses
 
 const $ = (id) => document.getElementById(id);
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
@@ -10,9 +10,9 @@ const time = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `$
 const megabytes = (bytes) => `${(bytes / 1e6).toFixed(1)} MB`;
 
 function node(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
 }
 
 const line = (className, ...children) => node("p", { className }, ...children);
@@ -89,7 +89,7 @@ function draw(status) {
   $("routers").replaceChildren(...routers.map(routerCard));
 }
 
-function tell(text, good) {
+function showState(text, good) {
   Object.assign($("state"), { textContent: text, className: good ? "good" : "bad" });
 }
 
@@ -98,16 +98,16 @@ async function refresh() {
   try {
     const status = await (await call("status", { signal: AbortSignal.timeout(10000) })).json();
     draw(status);
-    tell(status.ready ? "ready" : "no decode group is ready", status.ready);
+    showState(status.ready ? "ready" : "no decode group is ready", status.ready);
     Object.assign(main, { hidden: false, className: "" });
     $("unlock").hidden = true;
   } catch (error) {
     if (error.status === 401) {
-      tell(sessionStorage.getItem("key") ? "that key is wrong" : "locked");
+      showState(sessionStorage.getItem("key") ? "that key is wrong" : "locked");
       [main.hidden, $("unlock").hidden] = [true, false];
-      return; // until a key is given
+      return; // polling restarts when a key is entered
     }
-    tell(error.status ? error.message : "the gateway does not answer");
+    showState(error.status ? error.message : "the gateway does not answer");
     main.className = "stale";
   }
   setTimeout(refresh, 1000);
@@ -131,12 +131,12 @@ async function* chunksOf(response) {
   }
 }
 
-async function ask(signal) {
+async function sendPrompt(signal) {
   const text = $("prompt").value;
   const [route, prompt] = $("chat").checked
     ? ["v1/chat/completions", { messages: [{ role: "user", content: text }] }]
     : ["v1/completions", { prompt: text }];
-  const options = { max_tokens: $("most").valueAsNumber, stream: true, stream_options: { include_usage: true } };
+  const options = { max_tokens: $("max-tokens").valueAsNumber, stream: true, stream_options: { include_usage: true } };
   const response = await call(route, { method: "POST", body: JSON.stringify({ ...prompt, ...options }), signal });
   for await (const { choices, usage, timings, error } of chunksOf(response)) {
     if (error) throw new Error(error.message);
@@ -149,19 +149,19 @@ async function ask(signal) {
   throw new Error("The answer broke off.");
 }
 
-let asking = null;
+let inFlight = null;
 
 $("try").onsubmit = async (event) => {
   event.preventDefault();
-  if (asking) return asking.abort();
-  asking = new AbortController();
+  if (inFlight) return inFlight.abort();
+  inFlight = new AbortController();
   [$("send").textContent, $("answer").textContent, $("outcome").textContent] = ["Stop", "", ""];
   try {
-    Object.assign($("outcome"), { textContent: await ask(asking.signal), className: "faint" });
+    Object.assign($("outcome"), { textContent: await sendPrompt(inFlight.signal), className: "faint" });
   } catch (error) {
-    Object.assign($("outcome"), { textContent: asking.signal.aborted ? "Stopped." : error.message, className: "bad" });
+    Object.assign($("outcome"), { textContent: inFlight.signal.aborted ? "Stopped." : error.message, className: "bad" });
   }
-  [asking, $("send").textContent] = [null, "Send"];
+  [inFlight, $("send").textContent] = [null, "Send"];
 };
 
 refresh();

@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton.client import messages, requests
 from kvbaton.client.messages import DEFAULT_ADDRESS, ChatOptions, Completion, Event, Json, Options, Prompt
-from kvbaton.client.resumption import Resumption
+from kvbaton.client.resumable import ResumableRequest
 from kvbaton.client.routers import Routers, key_metadata
 from kvbaton.common import rpc
 from kvbaton.common.credentials import File, Tls
@@ -35,7 +35,10 @@ class AsyncClient:
         tls_server_name: str | None = None,
         relayed: bool = False,
     ) -> None:
-        """`relayed` streams share one call, which costs less a token. The router must be of this version."""
+        """With `relayed`, requests share one gRPC stream, which lowers the overhead for each token.
+
+        The router must then have the same kvbaton version as this client.
+        """
         self._routers = Routers(
             grpc.aio, address, Tls.read(tls_ca, tls_cert, tls_key, tls_server_name), relayed
         )
@@ -52,14 +55,14 @@ class AsyncClient:
             await channel.close()
 
     def with_key(self, api_key: str | None) -> Self:
-        """A client on the same connections that shows another key."""
-        twin = copy.copy(self)
-        twin._metadata = key_metadata(api_key)
-        return twin
+        """A client on the same connections that sends another API key."""
+        clone = copy.copy(self)
+        clone._metadata = key_metadata(api_key)
+        return clone
 
     def add_routers(self, addresses: Sequence[str]) -> None:
-        """For a caller that knows the mesh's routers sooner than a stream would tell."""
-        self._routers.learn(addresses)
+        """Adds routers to fail over to, for a caller that knows them before any response lists them."""
+        self._routers.set_discovered(addresses)
 
     async def prefer_first_router(self) -> None:
         """Sends later calls to the first given router again, if that is ready."""
@@ -75,10 +78,10 @@ class AsyncClient:
         return Completion.of([event async for event in self.stream(prompt, **options)])
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event]:
-        return self._events(Resumption.generating(self._routers, self._metadata, prompt, options))
+        return self._events(ResumableRequest.new(self._routers, self._metadata, prompt, options))
 
     def resume(self, request_id: str) -> AsyncGenerator[Event]:
-        return self._events(Resumption.by_id(self._routers, self._metadata, request_id))
+        return self._events(ResumableRequest.by_id(self._routers, self._metadata, request_id))
 
     async def cancel(self, request_id: str) -> None:
         await self._call(RouterStub, "Cancel", pb.CancelRequest(request_id=request_id))
@@ -98,7 +101,7 @@ class AsyncClient:
 
     async def status(self) -> dict[str, Any]:
         status = await self._call(RouterStub, "Status", pb.StatusRequest())
-        self._routers.learn([router.address for router in status.routers[1:]])
+        self._routers.set_discovered([router.address for router in status.routers[1:]])
         return messages.status_json(status)
 
     async def ready(self) -> bool:
@@ -115,28 +118,28 @@ class AsyncClient:
     async def update(self, model: str) -> dict[str, Any]:
         return messages.rollout_json(await self._call(AdminStub, "Update", requests.update_request(model)))
 
-    async def _events(self, request: Resumption) -> AsyncGenerator[Event]:
+    async def _events(self, request: ResumableRequest) -> AsyncGenerator[Event]:
         while not request.finished:
             call = request.call()
             try:
                 while isinstance(message := await call.read(), pb.Event):
-                    if event := request.note(message):
+                    if event := request.on_event(message):
                         yield event
             except grpc.aio.AioRpcError as error:
                 if not request.finished:
-                    await asyncio.sleep(request.pause_after(error))
+                    await asyncio.sleep(request.retry_delay(error))
             finally:
                 call.cancel()
 
     async def _call(self, stub: Callable[[Any], object], method: str, request: object) -> Any:
         """Tries each router once."""
-        for left in reversed(range(len(self._routers.known))):
+        for routers_left in reversed(range(len(self._routers.known))):
             address = self._routers.current
             call = getattr(stub(self._routers.channel(address)), method)
             try:
                 return await call(request, timeout=self._timeout, metadata=self._metadata)
             except grpc.aio.AioRpcError as error:
-                if not (left and rpc.lost_peer(error)):
+                if not (routers_left and rpc.lost_peer(error)):
                     raise rpc.error_from(error, address) from None
-                self._routers.move_on_from(address)
+                self._routers.fail_over_from(address)
         raise AssertionError("a client knows at least one router")

@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton.client import messages, requests
 from kvbaton.client.messages import DEFAULT_ADDRESS, ChatOptions, Completion, Event, Json, Options, Prompt
-from kvbaton.client.resumption import Resumption
+from kvbaton.client.resumable import ResumableRequest
 from kvbaton.client.routers import Routers, key_metadata
 from kvbaton.common import rpc
 from kvbaton.common.credentials import File, Tls
@@ -21,8 +21,8 @@ from kvbaton.protos.v1.router_pb2_grpc import AdminStub, RouterStub
 class Client:
     """Talks to a mesh's routers. Threads may share one, and every failure is a `KvbatonError`.
 
-    `address` may list several routers, with commas. It learns of the rest, and if a stream's router
-    dies or freezes, the stream goes on through another. `timeout` limits every call that is no stream.
+    `address` may list several routers, with commas. The client discovers the others, and if a router dies
+    or freezes, its streams continue through another. `timeout` limits every call that does not stream.
     A prompt is a text, a list of token ids, or a list of `{"role": ..., "content": ...}`.
     """
 
@@ -55,14 +55,14 @@ class Client:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Event]:
         """Yields events as they come. Closing the generator frees the request's blocks."""
-        return self._events(Resumption.generating(self._routers, self._metadata, prompt, options))
+        return self._events(ResumableRequest.new(self._routers, self._metadata, prompt, options))
 
     def resume(self, request_id: str) -> Generator[Event]:
         """Takes over a request that the journal holds, and yields its events from the beginning."""
-        return self._events(Resumption.by_id(self._routers, self._metadata, request_id))
+        return self._events(ResumableRequest.by_id(self._routers, self._metadata, request_id))
 
     def cancel(self, request_id: str) -> None:
-        """Ends a request for good; its stream raises CANCELLED."""
+        """Ends a request permanently; its stream raises CANCELLED."""
         self._call(RouterStub, "Cancel", pb.CancelRequest(request_id=request_id))
 
     def get_request(self, request_id: str) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Client:
     def status(self) -> dict[str, Any]:
         """The JSON of the gateway's `/status`."""
         status = self._call(RouterStub, "Status", pb.StatusRequest())
-        self._routers.learn([router.address for router in status.routers[1:]])
+        self._routers.set_discovered([router.address for router in status.routers[1:]])
         return messages.status_json(status)
 
     def ready(self) -> bool:
@@ -91,39 +91,39 @@ class Client:
         return health.status == HealthCheckResponse.SERVING
 
     def drain(self, group_id: str) -> None:
-        """Has a group pass its streams to others and exit. The client's key must be the admin key."""
+        """Makes a group move its running requests to other groups and exit. It needs the admin key."""
         self._call(AdminStub, "Drain", pb.DrainRequest(group_id=group_id))
 
     def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[str, Any]:
-        """Sets the pools' sizes, and returns the `Rollout` at once. With no size it only asks for that."""
+        """Sets the pools' sizes, and returns the `Rollout` at once. With no size, it changes nothing."""
         return messages.rollout_json(self._call(AdminStub, "Scale", requests.scale_request(prefill, decode)))
 
     def update(self, model: str) -> dict[str, Any]:
         """Begins a rolling update to other weights. `scale()` tells when it is done."""
         return messages.rollout_json(self._call(AdminStub, "Update", requests.update_request(model)))
 
-    def _events(self, request: Resumption) -> Generator[Event]:
+    def _events(self, request: ResumableRequest) -> Generator[Event]:
         while not request.finished:
             call = request.call()
             try:
                 for message in call:
-                    if event := request.note(message):
+                    if event := request.on_event(message):
                         yield event
             except grpc.RpcError as error:
                 if not request.finished:
-                    time.sleep(request.pause_after(error))
+                    time.sleep(request.retry_delay(error))
             finally:
                 call.cancel()
 
     def _call(self, stub: Callable[[Any], object], method: str, request: object) -> Any:
         """Tries each router once."""
-        for left in reversed(range(len(self._routers.known))):
+        for routers_left in reversed(range(len(self._routers.known))):
             address = self._routers.current
             call = getattr(stub(self._routers.channel(address)), method)
             try:
                 return call(request, timeout=self._timeout, metadata=self._metadata)
             except grpc.RpcError as error:
-                if not (left and rpc.lost_peer(error)):
+                if not (routers_left and rpc.lost_peer(error)):
                     raise rpc.error_from(error, address) from None
-                self._routers.move_on_from(address)
+                self._routers.fail_over_from(address)
         raise AssertionError("a client knows at least one router")

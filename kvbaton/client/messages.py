@@ -1,4 +1,4 @@
-"""What the clients take and give, and its translation from the router's messages."""
+"""The clients' option and result types, and their conversion from the router's protobuf messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,9 +13,9 @@ from kvbaton.protos.v1 import types_pb2
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Json = Mapping[str, Any]
-Prompt = str | Sequence[int] | Sequence[Json]  # text, token ids or chat messages in OpenAI's shape
+Prompt = str | Sequence[int] | Sequence[Json]  # text, token ids or OpenAI-style chat messages
 FinishReason = Literal["stop", "length", "tool_calls"]
-_REASONS: dict[int, FinishReason] = {
+_FINISH_REASONS: dict[int, FinishReason] = {
     types_pb2.FINISH_REASON_STOP: "stop",
     types_pb2.FINISH_REASON_LENGTH: "length",
     types_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
@@ -23,7 +23,7 @@ _REASONS: dict[int, FinishReason] = {
 
 
 class ChatOptions(TypedDict, total=False):
-    """In OpenAI's shapes."""
+    """These have the same form as in OpenAI's API."""
 
     tools: Sequence[Json] | None
     tool_choice: str | Json | None
@@ -73,8 +73,8 @@ class Usage:
 @dataclass(frozen=True, slots=True)
 class Token:
     id: int
-    bytes: bytes  # perhaps only a part of a character
-    logprob: float | None  # None for a prompt's first
+    bytes: bytes  # may be only part of a UTF-8 character
+    logprob: float | None  # None for a prompt's first token
     top: tuple["Token", ...] = ()
     special: bool = False
 
@@ -92,7 +92,7 @@ class Echo:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """In an event it is a part of a call, and only the first part has the id and the name."""
+    """In an event this is a delta, and only a call's first delta has the id and the name."""
 
     index: int
     id: str
@@ -100,11 +100,13 @@ class ToolCall:
     arguments: str  # JSON
 
 
-def joined_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
+def merge_tool_call_deltas(deltas: Iterable[ToolCall]) -> list[ToolCall]:
     calls: dict[int, ToolCall] = {}
-    for part in parts:
-        so_far = calls.get(part.index)
-        calls[part.index] = replace(so_far, arguments=so_far.arguments + part.arguments) if so_far else part
+    for delta in deltas:
+        so_far = calls.get(delta.index)
+        calls[delta.index] = (
+            replace(so_far, arguments=so_far.arguments + delta.arguments) if so_far else delta
+        )
     return list(calls.values())
 
 
@@ -121,7 +123,7 @@ class Event:
     logprobs: list[float]
     finish_reason: FinishReason | None
     usage: Usage | None  # in the last event
-    timings: dict[str, float] | None = None  # there too: seconds in queue, prefill, transfer and decode
+    timings: dict[str, float] | None = None  # with the usage: seconds in queue, prefill, transfer and decode
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tokens: Sequence[Token] = ()  # with logprobs
@@ -130,7 +132,7 @@ class Event:
 
     @classmethod
     def of(cls, event: pb.Event, first: pb.Event) -> Self:
-        u = event.usage if event.HasField("usage") else None
+        usage = event.usage if event.HasField("usage") else None
         return cls(
             request_id=first.request_id,
             seed=first.seed,
@@ -139,11 +141,11 @@ class Event:
             token_ids=event.token_ids[:],
             text=event.text,
             logprobs=event.logprobs[:],
-            finish_reason=_REASONS.get(event.finish_reason),
-            usage=Usage(u.prompt_tokens, u.completion_tokens, u.cached_tokens) if u else None,
-            timings=_fields(event.timings) if u and event.HasField("timings") else None,
+            finish_reason=_FINISH_REASONS.get(event.finish_reason),
+            usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if usage else None,
+            timings=_fields(event.timings) if usage and event.HasField("timings") else None,
             reasoning=event.reasoning,
-            tool_calls=joined_calls(ToolCall(**_fields(c)) for c in event.tool_calls)
+            tool_calls=merge_tool_call_deltas(ToolCall(**_fields(c)) for c in event.tool_calls)
             if event.tool_calls
             else (),
             tokens=list(map(Token.of, event.tokens)) if event.tokens else (),
@@ -176,7 +178,7 @@ class Completion:
 
     @property
     def text(self) -> str:
-        """The first choice's."""
+        """The text of the first choice."""
         return self.choices[0].text
 
     @classmethod
@@ -193,7 +195,7 @@ class Completion:
             choice.tokens += event.tokens
             choice.echo = choice.echo or event.echo
             if event.tool_calls:
-                choice.tool_calls = joined_calls([*choice.tool_calls, *event.tool_calls])
+                choice.tool_calls = merge_tool_call_deltas([*choice.tool_calls, *event.tool_calls])
         return cls(
             event.request_id,
             event.seed,
@@ -204,12 +206,12 @@ class Completion:
 
 
 def status_json(status: pb.StatusResponse) -> dict[str, Any]:
-    """As `/status` and `kvbaton status --json` give it."""
+    """The JSON that `/status` and `kvbaton status --json` return."""
     groups = [
         _fields(group.info)
         | _fields(group.load)
         | {
-            "role": _enum_word(types_pb2.Role.Name(group.info.role)),
+            "role": _enum_suffix(types_pb2.Role.Name(group.info.role)),
             "state": group.state,
             "problem": group.problem,
         }
@@ -231,7 +233,7 @@ def record_json(record: pb.RequestRecord) -> dict[str, Any]:
         "seed": record.sampling.seed
     }
     return _fields(record) | {
-        "state": _enum_word(pb.RequestState.Name(record.state)),
+        "state": _enum_suffix(pb.RequestState.Name(record.state)),
         "prompt_token_ids": record.prompt_token_ids[:],
         "sampling": sampling,
         "format": MessageToDict(record.format, preserving_proto_field_name=True),
@@ -239,7 +241,7 @@ def record_json(record: pb.RequestRecord) -> dict[str, Any]:
             {
                 "token_ids": c.token_ids[:],
                 "logprobs": [score.logprob for score in c.scores],
-                "finish_reason": _REASONS.get(c.finish_reason),
+                "finish_reason": _FINISH_REASONS.get(c.finish_reason),
             }
             for c in record.choices
         ],
@@ -250,5 +252,5 @@ def _fields(message: Message) -> dict[str, Any]:
     return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name}
 
 
-def _enum_word(name: str) -> str:
+def _enum_suffix(name: str) -> str:
     return name.rpartition("_")[2].lower()

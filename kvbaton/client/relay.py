@@ -1,4 +1,4 @@
-"""Calls that share one stream to a router, yet each look like a call of its own. relay.proto says why."""
+"""Multiplexes calls over one stream to a router. Each looks like a gRPC call. relay.proto says why."""
 
 import asyncio
 import itertools
@@ -12,27 +12,27 @@ from kvbaton.common import rpc
 from kvbaton.common.credentials import Metadata
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.watchdog import within
-from kvbaton.protos.v1.relay_pb2 import RelayedCall, Replies
+from kvbaton.protos.v1.relay_pb2 import RelayedCall, ReplyBatch
 from kvbaton.protos.v1.relay_pb2_grpc import RelayStub
 from kvbaton.protos.v1.router_pb2 import Event, GenerateRequest, ResumeRequest
 
-MOST_BYTES = 64 << 10  # of a request; a larger one would hold up the others, so it gets a call of its own
+MAX_RELAYED_BYTES = 64 << 10  # a larger request would delay the others, so it gets its own gRPC call
 IDLE_SECONDS = 60
 
 
-class Call:
+class MultiplexedCall:
     def __init__(self, cancel: Callable[[], None]) -> None:
         self.cancel = cancel
         self._events: deque[Event] = deque()
-        self._unread: dict[int, Event] = {}  # by choice, if it has tokens
+        self._unread: dict[int, Event] = {}  # each choice's queued event that has tokens
         self._error: grpc.aio.AioRpcError | None = None
         self._ended = False
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     async def read(self) -> Event | None:
         while not (self._events or self._ended):
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         if self._events:
             event = self._events.popleft()
             if event.token_ids:
@@ -43,7 +43,7 @@ class Call:
         return None
 
     def receive(self, event: Event) -> None:
-        """A slow reader's events merge, so that it holds up no other and costs no more than its answer."""
+        """Merges each choice's unread events, so a slow reader blocks nobody and buffers only its output."""
         if (earlier := self._unread.get(event.choice)) is not None:
             self._events.remove(earlier)
             text, reasoning, offset = (
@@ -57,26 +57,26 @@ class Call:
         if event.token_ids:
             self._unread[event.choice] = event
         self._ended = event.HasField("usage")
-        self._news.set()
+        self._changed.set()
 
     def fail(self, error: grpc.aio.AioRpcError) -> None:
         if not self._ended:
             self._error, self._ended = error, True
-            self._news.set()
+            self._changed.set()
 
 
 class Relay:
-    """Once it has `ended`, by a failure or for want of calls, make another."""
+    """One Relay stream. Once it has `ended`, after a failure or by being idle, create a new one."""
 
     def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
         self._ids = itertools.count(1)
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, MultiplexedCall] = {}
         self._outbox: asyncio.Queue[RelayedCall] = asyncio.Queue()
         self._stream = RelayStub(channel).Carry(metadata=metadata)
-        self._tasks = [asyncio.create_task(duty) for duty in (self._read(), self._write())]
+        self._tasks = [asyncio.create_task(loop) for loop in (self._read(), self._write())]
         self.ended = False
 
-    def call(self, request: GenerateRequest | ResumeRequest) -> Call:
+    def call(self, request: GenerateRequest | ResumeRequest) -> MultiplexedCall:
         id = next(self._ids)
 
         def cancel() -> None:
@@ -85,10 +85,10 @@ class Relay:
 
         new = isinstance(request, GenerateRequest)
         self._outbox.put_nowait(RelayedCall(id=id, **{"generate" if new else "resume": request}))  # type: ignore[arg-type]
-        return self._calls.setdefault(id, Call(cancel))
+        return self._calls.setdefault(id, MultiplexedCall(cancel))
 
     async def _write(self) -> None:
-        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader learns of it too
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # `_read` sees the failure too
             while not self.ended:
                 try:
                     await self._stream.write(await within(IDLE_SECONDS, self._outbox.get()))
@@ -99,14 +99,14 @@ class Relay:
     async def _read(self) -> None:
         error = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata())
         try:
-            while isinstance(replies := await self._stream.read(), Replies):
+            while isinstance(replies := await self._stream.read(), ReplyBatch):
                 for reply in replies.replies:
                     if not (call := self._calls.get(reply.id)):
                         continue
                     if reply.HasField("failure"):
                         f = reply.failure
                         self._calls.pop(reply.id).fail(
-                            rpc.as_status(KvbatonError(f.message, Code[f.code], f.param))
+                            rpc.as_rpc_error(KvbatonError(f.message, Code[f.code], f.param))
                         )
                     else:
                         call.receive(reply.event)

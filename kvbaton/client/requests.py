@@ -1,4 +1,4 @@
-"""A caller's prompt and options, as the router's messages."""
+"""Builds the router's protobuf requests from a caller's prompt and options."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1 import router_pb2 as pb
 
 _CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
-# The options whose fields differ from them in name or form.
+# Converters for the options whose protobuf field has another name or type.
 _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "stop": lambda stop: {"stop": [stop] if isinstance(stop, str) else stop},
     "json_schema": lambda schema: {"json_schema": schema if isinstance(schema, str) else json.dumps(schema)},
@@ -70,8 +70,10 @@ def _set(request: Any, name: str, value: object) -> None:
         return
     if name in ChatOptions.__annotations__ and not request.HasField("chat"):
         raise KvbatonError(f"{name} is for chats. Give messages as the prompt.", param=name)
-    own = name in ("model", "request_id", "traceparent")
-    into = request if own else request.chat if name in ChatOptions.__annotations__ else request.sampling
+    is_top_level = name in ("model", "request_id", "traceparent")
+    into = (
+        request if is_top_level else request.chat if name in ChatOptions.__annotations__ else request.sampling
+    )
     _merge(into, name, _FIELDS.get(name, lambda value: {name: value}), value)
 
 
@@ -89,7 +91,7 @@ def _message(message: Json) -> dict[str, Any]:
 
 
 def _merge(message: Message, param: str, fields: Callable[[Any], dict[str, Any]], value: object) -> None:
-    """One field at a time, so that a value which protobuf cannot carry is reported by name."""
+    """Sets one field at a time, so that a value which protobuf cannot carry is reported by name."""
     try:
         message.MergeFrom(type(message)(**fields(value)))
     except UnicodeError:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvbaton.client.relay import MOST_BYTES, Relay
+from kvbaton.client.relay import MAX_RELAYED_BYTES, Relay
 from kvbaton.common import rpc
-from kvbaton.common.credentials import Metadata, Tls, bearer, is_key
+from kvbaton.common.credentials import Metadata, Tls, bearer, is_valid_key
 from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 
 
 def key_metadata(api_key: str | None) -> Metadata:
-    if api_key and not is_key(api_key):
+    if api_key and not is_valid_key(api_key):
         raise KvbatonError(
             "An API key has up to 1024 ASCII characters, with no space or comma.", param="api_key"
         )
@@ -20,16 +20,16 @@ def key_metadata(api_key: str | None) -> Metadata:
 
 
 class Routers:
-    """It stays with one router until that fails."""
+    """All calls go to the `current` router until it fails."""
 
     def __init__(self, api: Any, addresses: str, tls: Tls | None, relayed: bool = False) -> None:
         self._relays: dict[tuple[str, Metadata], Relay] | None = {} if relayed else None
         self._api, self._tls = api, tls
-        self._given = addresses.replace(",", " ").split()
-        if not self._given:
+        self._configured = addresses.replace(",", " ").split()
+        if not self._configured:
             raise KvbatonError("Give a router's address, such as 127.0.0.1:50051.", param="address")
-        self.known, self.current = self._given, self._given[0]
-        self.reached = False  # any of them, ever
+        self.known, self.current = self._configured, self._configured[0]
+        self.ever_reached = False  # whether any router has answered
         self.closed = False
         self._channels: dict[str, Any] = {}
 
@@ -37,7 +37,9 @@ class Routers:
         if self.closed:
             raise KvbatonError("The client is closed.")
         if address not in self._channels:
-            self._channels.setdefault(address, rpc.open_channel(self._api, address, self._tls, rpc.WATCHFUL))
+            self._channels.setdefault(
+                address, rpc.open_channel(self._api, address, self._tls, rpc.CLIENT_KEEPALIVE)
+            )
         return self._channels[address]
 
     def stream(
@@ -48,7 +50,7 @@ class Routers:
         timeout: float | None,
     ) -> Any:
         channel = self.channel(address)
-        if self._relays is None or timeout is not None or request.ByteSize() > MOST_BYTES:
+        if self._relays is None or timeout is not None or request.ByteSize() > MAX_RELAYED_BYTES:
             router = RouterStub(channel)
             method: Any = router.Generate if isinstance(request, GenerateRequest) else router.Resume
             return method(request, metadata=metadata, timeout=timeout)
@@ -57,19 +59,19 @@ class Routers:
             self._relays[address, metadata] = Relay(channel, metadata)
         return self._relays[address, metadata].call(request)
 
-    def learn(self, others: Sequence[str]) -> None:
-        """Forgotten routers' channels are dropped but not closed, since streams may still run on them."""
-        self.reached = True
+    def set_discovered(self, others: Sequence[str]) -> None:
+        """Replaces the discovered routers. Dropped channels are not closed, as streams may still use them."""
+        self.ever_reached = True
         if others:
-            self.known = list(dict.fromkeys([*self._given, *sorted({self.current, *others})]))
+            self.known = list(dict.fromkeys([*self._configured, *sorted({self.current, *others})]))
             self._channels = {a: channel for a, channel in list(self._channels.items()) if a in self.known}
 
-    def move_on_from(self, address: str) -> None:
+    def fail_over_from(self, address: str) -> None:
         known = self.known
         if self.current == address:
             self.current = known[(known.index(address) + 1) % len(known) if address in known else 0]
 
     def close(self) -> list[Any]:
-        """Returns the channels, for the caller to close in its own way."""
+        """Returns the channels, for the caller to close with or without `await`."""
         self.closed = True
         return list(self._channels.values())

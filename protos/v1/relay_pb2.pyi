@@ -3,9 +3,10 @@
 isort:skip_file
 Between a gateway and a router. Internal.
 
-A gRPC message costs Python far more than the token in it, so a gateway's calls of Generate and
-Resume share one stream for each API key, with one message for all that a step has made. If the
-stream breaks, each of its calls has lost its router.
+In Python, the overhead of a gRPC message is far larger than the cost of the token in it. So a
+gateway multiplexes its Generate and Resume calls over one stream for each API key, and the router
+sends all the events of one step in one message. If the stream breaks, each call on it is treated as
+having lost its router.
 """
 
 from collections import abc as _abc
@@ -26,7 +27,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class RelayedCall(_message.Message):
-    """With no request, the caller of this id has left."""
+    """Starts a call. Without a request, it cancels the call with this id, whose client has disconnected."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -56,7 +57,7 @@ class RelayedCall(_message.Message):
 Global___RelayedCall: _TypeAlias = RelayedCall  # noqa: Y015
 
 @_typing.final
-class Replies(_message.Message):
+class ReplyBatch(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPLIES_FIELD_NUMBER: _builtins.int
@@ -73,7 +74,7 @@ class Replies(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Replies: _TypeAlias = Replies  # noqa: Y015
+Global___ReplyBatch: _TypeAlias = ReplyBatch  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):

@@ -37,7 +37,7 @@ class RelayStub:
         self.Carry = channel.stream_stream(
                 '/kvbaton.v1.Relay/Carry',
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_relay__pb2.RelayedCall.SerializeToString,
-                response_deserializer=kvbaton_dot_protos_dot_v1_dot_relay__pb2.Replies.FromString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_relay__pb2.ReplyBatch.FromString,
                 _registered_method=True)
 
 
@@ -56,7 +56,7 @@ def add_RelayServicer_to_server(servicer, server):
             'Carry': grpc.stream_stream_rpc_method_handler(
                     servicer.Carry,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_relay__pb2.RelayedCall.FromString,
-                    response_serializer=kvbaton_dot_protos_dot_v1_dot_relay__pb2.Replies.SerializeToString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_relay__pb2.ReplyBatch.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -85,7 +85,7 @@ class Relay:
             target,
             '/kvbaton.v1.Relay/Carry',
             kvbaton_dot_protos_dot_v1_dot_relay__pb2.RelayedCall.SerializeToString,
-            kvbaton_dot_protos_dot_v1_dot_relay__pb2.Replies.FromString,
+            kvbaton_dot_protos_dot_v1_dot_relay__pb2.ReplyBatch.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,9 +3,10 @@
 isort:skip_file
 Between a gateway and a router. Internal.
 
-A gRPC message costs Python far more than the token in it, so a gateway's calls of Generate and
-Resume share one stream for each API key, with one message for all that a step has made. If the
-stream breaks, each of its calls has lost its router.
+In Python, the overhead of a gRPC message is far larger than the cost of the token in it. So a
+gateway multiplexes its Generate and Resume calls over one stream for each API key, and the router
+sends all the events of one step in one message. If the stream breaks, each call on it is treated as
+having lost its router.
 """
 
 from collections import abc as _abc
@@ -36,12 +37,12 @@ class RelayStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RelayAsyncStub: ...
-    Carry: _grpc.StreamStreamMultiCallable[_relay_pb2.RelayedCall, _relay_pb2.Replies]
+    Carry: _grpc.StreamStreamMultiCallable[_relay_pb2.RelayedCall, _relay_pb2.ReplyBatch]
 
 @_typing.type_check_only
 class RelayAsyncStub(RelayStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Carry: _aio.StreamStreamMultiCallable[_relay_pb2.RelayedCall, _relay_pb2.Replies]  # type: ignore[assignment]
+    Carry: _aio.StreamStreamMultiCallable[_relay_pb2.RelayedCall, _relay_pb2.ReplyBatch]  # type: ignore[assignment]
 
 class RelayServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -49,6 +50,6 @@ class RelayServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_relay_pb2.RelayedCall],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_relay_pb2.Replies], _abc.AsyncIterator[_relay_pb2.Replies]]: ...
+    ) -> _typing.Union[_abc.Iterator[_relay_pb2.ReplyBatch], _abc.AsyncIterator[_relay_pb2.ReplyBatch]]: ...
 
 def add_RelayServicer_to_server(servicer: RelayServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

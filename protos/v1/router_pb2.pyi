@@ -4,23 +4,23 @@ isort:skip_file
 The public API. A router also serves grpc.health.v1 (SERVING only while it can serve a request)
 and server reflection. The health service `live` of any kvbaton process is SERVING while it runs.
 
-A router that has API keys wants one as `authorization: Bearer KEY`. Each key has request ids of
-its own, so a request is read, resumed or cancelled only with the key that made it.
+A router that has API keys requires one, as `authorization: Bearer KEY`. Request ids are scoped to
+the key, so a request can be read, resumed or cancelled only with the key that made it.
 
 Status codes:
   UNAUTHENTICATED     the key is missing or wrong.
   PERMISSION_DENIED   Admin, on a router that has API keys but no admin key.
   INVALID_ARGUMENT    the request can never be served as it is. The trailer `kvbaton-param`
                       names the field, where there is one.
-  FAILED_PRECONDITION Scale or Update, on a mesh that cannot follow it. The message says what can.
+  FAILED_PRECONDITION Scale or Update, on a mesh that cannot do it. The message says what to do instead.
   NOT_FOUND           no such model or request.
-  ALREADY_EXISTS      a request has this id. Resume gives its answer.
+  ALREADY_EXISTS      another request has this id. Resume returns its output.
   CANCELLED           Cancel was called.
   ABORTED             a Resume has taken the request over.
-  DEADLINE_EXCEEDED   the call's deadline passed, or its events lay unread for 300 seconds.
+  DEADLINE_EXCEEDED   the call's deadline passed, or its events were not read for 300 seconds.
   RESOURCE_EXHAUSTED  the queue is full: retry after the seconds in the trailer `retry-after`.
                       Without that trailer, the message is over 32 MiB.
-  UNAVAILABLE         no worker group came in time. The call may be retried.
+  UNAVAILABLE         no worker group became available in time. The call may be retried.
   INTERNAL            the request crashes the groups that run it. Do not retry.
 A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
 its code, has lost its router: call Resume, on any router.
@@ -59,7 +59,7 @@ class _RequestStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RequestS
     REQUEST_STATE_FINISHED: _RequestState.ValueType  # 2
     REQUEST_STATE_CANCELLED: _RequestState.ValueType  # 3
     REQUEST_STATE_DISCONNECTED: _RequestState.ValueType  # 4
-    """The caller went away first."""
+    """The caller disconnected before the request finished."""
     REQUEST_STATE_FAILED: _RequestState.ValueType  # 5
 
 class RequestState(_RequestState, metaclass=_RequestStateEnumTypeWrapper): ...
@@ -69,7 +69,7 @@ REQUEST_STATE_RUNNING: RequestState.ValueType  # 1
 REQUEST_STATE_FINISHED: RequestState.ValueType  # 2
 REQUEST_STATE_CANCELLED: RequestState.ValueType  # 3
 REQUEST_STATE_DISCONNECTED: RequestState.ValueType  # 4
-"""The caller went away first."""
+"""The caller disconnected before the request finished."""
 REQUEST_STATE_FAILED: RequestState.ValueType  # 5
 Global___RequestState: _TypeAlias = RequestState  # noqa: Y015
 
@@ -161,7 +161,7 @@ Global___UpdateRequest: _TypeAlias = UpdateRequest  # noqa: Y015
 
 @_typing.final
 class Rollout(_message.Message):
-    """What `serve` is bringing the mesh to. A later change takes over from an unfinished one."""
+    """The desired state that `serve` is moving the mesh to. A later change replaces an unfinished one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -214,7 +214,7 @@ class ChatMessage(_message.Message):
     """The call that a tool's message answers."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """An assistant's."""
+        """Only in an assistant message."""
 
     def __init__(
         self,
@@ -236,7 +236,7 @@ Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
-    """In an event it is a part of a call: the first has the id and the name, and the arguments add up."""
+    """In an event this is a delta: the first has the id and the name, and the arguments are concatenated."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -245,7 +245,7 @@ class ToolCall(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """In an event: among the choice's calls."""
+    """In an event: the call's position among the choice's calls."""
     id: _builtins.str
     name: _builtins.str
     arguments: _builtins.str
@@ -268,7 +268,7 @@ Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
 class Chat(_message.Message):
-    """A control token that is spelled out anywhere in a chat stays text."""
+    """The text of a special token, such as <|im_end|>, is tokenized as plain text anywhere in a chat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -281,7 +281,7 @@ class Chat(_message.Message):
     tool_choice: _builtins.str
     """"auto", which is the default, "none" or "required"."""
     tool_name: _builtins.str
-    """The answer is one call of this tool."""
+    """If set, the output is exactly one call of this tool."""
     parallel_tool_calls: _builtins.bool
     """Default true."""
     template_kwargs: _builtins.str
@@ -350,7 +350,7 @@ class GenerateRequest(_message.Message):
     request_id: _builtins.str
     """Optional: up to 128 letters, digits and `_.:-`. Default: a random one."""
     traceparent: _builtins.str
-    """Optional: the caller's span, in W3C's form. The call's metadata may have it instead."""
+    """Optional: the caller's span, as a W3C traceparent. The call's metadata may have it instead."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """Rendered by the model's chat template."""
@@ -394,11 +394,11 @@ class ResumeRequest(_message.Message):
     request_id: _builtins.str
     """With this alone, the journal must hold the request, and the stream starts from the beginning."""
     epoch: _builtins.int
-    """Optional: the last that an event gave, plus one for each Resume since. A call that was delayed
-    on its way then gets ABORTED, and does not take the request back from a later one.
+    """Optional: the last epoch received in an event, plus one for each Resume sent since. A call that
+    was delayed in the network then gets ABORTED, and does not take the request from a later call.
     """
     weights: _builtins.str
-    """Optional: as an event gave it."""
+    """Optional: the weights digest that an event reported."""
     @_builtins.property
     def received(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]:
         """The tokens that each choice has received, in the order of the choices."""
@@ -456,14 +456,14 @@ class Event(_message.Message):
     offset: _builtins.int
     """Tokens that this choice had before this event."""
     text: _builtins.str
-    """Whole characters only, and nothing that may yet become a stop string; so it can lag token_ids."""
+    """Only whole characters, and nothing that may still become a stop string, so it can lag token_ids."""
     finish_reason: _types_pb2.FinishReason.ValueType
     epoch: _builtins.int
-    """1, and one more for each Resume."""
+    """Starts at 1, and each Resume adds one."""
     weights: _builtins.str
-    """In the second event: a digest of the weights that the request stays with."""
+    """In the second event: a digest of the weights that serve the request from start to end."""
     reasoning: _builtins.str
-    """What the model thinks before it answers. It is not part of text."""
+    """The model's reasoning before its answer. It is not part of text."""
     prompt_tokens: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -481,7 +481,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def timings(self) -> Global___Timings:
-        """With the usage, unless the request was resumed."""
+        """Sent with the usage, unless the request was resumed."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
@@ -534,14 +534,14 @@ class TokenReport(_message.Message):
     SPECIAL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     bytes: _builtins.bytes
-    """Perhaps only a part of a character."""
+    """May be only part of a UTF-8 character."""
     logprob: _builtins.float
     """Unset for a prompt's first token."""
     special: _builtins.bool
-    """A control token, which has no text in an answer."""
+    """A special token, which adds no text to the output."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenReport]:
-        """The likeliest first."""
+        """The most likely tokens at this position, in descending order."""
 
     def __init__(
         self,
@@ -571,7 +571,7 @@ class Echo(_message.Message):
     text: _builtins.str
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenReport]:
-        """With logprobs."""
+        """Only if logprobs is set."""
 
     def __init__(
         self,
@@ -712,7 +712,7 @@ class ChoiceRecord(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Score]:
-        """If asked for."""
+        """Only if logprobs is set."""
 
     def __init__(
         self,
@@ -731,7 +731,7 @@ Global___ChoiceRecord: _TypeAlias = ChoiceRecord  # noqa: Y015
 
 @_typing.final
 class AnswerFormat(_message.Message):
-    """What to look for in an answer's text, besides content."""
+    """How to parse reasoning and tool calls out of a chat's output."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -741,10 +741,11 @@ class AnswerFormat(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     ONE_CALL_FIELD_NUMBER: _builtins.int
     thinking: _builtins.bool
-    """It may begin with <think>; or the prompt has already."""
+    """The output may begin with <think>."""
     thinking_begun: _builtins.bool
+    """The prompt ends with <think>, so the output begins with reasoning."""
     dialect: _builtins.str
-    """"qwen", "llama" or "mistral"; empty if it may call no tools."""
+    """The tool call format: "qwen", "llama" or "mistral". Empty if no tool may be called."""
     one_call: _builtins.bool
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -785,7 +786,7 @@ class RequestRecord(_message.Message):
     epoch: _builtins.int
     weights: _builtins.str
     chat: _builtins.bool
-    """The prompt was a chat, so the answer is a text of its own and not a continuation."""
+    """The prompt was a chat, so the output is detokenized by itself, not as a continuation of the prompt."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -827,7 +828,7 @@ class TokenizeRequest(_message.Message):
     BARE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     bare: _builtins.bool
-    """A text gets none of the tokenizer's own special tokens, such as BOS."""
+    """Do not add the tokenizer's special tokens, such as BOS, to a text."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     def __init__(
@@ -973,10 +974,10 @@ class RouterStatus(_message.Message):
     running: _builtins.int
     """Requests in progress."""
     queued: _builtins.int
-    """Of those, with no token yet."""
+    """Those among them that still wait for their first token."""
     @_builtins.property
     def median(self) -> Global___Timings:
-        """Of each phase, over the last 256 requests that finished here."""
+        """Each phase's time, over the last 256 requests that finished here."""
 
     @_builtins.property
     def p95(self) -> Global___Timings: ...
@@ -1009,7 +1010,7 @@ class PoolStatus(_message.Message):
     ready: _builtins.int
     """Groups in service."""
     wanted: _builtins.int
-    """Groups that the load calls for."""
+    """The number of groups that the router recommends for the load."""
     def __init__(
         self,
         *,
@@ -1038,7 +1039,7 @@ class StatusResponse(_message.Message):
     DECODE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_model_len: _builtins.int
-    """The longest prompt plus answer that can be served now."""
+    """The longest prompt plus output that can be served now."""
     ready: _builtins.bool
     """Whether a request can be served now."""
     redis: _builtins.str

@@ -89,14 +89,14 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Cancel(self, request, context):
-        """Ends a request for good, through any router. Cancelling one that has already ended is no error.
+        """Ends a request permanently, through any router. Cancelling one that has ended is not an error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetRequest(self, request, context):
-        """A running request, or one that the journal still holds.
+        """Returns a running request, or one that the journal still holds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -389,22 +389,22 @@ class AdminServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Drain(self, request, context):
-        """Has a group pass its streams to others and exit. Returns at once.
+        """Makes a group move its running requests to other groups and exit. Returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Sets the pools' sizes, which `kvbaton serve` then follows. Returns at once. With neither size
-        it changes nothing, and so tells how the last change is going.
+        """Sets the pool sizes that `kvbaton serve` maintains. Returns at once. With neither size set it
+        changes nothing, which is the way to poll the progress of the last change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Update(self, request, context):
-        """Has `kvbaton serve` replace every group with one that has other weights. Returns at once.
+        """Makes `kvbaton serve` replace every group with one that has other weights. Returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -4,23 +4,23 @@ isort:skip_file
 The public API. A router also serves grpc.health.v1 (SERVING only while it can serve a request)
 and server reflection. The health service `live` of any kvbaton process is SERVING while it runs.
 
-A router that has API keys wants one as `authorization: Bearer KEY`. Each key has request ids of
-its own, so a request is read, resumed or cancelled only with the key that made it.
+A router that has API keys requires one, as `authorization: Bearer KEY`. Request ids are scoped to
+the key, so a request can be read, resumed or cancelled only with the key that made it.
 
 Status codes:
   UNAUTHENTICATED     the key is missing or wrong.
   PERMISSION_DENIED   Admin, on a router that has API keys but no admin key.
   INVALID_ARGUMENT    the request can never be served as it is. The trailer `kvbaton-param`
                       names the field, where there is one.
-  FAILED_PRECONDITION Scale or Update, on a mesh that cannot follow it. The message says what can.
+  FAILED_PRECONDITION Scale or Update, on a mesh that cannot do it. The message says what to do instead.
   NOT_FOUND           no such model or request.
-  ALREADY_EXISTS      a request has this id. Resume gives its answer.
+  ALREADY_EXISTS      another request has this id. Resume returns its output.
   CANCELLED           Cancel was called.
   ABORTED             a Resume has taken the request over.
-  DEADLINE_EXCEEDED   the call's deadline passed, or its events lay unread for 300 seconds.
+  DEADLINE_EXCEEDED   the call's deadline passed, or its events were not read for 300 seconds.
   RESOURCE_EXHAUSTED  the queue is full: retry after the seconds in the trailer `retry-after`.
                       Without that trailer, the message is over 32 MiB.
-  UNAVAILABLE         no worker group came in time. The call may be retried.
+  UNAVAILABLE         no worker group became available in time. The call may be retried.
   INTERNAL            the request crashes the groups that run it. Do not retry.
 A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
 its code, has lost its router: call Resume, on any router.
@@ -64,9 +64,9 @@ class RouterStub:
     Resume: _grpc.UnaryStreamMultiCallable[_router_pb2.ResumeRequest, _router_pb2.Event]
     """Takes a request over, running or not, and streams what the caller has yet to receive."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_router_pb2.CancelRequest, _router_pb2.CancelResponse]
-    """Ends a request for good, through any router. Cancelling one that has already ended is no error."""
+    """Ends a request permanently, through any router. Cancelling one that has ended is not an error."""
     GetRequest: _grpc.UnaryUnaryMultiCallable[_router_pb2.GetRequestRequest, _router_pb2.RequestRecord]
-    """A running request, or one that the journal still holds."""
+    """Returns a running request, or one that the journal still holds."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.TokenizeRequest, _router_pb2.TokenizeResponse]
     Detokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeResponse]
     Status: _grpc.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusResponse]
@@ -79,9 +79,9 @@ class RouterAsyncStub(RouterStub):
     Resume: _aio.UnaryStreamMultiCallable[_router_pb2.ResumeRequest, _router_pb2.Event]  # type: ignore[assignment]
     """Takes a request over, running or not, and streams what the caller has yet to receive."""
     Cancel: _aio.UnaryUnaryMultiCallable[_router_pb2.CancelRequest, _router_pb2.CancelResponse]  # type: ignore[assignment]
-    """Ends a request for good, through any router. Cancelling one that has already ended is no error."""
+    """Ends a request permanently, through any router. Cancelling one that has ended is not an error."""
     GetRequest: _aio.UnaryUnaryMultiCallable[_router_pb2.GetRequestRequest, _router_pb2.RequestRecord]  # type: ignore[assignment]
-    """A running request, or one that the journal still holds."""
+    """Returns a running request, or one that the journal still holds."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.TokenizeRequest, _router_pb2.TokenizeResponse]  # type: ignore[assignment]
     Detokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeResponse]  # type: ignore[assignment]
     Status: _aio.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusResponse]  # type: ignore[assignment]
@@ -109,7 +109,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.CancelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.CancelResponse, _abc.Awaitable[_router_pb2.CancelResponse]]:
-        """Ends a request for good, through any router. Cancelling one that has already ended is no error."""
+        """Ends a request permanently, through any router. Cancelling one that has ended is not an error."""
 
     @_abc_1.abstractmethod
     def GetRequest(
@@ -117,7 +117,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.GetRequestRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.RequestRecord, _abc.Awaitable[_router_pb2.RequestRecord]]:
-        """A running request, or one that the journal still holds."""
+        """Returns a running request, or one that the journal still holds."""
 
     @_abc_1.abstractmethod
     def Tokenize(
@@ -148,25 +148,25 @@ class AdminStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]
-    """Has a group pass its streams to others and exit. Returns at once."""
+    """Makes a group move its running requests to other groups and exit. Returns at once."""
     Scale: _grpc.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Rollout]
-    """Sets the pools' sizes, which `kvbaton serve` then follows. Returns at once. With neither size
-    it changes nothing, and so tells how the last change is going.
+    """Sets the pool sizes that `kvbaton serve` maintains. Returns at once. With neither size set it
+    changes nothing, which is the way to poll the progress of the last change.
     """
     Update: _grpc.UnaryUnaryMultiCallable[_router_pb2.UpdateRequest, _router_pb2.Rollout]
-    """Has `kvbaton serve` replace every group with one that has other weights. Returns at once."""
+    """Makes `kvbaton serve` replace every group with one that has other weights. Returns at once."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainResponse]  # type: ignore[assignment]
-    """Has a group pass its streams to others and exit. Returns at once."""
+    """Makes a group move its running requests to other groups and exit. Returns at once."""
     Scale: _aio.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Rollout]  # type: ignore[assignment]
-    """Sets the pools' sizes, which `kvbaton serve` then follows. Returns at once. With neither size
-    it changes nothing, and so tells how the last change is going.
+    """Sets the pool sizes that `kvbaton serve` maintains. Returns at once. With neither size set it
+    changes nothing, which is the way to poll the progress of the last change.
     """
     Update: _aio.UnaryUnaryMultiCallable[_router_pb2.UpdateRequest, _router_pb2.Rollout]  # type: ignore[assignment]
-    """Has `kvbaton serve` replace every group with one that has other weights. Returns at once."""
+    """Makes `kvbaton serve` replace every group with one that has other weights. Returns at once."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -175,7 +175,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.DrainResponse, _abc.Awaitable[_router_pb2.DrainResponse]]:
-        """Has a group pass its streams to others and exit. Returns at once."""
+        """Makes a group move its running requests to other groups and exit. Returns at once."""
 
     @_abc_1.abstractmethod
     def Scale(
@@ -183,8 +183,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.ScaleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.Rollout, _abc.Awaitable[_router_pb2.Rollout]]:
-        """Sets the pools' sizes, which `kvbaton serve` then follows. Returns at once. With neither size
-        it changes nothing, and so tells how the last change is going.
+        """Sets the pool sizes that `kvbaton serve` maintains. Returns at once. With neither size set it
+        changes nothing, which is the way to poll the progress of the last change.
         """
 
     @_abc_1.abstractmethod
@@ -193,6 +193,6 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.UpdateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.Rollout, _abc.Awaitable[_router_pb2.Rollout]]:
-        """Has `kvbaton serve` replace every group with one that has other weights. Returns at once."""
+        """Makes `kvbaton serve` replace every group with one that has other weights. Returns at once."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/transfer.proto\x12\nkvbaton.v1\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\"9\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\x0c\"\xa8\x01\n\nKvEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12 \n\x06layers\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x1f\n\x05heads\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12$\n\x07segment\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Segment\x12\x10\n\x08tcp_port\x18\x05 \x01(\x05\x12\x0e\n\x06ticket\x18\x06 \x01(\x0c\"m\n\nKvLocation\x12)\n\tendpoints\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.KvEndpoint\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x03(\x05\"v\n\x0bPullRequest\x12\r\n\x05slots\x18\x01 \x03(\x05\x12 \n\x06layers\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x1f\n\x05heads\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x15\n\rshared_memory\x18\x04 \x01(\x08\"B\n\x05Piece\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x03 \x01(\x03H\x00\x42\x07\n\x05place2D\n\nKvTransfer\x12\x36\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x11.kvbaton.v1.Piece(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/transfer.proto\x12\nkvbaton.v1\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\"9\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\x0c\"\xac\x01\n\nKvEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12 \n\x06layers\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x1f\n\x05heads\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12$\n\x07segment\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Segment\x12\x10\n\x08tcp_port\x18\x05 \x01(\x05\x12\x12\n\ntcp_secret\x18\x06 \x01(\x0c\"m\n\nKvLocation\x12)\n\tendpoints\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.KvEndpoint\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x03(\x05\"v\n\x0bPullRequest\x12\r\n\x05slots\x18\x01 \x03(\x05\x12 \n\x06layers\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x1f\n\x05heads\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x15\n\rshared_memory\x18\x04 \x01(\x08\"F\n\x07KvChunk\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x03 \x01(\x03H\x00\x42\t\n\x07payload2F\n\nKvTransfer\x12\x38\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x13.kvbaton.v1.KvChunk(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SEGMENT']._serialized_start=85
   _globals['_SEGMENT']._serialized_end=142
   _globals['_KVENDPOINT']._serialized_start=145
-  _globals['_KVENDPOINT']._serialized_end=313
-  _globals['_KVLOCATION']._serialized_start=315
-  _globals['_KVLOCATION']._serialized_end=424
-  _globals['_PULLREQUEST']._serialized_start=426
-  _globals['_PULLREQUEST']._serialized_end=544
-  _globals['_PIECE']._serialized_start=546
-  _globals['_PIECE']._serialized_end=612
-  _globals['_KVTRANSFER']._serialized_start=614
-  _globals['_KVTRANSFER']._serialized_end=682
+  _globals['_KVENDPOINT']._serialized_end=317
+  _globals['_KVLOCATION']._serialized_start=319
+  _globals['_KVLOCATION']._serialized_end=428
+  _globals['_PULLREQUEST']._serialized_start=430
+  _globals['_PULLREQUEST']._serialized_end=548
+  _globals['_KVCHUNK']._serialized_start=550
+  _globals['_KVCHUNK']._serialized_end=620
+  _globals['_KVTRANSFER']._serialized_start=622
+  _globals['_KVTRANSFER']._serialized_end=692
 # @@protoc_insertion_point(module_scope)

@@ -3,12 +3,12 @@
 isort:skip_file
 Moves KV from one rank to another. Internal.
 
-The wire layout is [layer][K, V][token][KV head][channel] in the model's own coordinates, in the
-source's KV dtype, little-endian.
+The wire layout is [layer][K, V][token][KV head][channel], in the source's KV dtype and
+little-endian. Layers and heads are numbered as in the whole model, not within a shard.
 
 Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
-gRPC. The caller sends the holder's ticket once. For each pull it then sends a 4-byte length and a
-PullRequest, and reads the pieces' bare bytes. The source closes the connection on any fault.
+gRPC. The caller sends the endpoint's tcp_secret once. For each pull it then sends a 4-byte length
+and a PullRequest, and reads the chunks as raw bytes. The source closes the connection on any error.
 """
 
 from collections import abc as _abc
@@ -81,7 +81,7 @@ Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
 @_typing.final
 class KvEndpoint(_message.Message):
-    """One rank, and the part of every token's KV that it holds."""
+    """One rank, and the slice of every token's KV that it holds."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -90,12 +90,12 @@ class KvEndpoint(_message.Message):
     HEADS_FIELD_NUMBER: _builtins.int
     SEGMENT_FIELD_NUMBER: _builtins.int
     TCP_PORT_FIELD_NUMBER: _builtins.int
-    TICKET_FIELD_NUMBER: _builtins.int
+    TCP_SECRET_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     tcp_port: _builtins.int
-    """On the host of `address`; 0 if the rank offers no plain TCP."""
-    ticket: _builtins.bytes
-    """Only those who were told it may use that port."""
+    """A port on the host of `address`; 0 if the rank offers no plain TCP."""
+    tcp_secret: _builtins.bytes
+    """A random secret that a caller must send first on that port."""
     @_builtins.property
     def layers(self) -> Global___Span: ...
     @_builtins.property
@@ -112,11 +112,11 @@ class KvEndpoint(_message.Message):
         heads: Global___Span | None = ...,
         segment: Global___Segment | None = ...,
         tcp_port: _builtins.int = ...,
-        ticket: _builtins.bytes = ...,
+        tcp_secret: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "segment", b"segment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "heads", b"heads", "layers", b"layers", "segment", b"segment", "tcp_port", b"tcp_port", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "heads", b"heads", "layers", b"layers", "segment", b"segment", "tcp_port", b"tcp_port", "tcp_secret", b"tcp_secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -124,7 +124,7 @@ Global___KvEndpoint: _TypeAlias = KvEndpoint  # noqa: Y015
 
 @_typing.final
 class KvLocation(_message.Message):
-    """Where a prompt's KV lies."""
+    """Where a prompt's KV is: the ranks that hold it, and its block table."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -165,7 +165,7 @@ class PullRequest(_message.Message):
     shared_memory: _builtins.bool
     @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Block * block size + offset, in the source's pool, for each token."""
+        """Each token's slot in the source's KV cache: block * block size + offset."""
 
     @_builtins.property
     def layers(self) -> Global___Span: ...
@@ -188,7 +188,7 @@ class PullRequest(_message.Message):
 Global___PullRequest: _TypeAlias = PullRequest  # noqa: Y015
 
 @_typing.final
-class Piece(_message.Message):
+class KvChunk(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
@@ -197,7 +197,7 @@ class Piece(_message.Message):
     tokens: _builtins.int
     data: _builtins.bytes
     offset: _builtins.int
-    """In the source's segment."""
+    """Where the data starts in the source's shared memory segment."""
     def __init__(
         self,
         *,
@@ -205,12 +205,12 @@ class Piece(_message.Message):
         data: _builtins.bytes = ...,
         offset: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset", "place", b"place"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset", "payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset", "place", b"place", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset", "payload", b"payload", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_place: _TypeAlias = _typing.Literal["data", "offset"]  # noqa: Y015
-    _WhichOneofArgType_place: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_place) -> _WhichOneofReturnType_place | None: ...
+    _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["data", "offset"]  # noqa: Y015
+    _WhichOneofArgType_payload: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_payload) -> _WhichOneofReturnType_payload | None: ...
 
-Global___Piece: _TypeAlias = Piece  # noqa: Y015
+Global___KvChunk: _TypeAlias = KvChunk  # noqa: Y015

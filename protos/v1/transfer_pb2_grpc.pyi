@@ -3,12 +3,12 @@
 isort:skip_file
 Moves KV from one rank to another. Internal.
 
-The wire layout is [layer][K, V][token][KV head][channel] in the model's own coordinates, in the
-source's KV dtype, little-endian.
+The wire layout is [layer][K, V][token][KV head][channel], in the source's KV dtype and
+little-endian. Layers and heads are numbered as in the whole model, not within a shard.
 
 Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
-gRPC. The caller sends the holder's ticket once. For each pull it then sends a 4-byte length and a
-PullRequest, and reads the pieces' bare bytes. The source closes the connection on any fault.
+gRPC. The caller sends the endpoint's tcp_secret once. For each pull it then sends a 4-byte length
+and a PullRequest, and reads the chunks as raw bytes. The source closes the connection on any error.
 """
 
 from collections import abc as _abc
@@ -39,21 +39,21 @@ class KvTransferStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KvTransferAsyncStub: ...
-    Pull: _grpc.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.Piece]
-    """The first request says what to read, and the pieces follow in token order. The caller answers
-    each piece in shared memory with an empty request once it has copied it out. The data counts
-    only if the call ends OK and the lease is confirmed (see Prefill.Follow). Never retried:
-    after any failure the caller recomputes.
+    Pull: _grpc.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvChunk]
+    """The first request says what to read, and the chunks follow in token order. With shared memory, the
+    caller acknowledges each chunk with an empty request once it has copied it out. The data is valid
+    only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
+    after any failure the caller recomputes the KV.
     """
 
 @_typing.type_check_only
 class KvTransferAsyncStub(KvTransferStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Pull: _aio.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.Piece]  # type: ignore[assignment]
-    """The first request says what to read, and the pieces follow in token order. The caller answers
-    each piece in shared memory with an empty request once it has copied it out. The data counts
-    only if the call ends OK and the lease is confirmed (see Prefill.Follow). Never retried:
-    after any failure the caller recomputes.
+    Pull: _aio.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvChunk]  # type: ignore[assignment]
+    """The first request says what to read, and the chunks follow in token order. With shared memory, the
+    caller acknowledges each chunk with an empty request once it has copied it out. The data is valid
+    only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
+    after any failure the caller recomputes the KV.
     """
 
 class KvTransferServicer(metaclass=_abc_1.ABCMeta):
@@ -62,11 +62,11 @@ class KvTransferServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_transfer_pb2.PullRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.Piece], _abc.AsyncIterator[_transfer_pb2.Piece]]:
-        """The first request says what to read, and the pieces follow in token order. The caller answers
-        each piece in shared memory with an empty request once it has copied it out. The data counts
-        only if the call ends OK and the lease is confirmed (see Prefill.Follow). Never retried:
-        after any failure the caller recomputes.
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.KvChunk], _abc.AsyncIterator[_transfer_pb2.KvChunk]]:
+        """The first request says what to read, and the chunks follow in token order. With shared memory, the
+        caller acknowledges each chunk with an empty request once it has copied it out. The data is valid
+        only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
+        after any failure the caller recomputes the KV.
         """
 
 def add_KvTransferServicer_to_server(servicer: KvTransferServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -26,7 +26,7 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """The choice goes on."""
+    """The choice is not finished."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
     """An end-of-sequence token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
@@ -37,7 +37,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""The choice goes on."""
+"""The choice is not finished."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end-of-sequence token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
@@ -129,7 +129,7 @@ class Sampling(_message.Message):
     seed: _builtins.int
     """Default: a random one, which the first event reports."""
     presence_penalty: _builtins.float
-    """In [-2, 2]. These two count generated tokens."""
+    """In [-2, 2]. These two penalties count only generated tokens."""
     frequency_penalty: _builtins.float
     repetition_penalty: _builtins.float
     """In [0.01, 100]. Default 1. Counts the prompt's tokens too."""
@@ -140,7 +140,7 @@ class Sampling(_message.Message):
     cache_salt: _builtins.str
     """Up to 256 characters. Requests share cached KV only if they have the same salt."""
     top_logprobs: _builtins.int
-    """With logprobs: also report so many of the likeliest tokens, up to 20."""
+    """With logprobs: also report this many of the most likely tokens, up to 20."""
     echo: _builtins.bool
     """Send the prompt back, with its log probabilities if logprobs is set. max_tokens may then be 0."""
     json_schema: _builtins.str
@@ -148,7 +148,9 @@ class Sampling(_message.Message):
     regex: _builtins.str
     """In the syntax of Rust's regex crate."""
     grammar: _builtins.str
-    """In llguidance's Lark syntax. A record has this in place of the other three, and of required tools."""
+    """In llguidance's Lark syntax. The router compiles the other three, and required tool calls, into
+    a grammar, so a RequestRecord has only this one.
+    """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Token id to a value in [-100, 100] that is added to its logit."""
@@ -247,7 +249,7 @@ Global___Texts: _TypeAlias = Texts  # noqa: Y015
 
 @_typing.final
 class Score(_message.Message):
-    """A token's log probability, and those of the likeliest tokens in its place."""
+    """A token's log probability, and those of the most likely tokens at its position."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -276,7 +278,7 @@ Global___Score: _TypeAlias = Score  # noqa: Y015
 
 @_typing.final
 class GroupInfo(_message.Message):
-    """What a worker group is. It does not change while the group runs."""
+    """A worker group's description. It does not change while the group runs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -332,11 +334,11 @@ class GroupInfo(_message.Message):
     block_size: _builtins.int
     kv_blocks_total: _builtins.int
     max_tokens: _builtins.int
-    """The longest sequence that the group can hold, by its model and its pool."""
+    """The longest sequence that the group can hold, given its context length and its KV cache."""
     max_sequences: _builtins.int
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Every process of the group, its own first. Under Ray, ranks may be on other hosts."""
+        """Every process of the group, the main one first. Under Ray, ranks may be on other hosts."""
 
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -393,13 +395,13 @@ class RankInfo(_message.Message):
     pid: _builtins.int
     stage: _builtins.int
     position: _builtins.int
-    """Among its stage's ranks."""
+    """Its tensor-parallel rank within its stage."""
     threads: _builtins.int
     kernels: _builtins.str
     all_reduce: _builtins.str
-    """How its stage sums: "shared memory", "gloo", "nccl", "xla", "hccl", or empty for one rank."""
+    """Its stage's all-reduce: "shared memory", "gloo", "nccl", "xla", "hccl", or empty for one rank."""
     weight_bytes: _builtins.int
-    """What it read of the checkpoint."""
+    """The bytes that it read from the checkpoint."""
     def __init__(
         self,
         *,
@@ -422,7 +424,7 @@ Global___RankInfo: _TypeAlias = RankInfo  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """What a worker group is doing."""
+    """A worker group's current load. Here a "stream" is a decoding sequence: one past its first token."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -442,18 +444,18 @@ class Load(_message.Message):
     waiting: _builtins.int
     """Sequences that wait for blocks."""
     pending_tokens: _builtins.int
-    """Known tokens that the group has yet to compute."""
+    """Tokens of its sequences whose KV the group has yet to compute."""
     kv_blocks_in_use: _builtins.int
     """Cached blocks that nothing uses are not counted."""
     kv_bytes_received: _builtins.int
     """Since the group started."""
     prompt_speed: _builtins.float
-    """Prompt tokens a second that it can compute beside its streams, by its measured steps."""
+    """Prompt tokens per second that it can compute while it decodes, predicted from measured steps."""
     streams: _builtins.int
-    """Sequences past their first token, and the tokens of KV that they need."""
+    """Decoding sequences, and the tokens of KV that they need."""
     stream_tokens: _builtins.int
     stream_step: _builtins.float
-    """Seconds of a step with those streams and no prompt, and of the quickest step that it has run."""
+    """In seconds: a predicted decode-only step for those sequences, and the fastest step measured."""
     quickest_step: _builtins.float
     prompt_seconds: _builtins.float
     """Time spent on prompts since the group started."""

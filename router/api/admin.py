@@ -1,4 +1,4 @@
-"""The Admin service."""
+"""The Admin service. It drains a group itself, and forwards Scale and Update to `kvbaton serve`."""
 
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Authenticator

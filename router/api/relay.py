@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import log
-from kvbaton.protos.v1.relay_pb2 import Failure, RelayedCall, Replies
+from kvbaton.protos.v1.relay_pb2 import Failure, RelayedCall, ReplyBatch
 from kvbaton.protos.v1.router_pb2 import Event
 from kvbaton.router.api.router import RouterService
 
-MAX_UNSENT = 1024  # replies. Beyond that, each request merges its tokens into fewer events.
+MAX_UNSENT = 1024  # replies. At this limit the requests wait, and merge their tokens into fewer events.
 
 
 class RelayService:
@@ -19,15 +19,15 @@ class RelayService:
 
     async def Carry(self, calls: AsyncIterator[RelayedCall], context: rpc.Context) -> None:
         tenant, running = self._router.tenant(context), dict[int, asyncio.Task[None]]()
-        unsent, due, taken = Replies(), asyncio.Event(), asyncio.Event()
+        unsent, has_unsent, has_room = ReplyBatch(), asyncio.Event(), asyncio.Event()
 
         async def serve(call: RelayedCall) -> None:
             async def send(event: Event) -> None:
                 while len(unsent.replies) >= MAX_UNSENT:
-                    taken.clear()
-                    await taken.wait()
+                    has_room.clear()
+                    await has_room.wait()
                 unsent.replies.add(id=call.id, event=event)
-                due.set()
+                has_unsent.set()
 
             try:
                 if call.HasField("generate"):
@@ -45,14 +45,15 @@ class RelayService:
             finally:
                 running.pop(call.id, None)
             unsent.replies.add(id=call.id, failure=failure)
-            due.set()
+            has_unsent.set()
 
         async def write() -> None:
             nonlocal unsent
-            while await due.wait():  # by now, every request that a report woke has added its event
-                due.clear()
-                replies, unsent = unsent, Replies()
-                taken.set()
+            # By the time this task runs, every request woken by the same group report has added its event.
+            while await has_unsent.wait():
+                has_unsent.clear()
+                replies, unsent = unsent, ReplyBatch()
+                has_room.set()
                 await context.write(replies)
 
         writer = asyncio.create_task(write())

@@ -1,6 +1,6 @@
 """KV transfer between two network namespaces, at Llama 3 8B's shape: `python -m tests.benchmarks.transfer`.
 
-One core reads a pool and another writes one, as on two hosts. It is no test.
+One core reads the source's KV cache and another writes the target's, as on two hosts. Pytest does not run it.
 """
 
 import asyncio
@@ -23,11 +23,11 @@ from kvbaton.kvtransfer.puller import TRANSPORTS, Puller
 from kvbaton.kvtransfer.source import Source
 from kvbaton.protos.v1.transfer_pb2 import KvLocation
 
-TOKENS, AT_A_TIME = 4096, 512
-SELF = [sys.executable, "-m", "tests.benchmarks.transfer"]
+TOKENS, TOKENS_PER_PULL = 4096, 512
+THIS_SCRIPT = [sys.executable, "-m", "tests.benchmarks.transfer"]
 
 
-def pool(core):
+def kv_memory(core):
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
     cache = NativeBackend(usable_variants()[0], [None], 1).kv_cache(
         CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
@@ -45,7 +45,7 @@ async def source():
         "address add 192.0.2.1/24 dev here",
         "link set here up",
     )
-    memory = pool(0)
+    memory = kv_memory(0)
     await memory.write(
         slots_of(range(TOKENS), 16, range(TOKENS)),
         memory.part,
@@ -53,29 +53,29 @@ async def source():
         "bfloat16",
     )
     async with rpc.listen("192.0.2.1", 0) as server:
-        holder = Source(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
+        endpoint = Source(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
         location = KvLocation(
-            endpoints=[holder], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16)
+            endpoints=[endpoint], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16)
         )
         print(location.SerializeToString().hex(), flush=True)
         await asyncio.to_thread(sys.stdin.read)
 
 
 async def pull():
-    command = ["unshare", "--net", *SELF, "source"]
+    command = ["unshare", "--net", *THIS_SCRIPT, "source"]
     child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     location, memory = (
         KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode())),
-        pool(-1),
+        kv_memory(-1),
     )
     ip("address add 192.0.2.2/24 dev there", "link set there up")
     for transport in TRANSPORTS:
         puller, seconds = Puller(memory, transport, 10), []
         for _ in range(5):
             started = time.perf_counter()
-            for start in range(0, TOKENS, AT_A_TIME):
-                tokens = range(start, start + AT_A_TIME)
+            for start in range(0, TOKENS, TOKENS_PER_PULL):
+                tokens = range(start, start + TOKENS_PER_PULL)
                 (used,) = await puller.pull(location, tokens, slots_of(location.blocks, 16, tokens))
             seconds.append(time.perf_counter() - started)
         speed = TOKENS / median(seconds)
@@ -86,5 +86,5 @@ async def pull():
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
-        os.execvp("unshare", ["unshare", "--user", "--map-root-user", "--net", *SELF, "pull"])
+        os.execvp("unshare", ["unshare", "--user", "--map-root-user", "--net", *THIS_SCRIPT, "pull"])
     uvloop.run({"source": source, "pull": pull}[sys.argv[1]]())

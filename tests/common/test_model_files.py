@@ -13,7 +13,7 @@ CONFIG = {"model_type": "llama", "vocab_size": 259, "hidden_size": 64, "intermed
 CONFIG |= {"num_hidden_layers": 3, "num_attention_heads": 8}
 
 
-def test_old_and_new_spellings_mean_the_same():
+def test_old_and_new_config_keys_mean_the_same():
     scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
     old = parse_config(CONFIG | {"rope_theta": 5e4, "rope_scaling": scaling, "torch_dtype": "float16"})
     assert old == parse_config(CONFIG | {"rope_parameters": LLAMA3_ROPE, "dtype": "float16", "head_dim": 8})

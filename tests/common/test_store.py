@@ -5,15 +5,15 @@ from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_CANCELLED, REQUEST_STATE_
 
 
 async def test_the_journal_has_one_writer_at_a_time(redis_url):
-    async def write(epoch, writer, whole=True):
+    async def write(epoch, writer, with_request=True):
         parts = (
-            RequestRecord(request_id="r") if whole else None,
+            RequestRecord(request_id="r") if with_request else None,
             RequestRecord(state=REQUEST_STATE_RUNNING, epoch=epoch),
         )
         return (await store.write_journal([JournalEntry("r", epoch, writer, *parts)], 60))[0]
 
     async with open_store(redis_url) as store:
-        assert [await write(1, "a", whole=False), await write(1, "a")] == [
+        assert [await write(1, "a", with_request=False), await write(1, "a")] == [
             WriteResult.INCOMPLETE,
             WriteResult.WRITTEN,
         ]
@@ -32,9 +32,9 @@ async def test_a_cancellation_is_never_lost_in_a_call_to_redis(redis_url):
             await store.groups()
 
     async with open_store(redis_url) as store:
-        for turns in range(40):
+        for iterations in range(40):
             polling = asyncio.create_task(poll())
-            for _ in range(turns):
+            for _ in range(iterations):
                 await asyncio.sleep(0)
             polling.cancel()
             await asyncio.wait([polling])

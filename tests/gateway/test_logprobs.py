@@ -5,7 +5,7 @@ import torch
 from openai.types.chat import ChatCompletion
 
 from kvbaton import Token
-from kvbaton.gateway import logprobs
+from kvbaton.gateway.protocol import logprobs
 from tests.support.mesh import EXACT, chunks_of, fresh_prompt
 from tests.support.tiny import assert_scores, oracle_logprobs
 
@@ -59,7 +59,7 @@ def test_echo_has_openais_shape_streamed_or_not(mesh):
 
 
 @pytest.mark.parametrize("value", [-math.inf, math.nan])
-def test_what_json_cannot_carry_becomes_the_least_logprob(value):
+def test_a_non_finite_logprob_becomes_the_minimum(value):
     token = Token(1, b"a", value, (Token(2, b"b", value),))
     assert logprobs.for_chat([token])["content"][0]["top_logprobs"][0]["logprob"] == -9999
     assert logprobs.for_completion([token], 0)["top_logprobs"] == [{"a": -9999, "b": -9999}]

@@ -36,7 +36,7 @@ def test_models_health_status_and_metrics(mesh):
     assert metric(mesh.http, "kvbaton_http_requests_total", route="/health", status="200") >= 1
 
 
-def test_replies_have_the_types_of_the_openai_package(mesh):
+def test_responses_match_the_openai_packages_types(mesh):
     body = {"model": "tiny", "max_tokens": 6, "seed": 3, "n": 2, "ignore_eos": True}
     whole = ChatCompletion.model_validate(mesh.post("chat/completions", body | {"messages": HI})[1])
     chunks = [
@@ -67,7 +67,7 @@ def test_a_usage_chunk_comes_only_when_asked_for(mesh):
     assert (last["choices"], last["usage"]) == ([], usage)
 
 
-def test_a_reply_says_where_its_time_went(mesh):
+def test_a_response_has_timings(mesh):
     body = {"prompt": fresh_prompt(300), "max_tokens": 9, "ignore_eos": True}
     timings = mesh.post("completions", body)[1]["timings"]
     assert list(timings) == ["queue_ms", "prefill_ms", "transfer_ms", "decode_ms"]
@@ -92,7 +92,7 @@ def test_split_characters_stream_whole_and_stop_strings_do_not_leak(mesh):
     assert streamed(stop=text[-1] + "never") == text
 
 
-def test_null_means_omitted_and_newer_spellings_work(mesh):
+def test_null_means_omitted_and_newer_field_names_work(mesh):
     plain = [{"role": "system", "content": "a\nb"}, *HI]
     parts = [{"role": "developer", "content": [{"type": "text", "text": t} for t in "ab"], "name": None}, *HI]
     nulls = dict.fromkeys(
@@ -107,7 +107,7 @@ def test_null_means_omitted_and_newer_spellings_work(mesh):
     )
 
 
-def test_values_that_ask_for_nothing_are_accepted(mesh):
+def test_no_op_values_are_accepted(mesh):
     neutral = {
         "logprobs": False,
         "tools": [],
@@ -126,7 +126,7 @@ def test_a_chat_without_a_limit_may_fill_the_context(mesh):
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (8192, "length")
 
 
-def test_seeded_choices_differ_and_the_stream_outlasts_the_first_to_end(mesh):
+def test_seeded_choices_differ_and_the_stream_continues_until_all_finish(mesh):
     body = {"prompt": "a", "n": 6, "seed": 2, "max_tokens": 40, "stop": list("abcdefghijklmnop")}
     _, whole = mesh.post("completions", body)
     assert len({choice["text"] for choice in whole["choices"]}) > 3
@@ -139,11 +139,15 @@ def test_seeded_choices_differ_and_the_stream_outlasts_the_first_to_end(mesh):
 
 @pytest.mark.parametrize("eos", [EOS, END_OF_TURN])
 def test_every_eos_id_ends_an_answer_but_not_before_min_tokens(mesh, eos):
-    def made(**more):
+    def generate(**more):
         _, reply = mesh.post("completions", {"prompt": "a", "logit_bias": {eos: 100}, "max_tokens": 9} | more)
         return reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]
 
-    assert [made(), made(min_tokens=4), made(ignore_eos=True)] == [(1, "stop"), (5, "stop"), (9, "length")]
+    assert [generate(), generate(min_tokens=4), generate(ignore_eos=True)] == [
+        (1, "stop"),
+        (5, "stop"),
+        (9, "length"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -289,7 +293,7 @@ def test_closing_the_socket_ends_the_request_in_any_phase(mesh, phase, stream):
         connection.sendall((head + body[:cut]).encode())
         return connection
 
-    def hang_up(connection):
+    def disconnect(connection):
         before = metric(router, "kvbaton_requests_total", outcome="disconnected")
         connection.close()
         wait_until(
@@ -305,7 +309,7 @@ def test_closing_the_socket_ends_the_request_in_any_phase(mesh, phase, stream):
     elif phase == "decode":
         connection = send(20)
         wait_until(lambda: mesh.group("decode")["kv_blocks_in_use"] > 3, "some tokens")
-        hang_up(connection)
+        disconnect(connection)
     else:
         with frozen(*prefill) as thaw:
             connection = send(5000)
@@ -313,7 +317,7 @@ def test_closing_the_socket_ends_the_request_in_any_phase(mesh, phase, stream):
             if phase == "queue":
                 second = send(5000)
                 wait_until(lambda: mesh.group("decode")["waiting"], "the queue")
-                hang_up(second)
+                disconnect(second)
             with frozen(*(decode if phase == "transfer" else [])):
                 if phase == "transfer":
                     thaw()
@@ -321,7 +325,7 @@ def test_closing_the_socket_ends_the_request_in_any_phase(mesh, phase, stream):
                         lambda: (g := mesh.group("prefill"))["kv_blocks_in_use"] and not g["running"],
                         "the lease",
                     )
-                hang_up(connection)
+                disconnect(connection)
 
 
 def test_tokenize_and_detokenize(mesh):

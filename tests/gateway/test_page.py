@@ -15,23 +15,23 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def keyed(tiny):
+def mesh_with_keys(tiny):
     flags = ["--api-key", "secret", "--served-model-name", MARKUP, "--prefill-tp", 2, "--kv-blocks", 512]
     with Mesh(tiny(), *flags, "--remote-prefill", "always", client={"api_key": "secret"}) as mesh:
         yield mesh
 
 
 @pytest.fixture
-def page(keyed):
-    """It must ask nothing of any other host, and raise no error."""
+def page(mesh_with_keys):
+    """Also checks that the page contacts no other host and raises no error."""
     urls, errors = [], []
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE).new_page()
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
-        page.goto(f"http://{keyed.http}/")
+        page.goto(f"http://{mesh_with_keys.http}/")
         yield page
-    assert ({url.split("/")[2] for url in urls}, errors) == ({keyed.http}, [])
+    assert ({url.split("/")[2] for url in urls}, errors) == ({mesh_with_keys.http}, [])
 
 
 def unlock(page, key):
@@ -39,29 +39,29 @@ def unlock(page, key):
     page.get_by_role("button", name="Unlock").click()
 
 
-def test_it_shows_nothing_without_the_key_and_then_the_mesh(keyed, page):
+def test_the_page_shows_the_mesh_only_after_the_key_is_entered(mesh_with_keys, page):
     expect(page.locator("#state")).to_have_text("locked")
     assert "tiny" not in page.content()
-    assert http(f"http://{keyed.http}/metrics/targets")[0] == 401
+    assert http(f"http://{mesh_with_keys.http}/metrics/targets")[0] == 401
     unlock(page, "wrong")
     expect(page.locator("#state")).to_have_text("that key is wrong")
     unlock(page, "secret")
     expect(page.locator("#state")).to_have_text("ready")
     expect(page.locator("#model")).to_have_text(MARKUP)
-    expect(page.locator("#prefill")).to_contain_text(keyed.group("prefill")["id"])
+    expect(page.locator("#prefill")).to_contain_text(mesh_with_keys.group("prefill")["id"])
     expect(page.locator("#prefill .rank")).to_have_count(2)
 
-    keyed.client.generate(fresh_prompt(4000), max_tokens=4)
+    mesh_with_keys.client.generate(fresh_prompt(4000), max_tokens=4)
     expect(page.locator("#decode")).to_contain_text(re.compile(r"(0\.[1-9]|[1-9]\.\d) MB/s in"))
     expect(page.locator("#routers tr")).to_have_count(5)
     expect(page.locator("#routers")).to_contain_text(re.compile(r"prefill[1-9]"))
-    with frozen(keyed.routers()[0]["pid"]):
+    with frozen(mesh_with_keys.routers()[0]["pid"]):
         expect(page.locator("main")).to_have_class("stale")
     expect(page.locator("#state")).to_have_text("ready")
-    keyed.wait_for_strength(2)
+    mesh_with_keys.wait_for_strength(2)
 
 
-def test_a_prompt_is_answered_stopped_or_refused(keyed, page):
+def test_a_prompt_is_answered_stopped_or_refused(mesh_with_keys, page):
     unlock(page, "secret")
     outcome, send = page.locator("#outcome"), page.locator("#send")
     page.get_by_label("at most").fill("20")
@@ -71,11 +71,11 @@ def test_a_prompt_is_answered_stopped_or_refused(keyed, page):
         expect(outcome).to_contain_text(re.compile(r"\d+ \+ \d+ tokens · queue .* · decode \d"))
     assert page.locator("#answer *").count() == 0
 
-    with frozen(keyed.group("prefill")["pids"][0]):
+    with frozen(mesh_with_keys.group("prefill")["pids"][0]):
         send.click()
         send.click()
         expect(outcome).to_have_text("Stopped.")
     page.get_by_label("Prompt").fill("x" * 9000)
     send.click()
     expect(outcome).to_contain_text("8192")
-    keyed.assert_clean()
+    mesh_with_keys.assert_clean()

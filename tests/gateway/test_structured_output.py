@@ -1,4 +1,4 @@
-"""A random model writes noise, so whatever has a shape here owes it to the grammar."""
+"""The test model has random weights, so any structure in its output comes from the grammar."""
 
 import json
 import re
@@ -52,12 +52,12 @@ def test_json_object(mesh):
         ({"guided_json": '{"enum": [1, "x"]}'}, '1|"x"'),
     ],
 )
-def test_vllms_spellings(mesh, fields, pattern):
+def test_vllms_structured_output_fields(mesh, fields, pattern):
     reply = mesh.post("completions", {"prompt": "a", "n": 8, "seed": 1, "max_tokens": 50} | fields)[1]
     assert all(re.fullmatch(pattern, c["text"]) and c["finish_reason"] == "stop" for c in reply["choices"])
 
 
-def test_the_first_token_alone_is_constrained_too(mesh):
+def test_a_one_token_request_is_constrained_too(mesh):
     assert mesh.client.generate("a" * 100, regex="q+", max_tokens=1).text == "q"
 
 

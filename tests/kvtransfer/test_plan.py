@@ -30,9 +30,9 @@ def test_every_element_arrives_exactly_once_from_a_rank_that_holds_it(groups):
     sources = [shard.kv for shard in groups[0]]
     for target in groups[1]:
         reads = plan(target.kv, sources)
-        arrived = Counter(cell for _, part in reads for cell in product(part.layers, part.heads))
+        arrived = Counter(cell for _, kv_slice in reads for cell in product(kv_slice.layers, kv_slice.heads))
         assert arrived == Counter(product(target.layers, target.kv_heads))
-        assert all(part & sources[index] == part for index, part in reads)
+        assert all(kv_slice & sources[index] == kv_slice for index, kv_slice in reads)
 
 
 @given(two_groups())

@@ -1,4 +1,4 @@
-"""The contract of a transport, over real gRPC."""
+"""The contract that every transport must meet, tested against a real gRPC server."""
 
 import asyncio
 import threading
@@ -24,13 +24,15 @@ from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
 from tests.support.mesh import free_port
 
-PART, HEAD_SIZE, SLOTS = KvSlice(range(4), range(4)), 64, 2048
+KV_SLICE, HEAD_SIZE, SLOTS = KvSlice(range(4), range(4)), 64, 2048
 
 
-def memory(kernels, dtype, part=PART):
-    shape = CacheShape(len(part.layers), len(part.heads), HEAD_SIZE, SLOTS, getattr(torch, dtype))
-    copier = ThreadPoolExecutor(1) if kernels == "static" else None
-    return CacheMemory(make_backend(kernels).kv_cache(shape), part, dtype, HEAD_SIZE, SLOTS, copier)
+def memory(kernels, dtype, kv_slice=KV_SLICE):
+    shape = CacheShape(len(kv_slice.layers), len(kv_slice.heads), HEAD_SIZE, SLOTS, getattr(torch, dtype))
+    copy_executor = ThreadPoolExecutor(1) if kernels == "static" else None
+    return CacheMemory(
+        make_backend(kernels).kv_cache(shape), kv_slice, dtype, HEAD_SIZE, SLOTS, copy_executor
+    )
 
 
 async def contents(kv, slots):
@@ -42,12 +44,15 @@ async def contents(kv, slots):
 
 
 @asynccontextmanager
-async def offered(kv, silence=10):
+async def serving(kv, io_timeout=10):
     async with rpc.listen("127.0.0.1", 0) as server:
-        holder = Source(kv, "shared_memory", silence).add_to(server, f"127.0.0.1:{server.port}")
+        endpoint = Source(kv, "shared_memory", io_timeout).add_to(server, f"127.0.0.1:{server.port}")
         await server.start()
         yield KvLocation(
-            endpoints=[holder], kv_dtype=kv.dtype, block_size=32, blocks=torch.randperm(SLOTS // 32).tolist()
+            endpoints=[endpoint],
+            kv_dtype=kv.dtype,
+            block_size=32,
+            blocks=torch.randperm(SLOTS // 32).tolist(),
         )
 
 
@@ -58,25 +63,25 @@ async def offered(kv, silence=10):
 )
 async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
     source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, KvSlice(range(1, 4), range(2, 4)))
-    tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # more than one tray or message holds
-    async with offered(source) as location:
-        await source.write(slots_of(location.blocks, 32, tokens), PART, memoryview(kv.numpy()), "float32")
+    tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # several chunks in any transport
+    async with serving(source) as location:
+        await source.write(slots_of(location.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32")
         into = slots_of(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
-        carried = await Puller(target, transport, 10).pull(location, tokens, into)
+        bytes_by_transport = await Puller(target, transport, 10).pull(location, tokens, into)
     assert torch.equal(await contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
-    assert carried == {transport: kv[1:, :, :, 2:].numel() * 4}
+    assert bytes_by_transport == {transport: kv[1:, :, :, 2:].numel() * 4}
 
 
 async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
-    copier, busy = ThreadPoolExecutor(1), threading.Event()
-    copier.submit(busy.wait)
+    copy_executor, busy = ThreadPoolExecutor(1), threading.Event()
+    copy_executor.submit(busy.wait)
     cache = make_backend("static").kv_cache(CacheShape(4, 4, HEAD_SIZE, SLOTS, torch.float32))
     kv, ones = (
-        CacheMemory(cache, PART, "float32", HEAD_SIZE, SLOTS, copier),
+        CacheMemory(cache, KV_SLICE, "float32", HEAD_SIZE, SLOTS, copy_executor),
         torch.ones(4, 2, 1, 4, HEAD_SIZE),
     )
     copy = asyncio.create_task(
-        kv.write(slot := np.zeros(1, np.int32), PART, memoryview(ones.numpy()), "float32")
+        kv.write(slot := np.zeros(1, np.int32), KV_SLICE, memoryview(ones.numpy()), "float32")
     )
     try:
         for _ in range(2):
@@ -90,22 +95,22 @@ async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
 
 
 async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
-    async def carried():
+    async def transports_used():
         puller = Puller(memory("torch", "float32"), "shared_memory", 10)
         return [*await puller.pull(location, range(4), np.arange(4, dtype=np.int32))]
 
-    async with offered(memory("torch", "float32")) as location:
-        (holder,) = location.endpoints
-        holder.segment.nonce = holder.segment.nonce[:4] + bytes(12)
-        assert await carried() == ["tcp"]
-        holder.ticket = bytes(16)
+    async with serving(memory("torch", "float32")) as location:
+        (endpoint,) = location.endpoints
+        endpoint.segment.nonce = endpoint.segment.nonce[:4] + bytes(12)
+        assert await transports_used() == ["tcp"]
+        endpoint.tcp_secret = bytes(16)
         with pytest.raises(KvbatonError):
-            await carried()
-        holder.tcp_port = free_port()
-        assert await carried() == ["grpc"]
+            await transports_used()
+        endpoint.tcp_port = free_port()
+        assert await transports_used() == ["grpc"]
 
 
-def test_only_a_segment_is_ever_opened():
+def test_a_descriptor_that_is_not_a_segment_is_never_opened():
     own = OwnSegment(10)
     own.memory[:2] = b"kv"
     assert bytes(map_segment(own.description)[:2]) == b"kv"
@@ -120,7 +125,7 @@ async def test_a_bad_or_dead_source_is_an_error(transport):
         Puller(memory("torch", "float32"), transport, 10),
         np.arange(4, dtype=np.int32),
     )
-    async with offered(memory(NATIVE[0], "float32")) as location:
+    async with serving(memory(NATIVE[0], "float32")) as location:
         location.blocks[0] = 10**6
         with pytest.raises(KvbatonError, match=r"only 2048 slots|closed the connection"):
             await puller.pull(location, range(4), into)
@@ -128,12 +133,12 @@ async def test_a_bad_or_dead_source_is_an_error(transport):
         await puller.pull(location, range(32, 36), into)
 
 
-async def test_a_silent_puller_loses_its_tray_and_the_call():
+async def test_a_silent_puller_loses_its_staging_buffer_and_the_call():
     async with (
-        offered(memory("torch", "float32"), silence=0.1) as location,
+        serving(memory("torch", "float32"), io_timeout=0.1) as location,
         rpc.Dialer().channel(location.endpoints[0].address) as channel,
     ):
-        call, (layers, heads) = KvTransferStub(channel).Pull(), PART.spans()
+        call, (layers, heads) = KvTransferStub(channel).Pull(), KV_SLICE.spans()
         await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))
         assert (await call.read()).tokens == 1
         assert await within(10, call.code()) == grpc.StatusCode.DEADLINE_EXCEEDED

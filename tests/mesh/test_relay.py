@@ -7,8 +7,8 @@ async def test_relayed_streams_are_independent_and_a_slow_one_merges_its_events(
     options = {"max_tokens": 200, "n": 3, "seed": 1, "ignore_eos": True, "logprobs": True}
     async with AsyncClient(mesh.grpc, relayed=True) as client:
         first = await anext(slow := client.stream("a", **options))
-        await anext(left := client.stream("b", ignore_eos=True))
-        await left.aclose()
+        await anext(abandoned := client.stream("b", ignore_eos=True))
+        await abandoned.aclose()
         refused, quick = await asyncio.gather(
             client.generate("a", top_p=2),
             client.generate("a", **options | {"max_tokens": 400}),

@@ -18,7 +18,7 @@ KEYS = ["first-api-key", "second-api-key", "the-admin-key"]
 
 
 @pytest.fixture(scope="module")
-def keyed(tiny):
+def mesh_with_keys(tiny):
     flags = ["--api-key", KEYS[0], "--api-key", KEYS[1], "--admin-key", KEYS[2], "--log-level", "debug"]
     with Mesh(tiny(), *flags, client={"api_key": KEYS[0]}) as mesh:
         yield mesh
@@ -26,9 +26,9 @@ def keyed(tiny):
 
 @pytest.fixture(scope="module")
 def certificates(tmp_path_factory):
-    """Two self-signed ones, each also its own authority."""
+    """Two self-signed certificates. Each is also its own certificate authority."""
     folder = tmp_path_factory.mktemp("tls")
-    for name in ("mesh", "stranger"):
+    for name in ("mesh", "untrusted"):
         command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} "
         command += f"-keyout {name}.key -out {name}.pem -addext subjectAltName=DNS:kvbaton,DNS:localhost"
         subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
@@ -37,21 +37,21 @@ def certificates(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("key", [None, "wrong", KEYS[2], "cl\xe9"])
-def test_a_key_guards_http_and_grpc_but_not_health(keyed, key):
+def test_http_and_grpc_require_a_key_but_health_does_not(mesh_with_keys, key):
     for route, body in [("v1/completions", {"prompt": "a"}), ("v1/models", None), ("status", None)]:
-        status, text = http(f"http://{keyed.http}/{route}", body, key)
+        status, text = http(f"http://{mesh_with_keys.http}/{route}", body, key)
         assert (status, "invalid_api_key" in text) == (401, True)
-        assert http(f"http://{keyed.http}/{route}", body, KEYS[1])[0] == 200
-    assert http(f"http://{keyed.http}/health", None, key)[0] == 200
-    with Client(keyed.grpc, api_key=key and key.encode("ascii", "ignore").decode()) as client:
+        assert http(f"http://{mesh_with_keys.http}/{route}", body, KEYS[1])[0] == 200
+    assert http(f"http://{mesh_with_keys.http}/health", None, key)[0] == 200
+    with Client(mesh_with_keys.grpc, api_key=key and key.encode("ascii", "ignore").decode()) as client:
         assert {code_of(client.generate, "a"), code_of(client.status)} == {Code.UNAUTHENTICATED}
         assert client.ready()
 
 
 @pytest.mark.slow
-def test_a_request_belongs_to_the_key_that_made_it(keyed):
-    done = keyed.client.generate("mine", max_tokens=3, request_id="same")
-    with Client(keyed.grpc, api_key=KEYS[1]) as other:
+def test_a_request_belongs_to_the_key_that_made_it(mesh_with_keys):
+    done = mesh_with_keys.client.generate("mine", max_tokens=3, request_id="same")
+    with Client(mesh_with_keys.grpc, api_key=KEYS[1]) as other:
         codes = {
             code_of(other.get_request, "same"),
             code_of(other.cancel, "same"),
@@ -59,17 +59,17 @@ def test_a_request_belongs_to_the_key_that_made_it(keyed):
         }
         assert codes == {Code.NOT_FOUND}
         other.generate("theirs", max_tokens=3, request_id="same")
-    assert keyed.client.get_request("same")["choices"][0]["token_ids"] == done.choices[0].token_ids
+    assert mesh_with_keys.client.get_request("same")["choices"][0]["token_ids"] == done.choices[0].token_ids
 
 
 @pytest.mark.slow
-def test_admin_and_the_groups_take_no_api_key(keyed):
-    assert code_of(keyed.client.drain, "nobody") is Code.UNAUTHENTICATED
+def test_admin_and_the_groups_do_not_accept_an_api_key(mesh_with_keys):
+    assert code_of(mesh_with_keys.client.drain, "nobody") is Code.UNAUTHENTICATED
     assert (
         "No group has the id"
-        in run("drain", "nobody", "--address", keyed.grpc, "--admin-key", KEYS[2]).stderr
+        in run("drain", "nobody", "--address", mesh_with_keys.grpc, "--admin-key", KEYS[2]).stderr
     )
-    with grpc.insecure_channel(keyed.group("prefill")["address"]) as channel:
+    with grpc.insecure_channel(mesh_with_keys.group("prefill")["address"]) as channel:
         for method in (
             PrefillStub(channel).Attach,
             PrefillStub(channel).Follow,
@@ -80,23 +80,23 @@ def test_admin_and_the_groups_take_no_api_key(keyed):
 
 
 @pytest.mark.slow
-def test_logs_hold_no_prompt_and_neither_they_nor_redis_hold_a_key(keyed):
+def test_logs_hold_no_prompt_and_neither_they_nor_redis_hold_a_key(mesh_with_keys):
     secret = "a prompt in confidence, long enough to be handed off"
     for fields in ({}, {"top_p": 7}, {"stop": 5}):
-        http(f"http://{keyed.http}/v1/completions", {"prompt": secret} | fields, KEYS[0])
-    assert keyed.received()
-    with redis.Redis.from_url(keyed.redis_url) as store:
+        http(f"http://{mesh_with_keys.http}/v1/completions", {"prompt": secret} | fields, KEYS[0])
+    assert mesh_with_keys.received()
+    with redis.Redis.from_url(mesh_with_keys.redis_url) as store:
         names = list(store.scan_iter())
         stored = b"".join(names) + b"".join(
             b"".join(store.hvals(n)) for n in names if store.type(n) == b"hash"
         )
-    lines = b"".join(Path(f"/proc/{pid}/cmdline").read_bytes() for pid in keyed.descendants())
-    assert not any(key in keyed.output or key.encode() in stored + lines for key in KEYS)
-    assert "confidence" not in keyed.output
-    assert stat.S_IMODE(os.stat(keyed.redis_url.removeprefix("unix://")).st_mode) == 0o600
+    lines = b"".join(Path(f"/proc/{pid}/cmdline").read_bytes() for pid in mesh_with_keys.descendants())
+    assert not any(key in mesh_with_keys.output or key.encode() in stored + lines for key in KEYS)
+    assert "confidence" not in mesh_with_keys.output
+    assert stat.S_IMODE(os.stat(mesh_with_keys.redis_url.removeprefix("unix://")).st_mode) == 0o600
 
 
-def test_shared_memory_is_the_users_own():
+def test_only_the_owner_can_open_shared_memory():
     segment = OwnSegment(1)
     assert stat.S_IMODE(os.fstat(segment.description.descriptor).st_mode) == 0o600
     segment.close()
@@ -150,8 +150,11 @@ def test_mutual_tls_everywhere_and_a_redis_with_a_password_and_tls(tiny, certifi
             assert run("status", "--address", mesh.grpc, "--api-key", "k", *flags).returncode == 0
             assert code_of(mesh.client.drain, "any") is Code.PERMISSION_DENIED
 
-            strange = {"tls_cert": certificates / "stranger.pem", "tls_key": certificates / "stranger.key"}
-            for given in ({}, tls | {"tls_cert": None, "tls_key": None}, tls | strange):
+            untrusted = {
+                "tls_cert": certificates / "untrusted.pem",
+                "tls_key": certificates / "untrusted.key",
+            }
+            for given in ({}, tls | {"tls_cert": None, "tls_key": None}, tls | untrusted):
                 with Client(mesh.grpc, api_key="k", **given) as client:
                     assert code_of(client.status) is Code.UNAVAILABLE
             assert "p%40ss" not in mesh.output

@@ -1,4 +1,4 @@
-"""What every HTTP request gets: an id, a line in the log, a span and its metrics, whose names are public."""
+"""Gives every HTTP request an id, a log line, a span and metrics. The metric names are public."""
 
 import secrets
 import time
@@ -13,8 +13,8 @@ from kvbaton.common.tracing import UNTRACED, start_span
 _TRACED = ("/v1/completions", "/v1/chat/completions")
 
 
-class Measured:
-    """Wraps `send` alone: middleware that wraps `receive` can hide a client's disconnect."""
+class ObservabilityMiddleware:
+    """Wraps only `send`, because middleware that wraps `receive` can hide a client's disconnect."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
@@ -38,15 +38,15 @@ class Measured:
             span = start_span(f"POST {scope['path']}", parent)
         scope["traceparent"] = span.traceparent
 
-        async def note_status(message: Message) -> None:
+        async def send_with_request_id(message: Message) -> None:
             nonlocal status
             if "status" in message:
-                status, ours = message["status"], (b"x-request-id", scope["request_id"].encode())
-                message["headers"] = [*message.get("headers", ()), ours]
+                status, id_header = message["status"], (b"x-request-id", scope["request_id"].encode())
+                message["headers"] = [*message.get("headers", ()), id_header]
             await send(message)
 
         try:
-            await self._app(scope, receive, note_status)
+            await self._app(scope, receive, send_with_request_id)
         except Exception:
             status = 500
             raise

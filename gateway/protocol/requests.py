@@ -1,4 +1,4 @@
-"""OpenAI's request bodies. Only shapes are checked here; the router judges the values."""
+"""OpenAI's request bodies. Only their types are checked here; the router validates the values."""
 
 from typing import Annotated, Any, ClassVar, cast
 
@@ -7,23 +7,26 @@ from pydantic import Field, field_validator
 from kvbaton.client.messages import ChatOptions, Options, Prompt
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
-from kvbaton.gateway.shapes import (
+from kvbaton.gateway.protocol.objects import (
     ANY_OBJECT,
+    ChatMessage,
     Json,
-    Message,
-    NamedTool,
-    Object,
+    NamedToolChoice,
+    OpenAIBaseModel,
     ResponseFormat,
     StreamOptions,
     StructuredOutputs,
 )
 
 _TokenKey = Annotated[int, Field(strict=False)]  # a JSON key is a string
-_FAST = Field(fail_fast=True)  # or a million bad items make a million errors, while every stream waits
+# Stops at the first bad item. Collecting a million errors would block the event loop, and so every request.
+_FAIL_FAST = Field(fail_fast=True)
 _OPTIONS = set(Options.__annotations__)
 
 
-class Body(Object):
+class GenerationRequest(OpenAIBaseModel):
+    """The fields that completion and chat requests share."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -38,23 +41,23 @@ class Body(Object):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[_TokenKey, float], _FAST] | None = None
-    stop: Annotated[list[str], _FAST] | None = None
-    stop_token_ids: Annotated[list[int], _FAST] | None = None
+    logit_bias: Annotated[dict[_TokenKey, float], _FAIL_FAST] | None = None
+    stop: Annotated[list[str], _FAIL_FAST] | None = None
+    stop_token_ids: Annotated[list[int], _FAIL_FAST] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
-    guided_choice: Annotated[list[str], _FAST] | None = None
-    # Labels for the caller's own records. They have no effect on an answer at OpenAI either.
+    guided_choice: Annotated[list[str], _FAIL_FAST] | None = None
+    # Labels for the caller's own records. They have no effect on the output at OpenAI either.
     user: str | None = None
-    metadata: Annotated[dict[str, str], _FAST] | None = None
+    metadata: Annotated[dict[str, str], _FAIL_FAST] | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _one_stop(cls, stop: Any) -> Any:
+    def _stop_as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
     def options(self) -> Options:
@@ -64,16 +67,16 @@ class Body(Object):
             raise KvbatonError(f"Give one constraint, not {' and '.join(names)}.", param=names[1])
         return cast(Options, options | {option: value for _, option, value in constraints})
 
-    def in_own_terms(self, error: KvbatonError) -> KvbatonError:
-        """With the name that this body has for the option at fault."""
+    def with_http_param(self, error: KvbatonError) -> KvbatonError:
+        """The same error, with `param` changed from the client's option to this request's field."""
         fields = {option: field for field, option, _ in self._constraints()}
         return KvbatonError(error.message, error.code, fields.get(error.param or "", error.param))
 
     def _constraints(self) -> list[tuple[str, str, object]]:
-        """Each that was given: its field, its option and its value."""
+        """For each constraint that was given: its HTTP field, its client option and its value."""
         vllm = self.structured_outputs or StructuredOutputs.model_construct()
-        every = [
-            ("response_format", "json_schema", self.response_format and self.response_format.wanted()),
+        candidates = [
+            ("response_format", "json_schema", self.response_format and self.response_format.to_schema()),
             ("structured_outputs", "json_schema", vllm.json_),
             ("structured_outputs", "json_schema", ANY_OBJECT if vllm.json_object else None),
             ("structured_outputs", "regex", vllm.regex),
@@ -82,14 +85,14 @@ class Body(Object):
             ("guided_regex", "regex", self.guided_regex),
             ("guided_choice", "choice", self.guided_choice),
         ]
-        return [each for each in every if each[2] is not None]
+        return [candidate for candidate in candidates if candidate[2] is not None]
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
 
-class CompletionBody(Body):
-    unsupported: ClassVar = {
+class CompletionRequest(GenerationRequest):
+    unsupported_defaults: ClassVar = {
         "best_of": (1,),
         "logprobs": (False,),
         "suffix": ("",),
@@ -97,17 +100,17 @@ class CompletionBody(Body):
     prompt: list[Any]
     max_tokens: int = 16
     echo: bool | None = None
-    logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)  # alternatives
+    logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)  # the number of alternatives
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _as_batch(cls, prompt: Any) -> Any:
-        def is_one(p: Any) -> bool:
+        def is_single_prompt(p: Any) -> bool:
             return isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int})
 
-        if is_one(prompt):
+        if is_single_prompt(prompt):
             return [prompt]
-        if not isinstance(prompt, list) or not all(map(is_one, prompt[: limits.MAX_PROMPTS])):
+        if not isinstance(prompt, list) or not all(map(is_single_prompt, prompt[: limits.MAX_PROMPTS])):
             raise ValueError("must be a string, a list of token ids, or a list of either")
         if len(prompt) > limits.MAX_PROMPTS:
             raise ValueError(f"must be token ids, or at most {limits.MAX_PROMPTS} prompts")
@@ -120,17 +123,17 @@ class CompletionBody(Body):
         return self.prompt
 
 
-class _Chat(Object):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
-    tools: Annotated[list[Json], _FAST] | None = None
+class _ChatFields(OpenAIBaseModel):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    tools: Annotated[list[Json], _FAIL_FAST] | None = None
     chat_template_kwargs: Json | None = None
 
     def chat(self) -> list[Json]:
         return [message.model_dump() for message in self.messages]
 
 
-class ChatBody(Body, _Chat):
-    unsupported: ClassVar = {
+class ChatCompletionRequest(GenerationRequest, _ChatFields):
+    unsupported_defaults: ClassVar = {
         "modalities": (["text"],),
         "store": (False,),
         "service_tier": ("auto", "default"),
@@ -138,7 +141,7 @@ class ChatBody(Body, _Chat):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: str | NamedTool | None = None
+    tool_choice: str | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
 
     def options(self) -> Options:
@@ -149,13 +152,13 @@ class ChatBody(Body, _Chat):
         return [self.chat()]
 
 
-class TokenizeBody(_Chat):
-    """vLLM's."""
+class TokenizeRequest(_ChatFields):
+    """The body of vLLM's /tokenize."""
 
-    unsupported: ClassVar = {"add_generation_prompt": (True,), "return_token_strs": (False,)}
+    unsupported_defaults: ClassVar = {"add_generation_prompt": (True,), "return_token_strs": (False,)}
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
     add_special_tokens: bool | None = None
 
     def text_or_chat(self) -> str | list[Json]:
@@ -169,6 +172,6 @@ class TokenizeBody(_Chat):
         return {"tools": self.tools, "chat_template_kwargs": self.chat_template_kwargs}
 
 
-class DetokenizeBody(Object):
+class DetokenizeRequest(OpenAIBaseModel):
     model: str | None = None
-    tokens: Annotated[list[int], _FAST]
+    tokens: Annotated[list[int], _FAIL_FAST]

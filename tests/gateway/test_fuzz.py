@@ -1,4 +1,4 @@
-"""Seeded noise in every field, over HTTP and gRPC: an answer or a refusal, and never worse."""
+"""Fuzzes every request field over HTTP and gRPC. Each request must succeed or be refused cleanly."""
 
 import json
 import random
@@ -8,7 +8,12 @@ import grpc
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
-from kvbaton.gateway.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvbaton.gateway.protocol.requests import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.mesh import http
@@ -44,7 +49,7 @@ TEXTS = [
     "f",
 ]
 TEXTS += ['start: "a"+', "start: start", *map(json.dumps, [TOOL, *SCHEMAS])]
-SHAPES = [
+OBJECTS = [
     [TOOL],
     TOOL,
     [HI],
@@ -52,7 +57,7 @@ SHAPES = [
     {"type": "json_object"},
     *SCHEMAS,
 ]
-SHAPES += [{"type": "json_schema", "json_schema": {"schema": schema}} for schema in SCHEMAS]
+OBJECTS += [{"type": "json_schema", "json_schema": {"schema": schema}} for schema in SCHEMAS]
 
 
 def test_http(mesh):
@@ -62,7 +67,7 @@ def test_http(mesh):
         kind = rng.randrange(5 if depth > 1 else 7)
         if kind < 5:
             return rng.choice(
-                [NUMBERS, [None, True, True, False, 0.5, 1e300, 2**70], TEXTS, SHAPES, SHAPES][kind]
+                [NUMBERS, [None, True, True, False, 0.5, 1e300, 2**70], TEXTS, OBJECTS, OBJECTS][kind]
             )
         keys = rng.sample(
             ["regex", "choice", "json", "type", "role", "content", "1", "include_usage"], rng.randrange(3)
@@ -70,15 +75,15 @@ def test_http(mesh):
         return {key: value(depth + 1) for key in keys} if kind == 5 else [value(depth + 1) for _ in keys]
 
     routes = [
-        ("v1/chat/completions", ChatBody, {"messages": [HI], "max_tokens": 4}),
+        ("v1/chat/completions", ChatCompletionRequest, {"messages": [HI], "max_tokens": 4}),
         (
             "v1/chat/completions",
-            ChatBody,
+            ChatCompletionRequest,
             {"messages": [HI], "max_tokens": 4, "tools": [TOOL], "logprobs": True},
         ),
-        ("v1/completions", CompletionBody, {"prompt": "Hi", "echo": True}),
-        ("tokenize", TokenizeBody, {"messages": [HI]}),
-        ("detokenize", DetokenizeBody, {}),
+        ("v1/completions", CompletionRequest, {"prompt": "Hi", "echo": True}),
+        ("tokenize", TokenizeRequest, {"messages": [HI]}),
+        ("detokenize", DetokenizeRequest, {}),
     ]
     for _ in range(2000):
         route, kind, base = rng.choice(routes)
@@ -103,30 +108,30 @@ def test_grpc(mesh):
             {FieldDescriptor.TYPE_STRING: TEXTS, FieldDescriptor.TYPE_BOOL: [True]}.get(field.type, NUMBERS)
         )
 
-    def scramble(message):
+    def mutate(message):
         field = rng.choice(message.DESCRIPTOR.fields)
-        own = getattr(message, field.name)
+        value = getattr(message, field.name)
         if field.name == "logit_bias":
-            own[rng.choice(NUMBERS)] = rng.choice([100, -100, float("nan")])
+            value[rng.choice(NUMBERS)] = rng.choice([100, -100, float("nan")])
         elif field.message_type:
-            scramble(own.add() if field.is_repeated else own)
+            mutate(value.add() if field.is_repeated else value)
         elif field.is_repeated:
-            own.append(scalar(field))
+            value.append(scalar(field))
         else:
             setattr(message, field.name, scalar(field))
 
     with grpc.insecure_channel(mesh.grpc) as channel:
-        for turn in range(700):
+        for index in range(700):
             request = GenerateRequest(
-                chat={"messages": [HI]}, sampling={"max_tokens": 4, "logprobs": turn % 2}
+                chat={"messages": [HI]}, sampling={"max_tokens": 4, "logprobs": index % 2}
             )
             for _ in range(rng.randint(1, 3)):
-                scramble(rng.choice([request, request.sampling, request.sampling, request.chat]))
-            if turn % 5:
+                mutate(rng.choice([request, request.sampling, request.sampling, request.chat]))
+            if index % 5:
                 call = RouterStub(channel).Generate(request, timeout=30)
             else:
                 received = [{"ids": rng.choices(NUMBERS, k=rng.randrange(3))}]
-                resume = ResumeRequest(request_id=f"noise-{turn}", request=request, received=received)
+                resume = ResumeRequest(request_id=f"fuzz-{index}", request=request, received=received)
                 call = RouterStub(channel).Resume(resume, timeout=30)
             with suppress(grpc.RpcError):
                 list(call)

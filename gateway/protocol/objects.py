@@ -1,4 +1,4 @@
-"""The objects that OpenAI's request bodies are made of."""
+"""The base class of all request bodies, and the objects that are nested in them."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -20,35 +20,35 @@ Json = dict[str, Any]
 ANY_OBJECT = {"type": "object"}
 
 
-class Object(BaseModel):
+class OpenAIBaseModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    # What is not supported, with the values that ask for nothing. Clients send those by default.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Unsupported fields, with the no-op values that are accepted anyway because clients send them by default.
+    unsupported_defaults: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_is_omitted(cls, given: Any) -> Any:
+    def _drop_nulls_and_no_ops(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         if len(given) > limits.MAX_FIELDS:
             raise ValueError(f"an object may have at most {limits.MAX_FIELDS} fields")
 
         def omitted(name: str, value: object) -> bool:
-            neutral = cls.unsupported.get(name, ())
+            no_op_values = cls.unsupported_defaults.get(name, ())
             return value is None or any(
-                value == n and isinstance(value, bool) == isinstance(n, bool) for n in neutral
+                value == n and isinstance(value, bool) == isinstance(n, bool) for n in no_op_values
             )
 
         return {name: value for name, value in given.items() if not omitted(name, value)}
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        # Parsing holds up every stream for as long as there are values, and punctuation bounds those.
-        for marks, most in limits.MAX_PUNCTUATION.items():
-            if sum(map(body.count, marks.encode())) > most:
+        # Parsing blocks the event loop, for longer the more values there are. Punctuation bounds their count.
+        for characters, limit in limits.MAX_PUNCTUATION.items():
+            if sum(map(body.count, characters.encode())) > limit:
                 raise KvbatonError(
-                    f"The body has more than {most:,} of the characters {marks} in it. Send less."
+                    f"The body has more than {limit:,} of the characters {characters} in it. Send less."
                 )
         try:
             given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
@@ -67,39 +67,35 @@ class Object(BaseModel):
             raise KvbatonError(f"{field[:80]}: {problem}.", param=field[:80]) from None
 
 
-class StreamOptions(Object):
-    unsupported = {"include_obfuscation": (False,)}
+class StreamOptions(OpenAIBaseModel):
+    unsupported_defaults = {"include_obfuscation": (False,)}
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Object):
+class JsonSchema(OpenAIBaseModel):
     schema_: Json = Field(ANY_OBJECT, alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = True  # every schema is enforced
 
 
-class ResponseFormat(Object):
+class ResponseFormat(OpenAIBaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
-    def wanted(self) -> Json | None:
+    def to_schema(self) -> Json | None:
         if (self.type == "json_schema") != bool(self.json_schema):
             raise KvbatonError(
                 "response_format has json_schema if, and only if, that is its type.", param="response_format"
             )
-        return (
-            self.json_schema.schema_
-            if self.json_schema
-            else ANY_OBJECT
-            if self.type == "json_object"
-            else None
-        )
+        if self.json_schema:
+            return self.json_schema.schema_
+        return ANY_OBJECT if self.type == "json_object" else None
 
 
-class StructuredOutputs(Object):
-    """vLLM's."""
+class StructuredOutputs(OpenAIBaseModel):
+    """vLLM's `structured_outputs` field."""
 
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool = False
@@ -107,30 +103,30 @@ class StructuredOutputs(Object):
     choice: list[str] | None = Field(None, fail_fast=True)
 
 
-class Function(Object):
+class FunctionCall(OpenAIBaseModel):
     name: str
     arguments: str = ""
     parsed_arguments: Any = Field(None, exclude=True)
 
 
-class Call(Object):
+class ToolCall(OpenAIBaseModel):
     id: str = ""
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionCall
     index: int = Field(0, exclude=True)
 
 
-class NamedTool(Object):
+class NamedToolChoice(OpenAIBaseModel):
     type: Literal["function"]
-    function: Function
+    function: FunctionCall
 
 
-class Message(Object):
-    unsupported = {"annotations": ([],)}
+class ChatMessage(OpenAIBaseModel):
+    unsupported_defaults = {"annotations": ([],)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str = ""
-    tool_calls: list[Call] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     tool_call_id: str = ""
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     parsed: Any = Field(None, exclude=True)  # the openai package's helpers send back what they added
