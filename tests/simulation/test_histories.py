@@ -157,8 +157,7 @@ def test_a_seed_gives_the_same_histories_every_time(tiny, cases):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_fault_after_each_message_of_a_hand_off(tiny, cases, role, fault):
-    case = next(c for c in cases if len(c[0]) > 48 and len(c[2]) == 3 and len(c[2][0].token_ids) == 3)
-    states = set()
+    prompt, options, states = list(range(50)), {"n": 2, "max_tokens": 3, "seed": 1}, set()
 
     def strike(mesh):
         attempts = mesh.routers[0].router.dispatcher.attempts.values()
@@ -168,6 +167,7 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, cases, role, fault):
 
     async def every_point():
         async with mesh_of(tiny(), prefill=2, decode=2, remote_prefill="always", max_batch_tokens=24) as mesh:
+            case = prompt, options, await answer(mesh, prompt, options)
             for number in range(await run_history(mesh, [case], {}, "undisturbed")):
                 await run_history(mesh, [case], {number: lambda: strike(mesh)}, str(number))
 
@@ -184,11 +184,8 @@ def forget_to_abort(_):
     return lambda group, attempt_id: group.attempts.pop(attempt_id, None)
 
 
-def free_blocks_in_use(_):
-    def free(kv, sequence):
-        kv.pool.release(sequence.blocks)
-
-    return free
+def cache_blocks_before_they_are_full(real):
+    return lambda kv, sequence, start, stop: real(kv, sequence, start, len(sequence.tokens))
 
 
 def ignore_a_lost_prefill_group(real):
@@ -200,7 +197,7 @@ def ignore_a_lost_prefill_group(real):
     [
         (Scheduler, "finish_receiving", trust_unconfirmed_kv, "an answer has changed"),
         (WorkerGroup, "abort", forget_to_abort, "something is left behind"),
-        (KvManager, "free", free_blocks_in_use, "an answer has changed"),
+        (KvManager, "cache", cache_blocks_before_they_are_full, "an answer has changed"),
         (Attempt, "on_lost", ignore_a_lost_prefill_group, "TimeoutError"),
     ],
 )
