@@ -1,0 +1,4 @@
+from pathlib import Path
+
+FOLDER = Path(__file__).parent / "releases"
+RELEASES = sorted(FOLDER.glob("*/"))
