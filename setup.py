@@ -1,7 +1,7 @@
 """Builds the CPU kernels: one plain shared library for each instruction set.
 
-They link neither torch nor Python. Each is optional, so a missing or old compiler loses that
-variant and not the install.
+They link neither torch nor Python. Each is optional: with a missing or old compiler that variant is skipped,
+and the install still succeeds.
 """
 
 import platform

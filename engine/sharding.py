@@ -1,4 +1,4 @@
-"""Which part of a model each rank holds. Nothing needs to divide evenly."""
+"""Which part of a model each rank holds. Layers, heads and channels need not divide evenly."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,7 +10,7 @@ from kvbaton.kvtransfer.plan import KvSlice
 
 @dataclass(frozen=True)
 class Layout:
-    """`pp` stages, each of `tp` ranks."""
+    """A group's parallelism: `pp` pipeline stages, each of `tp` tensor-parallel ranks."""
 
     tp: int = 1
     pp: int = 1
@@ -34,8 +34,8 @@ class Layout:
             )
 
 
-def even_part(count: int, parts: int, index: int) -> range:
-    """The first parts take what is left over."""
+def split_range(count: int, parts: int, index: int) -> range:
+    """Part `index` of range(count) split into `parts`. The first parts take the remainder."""
     size, extra = divmod(count, parts)
     start = index * size + min(index, extra)
     return range(start, start + size + (index < extra))
@@ -43,57 +43,66 @@ def even_part(count: int, parts: int, index: int) -> range:
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's part of the model. Each range is of indices into the whole model."""
+
     config: ModelConfig
     layout: Layout = Layout()
     stage: int = 0
-    position: int = 0  # within its stage, in the collective's order
+    tp_rank: int = 0  # its index within its stage, in the order of the stage's collective
 
     @property
-    def embeds(self) -> bool:
+    def has_embedding(self) -> bool:
         return self.stage == 0
 
     @property
-    def has_head(self) -> bool:
+    def has_lm_head(self) -> bool:
         return self.stage == self.layout.pp - 1
 
     @property
     def samples(self) -> bool:
-        return self.has_head and self.position == 0
+        """Whether this is the one rank of its group that samples tokens."""
+        return self.has_lm_head and self.tp_rank == 0
 
     @property
     def layers(self) -> range:
-        return even_part(self.config.layers, self.layout.pp, self.stage)
+        return split_range(self.config.layers, self.layout.pp, self.stage)
 
     @property
     def intermediate(self) -> range:
-        return self._own(self.config.intermediate)
+        return self._local_range(self.config.intermediate)
 
     @property
     def vocabulary(self) -> range:
-        return self._own(self.config.vocabulary)
+        return self._local_range(self.config.vocabulary)
 
     @property
     def query_heads(self) -> range:
-        """Whole KV heads' worth while each rank can have one, so that no KV is stored twice."""
+        """Split on KV head boundaries if every rank can have a KV head, so that no KV is stored twice."""
         if self.layout.tp > self.config.kv_heads:
-            return self._own(self.config.query_heads)
-        kv_heads = self._own(self.config.kv_heads)
-        return range(kv_heads.start * self._group, kv_heads.stop * self._group)
+            return self._local_range(self.config.query_heads)
+        kv_heads = self._local_range(self.config.kv_heads)
+        return range(kv_heads.start * self._model_queries_per_kv, kv_heads.stop * self._model_queries_per_kv)
 
     @property
     def kv_heads(self) -> range:
-        """Those that its query heads read. A neighbour may hold a copy."""
-        return range(self.query_heads[0] // self._group, self.query_heads[-1] // self._group + 1)
+        """The KV heads that its query heads read. A neighbouring rank may hold a copy of one."""
+        return range(
+            self.query_heads[0] // self._model_queries_per_kv,
+            self.query_heads[-1] // self._model_queries_per_kv + 1,
+        )
 
     @property
     def head_starts(self) -> tuple[int, ...]:
-        """Where each of its KV heads' query heads start among its own, and where the last end."""
-        own = self.query_heads
-        return (*(max(head * self._group - own.start, 0) for head in self.kv_heads), len(own))
+        """[KV heads + 1]: the local index of each KV head's first query head, then the total."""
+        local = self.query_heads
+        return (
+            *(max(head * self._model_queries_per_kv - local.start, 0) for head in self.kv_heads),
+            len(local),
+        )
 
     @property
-    def group(self) -> int:
-        """The most of its query heads that share a KV head."""
+    def queries_per_kv(self) -> int:
+        """The largest number of its query heads that share one KV head."""
         return max(stop - start for start, stop in pairwise(self.head_starts))
 
     @property
@@ -104,16 +113,20 @@ class Shard:
     def parameters(self) -> int:
         c = self.config
         attention = 2 * (len(self.query_heads) + len(self.kv_heads)) * c.head_size
-        tables = (self.embeds or self.has_head) if c.tied_embeddings else self.embeds + self.has_head
+        vocab_matrices = (
+            (self.has_embedding or self.has_lm_head)
+            if c.tied_embeddings
+            else self.has_embedding + self.has_lm_head
+        )
         layer = attention + 3 * len(self.intermediate)
-        return c.hidden * (len(self.layers) * layer + tables * len(self.vocabulary))
+        return c.hidden * (len(self.layers) * layer + vocab_matrices * len(self.vocabulary))
 
     @property
-    def _group(self) -> int:
+    def _model_queries_per_kv(self) -> int:
         return self.config.query_heads // self.config.kv_heads
 
-    def _own(self, count: int) -> range:
-        return even_part(count, self.layout.tp, self.position)
+    def _local_range(self, count: int) -> range:
+        return split_range(count, self.layout.tp, self.tp_rank)
 
 
 def shards(config: ModelConfig, layout: Layout) -> list[Shard]:

@@ -1,4 +1,7 @@
-"""The plain data that passes between the scheduler and a runner."""
+"""The plain data that passes between the scheduler and a model runner.
+
+A row is one token of a step: activations are [rows, width]. A sample is one token to be sampled.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,66 +10,74 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 
-# The native sampler reads these two as C structures.
+# The native sampler reads these two dtypes as the C structures in kernels.h. SAMPLING_PARAMS describes one
+# sample: `uniform` is its random number in [0, 1), `first_adjustment` and `num_adjustments` select its logit
+# adjustments, and `mask_index` selects its grammar mask (-1 for none).
 SAMPLING_PARAMS = np.dtype(
     [(name, "f8") for name in ("temperature", "top_p", "min_p", "uniform")]
-    + [(name, "i8") for name in ("top_k", "wants_logprob", "first_edit", "edits", "mask")]
+    + [
+        (name, "i8")
+        for name in ("top_k", "wants_logprob", "first_adjustment", "num_adjustments", "mask_index")
+    ]
 )
-# An edit divides a positive logit by `penalty` or multiplies a negative one, then adds `offset`.
+# An adjustment divides a positive logit by `penalty` or multiplies a negative one, then adds `offset`.
 LOGIT_ADJUSTMENT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class ForwardBatch:
     """One step's tokens: a chunk of consecutive positions from each sequence."""
 
     tokens: Ints  # [rows]
-    row_starts: Ints  # [chunks + 1]
-    positions: Ints  # [chunks] of each chunk's first token
-    table_starts: Ints  # [chunks + 1] into `tables`
-    tables: Ints  # each sequence's blocks
+    row_starts: Ints  # [chunks + 1] each chunk's first row, then the end of the last chunk
+    start_positions: Ints  # [chunks] the position of each chunk's first token in its sequence
+    table_starts: Ints  # [chunks + 1] where each chunk's block table starts in `block_tables`
+    block_tables: Ints  # the block tables of all chunks, concatenated
     block_size: int
 
-    def tiles(self, chosen: NDArray[np.bool_], height: int) -> Ints:
-        """The chosen chunks in pieces of up to `height` rows: [tiles, (chunk, first row, rows, position)]."""
-        counts = np.where(chosen, -(-np.diff(self.row_starts) // height), 0)
+    def tiles(self, selected: NDArray[np.bool_], height: int) -> Ints:
+        """Splits the selected chunks into tiles of up to `height` rows.
+
+        Returns [tiles, (chunk, first row, number of rows, first position)].
+        """
+        counts = np.where(selected, -(-np.diff(self.row_starts) // height), 0)
         chunk = np.repeat(np.arange(len(counts)), counts)
         offset = height * (np.arange(len(chunk)) - (np.cumsum(counts) - counts)[chunk])
         row = self.row_starts[chunk] + offset
         rows = np.minimum(self.row_starts[chunk + 1] - row, height)
-        return np.stack([chunk, row, rows, self.positions[chunk] + offset], 1).astype(np.int32)
+        return np.stack([chunk, row, rows, self.start_positions[chunk] + offset], 1).astype(np.int32)
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    """The tokens to sample. Several may come from one row."""
+    """The tokens to sample in one step. Several samples may use the same row, one for each choice."""
 
-    rows: Ints  # [draws]
-    settings: NDArray[np.void]  # [draws] of DRAW
-    edits: NDArray[np.void]  # of EDIT
-    masks: tuple[bytes, ...] = ()  # a bit for each token, lowest first. A draw has one's index, or -1.
-    top: int = 0  # the most alternatives that any draw wants
+    rows: Ints  # [samples] the row whose logits each sample uses
+    params: NDArray[np.void]  # [samples] of SAMPLING_PARAMS
+    adjustments: NDArray[np.void]  # of LOGIT_ADJUSTMENT, for all samples together
+    masks: tuple[bytes, ...] = ()  # grammar masks: one bit for each token id, lowest bit first
+    num_top_logprobs: int = 0  # the largest top_logprobs that any sample asks for
 
     def allowed(self, vocabulary: int) -> NDArray[np.bool_]:
-        """[draws, vocabulary]"""
+        """[samples, vocabulary]: True where the sample's grammar mask, if any, allows the token."""
         bits = (
             np.unpackbits(np.frombuffer(m, np.uint8), count=vocabulary, bitorder="little") for m in self.masks
         )
         rows: NDArray[np.bool_] = np.stack([*bits, np.ones(vocabulary, np.uint8)]).view(bool)[
-            self.settings["mask"]
+            self.params["mask_index"]
         ]
         return rows
 
 
 @dataclass(frozen=True, slots=True)
 class StepInput:
-    batch: Batch
-    draws: SamplingBatch
+    batch: ForwardBatch
+    sampling: SamplingBatch
 
 
 @dataclass(frozen=True, slots=True)
 class StepOutput:
-    tokens: list[int]  # [draws]
+    tokens: list[int]  # [samples]
     logprobs: list[float]  # 0 where not asked for
-    top_ids: list[int] = field(default_factory=list)  # [draws * top], each draw's likeliest first
+    top_ids: list[int] = field(default_factory=list)  # [samples * num_top_logprobs], most likely first
     top_logprobs: list[float] = field(default_factory=list)

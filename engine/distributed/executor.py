@@ -1,4 +1,4 @@
-"""What a group needs of whoever starts its ranks."""
+"""The interface to whatever starts a group's rank processes: local subprocesses, or Ray."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -13,11 +13,14 @@ Planner = Callable[[Sequence[Node]], GroupPlan]
 
 @dataclass(frozen=True)
 class RankProcess:
-    address: str  # of its Rank service
-    advertised_host: str  # by which other groups reach it
-    ended: Callable[[], Awaitable[str]]  # waits for its end, and says what it was
+    address: str  # of its Rank gRPC service
+    advertised_host: str  # the host name by which other groups reach it
+    ended: Callable[[], Awaitable[str]]  # waits until the process exits, and describes how it did
 
 
 class Executor(Protocol):
     def launch(self, plan: Planner) -> AbstractAsyncContextManager[tuple[GroupPlan, list[RankProcess]]]:
-        """Surveys its nodes, and runs `serve_rank` in a process for each seat of the plan until the exit."""
+        """Detects the nodes, calls `plan` on them, and starts a `serve_rank` process for each placement.
+
+        The processes are stopped when the context exits.
+        """

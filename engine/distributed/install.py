@@ -1,4 +1,4 @@
-"""What must be the same in a group's process and in all its ranks."""
+"""Checks that a group's process and its ranks have the same install, and sets a rank's environment."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvbaton.engine.kernels.native.abi import built_variants
 
-PACKAGE = Path(__file__).parents[2]  # not resolved: in a checkout its folders are links
+PACKAGE = Path(__file__).parents[2]  # not resolved, because in a checkout its folders are symlinks
 
 
 def describe_install() -> dict[str, str]:
@@ -21,8 +21,8 @@ def describe_install() -> dict[str, str]:
 
 
 def set_variables(variables: Mapping[str, str | None]) -> None:
-    """A rank's, before it imports torch. None unsets one."""
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or an installed runtime can fail that import
+    """Sets a rank's environment variables; None unsets one. Call it before torch is imported."""
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or a broken device plugin can fail `import torch`
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
@@ -31,7 +31,7 @@ def set_variables(variables: Mapping[str, str | None]) -> None:
 
 
 def mismatch(who: str, theirs: Mapping[str, str], whose: str, ours: Mapping[str, str]) -> str | None:
-    """One line on the parts that both describe."""
+    """A one-line error if the two descriptions differ in a key that both have, or else None."""
     differing = [part for part in ours if theirs.get(part, ours[part]) != ours[part]]
     if not differing:
         return None

@@ -1,4 +1,4 @@
-"""A rank: its weights and cache, the thread that runs its steps, and its ends of KV transfers."""
+"""A rank: its weights and KV cache, the thread that runs its steps, and its side of KV transfers."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import CacheShape, Limits, Runtime
+from kvbaton.engine.kernels.interface import CacheShape, Runtime, StepLimits
 from kvbaton.engine.kv.transfer_memory import CacheMemory
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
@@ -31,7 +31,7 @@ PROGRESS_SECONDS = 3.0
 
 
 class Rank:
-    """Alone, it is also all the `Ranks` of its group, and runs in the group's own process."""
+    """In a group with one rank, it runs in the group's process and implements `Ranks` by itself."""
 
     pipeline_depth = 1
 
@@ -46,18 +46,18 @@ class Rank:
         self.sizes, shard, head_size = sizes, process_groups.shard, files.config.head_size
         sequences = settings.max_sequences
         backend = runtime.backend(
-            Limits(sizes.batch_tokens, max_samples(sequences), sequences, sizes.context)
+            StepLimits(sizes.batch_tokens, max_samples(sequences), sequences, sizes.context)
         )
         communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
         decoder = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), communicator).decoder(
             sizes.context
         )
-        runtime.enter_thread()
+        runtime.init_thread()
 
         slots, kv_dtype = sizes.blocks * sizes.block_size, getattr(torch, sizes.kv_dtype)
         heads = len(shard.kv_heads), head_size
         cache = backend.kv_cache(
-            CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.group)
+            CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.queries_per_kv)
         )
         self._runner = ModelRunner(
             backend,
@@ -67,11 +67,11 @@ class Rank:
             shard.samples,
             communicator is None or communicator.compilable,
         )
-        self._thread = ThreadPoolExecutor(1, "step", runtime.enter_thread)
-        self._thread.submit(self._runner.warm_up, sizes.block_size, _progress(shard.samples)).result()
+        self._thread = ThreadPoolExecutor(1, "step", runtime.init_thread)
+        self._thread.submit(self._runner.warm_up, sizes.block_size, _progress_logger(shard.samples)).result()
 
-        copier = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.enter_thread)
-        memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copier)
+        copy_thread = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.init_thread)
+        memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copy_thread)
         transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
         self._source = Source(memory, transport, settings.transfer_timeout)
         self._puller = Puller(
@@ -81,7 +81,7 @@ class Rank:
             RankInfo(
                 pid=os.getpid(),
                 stage=shard.stage,
-                position=shard.position,
+                position=shard.tp_rank,
                 threads=settings.threads or 1,
                 kernels=backend.name,
                 all_reduce=communicator.name if communicator else "",
@@ -99,13 +99,13 @@ class Rank:
         return await self._puller.pull(location, tokens, into)
 
 
-def _progress(shown: bool) -> Callable[[int, int], None]:
+def _progress_logger(enabled: bool) -> Callable[[int, int], None]:
     last = -PROGRESS_SECONDS
 
-    def say(done: int, total: int) -> None:
+    def report(done: int, total: int) -> None:
         nonlocal last
-        if shown and time.monotonic() - last >= PROGRESS_SECONDS:
+        if enabled and time.monotonic() - last >= PROGRESS_SECONDS:
             last = time.monotonic()
             log.info("Compiling: %d of %d shapes are ready", done, total)
 
-    return say
+    return report

@@ -1,4 +1,4 @@
-"""A group's end of its stream to one rank."""
+"""The group's side of the gRPC stream to one rank."""
 
 import asyncio
 import itertools
@@ -12,42 +12,43 @@ from kvbaton.common.credentials import Credentials
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.watchdog import Watchdog, within
 from kvbaton.engine.distributed.executor import RankProcess
-from kvbaton.protos.v1.rank_pb2 import Order, Outcome
+from kvbaton.protos.v1.rank_pb2 import RankCommand, RankResult
 from kvbaton.protos.v1.rank_pb2_grpc import RankStub
 
-LOADING_SILENCE = 60  # seconds; importing a runtime holds the interpreter for long stretches
+# The heartbeat timeout until the rank has loaded. It is long because importing a runtime holds the GIL.
+LOADING_TIMEOUT_SECONDS = 60
 
 
 class RankClient:
     def __init__(self, name: str, process: RankProcess, credentials: Credentials) -> None:
         self.name, self.process, self._credentials = name, process, credentials
-        self.watchdog = Watchdog(LOADING_SILENCE)
+        self.watchdog = Watchdog(LOADING_TIMEOUT_SECONDS)
         self._ids = itertools.count(1)
-        self._orders: asyncio.Queue[Order] = asyncio.Queue()
-        self._awaited: dict[int, asyncio.Future[Outcome]] = {}
+        self._commands: asyncio.Queue[RankCommand] = asyncio.Queue()
+        self._pending: dict[int, asyncio.Future[RankResult]] = {}
 
-    def tell(self, order: Order) -> None:
-        """Sets the order's id."""
-        order.id = next(self._ids)
-        self._orders.put_nowait(order)
+    def send(self, command: RankCommand) -> None:
+        """Assigns the command's id and queues it, without waiting for a result."""
+        command.id = next(self._ids)
+        self._commands.put_nowait(command)
 
-    def ask(self, order: Order) -> asyncio.Future[Outcome]:
-        """If the rank fails, `run` raises and this never ends."""
-        self.tell(order)
-        return self._awaited.setdefault(order.id, asyncio.get_running_loop().create_future())
+    def call(self, command: RankCommand) -> asyncio.Future[RankResult]:
+        """Sends a command. If the rank fails, `run` raises and the returned future never completes."""
+        self.send(command)
+        return self._pending.setdefault(command.id, asyncio.get_running_loop().create_future())
 
-    async def run(self, everyone: Sequence["RankClient"]) -> None:
-        """Carries orders and outcomes, until it raises the cause of the rank's end."""
+    async def run(self, all_clients: Sequence["RankClient"]) -> None:
+        """Sends commands and receives results until the rank fails, then raises the cause."""
         async with rpc.Dialer(self._credentials).channel(self.process.address) as channel:
-            call = RankStub(channel).Drive(metadata=self._credentials.metadata)
+            stream = RankStub(channel).Control(metadata=self._credentials.metadata)
 
             async def write() -> None:
                 while True:
-                    await call.write(await self._orders.get())
+                    await stream.write(await self._commands.get())
 
             async def watch() -> None:
                 await self.watchdog.expired()
-                raise self._failed(
+                raise self._error(
                     f"has been silent for {self.watchdog.seconds:g} s: it is frozen or cut off."
                 )
 
@@ -55,24 +56,24 @@ class RankClient:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(write())
                     tasks.create_task(watch())
-                    while isinstance(outcome := await call.read(), Outcome):
-                        self._receive(outcome, everyone)
+                    while isinstance(result := await stream.read(), RankResult):
+                        self._receive(result, all_clients)
                     raise EOFError
             except* (grpc.aio.AioRpcError, asyncio.InvalidStateError, EOFError):
                 cause = f"cannot be reached at {self.process.address}"
                 with suppress(TimeoutError):
                     cause = await within(0.3, self.process.ended())
-                raise self._failed(f"{cause}.") from None
+                raise self._error(f"{cause}.") from None
 
-    def _receive(self, outcome: Outcome, everyone: Sequence["RankClient"]) -> None:
+    def _receive(self, result: RankResult, all_clients: Sequence["RankClient"]) -> None:
         self.watchdog.feed()
-        if outcome.HasField("notice"):
-            for member in everyone:
-                member.tell(Order(notice=outcome.notice))
-        if outcome.HasField("failure"):
-            raise self._failed(f"failed: {outcome.failure}")
-        if (waiter := self._awaited.pop(outcome.id, None)) and not waiter.done():
-            waiter.set_result(outcome)
+        if result.HasField("store_entry"):
+            for client in all_clients:
+                client.send(RankCommand(store_entry=result.store_entry))
+        if result.HasField("failure"):
+            raise self._error(f"failed: {result.failure}")
+        if (future := self._pending.pop(result.id, None)) and not future.done():
+            future.set_result(result)
 
-    def _failed(self, what: str) -> KvbatonError:
+    def _error(self, what: str) -> KvbatonError:
         return KvbatonError(f"{self.name} {what}", Code.UNAVAILABLE)

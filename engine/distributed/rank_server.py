@@ -1,6 +1,7 @@
-"""A rank's process, under any executor. It starts bare, and its group's orders make it a rank.
+"""A rank's process, under any executor. It starts with no model, and its group's commands set it up.
 
-Nothing here imports torch at the top: a device runtime reads its variables as it is imported.
+Nothing here imports torch at module level, because a device runtime reads its environment variables when it
+is imported, and those arrive with the Prepare command.
 """
 
 import asyncio
@@ -37,18 +38,18 @@ if TYPE_CHECKING:
 
 
 async def serve_rank(settings: ServiceSettings, announce: Callable[[str], object]) -> NoReturn:
-    """Ends the process when the group's stream ends."""
+    """Serves one group, and exits the process when that group's stream ends."""
     try:
         async with rpc.listen(settings.host, 0, settings.credentials()) as server, AsyncExitStack() as stack:
             servicer = RankServer(settings.host, stack)
             add_RankServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
             await server.start("kvbaton.v1.Rank")
             announce(rpc.join_address(settings.host, server.port))
-            await servicer.dismissed.wait()
+            await servicer.disconnected.wait()
     except Exception:
         log.exception("The rank failed")
     finally:
-        os._exit(0)  # its step thread may be waiting for a rank that is gone
+        os._exit(0)  # no clean shutdown: the step thread may be blocked on a rank that has died
 
 
 class RankServer:
@@ -60,65 +61,66 @@ class RankServer:
     _rank: "Rank"
 
     def __init__(self, host: str, stack: AsyncExitStack) -> None:
-        self.dismissed = asyncio.Event()
+        self.disconnected = asyncio.Event()
         self._host, self._stack = host, stack
-        self._outcomes: asyncio.Queue[pb.Outcome] = asyncio.Queue()
+        self._results: asyncio.Queue[pb.RankResult] = asyncio.Queue()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         loop = asyncio.get_running_loop()
         self._rendezvous = RendezvousStore(
             lambda key, value: loop.call_soon_threadsafe(
-                self._outcomes.put_nowait, pb.Outcome(notice=pb.Notice(key=key, value=value))
+                self._results.put_nowait, pb.RankResult(store_entry=pb.StoreEntry(key=key, value=value))
             )
         )
-        self._driven = False
+        self._connected = False
 
-    async def Drive(self, orders: AsyncIterator[pb.Order], context: rpc.Context) -> None:
-        if self._driven:
-            await rpc.abort(context, KvbatonError("This rank has its group."))
-        self._driven = True
+    async def Control(self, commands: AsyncIterator[pb.RankCommand], context: rpc.Context) -> None:
+        if self._connected:
+            await rpc.abort(context, KvbatonError("This rank already belongs to a group."))
+        self._connected = True
 
         async def write() -> None:
             while True:
-                await context.write(await self._outcomes.get())
+                await context.write(await self._results.get())
 
-        async def beat() -> None:
+        async def send_heartbeats() -> None:
             while True:
-                self._outcomes.put_nowait(pb.Outcome())
+                self._results.put_nowait(pb.RankResult())
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(write())
-                tasks.create_task(beat())
-                async for order in orders:
-                    if order.HasField("notice"):
-                        self._rendezvous.receive(order.notice.key, order.notice.value)
-                    elif not order.HasField("abandon"):
-                        self._tasks[order.id] = tasks.create_task(self._answer(order))
-                    elif pull := self._tasks.get(order.abandon):
-                        # Once it has begun, so that it answers.
+                tasks.create_task(send_heartbeats())
+                async for command in commands:
+                    if command.HasField("store_entry"):
+                        self._rendezvous.receive(command.store_entry.key, command.store_entry.value)
+                    elif not command.HasField("cancel_pull"):
+                        self._tasks[command.id] = tasks.create_task(self._execute(command))
+                    elif pull := self._tasks.get(command.cancel_pull):
+                        # Deferred until the task has started, or it would never send its result.
                         asyncio.get_running_loop().call_soon(pull.cancel)
-                self.dismissed.set()
+                self.disconnected.set()
         finally:
-            self.dismissed.set()
+            self.disconnected.set()
 
-    async def _answer(self, order: pb.Order) -> None:
-        action = str(order.WhichOneof("action"))
-        act: Callable[[Any], Coroutine[Any, Any, pb.Outcome | None]] = getattr(self, f"_on_{action}")
+    async def _execute(self, command: pb.RankCommand) -> None:
+        action = str(command.WhichOneof("action"))
+        handler: Callable[[Any], Coroutine[Any, Any, pb.RankResult | None]] = getattr(self, f"_on_{action}")
         try:
-            outcome = await act(getattr(order, action))
+            result = await handler(getattr(command, action))
         except KvbatonError as error:
-            outcome = pb.Outcome(failure=error.message)
+            result = pb.RankResult(failure=error.message)
         except Exception as error:
-            await asyncio.sleep(1)  # if this is the echo of another rank's death, that is the better news
+            # If another rank's death caused this error, let the group see that death first.
+            await asyncio.sleep(1)
             log.exception("The rank failed")
-            outcome = pb.Outcome(failure=f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
-        del self._tasks[order.id]
-        if outcome:
-            outcome.id = order.id
-            self._outcomes.put_nowait(outcome)
+            result = pb.RankResult(failure=f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+        del self._tasks[command.id]
+        if result:
+            result.id = command.id
+            self._results.put_nowait(result)
 
-    async def _on_prepare(self, prepare: pb.Prepare) -> pb.Outcome:
+    async def _on_prepare(self, prepare: pb.Prepare) -> pb.RankResult:
         set_variables({**prepare.environment, **dict.fromkeys(prepare.unset)})
         self._prepare, self._settings = prepare, WorkerSettings.from_json(prepare.settings)
         os.sched_setaffinity(0, host.allowed_cores(self._settings.cores))
@@ -132,9 +134,9 @@ class RankServer:
         install = describe_install() | digests
         if self._settings.device == "cpu":
             install["kernels"] = choose_kernels(self._settings.kernels)
-        return pb.Outcome(prepared=pb.Prepared(install=install))
+        return pb.RankResult(prepared=pb.Prepared(install=install))
 
-    async def _on_join(self, join: pb.Join) -> pb.Outcome:
+    async def _on_join(self, join: pb.Join) -> pb.RankResult:
         def import_and_join() -> pb.Joined:
             from kvbaton.engine.distributed.process_groups import ProcessGroups
             from kvbaton.engine.kernels.runtimes import open_runtime
@@ -142,14 +144,14 @@ class RankServer:
             s = self._settings
             runtime = self._runtime = open_runtime(s, join.local_rank, join.local_size)
             self._process_groups = ProcessGroups(Shard(self._files.config, Layout(s.tp, s.pp)))
-            seats = self._process_groups.join(
+            rank_indices = self._process_groups.join(
                 join, self._prepare.host, s.collective_interface, self._rendezvous, runtime
             )
-            return pb.Joined(seats=seats, free_memory=runtime.free_memory())
+            return pb.Joined(rank_indices=rank_indices, free_memory=runtime.free_memory())
 
-        return pb.Outcome(joined=await asyncio.to_thread(import_and_join))
+        return pb.RankResult(joined=await asyncio.to_thread(import_and_join))
 
-    async def _on_load(self, load: pb.LoadShard) -> pb.Outcome:
+    async def _on_load(self, load: pb.LoadShard) -> pb.RankResult:
         from kvbaton.engine.distributed.rank import Rank
 
         sizes = Sizes(
@@ -161,26 +163,28 @@ class RankServer:
         server = await self._stack.enter_async_context(
             rpc.listen(self._host, 0, self._settings.credentials())
         )
-        (holder,) = self._rank.endpoints(server, rpc.join_address(load.advertised_host, server.port))
+        (kv_endpoint,) = self._rank.endpoints(server, rpc.join_address(load.advertised_host, server.port))
         await server.start(source.SERVICE)
         gc.freeze()
-        return pb.Outcome(loaded=pb.Loaded(info=self._rank.infos[0], holder=holder))
+        return pb.RankResult(loaded=pb.Loaded(info=self._rank.infos[0], kv_endpoint=kv_endpoint))
 
-    async def _on_step(self, step: pb.RunStep) -> pb.Outcome | None:
+    async def _on_step(self, step: pb.RunStep) -> pb.RankResult | None:
         sampled = await self._rank.run(unpack(step))
-        answer = pb.SampledTokens(
+        tokens = pb.SampledTokens(
             tokens=sampled.tokens,
             logprobs=sampled.logprobs,
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
         )
-        return pb.Outcome(sampled=answer) if self._process_groups.shard.samples else None
+        return pb.RankResult(sampled=tokens) if self._process_groups.shard.samples else None
 
-    async def _on_pull(self, pull: pb.PullKv) -> pb.Outcome:
-        tokens, into = range(pull.tokens.start, pull.tokens.stop), np.array(pull.into, np.int32)
+    async def _on_pull(self, pull: pb.PullKv) -> pb.RankResult:
+        tokens, into = range(pull.tokens.start, pull.tokens.stop), np.array(pull.into_slots, np.int32)
         try:
-            return pb.Outcome(pulled=pb.Pulled(carried=await self._rank.pull(pull.location, tokens, into)))
+            return pb.RankResult(
+                pulled=pb.Pulled(bytes_by_transport=await self._rank.pull(pull.location, tokens, into))
+            )
         except KvbatonError as error:
-            return pb.Outcome(pulled=pb.Pulled(problem=error.message))
+            return pb.RankResult(pulled=pb.Pulled(error=error.message))
         except asyncio.CancelledError:
-            return pb.Outcome(pulled=pb.Pulled(problem="The pull was abandoned."))
+            return pb.RankResult(pulled=pb.Pulled(error="The pull was cancelled."))

@@ -1,4 +1,4 @@
-"""Several rank processes, driven as one."""
+"""Implements `Ranks` for a group whose ranks are separate processes."""
 
 import asyncio
 from collections import Counter
@@ -10,7 +10,7 @@ from kvbaton.engine.distributed.rank_client import RankClient
 from kvbaton.engine.distributed.wire import pack
 from kvbaton.engine.planning.sizing import Sizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
-from kvbaton.protos.v1.rank_pb2 import Loaded, Order, Outcome, PullKv
+from kvbaton.protos.v1.rank_pb2 import Loaded, PullKv, RankCommand, RankResult
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Span
 
 
@@ -18,43 +18,43 @@ class RemoteRanks:
     def __init__(self, loaded: Iterable[tuple[RankClient, Loaded]], sizes: Sizes) -> None:
         self.sizes = sizes
         in_order = sorted(loaded, key=lambda pair: (pair[1].info.stage, pair[1].info.position))
-        self._members = [member for member, _ in in_order]
-        self._holders = [each.holder for _, each in in_order]
+        self._clients = [client for client, _ in in_order]
+        self._kv_endpoints = [each.kv_endpoint for _, each in in_order]
         self.infos = [each.info for _, each in in_order]
         self.pipeline_depth = self.infos[-1].stage + 1
-        # Its tokens imply that every rank has finished with the step's blocks: its stage's sums
-        # waited for them all, as each earlier stage's did for its own.
-        self._sampler = self._members[-1 - self.infos[-1].position]
+        # Only the rank that samples answers a step. Its answer implies that every rank has finished with the
+        # step's blocks, because each stage's all-reduces wait for all ranks of that stage.
+        self._sampler = self._clients[-1 - self.infos[-1].position]
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
-        return self._holders
+        return self._kv_endpoints
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         message = pack(step)
-        for member in self._members:
-            if member is not self._sampler:
-                member.tell(Order(step=message))
-        return asyncio.ensure_future(_sampled(self._sampler.ask(Order(step=message))))
+        for client in self._clients:
+            if client is not self._sampler:
+                client.send(RankCommand(step=message))
+        return asyncio.ensure_future(_step_output(self._sampler.call(RankCommand(step=message))))
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         pull = PullKv(
-            location=location, tokens=Span(start=tokens.start, stop=tokens.stop), into=into.tolist()
+            location=location, tokens=Span(start=tokens.start, stop=tokens.stop), into_slots=into.tolist()
         )
-        orders = {member: Order(pull=pull) for member in self._members}
-        outcomes = [member.ask(order) for member, order in orders.items()]
+        commands = {client: RankCommand(pull=pull) for client in self._clients}
+        futures = [client.call(command) for client, command in commands.items()]
         try:
-            await asyncio.wait(outcomes)
+            await asyncio.wait(futures)
         except asyncio.CancelledError:
-            for member, order in orders.items():
-                member.tell(Order(abandon=order.id))
-            await asyncio.wait(outcomes)  # until then a rank may still write
+            for client, command in commands.items():
+                client.send(RankCommand(cancel_pull=command.id))
+            await asyncio.wait(futures)  # a rank may write to the slots until it has answered
             raise
-        results = [outcome.result().pulled for outcome in outcomes]
-        if problem := next((result.problem for result in results if result.problem), None):
-            raise KvbatonError(problem, Code.UNAVAILABLE)
-        return sum((Counter(dict(result.carried)) for result in results), Counter())
+        pulled = [future.result().pulled for future in futures]
+        if error := next((each.error for each in pulled if each.error), None):
+            raise KvbatonError(error, Code.UNAVAILABLE)
+        return sum((Counter(dict(each.bytes_by_transport)) for each in pulled), Counter())
 
 
-async def _sampled(outcome: asyncio.Future[Outcome]) -> StepOutput:
-    sampled = (await outcome).sampled
+async def _step_output(result: asyncio.Future[RankResult]) -> StepOutput:
+    sampled = (await result).sampled
     return StepOutput(sampled.tokens[:], sampled.logprobs[:], sampled.top_ids[:], sampled.top_logprobs[:])

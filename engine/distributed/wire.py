@@ -1,32 +1,32 @@
-"""A step as a message."""
+"""Converts a step's input to and from its protobuf message."""
 
 import numpy as np
 
-from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch, SamplingBatch, StepInput
+from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, ForwardBatch, SamplingBatch, StepInput
 from kvbaton.protos.v1.rank_pb2 import RunStep
 
-_BATCH = ("tokens", "row_starts", "positions", "table_starts", "tables")
+_BATCH_ARRAYS = ("tokens", "row_starts", "start_positions", "table_starts", "block_tables")
 
 
 def pack(step: StepInput) -> RunStep:
     return RunStep(
-        **{name: getattr(step.batch, name).tobytes() for name in _BATCH},
+        **{name: getattr(step.batch, name).tobytes() for name in _BATCH_ARRAYS},
         block_size=step.batch.block_size,
-        draw_rows=step.draws.rows.tobytes(),
-        draw_settings=step.draws.settings.tobytes(),
-        draw_edits=step.draws.edits.tobytes(),
-        draw_masks=step.draws.masks,
-        draw_top=step.draws.top,
+        sample_rows=step.sampling.rows.tobytes(),
+        sampling_params=step.sampling.params.tobytes(),
+        logit_adjustments=step.sampling.adjustments.tobytes(),
+        grammar_masks=step.sampling.masks,
+        num_top_logprobs=step.sampling.num_top_logprobs,
     )
 
 
 def unpack(message: RunStep) -> StepInput:
-    arrays = {name: np.frombuffer(getattr(message, name), np.int32) for name in _BATCH}
-    draws = SamplingBatch(
-        np.frombuffer(message.draw_rows, np.int32).copy(),  # torch wants it writable
-        np.frombuffer(message.draw_settings, SAMPLING_PARAMS),
-        np.frombuffer(message.draw_edits, LOGIT_ADJUSTMENT),
-        tuple(message.draw_masks),
-        message.draw_top,
+    arrays = {name: np.frombuffer(getattr(message, name), np.int32) for name in _BATCH_ARRAYS}
+    sampling = SamplingBatch(
+        np.frombuffer(message.sample_rows, np.int32).copy(),  # torch needs a writable array
+        np.frombuffer(message.sampling_params, SAMPLING_PARAMS),
+        np.frombuffer(message.logit_adjustments, LOGIT_ADJUSTMENT),
+        tuple(message.grammar_masks),
+        message.num_top_logprobs,
     )
-    return StepInput(Batch(**arrays, block_size=message.block_size), draws)
+    return StepInput(ForwardBatch(**arrays, block_size=message.block_size), sampling)

@@ -1,7 +1,8 @@
-"""What a back end supplies. Activations are tensors of [rows, width] on its device.
+"""The interface that a back end implements. Activations are [rows, width] tensors on its device.
 
-The residual is float32. Rows past a batch's last chunk are padding, which affects no other row. A kernel
-may return a buffer of its own, valid until the next call of the same kernel on a matrix of that shape.
+The residual stream is float32. Rows past a batch's last chunk are padding, and affect no other row. A kernel
+may return a buffer that it reuses: the result is valid until the next call of the same kernel on a matrix of
+the same shape.
 """
 
 from collections.abc import Callable
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.limits import MAX_TOP_LOGPROBS
-from kvbaton.engine.step import Batch, Ints, SamplingBatch, StepOutput
+from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
-Layers = Callable[[Tensor, Batch], Tensor]
+ForwardFn = Callable[[Tensor, ForwardBatch], Tensor]  # runs hidden states through all of a stage's layers
 
 
 @dataclass(frozen=True)
-class Norm:
+class RmsNorm:
     """RMS normalisation."""
 
     weight: Tensor  # float32
@@ -26,54 +27,54 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """One layer's attention, apart from its projections."""
+class AttentionSpec:
+    """The parameters of one layer's attention, apart from its projections."""
 
-    layer: int  # in the cache
+    layer: int  # its index in this rank's KV cache
     head_starts: tuple[int, ...]  # [KV heads + 1] each KV head's first query head
-    rotation: Tensor  # [positions, (cos, sin), head size / 2]
-    window: int | None
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
+    cos_sin: Tensor  # [positions, (cos, sin), head size / 2]
+    window: int | None  # the sliding window in tokens; None for full attention
+    q_norm: RmsNorm | None = None
+    k_norm: RmsNorm | None = None
 
 
 @dataclass(frozen=True)
 class CacheShape:
     layers: int
-    heads: int
+    heads: int  # KV heads
     head_size: int
-    slots: int
+    slots: int  # a slot holds one token's KV
     dtype: torch.dtype
     block_size: int = 16
-    group: int = 1  # the most query heads that a KV head has
+    queries_per_kv: int = 1  # the largest number of query heads that share a KV head
 
 
 @dataclass(frozen=True)
-class Limits:
-    """The most that a step has of each."""
+class StepLimits:
+    """Upper bounds on the size of a step."""
 
     rows: int
-    draws: int
+    samples: int
     sequences: int
     context: int  # tokens in a sequence
 
 
 @dataclass(frozen=True)
 class WarmupShape:
-    """A step to run before serving, so that no request waits for a compiler."""
+    """The shape of a step to run before serving, so that no request waits for compilation."""
 
     rows: int
-    prompt: bool  # else streams alone
-    draws: int
+    has_prefill: bool  # False for a decode-only step
+    samples: int
 
 
 class Matrix(Protocol):
     """Weights of [outputs, inputs], in the form that the back end multiplies fastest."""
 
     def lookup(self, tokens: Ints) -> Tensor:
-        """The weights' rows, as embeddings; zeros for an id outside them."""
+        """Embedding lookup: the weights' row for each token id, or zeros if the id is out of range."""
 
-    def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
         """norm(x) @ weights.T + bias; or for a gated matrix, silu(gate) * up."""
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
@@ -81,30 +82,36 @@ class Matrix(Protocol):
 
 
 class KvCache(Protocol):
-    def prepare(self, batch: Batch) -> Batch:
-        """Once a step: the batch as `attend` takes it, perhaps with its tokens padded."""
+    def prepare(self, batch: ForwardBatch) -> ForwardBatch:
+        """Called once per step. Returns the batch in the form that `attend` takes, possibly padded."""
 
-    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-        """Rotates Q and K, stores K and V, and attends to them as stored. It may overwrite `qkv`."""
+    def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
+        """Applies RoPE to Q and K, stores K and V, and attends to the stored (rounded) values.
+
+        It may overwrite `qkv`.
+        """
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        """Fills wire[layer, (K, V), token, head, channel], which has the cache's dtype."""
+        """Copies KV out to `wire`, a host tensor in the cache's dtype and in the layout of transfers.
+
+        That wire layout is [layer, (K, V), token, head, channel].
+        """
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        """The reverse of `read`. Both may run beside a step that uses other slots."""
+        """The reverse of `read`. Both may run concurrently with a step that uses other slots."""
 
 
 class Communicator(Protocol):
-    """Joins the results of a stage's ranks. All of them make the same calls in the same order."""
+    """The collectives among a stage's ranks. All ranks must make the same calls in the same order."""
 
     name: str
-    compilable: bool  # it may be a part of what the back end compiles
+    compilable: bool  # whether its calls may be inside the function passed to `Backend.compile`
 
     def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
-        """residual + the sum of every rank's part, taken in their order. It may overwrite `residual`."""
+        """All-reduce: residual + every rank's `part`, summed in rank order. It may overwrite `residual`."""
 
-    def gather(self, own: Tensor, widths: tuple[int, ...]) -> Tensor:
-        """The ranks' columns side by side. Only the first rank may use the result."""
+    def gather(self, local: Tensor, widths: tuple[int, ...]) -> Tensor:
+        """Concatenates every rank's columns. Only TP rank 0 may use the result."""
 
 
 class Backend(Protocol):
@@ -118,54 +125,54 @@ class Backend(Protocol):
 
     def upload(self, x: Tensor) -> Tensor: ...
 
-    def select(self, hidden: Tensor, rows: Ints) -> Tensor:
-        """Those rows, perhaps with padding."""
+    def select_rows(self, hidden: Tensor, rows: Ints) -> Tensor:
+        """The given rows of `hidden`, possibly followed by padding."""
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> StepOutput:
-        """One token from each row. This and the next are the only kernels that wait for the device."""
+    def sample(self, logits: Tensor, sampling: SamplingBatch) -> StepOutput:
+        """Samples one token from each row. Only this kernel and `top_logits` wait for the device."""
 
-    def likeliest(self, logits: Tensor, tokens: Ints) -> Tensor:
-        """The function of that name, with its result on the host."""
+    def top_logits(self, logits: Tensor, tokens: Ints) -> Tensor:
+        """Runs this module's `top_logits` on the device, and returns the result on the host."""
 
     def wait(self) -> None:
-        """Returns once the kernels that were called have ended."""
+        """Blocks until every kernel launched so far has finished."""
 
     def warmup_shapes(self) -> list[WarmupShape]: ...
 
-    def compile(self, layers: Layers) -> Layers:
-        """The same function, made cheap to call. It must consist of this back end's kernels alone."""
+    def compile(self, layers: ForwardFn) -> ForwardFn:
+        """The same function with less launch overhead. It may call only this back end's kernels."""
 
 
 class Runtime(Protocol):
-    """A rank's open device."""
+    """A rank's initialised device, from which it gets its back end and collectives."""
 
     @property
     def ordinal(self) -> int | None:
-        """Its place among its stage's ranks, where the device's collectives dictate that."""
+        """Its rank within its stage, if the device's collectives dictate one."""
 
-    def enter_thread(self) -> None:
-        """Each thread calls it before it uses the device."""
+    def init_thread(self) -> None:
+        """Each thread must call this before it uses the device."""
 
     def free_memory(self) -> int | None:
-        """Bytes; None if it has no memory but the host's."""
+        """Free device memory in bytes; None if the device uses host memory."""
 
     def communicator(self, store: Any, ordinal: int, ranks: int) -> Communicator | None:
         """The device's own collectives, if it has any. `store` is a torch.distributed.Store."""
 
-    def backend(self, limits: Limits) -> Backend: ...
+    def backend(self, limits: StepLimits) -> Backend: ...
 
 
-class OnHost:
-    """The part of a back end that is trivial on the CPU."""
+class CpuBackendMixin:
+    """The `Backend` methods that are trivial on the CPU."""
 
     def upload(self, x: Tensor) -> Tensor:
         return x
 
-    def select(self, hidden: Tensor, rows: Ints) -> Tensor:
+    def select_rows(self, hidden: Tensor, rows: Ints) -> Tensor:
         return hidden.index_select(0, torch.from_numpy(rows))
 
-    def likeliest(self, logits: Tensor, tokens: Ints) -> Tensor:
-        return likeliest(logits, torch.from_numpy(tokens))
+    def top_logits(self, logits: Tensor, tokens: Ints) -> Tensor:
+        return top_logits(logits, torch.from_numpy(tokens))
 
     def wait(self) -> None:
         pass
@@ -174,8 +181,11 @@ class OnHost:
         return []
 
 
-def likeliest(logits: Tensor, tokens: Tensor) -> Tensor:
-    """[(id, its logit's lead over that of the row's token), rows, MAX_TOP_LOGPROBS]"""
+def top_logits(logits: Tensor, tokens: Tensor) -> Tensor:
+    """The largest logits of each row, as [(token id, gap), rows, MAX_TOP_LOGPROBS].
+
+    A gap is that logit minus the logit of the row's entry in `tokens`.
+    """
     top = logits.float().topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
     return torch.stack([top.indices.float(), top.values - logits.gather(1, tokens[:, None].long())])
 
@@ -183,14 +193,15 @@ def likeliest(logits: Tensor, tokens: Tensor) -> Tensor:
 def quantize(weights: Tensor) -> tuple[Tensor, Tensor]:
     """int8 weights, and the float32 scale of each output as [outputs, 1]."""
     scales = weights.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 127
-    whole = torch.empty(weights.shape, dtype=torch.int8)
-    for into, some, scale in zip(whole.split(1024), weights.split(1024), scales.split(1024), strict=True):
-        into.copy_((some / scale).round_())  # a little at a time: a vocabulary in float32 is gigabytes
-    return whole, scales
+    quantized = torch.empty(weights.shape, dtype=torch.int8)
+    for into, part, scale in zip(quantized.split(1024), weights.split(1024), scales.split(1024), strict=True):
+        # in slices, because an embedding table in float32 takes gigabytes
+        into.copy_((part / scale).round_())
+    return quantized, scales
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Converts to `dtype`, keeping every value finite as the cache requires."""
+    """Converts to `dtype`, clamping to its range because the KV cache must hold only finite values."""
     if x.dtype == dtype:
         return x
     limit = torch.finfo(dtype).max

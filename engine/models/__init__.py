@@ -1,1 +1,5 @@
-"""One decoder for every family and device, and the reading of its weights."""
+"""The model: one decoder for every model family and device, and the loading of its weights.
+
+Start at runner.py, which runs one step. decoder.py is the forward pass, and loader.py builds it from a
+checkpoint.
+"""

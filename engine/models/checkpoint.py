@@ -21,15 +21,15 @@ class Checkpoint:
                 raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *part: range) -> Tensor:
-        """`shape` is the whole tensor's, and `part` has a range for each of its leading axes."""
+        """Reads a slice. `shape` is the full tensor's, and `part` has a range for each leading axis."""
         if name not in self._paths:
             raise KvbatonError(f"The weights lack {name}, which config.json calls for.")
-        # Opened for each tensor, so that the file's pages do not stay mapped beside the packed copy.
+        # Reopened for each tensor, so that the file's pages do not stay mapped next to the packed weights.
         with safe_open(self._paths[name], "pt") as file:
-            whole = file.get_slice(name)
-            if (stored := tuple(whole.get_shape())) != shape:
+            full = file.get_slice(name)
+            if (stored := tuple(full.get_shape())) != shape:
                 raise KvbatonError(f"{name} has the shape {stored}, but config.json implies {shape}.")
-            tensor: Tensor = whole[tuple(slice(axis.start, axis.stop) for axis in part)]
+            tensor: Tensor = full[tuple(slice(axis.start, axis.stop) for axis in part)]
         self.bytes_read += tensor.nbytes
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise KvbatonError(f"{name} is {tensor.dtype}. Quantized checkpoints are not supported.")

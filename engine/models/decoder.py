@@ -5,36 +5,36 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, KvCache, Matrix, Norm
-from kvbaton.engine.step import Batch, Ints
+from kvbaton.engine.kernels.interface import AttentionSpec, KvCache, Matrix, RmsNorm
+from kvbaton.engine.step import ForwardBatch, Ints
 
-AddTo = Callable[[Tensor, Tensor], Tensor]  # residual + a projection of x
+AddTo = Callable[[Tensor, Tensor], Tensor]  # (residual, x) -> residual + a projection of x
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
+    attention_norm: RmsNorm
     qkv: Matrix
-    attention: Attention
-    add_output: AddTo
-    mlp_norm: Norm
+    attention: AttentionSpec
+    add_o_proj: AddTo
+    mlp_norm: RmsNorm
     gate_up: Matrix
-    add_down: AddTo
+    add_down_proj: AddTo
 
 
 @dataclass(frozen=True)
 class Decoder:
     """One pipeline stage of a model, which may be all of it."""
 
-    embed: Callable[[Ints], Tensor] | None  # on the first stage alone
+    embed: Callable[[Ints], Tensor] | None  # None except on the first stage
     layers: list[Layer]
-    head: Callable[[Tensor], Tensor] | None  # on the last alone: hidden states to [rows, vocabulary]
+    lm_head: Callable[[Tensor], Tensor] | None  # last stage only: hidden states to [rows, vocabulary]
 
-    def forward(self, cache: KvCache, hidden: Tensor, batch: Batch) -> Tensor:
+    def forward(self, cache: KvCache, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         for layer in self.layers:  # hidden: [rows, hidden size]
             qkv = layer.qkv.project(hidden, layer.attention_norm)  # [rows, (query + 2 KV heads) * head size]
             attended = cache.attend(qkv, layer.attention, batch)  # [rows, query heads * head size]
-            hidden = layer.add_output(hidden, attended)
+            hidden = layer.add_o_proj(hidden, attended)
             activated = layer.gate_up.project(hidden, layer.mlp_norm)  # [rows, intermediate size]
-            hidden = layer.add_down(hidden, activated)
+            hidden = layer.add_down_proj(hidden, activated)
         return hidden

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, Backend, Communicator, Matrix, Norm
+from kvbaton.engine.kernels.interface import AttentionSpec, Backend, Communicator, Matrix, RmsNorm
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.decoder import AddTo, Decoder, Layer
-from kvbaton.engine.models.parallel import InputSlice, VocabularySlice
-from kvbaton.engine.models.rope import rotation_table
+from kvbaton.engine.models.parallel import RowParallelMatrix, VocabParallelMatrix
+from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.sharding import Shard
 
 
@@ -20,77 +20,80 @@ class Loader:
     checkpoint: Checkpoint
     backend: Backend
     dtype: torch.dtype
-    communicator: Communicator | None = None  # among the ranks of its stage, if it has several
+    communicator: Communicator | None = None  # for tensor parallelism; None if TP is 1
 
     def decoder(self, context: int) -> Decoder:
         s, c = self.shard, self.shard.config
-        rotation = rotation_table(c.rope, c.head_size, context)
-        layers = [self._layer(index, rotation) for index in s.layers]
-        tied_head = s.has_head and c.tied_embeddings
-        embedding = self._table("model.embed_tokens") if s.embeds or tied_head else None
-        head = self._table("lm_head") if s.has_head and not tied_head else embedding
+        cos_sin = cos_sin_table(c.rope, c.head_size, context)
+        layers = [self._layer(index, cos_sin) for index in s.layers]
+        tied_head = s.has_lm_head and c.tied_embeddings
+        embedding = self._vocab_matrix("model.embed_tokens") if s.has_embedding or tied_head else None
+        lm_head = self._vocab_matrix("lm_head") if s.has_lm_head and not tied_head else embedding
         return Decoder(
-            embedding.lookup if embedding and s.embeds else None,
+            embedding.lookup if embedding and s.has_embedding else None,
             layers,
-            partial(head.project, norm=self._norm("model.norm", c.hidden)) if head and s.has_head else None,
+            partial(lm_head.project, norm=self._norm("model.norm", c.hidden))
+            if lm_head and s.has_lm_head
+            else None,
         )
 
-    def _layer(self, index: int, rotation: Tensor) -> Layer:
+    def _layer(self, index: int, cos_sin: Tensor) -> Layer:
         s, c = self.shard, self.shard.config
         layer = f"model.layers.{index}"
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        # Each is a projection's whole width, and this rank's channels of it.
+        # Each pair is a projection's full width, and this rank's range of its channels.
         queries = c.query_heads * c.head_size, self._channels(s.query_heads)
         keys = c.kv_heads * c.head_size, self._channels(s.kv_heads)
-        inner = c.intermediate, s.intermediate
+        intermediate = c.intermediate, s.intermediate
         qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
         return Layer(
             attention_norm=self._norm(f"{layer}.input_layernorm", c.hidden),
             qkv=self.backend.matrix(
-                torch.cat([self._outputs(name, *part) for name, part in qkv.items()]),
+                torch.cat([self._column_parallel_weights(name, *part) for name, part in qkv.items()]),
                 torch.cat([self._bias(name, *part) for name, part in qkv.items()]) if c.qkv_bias else None,
             ),
-            attention=Attention(
+            attention=AttentionSpec(
                 layer=index - s.layers.start,
                 head_starts=s.head_starts,
-                rotation=rotation,
+                cos_sin=cos_sin,
                 window=c.windows[index],
                 q_norm=self._norm(f"{attn}.q_norm", c.head_size) if c.qk_norm else None,
                 k_norm=self._norm(f"{attn}.k_norm", c.head_size) if c.qk_norm else None,
             ),
-            add_output=self._inputs(f"{attn}.o_proj", *queries, bias=c.output_bias),
+            add_o_proj=self._row_parallel(f"{attn}.o_proj", *queries, bias=c.output_bias),
             mlp_norm=self._norm(f"{layer}.post_attention_layernorm", c.hidden),
             gate_up=self.backend.gated_matrix(
-                self._outputs(f"{mlp}.gate_proj", *inner), self._outputs(f"{mlp}.up_proj", *inner)
+                self._column_parallel_weights(f"{mlp}.gate_proj", *intermediate),
+                self._column_parallel_weights(f"{mlp}.up_proj", *intermediate),
             ),
-            add_down=self._inputs(f"{mlp}.down_proj", *inner, bias=False),
+            add_down_proj=self._row_parallel(f"{mlp}.down_proj", *intermediate, bias=False),
         )
 
     def _channels(self, heads: range) -> range:
         size = self.shard.config.head_size
         return range(heads.start * size, heads.stop * size)
 
-    def _table(self, name: str) -> Matrix | VocabularySlice:
+    def _vocab_matrix(self, name: str) -> Matrix | VocabParallelMatrix:
         tokens = self.shard.vocabulary
-        own = self.backend.matrix(self._outputs(name, self.shard.config.vocabulary, tokens))
+        local = self.backend.matrix(self._column_parallel_weights(name, self.shard.config.vocabulary, tokens))
         if self.communicator is None:
-            return own
-        widths = tuple(len(replace(self.shard, position=i).vocabulary) for i in range(self.shard.layout.tp))
-        return VocabularySlice(own, tokens.start, widths, self.communicator, self.backend.upload)
+            return local
+        widths = tuple(len(replace(self.shard, tp_rank=i).vocabulary) for i in range(self.shard.layout.tp))
+        return VocabParallelMatrix(local, tokens.start, widths, self.communicator, self.backend.upload)
 
-    def _outputs(self, name: str, width: int, own: range) -> Tensor:
-        return self.checkpoint.read(f"{name}.weight", (width, self.shard.config.hidden), self.dtype, own)
+    def _column_parallel_weights(self, name: str, width: int, local: range) -> Tensor:
+        return self.checkpoint.read(f"{name}.weight", (width, self.shard.config.hidden), self.dtype, local)
 
-    def _inputs(self, name: str, width: int, own: range, bias: bool) -> AddTo:
+    def _row_parallel(self, name: str, width: int, local: range, bias: bool) -> AddTo:
         hidden = self.shard.config.hidden
-        weights = self.checkpoint.read(f"{name}.weight", (hidden, width), self.dtype, range(hidden), own)
-        once = bias and self.shard.position == 0  # or the sum would hold it once for each rank
-        matrix = self.backend.matrix(weights, self._bias(name, hidden, range(hidden)) if once else None)
-        return (InputSlice(matrix, self.communicator) if self.communicator else matrix).add_to
+        weights = self.checkpoint.read(f"{name}.weight", (hidden, width), self.dtype, range(hidden), local)
+        adds_bias = bias and self.shard.tp_rank == 0  # or the all-reduce would add it once for each rank
+        matrix = self.backend.matrix(weights, self._bias(name, hidden, range(hidden)) if adds_bias else None)
+        return (RowParallelMatrix(matrix, self.communicator) if self.communicator else matrix).add_to
 
-    def _bias(self, name: str, width: int, own: range) -> Tensor:
-        return self.checkpoint.read(f"{name}.bias", (width,), torch.float32, own)
+    def _bias(self, name: str, width: int, local: range) -> Tensor:
+        return self.checkpoint.read(f"{name}.bias", (width,), torch.float32, local)
 
-    def _norm(self, name: str, width: int) -> Norm:
+    def _norm(self, name: str, width: int) -> RmsNorm:
         weight = self.checkpoint.read(f"{name}.weight", (width,), torch.float32, range(width))
-        return Norm(weight.clone(), self.shard.config.norm_eps)
+        return RmsNorm(weight.clone(), self.shard.config.norm_eps)

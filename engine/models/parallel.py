@@ -1,4 +1,4 @@
-"""Tensor parallelism, applied from outside: slices of a matrix that act as the whole of it."""
+"""Tensor parallelism: wrappers that make one rank's shard of a matrix behave like the full matrix."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,34 +6,34 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Communicator, Matrix, Norm
+from kvbaton.engine.kernels.interface import Communicator, Matrix, RmsNorm
 from kvbaton.engine.step import Ints
 
 
 @dataclass(frozen=True)
-class InputSlice:
-    """Each rank multiplies some of the inputs, and the products are summed."""
+class RowParallelMatrix:
+    """Each rank multiplies its share of the input channels, and an all-reduce sums the products."""
 
-    own: Matrix
+    local: Matrix
     communicator: Communicator
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return self.communicator.add_to(residual, self.own.project(x))
+        return self.communicator.add_to(residual, self.local.project(x))
 
 
 @dataclass(frozen=True)
-class VocabularySlice:
-    """Each rank holds the rows of some tokens."""
+class VocabParallelMatrix:
+    """An embedding table or LM head of which each rank holds a range of token ids."""
 
-    own: Matrix
+    local: Matrix
     first_token: int
-    widths: tuple[int, ...]  # every rank's count
+    widths: tuple[int, ...]  # the number of token ids that each rank holds
     communicator: Communicator
     upload: Callable[[Tensor], Tensor]
 
     def lookup(self, tokens: Ints) -> Tensor:
-        found = self.own.lookup(tokens - self.first_token)
-        return self.communicator.add_to(self.upload(torch.zeros(found.shape)), found)
+        embeddings = self.local.lookup(tokens - self.first_token)
+        return self.communicator.add_to(self.upload(torch.zeros(embeddings.shape)), embeddings)
 
-    def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
-        return self.communicator.gather(self.own.project(x, norm), self.widths)
+    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
+        return self.communicator.gather(self.local.project(x, norm), self.widths)

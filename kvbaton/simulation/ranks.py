@@ -15,7 +15,7 @@ import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.engine.planning.sizing import Sizes
-from kvbaton.engine.step import Batch, Ints, SamplingBatch, StepInput, StepOutput
+from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepInput, StepOutput
 from kvbaton.kvtransfer.plan import KvSlice
 from kvbaton.kvtransfer.puller import Puller
 from kvbaton.kvtransfer.source import Source
@@ -88,19 +88,19 @@ class SimulatedRanks:
             if self.on_step:
                 self.on_step(step)
             if not output.cancelled():
-                output.set_result(self._sample(self._forward(step.batch), step.draws))
+                output.set_result(self._sample(self._forward(step.batch), step.sampling))
 
         seconds = self._costs.step + self._costs.token * len(step.batch.tokens)
         self._last_step_end = max(loop.time() + seconds, self._last_step_end + seconds / self.pipeline_depth)
         loop.call_at(self._last_step_end, finish)
         return output
 
-    def _forward(self, batch: Batch) -> list[int]:
+    def _forward(self, batch: ForwardBatch) -> list[int]:
         """Writes the KV of each row, and returns each row's sum of the KV up to its position."""
         kv, contexts = self._kv.values, []
         rows, tables, tokens = batch.row_starts.tolist(), batch.table_starts.tolist(), batch.tokens.tolist()
-        for chunk, start in enumerate(batch.positions.tolist()):
-            blocks = batch.tables[tables[chunk] : tables[chunk + 1]]
+        for chunk, start in enumerate(batch.start_positions.tolist()):
+            blocks = batch.block_tables[tables[chunk] : tables[chunk + 1]]
             slots = (blocks[:, None] * batch.block_size + self._offsets).ravel()
             context, new = int(kv[slots[:start]].sum()), []
             for token in tokens[rows[chunk] : rows[chunk + 1]]:
@@ -112,12 +112,12 @@ class SimulatedRanks:
     def _sample(self, contexts: list[int], batch: SamplingBatch) -> StepOutput:
         output = StepOutput([], [])
         allowed = batch.allowed(self._vocabulary) if batch.masks else None
-        for index, (row, params) in enumerate(zip(batch.rows.tolist(), batch.settings, strict=True)):
-            adjustments = batch.edits[params["first_edit"] :][: params["edits"]]
+        for index, (row, params) in enumerate(zip(batch.rows.tolist(), batch.params, strict=True)):
+            adjustments = batch.adjustments[params["first_adjustment"] :][: params["num_adjustments"]]
             uniform = float(params["uniform"]) if params["temperature"] else 0
             number = hash((contexts[row], uniform, zlib.crc32(adjustments.tobytes())))
             token = number % self._vocabulary
-            if len(adjustments) or params["mask"] >= 0:
+            if len(adjustments) or params["mask_index"] >= 0:
                 bias = np.zeros(self._vocabulary) if allowed is None else np.where(allowed[index], 0, -np.inf)
                 bias[adjustments["token"]] += adjustments["offset"]
                 candidates = np.flatnonzero(
@@ -126,6 +126,6 @@ class SimulatedRanks:
                 token = int(candidates[number % len(candidates)])
             output.tokens.append(token)
             output.logprobs.append(-(number % 1024) / 128)
-            output.top_ids.extend((token + rank) % self._vocabulary for rank in range(batch.top))
-            output.top_logprobs.extend(output.logprobs[-1] - rank for rank in range(batch.top))
+            output.top_ids.extend((token + rank) % self._vocabulary for rank in range(batch.num_top_logprobs))
+            output.top_logprobs.extend(output.logprobs[-1] - rank for rank in range(batch.num_top_logprobs))
         return output

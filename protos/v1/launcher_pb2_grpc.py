@@ -56,7 +56,7 @@ class LauncherServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Scale(self, request, context):
-        """Admin's calls, passed on.
+        """A router forwards the Admin service's calls of the same names to these.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,7 +69,8 @@ class LauncherServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """Where its groups are: at once, and after each change. So a router needs no Redis to find them.
+        """Streams the addresses of the launcher's groups: once at the start, and again after each change.
+        This lets a router find the groups without Redis.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

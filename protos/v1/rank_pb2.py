@@ -26,7 +26,7 @@ from kvbaton.protos.v1 import transfer_pb2 as kvbaton_dot_protos_dot_v1_dot_tran
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvbaton/protos/v1/rank.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\x90\x02\n\x05Order\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x07prepare\x18\x02 \x01(\x0b\x32\x13.kvbaton.v1.PrepareH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12%\n\x04load\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.LoadShardH\x00\x12#\n\x04step\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.RunStepH\x00\x12\"\n\x04pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.PullKvH\x00\x12\x11\n\x07\x61\x62\x61ndon\x18\x07 \x01(\x03H\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.kvbaton.v1.NoticeH\x00\x42\x08\n\x06\x61\x63tion\"\xa2\x02\n\x07Outcome\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x12(\n\x08prepared\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.PreparedH\x00\x12$\n\x06joined\x18\x04 \x01(\x0b\x32\x12.kvbaton.v1.JoinedH\x00\x12$\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.kvbaton.v1.LoadedH\x00\x12,\n\x07sampled\x18\x06 \x01(\x0b\x32\x19.kvbaton.v1.SampledTokensH\x00\x12$\n\x06pulled\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.PulledH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.kvbaton.v1.NoticeH\x00\x42\x08\n\x06result\"\xd2\x01\n\x07Prepare\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x39\n\x0b\x65nvironment\x18\x02 \x03(\x0b\x32$.kvbaton.v1.Prepare.EnvironmentEntry\x12\r\n\x05unset\x18\x03 \x03(\t\x12\x12\n\nrepository\x18\x04 \x01(\t\x12\x15\n\rcheck_weights\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"n\n\x08Prepared\x12\x32\n\x07install\x18\x01 \x03(\x0b\x32!.kvbaton.v1.Prepared.InstallEntry\x1a.\n\x0cInstallEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"$\n\x06Notice\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\\\n\x04Join\x12\r\n\x05stage\x18\x01 \x01(\x05\x12\x0c\n\x04seat\x18\x02 \x01(\x05\x12\x0f\n\x07ordinal\x18\x03 \x01(\x05\x12\x12\n\nlocal_rank\x18\x04 \x01(\x05\x12\x12\n\nlocal_size\x18\x05 \x01(\x05\"A\n\x06Joined\x12\r\n\x05seats\x18\x01 \x03(\x05\x12\x18\n\x0b\x66ree_memory\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_free_memory\"\x90\x01\n\tLoadShard\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x05\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\x05\x12\x17\n\x0f\x61\x64vertised_host\x18\x06 \x01(\t\x12\x14\n\x0c\x62\x61tch_tokens\x18\x07 \x01(\x05\"T\n\x06Loaded\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.kvbaton.v1.RankInfo\x12&\n\x06holder\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.KvEndpoint\"\xde\x01\n\x07RunStep\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x12\n\nrow_starts\x18\x02 \x01(\x0c\x12\x11\n\tpositions\x18\x03 \x01(\x0c\x12\x14\n\x0ctable_starts\x18\x04 \x01(\x0c\x12\x0e\n\x06tables\x18\x05 \x01(\x0c\x12\x12\n\nblock_size\x18\x06 \x01(\x05\x12\x11\n\tdraw_rows\x18\x07 \x01(\x0c\x12\x15\n\rdraw_settings\x18\x08 \x01(\x0c\x12\x12\n\ndraw_edits\x18\t \x01(\x0c\x12\x12\n\ndraw_masks\x18\n \x03(\x0c\x12\x10\n\x08\x64raw_top\x18\x0b \x01(\x05\"X\n\rSampledTokens\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"b\n\x06PullKv\x12(\n\x08location\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.KvLocation\x12 \n\x06tokens\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x0c\n\x04into\x18\x03 \x03(\x05\"{\n\x06Pulled\x12\x30\n\x07\x63\x61rried\x18\x01 \x03(\x0b\x32\x1f.kvbaton.v1.Pulled.CarriedEntry\x12\x0f\n\x07problem\x18\x02 \x01(\t\x1a.\n\x0c\x43\x61rriedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32;\n\x04Rank\x12\x33\n\x05\x44rive\x12\x11.kvbaton.v1.Order\x1a\x13.kvbaton.v1.Outcome(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvbaton/protos/v1/rank.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xa3\x02\n\x0bRankCommand\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x07prepare\x18\x02 \x01(\x0b\x32\x13.kvbaton.v1.PrepareH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12%\n\x04load\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.LoadShardH\x00\x12#\n\x04step\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.RunStepH\x00\x12\"\n\x04pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.PullKvH\x00\x12\x15\n\x0b\x63\x61ncel_pull\x18\x07 \x01(\x03H\x00\x12-\n\x0bstore_entry\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.StoreEntryH\x00\x42\x08\n\x06\x61\x63tion\"\xae\x02\n\nRankResult\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x12(\n\x08prepared\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.PreparedH\x00\x12$\n\x06joined\x18\x04 \x01(\x0b\x32\x12.kvbaton.v1.JoinedH\x00\x12$\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.kvbaton.v1.LoadedH\x00\x12,\n\x07sampled\x18\x06 \x01(\x0b\x32\x19.kvbaton.v1.SampledTokensH\x00\x12$\n\x06pulled\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.PulledH\x00\x12-\n\x0bstore_entry\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.StoreEntryH\x00\x42\x08\n\x06result\"\xd2\x01\n\x07Prepare\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x39\n\x0b\x65nvironment\x18\x02 \x03(\x0b\x32$.kvbaton.v1.Prepare.EnvironmentEntry\x12\r\n\x05unset\x18\x03 \x03(\t\x12\x12\n\nrepository\x18\x04 \x01(\t\x12\x15\n\rcheck_weights\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"n\n\x08Prepared\x12\x32\n\x07install\x18\x01 \x03(\x0b\x32!.kvbaton.v1.Prepared.InstallEntry\x1a.\n\x0cInstallEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"b\n\x04Join\x12\r\n\x05stage\x18\x01 \x01(\x05\x12\x12\n\nrank_index\x18\x02 \x01(\x05\x12\x0f\n\x07ordinal\x18\x03 \x01(\x05\x12\x12\n\nlocal_rank\x18\x04 \x01(\x05\x12\x12\n\nlocal_size\x18\x05 \x01(\x05\"H\n\x06Joined\x12\x14\n\x0crank_indices\x18\x01 \x03(\x05\x12\x18\n\x0b\x66ree_memory\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_free_memory\"\x90\x01\n\tLoadShard\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x05\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\x05\x12\x17\n\x0f\x61\x64vertised_host\x18\x06 \x01(\t\x12\x14\n\x0c\x62\x61tch_tokens\x18\x07 \x01(\x05\"Y\n\x06Loaded\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.kvbaton.v1.RankInfo\x12+\n\x0bkv_endpoint\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.KvEndpoint\"\x80\x02\n\x07RunStep\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x12\n\nrow_starts\x18\x02 \x01(\x0c\x12\x17\n\x0fstart_positions\x18\x03 \x01(\x0c\x12\x14\n\x0ctable_starts\x18\x04 \x01(\x0c\x12\x14\n\x0c\x62lock_tables\x18\x05 \x01(\x0c\x12\x12\n\nblock_size\x18\x06 \x01(\x05\x12\x13\n\x0bsample_rows\x18\x07 \x01(\x0c\x12\x17\n\x0fsampling_params\x18\x08 \x01(\x0c\x12\x19\n\x11logit_adjustments\x18\t \x01(\x0c\x12\x15\n\rgrammar_masks\x18\n \x03(\x0c\x12\x18\n\x10num_top_logprobs\x18\x0b \x01(\x05\"X\n\rSampledTokens\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"h\n\x06PullKv\x12(\n\x08location\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.KvLocation\x12 \n\x06tokens\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Span\x12\x12\n\ninto_slots\x18\x03 \x03(\x05\"\x96\x01\n\x06Pulled\x12\x44\n\x12\x62ytes_by_transport\x18\x01 \x03(\x0b\x32(.kvbaton.v1.Pulled.BytesByTransportEntry\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x1a\x37\n\x15\x42ytesByTransportEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\x46\n\x04Rank\x12>\n\x07\x43ontrol\x12\x17.kvbaton.v1.RankCommand\x1a\x16.kvbaton.v1.RankResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,40 +37,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_options = b'8\001'
   _globals['_PREPARED_INSTALLENTRY']._loaded_options = None
   _globals['_PREPARED_INSTALLENTRY']._serialized_options = b'8\001'
-  _globals['_PULLED_CARRIEDENTRY']._loaded_options = None
-  _globals['_PULLED_CARRIEDENTRY']._serialized_options = b'8\001'
-  _globals['_ORDER']._serialized_start=110
-  _globals['_ORDER']._serialized_end=382
-  _globals['_OUTCOME']._serialized_start=385
-  _globals['_OUTCOME']._serialized_end=675
-  _globals['_PREPARE']._serialized_start=678
-  _globals['_PREPARE']._serialized_end=888
-  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_start=838
-  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_end=888
-  _globals['_PREPARED']._serialized_start=890
-  _globals['_PREPARED']._serialized_end=1000
-  _globals['_PREPARED_INSTALLENTRY']._serialized_start=954
-  _globals['_PREPARED_INSTALLENTRY']._serialized_end=1000
-  _globals['_NOTICE']._serialized_start=1002
-  _globals['_NOTICE']._serialized_end=1038
-  _globals['_JOIN']._serialized_start=1040
-  _globals['_JOIN']._serialized_end=1132
-  _globals['_JOINED']._serialized_start=1134
-  _globals['_JOINED']._serialized_end=1199
-  _globals['_LOADSHARD']._serialized_start=1202
-  _globals['_LOADSHARD']._serialized_end=1346
-  _globals['_LOADED']._serialized_start=1348
-  _globals['_LOADED']._serialized_end=1432
-  _globals['_RUNSTEP']._serialized_start=1435
-  _globals['_RUNSTEP']._serialized_end=1657
-  _globals['_SAMPLEDTOKENS']._serialized_start=1659
-  _globals['_SAMPLEDTOKENS']._serialized_end=1747
-  _globals['_PULLKV']._serialized_start=1749
-  _globals['_PULLKV']._serialized_end=1847
-  _globals['_PULLED']._serialized_start=1849
-  _globals['_PULLED']._serialized_end=1972
-  _globals['_PULLED_CARRIEDENTRY']._serialized_start=1926
-  _globals['_PULLED_CARRIEDENTRY']._serialized_end=1972
-  _globals['_RANK']._serialized_start=1974
-  _globals['_RANK']._serialized_end=2033
+  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._loaded_options = None
+  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_options = b'8\001'
+  _globals['_RANKCOMMAND']._serialized_start=110
+  _globals['_RANKCOMMAND']._serialized_end=401
+  _globals['_RANKRESULT']._serialized_start=404
+  _globals['_RANKRESULT']._serialized_end=706
+  _globals['_PREPARE']._serialized_start=709
+  _globals['_PREPARE']._serialized_end=919
+  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_start=869
+  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_end=919
+  _globals['_PREPARED']._serialized_start=921
+  _globals['_PREPARED']._serialized_end=1031
+  _globals['_PREPARED_INSTALLENTRY']._serialized_start=985
+  _globals['_PREPARED_INSTALLENTRY']._serialized_end=1031
+  _globals['_STOREENTRY']._serialized_start=1033
+  _globals['_STOREENTRY']._serialized_end=1073
+  _globals['_JOIN']._serialized_start=1075
+  _globals['_JOIN']._serialized_end=1173
+  _globals['_JOINED']._serialized_start=1175
+  _globals['_JOINED']._serialized_end=1247
+  _globals['_LOADSHARD']._serialized_start=1250
+  _globals['_LOADSHARD']._serialized_end=1394
+  _globals['_LOADED']._serialized_start=1396
+  _globals['_LOADED']._serialized_end=1485
+  _globals['_RUNSTEP']._serialized_start=1488
+  _globals['_RUNSTEP']._serialized_end=1744
+  _globals['_SAMPLEDTOKENS']._serialized_start=1746
+  _globals['_SAMPLEDTOKENS']._serialized_end=1834
+  _globals['_PULLKV']._serialized_start=1836
+  _globals['_PULLKV']._serialized_end=1940
+  _globals['_PULLED']._serialized_start=1943
+  _globals['_PULLED']._serialized_end=2093
+  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_start=2038
+  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_end=2093
+  _globals['_RANK']._serialized_start=2095
+  _globals['_RANK']._serialized_end=2165
 # @@protoc_insertion_point(module_scope)

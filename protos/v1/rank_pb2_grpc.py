@@ -34,18 +34,18 @@ class RankStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Drive = channel.stream_stream(
-                '/kvbaton.v1.Rank/Drive',
-                request_serializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.Order.SerializeToString,
-                response_deserializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.Outcome.FromString,
+        self.Control = channel.stream_stream(
+                '/kvbaton.v1.Rank/Control',
+                request_serializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.RankCommand.SerializeToString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.RankResult.FromString,
                 _registered_method=True)
 
 
 class RankServicer:
     """Missing associated documentation comment in .proto file."""
 
-    def Drive(self, request_iterator, context):
-        """An empty outcome is a sign of life.
+    def Control(self, request_iterator, context):
+        """An empty result is a heartbeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -54,10 +54,10 @@ class RankServicer:
 
 def add_RankServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Drive': grpc.stream_stream_rpc_method_handler(
-                    servicer.Drive,
-                    request_deserializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.Order.FromString,
-                    response_serializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.Outcome.SerializeToString,
+            'Control': grpc.stream_stream_rpc_method_handler(
+                    servicer.Control,
+                    request_deserializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.RankCommand.FromString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_rank__pb2.RankResult.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -71,7 +71,7 @@ class Rank:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Drive(request_iterator,
+    def Control(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -84,9 +84,9 @@ class Rank:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/kvbaton.v1.Rank/Drive',
-            kvbaton_dot_protos_dot_v1_dot_rank__pb2.Order.SerializeToString,
-            kvbaton_dot_protos_dot_v1_dot_rank__pb2.Outcome.FromString,
+            '/kvbaton.v1.Rank/Control',
+            kvbaton_dot_protos_dot_v1_dot_rank__pb2.RankCommand.SerializeToString,
+            kvbaton_dot_protos_dot_v1_dot_rank__pb2.RankResult.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,6 @@
-"""What int8 costs in perplexity: `python -m tests.benchmarks.quality MODEL...`. It is no test.
+"""Measures what int8 costs in perplexity: `python -m tests.benchmarks.quality MODEL...`. Not a test.
 
-The text is English that every Python install has: its language reference.
+The text is Python's language reference, which every Python install has.
 """
 
 import sys
@@ -16,7 +16,7 @@ from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.sharding import Shard
-from kvbaton.engine.step import Batch
+from kvbaton.engine.step import ForwardBatch
 from tests.support.backends import NATIVE
 
 WINDOW, WINDOWS = 512, 24
@@ -25,13 +25,13 @@ WINDOW, WINDOWS = 512, 24
 def perplexity(files, windows, int8):
     c, backend = files.config, NativeBackend(NATIVE[0], [None] * 2, WINDOW, int8)
     decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, torch.bfloat16).decoder(WINDOW)
-    cache, losses = (
-        backend.kv_cache(CacheShape(c.layers, c.kv_heads, c.head_size, WINDOW, torch.bfloat16)),
-        [],
-    )
+    cache = backend.kv_cache(CacheShape(c.layers, c.kv_heads, c.head_size, WINDOW, torch.bfloat16))
+    losses = []
     for tokens in windows:
-        batch = Batch(*(np.array(a, np.int32) for a in (tokens, [0, WINDOW], [0], [0, 1], [0])), WINDOW)
-        logits = decoder.head(decoder.forward(cache, decoder.embed(batch.tokens), batch))
+        batch = ForwardBatch(
+            *(np.array(a, np.int32) for a in (tokens, [0, WINDOW], [0], [0, 1], [0])), WINDOW
+        )
+        logits = decoder.lm_head(decoder.forward(cache, decoder.embed(batch.tokens), batch))
         losses.append(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])))
     return float(torch.stack(losses).mean().exp())
 

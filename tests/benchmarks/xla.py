@@ -4,13 +4,13 @@ import os
 import time
 from statistics import median
 
-from tests.support.backends import Offline
+from tests.support.backends import OfflineEngine
 from tests.support.tiny import REAL_MODEL
 
 if __name__ == "__main__":
     os.environ.update(TPU_SKIP_MDS_QUERY="1", PJRT_DEVICE="CPU")
     for blocks in (64, 640, 6400):
-        engine, seconds = Offline(REAL_MODEL, "xla", blocks=blocks), []
+        engine, seconds = OfflineEngine(REAL_MODEL, "xla", blocks=blocks), []
 
         def timed(step, run=engine.runner.run, seconds=seconds):
             started = time.perf_counter()

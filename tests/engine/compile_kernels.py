@@ -1,4 +1,4 @@
-"""Compiles each launch of the Triton kernels for real cards, with no card. It needs the interpreter off."""
+"""Compiles the Triton kernels for real GPUs, without needing one. Triton's interpreter must be off."""
 
 import torch
 import triton
@@ -8,12 +8,12 @@ from triton.runtime.jit import JITFunction
 
 from kvbaton.common.model_config import Rope
 from kvbaton.engine.kernels.cuda.backend import CudaBackend
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Norm
-from kvbaton.engine.models.rope import rotation_table
-from tests.support.backends import LIMITS, InterpretedCard, batch_of
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
+from kvbaton.engine.models.rope import cos_sin_table
+from tests.support.backends import LIMITS, InterpretedCudaDevice, batch_of
 
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int32: "*i32"}
-SHARED_BYTES = 99 << 10  # the least that a program may have on any card since sm_80
+SHARED_BYTES = 99 << 10  # the smallest shared memory limit of any GPU since sm_80
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
@@ -32,11 +32,13 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
-    backend = CudaBackend(InterpretedCard(), LIMITS)
+    backend = CudaBackend(InterpretedCudaDevice(), LIMITS)
     for dtype, size in [(torch.bfloat16, 128), (torch.float32, 64)]:
-        norm, ones = Norm(torch.ones(size), 1e-6), torch.ones(8, 4096, dtype=dtype)
-        backend.gated_matrix(ones, ones).project(torch.ones(3, 4096), Norm(torch.ones(4096), 1e-6))
+        norm, ones = RmsNorm(torch.ones(size), 1e-6), torch.ones(8, 4096, dtype=dtype)
+        backend.gated_matrix(ones, ones).project(torch.ones(3, 4096), RmsNorm(torch.ones(4096), 1e-6))
         cache = backend.kv_cache(CacheShape(1, 8, size, 64, dtype, 16, 4))
-        attention = Attention(0, tuple(range(0, 33, 4)), rotation_table(Rope(), size, 32), None, norm, norm)
+        attention = AttentionSpec(
+            0, tuple(range(0, 33, 4)), cos_sin_table(Rope(), size, 32), None, norm, norm
+        )
         batch = cache.prepare(batch_of([(0, 1, [0]), (0, 2, [1])], 16))
         cache.attend(torch.ones(3, 48 * size, dtype=dtype), attention, batch)

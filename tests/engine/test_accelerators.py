@@ -1,4 +1,4 @@
-"""What can be checked of CUDA and Ascend without one, beyond the contract of a back end."""
+"""Checks of the CUDA and Ascend code that need no such device. test_kernels.py has the kernels' contract."""
 
 import os
 import subprocess
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kvbaton.engine.kernels.interface import Limits
+from kvbaton.engine.kernels.interface import StepLimits
 from tests.benchmarks import gpu
-from tests.support.backends import Offline, make_backend
+from tests.support.backends import OfflineEngine, make_backend
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import assert_parity
 
@@ -22,39 +22,39 @@ def test_the_triton_kernels_compile_for_ampere_and_hopper(tmp_path):
     command = [sys.executable, "-m", "tests.engine.compile_kernels"]
     done = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    kernels = ["normalise", "activate", "rotate_and_store", "attend", "merge"]
+    kernels = ["rms_norm", "silu_and_mul", "rotate_and_store", "attend", "merge"]
     assert set(done.stdout.splitlines()) == {f"{k}_kernel sm_{sm}" for k in kernels for sm in (80, 90)}
 
 
-def test_warm_up_records_every_graph_that_decoding_needs(tiny):
-    backend = make_backend("triton", limits=Limits(rows=16, draws=4, sequences=4, context=64))
-    engine = Offline(tiny(), backend, chunk=16)
+def test_warm_up_captures_every_graph_that_decoding_needs(tiny):
+    backend = make_backend("triton", limits=StepLimits(rows=16, samples=4, sequences=4, context=64))
+    engine = OfflineEngine(tiny(), backend, batch_tokens=16)
     engine.runner.warm_up(16, lambda *_: None)
-    backend.device.record = None
+    backend.device.capture_graph = None
     requests = [(fresh_prompt(4), {"max_tokens": tokens, "temperature": 0}) for tokens in (2, 3, 4)]
-    for (prompt, _), made in zip(requests, engine.generate(*requests), strict=True):
-        assert_parity(tiny(), prompt, made)
+    for (prompt, _), generated in zip(requests, engine.generate(*requests), strict=True):
+        assert_parity(tiny(), prompt, generated)
 
 
-def test_the_gpu_check_passes_at_a_tiny_shape(capsys):
+def test_the_gpu_benchmark_passes_at_a_tiny_shape(capsys):
     gpu.measure(gpu.TINY)
     assert "single reads, GB/s" in capsys.readouterr().out
 
 
-RANK = """
+RANK_SCRIPT = """
 import sys, torch
-from kvbaton.engine.kernels.communicators import DistributedLink, dist
+from kvbaton.engine.kernels.communicators import DeviceCommunicator, dist
 rank = int(sys.argv[2])
-link = DistributedLink("gloo", torch.device("cpu"), dist.FileStore(sys.argv[1], 2), rank, 2)
-print(link.add_to(torch.ones(1, 2), torch.full((1, 2), 10.0**rank)).tolist(), end=" ")
-print(link.gather(torch.full((1, 2 - rank), float(rank)), (2, 1)).tolist())
+communicator = DeviceCommunicator("gloo", torch.device("cpu"), dist.FileStore(sys.argv[1], 2), rank, 2)
+print(communicator.add_to(torch.ones(1, 2), torch.full((1, 2), 10.0**rank)).tolist(), end=" ")
+print(communicator.gather(torch.full((1, 2 - rank), float(rank)), (2, 1)).tolist())
 dist.destroy_process_group()
 """
 
 
-def test_the_link_for_nccl_and_hccl_sums_and_gathers_uneven_parts(tmp_path):
+def test_the_device_communicator_sums_and_gathers_uneven_parts(tmp_path):
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    commands = [[sys.executable, "-c", RANK, tmp_path / "store", str(rank)] for rank in range(2)]
+    commands = [[sys.executable, "-c", RANK_SCRIPT, tmp_path / "store", str(rank)] for rank in range(2)]
     ranks = [subprocess.Popen(c, env=variables, stdout=subprocess.PIPE, text=True) for c in commands]
     try:
         assert {rank.communicate(timeout=100)[0].splitlines()[-1] for rank in ranks} == {

@@ -1,4 +1,4 @@
-"""The contract of a back end: each native variant and each device's against plain torch."""
+"""The contract of a back end: each native variant and each accelerator back end must match plain torch."""
 
 import platform
 
@@ -7,9 +7,9 @@ import torch
 
 from kvbaton.common.model_config import Rope
 from kvbaton.engine.devices import host
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Norm, quantize
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, quantize
 from kvbaton.engine.kernels.native.abi import VARIANTS
-from kvbaton.engine.models.rope import rotation_table
+from kvbaton.engine.models.rope import cos_sin_table
 from tests.support.backends import DEVICES, DTYPES, NATIVE, attend, batch_of, ints, make_backend
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-4, torch.bfloat16: 2e-2}
@@ -29,42 +29,42 @@ def on_host(x):
 def test_every_variant_that_this_cpu_runs_was_built():
     flags = set(host.cpu_field("flags").split())
     assert [name for name, needs in VARIANTS.items() if needs <= flags] == NATIVE
-    assert len(NATIVE) > (platform.graph_runner() == "x86_64")
+    assert len(NATIVE) > (platform.machine() == "x86_64")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 64, 64), (5, 33, 259), (13, 2100, 70), (550, 96, 200)]
 )
-def test_products(backend, dtype, rows, inputs, outputs):
+def test_matrix_products(backend, dtype, rows, inputs, outputs):
     gate, up = (torch.randn(outputs, inputs).mul(inputs**-0.5).to(dtype) for _ in range(2))
     x, bias, residual = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(rows, outputs)
-    norm = Norm(torch.rand(inputs) + 0.5, 1e-5)
-    # The native kernels keep activations in float32 beside float16 weights. Devices round them.
+    norm = RmsNorm(torch.rand(inputs) + 0.5, 1e-5)
+    # With float16 weights, the native kernels keep activations in float32. Accelerators round them.
     rounds = dtype == torch.float16 and not backend.name.startswith("native")
-    tolerance, own = 2e-3 if rounds else TOLERANCE[dtype], backend.upload(x)
+    tolerance, device_x = 2e-3 if rounds else TOLERANCE[dtype], backend.upload(x)
 
     def assert_close(actual, expected):
         atol = tolerance * float(expected.abs().max())
         torch.testing.assert_close(on_host(actual), expected, atol=atol, rtol=0)
 
     ours, plain = backend.matrix(gate, bias), reference.matrix(gate.float(), bias)
-    assert_close(ours.project(own), plain.project(x))
-    assert_close(ours.project(own, norm), plain.project(x, norm))
-    assert_close(ours.add_to(backend.upload(residual.clone()), own), plain.add_to(residual, x))
+    assert_close(ours.project(device_x), plain.project(x))
+    assert_close(ours.project(device_x, norm), plain.project(x, norm))
+    assert_close(ours.add_to(backend.upload(residual.clone()), device_x), plain.add_to(residual, x))
     ours, plain = backend.gated_matrix(gate, up), reference.gated_matrix(gate.float(), up.float())
-    assert_close(ours.project(own, norm), plain.project(x, norm))
+    assert_close(ours.project(device_x, norm), plain.project(x, norm))
 
 
 @pytest.mark.parametrize("variant", NATIVE)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 64, 64), (5, 33, 259), (13, 14336, 70), (550, 96, 200)]
 )
-def test_int8_products_are_those_of_the_rounded_weights(variant, rows, inputs, outputs):
+def test_int8_products_match_the_dequantized_weights(variant, rows, inputs, outputs):
     torch.manual_seed(0)
     backend, (gate, up) = make_backend(variant, 3, int8=True), torch.randn(2, outputs, inputs) * inputs**-0.5
-    x, bias, norm = torch.randn(rows, inputs), torch.randn(outputs), Norm(torch.rand(inputs) + 0.5, 1e-5)
-    gate[0], x[-1] = inputs**-0.5, 1  # the largest sum that there can be
+    x, bias, norm = torch.randn(rows, inputs), torch.randn(outputs), RmsNorm(torch.rand(inputs) + 0.5, 1e-5)
+    gate[0], x[-1] = inputs**-0.5, 1  # the largest possible sum
     rounded = [torch.mul(*quantize(weights)) for weights in (gate, up)]
     assert ((rounded[0] - gate).abs() <= gate.abs().amax(1, keepdim=True) / 253).all()
     for ours, plain in [
@@ -75,7 +75,7 @@ def test_int8_products_are_those_of_the_rounded_weights(variant, rows, inputs, o
     assert torch.equal(backend.matrix(gate).lookup(ints([0, outputs - 1])), rounded[0][[0, -1]])
 
 
-def test_the_activation_holds_at_the_extremes(backend):
+def test_the_activation_is_correct_for_extreme_inputs(backend):
     x = torch.tensor([[-1e30], [-200.0], [-87.5], [0.0], [88.5], [1e18]])
     ours, plain = (
         on_host(b.gated_matrix(torch.ones(1, 1), torch.ones(1, 1)).project(b.upload(x)))
@@ -103,15 +103,15 @@ def test_lookup(backend, dtype):
 )
 def test_attention(backend, dtype, head_starts, head_size, block_size, window, normed):
     heads, per_sequence = len(head_starts) - 1, -(-330 // block_size)
-    norms = [Norm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)] if normed else []
-    attention = Attention(1, head_starts, rotation_table(Rope(), head_size, 330), window, *norms)
+    norms = [RmsNorm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)] if normed else []
+    attention = AttentionSpec(1, head_starts, cos_sin_table(Rope(), head_size, 330), window, *norms)
     shape = CacheShape(2, heads, head_size, 3 * per_sequence * block_size, dtype, block_size, head_starts[1])
     ours, plain = backend.kv_cache(shape), reference.kv_cache(shape)
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
     for step in [[(0, 200), (0, 1), (0, 17)], [(200, 129), (1, 1), (17, 47)], [(329, 1), (2, 1), (64, 1)]]:
         batch = batch_of([(*chunk, table) for chunk, table in zip(step, tables, strict=True)], block_size)
         qkv = torch.randn(int(batch.row_starts[-1]), (head_starts[-1] + 2 * heads) * head_size)
-        # In float16, one rounding of K that falls the other way is a part in a thousand.
+        # In float16, one element of K that rounds the other way differs by a part in a thousand.
         atol = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 4e-2}[dtype]
         expected = plain.attend(qkv, attention, batch)
         torch.testing.assert_close(attend(backend, ours, qkv, attention, batch), expected, atol=atol, rtol=0)
@@ -126,7 +126,7 @@ def test_the_cache_stores_values_as_torch_rounds_them(backend, dtype):
         backend,
         cache,
         qkv,
-        Attention(0, (0, 1), rotation_table(Rope(), 64, 64), None),
+        AttentionSpec(0, (0, 1), cos_sin_table(Rope(), 64, 64), None),
         batch_of([(0, 64, [0])], 64),
     )
     wire = torch.empty(1, 2, 64, 1, 64, dtype=dtype)
@@ -135,8 +135,8 @@ def test_the_cache_stores_values_as_torch_rounds_them(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_an_overflow_does_not_poison_the_next_user_of_a_block(backend, dtype):
-    attention = Attention(0, (0, 1), rotation_table(Rope(), 16, 16), None)
+def test_an_overflow_does_not_affect_the_next_user_of_a_block(backend, dtype):
+    attention = AttentionSpec(0, (0, 1), cos_sin_table(Rope(), 16, 16), None)
     used, fresh = (backend.kv_cache(CacheShape(1, 1, 16, 16, dtype)) for _ in range(2))
     attend(
         backend,
@@ -151,17 +151,15 @@ def test_an_overflow_does_not_poison_the_next_user_of_a_block(backend, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_kv_is_written_and_read_in_the_wire_layout(backend, dtype):
-    shape, slots = (
-        CacheShape(3, 4, 10, 1040, dtype),
-        ints([*range(3, 50), *(50 + torch.randperm(990)[:43]).tolist()]),
-    )
+    shape = CacheShape(3, 4, 10, 1040, dtype)
+    slots = ints([*range(3, 50), *(50 + torch.randperm(990)[:43]).tolist()])
     wire = torch.randn(3, 2, 90, 4, 10).to(dtype)
     for cache in (backend.kv_cache(shape), reference.kv_cache(shape)):
         cache.write(slots, range(3), range(4), wire)
         part = torch.empty(2, 2, 7, 2, 10, dtype=dtype)
         cache.read(slots[5:12], range(1, 3), range(1, 3), part)
         assert torch.equal(part, wire[1:3, :, 5:12, 1:3])
-        cache.write(slots[5:12], range(1, 3), range(1, 3), -part)  # and a part leaves the rest as it was
+        cache.write(slots[5:12], range(1, 3), range(1, 3), -part)  # a partial write must not change the rest
         expected, whole = wire.clone(), torch.empty_like(wire)
         expected[1:3, :, 5:12, 1:3] *= -1
         cache.read(slots, range(3), range(4), whole)

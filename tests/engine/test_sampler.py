@@ -11,7 +11,7 @@ from kvbaton.engine.step import SamplingBatch
 from tests.support.backends import DEVICES, NATIVE, make_backend
 from tests.support.engine import new_sequence
 
-DRAWS = 500
+SAMPLES = 500
 
 
 @pytest.fixture(params=[*NATIVE, "torch", *DEVICES])
@@ -20,21 +20,21 @@ def backend(request):
     return make_backend(request.param)
 
 
-def sample(backend, logits, prompt=(0,), made=(), draws=DRAWS, **options):
-    """Draws at evenly spaced quantiles, so that the tokens' shares are the probabilities."""
-    sequence = new_sequence(prompt, made, max_tokens=100, **options)
-    one = prepare_input([Chunk(sequence, 0, len(sequence.tokens), (0,))], 16).draws
-    settings = one.settings.repeat(draws)
-    settings["uniform"] = (np.arange(draws) + 0.5) / draws
-    rows = np.zeros(draws, np.int32)
+def sample(backend, logits, prompt=(0,), output=(), samples=SAMPLES, **options):
+    """Samples at evenly spaced quantiles, so that each token's frequency equals its probability."""
+    sequence = new_sequence(prompt, output, max_tokens=100, **options)
+    one = prepare_input([Chunk(sequence, 0, len(sequence.tokens), (0,))], 16).sampling
+    params = one.params.repeat(samples)
+    params["uniform"] = (np.arange(samples) + 0.5) / samples
+    rows = np.zeros(samples, np.int32)
     return backend.sample(
-        backend.select(backend.upload(logits[None]), rows), SamplingBatch(rows, settings, one.edits)
+        backend.select_rows(backend.upload(logits[None]), rows), SamplingBatch(rows, params, one.adjustments)
     )
 
 
 def assert_distribution(tokens, scores):
-    shares = torch.bincount(torch.tensor(tokens), minlength=len(scores)) / len(tokens)
-    assert (shares.cumsum(0) - scores.softmax(0).cumsum(0)).abs().max() <= 1 / DRAWS
+    frequencies = torch.bincount(torch.tensor(tokens), minlength=len(scores)) / len(tokens)
+    assert (frequencies.cumsum(0) - scores.softmax(0).cumsum(0)).abs().max() <= 1 / SAMPLES
     assert scores[tokens].isfinite().all()
 
 
@@ -69,29 +69,29 @@ def test_penalties_bias_and_bans(backend):
     logits = torch.tensor([2.0, -1.0, 1.5, 0.5, 1.0, 3.0, 0.0])
     options = {"repetition_penalty": 2.0, "presence_penalty": 0.25, "frequency_penalty": 0.5}
     options |= {"logit_bias": {3: 1.0, 4: -0.5}, "min_tokens": 4, "stop_token_ids": (5,), "logprobs": True}
-    sampled = sample(backend, logits, prompt=(0, 1), made=(2, 2, 3), **options)
+    sampled = sample(backend, logits, prompt=(0, 1), output=(2, 2, 3), **options)
     expected = [2 / 2, -1 * 2, 1.5 / 2 - 0.25 - 2 * 0.5, 0.5 / 2 - 0.25 - 0.5 + 1, 1 - 0.5, -torch.inf, 0]
     assert_distribution(sampled.tokens, torch.tensor(expected))
     torch.testing.assert_close(torch.tensor(sampled.logprobs), logits.log_softmax(0)[sampled.tokens])
 
 
-def test_each_draw_of_a_step_has_its_own_settings_edits_and_mask(backend):
+def test_each_sample_of_a_step_has_its_own_params_adjustments_and_mask(backend):
     logits, rng = torch.randn(5, 3000) * 3, random.Random(0)
     options = [{"temperature": 0}, {"top_k": 5}, {"repetition_penalty": 1.5}, {"top_p": 0.3}, {"min_p": 0.1}]
     chunks = []
-    for seed, own in enumerate(options):
+    for seed, overrides in enumerate(options):
         prompt = rng.sample(range(3000), 1500)
-        sequence = new_sequence(prompt, n=2, max_tokens=9, seed=seed, logit_bias={seed: 4.0}, **own)
+        sequence = new_sequence(prompt, n=2, max_tokens=9, seed=seed, logit_bias={seed: 4.0}, **overrides)
         chunks.append(Chunk(sequence, 1499, 1500, (0, 1)))
     for chunk in chunks[:4:3]:
         chunk.sequence.grammar_mask = rng.randbytes(3000 // 8)
-    draws = prepare_input(chunks, 16).draws
-    expected = make_backend("torch").sample(logits[draws.rows], draws)
-    assert backend.sample(backend.select(backend.upload(logits), draws.rows), draws) == expected
-    assert all(draws.allowed(3000)[range(10), expected.tokens])
-    ids, leads = backend.likeliest(backend.upload(logits), np.arange(5, dtype=np.int32))
+    sampling = prepare_input(chunks, 16).sampling
+    expected = make_backend("torch").sample(logits[sampling.rows], sampling)
+    assert backend.sample(backend.select_rows(backend.upload(logits), sampling.rows), sampling) == expected
+    assert all(sampling.allowed(3000)[range(10), expected.tokens])
+    ids, gaps = backend.top_logits(backend.upload(logits), np.arange(5, dtype=np.int32))
     assert torch.equal(ids.long(), logits.topk(20).indices)
-    torch.testing.assert_close(leads, logits.topk(20).values - logits.diagonal()[:, None])
+    torch.testing.assert_close(gaps, logits.topk(20).values - logits.diagonal()[:, None])
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,13 @@ def test_each_draw_of_a_step_has_its_own_settings_edits_and_mask(backend):
 )
 def test_greedy(backend, options):
     logits = torch.randn(5000)
-    assert set(sample(backend, logits, draws=5, **options).tokens) == {int(logits.argmax())}
+    assert set(sample(backend, logits, samples=5, **options).tokens) == {int(logits.argmax())}
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 3, "top_p": 0.5, "min_p": 0.1}])
 def test_broken_logits_still_give_a_token_of_the_vocabulary(backend, value, options):
-    tokens = sample(backend, torch.full((37,), value), draws=8, logprobs=True, **options).tokens
+    tokens = sample(backend, torch.full((37,), value), samples=8, logprobs=True, **options).tokens
     assert all(0 <= token < 37 for token in tokens)
 
 

@@ -1,4 +1,4 @@
-"""A group's ranks: their order, their start-up and their end."""
+"""A group's ranks: the order of their shards, their start-up, and what happens when one dies."""
 
 import asyncio
 import os
@@ -28,41 +28,42 @@ from tests.support.tiny import assert_parity
 pytestmark = pytest.mark.slow
 
 
-async def generate_on_ranks(model, prompt, ordinals, pp, before=()):
+async def generate_on_ranks(model, prompt, ordinals, pp, command_prefix=()):
     """Starts rank processes whose collective numbers them as `ordinals` says."""
-    files, settings = (
-        ModelFiles.open(str(model)),
-        WorkerSettings(model="", tp=len(ordinals) // pp, pp=pp, kv_blocks=8),
-    )
+    files = ModelFiles.open(str(model))
+    settings = WorkerSettings(model="", tp=len(ordinals) // pp, pp=pp, kv_blocks=8)
     group_plan = plan_group(files.config, settings, [this_host()])
-    seats = [
-        replace(seat, ordinal=ordinal) for seat, ordinal in zip(group_plan.placements, ordinals, strict=True)
+    placements = [
+        replace(placement, ordinal=ordinal)
+        for placement, ordinal in zip(group_plan.placements, ordinals, strict=True)
     ]
     sequence = new_sequence(prompt, max_tokens=10, temperature=0, logprobs=True)
-    sequence.blocks, made = list(range(8)), Made()
+    sequence.blocks, generated = list(range(8)), Made()
     with ExitStack() as stack:
-        ranks = [stack.enter_context(Process("rank", command=[*before, *KVBATON])) for _ in seats]
+        ranks = [
+            stack.enter_context(Process("rank", command=[*command_prefix, *KVBATON])) for _ in placements
+        ]
         processes = [
             RankProcess(r.wait_for(r"ready at (\S+)")[1], "127.0.0.1", asyncio.Event().wait) for r in ranks
         ]
         async with start_ranks(
-            replace(group_plan, placements=seats), processes, files, fingerprint(files), settings
-        ) as cohort:
+            replace(group_plan, placements=placements), processes, files, fingerprint(files), settings
+        ) as remote_ranks:
             for start in [0, *range(len(prompt), len(prompt) + 9)]:
-                sampled = await cohort.run(
+                sampled = await remote_ranks.run(
                     prepare_input([Chunk(sequence, start, len(sequence.tokens), (0,))], 16)
                 )
                 sequence.tokens += sampled.tokens
-                made.token_ids += sampled.tokens
-                made.logprobs += sampled.logprobs
-    return made, cohort.infos, [rank.process.pid for rank in ranks]
+                generated.token_ids += sampled.tokens
+                generated.logprobs += sampled.logprobs
+    return generated, remote_ranks.infos, [rank.process.pid for rank in ranks]
 
 
 async def test_shards_follow_the_collectives_order_and_not_the_launchers(tiny):
     ordinals = [2, 0, 1, 1, 2, 0]
-    made, infos, pids = await generate_on_ranks(tiny(), prompt := fresh_prompt(40), ordinals, pp=2)
-    assert_parity(tiny(), prompt, made)
-    assert [info.pid for info in infos] == [pids[seat] for seat in (1, 2, 0, 5, 3, 4)]
+    generated, infos, pids = await generate_on_ranks(tiny(), prompt := fresh_prompt(40), ordinals, pp=2)
+    assert_parity(tiny(), prompt, generated)
+    assert [info.pid for info in infos] == [pids[index] for index in (1, 2, 0, 5, 3, 4)]
 
 
 @needs_namespaces
@@ -94,13 +95,13 @@ def test_ranks_do_not_outlive_a_killed_parent(tiny, when):
 
 
 @pytest.mark.parametrize(
-    ("number", "cause"),
+    ("signal_number", "cause"),
     [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "has been silent for 3 s")],
 )
-def test_a_dead_or_frozen_rank_takes_its_group_out_of_service_with_the_cause(tiny, number, cause):
+def test_a_dead_or_frozen_rank_takes_its_group_out_of_service_with_the_cause(tiny, signal_number, cause):
     with Mesh(tiny(), "--prefill", 0, "--tp", 2) as mesh:
         pids = mesh.group("decode")["pids"]
-        os.kill(pids[2], number)
+        os.kill(pids[2], signal_number)
         wait_until(lambda: http(f"http://{mesh.http}/health")[0] == 503, "health to fail", 10)
         mesh.wait_for(rf"Rank 1 on \S+ \(pid {pids[2]}\) {cause}", 10)
         wait_until(lambda: not any(map(alive, pids)), "the group to end", 10)

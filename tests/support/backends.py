@@ -1,4 +1,4 @@
-"""Back ends, and an engine without services, for tests below the mesh."""
+"""Back ends, and an engine without gRPC services, for tests that need no mesh."""
 
 import functools
 from contextlib import nullcontext
@@ -14,23 +14,23 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import CacheShape, Limits
+from kvbaton.engine.kernels.interface import CacheShape, StepLimits
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
-from kvbaton.engine.kernels.static.device import Device
+from kvbaton.engine.kernels.static.device import TorchDevice
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.sharding import Shard
-from kvbaton.engine.step import Batch
+from kvbaton.engine.step import ForwardBatch
 from tests.support.engine import new_scheduler, new_sequence
 
 NATIVE = usable_variants()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-LIMITS = Limits(rows=600, draws=600, sequences=64, context=1024)
-# The back ends for accelerators, as far as they run here: Triton's on a card or in its interpreter.
+LIMITS = StepLimits(rows=600, samples=600, sequences=64, context=1024)
+# The accelerator back ends that can run here. Triton's uses a GPU if there is one, or else its interpreter.
 DEVICES = (
     [pytest.param("xla", marks=pytest.mark.xla)]
     if find_spec("torch_xla")
@@ -38,21 +38,25 @@ DEVICES = (
 )
 
 
-class InterpretedCard(CudaDevice):
-    """A replay calls the recorded work again. Like a graph's, it has the arguments of the recording."""
+class InterpretedCudaDevice(CudaDevice):
+    """A CUDA device for Triton's interpreter.
 
-    processors = 3
+    A replay calls the captured function again, so it uses the tensors from capture time, as a CUDA graph
+    does.
+    """
+
+    num_sms = 3
 
     def __init__(self):
-        Device.__init__(self, torch.device("cpu"))
+        TorchDevice.__init__(self, torch.device("cpu"))
 
-    def pinned(self, like):
+    def pinned_like(self, like):
         return torch.empty(like.shape, dtype=like.dtype)
 
-    def beside_the_steps(self):
+    def on_copy_stream(self):
         return nullcontext()
 
-    def record(self, work):
+    def capture_graph(self, work):
         return work
 
 
@@ -66,16 +70,16 @@ def xla_device():
 def make_backend(name, threads=2, int8=False, limits=LIMITS):
     if name == "triton":
         from kvbaton.engine.kernels.cuda.backend import CudaBackend
-        from tests.support.interpreter import teach_bfloat16
+        from tests.support.interpreter import patch_bfloat16
 
-        teach_bfloat16()
-        return CudaBackend(CudaDevice(0) if torch.cuda.is_available() else InterpretedCard(), limits)
+        patch_bfloat16()
+        return CudaBackend(CudaDevice(0) if torch.cuda.is_available() else InterpretedCudaDevice(), limits)
     if name == "xla":
         from kvbaton.engine.kernels.xla.backend import XlaBackend
 
         return XlaBackend(xla_device(), limits, None)
     if name == "static":
-        return StaticBackend(Device(torch.device("cpu")), limits)
+        return StaticBackend(TorchDevice(torch.device("cpu")), limits)
     return TorchBackend() if name == "torch" else NativeBackend(name, [None] * threads, limits.rows, int8)
 
 
@@ -85,12 +89,12 @@ def ints(values):
 
 def batch_of(chunks, block_size):
     """Each chunk is (first position, tokens, blocks)."""
-    return Batch(
+    return ForwardBatch(
         tokens=ints([0] * sum(c[1] for c in chunks)),
         row_starts=ints(np.cumsum([0, *(c[1] for c in chunks)])),
-        positions=ints([c[0] for c in chunks]),
+        start_positions=ints([c[0] for c in chunks]),
         table_starts=ints(np.cumsum([0, *(len(c[2]) for c in chunks)])),
-        tables=ints([block for c in chunks for block in c[2]]),
+        block_tables=ints([block for c in chunks for block in c[2]]),
         block_size=block_size,
     )
 
@@ -107,33 +111,35 @@ class Made:
     logprobs: list = field(default_factory=list)
 
 
-class Offline:
-    def __init__(self, model, kernels, dtype=torch.float32, threads=2, block_size=16, blocks=256, chunk=256):
+class OfflineEngine:
+    def __init__(
+        self, model, kernels, dtype=torch.float32, threads=2, block_size=16, blocks=256, batch_tokens=256
+    ):
         """`kernels` is a back end, or the name of one."""
-        files, limits = ModelFiles.open(str(model)), Limits(max(chunk, 128), 128, 64, 1024)
+        files, limits = ModelFiles.open(str(model)), StepLimits(max(batch_tokens, 128), 128, 64, 1024)
         named = isinstance(kernels, str)
         backend = make_backend(kernels, threads, dtype == torch.int8, limits) if named else kernels
         dtype = torch.bfloat16 if dtype == torch.int8 else dtype
         c = files.config
         decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype).decoder(1024)
         shape = CacheShape(
-            c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype, block_size, Shard(c).group
+            c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype, block_size, Shard(c).queries_per_kv
         )
         self.cache = backend.kv_cache(shape)
         self.runner = ModelRunner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
-        self.scheduler = new_scheduler(blocks, block_size, chunk, 64)
+        self.scheduler = new_scheduler(blocks, block_size, batch_tokens, 64)
 
     def generate(self, *requests):
-        """Each request is a prompt and Sampling's fields, and may add the tokens to continue from."""
-        made = {}
-        for prompt, options, *so_far in requests:
-            sequence = new_sequence(prompt, *so_far, **{"seed": 1, "logprobs": True} | options)
-            made[sequence] = Made()
+        """Each request is (prompt, Sampling's fields), and optionally the output tokens so far."""
+        generated = {}
+        for prompt, options, *earlier_output in requests:
+            sequence = new_sequence(prompt, *earlier_output, **{"seed": 1, "logprobs": True} | options)
+            generated[sequence] = Made()
             self.scheduler.add(sequence)
         while chunks := self.scheduler.schedule():
             step = prepare_input(chunks, self.scheduler.kv.block_size)
             for output in self.scheduler.update(chunks, self.runner.run(step)):
                 for token in output.tokens:
-                    made[output.chunk.sequence].token_ids.append(token.id)
-                    made[output.chunk.sequence].logprobs.append(token.score.logprob)
-        return list(made.values())
+                    generated[output.chunk.sequence].token_ids.append(token.id)
+                    generated[output.chunk.sequence].logprobs.append(token.score.logprob)
+        return list(generated.values())

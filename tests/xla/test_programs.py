@@ -1,4 +1,4 @@
-"""What must hold of XLA for a TPU to be fast, checked on XLA's CPU device."""
+"""Properties that a TPU needs in order to be fast, checked on XLA's CPU device."""
 
 import random
 from functools import partial
@@ -10,16 +10,16 @@ from torch_xla.debug import metrics
 from torch_xla.experimental import custom_kernel
 
 from kvbaton.common.model_config import Rope
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Limits, Norm
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, StepLimits
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
-from kvbaton.engine.kernels.xla.ragged import RaggedCache
-from kvbaton.engine.models.rope import rotation_table
-from tests.support.backends import LIMITS, Offline, attend, batch_of, ints, make_backend, xla_device
+from kvbaton.engine.kernels.xla.ragged import RaggedKvCache
+from kvbaton.engine.models.rope import cos_sin_table
+from tests.support.backends import LIMITS, OfflineEngine, attend, batch_of, ints, make_backend, xla_device
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import assert_parity
 
 pytestmark = pytest.mark.xla
-SMALL = Limits(rows=32, draws=32, sequences=8, context=1024)
+SMALL = StepLimits(rows=32, samples=32, sequences=8, context=1024)
 
 
 def count(metric):
@@ -27,7 +27,7 @@ def count(metric):
 
 
 def test_after_warm_up_nothing_compiles_and_a_step_fetches_only_its_tokens(tiny):
-    engine, rng = Offline(tiny(), make_backend("xla", limits=SMALL), chunk=32), random.Random(0)
+    engine, rng = OfflineEngine(tiny(), make_backend("xla", limits=SMALL), batch_tokens=32), random.Random(0)
     engine.runner.warm_up(16, lambda *_: None)
     run, fetches = engine.runner.run, []
 
@@ -37,10 +37,8 @@ def test_after_warm_up_nothing_compiles_and_a_step_fetches_only_its_tokens(tiny)
         fetches.append(count("TransferFromDeviceTime") - before - bool(sampled.tokens))
         return sampled
 
-    engine.runner.run, options = (
-        counted,
-        [{}, {"temperature": 0}, {"top_p": 0.9}, {"repetition_penalty": 1.2}],
-    )
+    engine.runner.run = counted
+    options = [{}, {"temperature": 0}, {"top_p": 0.9}, {"repetition_penalty": 1.2}]
     metrics.clear_all()
     requests = [
         (
@@ -50,14 +48,15 @@ def test_after_warm_up_nothing_compiles_and_a_step_fetches_only_its_tokens(tiny)
         for _ in range(200)
     ]
     for first in range(0, 200, 25):
-        assert all(made.token_ids for made in engine.generate(*requests[first : first + 25]))
+        assert all(generated.token_ids for generated in engine.generate(*requests[first : first + 25]))
     slots, wire = ints(range(100)), torch.zeros(2, 2, 100, 1, 8)
     fetched = count("TransferFromDeviceTime")
     engine.cache.read(slots, range(1, 3), range(1, 2), wire)
     engine.cache.write(slots, range(1, 3), range(1, 2), wire)
     assert count("TransferFromDeviceTime") > fetched > 200
     assert (count("CompileTime"), set(fetches)) == (0, {0})
-    assert not [name for name in metrics.counter_names() if name.startswith("aten::")]  # ran on the host
+    # An aten:: counter marks an operation that fell back to the host.
+    assert not [name for name in metrics.counter_names() if name.startswith("aten::")]
 
 
 def test_kv_is_updated_in_place(tiny):
@@ -65,7 +64,7 @@ def test_kv_is_updated_in_place(tiny):
         xla_device().wait()
         return [torch_xla._XLAC._unsafe_buffer_pointer(layer) for layer in engine.cache.layers]
 
-    engine = Offline(tiny(), "xla")
+    engine = OfflineEngine(tiny(), "xla")
     engine.generate((fresh_prompt(20), {"max_tokens": 2}))
     before = addresses()
     engine.generate((fresh_prompt(20), {"max_tokens": 3}))
@@ -73,16 +72,16 @@ def test_kv_is_updated_in_place(tiny):
 
 
 def test_all_the_layers_as_one_program_have_parity(tiny):
-    """As on a TPU, whose kernel makes the shapes few enough for it."""
+    """A TPU runs this way, because its ragged attention kernel needs only a few shapes."""
 
-    class Whole(XlaBackend):
+    class OneProgramBackend(XlaBackend):
         compile = XlaBackend.as_one_program
 
-    engine = Offline(tiny("qwen3"), Whole(xla_device(), SMALL, None), chunk=32)
+    engine = OfflineEngine(tiny("qwen3"), OneProgramBackend(xla_device(), SMALL, None), batch_tokens=32)
     for prompt in map(fresh_prompt, (20, 25)):
         metrics.clear_all()
-        (made,) = engine.generate((prompt, {"max_tokens": 10, "temperature": 0}))
-        assert_parity(tiny("qwen3"), prompt, made)
+        (generated,) = engine.generate((prompt, {"max_tokens": 10, "temperature": 0}))
+        assert_parity(tiny("qwen3"), prompt, generated)
     assert (count("CompileTime"), count("ExecuteTime") < 10 * 8) == (0, True)
 
 
@@ -104,30 +103,32 @@ def test_xlas_collectives_trace_and_run_in_a_world_of_one():
         ((0, 4), 160, 128, None, (2, 256)),
     ],
 )
-def test_the_tpu_kernels_arguments_give_the_right_result_in_its_reference(
+def test_ragged_attention_arguments_are_correct_for_the_tpu_kernels_reference(
     dtype, head_starts, head_size, block_size, window, stored
 ):
-    def kernel(q, pages, *plan, **options):
+    def kernel(q, pages, *metadata, **options):
         assert (pages.shape[1:], q.dtype) == ((block_size, *stored), pages.dtype)
-        assert [(t.dtype, *t.shape[:1]) for t in plan] == [(torch.int32, n) for n in (64, 64, 65, 1)]
-        out = reference(q, pages, *plan, **options)
+        assert [(t.dtype, *t.shape[:1]) for t in metadata] == [(torch.int32, n) for n in (64, 64, 65, 1)]
+        out = reference(q, pages, *metadata, **options)
         return torch.cat([out, q[len(out) :]])  # the kernel also returns the rows of padding
 
-    # Without its wrapper, which asks for jax although this path uses none.
+    # Unwrapped, because the wrapper requires jax although this path does not use it.
     reference = partial(custom_kernel.ragged_paged_attention.__wrapped__, use_kernel=False)
     torch.manual_seed(0)
     heads, blocks, backend = len(head_starts) - 1, -(-150 // block_size), make_backend("static")
-    norms = [Norm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)]
-    attention = Attention(1, head_starts, rotation_table(Rope(), head_size, 150), window, *norms)
+    norms = [RmsNorm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)]
+    attention = AttentionSpec(1, head_starts, cos_sin_table(Rope(), head_size, 150), window, *norms)
     shape = CacheShape(2, heads, head_size, 3 * blocks * block_size, dtype, block_size)
-    ours, plain = RaggedCache(backend.device, shape, LIMITS, kernel), make_backend("torch").kv_cache(shape)
+    ours, plain = RaggedKvCache(backend.device, shape, LIMITS, kernel), make_backend("torch").kv_cache(shape)
     tables = torch.randperm(3 * blocks).view(3, -1).tolist()
     for step in [[(0, 100), (0, 1), (0, 17)], [(100, 49), (1, 1), (17, 47)], [(149, 1), (2, 1), (64, 1)]]:
-        batch = batch_of([(*chunk, table) for chunk, table in zip(step, tables, strict=True)], block_size)
+        batch = batch_of(
+            [(*batch_tokens, table) for batch_tokens, table in zip(step, tables, strict=True)], block_size
+        )
         qkv = torch.randn(len(batch.tokens), (head_starts[-1] + 2 * heads) * head_size)
         expected, atol = plain.attend(qkv, attention, batch), 1e-5 if dtype == torch.float32 else 6e-2
         torch.testing.assert_close(attend(backend, ours, qkv, attention, batch), expected, atol=atol, rtol=0)
     wires = torch.zeros(2, 1, 2, 16, heads, head_size, dtype=dtype)
-    for cache, wire in zip((ours, plain), wires, strict=True):  # a transfer sees none of the padding
+    for cache, wire in zip((ours, plain), wires, strict=True):  # a transfer must not include padding
         cache.read(ints(range(16)) + tables[0][0] * block_size, range(1, 2), range(heads), wire)
     torch.testing.assert_close(*wires)

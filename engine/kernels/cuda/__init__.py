@@ -1,1 +1,4 @@
-"""The CUDA back end: Triton kernels between cuBLAS products. Only this package imports Triton."""
+"""The CUDA back end: cuBLAS for matrix products, and Triton kernels for the rest. Start at backend.py.
+
+Only this package imports Triton.
+"""

@@ -1,7 +1,7 @@
-"""Paged attention. A program takes a tile of queries that share a KV head, with a running softmax.
+"""Paged attention. A Triton program takes a tile of queries that share a KV head, with an online softmax.
 
-A prompt has tiles enough to fill the card. A stream has one, so its context is split among several
-programs, whose parts a second kernel merges.
+A prefill has enough tiles to fill the GPU. A decoding sequence has only one, so its context is split among
+several programs, and a second kernel merges their partial results (as in Flash-Decoding).
 """
 
 import triton
@@ -10,61 +10,64 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["window"])
 def attend_kernel(
-    q: tl.tensor,  # [rows, QUERY_HEADS, SIZE]
-    layer: tl.tensor,  # [slots, (K, V) of each KV head, SIZE]
-    out: tl.tensor,  # like q; or if SPLIT, [tiles, QUERY_HEADS, splits, SIZE + 1], last the log of the weight
+    q: tl.tensor,  # [rows, QUERY_HEADS, HEAD_SIZE]
+    layer: tl.tensor,  # [slots, (K, V) of each KV head, HEAD_SIZE]
+    # Shaped like q. With SPLIT it is [tiles, QUERY_HEADS, splits, HEAD_SIZE + 1], and the last channel holds
+    # the split's log-sum-exp in base 2.
+    out: tl.tensor,
     tiles: tl.tensor,  # [tiles, (start of its block table, first row, rows, first position)]
-    tables: tl.tensor,
+    block_tables: tl.tensor,
     head_starts: tl.tensor,
     window: tl.int32,
     BLOCK_SIZE: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,  # SIZE, up to a power of two
-    GROUP: tl.constexpr,  # the most query heads of a KV head
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,  # HEAD_SIZE, rounded up to a power of two
+    QUERIES_PER_KV: tl.constexpr,  # the largest number of query heads that share a KV head
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
     tile, head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    table, row = tables + tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
+    table, row = block_tables + tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
     rows, position = tl.load(tiles + 4 * tile + 2), tl.load(tiles + 4 * tile + 3)
-    token = tl.arange(0, QUERIES)[:, None] // GROUP
-    query_head = tl.load(head_starts + head) + tl.arange(0, QUERIES)[:, None] % GROUP
-    channel = tl.arange(0, WIDTH)[None, :]
-    live = (token < rows) & (query_head < tl.load(head_starts + head + 1))
-    own = ((row + token) * QUERY_HEADS + query_head) * SIZE + channel
-    queries = tl.load(q + own, live & (channel < SIZE), 0.0)
+    token = tl.arange(0, TILE_QUERIES)[:, None] // QUERIES_PER_KV
+    query_head = tl.load(head_starts + head) + tl.arange(0, TILE_QUERIES)[:, None] % QUERIES_PER_KV
+    channel = tl.arange(0, PADDED_SIZE)[None, :]
+    valid = (token < rows) & (query_head < tl.load(head_starts + head + 1))
+    offsets = ((row + token) * QUERY_HEADS + query_head) * HEAD_SIZE + channel
+    queries = tl.load(q + offsets, valid & (channel < HEAD_SIZE), 0.0)
 
     start, stop = tl.maximum(position + 1 - window, 0), position + rows
-    share = tl.cdiv(stop - start, KEYS * splits) * KEYS
-    start += split * share
-    stop = tl.minimum(start + share, stop)
-    peak, total = tl.full((QUERIES, 1), -1e30, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
-    sums = tl.zeros((QUERIES, WIDTH), tl.float32)
-    for first in range(start, stop, KEYS):
-        key = first + tl.arange(0, KEYS)
+    keys_per_split = tl.cdiv(stop - start, TILE_KEYS * splits) * TILE_KEYS
+    start += split * keys_per_split
+    stop = tl.minimum(start + keys_per_split, stop)
+    max_score, total = tl.full((TILE_QUERIES, 1), -1e30, tl.float32), tl.zeros((TILE_QUERIES, 1), tl.float32)
+    sums = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
+    for first in range(start, stop, TILE_KEYS):
+        key = first + tl.arange(0, TILE_KEYS)
         slot = tl.load(table + key // BLOCK_SIZE, key < stop, 0).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
-        keys = layer + (slot[:, None] * KV_HEADS + head) * 2 * SIZE + channel
-        stored = (key[:, None] < stop) & (channel < SIZE)
-        scores = tl.dot(queries, tl.trans(tl.load(keys, stored, 0.0)), input_precision="ieee")
+        keys = layer + (slot[:, None] * KV_HEADS + head) * 2 * HEAD_SIZE + channel
+        in_range = (key[:, None] < stop) & (channel < HEAD_SIZE)
+        scores = tl.dot(queries, tl.trans(tl.load(keys, in_range, 0.0)), input_precision="ieee")
         distance = position + token - key[None, :]
-        seen = (distance >= 0) & (distance < window) & (key[None, :] < stop)
-        scores = tl.where(seen, scores * (1.4426950408889634 / SIZE**0.5), float("-inf"))  # in powers of 2
-        new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
-        weights, kept = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
-        values = tl.load(keys + SIZE, stored, 0.0)
-        sums = tl.dot(weights.to(values.dtype), values, sums * kept, input_precision="ieee")
-        peak, total = new_peak, total * kept + tl.sum(weights, 1)[:, None]
+        visible = (distance >= 0) & (distance < window) & (key[None, :] < stop)
+        # Scaled by log2(e), so that exp2 can replace exp.
+        scores = tl.where(visible, scores * (1.4426950408889634 / HEAD_SIZE**0.5), float("-inf"))
+        new_max = tl.maximum(max_score, tl.max(scores, 1)[:, None])
+        weights, rescale = tl.exp2(scores - new_max), tl.exp2(max_score - new_max)
+        values = tl.load(keys + HEAD_SIZE, in_range, 0.0)
+        sums = tl.dot(weights.to(values.dtype), values, sums * rescale, input_precision="ieee")
+        max_score, total = new_max, total * rescale + tl.sum(weights, 1)[:, None]
 
     total = tl.maximum(total, 1e-30)
     if SPLIT:
-        part = out + ((tile * QUERY_HEADS + query_head) * splits + split) * (SIZE + 1)
-        tl.store(part + channel, sums / total, live & (channel < SIZE))
-        tl.store(part + SIZE, peak + tl.log2(total), live)
+        part = out + ((tile * QUERY_HEADS + query_head) * splits + split) * (HEAD_SIZE + 1)
+        tl.store(part + channel, sums / total, valid & (channel < HEAD_SIZE))
+        tl.store(part + HEAD_SIZE, max_score + tl.log2(total), valid)
     else:
-        tl.store(out + own, sums / total, live & (channel < SIZE))
+        tl.store(out + offsets, sums / total, valid & (channel < HEAD_SIZE))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -74,16 +77,16 @@ def merge_kernel(
     tiles: tl.tensor,
     splits: tl.int32,
     QUERY_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     tile, head = tl.program_id(0), tl.program_id(1)
     if tl.load(tiles + 4 * tile + 2) > 0:
-        split, channel = tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, WIDTH)
-        part = parts + ((tile * QUERY_HEADS + head) * splits + split) * (SIZE + 1)
-        logs = tl.load(part + SIZE, split < splits, float("-inf"))
-        weights = tl.exp2(logs - tl.max(logs))
-        values = tl.load(part + channel[None, :], (split < splits) & (channel[None, :] < SIZE), 0.0)
-        own = out + (tl.load(tiles + 4 * tile + 1) * QUERY_HEADS + head) * SIZE + channel
-        tl.store(own, tl.sum(values * weights, 0) / tl.sum(weights), channel < SIZE)
+        split, channel = tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, PADDED_SIZE)
+        part = parts + ((tile * QUERY_HEADS + head) * splits + split) * (HEAD_SIZE + 1)
+        log_sums = tl.load(part + HEAD_SIZE, split < splits, float("-inf"))
+        weights = tl.exp2(log_sums - tl.max(log_sums))
+        values = tl.load(part + channel[None, :], (split < splits) & (channel[None, :] < HEAD_SIZE), 0.0)
+        offsets = out + (tl.load(tiles + 4 * tile + 1) * QUERY_HEADS + head) * HEAD_SIZE + channel
+        tl.store(offsets, tl.sum(values * weights, 0) / tl.sum(weights), channel < HEAD_SIZE)

@@ -1,4 +1,4 @@
-"""The kernel interface on a card. Between a norm and the next sum, activations have the weights' type."""
+"""The CUDA back end. From a norm to the next residual add, activations have the weights' dtype."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,22 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.engine.kernels.cuda import fused
-from kvbaton.engine.kernels.cuda.cache import CudaCache, graph_sizes, streams_only
+from kvbaton.engine.kernels.cuda.cache import CudaKvCache, graph_sizes, is_decode_only
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import CacheShape, Layers, Limits, Norm, WarmupShape
+from kvbaton.engine.kernels.interface import CacheShape, ForwardFn, RmsNorm, StepLimits, WarmupShape
 from kvbaton.engine.kernels.static.backend import StaticBackend, StaticMatrix
 from kvbaton.engine.kernels.static.cache import DeviceBatch
-from kvbaton.engine.step import Batch, Ints
+from kvbaton.engine.step import ForwardBatch, Ints
 
 
 @dataclass(frozen=True)
 class CudaMatrix(StaticMatrix):
-    def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
         if norm:
             normalised = torch.empty_like(x, dtype=self.weights.dtype)
-            x = fused.normalise(x, self.device.resident(norm.weight), norm.eps, normalised)
+            x = fused.rms_norm(x, self.device.constant_on_device(norm.weight), norm.eps, normalised)
         out = F.linear(x.to(self.weights.dtype), self.weights, self.bias)
-        return fused.activate(out) if self.gated else out
+        return fused.silu_and_mul(out) if self.gated else out
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual.add_(self.project(x))
@@ -32,47 +32,50 @@ class CudaMatrix(StaticMatrix):
 class CudaBackend(StaticBackend):
     name = "triton"
 
-    def __init__(self, card: CudaDevice, limits: Limits) -> None:
-        super().__init__(card, limits)
-        self._card = card
+    def __init__(self, device: CudaDevice, limits: StepLimits) -> None:
+        super().__init__(device, limits)
+        self._cuda = device
 
     def matrix(self, weights: Tensor, bias: Tensor | None = None) -> CudaMatrix:
-        card = self._card
+        device = self._cuda
         return CudaMatrix(
-            card, card.upload(weights), None if bias is None else card.upload(bias.to(weights.dtype))
+            device, device.upload(weights), None if bias is None else device.upload(bias.to(weights.dtype))
         )
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> CudaMatrix:
-        return CudaMatrix(self._card, self._card.upload(torch.cat([gate, up])), gated=True)
+        return CudaMatrix(self._cuda, self._cuda.upload(torch.cat([gate, up])), gated=True)
 
-    def kv_cache(self, shape: CacheShape) -> CudaCache:
-        return CudaCache(self._card, shape, self.limits)
+    def kv_cache(self, shape: CacheShape) -> CudaKvCache:
+        return CudaKvCache(self._cuda, shape, self.limits)
 
-    def select(self, hidden: Tensor, rows: Ints) -> Tensor:
-        return hidden.index_select(0, self._card.upload(rows))
+    def select_rows(self, hidden: Tensor, rows: Ints) -> Tensor:
+        return hidden.index_select(0, self._cuda.upload(rows))
 
-    def compile(self, layers: Layers) -> Layers:
-        """Launching a decode step's few hundred kernels takes longer than running them, so it is a graph."""
+    def compile(self, layers: ForwardFn) -> ForwardFn:
+        """Decode steps replay a CUDA graph.
+
+        Launching their few hundred kernels one by one would take longer than running them.
+        """
         sizes, graphs = graph_sizes(self.limits), dict[int, tuple[Tensor, Callable[[], None]]]()
 
-        def run(x: Tensor, batch: Batch) -> Tensor:
+        def run(x: Tensor, batch: ForwardBatch) -> Tensor:
             assert isinstance(batch, DeviceBatch)
-            if len(x) not in sizes or not streams_only(batch):
+            if len(x) not in sizes or not is_decode_only(batch):
                 return layers(x, batch)
             if len(x) not in graphs:
-                own = layers(x.clone(), batch)  # compiles and uploads, which a recording cannot
-                graphs[len(x)] = own, self._card.record(lambda: own.copy_(layers(own, batch)))
-            own, replay = graphs[len(x)]
-            own.copy_(x)
+                buffer = layers(x.clone(), batch)  # an eager run compiles and uploads, which capture forbids
+                graphs[len(x)] = buffer, self._cuda.capture_graph(lambda: buffer.copy_(layers(buffer, batch)))
+            buffer, replay = graphs[len(x)]
+            buffer.copy_(x)
             replay()
-            return own
+            return buffer
 
         return run
 
     def warmup_shapes(self) -> list[WarmupShape]:
-        """The largest first, so that the smaller graphs fit in its memory."""
-        largest = WarmupShape(self.limits.rows, prompt=self.limits.rows > 1, draws=self.limits.draws)
+        """The largest shape comes first, so that the smaller graphs can reuse its memory."""
+        largest = WarmupShape(self.limits.rows, has_prefill=self.limits.rows > 1, samples=self.limits.samples)
         return [
             largest,
-            *(WarmupShape(size, prompt=False, draws=1) for size in reversed(graph_sizes(self.limits))),
+            *(WarmupShape(size, has_prefill=False, samples=1) for size in reversed(graph_sizes(self.limits))),
         ]

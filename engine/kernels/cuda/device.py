@@ -1,4 +1,4 @@
-"""All that the CUDA back end asks of the driver: pinned memory, a second stream, and graphs."""
+"""Everything that the CUDA back end needs from the driver: pinned memory, a copy stream and CUDA graphs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,36 +8,36 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvbaton.engine.kernels.static.device import Device
+from kvbaton.engine.kernels.static.device import TorchDevice
 
 
-class CudaDevice(Device):
+class CudaDevice(TorchDevice):
     def __init__(self, index: int) -> None:
         super().__init__(torch.device("cuda", index))
-        self.processors = torch.cuda.get_device_properties(index).multi_processor_count
-        self._side, self._pool = torch.cuda.Stream(index), torch.cuda.graph_pool_handle()
+        self.num_sms = torch.cuda.get_device_properties(index).multi_processor_count
+        self._copy_stream, self._graph_pool = torch.cuda.Stream(index), torch.cuda.graph_pool_handle()
 
-    def pinned(self, like: Tensor) -> Tensor:
-        """torch reuses it only once the copies from it have ended."""
+    def pinned_like(self, like: Tensor) -> Tensor:
+        """An empty pinned tensor. torch reuses its memory only after the copies from it have finished."""
         return torch.empty(like.shape, dtype=like.dtype, pin_memory=True)
 
     def upload(self, values: Tensor | NDArray[Any]) -> Tensor:
-        """Does not wait for the stream, as a copy from ordinary memory would."""
+        """Copies through pinned memory, because a copy from pageable memory would wait for the stream."""
         values = torch.as_tensor(values)
-        if values.nbytes > 64 << 20:  # weights, for which pinned memory would stay reserved
+        if values.nbytes > 64 << 20:  # weights: pinned memory for them would stay reserved
             return values.to(self.device)
-        return self.pinned(values).copy_(values).to(self.device, non_blocking=True)
+        return self.pinned_like(values).copy_(values).to(self.device, non_blocking=True)
 
     @contextmanager
-    def beside_the_steps(self) -> Iterator[None]:
-        """Its work is done at the exit."""
-        with torch.cuda.stream(self._side):
+    def on_copy_stream(self) -> Iterator[None]:
+        """Runs the body on a second stream, concurrently with steps, and waits for it on exit."""
+        with torch.cuda.stream(self._copy_stream):
             yield
-        self._side.synchronize()
+        self._copy_stream.synchronize()
 
-    def record(self, work: Callable[[], object]) -> Callable[[], None]:
-        """The replay launches the same kernels on the same memory. No Python runs in it."""
+    def capture_graph(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Returns a function that replays the same kernels on the same memory, without running Python."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
             work()
         return graph.replay

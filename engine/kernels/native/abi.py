@@ -1,4 +1,4 @@
-"""csrc/kernels.h as ctypes sees it, and the choice among the compiled variants."""
+"""The ctypes mirror of csrc/kernels.h, and the choice among the builds for each instruction set."""
 
 import ctypes
 from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
@@ -9,7 +9,7 @@ from kvbaton.common.errors import KvbatonError, one_of
 from kvbaton.engine.devices import host
 
 SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
-COUNT_BYTES = 128
+COUNTER_BYTES = 128
 NOT_BUILT = (
     "The native kernels were not built, so plain torch serves: it is several times slower, and a seed's "
     "tokens may vary with the load. Install a C compiler and reinstall kvbaton."
@@ -31,62 +31,65 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Batch(Structure):
-    _fields_ = _fields(c_void_p, "row_starts positions table_starts tables") + _fields(
+class CBatch(Structure):
+    _fields_ = _fields(c_void_p, "row_starts start_positions table_starts block_tables") + _fields(
         c_int64, "chunks block_size"
     )
 
 
-class Call(Structure):
+class CCall(Structure):
     _fields_ = _fields(c_void_p, "kernel arguments")
 
 
-class Matrix(Structure):
+class CMatrix(Structure):
     _fields_ = _fields(c_void_p, "weights bias scales") + _fields(
         c_int64, "type inputs outputs gated plane_bytes"
     )
 
 
-class Linear(Structure):
+class LinearArguments(Structure):
     _fields_ = (
-        ("matrix", Matrix),
+        ("matrix", CMatrix),
         *_fields(c_void_p, "x norm operand out"),
         ("accumulate", c_int64),
         ("eps", c_double),
     )
 
 
-class Lookup(Structure):
-    _fields_ = (("matrix", Matrix), *_fields(c_void_p, "tokens out"))
+class LookupArguments(Structure):
+    _fields_ = (("matrix", CMatrix), *_fields(c_void_p, "tokens out"))
 
 
-class KvCache(Structure):
+class CKvCache(Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int64, "type layers heads head_size"))
 
 
-class Attention(Structure):
+class AttentionArguments(Structure):
     _fields_ = (
-        ("cache", KvCache),
-        *_fields(c_void_p, "qkv out head_starts rotation q_norm k_norm"),
+        ("cache", CKvCache),
+        *_fields(c_void_p, "qkv out head_starts cos_sin q_norm k_norm"),
         *_fields(c_int64, "layer window"),
         ("eps", c_double),
     )
 
 
-class Sample(Structure):
-    _fields_ = (*_fields(c_void_p, "logits draws edits tokens logprobs masks"), ("vocabulary", c_int64))
+class SampleArguments(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "logits params adjustments tokens logprobs masks"),
+        ("vocabulary", c_int64),
+    )
 
 
-class AllReduce(Structure):
-    _fields_ = _fields(c_void_p, "counts trays part residual") + _fields(
-        c_int64, "rank ranks tray_floats width"
+class AllReduceArguments(Structure):
+    _fields_ = _fields(c_void_p, "counters buffers part residual") + _fields(
+        c_int64, "rank ranks buffer_floats width"
     )
 
 
 _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "pool_open": (c_void_p, [c_int, POINTER(c_int)]),
     "pool_close": (None, [c_void_p]),
-    "pool_run": (None, [c_void_p, POINTER(Call), c_int64, c_int64, POINTER(Batch), c_void_p, c_int64]),
+    "pool_run": (None, [c_void_p, POINTER(CCall), c_int64, c_int64, POINTER(CBatch), c_void_p, c_int64]),
     "prefault": (None, [c_void_p, c_int64]),
     "panel_columns": (c_int, []),
     "weight_planes": (c_int, []),
@@ -94,7 +97,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "linear_scratch_bytes": (c_int64, []),
     "attention_scratch_bytes": (c_int64, [c_int64, c_int64]),
     "sample_scratch_bytes": (c_int64, [c_int64]),
-    "kv_copy": (None, [POINTER(KvCache), c_void_p, c_int, c_void_p, *[c_int64] * 5]),
+    "kv_copy": (None, [POINTER(CKvCache), c_void_p, c_int, c_void_p, *[c_int64] * 5]),
 }
 
 
@@ -108,13 +111,13 @@ def built_variants() -> list[str]:
 
 
 def usable_variants() -> list[str]:
-    """Those that were compiled and that this CPU can run, fastest first."""
+    """The variants that were built and that this CPU can run, fastest first."""
     flags = set(host.cpu_field("flags").split())
     return [variant for variant in built_variants() if VARIANTS[variant] <= flags]
 
 
 def choose_kernels(wanted: str) -> str:
-    """The variant that a --kernels setting stands for here, or `torch`."""
+    """Resolves a --kernels setting to a variant that runs on this host, or to `torch`."""
     usable = [*usable_variants(), "torch"]
     if wanted not in ("auto", *usable):
         raise KvbatonError(

@@ -1,4 +1,4 @@
-"""Tensors on huge pages. A step streams all the weights, which on small pages is a TLB miss every 4 KiB."""
+"""Allocates tensors on huge pages. A step reads all the weights: on small pages, a TLB miss every 4 KiB."""
 
 import math
 import mmap
@@ -15,17 +15,17 @@ SLACK = 4096  # attention reads a little past the end of the last page
 
 
 class Arena:
-    """Hands out zeroed tensors one after another. A page costs memory only once it is touched."""
+    """A bump allocator of zeroed tensors. A page costs memory only once it is touched."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size + SLACK > len(self._rest):
-            self._rest = _map(max(size + SLACK, REGION))
-        tensor = self._rest[:size].view(dtype).view(shape)
-        self._rest = self._rest[size + -size % 64 :]
+        if size + SLACK > len(self._free):
+            self._free = _map(max(size + SLACK, REGION))
+        tensor = self._free[:size].view(dtype).view(shape)
+        self._free = self._free[size + -size % 64 :]
         return tensor
 
 
@@ -35,7 +35,7 @@ def _map(size: int) -> Tensor:
     except OSError as error:
         message = f"Could not map {size >> 20} MiB: {error.strerror}. Lower --kv-blocks or --memory."
         raise KvbatonError(message, Code.RESOURCE_EXHAUSTED) from None
-    with suppress(OSError):  # a kernel without huge pages
+    with suppress(OSError):  # Linux may be built without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     region = torch.frombuffer(memory, dtype=torch.uint8)
     return region[-region.data_ptr() % HUGE_PAGE :]

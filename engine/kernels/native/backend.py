@@ -1,4 +1,4 @@
-"""The kernel interface on the C library: packs weights, and fills in each kernel's arguments."""
+"""The back end on the C library: it packs weights, and fills in each kernel's arguments."""
 
 import ctypes
 import math
@@ -9,13 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Layers, Norm, OnHost, quantize
+from kvbaton.engine.kernels.interface import (
+    AttentionSpec,
+    CacheShape,
+    CpuBackendMixin,
+    ForwardFn,
+    RmsNorm,
+    quantize,
+)
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
-from kvbaton.engine.step import Batch, Ints, SamplingBatch, StepOutput
+from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
-AHEAD_BYTES = 256 << 20  # of the cache past its last slot in use are kept ready; the rest costs no memory yet
-_PLANE_GAP = 288  # words, so that the planes do not compete for the same sets of a cache
+# How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.
+PREFAULT_BYTES = 256 << 20
+_PLANE_GAP = 288  # words between planes, so that they do not map to the same CPU cache sets
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 
 
@@ -28,16 +36,18 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 def _pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
-    """Adds zeros until both sizes are multiples of these."""
+    """Pads with zeros to a multiple of `rows` rows and of `columns` columns."""
     extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
     return F.pad(tensor, extra) if any(extra) else tensor.contiguous()
 
 
 class PackedMatrix:
+    """Weights in the layout of planes, panels and rounds that kernels.h describes."""
+
     def __init__(
         self, graph_runner: CpuGraphRunner, parts: list[Tensor], bias: Tensor | None, int8: bool
     ) -> None:
-        """Two parts are a gate and an up projection, which share each panel half and half."""
+        """`parts` is one matrix, or a gate and an up projection, which each fill half of every panel."""
         self._graph_runner = graph_runner
         self._outputs, inputs = parts[0].shape
         scales: list[Tensor] = []
@@ -56,7 +66,7 @@ class PackedMatrix:
             packed[:, :, :, index].copy_(words.permute(3, 0, 2, 1))
         self._bias = None if bias is None else _pad(bias.float()[:, None], panel).clone()
         self._scales = torch.stack([_pad(s, width).view(panels, width) for s in scales], 1) if int8 else None
-        self._abi = abi.Matrix(
+        self._abi = abi.CMatrix(
             self._weights.data_ptr(),
             _address(self._bias),
             _address(self._scales),
@@ -66,68 +76,68 @@ class PackedMatrix:
             len(parts) == 2,
             self._weights[0].nbytes,
         )
-        self._inputs, self._use = inputs, ("project", inputs, len(parts))
-        graph_runner.need_scratch(graph_runner.library.linear_scratch_bytes())
+        self._inputs, self._buffer_key = inputs, ("project", inputs, len(parts))
+        graph_runner.reserve_scratch(graph_runner.library.linear_scratch_bytes())
 
     def lookup(self, tokens: Ints) -> Tensor:
         out = self._graph_runner.buffer("lookup", len(tokens), self._inputs)
         self._graph_runner.call(
-            "lookup", abi.Lookup(self._abi, tokens.ctypes.data, out.data_ptr()), len(tokens)
+            "lookup", abi.LookupArguments(self._abi, tokens.ctypes.data, out.data_ptr()), len(tokens)
         )
         return out
 
-    def project(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
         return self._multiply(
-            x, norm, self._graph_runner.buffer(self._use, len(x), self._outputs), accumulate=False
+            x, norm, self._graph_runner.buffer(self._buffer_key, len(x), self._outputs), accumulate=False
         )
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return self._multiply(x, None, residual, accumulate=True)
 
-    def _multiply(self, x: Tensor, norm: Norm | None, out: Tensor, accumulate: bool) -> Tensor:
+    def _multiply(self, x: Tensor, norm: RmsNorm | None, out: Tensor, accumulate: bool) -> Tensor:
         rows = x.shape[0]
         operand = self._graph_runner.buffer("operand", rows, self._inputs + -self._inputs % 16 + 16)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
-        arguments = abi.Linear(self._abi, *map(_address, (x, weight, operand, out)), accumulate, eps)
+        arguments = abi.LinearArguments(self._abi, *map(_address, (x, weight, operand, out)), accumulate, eps)
         self._graph_runner.call("linear", arguments, rows)
         return out
 
 
-class PagedCache:
+class NativeKvCache:
     def __init__(self, graph_runner: CpuGraphRunner, shape: CacheShape) -> None:
         self._graph_runner, self._shape = graph_runner, shape
         slabs = -(-shape.slots // abi.SLAB_SLOTS)
         sizes = (shape.layers, shape.heads, shape.head_size)
         self._data = graph_runner.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
-        self._ready_bytes = 0
-        self._abi = abi.KvCache(self._data.data_ptr(), _TYPES[shape.dtype], *sizes)
+        self._prefaulted_bytes = 0
+        self._abi = abi.CKvCache(self._data.data_ptr(), _TYPES[shape.dtype], *sizes)
         self._head_starts: dict[tuple[int, ...], Ints] = {}
 
-    def prepare(self, batch: Batch) -> Batch:
-        slots, total = (int(batch.tables.max()) + 1) * batch.block_size, self._data.nbytes
-        wanted = min(slots * total // self._shape.slots + AHEAD_BYTES, total)
-        if wanted - self._ready_bytes > AHEAD_BYTES // 8 or self._ready_bytes < wanted == total:
+    def prepare(self, batch: ForwardBatch) -> ForwardBatch:
+        slots, total = (int(batch.block_tables.max()) + 1) * batch.block_size, self._data.nbytes
+        wanted = min(slots * total // self._shape.slots + PREFAULT_BYTES, total)
+        if wanted - self._prefaulted_bytes > PREFAULT_BYTES // 8 or self._prefaulted_bytes < wanted == total:
             self._graph_runner.library.prefault(
-                self._data.data_ptr() + self._ready_bytes, wanted - self._ready_bytes
+                self._data.data_ptr() + self._prefaulted_bytes, wanted - self._prefaulted_bytes
             )
-            self._ready_bytes = wanted
+            self._prefaulted_bytes = wanted
         return batch
 
-    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
         a, graph_runner, head_size = attention, self._graph_runner, self._shape.head_size
-        graph_runner.need_scratch(graph_runner.library.attention_scratch_bytes(len(a.rotation), head_size))
+        graph_runner.reserve_scratch(graph_runner.library.attention_scratch_bytes(len(a.cos_sin), head_size))
         out = graph_runner.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
         head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
-        arguments = abi.Attention(
+        arguments = abi.AttentionArguments(
             cache=self._abi,
             qkv=_address(qkv),
             out=_address(out),
             head_starts=head_starts.ctypes.data,
-            rotation=_address(a.rotation),
+            cos_sin=_address(a.cos_sin),
             q_norm=_address(a.q_norm.weight if a.q_norm else None),
             k_norm=_address(a.k_norm.weight if a.k_norm else None),
             layer=a.layer,
-            window=a.window or len(a.rotation),
+            window=a.window or len(a.cos_sin),
             eps=a.q_norm.eps if a.q_norm else 0,
         )
         graph_runner.call("rotate_and_store", arguments, len(qkv), batch)
@@ -144,11 +154,11 @@ class PagedCache:
         expected = (len(layers), 2, len(slots), len(heads), self._shape.head_size)
         if (wire.shape, wire.dtype) != (expected, self._shape.dtype) or not wire.is_contiguous():
             raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self._shape.dtype}")
-        place = (len(slots), layers.start, len(layers), heads.start, len(heads))
-        self._graph_runner.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *place)
+        extent = (len(slots), layers.start, len(layers), heads.start, len(heads))
+        self._graph_runner.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *extent)
 
 
-class NativeBackend(OnHost):
+class NativeBackend(CpuBackendMixin):
     def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int, int8: bool = False) -> None:
         self._int8 = int8
         self.name = f"native {variant}"
@@ -160,19 +170,21 @@ class NativeBackend(OnHost):
     def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
         return PackedMatrix(self.graph_runner, [gate, up], None, self._int8)
 
-    def kv_cache(self, shape: CacheShape) -> PagedCache:
-        return PagedCache(self.graph_runner, shape)
+    def kv_cache(self, shape: CacheShape) -> NativeKvCache:
+        return NativeKvCache(self.graph_runner, shape)
 
-    def compile(self, layers: Layers) -> Layers:
+    def compile(self, layers: ForwardFn) -> ForwardFn:
         return self.graph_runner.compile(layers)
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> StepOutput:
+    def sample(self, logits: Tensor, sampling: SamplingBatch) -> StepOutput:
         rows, vocabulary = logits.shape
         tokens, logprobs = np.empty(rows, np.int32), np.empty(rows, np.float32)
-        arrays = (array.ctypes.data for array in (draws.settings, draws.edits, tokens, logprobs))
-        masks = (ctypes.c_char_p * len(draws.masks))(*draws.masks)
-        self.graph_runner.need_scratch(self.graph_runner.library.sample_scratch_bytes(vocabulary))
+        arrays = (array.ctypes.data for array in (sampling.params, sampling.adjustments, tokens, logprobs))
+        masks = (ctypes.c_char_p * len(sampling.masks))(*sampling.masks)
+        self.graph_runner.reserve_scratch(self.graph_runner.library.sample_scratch_bytes(vocabulary))
         self.graph_runner.call(
-            "sample", abi.Sample(_address(logits), *arrays, ctypes.addressof(masks), vocabulary), rows
+            "sample",
+            abi.SampleArguments(_address(logits), *arrays, ctypes.addressof(masks), vocabulary),
+            rows,
         )
         return StepOutput(tokens.tolist(), logprobs.tolist())

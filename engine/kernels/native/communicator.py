@@ -1,5 +1,6 @@
-"""A collective over shared memory, for the ranks of one host. gloo takes a millisecond for what a
-token needs sixty times.
+"""Collectives over shared memory, for ranks on one host.
+
+An all-reduce over gloo takes about a millisecond, and each token needs about sixty of them.
 """
 
 import torch
@@ -11,14 +12,14 @@ from kvbaton.engine.sharding import Shard
 
 
 def shared_bytes(shard: Shard, max_rows: int) -> int:
-    """A page costs memory only once it is touched, which few of the logits' are."""
+    """The segment's size. A page costs memory only once touched, and most of the logits' never are."""
     return sum(_sizes(shard, max_rows))
 
 
 def _sizes(shard: Shard, max_rows: int) -> list[int]:
     ranks, config = shard.layout.tp, shard.config
     return [
-        ranks * abi.COUNT_BYTES,
+        ranks * abi.COUNTER_BYTES,
         4 * 2 * ranks * max_rows * config.hidden,
         4 * max_rows * config.vocabulary,
     ]
@@ -30,24 +31,27 @@ class SharedMemoryCommunicator:
 
     def __init__(self, graph_runner: CpuGraphRunner, shard: Shard, memory: memoryview) -> None:
         self._graph_runner, self._shard = graph_runner, shard
-        whole = torch.frombuffer(memory, dtype=torch.uint8)
-        self._counts, self._trays, logits = whole.split(_sizes(shard, graph_runner.max_rows))
+        segment = torch.frombuffer(memory, dtype=torch.uint8)
+        self._counters, self._buffers, logits = segment.split(_sizes(shard, graph_runner.max_rows))
         self._logits: Tensor = logits.view(torch.float32).view(graph_runner.max_rows, -1)
-        self._nothing = torch.zeros(1, 1)
+        self._dummy = torch.zeros(1, 1)
 
     def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
         shard, (rows, width) = self._shard, part.shape
-        tensors = (self._counts, self._trays, part, residual)
-        tray_floats = self._graph_runner.max_rows * shard.config.hidden
-        arguments = abi.AllReduce(
-            *map(Tensor.data_ptr, tensors), shard.position, shard.layout.tp, tray_floats, width
+        tensors = (self._counters, self._buffers, part, residual)
+        buffer_floats = self._graph_runner.max_rows * shard.config.hidden
+        arguments = abi.AllReduceArguments(
+            *map(Tensor.data_ptr, tensors), shard.tp_rank, shard.layout.tp, buffer_floats, width
         )
         self._graph_runner.call("all_reduce", arguments, rows)
         return residual
 
-    def gather(self, own: Tensor, widths: tuple[int, ...]) -> Tensor:
-        """The next step's sums keep the others from writing here again until the first rank has sampled."""
-        whole = self._logits[: len(own)]
-        whole.split(widths, dim=1)[self._shard.position].copy_(own)
-        self.add_to(self._nothing, self._nothing)  # as a barrier
-        return whole
+    def gather(self, local: Tensor, widths: tuple[int, ...]) -> Tensor:
+        """The result stays valid until TP rank 0 has sampled from it.
+
+        Before the other ranks can write here again, the next step's all-reduces make them wait for rank 0.
+        """
+        logits = self._logits[: len(local)]
+        logits.split(widths, dim=1)[self._shard.tp_rank].copy_(local)
+        self.add_to(self._dummy, self._dummy)  # as a barrier
+        return logits

@@ -1,1 +1,4 @@
-"""Plain torch in shapes that come from a few buckets, for any device that compiles what it runs."""
+"""A back end in plain torch whose shapes are padded to a few buckets, for devices that compile per shape.
+
+Start at backend.py. The CUDA and XLA back ends build on it, and an NPU uses it as it is.
+"""

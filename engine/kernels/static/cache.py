@@ -1,6 +1,6 @@
-"""A KV pool as one tensor for each layer, which is updated in place. Attention is a subclass's.
+"""A KV cache with one tensor for each layer, updated in place. Subclasses supply the attention.
 
-A layer is [slot, K and V of each head in turn, channel]. Padding goes to a spare block at the end.
+A layer is [slot, (K, V) of each head, channel]. Padding rows write to an extra block at the end.
 """
 
 import threading
@@ -15,124 +15,139 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Attention, CacheShape, Limits
-from kvbaton.engine.kernels.static.device import Device, bucket_of, buckets, padded
-from kvbaton.engine.step import Batch, Ints
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
+from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
+from kvbaton.engine.step import ForwardBatch, Ints
 
-PIECE = 64  # tokens that a transfer copies at a time
+COPY_TOKENS = 64  # tokens that a transfer copies at a time
 
 
 @dataclass(frozen=True, slots=True)
-class DeviceBatch(Batch):
-    """`tokens` is padded to a bucket."""
+class DeviceBatch(ForwardBatch):
+    """A batch with its attention metadata on the device. `tokens` is padded to a bucket."""
 
     tensors: tuple[Tensor, ...]  # each row's position and slot, then whatever its attention needs
 
     @classmethod
-    def of(cls, batch: Batch, rows: int, tensors: tuple[Tensor, ...]) -> "DeviceBatch":
+    def of(cls, batch: ForwardBatch, rows: int, tensors: tuple[Tensor, ...]) -> "DeviceBatch":
         b, tokens = batch, padded(batch.tokens, rows)
-        return cls(tokens, b.row_starts, b.positions, b.table_starts, b.tables, b.block_size, tensors)
+        return cls(
+            tokens, b.row_starts, b.start_positions, b.table_starts, b.block_tables, b.block_size, tensors
+        )
 
 
-def places(batch: Batch, rows: int, spare: int) -> Ints:
-    """[(position, slot), rows]. A row of padding is at position 0, in the spare slot."""
-    chunk = np.repeat(np.arange(len(batch.positions), dtype=np.int32), np.diff(batch.row_starts))
-    positions = batch.positions[chunk] + np.arange(len(chunk)) - batch.row_starts[chunk]
+def positions_and_slots(batch: ForwardBatch, rows: int, padding_slot: int) -> Ints:
+    """[(position, slot), rows]. A padding row has position 0 and the slot `padding_slot`."""
+    chunk = np.repeat(np.arange(len(batch.start_positions), dtype=np.int32), np.diff(batch.row_starts))
+    positions = batch.start_positions[chunk] + np.arange(len(chunk)) - batch.row_starts[chunk]
     slots = slots_at(batch, chunk, positions)
-    return np.stack([padded(positions, rows), padded(slots, rows, spare)]).astype(np.int32)
+    return np.stack([padded(positions, rows), padded(slots, rows, padding_slot)]).astype(np.int32)
 
 
-def slots_at(batch: Batch, chunk: Ints, positions: Ints) -> Ints:
+def slots_at(batch: ForwardBatch, chunk: Ints, positions: Ints) -> Ints:
     index, offset = np.divmod(positions, batch.block_size)
-    slots: Ints = batch.tables[batch.table_starts[chunk] + index] * batch.block_size + offset
+    slots: Ints = batch.block_tables[batch.table_starts[chunk] + index] * batch.block_size + offset
     return slots
 
 
-class StaticCache(ABC):
-    def __init__(self, device: Device, shape: CacheShape, limits: Limits, heads: int, width: int) -> None:
-        """It stores `heads` heads of `width` channels, which may be more than the shape's."""
+class StaticKvCache(ABC):
+    def __init__(
+        self, device: TorchDevice, shape: CacheShape, limits: StepLimits, heads: int, width: int
+    ) -> None:
+        """It stores `heads` heads of `width` channels, which may be padded beyond those in `shape`."""
         self._device, self._shape, self._limits = device, shape, limits
         self._buckets = buckets(limits.rows)
-        self.lock = threading.RLock()  # an update uses up the tensor that a transfer is about to read
+        # An in-place update invalidates the layer's old tensor, which a transfer may be about to read.
+        self.lock = threading.RLock()
         self.layers = [
             device.zeros(shape.slots + shape.block_size, 2 * heads, width, dtype=shape.dtype)
             for _ in range(shape.layers)
         ]
-        spare, one = np.array([shape.slots], np.int32), range(1)
+        padding_slot, one = np.array([shape.slots], np.int32), range(1)
         wire = torch.zeros(1, 2, 1, 1, shape.head_size, dtype=shape.dtype)
-        self.write(spare, one, one, wire)  # so that no transfer waits for a compiler
-        self.read(spare, one, one, wire)
+        self.write(padding_slot, one, one, wire)  # compiles both now, so that no transfer has to
+        self.read(padding_slot, one, one, wire)
 
     @abstractmethod
-    def _plan(self, batch: Batch, rows: int) -> list[Ints]:
-        """What `_attend` needs to know of a step, in shapes that follow from `rows`."""
+    def _metadata(self, batch: ForwardBatch, rows: int) -> list[Ints]:
+        """The attention metadata that `_attend` needs for a step, in shapes that depend only on `rows`."""
 
     @abstractmethod
-    def _attend(self, q: Tensor, attention: Attention, positions: Tensor, *plan: Tensor) -> Tensor:
-        """Both `q` and the result are [rows, KV head, query head among its own, channel]."""
+    def _attend(self, q: Tensor, attention: AttentionSpec, positions: Tensor, *metadata: Tensor) -> Tensor:
+        """Both `q` and the result are [rows, KV head, query head within that KV head, channel]."""
 
-    def prepare(self, batch: Batch) -> DeviceBatch:
+    def prepare(self, batch: ForwardBatch) -> DeviceBatch:
         rows = bucket_of(len(batch.tokens), self._buckets)
-        arrays = [*places(batch, rows, self._shape.slots), *self._plan(batch, rows)]
+        arrays = [*positions_and_slots(batch, rows, self._shape.slots), *self._metadata(batch, rows)]
         return DeviceBatch.of(batch, rows, tuple(map(self._device.upload, arrays)))
 
-    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
-        a, device, (positions, slots, *plan) = attention, self._device, batch.tensors
-        spread, gather = map(device.resident, _grouping(a.head_starts, self.layers[0].shape[1] // 2))
-        q_norm, k_norm = (device.resident(norm.weight) if norm else None for norm in (a.q_norm, a.k_norm))
-        rotation, eps, heads = device.resident(a.rotation), a.q_norm.eps if a.q_norm else 0, self._shape.heads
+        a, device, (positions, slots, *metadata) = attention, self._device, batch.tensors
+        group_index, ungroup_index = map(
+            device.constant_on_device, _grouping_indices(a.head_starts, self.layers[0].shape[1] // 2)
+        )
+        q_norm, k_norm = (
+            device.constant_on_device(norm.weight) if norm else None for norm in (a.q_norm, a.k_norm)
+        )
+        cos_sin = device.constant_on_device(a.cos_sin)
+        eps = a.q_norm.eps if a.q_norm else 0
+        heads = self._shape.heads
         with self.lock:
-            self.layers[a.layer], q = device.program(_rotate_and_store, 1)(
-                self.layers[a.layer], qkv, positions, slots, rotation, spread, heads, q_norm, k_norm, eps
+            self.layers[a.layer], q = device.jit(_rotate_and_store, 1)(
+                self.layers[a.layer], qkv, positions, slots, cos_sin, group_index, heads, q_norm, k_norm, eps
             )
-            attended = self._attend(q, a, positions, *plan)
-        return device.program(_ungroup)(attended, gather, self._shape.head_size)
+            attended = self._attend(q, a, positions, *metadata)
+        return device.jit(_ungroup)(attended, ungroup_index, self._shape.head_size)
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        for tokens, piece in self._pieces(slots):
+        for tokens, device_slots in self._slot_batches(slots):
             with self.lock:
-                parts = [self._device.program(_read)(self.layers[layer], piece) for layer in layers]
+                parts = [self._device.jit(_read)(self.layers[layer], device_slots) for layer in layers]
             for into, part in zip(wire[:, :, tokens], parts, strict=True):
                 into.copy_(part.cpu()[:, : into.shape[1], heads.start : heads.stop, : into.shape[-1]])
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         device, (_, stored, width) = self._device, self.layers[0].shape
-        chosen = device.upload(np.isin(np.arange(stored) // 2, heads))
-        for tokens, piece in self._pieces(slots):
-            some = wire[:, :, tokens]
-            margins = (0, width - some.shape[-1], heads.start, stored // 2 - heads.stop)
-            whole = F.pad(some, (*margins, 0, PIECE - some.shape[2])).permute(0, 2, 3, 1, 4).flatten(2, 3)
-            for layer, values in zip(layers, map(device.upload, whole), strict=True):
+        head_mask = device.upload(np.isin(np.arange(stored) // 2, heads))
+        for tokens, device_slots in self._slot_batches(slots):
+            part = wire[:, :, tokens]
+            padding = (0, width - part.shape[-1], heads.start, stored // 2 - heads.stop)
+            full = (
+                F.pad(part, (*padding, 0, COPY_TOKENS - part.shape[2])).permute(0, 2, 3, 1, 4).flatten(2, 3)
+            )
+            for layer, values in zip(layers, map(device.upload, full), strict=True):
                 with self.lock:
-                    self.layers[layer] = device.program(_write, 1)(self.layers[layer], piece, values, chosen)
+                    self.layers[layer] = device.jit(_write, 1)(
+                        self.layers[layer], device_slots, values, head_mask
+                    )
         device.wait()
 
-    def _pieces(self, slots: Ints) -> Iterator[tuple[slice, Tensor]]:
-        for start in range(0, len(slots), PIECE):
-            tokens = slice(start, start + PIECE)
-            yield tokens, self._device.upload(padded(slots[tokens], PIECE, self._shape.slots))
+    def _slot_batches(self, slots: Ints) -> Iterator[tuple[slice, Tensor]]:
+        for start in range(0, len(slots), COPY_TOKENS):
+            tokens = slice(start, start + COPY_TOKENS)
+            yield tokens, self._device.upload(padded(slots[tokens], COPY_TOKENS, self._shape.slots))
 
 
-def normalise(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return x if weight is None else x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
 
-def finite(x: Tensor, dtype: torch.dtype) -> Tensor:
+def clamp_finite(x: Tensor, dtype: torch.dtype) -> Tensor:
     limit = torch.finfo(dtype).max
     return torch.where(x.isnan(), 0, x.clamp(-limit, limit)).to(dtype)
 
 
 @cache
-def _grouping(head_starts: tuple[int, ...], stored_heads: int) -> tuple[Tensor, Tensor]:
-    """Gives every stored KV head equally many query heads: which those are, and the way back."""
+def _grouping_indices(head_starts: tuple[int, ...], stored_heads: int) -> tuple[Tensor, Tensor]:
+    """Indices that pad the query heads to an equal number for each stored KV head, and that undo this."""
     groups = [range(start, stop) for start, stop in pairwise(head_starts)]
     size = max(map(len, groups))
-    spread = torch.zeros(stored_heads, size, dtype=torch.int32)
+    group_index = torch.zeros(stored_heads, size, dtype=torch.int32)
     for head, group in enumerate(groups):
-        spread[head, : len(group)] = torch.tensor(group)
-    gather = [head * size + member for head, group in enumerate(groups) for member in range(len(group))]
-    return spread, torch.tensor(gather, dtype=torch.int32)
+        group_index[head, : len(group)] = torch.tensor(group)
+    ungroup_index = [head * size + i for head, group in enumerate(groups) for i in range(len(group))]
+    return group_index, torch.tensor(ungroup_index, dtype=torch.int32)
 
 
 def _rotate_and_store(
@@ -140,35 +155,35 @@ def _rotate_and_store(
     qkv: Tensor,
     positions: Tensor,
     slots: Tensor,
-    rotation: Tensor,
-    spread: Tensor,
+    cos_sin: Tensor,
+    group_index: Tensor,
     heads: int,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    cos, sin = rotation.index_select(0, positions)[:, None].unbind(2)
+    cos, sin = cos_sin.index_select(0, positions)[:, None].unbind(2)
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-    size, (_, stored, width) = 2 * rotation.shape[-1], layer.shape
+    size, (_, stored, width) = 2 * cos_sin.shape[-1], layer.shape
     by_head = qkv.float().unflatten(1, (-1, size))
     q, k, v = by_head.split([by_head.shape[1] - 2 * heads, heads, heads], dim=1)
-    kv = finite(torch.stack([rotate(normalise(k, k_norm, eps)), v], 2).flatten(1, 2), layer.dtype)
+    kv = clamp_finite(torch.stack([rotate(rms_norm(k, k_norm, eps)), v], 2).flatten(1, 2), layer.dtype)
     layer.index_put_((slots,), F.pad(kv, (0, width - size, 0, stored - 2 * heads)))
-    q = F.pad(rotate(normalise(q, q_norm, eps)), (0, width - size))
-    return layer, q.index_select(1, spread.flatten()).unflatten(1, spread.shape)
+    q = F.pad(rotate(rms_norm(q, q_norm, eps)), (0, width - size))
+    return layer, q.index_select(1, group_index.flatten()).unflatten(1, group_index.shape)
 
 
-def _ungroup(attended: Tensor, gather: Tensor, head_size: int) -> Tensor:
-    return attended.flatten(1, 2).index_select(1, gather)[:, :, :head_size].flatten(1).float()
+def _ungroup(attended: Tensor, ungroup_index: Tensor, head_size: int) -> Tensor:
+    return attended.flatten(1, 2).index_select(1, ungroup_index)[:, :, :head_size].flatten(1).float()
 
 
 def _read(layer: Tensor, slots: Tensor) -> Tensor:
     return torch.unflatten(layer.index_select(0, slots), 1, (-1, 2)).permute(2, 0, 1, 3)
 
 
-def _write(layer: Tensor, slots: Tensor, values: Tensor, chosen: Tensor) -> Tensor:
-    return layer.index_put_((slots,), torch.where(chosen[:, None], values, layer.index_select(0, slots)))
+def _write(layer: Tensor, slots: Tensor, values: Tensor, head_mask: Tensor) -> Tensor:
+    return layer.index_put_((slots,), torch.where(head_mask[:, None], values, layer.index_select(0, slots)))

@@ -1,4 +1,4 @@
-"""How the static kernels reach a device."""
+"""The device operations that the static-shape back end needs, and its shape buckets."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,13 +10,13 @@ from torch import Tensor
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-LEAST_BUCKET = 8
+MIN_BUCKET = 8
 
 
-def buckets(most: int, growth: int = 2) -> list[int]:
-    sizes = [min(LEAST_BUCKET, most)]
-    while sizes[-1] < most:
-        sizes.append(min(sizes[-1] * growth, most))
+def buckets(largest: int, growth: int = 2) -> list[int]:
+    sizes = [min(MIN_BUCKET, largest)]
+    while sizes[-1] < largest:
+        sizes.append(min(sizes[-1] * growth, largest))
     return sizes
 
 
@@ -25,39 +25,39 @@ def bucket_of(count: int, sizes: list[int]) -> int:
 
 
 def padded(values: NDArray[Any], size: int, filler: Any = 0) -> NDArray[Any]:
-    whole = np.full((size, *values.shape[1:]), filler, values.dtype)
-    whole[: len(values)] = values
-    return whole
+    result = np.full((size, *values.shape[1:]), filler, values.dtype)
+    result[: len(values)] = values
+    return result
 
 
-class Device:
-    """One that runs each operation as it is called."""
+class TorchDevice:
+    """A device that runs each operation eagerly. Subclasses add compilation or streams."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._residents: dict[int, tuple[Tensor, Tensor]] = {}
+        self._constants: dict[int, tuple[Tensor, Tensor]] = {}
 
     def upload(self, values: Tensor | NDArray[Any]) -> Tensor:
         return torch.as_tensor(values).to(self.device, copy=True)
 
-    def resident(self, constant: Tensor) -> Tensor:
-        """The device's copy of a tensor that never changes."""
-        if id(constant) not in self._residents:
-            self._residents[id(constant)] = constant, self.upload(constant)
-        return self._residents[id(constant)][1]
+    def constant_on_device(self, constant: Tensor) -> Tensor:
+        """The device's copy of a tensor that never changes. It is uploaded on first use."""
+        if id(constant) not in self._constants:
+            self._constants[id(constant)] = constant, self.upload(constant)
+        return self._constants[id(constant)][1]
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def program(self, kernel: Kernel, updates: int = 0) -> Kernel:
-        """The kernel as this device runs it best. Its arguments are tensors, and constants that hash.
+    def jit(self, kernel: Kernel, num_donated: int = 0) -> Kernel:
+        """The kernel, compiled if this device compiles. Its arguments must be tensors or hashable constants.
 
-        It may update its first `updates` arguments in place, and must then return them. The caller
-        goes on with those results, since the arguments are used up.
+        The first `num_donated` arguments are donated: the kernel may update them in place, and must return
+        them. The caller must then use the returned tensors, because the arguments are invalid.
         """
         return kernel
 
     def wait(self) -> None:
-        """Returns once all that this thread has asked of the device is done."""
+        """Blocks until the device has finished all the work that this thread has queued."""
         if self.device.type != "cpu":
             torch.get_device_module(self.device).current_stream(self.device).synchronize()

@@ -6,47 +6,51 @@ from dataclasses import replace
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
-from kvbaton.engine.kernels.communicators import side_by_side
-from kvbaton.engine.kernels.interface import CacheShape, Layers, Limits
-from kvbaton.engine.kernels.static.attention import PlainCache
+from kvbaton.engine.kernels.communicators import gather_columns
+from kvbaton.engine.kernels.interface import CacheShape, ForwardFn, StepLimits
+from kvbaton.engine.kernels.static.attention import PlainKvCache
 from kvbaton.engine.kernels.static.backend import StaticBackend
-from kvbaton.engine.kernels.static.cache import DeviceBatch, StaticCache
+from kvbaton.engine.kernels.static.cache import DeviceBatch, StaticKvCache
 from kvbaton.engine.kernels.xla.device import XlaDevice
-from kvbaton.engine.kernels.xla.ragged import RaggedCache
-from kvbaton.engine.step import Batch
+from kvbaton.engine.kernels.xla.ragged import RaggedKvCache
+from kvbaton.engine.step import ForwardBatch
 
 
 class XlaBackend(StaticBackend):
-    _cache: StaticCache
+    _cache: StaticKvCache
 
-    def __init__(self, device: XlaDevice, limits: Limits, ragged: Callable[..., Tensor] | None) -> None:
+    def __init__(self, device: XlaDevice, limits: StepLimits, ragged: Callable[..., Tensor] | None) -> None:
         super().__init__(device, limits)
         self._ragged, self.name = ragged, "xla ragged" if ragged else "xla"
 
-    def kv_cache(self, shape: CacheShape) -> StaticCache:
+    def kv_cache(self, shape: CacheShape) -> StaticKvCache:
         parts = self.device, shape, self.limits
-        self._cache = RaggedCache(*parts, self._ragged) if self._ragged else PlainCache(*parts)
+        self._cache = RaggedKvCache(*parts, self._ragged) if self._ragged else PlainKvCache(*parts)
         return self._cache
 
-    def compile(self, layers: Layers) -> Layers:
-        """Plain attention has more passes for a longer context, so its kernels stay programs of their own."""
+    def compile(self, layers: ForwardFn) -> ForwardFn:
+        """Compiles all layers into one program, but only with the ragged kernel.
+
+        Plain attention makes more passes over a longer context, so each of its kernels stays a separate
+        program.
+        """
         return self.as_one_program(layers) if self._ragged else layers
 
-    def as_one_program(self, layers: Layers) -> Layers:
-        cache, count = self._cache, len(self._cache.layers)
+    def as_one_program(self, layers: ForwardFn) -> ForwardFn:
+        cache, num_layers = self._cache, len(self._cache.layers)
         template: DeviceBatch
 
-        def whole(*tensors: Tensor) -> tuple[Tensor, ...]:
-            cache.layers, (hidden, *plan) = list(tensors[:count]), tensors[count:]
-            hidden = layers(hidden, replace(template, tensors=tuple(plan)))
+        def all_layers(*tensors: Tensor) -> tuple[Tensor, ...]:
+            cache.layers, (hidden, *metadata) = list(tensors[:num_layers]), tensors[num_layers:]
+            hidden = layers(hidden, replace(template, tensors=tuple(metadata)))
             return *cache.layers, hidden
 
-        def run(hidden: Tensor, batch: Batch) -> Tensor:
+        def run(hidden: Tensor, batch: ForwardBatch) -> Tensor:
             nonlocal template
             assert isinstance(batch, DeviceBatch)
             template = batch
             with cache.lock:
-                *cache.layers, hidden = self.device.program(whole, count)(
+                *cache.layers, hidden = self.device.jit(all_layers, num_layers)(
                     *cache.layers, hidden, *batch.tensors
                 )
             return hidden
@@ -62,10 +66,10 @@ class XlaCommunicator:
         self._device = device
 
     def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
-        return self._device.program(_add_to)(residual, part)
+        return self._device.jit(_add_to)(residual, part)
 
-    def gather(self, own: Tensor, widths: tuple[int, ...]) -> Tensor:
-        return self._device.program(_gather)(own.to(self._device.device), widths)
+    def gather(self, local: Tensor, widths: tuple[int, ...]) -> Tensor:
+        return self._device.jit(_gather)(local.to(self._device.device), widths)
 
 
 def _add_to(residual: Tensor, part: Tensor) -> Tensor:
@@ -73,5 +77,5 @@ def _add_to(residual: Tensor, part: Tensor) -> Tensor:
     return residual + total
 
 
-def _gather(own: Tensor, widths: tuple[int, ...]) -> Tensor:
-    return side_by_side(lambda x: xm.all_gather(x[None]).unbind(0), own, widths)
+def _gather(local: Tensor, widths: tuple[int, ...]) -> Tensor:
+    return gather_columns(lambda x: xm.all_gather(x[None]).unbind(0), local, widths)

@@ -15,7 +15,7 @@ import torch_xla
 from torch import Tensor
 from torch_xla.core.xla_builder import create_placeholder_tensor
 
-from kvbaton.engine.kernels.static.device import Device, Kernel
+from kvbaton.engine.kernels.static.device import Kernel, TorchDevice
 
 _xla = torch_xla._XLAC
 
@@ -23,11 +23,11 @@ _xla = torch_xla._XLAC
 @dataclass(frozen=True)
 class _Program:
     hash: bytes
-    inputs: list[int | Tensor]  # the index of an argument, or a tensor that the kernel found elsewhere
+    inputs: list[int | Tensor]  # an argument's index, or a tensor that the kernel captured
     returns_one: bool
 
 
-class XlaDevice(Device):
+class XlaDevice(TorchDevice):
     def __init__(self) -> None:
         super().__init__(torch_xla.device())
         self._programs: dict[Hashable, _Program] = {}
@@ -37,41 +37,42 @@ class XlaDevice(Device):
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self.upload(torch.zeros(shape, dtype=dtype))
 
-    def program(self, kernel: Kernel, updates: int = 0) -> Kernel:
-        """A program that another calls becomes a part of that one."""
+    def jit(self, kernel: Kernel, num_donated: int = 0) -> Kernel:
+        """When called during the tracing of another program, the kernel is inlined into that one."""
         if getattr(self._thread, "tracing", False):
             return kernel
-        return cast(Kernel, partial(self._run, kernel, updates))
+        return cast(Kernel, partial(self._run, kernel, num_donated))
 
     def wait(self) -> None:
         _xla._xla_wait_device_ops(devices=[])
 
-    def _run(self, kernel: Callable[..., Any], updates: int, *arguments: Any) -> Any:
+    def _run(self, kernel: Callable[..., Any], num_donated: int, *arguments: Any) -> Any:
         key = kernel, *((a.shape, a.dtype) if isinstance(a, Tensor) else a for a in arguments)
         if (program := self._programs.get(key)) is None:
-            program = self._programs[key] = self._compile(kernel, updates, arguments)
+            program = self._programs[key] = self._compile(kernel, num_donated, arguments)
         results = _xla._run_cached_graph(
             program.hash, [arguments[i] if isinstance(i, int) else i for i in program.inputs]
         )
         return results[0] if program.returns_one else results
 
-    def _compile(self, kernel: Callable[..., Any], updates: int, arguments: tuple[Any, ...]) -> _Program:
-        stand_ins = [
+    def _compile(self, kernel: Callable[..., Any], num_donated: int, arguments: tuple[Any, ...]) -> _Program:
+        placeholders = [
             create_placeholder_tensor(tuple(a.shape), a.dtype) if isinstance(a, Tensor) else a
             for a in arguments
         ]
-        index = {_xla._xla_get_tensor_id(a): i for i, a in enumerate(stand_ins) if isinstance(a, Tensor)}
-        for stand_in in stand_ins[:updates]:
-            _xla._set_buffer_donation(stand_in, True)
+        index = {_xla._xla_get_tensor_id(a): i for i, a in enumerate(placeholders) if isinstance(a, Tensor)}
+        for placeholder in placeholders[:num_donated]:
+            _xla._set_buffer_donation(placeholder, True)
         self._thread.tracing = True
         try:
-            result = kernel(*stand_ins)
+            result = kernel(*placeholders)
         finally:
             self._thread.tracing = False
-            _xla._set_all_reduce_token(str(self.device), None)  # or the next program would contain this one
+            # Otherwise the next program would depend on this one's all-reduce, and so include its graph.
+            _xla._set_all_reduce_token(str(self.device), None)
         results = [result] if isinstance(result, Tensor) else list(result)
-        ids, found = _xla._get_tensors_xla_device_data_node(results, [])
-        inputs = [index.get(id, tensor) for id, tensor in zip(ids, found, strict=True)]
+        ids, tensors = _xla._get_tensors_xla_device_data_node(results, [])
+        inputs = [index.get(id, tensor) for id, tensor in zip(ids, tensors, strict=True)]
         program = _Program(_xla._get_graph_hash(results), inputs, isinstance(result, Tensor))
         _xla._xla_warm_up_cache(results, [])
         return program

@@ -1,4 +1,4 @@
-"""Starts torch_xla in a rank whose environment its placement has written."""
+"""Initialises torch_xla. The rank's environment variables must already be set from its placement."""
 
 import os
 from functools import partial
@@ -12,7 +12,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.engine.kernels.interface import Communicator, Limits
+from kvbaton.engine.kernels.interface import Communicator, StepLimits
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.device import XlaDevice
 
@@ -21,9 +21,10 @@ class XlaRuntime:
     def __init__(self, local_rank: int, local_size: int, ranks: int, compile_cache: Path) -> None:
         self._on_tpu = xr.device_type() == "TPU"
         if self._on_tpu:
-            # A folder for each chip's process. XLA's CPU device could write one, but not read it.
+            # One cache folder for each chip's process. XLA's CPU device can write a cache but not read it.
             xr.initialize_cache(str(compile_cache / os.environ["TPU_VISIBLE_CHIPS"]))
-            torch_xla.backends.set_mat_mul_precision("highest")  # of float32 alone, which is else rounded
+            # affects only float32 products, whose inputs would otherwise be rounded
+            torch_xla.backends.set_mat_mul_precision("highest")
             pjrt.initialize_multiprocess(local_rank, local_size)
             if ranks > 1 and xr.world_size() != ranks:
                 raise KvbatonError(
@@ -33,7 +34,7 @@ class XlaRuntime:
         self.ordinal = xr.global_ordinal() if self._on_tpu else None
         self._device = XlaDevice()
 
-    def enter_thread(self) -> None:
+    def init_thread(self) -> None:
         if self._on_tpu:
             xm.set_replication(self._device.device, xm.get_xla_supported_devices())
 
@@ -47,12 +48,13 @@ class XlaRuntime:
         """XLA's CPU device has no collectives across processes."""
         return XlaCommunicator(self._device) if self._on_tpu else None
 
-    def backend(self, limits: Limits) -> XlaBackend:
+    def backend(self, limits: StepLimits) -> XlaBackend:
         if not self._on_tpu or tpu.version() < 4:
             return XlaBackend(self._device, limits, None)
         from torch_xla.experimental.custom_kernel import ragged_paged_attention
 
-        vector_memory = (16 if tpu.version() == 4 else 60) << 20  # its default is more than a v5p has
+        # the kernel's default limit exceeds a v5p's VMEM
+        vector_memory = (16 if tpu.version() == 4 else 60) << 20
         return XlaBackend(
             self._device, limits, partial(ragged_paged_attention, vmem_limit_bytes=vector_memory)
         )

@@ -1,15 +1,17 @@
-// Paged attention, the same for prefill and decode. A task is up to TASK_QUERIES queries that share
-// a KV head: scores against the keys, a softmax for each query, then the weighted values.
-// Positions that a query may not see get a weight of exactly zero, which leaves every sum as it
-// was; so a query's result does not depend on which others share its task.
+// Paged attention, the same for prefill and decode. A task is up to TASK_QUERIES queries that share a KV
+// head. It computes their scores against the keys, a softmax for each query, then the weighted sum of the
+// values.
+//
+// Masked positions get a weight of exactly zero, which changes no sum. So a query's result does not depend on
+// which other queries share its task.
 #include "kv_cache.h"
 #include "pool.h"
 #include "tile.h"
 
 enum {
     TASK_QUERIES = 8 * TILE_ROWS,
-    STRIDE_TOKENS = MAX((int)PANEL, (int)PAGE_TOKENS),  // a task's range is whole multiples of this
-    VALUE_PAGES = 8,                                    // stay in the first-level cache for all tiles
+    STRIDE_TOKENS = MAX((int)PANEL, (int)PAGE_TOKENS),  // a task's range of keys is aligned to this
+    VALUE_PAGES = 8,                                    // V pages at a time: they stay in L1 for all tiles
 };
 
 typedef struct {
@@ -33,7 +35,7 @@ int64_t attention_scratch_bytes(int64_t positions, int64_t head_size) {
 }
 
 INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64_t token) {
-    if (type == I8) return;  // never a cache's, so no code is made for it
+    if (type == I8) return;  // a KV cache is never I8, so generate no code for it
     columns keys = {.stride = PAGE_TOKENS * word_bytes(type)}, ahead = keys;
     EACH_VEC(v) {
         int64_t at = token + v * LANES, inside = at % PAGE_TOKENS * word_bytes(type);
@@ -49,7 +51,7 @@ INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64
     tile_store(rows, &sums, t->scores + query * t->score_stride + token, t->score_stride);
 }
 
-// Channels past the head's end read their neighbours in the page; those sums are dropped.
+// Channels past the end of the head read neighbouring data in the page. Those sums are discarded.
 INLINE void value_tile(int rows, dtype type, const task *t, int64_t query, span pages, int64_t channel) {
     if (type == I8) return;
     const int64_t steps = PAGE_TOKENS / depth_of(type);
@@ -70,30 +72,31 @@ INLINE void value_tile(int rows, dtype type, const task *t, int64_t query, span 
     tile_store(rows, &sums, out, t->row_stride);
 }
 
-// Turns one query's scores into weights, in place, and returns their sum.
-INLINE float soften(dtype type, const task *t, int64_t query) {
-    const int64_t tokens = t->tokens, seen = t->position[query] + 1 - t->first;
+// Turns one query's scores into unnormalised softmax weights, in place, and returns their sum.
+INLINE float softmax_weights(dtype type, const task *t, int64_t query) {
+    const int64_t tokens = t->tokens, visible = t->position[query] + 1 - t->first;
     float *scores = t->scores + query * t->score_stride;
-    for (int64_t i = 0; i < seen - t->a->window; i++) scores[i] = -INFINITY;
-    for (int64_t i = seen; i < tokens; i++) scores[i] = -INFINITY;
-    vec peaks[TILE_VECS];
-    EACH_VEC(v) peaks[v] = vec_all(-INFINITY);
+    for (int64_t i = 0; i < visible - t->a->window; i++) scores[i] = -INFINITY;
+    for (int64_t i = visible; i < tokens; i++) scores[i] = -INFINITY;
+    vec maxima[TILE_VECS];
+    EACH_VEC(v) maxima[v] = vec_all(-INFINITY);
     for (int64_t i = 0; i < tokens; i += PANEL)
-        EACH_VEC(v) peaks[v] = vec_max(vec_load(scores + i + v * LANES), peaks[v]);
-    EACH_VEC(v) peaks[0] = vec_max(peaks[v], peaks[0]);
+        EACH_VEC(v) maxima[v] = vec_max(vec_load(scores + i + v * LANES), maxima[v]);
+    EACH_VEC(v) maxima[0] = vec_max(maxima[v], maxima[0]);
 
-    const float peak = vec_peak(peaks[0]), scale = (float)M_LOG2E / sqrtf((float)t->a->cache.head_size);
+    const float highest = vec_reduce_max(maxima[0]);
+    const float scale = (float)M_LOG2E / sqrtf((float)t->a->cache.head_size);
     vec total = {0};
     for (int64_t i = 0; i < tokens; i += PANEL) {
         vec weights[TILE_VECS];
-        EACH_VEC(v) total += weights[v] = vec_exp2((vec_load(scores + i + v * LANES) - peak) * scale);
+        EACH_VEC(v) total += weights[v] = vec_exp2((vec_load(scores + i + v * LANES) - highest) * scale);
         EACH_VEC(v) store_operand(type, scores, i + v * LANES, weights[v]);
     }
     return vec_sum(total);
 }
 
-// Query number i of a chunk is token i / group, head i % group among those of the KV head.
-static void set_up(task *t, const context *c, int64_t chunk, int64_t head, span queries) {
+// Query i of a chunk belongs to token i / group, and to query head i % group of this KV head.
+static void init_task(task *t, const context *c, int64_t chunk, int64_t head, span queries) {
     const attention_arguments *a = t->a;
     const batch *b = c->batch;
     const int64_t size = a->cache.head_size, group = a->head_starts[head + 1] - a->head_starts[head];
@@ -105,7 +108,7 @@ static void set_up(task *t, const context *c, int64_t chunk, int64_t head, span 
     for (int64_t i = 0; i < t->queries; i++) {
         int64_t token = (queries.start + i) / group, row = b->row_starts[chunk] + token;
         int64_t offset = (a->head_starts[head] + (queries.start + i) % group) * size;
-        t->position[i] = b->positions[chunk] + token;
+        t->position[i] = b->start_positions[chunk] + token;
         t->out[i] = a->out + row * query_heads(a) * size + offset;
         for (int64_t j = 0; j < size; j += LANES)
             store_operand(a->cache.type, t->q + i * t->row_stride, j,
@@ -114,18 +117,18 @@ static void set_up(task *t, const context *c, int64_t chunk, int64_t head, span 
     const int64_t last = t->position[t->queries - 1];
     t->first = MAX(t->position[0] + 1 - a->window, 0) / STRIDE_TOKENS * STRIDE_TOKENS;
     t->tokens = round_up(last + 1, STRIDE_TOKENS) - t->first;
-    t->score_stride = t->tokens + 16;  // an odd number of cache lines, so that rows do not collide
+    t->score_stride = t->tokens + 16;  // an odd number of cache lines avoids cache set conflicts
     t->keys = head_pages(&a->cache, a->layer, KEYS, head);
     t->values = head_pages(&a->cache, a->layer, VALUES, head);
     t->page_offsets = (int64_t *)(t->scores + TASK_QUERIES * t->score_stride);
-    // Pages past the sequence's end, which are only fetched or masked, repeat its last one.
+    // Pages past the sequence's end are only prefetched or masked, so they repeat its last page.
     for (int64_t page = 0; page < t->tokens / PAGE_TOKENS + VALUE_PAGES; page++) {
         int64_t slot = slot_of(b, chunk, MIN(t->first + page * PAGE_TOKENS, last));
         t->page_offsets[page] = page_offset(&a->cache, slot);
     }
 }
 
-static void run(const task *t) {
+static void run_task(const task *t) {
     const kv_cache *cache = &t->a->cache;
     for (int64_t token = 0; token < t->tokens; token += PANEL)
         for (int64_t query = 0; query < t->queries; query += TILE_ROWS)
@@ -133,14 +136,15 @@ static void run(const task *t) {
 
     float totals[TASK_QUERIES];
     for (int64_t query = 0; query < t->queries; query++)
-        totals[query] = depth_of(cache->type) == 2 ? soften(BF16, t, query) : soften(F32, t, query);
+        totals[query] =
+            depth_of(cache->type) == 2 ? softmax_weights(BF16, t, query) : softmax_weights(F32, t, query);
 
     const int64_t pages = (t->position[t->queries - 1] - t->first) / PAGE_TOKENS + 1;
     for (int64_t page = 0; page < pages; page += VALUE_PAGES) {
-        span some = {page, MIN(page + VALUE_PAGES, pages)};
+        span page_span = {page, MIN(page + VALUE_PAGES, pages)};
         for (int64_t channel = 0; channel < cache->head_size; channel += PANEL)
             for (int64_t query = 0; query < t->queries; query += TILE_ROWS)
-                SPECIALISED(value_tile, t->queries - query, cache->type, t, query, some, channel)
+                SPECIALISED(value_tile, t->queries - query, cache->type, t, query, page_span, channel)
     }
     for (int64_t query = 0; query < t->queries; query++)
         for (int64_t i = 0; i < cache->head_size; i += LANES) {
@@ -149,7 +153,7 @@ static void run(const task *t) {
         }
 }
 
-static int64_t queries_of(const attention_arguments *a, const batch *b, int64_t chunk, int64_t head) {
+static int64_t count_queries(const attention_arguments *a, const batch *b, int64_t chunk, int64_t head) {
     int64_t group = a->head_starts[head + 1] - a->head_starts[head];
     return (b->row_starts[chunk + 1] - b->row_starts[chunk]) * group;
 }
@@ -160,19 +164,19 @@ void attend(const context *c, const void *arguments) {
     const int64_t chunks = c->batch->chunks, pairs = t.a->cache.heads * chunks;
     int64_t tasks = 0;
     for (int64_t pair = 0; pair < pairs; pair++)
-        tasks += ceil_div(queries_of(t.a, c->batch, pair % chunks, pair / chunks), TASK_QUERIES);
+        tasks += ceil_div(count_queries(t.a, c->batch, pair % chunks, pair / chunks), TASK_QUERIES);
 
-    int64_t pair = 0, first = 0;  // the number of this pair's first task
+    int64_t pair = 0, first = 0;  // `first` is the number of this (head, chunk) pair's first task
     for (int64_t number; (number = claim_task(c, tasks)) >= 0;) {
         if (number < first) pair = first = 0;
         int64_t queries;
-        while (queries = queries_of(t.a, c->batch, pair % chunks, pair / chunks),
+        while (queries = count_queries(t.a, c->batch, pair % chunks, pair / chunks),
                number >= first + ceil_div(queries, TASK_QUERIES)) {
             first += ceil_div(queries, TASK_QUERIES);
             pair++;
         }
         int64_t start = (number - first) * TASK_QUERIES;
-        set_up(&t, c, pair % chunks, pair / chunks, (span){start, MIN(start + TASK_QUERIES, queries)});
-        run(&t);
+        init_task(&t, c, pair % chunks, pair / chunks, (span){start, MIN(start + TASK_QUERIES, queries)});
+        run_task(&t);
     }
 }

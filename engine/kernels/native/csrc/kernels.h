@@ -1,7 +1,7 @@
 // The library's interface. abi.py mirrors these structures field for field.
 //
-// One rule gives results that do not depend on the batch, the chunk, the block size or the thread
-// count: every output is summed by one thread, in an order fixed by its own position alone.
+// Results do not depend on the batch, the chunking, the block size or the thread count, because of one rule:
+// each output is summed by a single thread, in an order that depends only on that output's position.
 #pragma once
 
 #include <stddef.h>
@@ -9,31 +9,31 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-typedef enum { F32, F16, BF16, I8 } dtype;  // I8 is for weights alone
+typedef enum { F32, F16, BF16, I8 } dtype;  // I8 is only for weights
 
 enum {
     PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
-    SLAB_PAGES = 32,   // a head's pages lie together in runs of this many
+    SLAB_PAGES = 32,   // a slab stores this many consecutive pages of each head contiguously
 };
 
 // One step's tokens, as runs of consecutive positions: a chunk for each sequence.
 typedef struct {
-    const int32_t *row_starts;    // [chunks + 1] each chunk's first row
-    const int32_t *positions;     // [chunks] position of that row in its sequence
-    const int32_t *table_starts;  // [chunks] where its block table starts in `tables`
-    const int32_t *tables;
+    const int32_t *row_starts;       // [chunks + 1] each chunk's first row
+    const int32_t *start_positions;  // [chunks] position of that row in its sequence
+    const int32_t *table_starts;     // [chunks] where its block table starts in `block_tables`
+    const int32_t *block_tables;
     int64_t chunks, block_size;
 } batch;
 
 typedef struct pool pool;
 
-// What one thread knows as it runs a kernel. Every thread of the pool enters every kernel.
+// One thread's view of a kernel call. Every thread of the pool runs every kernel.
 typedef struct {
     pool *pool;
     int thread, threads;
     int64_t rows;
     const batch *batch;
-    char *scratch;  // this thread's own
+    char *scratch;  // private to this thread
 } context;
 
 typedef struct {
@@ -42,17 +42,23 @@ typedef struct {
 } call;
 
 #if defined(__AVX512BF16__)
-enum { PLANES = 2 };  // Zen 5 decodes an eighth slower with 8
+enum { PLANES = 2 };  // on Zen 5, decoding is an eighth slower with 8
 #else
 enum { PLANES = 8 };
 #endif
 
-// weights[plane][panel][round][column][depth]: a round is one step from each plane. A thread thus reads
-// PLANES runs of memory at once, each front to back, and gets more bytes a second than from one.
+// Packed weights, laid out as weights[plane][panel][round][column][depth].
+//   column  one output channel.
+//   panel   the PANEL adjacent columns that one register tile computes (tile.h).
+//   word    the `depth` (1 or 2) consecutive inputs of a column that one vector lane multiplies at once.
+//   step    one word of each column: one iteration of the loop over the inputs.
+//   plane   a separate region of memory. Step s is stored in plane s % PLANES.
+//   round   PLANES consecutive steps, one from each plane.
+// A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
 typedef struct {
     const char *weights;
     const float *bias;    // in packed column order, or NULL
-    const float *scales;  // the same, for I8: what each column's whole numbers stand for
+    const float *scales;  // I8 only: each column's quantization scale, in the same order
     int64_t type, inputs, outputs;
     int64_t gated;  // a panel is half gate, half up, and yields silu(gate) * up
     int64_t plane_bytes;
@@ -74,9 +80,10 @@ typedef struct {
     float *out;
 } lookup_arguments;
 
-// data[slab][layer][K, V][head][page]: attention reads long runs, yet a pool that fills from the
-// front touches its memory a little at a time. Inside a page K is [channel / depth][token][depth]
-// and V is [token / depth][channel][depth], so that attention's products run like a linear layer.
+// Laid out as data[slab][layer][K, V][head][page]. Attention thus reads long contiguous runs, while a cache
+// that fills from the front touches only one more slab at a time. Inside a page, K is
+// [channel / depth][token][depth] and V is [token / depth][channel][depth], so that attention can use the
+// same inner loop as a linear layer.
 typedef struct {
     char *data;
     int64_t type, layers, heads, head_size;
@@ -87,49 +94,50 @@ typedef struct {
     float *qkv;                    // [rows, (query_heads + 2 * cache.heads) * head_size]; overwritten
     float *out;                    // [rows, query_heads * head_size]
     const int32_t *head_starts;    // [cache.heads + 1] each KV head's first query head
-    const float *rotation;         // [position][cos, sin][head_size / 2]
+    const float *cos_sin;          // [position][cos, sin][head_size / 2]
     const float *q_norm, *k_norm;  // or NULL
     int64_t layer, window;         // a query sees `window` positions, its own included
     double eps;
 } attention_arguments;
 
+// SAMPLING_PARAMS and LOGIT_ADJUSTMENT in engine/step.py describe the next two structures.
 typedef struct {
     double temperature, top_p, min_p, uniform;  // temperature 0 is greedy
-    int64_t top_k, wants_logprob, first_edit, edits, mask;  // -1 for no mask
-} draw;
+    int64_t top_k, wants_logprob, first_adjustment, num_adjustments, mask_index;  // -1 for no mask
+} sampling_params;
 
 typedef struct {
     int32_t token;
     float penalty, offset;
-} edit;
+} logit_adjustment;
 
 typedef struct {
     const float *logits;  // [rows, vocabulary]
-    const draw *draws;
-    const edit *edits;
+    const sampling_params *params;
+    const logit_adjustment *adjustments;
     int32_t *tokens;
     float *logprobs;
-    const uint8_t *const *masks;  // a bit for each token that may be drawn, lowest first
+    const uint8_t *const *masks;  // grammar masks: a set bit allows a token; lowest bit first
     int64_t vocabulary;
 } sample_arguments;
 
-enum { COUNT_BYTES = 128 };  // so that no two ranks' counts share a cache line
+enum { COUNTER_BYTES = 128 };  // so that no two ranks' counters share a cache line
 
 typedef struct {
-    char *counts;       // [ranks], shared
-    float *trays;       // [2][ranks][tray_floats], shared
+    char *counters;     // [ranks], in shared memory
+    float *buffers;     // [2][ranks][buffer_floats], in shared memory
     const float *part;  // [rows, width]
-    float *residual;    // the same shape; takes the sum
-    int64_t rank, ranks, tray_floats, width;
+    float *residual;    // the same shape; the sum is added to it
+    int64_t rank, ranks, buffer_floats, width;
 } all_reduce_arguments;
 
-// `cores` has one for each thread, the caller's first; -1 leaves a thread to the scheduler.
+// `cores` has the core to pin each thread to, the calling thread's first; -1 leaves a thread unpinned.
 EXPORT pool *pool_open(int threads, const int32_t *cores);
 EXPORT void pool_close(pool *);
 EXPORT void pool_run(pool *, const call *, int64_t calls, int64_t rows, const batch *, char *scratch,
-                     int64_t scratch_bytes_a_thread);
+                     int64_t scratch_bytes_per_thread);
 
-// Returns at once, and changes no contents.
+// Faults the pages in on a background thread. It returns at once, and changes no contents.
 EXPORT void prefault(char *start, int64_t bytes);
 
 EXPORT int panel_columns(void);

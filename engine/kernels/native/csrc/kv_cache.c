@@ -3,18 +3,18 @@
 
 #include "pool.h"
 
-INLINE void copy_strided(char *packed, char *spread, int to_spread, int64_t count, int bytes,
+INLINE void copy_strided(char *packed, char *strided, int to_strided, int64_t count, int bytes,
                          int64_t stride) {
-    if (to_spread) {
+    if (to_strided) {
 #pragma GCC unroll 8
-        for (int64_t i = 0; i < count; i++) copy_word(spread + i * stride, packed + i * bytes, bytes);
+        for (int64_t i = 0; i < count; i++) copy_word(strided + i * stride, packed + i * bytes, bytes);
     } else {
 #pragma GCC unroll 8
-        for (int64_t i = 0; i < count; i++) copy_word(packed + i * bytes, spread + i * stride, bytes);
+        for (int64_t i = 0; i < count; i++) copy_word(packed + i * bytes, strided + i * stride, bytes);
     }
 }
 
-// One token's channels of one head, between their place in a page and a plain row.
+// Copies one token's channels of one head, between their place in a page and a contiguous row.
 static void copy_head(const kv_cache *cache, char *pages, int kind, int64_t slot, char *row, int to_cache) {
     const int size = element_bytes(cache->type), depth = depth_of(cache->type), word = size * depth;
     const int64_t channels = cache->head_size, token = slot % PAGE_TOKENS;
@@ -30,7 +30,7 @@ static void copy_head(const kv_cache *cache, char *pages, int kind, int64_t slot
     }
 }
 
-// Two neighbouring tokens' values, which share their words.
+// Copies the V of two adjacent tokens, which are interleaved in the same words.
 static void copy_value_pair(uint32_t *restrict words, uint16_t *restrict even, uint16_t *restrict odd,
                             int64_t channels, int to_cache) {
     if (to_cache)
@@ -39,7 +39,7 @@ static void copy_value_pair(uint32_t *restrict words, uint16_t *restrict even, u
         for (int64_t i = 0; i < channels; i++) even[i] = (uint16_t)words[i], odd[i] = words[i] >> 16;
 }
 
-// A run of slots within one page, for one head. Meanwhile `next`, another page, is fetched.
+// Copies consecutive slots of one page, for one head, while prefetching the page `next`.
 static void copy_run(const kv_cache *cache, char *pages, int kind, int64_t slot, int64_t count, char *rows,
                      int64_t stride, int to_cache, const char *next) {
     const int64_t row_bytes = page_bytes(cache) / PAGE_TOKENS;
@@ -86,13 +86,13 @@ static void store_head(const attention_arguments *a, int kind, int64_t head, int
     copy_head(cache, head_pages(cache, a->layer, kind, head), kind, slot, row, 1);
 }
 
-static void rotate(const attention_arguments *a, float *x, const float *norm, int64_t position) {
+static void norm_and_rope(const attention_arguments *a, float *x, const float *norm, int64_t position) {
     const int64_t size = a->cache.head_size, half = size / 2;
     if (norm) {
         float scale = inverse_rms(x, size, (float)a->eps);
         for (int64_t i = 0; i < size; i++) x[i] = x[i] * scale * norm[i];
     }
-    const float *restrict cos = a->rotation + position * size, *restrict sin = cos + half;
+    const float *restrict cos = a->cos_sin + position * size, *restrict sin = cos + half;
     float *restrict low = x, *restrict high = x + half;
     for (int64_t i = 0; i < half; i++) {
         float l = low[i], h = high[i];
@@ -101,7 +101,7 @@ static void rotate(const attention_arguments *a, float *x, const float *norm, in
     }
 }
 
-// Normalises and rotates Q and K in place, and writes K and V to their slots.
+// Applies the QK norm and RoPE to Q and K in place, and writes K and V to their slots.
 void rotate_and_store(const context *c, const void *arguments) {
     const attention_arguments *a = arguments;
     const batch *b = c->batch;
@@ -109,12 +109,13 @@ void rotate_and_store(const context *c, const void *arguments) {
     span mine = my_share(c, c->rows);
     for (int64_t row = mine.start, chunk = 0; row < mine.stop; row++) {
         while (row >= b->row_starts[chunk + 1]) chunk++;
-        int64_t position = b->positions[chunk] + row - b->row_starts[chunk];
+        int64_t position = b->start_positions[chunk] + row - b->row_starts[chunk];
         int64_t slot = slot_of(b, chunk, position);
         float *x = qkv_row(a, row);
-        for (int64_t head = 0; head < query_heads(a); head++, x += size) rotate(a, x, a->q_norm, position);
+        for (int64_t head = 0; head < query_heads(a); head++, x += size)
+            norm_and_rope(a, x, a->q_norm, position);
         for (int64_t head = 0; head < heads; head++, x += size) {
-            rotate(a, x, a->k_norm, position);
+            norm_and_rope(a, x, a->k_norm, position);
             store_head(a, KEYS, head, slot, x);
             store_head(a, VALUES, head, slot, x + heads * size);
         }

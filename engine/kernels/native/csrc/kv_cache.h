@@ -1,4 +1,4 @@
-// Where a head's pages lie, and where a sequence's pages are among them.
+// Address arithmetic for the KV cache, whose layout kernels.h describes.
 #pragma once
 
 #include "vector.h"
@@ -14,14 +14,14 @@ INLINE char *head_pages(const kv_cache *cache, int64_t layer, int kind, int64_t 
     return cache->data + ((layer * 2 + kind) * cache->heads + head) * SLAB_PAGES * page_bytes(cache);
 }
 
-// From head_pages() to the page of a slot.
+// The byte offset from head_pages() to the page that holds a slot.
 INLINE int64_t page_offset(const kv_cache *cache, int64_t slot) {
     int64_t page = slot / PAGE_TOKENS, slab_pages = cache->layers * 2 * cache->heads * SLAB_PAGES;
     return (page / SLAB_PAGES * slab_pages + page % SLAB_PAGES) * page_bytes(cache);
 }
 
 INLINE int64_t slot_of(const batch *b, int64_t chunk, int64_t position) {
-    return b->tables[b->table_starts[chunk] + position / b->block_size] * b->block_size +
+    return b->block_tables[b->table_starts[chunk] + position / b->block_size] * b->block_size +
            position % b->block_size;
 }
 

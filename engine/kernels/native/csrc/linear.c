@@ -1,12 +1,12 @@
-// Products with packed weights, fused with the normalisation before them and with the bias,
-// gated activation or residual sum after them.
+// Matrix products with packed weights, fused with the RMS norm before them and with the bias, gated
+// activation or residual add after them. kernels.h defines panel, plane, round, step and word.
 #include "pool.h"
 #include "tile.h"
 
 enum {
     BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
-    STRETCH_BYTES = 96 << 10,     // of a panel at a time; the next stretch is fetched meanwhile
-    WIDE_STEPS = 192,             // of a stretch that is widened
+    K_BLOCK_BYTES = 96 << 10,     // a panel is multiplied in K blocks of this size, prefetching the next
+    WIDE_STEPS = 192,             // the steps in a K block that is first widened to F32
 };
 
 int panel_columns(void) { return PANEL; }
@@ -17,8 +17,8 @@ int64_t linear_scratch_bytes(void) { return (BLOCK_ROWS + WIDE_STEPS) * PANEL * 
 static int64_t rounds_of(const matrix *m) { return ceil_div(m->inputs, PLANES * depth_of(m->type)); }
 static int64_t operand_stride(const matrix *m) { return round_up(m->inputs, 16) / depth_of(m->type) + 16; }
 
-// Past its end, a row of int16 keeps what one unit stands for.
-static float *unit_of(const linear_arguments *a, int64_t row) {
+// A row that is quantized to int16 stores its quantization scale in the padding after its end.
+static float *quant_scale_of(const linear_arguments *a, int64_t row) {
     return a->operand + (row + 1) * operand_stride(&a->matrix) - 1;
 }
 
@@ -27,25 +27,28 @@ INLINE vec normalised(const linear_arguments *a, const float *x, float scale, in
     return a->norm ? v * scale * vec_load_part(a->norm + i, left, 0) : v;
 }
 
-// As many units as int16 holds and as keep any sum with int8 weights within int32. That is ample even
-// beside the huge activations of a few channels, which would drown the rest in int8.
+// Quantizes a row of activations to int16, with the finest scale at which the values fit in int16 and any sum
+// of products with int8 weights fits in int32. That is precise enough even when a few channels have huge
+// outliers, which in int8 would round the other channels to zero.
 static void quantize_row(const linear_arguments *a, int64_t row, float scale) {
     const int64_t n = a->matrix.inputs;
     const float *x = a->x + row * n;
-    vec peak = {0}, total = {0};
+    vec largest = {0}, total = {0};
     EACH_PART(i, left, n, {
         vec size = (vec)((ivec)normalised(a, x, scale, i, left) & 0x7fffffff);
-        peak = vec_max(size, peak);
+        largest = vec_max(size, largest);
         total += size;
     });
-    const float unit = MAX(MAX(vec_peak(peak) / 32000, vec_sum(total) * (127 / 0x1.ep30f)), 0x1p-100f);
+    const float quant_scale =
+        MAX(MAX(vec_reduce_max(largest) / 32000, vec_sum(total) * (127 / 0x1.ep30f)), 0x1p-100f);
     int16_t *operand = (int16_t *)(a->operand + row * operand_stride(&a->matrix));
     EACH_PART(i, left, n, {
-        vec shifted = normalised(a, x, scale, i, left) * (1 / unit) + 0x1.8p23f;  // rounds into the low bits
-        hvec units = __builtin_convertvector((uvec)shifted, hvec);
-        memcpy(operand + i, &units, sizeof units);
+        // Adding 0x1.8p23 rounds to an integer, which ends up in the low bits.
+        vec shifted = normalised(a, x, scale, i, left) * (1 / quant_scale) + 0x1.8p23f;
+        hvec quantized = __builtin_convertvector((uvec)shifted, hvec);
+        memcpy(operand + i, &quantized, sizeof quantized);
     });
-    *unit_of(a, row) = unit;
+    *quant_scale_of(a, row) = quant_scale;
 }
 
 static void prepare_row(const linear_arguments *a, int64_t row) {
@@ -59,33 +62,33 @@ static void prepare_row(const linear_arguments *a, int64_t row) {
     else EACH_PART(i, left, n, store_operand(type, operand, i, normalised(a, x, scale, i, left)));
 }
 
-// Some rounds of a panel, as one tile sees them.
+// A K block: some consecutive rounds of a panel, with one tile's inputs and sums.
 typedef struct {
     const float *x;
     float *sums;
     const char *weights, *ahead;
     int64_t rounds, resume, x_stride, plane_bytes;
     int64_t step_stride, round_stride, ahead_stride;  // bytes
-} stretch;
+} k_block;
 
-INLINE void add_rounds(int rows, dtype type, const stretch *s, int fetches) {
+INLINE void add_rounds(int rows, dtype type, const k_block *s, int prefetches) {
     tile t;
     tile_start(rows, &t, s->sums, PANEL, (int)s->resume);
     for (int64_t round = 0; round < s->rounds; round++) {
         columns w = packed_columns(s->weights + round * s->round_stride, type, s->step_stride);
         columns ahead = {.stride = s->plane_bytes};
         EACH_VEC(v) ahead.at[v] = s->ahead + round * s->ahead_stride + v * 64;
-        tile_add(rows, type, &t, s->x + round * PLANES, s->x_stride, w, PLANES, fetches, ahead);
+        tile_add(rows, type, &t, s->x + round * PLANES, s->x_stride, w, PLANES, prefetches, ahead);
     }
     tile_store(rows, &t, s->sums, PANEL);
 }
 
-INLINE void multiply_tile(int rows, dtype type, const stretch *s) {
+INLINE void multiply_tile(int rows, dtype type, const k_block *s) {
     if (s->ahead_stride > 64) add_rounds(rows, type, s, (int)ceil_div(PANEL * word_bytes(type), 64));
     else add_rounds(rows, type, s, 1);
 }
 
-static void widen_stretch(dtype type, stretch *s, float *wide) {
+static void widen_k_block(dtype type, k_block *s, float *wide) {
     for (int64_t round = 0; round < s->rounds; round++) {
         columns w = packed_columns(s->weights + round * s->round_stride, type, s->step_stride);
         widen_columns(type, w, PLANES, wide + round * PLANES * PANEL);
@@ -95,18 +98,18 @@ static void widen_stretch(dtype type, stretch *s, float *wide) {
     s->round_stride = PLANES * s->step_stride;
 }
 
-// sums[row][column] for one panel and one block of rows.
+// Computes sums[row][column] for one panel and one block of rows.
 static void multiply_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
     const matrix *m = &a->matrix;
     const int64_t rounds = rounds_of(m), step_bytes = PANEL * word_bytes(m->type);
     const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS);
     float *wide = worth_widening(m->type, rows) ? sums + BLOCK_ROWS * PANEL : NULL;
-    const int64_t most = (wide ? WIDE_STEPS : STRETCH_BYTES / step_bytes) / PLANES;
-    const int64_t at_a_time = ceil_div(rounds, ceil_div(rounds, most));
-    for (int64_t round = 0; round < rounds; round += at_a_time) {
-        stretch s = {
+    const int64_t max_rounds = (wide ? WIDE_STEPS : K_BLOCK_BYTES / step_bytes) / PLANES;
+    const int64_t block_rounds = ceil_div(rounds, ceil_div(rounds, max_rounds));
+    for (int64_t round = 0; round < rounds; round += block_rounds) {
+        k_block s = {
             .weights = m->weights + (panel * rounds + round) * step_bytes,
-            .rounds = MIN(at_a_time, rounds - round),
+            .rounds = MIN(block_rounds, rounds - round),
             .resume = round > 0,
             .x_stride = operand_stride(m),
             .plane_bytes = m->plane_bytes,
@@ -114,9 +117,10 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
             .round_stride = step_bytes,
             .ahead_stride = ceil_div(step_bytes, tiles),
         };
-        // Several tiles each fetch a part of the next stretch; a lone one just reads ahead of itself.
+        // With several tiles, each prefetches a part of the next K block. A single tile prefetches just ahead
+        // of its own reads.
         s.ahead = s.weights + (tiles > 1 ? s.rounds * step_bytes : 1024);
-        if (wide) widen_stretch(m->type, &s, wide);
+        if (wide) widen_k_block(m->type, &s, wide);
         for (int64_t i = 0; i < tiles; i++, s.ahead += s.rounds * s.ahead_stride) {
             int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
             s.x = a->operand + (block.start + first) * s.x_stride + round * PLANES;
@@ -126,13 +130,13 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
     }
 }
 
-static void to_floats(const linear_arguments *a, int64_t panel, span block, float *sums) {
+static void dequantize_sums(const linear_arguments *a, int64_t panel, span block, float *sums) {
     const float *scales = a->matrix.scales + panel * PANEL;
     for (int64_t row = block.start; row < block.stop; row++, sums += PANEL) {
-        const float unit = *unit_of(a, row);
+        const float quant_scale = *quant_scale_of(a, row);
         EACH_VEC(v) {
-            vec whole = __builtin_convertvector((ivec)vec_load(sums + v * LANES), vec);
-            vec_store(sums + v * LANES, whole * unit * vec_load(scales + v * LANES));
+            vec sum = __builtin_convertvector((ivec)vec_load(sums + v * LANES), vec);
+            vec_store(sums + v * LANES, sum * quant_scale * vec_load(scales + v * LANES));
         }
     }
 }
@@ -168,19 +172,20 @@ void linear(const context *c, const void *arguments) {
 
     const int64_t panels = ceil_div(a->matrix.outputs, a->matrix.gated ? PANEL / 2 : PANEL);
     int64_t blocks = ceil_div(c->rows, BLOCK_ROWS);
-    // With rows enough to hide another reading of the weights, smaller tasks let the threads end together.
+    // Smaller tasks balance the threads better. Each extra block reads the weights again, so blocks keep
+    // enough rows to hide that cost.
     while (c->threads > 1 && panels * blocks < 16 * c->threads && c->rows / (blocks + 1) >= 10 * TILE_ROWS)
         blocks++;
     for (int64_t task; (task = claim_task(c, blocks * panels)) >= 0;) {
         int64_t index = task / panels, panel = task % panels;
         span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
         multiply_panel(a, panel, block, (float *)c->scratch);
-        if (a->matrix.type == I8) to_floats(a, panel, block, (float *)c->scratch);
+        if (a->matrix.type == I8) dequantize_sums(a, panel, block, (float *)c->scratch);
         finish_panel(a, panel, block, (float *)c->scratch);
     }
 }
 
-// Reads embeddings out of a packed matrix, so that a tied head and table are stored once.
+// Reads embeddings out of a packed matrix, so that a tied LM head and embedding table are stored once.
 void lookup(const context *c, const void *arguments) {
     const lookup_arguments *a = arguments;
     const matrix *m = &a->matrix;

@@ -10,30 +10,31 @@
 
 #include "vector.h"
 
-enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_NAP = 20000, SPINS_BEFORE_SLEEP = 1500, SHARES_TO_HELP = 3 };
+enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_USLEEP = 20000, SPINS_BEFORE_BLOCKING = 1500 };
+enum { STEAL_FROM_THREADS = 3 };  // how many other threads' shares a thread may steal tasks from
 
 typedef struct {
-    _Alignas(64) atomic_llong claimed;  // of this thread's share
+    _Alignas(64) atomic_llong claimed;  // tasks taken from this thread's share
     pool *pool;
     int index, core;
     pthread_t id;
-} helper;
+} pool_thread;
 
 struct pool {
     _Alignas(64) atomic_int arrived;
     _Alignas(64) atomic_uint barriers;
     _Alignas(64) atomic_uint runs;
-    const call *calls;  // NULL tells the helpers to exit
+    const call *calls;  // NULL tells the threads to exit
     int64_t count, scratch_bytes;
     context shared;
     pthread_mutex_t lock;
     pthread_cond_t woken;
-    helper helpers[];  // the first stands for the caller
+    pool_thread threads[];  // the first is the thread that calls pool_run
 };
 
-void relax(int64_t turn) {
-    if (turn > SPINS_BEFORE_NAP) usleep(50);
-    else if (turn > SPINS_BEFORE_YIELD) sched_yield();
+void spin_wait(int64_t spins) {
+    if (spins > SPINS_BEFORE_USLEEP) usleep(50);
+    else if (spins > SPINS_BEFORE_YIELD) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
@@ -45,23 +46,23 @@ void barrier(const context *c) {
     if (atomic_fetch_add(&p->arrived, 1) + 1 == c->threads) {
         atomic_store_explicit(&p->arrived, 0, memory_order_relaxed);
         for (int i = 0; i < c->threads; i++)
-            atomic_store_explicit(&p->helpers[i].claimed, 0, memory_order_relaxed);
+            atomic_store_explicit(&p->threads[i].claimed, 0, memory_order_relaxed);
         atomic_store_explicit(&p->barriers, passed + 1, memory_order_release);
     }
-    for (int64_t turn = 0; atomic_load(&p->barriers) == passed; turn++) relax(turn);
+    for (int64_t spins = 0; atomic_load(&p->barriers) == passed; spins++) spin_wait(spins);
 }
 
 int64_t claim_task(const context *c, int64_t count) {
-    for (int turn = 0; turn < MIN(c->threads, 1 + SHARES_TO_HELP); turn++) {
-        context owner = {.thread = (c->thread + turn) % c->threads, .threads = c->threads};
+    for (int i = 0; i < MIN(c->threads, 1 + STEAL_FROM_THREADS); i++) {
+        context owner = {.thread = (c->thread + i) % c->threads, .threads = c->threads};
         span share = my_share(&owner, count);
-        int64_t task = share.start + atomic_fetch_add(&c->pool->helpers[owner.thread].claimed, 1);
+        int64_t task = share.start + atomic_fetch_add(&c->pool->threads[owner.thread].claimed, 1);
         if (task < share.stop) return task;
     }
     return -1;
 }
 
-static void take_part(pool *p, int thread) {
+static void run_calls(pool *p, int thread) {
     // Copied first: after the last barrier the caller may already be setting up the next run.
     context c = p->shared;
     const call *calls = p->calls, *end = calls + p->count;
@@ -73,8 +74,8 @@ static void take_part(pool *p, int thread) {
     }
 }
 
-// Left to itself, the scheduler wakes a helper on its waker's core, and the two then take turns.
-static void stay_on(int core) {
+// Without pinning, Linux wakes a thread on the core of the thread that woke it, and the two share that core.
+static void pin_to_core(int core) {
     static _Thread_local int current = -1;
     if (core < 0 || core == current) return;
     cpu_set_t set;
@@ -83,21 +84,22 @@ static void stay_on(int core) {
     sched_setaffinity(0, sizeof set, &set);
 }
 
-static void *help(void *argument) {
-    helper *me = argument;
-    pool *p = me->pool;
-    stay_on(me->core);
+static void *thread_main(void *argument) {
+    pool_thread *self = argument;
+    pool *p = self->pool;
+    pin_to_core(self->core);
     for (unsigned done = 0;; done++) {
-        for (int turn = 0; turn < SPINS_BEFORE_SLEEP && atomic_load(&p->runs) == done; turn++) relax(0);
+        for (int spins = 0; spins < SPINS_BEFORE_BLOCKING && atomic_load(&p->runs) == done; spins++)
+            spin_wait(0);
         pthread_mutex_lock(&p->lock);
         while (atomic_load(&p->runs) == done) pthread_cond_wait(&p->woken, &p->lock);
         pthread_mutex_unlock(&p->lock);
         if (!p->calls) return NULL;
-        take_part(p, me->index);
+        run_calls(p, self->index);
     }
 }
 
-static void wake_helpers(pool *p) {
+static void wake_threads(pool *p) {
     pthread_mutex_lock(&p->lock);
     atomic_fetch_add(&p->runs, 1);
     pthread_mutex_unlock(&p->lock);
@@ -106,12 +108,12 @@ static void wake_helpers(pool *p) {
 
 // NULL if the system refuses the memory or a thread.
 pool *pool_open(int threads, const int32_t *cores) {
-    pool *p = aligned_alloc(_Alignof(pool), sizeof(pool) + (size_t)threads * sizeof(helper));
+    pool *p = aligned_alloc(_Alignof(pool), sizeof(pool) + (size_t)threads * sizeof(pool_thread));
     if (!p) return NULL;
     *p = (pool){.shared = {.pool = p}, .lock = PTHREAD_MUTEX_INITIALIZER, .woken = PTHREAD_COND_INITIALIZER};
     for (int i = 0; i < threads; p->shared.threads = ++i) {
-        p->helpers[i] = (helper){.pool = p, .index = i, .core = cores[i]};
-        if (i && pthread_create(&p->helpers[i].id, NULL, help, &p->helpers[i])) {
+        p->threads[i] = (pool_thread){.pool = p, .index = i, .core = cores[i]};
+        if (i && pthread_create(&p->threads[i].id, NULL, thread_main, &p->threads[i])) {
             pool_close(p);
             return NULL;
         }
@@ -121,21 +123,21 @@ pool *pool_open(int threads, const int32_t *cores) {
 
 void pool_close(pool *p) {
     p->calls = NULL;
-    wake_helpers(p);
-    for (int i = 1; i < p->shared.threads; i++) pthread_join(p->helpers[i].id, NULL);
+    wake_threads(p);
+    for (int i = 1; i < p->shared.threads; i++) pthread_join(p->threads[i].id, NULL);
     free(p);
 }
 
 void pool_run(pool *p, const call *calls, int64_t count, int64_t rows, const batch *batch, char *scratch,
-              int64_t scratch_bytes_a_thread) {
+              int64_t scratch_bytes_per_thread) {
     if (!count || !rows) return;
-    stay_on(p->helpers[0].core);
+    pin_to_core(p->threads[0].core);
     p->calls = calls;
     p->count = count;
-    p->scratch_bytes = scratch_bytes_a_thread;
+    p->scratch_bytes = scratch_bytes_per_thread;
     p->shared.rows = rows;
     p->shared.batch = batch;
     p->shared.scratch = scratch;
-    wake_helpers(p);
-    take_part(p, 0);
+    wake_threads(p);
+    run_calls(p, 0);
 }

@@ -1,5 +1,5 @@
-// Has the kernel supply memory's pages before they are needed, at a low priority.
-// A step that touches a new huge page itself waits while all of it is cleared.
+// Faults memory in before it is needed, on a low-priority thread. Otherwise a step that touches a new huge
+// page would wait while Linux zeroes all of it.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdlib.h>
@@ -8,7 +8,8 @@
 
 #include "kernels.h"
 
-enum { POPULATE_WRITE = 23, STRIDE = 2 << 20 };  // the first is Linux 5.14's; older ones just refuse
+// MADV_POPULATE_WRITE needs Linux 5.14. Older versions return an error, which is harmless.
+enum { POPULATE_WRITE = 23, STRIDE = 2 << 20 };
 
 typedef struct {
     char *start, *stop;
@@ -17,7 +18,8 @@ typedef struct {
 static void *populate(void *argument) {
     region r = *(region *)argument;
     free(argument);
-    setpriority(PRIO_PROCESS, 0, 10);  // this thread's; any lower, and it would sit on the memory map's lock
+    // Affects only this thread. At a still lower priority it would hold the process's mmap lock for too long.
+    setpriority(PRIO_PROCESS, 0, 10);
     for (; r.start < r.stop; r.start += STRIDE) madvise(r.start, STRIDE, POPULATE_WRITE);
     return NULL;
 }

@@ -1,46 +1,46 @@
-// The sampler. It never sorts: top-k and top-p are both a search for the smallest weight to keep,
-// and the draw walks the kept tokens in the order of their ids.
+// The sampler. It never sorts: top-k and top-p both search for the smallest weight to keep, and the token is
+// then picked by walking the kept tokens in the order of their ids.
 #include "pool.h"
 #include "vector.h"
 
-// The tokens still in the draw. `weights` is followed by zeros up to a whole vector.
+// The tokens that can still be sampled. `weights` is padded with zeros to a whole vector.
 typedef struct {
-    float *weights;  // relative to the likeliest token, so at most 1
-    int32_t *ids;    // NULL while it is every token
-    int32_t *space_for_ids;
+    float *weights;  // probabilities relative to the most likely token's, so at most 1
+    int32_t *ids;    // NULL until a token has been filtered out
+    int32_t *id_buffer;
     int64_t count;
 } candidates;
 
 int64_t sample_scratch_bytes(int64_t vocabulary) { return 8 * round_up(vocabulary + 16, 16); }
 
-static void keep_at_least(candidates *c, float floor) {
+static void keep_at_least(candidates *c, float threshold) {
     int64_t kept = 0;
     for (int64_t i = 0; i < c->count; i += LANES) {
-        uint32_t lanes = lanes_at_least(vec_load(c->weights + i), vec_all(floor));
+        uint32_t lanes = lanes_at_least(vec_load(c->weights + i), vec_all(threshold));
         for (; lanes; lanes &= lanes - 1) {
             int64_t at = i + __builtin_ctz(lanes);
-            c->space_for_ids[kept] = c->ids ? c->ids[at] : (int32_t)at;
+            c->id_buffer[kept] = c->ids ? c->ids[at] : (int32_t)at;
             c->weights[kept++] = c->weights[at];
         }
     }
     vec_store(c->weights + kept, (vec){0});
-    c->ids = c->space_for_ids;
+    c->ids = c->id_buffer;
     c->count = kept;
 }
 
 typedef struct {
     float count, mass;
-} measure;
+} totals;
 
-static measure measure_at_least(const candidates *c, float floor) {
+static totals totals_at_least(const candidates *c, float threshold) {
     vec count = {0}, mass = {0};
     for (int64_t i = 0; i < c->count; i += LANES) {
         vec weights = vec_load(c->weights + i);
-        ivec kept = weights >= floor;
+        ivec kept = weights >= threshold;
         count += vec_select(kept, vec_all(1), (vec){0});
         mass += vec_select(kept, weights, (vec){0});
     }
-    return (measure){vec_sum(count), vec_sum(mass)};
+    return (totals){vec_sum(count), vec_sum(mass)};
 }
 
 static float from_bits(uint32_t bits) {
@@ -49,13 +49,13 @@ static float from_bits(uint32_t bits) {
     return x;
 }
 
-// Keeps the heaviest tokens that together reach `need`, and any tied with the last of them.
-// Positive floats are ordered as their bits are, so the search bisects the bits.
-static void keep_heaviest(candidates *c, measure need) {
-    uint32_t enough = 0x00800000, too_high = 0x3f800001;  // the least normal float; just over 1
+// Keeps the most likely tokens that together reach `need`, and any that tie with the last of them. Positive
+// floats are ordered like their bit patterns, so the search bisects the bit patterns.
+static void keep_top(candidates *c, totals need) {
+    uint32_t enough = 0x00800000, too_high = 0x3f800001;  // the smallest normal float; just over 1
     while (too_high - enough > 1) {
         uint32_t middle = enough + (too_high - enough) / 2;
-        measure found = measure_at_least(c, from_bits(middle));
+        totals found = totals_at_least(c, from_bits(middle));
         if (found.count < need.count || found.mass < need.mass) {
             too_high = middle;
             continue;
@@ -67,7 +67,7 @@ static void keep_heaviest(candidates *c, measure need) {
     keep_at_least(c, from_bits(enough));
 }
 
-// The token at which the running weight passes `uniform` of the whole.
+// The token at which the cumulative weight exceeds `uniform` times the total.
 static int32_t pick(const candidates *c, double uniform) {
     double total = 0;
     for (int64_t i = 0; i < c->count; i += LANES) total += vec_sum(vec_load(c->weights + i));
@@ -86,20 +86,20 @@ static int32_t pick(const candidates *c, double uniform) {
     return c->ids && c->count ? c->ids[picked] : (int32_t)picked;
 }
 
-static int32_t first_peak(const float *logits, int64_t n, float peak) {
+static int32_t argmax(const float *logits, int64_t n, float highest) {
     for (int64_t i = 0; i < n; i += LANES) {
-        uint32_t lanes = lanes_at_least(vec_load_part(logits + i, n - i, NAN), vec_all(peak));
+        uint32_t lanes = lanes_at_least(vec_load_part(logits + i, n - i, NAN), vec_all(highest));
         if (lanes) return (int32_t)i + __builtin_ctz(lanes);
     }
     return 0;
 }
 
 static float logprob(const float *logits, int64_t n, int32_t token) {
-    float peak = row_peak(logits, n);
+    float highest = row_max(logits, n);
     vec total = {0};
     for (int64_t i = 0; i < n; i += LANES)
-        total += vec_exp(vec_load_part(logits + i, n - i, -INFINITY) - peak);
-    return logits[token] - peak - logf(vec_sum(total));
+        total += vec_exp(vec_load_part(logits + i, n - i, -INFINITY) - highest);
+    return logits[token] - highest - logf(vec_sum(total));
 }
 
 static void apply_mask(float *logits, int64_t n, const uint8_t *mask) {
@@ -109,38 +109,41 @@ static void apply_mask(float *logits, int64_t n, const uint8_t *mask) {
                 logits[i + j] = mask[i / 8] >> j & 1 ? logits[i + j] : -INFINITY;
 }
 
-static int32_t sample_row(const sample_arguments *a, const float *logits, const draw *d, char *scratch) {
+static int32_t sample_row(const sample_arguments *a, const float *logits, const sampling_params *p,
+                          char *scratch) {
     const int64_t n = a->vocabulary;
-    const edit *edits = a->edits;
+    const logit_adjustment *adjustments = a->adjustments;
     candidates c = {.weights = (float *)scratch, .count = n};
-    c.space_for_ids = (int32_t *)(scratch + sample_scratch_bytes(n) / 2);
-    if (d->edits || d->mask >= 0) {
+    c.id_buffer = (int32_t *)(scratch + sample_scratch_bytes(n) / 2);
+    if (p->num_adjustments || p->mask_index >= 0) {
         logits = memcpy(c.weights, logits, (size_t)n * sizeof(float));
-        for (const edit *e = edits + d->first_edit; e < edits + d->first_edit + d->edits; e++) {
+        for (const logit_adjustment *e = adjustments + p->first_adjustment;
+             e < adjustments + p->first_adjustment + p->num_adjustments; e++) {
             float logit = c.weights[e->token];
             c.weights[e->token] = (logit > 0 ? logit / e->penalty : logit * e->penalty) + e->offset;
         }
-        if (d->mask >= 0) apply_mask(c.weights, n, a->masks[d->mask]);
+        if (p->mask_index >= 0) apply_mask(c.weights, n, a->masks[p->mask_index]);
     }
-    const float peak = row_peak(logits, n);
-    if (d->temperature == 0) return first_peak(logits, n, peak);
+    const float highest = row_max(logits, n);
+    if (p->temperature == 0) return argmax(logits, n, highest);
 
-    const float sharpness = (float)(1 / d->temperature);
+    const float inverse_temp = (float)(1 / p->temperature);
     EACH_PART(i, left, n, {
-        vec_store(c.weights + i, vec_exp((vec_load_part(logits + i, left, -INFINITY) - peak) * sharpness));
+        vec_store(c.weights + i,
+                  vec_exp((vec_load_part(logits + i, left, -INFINITY) - highest) * inverse_temp));
     });
-    if (d->top_k > 0 && d->top_k < n) keep_heaviest(&c, (measure){.count = (float)d->top_k});
-    if (d->top_p < 1)
-        keep_heaviest(&c, (measure){.mass = MAX((float)d->top_p * measure_at_least(&c, 0).mass, 1)});
-    if (d->min_p > 0) keep_at_least(&c, MAX((float)d->min_p, 0x1p-126f));
-    return pick(&c, d->uniform);
+    if (p->top_k > 0 && p->top_k < n) keep_top(&c, (totals){.count = (float)p->top_k});
+    if (p->top_p < 1)
+        keep_top(&c, (totals){.mass = MAX((float)p->top_p * totals_at_least(&c, 0).mass, 1)});
+    if (p->min_p > 0) keep_at_least(&c, MAX((float)p->min_p, 0x1p-126f));
+    return pick(&c, p->uniform);
 }
 
 void sample(const context *c, const void *arguments) {
     const sample_arguments *a = arguments;
     for (int64_t row; (row = claim_task(c, c->rows)) >= 0;) {
         const float *logits = a->logits + row * a->vocabulary;
-        a->tokens[row] = sample_row(a, logits, &a->draws[row], c->scratch);
-        a->logprobs[row] = a->draws[row].wants_logprob ? logprob(logits, a->vocabulary, a->tokens[row]) : 0;
+        a->tokens[row] = sample_row(a, logits, &a->params[row], c->scratch);
+        a->logprobs[row] = a->params[row].wants_logprob ? logprob(logits, a->vocabulary, a->tokens[row]) : 0;
     }
 }

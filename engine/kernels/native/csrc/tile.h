@@ -1,5 +1,5 @@
-// The inner loop of every product: up to TILE_ROWS rows by PANEL columns, summed in registers.
-// Each sum takes its terms in order, so it does not matter how many rows share the tile.
+// The inner loop of every matrix product: a tile of up to TILE_ROWS rows by PANEL columns, accumulated in
+// registers. Each sum adds its terms in order, so a row's result does not depend on the tile's other rows.
 #pragma once
 
 #include "vector.h"
@@ -27,14 +27,15 @@ INLINE void tile_store(int rows, const tile *t, float *to, int64_t stride) {
     EACH_ROW(r) EACH_VEC(v) vec_store(to + r * stride + v * LANES, t->sums[r][v]);
 }
 
-// Adds x[row][step] * w[step][column] over `steps`, and meanwhile fetches `ahead` into the cache.
+// Adds x[row][step] * w[step][column] over `steps`. Each step also prefetches `prefetches` vectors of
+// `ahead`.
 INLINE void tile_add(int rows, dtype type, tile *t, const float *x, int64_t x_stride, columns w,
-                     int64_t steps, int fetches, columns ahead) {
+                     int64_t steps, int prefetches, columns ahead) {
     for (int64_t step = 0; step < steps; step++) {
         vec words[TILE_VECS];
         EACH_VEC(v) {
             words[v] = load_words(type, w.at[v] + step * w.stride);
-            if (v < fetches) __builtin_prefetch(ahead.at[v] + step * ahead.stride, 0, 2);
+            if (v < prefetches) __builtin_prefetch(ahead.at[v] + step * ahead.stride, 0, 2);
         }
         EACH_ROW(r) EACH_VEC(v) {
             t->sums[r][v] = multiply_add(type, words[v], x + r * x_stride + step, t->sums[r][v]);
@@ -42,8 +43,9 @@ INLINE void tile_add(int rows, dtype type, tile *t, const float *x, int64_t x_st
     }
 }
 
-// Without an instruction that multiplies 16-bit floats, each tile would widen the same columns again,
-// on the very ports that multiply. Several tiles therefore share one copy as F32, with the same sums.
+// Without an instruction that multiplies 16-bit floats, each tile would convert the same columns to F32
+// again, on the execution ports that the multiplies need. So several tiles share one F32 copy, which gives
+// the same sums.
 INLINE int worth_widening(dtype type, int64_t rows) {
     return type != F32 && depth_of(type) == 1 && rows > 3 * TILE_ROWS;
 }

@@ -1,6 +1,6 @@
-// The vector layer: the only file that knows an instruction set. The build compiles every kernel
-// once for each variant, with that variant's flags and with contraction off, so that a product
-// is fused with a sum only where vec_fma says so and inlining cannot change a result.
+// The vector layer: the only file with code for a specific instruction set. The build compiles every kernel
+// once for each variant, with that variant's flags and with -ffp-contract=off. So a multiply and an add are
+// fused only by vec_fma, and inlining cannot change a result.
 #pragma once
 
 #include <math.h>
@@ -55,7 +55,8 @@ INLINE void vec_store_part(float *to, vec v, int64_t n) {
     else memcpy(to, &v, (size_t)MAX(n, 0) * sizeof(float));
 }
 
-// Runs the body for each vector of a row of `n`, with `left` a constant in all but the last.
+// Runs the body for each vector of a row of `n` floats. `left` is the number of valid lanes, which is a
+// compile-time constant in all iterations but the last.
 #define EACH_PART(i, left, n, ...)                                                       \
     do {                                                                                 \
         int64_t i = 0;                                                                   \
@@ -105,14 +106,15 @@ INLINE vec from_f16(hvec h) {
 INLINE hvec to_f16(vec v) {
     uvec size = (uvec)v & 0x7fffffff;
     uvec normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-    // Beside 0.5 a float32's last bit is worth 2^-24, the step between float16's subnormals.
+    // After adding 0.5, a float32's last bit is worth 2^-24, which is the spacing of float16's subnormals.
     uvec subnormal = (uvec)((vec)size + 0.5f) - (uvec)vec_all(0.5f);
     uvec bits = (uvec)vec_select((vec)size < 0x1p-14f, (vec)subnormal, (vec)normal);
     return __builtin_convertvector(bits | ((uvec)v >> 16 & 0x8000), hvec);
 }
 #endif
 
-// int8 weights meet int16 operands, two to a lane. Their sums are exact, and a tile holds their bits.
+// int8 weights are multiplied by int16 activations, two to a lane. The int32 sums are exact, and a tile
+// stores their bits in its float vectors.
 #if defined(__AVX512F__)
 INLINE ivec widen_pairs(hvec h) { return (ivec)_mm512_cvtepi8_epi16((__m256i)h); }
 #if defined(__AVX512VNNI__)
@@ -203,7 +205,8 @@ INLINE vec load_words(dtype type, const void *from) {
     return (vec)widen_pairs(pairs);
 }
 
-// Writes elements `at`.. of a row that multiply_add will read against weights of `type`.
+// Stores `v` at element `at` of an activation row, in the format that multiply_add needs for weights of
+// `type`.
 INLINE void store_operand(dtype type, float *row, int64_t at, vec v) {
     if (depth_of(type) == 2) store_elements(type, (uint16_t *)row + at, v);
     else vec_store(row + at, v);
@@ -217,7 +220,7 @@ INLINE float vec_sum(vec v) {
     return v[0];
 }
 
-INLINE float vec_peak(vec v) {
+INLINE float vec_reduce_max(vec v) {
 #pragma GCC unroll 4
     for (int half = LANES / 2; half; half /= 2)
 #pragma GCC unroll 8
@@ -240,10 +243,10 @@ INLINE vec vec_exp2(vec x) {
 
 INLINE vec vec_exp(vec x) { return vec_exp2(vec_min(vec_all(126.0f), x * (float)M_LOG2E)); }
 
-INLINE float row_peak(const float *x, int64_t n) {
-    vec peak = vec_all(-INFINITY);
-    EACH_PART(i, left, n, peak = vec_max(vec_load_part(x + i, left, -INFINITY), peak));
-    return vec_peak(peak);
+INLINE float row_max(const float *x, int64_t n) {
+    vec highest = vec_all(-INFINITY);
+    EACH_PART(i, left, n, highest = vec_max(vec_load_part(x + i, left, -INFINITY), highest));
+    return vec_reduce_max(highest);
 }
 
 // What RMS normalisation multiplies a row by, before its weights.
