@@ -66,7 +66,7 @@ def one_of(names: Iterable[object]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
+def first_validation_error(error: ValidationError) -> tuple[str, str]:
     """The field that failed validation, and why."""
     problem = error.errors()[0]
     return ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")

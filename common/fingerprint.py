@@ -11,7 +11,7 @@ from kvbaton.common.model_files import ModelFiles
 PROTOCOL = "1"  # the version of worker.proto, transfer.proto and the block hashes
 
 
-def description_fingerprint(files: ModelFiles) -> dict[str, str]:
+def config_fingerprint(files: ModelFiles) -> dict[str, str]:
     """The digests that do not need the weights. A router compares each group's with its own."""
     shape = asdict(files.config)
     rope = shape.pop("rope")
@@ -25,7 +25,7 @@ def description_fingerprint(files: ModelFiles) -> dict[str, str]:
 
 
 def fingerprint(files: ModelFiles) -> dict[str, str]:
-    return description_fingerprint(files) | {"weights": _digest("".join(map(_file_digest, files.weights())))}
+    return config_fingerprint(files) | {"weights": _digest("".join(map(_file_digest, files.weights())))}
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:

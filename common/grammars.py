@@ -11,7 +11,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 
 
-def run_in_background() -> None:
+def lower_thread_priority() -> None:
     """Lowers this thread's priority, so that compiling a slow grammar hardly delays running requests."""
     os.nice(10)
 

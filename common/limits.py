@@ -20,5 +20,5 @@ MAX_ECHOED_LOGPROBS = 1_000_000  # choices x prompt tokens x (1 + top_logprobs)
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 MAX_SALT_LENGTH = 256
 UPLOAD_SECONDS = 120  # for an HTTP request's headers to arrive, and again for its body
-READER_SECONDS = 300  # how long a caller may leave its stream unread
+SLOW_READER_SECONDS = 300  # how long a caller may leave its stream unread
 MAX_GROUPS = 1000  # in a pool that `serve` runs

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
-from kvbaton.common.errors import KvbatonError, first_problem, one_of
+from kvbaton.common.errors import KvbatonError, first_validation_error, one_of
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -59,7 +59,7 @@ class ModelConfig:
     tied_embeddings: bool
     dtype: Dtype
 
-    def context_within(self, max_model_len: int | None) -> int:
+    def resolve_max_model_len(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.context:
             raise KvbatonError(f"--max-model-len {max_model_len} is more than this model's {self.context}.")
         return max_model_len or self.context
@@ -106,7 +106,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         legacy_rope = {"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor}
         rope = Rope.model_validate(legacy_rope | (config.rope_scaling or config.rope_parameters or {}))
     except ValidationError as error:
-        raise KvbatonError("config.json: {}: {}.".format(*first_problem(error))) from None
+        raise KvbatonError("config.json: {}: {}.".format(*first_validation_error(error))) from None
 
     kv_heads = config.num_key_value_heads or config.num_attention_heads
     head_size = config.head_dim or family.head_size or config.hidden_size // config.num_attention_heads

@@ -87,7 +87,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def from_here(address: str) -> str:
+def local_address(address: str) -> str:
     """The address at which this host reaches its own listener: a wildcard host becomes loopback."""
     name, _, port = address.rpartition(":")
     return f"127.0.0.1:{port}" if is_wildcard(name.strip("[]")) else address
@@ -140,14 +140,14 @@ class Server:
 
 
 # An authentication check. It takes the authorization header, and raises KvbatonError to refuse the call.
-Guard = Callable[[str | None], object]
+AuthCheck = Callable[[str | None], object]
 
 
 class _AuthInterceptor(grpc.aio.ServerInterceptor):
     """Authenticates a call before its request is read. Health and reflection need no credentials."""
 
-    def __init__(self, guards: Mapping[str, Guard], default_guard: Guard) -> None:
-        self._guards, self._default_guard = guards, default_guard
+    def __init__(self, auth_checks: Mapping[str, AuthCheck], default_check: AuthCheck) -> None:
+        self._auth_checks, self._default_check = auth_checks, default_check
         self.call_tasks: WeakSet[Any] = WeakSet()  # one for each call in progress
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
@@ -156,7 +156,7 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
         try:
             if service.startswith("kvbaton."):
                 authorization = dict(handler_call_details.invocation_metadata).get("authorization")
-                self._guards.get(service, self._default_guard)(authorization)
+                self._auth_checks.get(service, self._default_check)(authorization)
         except KvbatonError as error:
 
             async def refuse(_: object, context: Context, error: KvbatonError = error) -> None:
@@ -168,17 +168,17 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
 
 @asynccontextmanager
 async def listen(
-    host: str, port: int, credentials: Credentials = Credentials(), guards: Mapping[str, Guard] = {}
+    host: str, port: int, credentials: Credentials = Credentials(), auth_checks: Mapping[str, AuthCheck] = {}
 ) -> AsyncIterator[Server]:
-    """`guards` has the check for each public service, by name. Other services require the mesh token."""
+    """`auth_checks` has the check for each public service, by name. Other services require the mesh token."""
     if port:
         bind(host, port, "--grpc-port").close()  # gRPC's own failure does not say why
     # Only public servers limit the message size. Internal messages, such as a step's input, may be larger.
     options = [
         *_SERVER_OPTIONS,
-        ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES if guards else -1),
+        ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES if auth_checks else -1),
     ]
-    interceptor = _AuthInterceptor(guards, credentials.authenticator.authenticate)
+    interceptor = _AuthInterceptor(auth_checks, credentials.authenticator.authenticate)
     server = grpc.aio.server(options=options, interceptors=[interceptor])
     servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
@@ -213,7 +213,7 @@ async def abort(context: Context, error: KvbatonError) -> NoReturn:
     await context.abort(grpc.StatusCode[error.code.name], error.message[:2000], _trailers(error))
 
 
-def lost_peer(error: Any) -> bool:
+def is_connection_lost(error: Any) -> bool:
     """Whether a call failed because its server went away, rather than because that server refused it."""
     codes = grpc.StatusCode
     broken = error.code() in (codes.UNAVAILABLE, codes.CANCELLED, codes.INTERNAL)
@@ -224,7 +224,7 @@ def error_from(error: Any, address: str) -> KvbatonError:
     """Converts the gRPC error of a blocking or asyncio call to `address`."""
     code = Code.__members__.get(error.code().name, Code.INTERNAL)
     message = error.details() or code.name
-    if lost_peer(error):
+    if is_connection_lost(error):
         fix = "Start one with `kvbaton serve MODEL`, or check its address and the TLS settings."
         code, message = Code.UNAVAILABLE, f"No router answers at {address}. {fix} gRPC says: {message}"
     param = next((value for key, value in error.trailing_metadata() or () if key == _PARAM_TRAILER), None)

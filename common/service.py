@@ -39,7 +39,7 @@ def announce_ready(address: str) -> None:
         log.info("ready at %s", address)
 
 
-def announce_refusal(error: KvbatonError) -> None:
+def announce_startup_error(error: KvbatonError) -> None:
     """Tells a launcher why the service will not be ready."""
     if descriptor := os.environ.pop(READY_FD, None):
         with suppress(BrokenPipeError):

@@ -64,7 +64,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KVBATON_", env_ignore_empty=True, frozen=True)
 
     @classmethod
-    def exactly(cls, **given: Any) -> Self:
+    def without_env(cls, **given: Any) -> Self:
         """Settings with the given values and defaults for the rest. Environment variables are ignored."""
         defaults = {
             name: field.default for name, field in cls.model_fields.items() if not field.is_required()
@@ -73,9 +73,9 @@ class Settings(BaseSettings):
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return cls.exactly(**json.loads(text))
+        return cls.without_env(**json.loads(text))
 
-    def part(self, kind: type["Settings"]) -> dict[str, Any]:
+    def subset(self, kind: type["Settings"]) -> dict[str, Any]:
         """The values of those settings that `kind` defines."""
         return self.model_dump(include=set(kind.model_fields))
 
@@ -314,9 +314,9 @@ class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
     decode_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the decode groups.")
     decode_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the decode groups.")
 
-    def side(self, role: RoleName) -> dict[str, Any]:
+    def pool_settings(self, role: RoleName) -> dict[str, Any]:
         """The engine's settings for one pool."""
         overrides = {name: getattr(self, f"{role}_{name}") for name in PoolSettings.model_fields}
-        return self.part(EngineSettings) | {
+        return self.subset(EngineSettings) | {
             name: value for name, value in overrides.items() if value is not None
         }

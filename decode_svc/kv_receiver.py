@@ -7,8 +7,8 @@ from kvbaton.common.watchdog import within
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.kvtransfer.peers import Peers
-from kvbaton.kvtransfer.plan import slots_of
-from kvbaton.kvtransfer.puller import BROKEN, broken_transfer
+from kvbaton.kvtransfer.plan import slot_mapping
+from kvbaton.kvtransfer.puller import TRANSFER_ERRORS, transfer_error
 from kvbaton.protos.v1.worker_pb2 import FollowRequest, LeaseProgress
 from kvbaton.protos.v1.worker_pb2_grpc import PrefillStub
 
@@ -44,7 +44,7 @@ class KvReceiver:
                 while first and progress:
                     while pulled < progress.ready_tokens:
                         tokens = range(pulled, min(pulled + MAX_PULL_TOKENS, progress.ready_tokens))
-                        into = slots_of(sequence.blocks, self._engine.scheduler.kv.block_size, tokens)
+                        into = slot_mapping(sequence.blocks, self._engine.scheduler.kv.block_size, tokens)
                         received += await self._engine.ranks.pull(first.location, tokens, into)
                         self._engine.metrics.pulled_tokens.inc(len(tokens))
                         pulled = tokens.stop
@@ -52,8 +52,8 @@ class KvReceiver:
                     progress = await read()  # None only once the call has ended OK
                 if pulled != total:
                     raise EOFError(f"The lease ended after {pulled} of {total} tokens.")
-            except BROKEN as failure:
-                raise broken_transfer(failure, self._timeout) from None
+            except TRANSFER_ERRORS as failure:
+                raise transfer_error(failure, self._timeout) from None
             finally:
                 call.cancel()
         return received

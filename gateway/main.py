@@ -43,7 +43,7 @@ def run_gateway(settings: GatewaySettings) -> None:
 async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
     with rpc.bind(settings.host, settings.port, "--port") as listener:
         # Connections inherit this: the kernel drops one whose client has stopped reading.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.READER_SECONDS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.SLOW_READER_SECONDS)
         async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
             upstream = Upstream(settings, store)
             watching = tasks.create_task(upstream.watch_routers())

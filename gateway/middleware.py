@@ -6,7 +6,7 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvbaton.common.metrics import SECONDS
+from kvbaton.common.metrics import LATENCY_BUCKETS
 from kvbaton.common.service import log
 from kvbaton.common.tracing import UNTRACED, start_span
 
@@ -25,7 +25,7 @@ class ObservabilityMiddleware:
             "kvbaton_http_request_seconds",
             "Time to the last byte",
             ["route"],
-            buckets=SECONDS,
+            buckets=LATENCY_BUCKETS,
             registry=registry,
         )
 

@@ -16,7 +16,7 @@ STATUS_SECONDS = 5
 
 class Upstream:
     def __init__(self, settings: GatewaySettings, store: RedisStore | None) -> None:
-        self._tls, self._authenticator = settings.part(TlsSettings), settings.authenticator()
+        self._tls, self._authenticator = settings.subset(TlsSettings), settings.authenticator()
         self._store = None if settings.address else store
         self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
         self._model: str | None = None

@@ -13,7 +13,7 @@ class KvMemory(Protocol):
     can land in a block after it has been freed and reused.
     """
 
-    part: KvSlice  # the layers and heads that this rank holds
+    kv_slice: KvSlice  # the layers and heads that this rank holds
     dtype: str
     head_size: int
     slots: int

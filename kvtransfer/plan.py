@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, PullRequest, Span
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, PullRequest, Range
 
 Slots = NDArray[np.int32]
 
@@ -26,8 +26,8 @@ class KvSlice:
     def of(cls, message: KvEndpoint | PullRequest) -> Self:
         return cls(*(range(span.start, span.stop) for span in (message.layers, message.heads)))
 
-    def spans(self) -> tuple[Span, Span]:
-        layers, heads = (Span(start=r.start, stop=r.stop) for r in (self.layers, self.heads))
+    def ranges(self) -> tuple[Range, Range]:
+        layers, heads = (Range(start=r.start, stop=r.stop) for r in (self.layers, self.heads))
         return layers, heads
 
     def __and__(self, other: "KvSlice") -> "KvSlice":
@@ -59,7 +59,7 @@ def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice
     return reads
 
 
-def slots_of(blocks: Sequence[int], block_size: int, tokens: range) -> Slots:
+def slot_mapping(blocks: Sequence[int], block_size: int, tokens: range) -> Slots:
     """The slot mapping: the KV cache slot of each of these token positions, given the block table."""
     index, offset = np.divmod(np.arange(tokens.start, tokens.stop), block_size)
     slots: Slots = (np.array(blocks)[index] * block_size + offset).astype(np.int32)

@@ -13,20 +13,25 @@ from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
 from kvbaton.kvtransfer.peers import Peer, Peers
-from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slots_of
+from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slot_mapping
 from kvbaton.protos.v1.transfer_pb2 import KvChunk, KvEndpoint, KvLocation, PullRequest
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
 TRANSPORTS = ("shared_memory", "tcp", "grpc")  # fastest first
-BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError, EOFError)  # a timeout is an OSError
+TRANSFER_ERRORS = (
+    grpc.aio.AioRpcError,
+    asyncio.InvalidStateError,
+    OSError,
+    EOFError,
+)  # a timeout is an OSError
 
 
-def broken_transfer(failure: BaseException, timeout: float) -> KvbatonError:
+def transfer_error(failure: BaseException, timeout: float) -> KvbatonError:
     cause = failure.details() if isinstance(failure, grpc.aio.AioRpcError) else str(failure)
     return KvbatonError(cause or f"The source was silent for {timeout} s.", Code.UNAVAILABLE)
 
 
-class Puller:
+class KvPuller:
     def __init__(
         self, memory: KvMemory, transport: str, timeout: float, dialer: rpc.Dialer = rpc.Dialer()
     ) -> None:
@@ -36,12 +41,12 @@ class Puller:
 
     async def pull(self, location: KvLocation, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
-        source_slots = slots_of(location.blocks, location.block_size, tokens)
+        source_slots = slot_mapping(location.blocks, location.block_size, tokens)
         bytes_by_transport: Counter[str] = Counter()
         try:
             async with asyncio.TaskGroup() as reads:
                 for index, kv_slice in plan(
-                    self._memory.part, [KvSlice.of(endpoint) for endpoint in location.endpoints]
+                    self._memory.kv_slice, [KvSlice.of(endpoint) for endpoint in location.endpoints]
                 ):
                     reads.create_task(
                         self._pull_slice(
@@ -53,8 +58,8 @@ class Puller:
                             bytes_by_transport,
                         )
                     )
-        except* BROKEN as failures:
-            raise broken_transfer(failures.exceptions[0], self._timeout) from None
+        except* TRANSFER_ERRORS as failures:
+            raise transfer_error(failures.exceptions[0], self._timeout) from None
         return bytes_by_transport
 
     async def _pull_slice(
@@ -66,7 +71,7 @@ class Puller:
         target_slots: Slots,
         bytes_by_transport: Counter[str],
     ) -> None:
-        layers, heads = kv_slice.spans()
+        layers, heads = kv_slice.ranges()
         request = PullRequest(slots=source_slots.tolist(), layers=layers, heads=heads)
         bytes_per_token = token_bytes(kv_slice, self._memory.head_size, dtype)
         total_bytes = len(target_slots) * bytes_per_token

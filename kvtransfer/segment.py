@@ -21,7 +21,7 @@ def _name(nonce: bytes) -> str:
     return f"kvbaton-{nonce[:4].hex()}"
 
 
-class OwnSegment:
+class SharedSegment:
     def __init__(self, size: int) -> None:
         nonce = secrets.token_bytes(16)
         descriptor = os.memfd_create(_name(nonce))
@@ -58,7 +58,7 @@ class StagingBuffers:
 
     def __init__(self, buffer_bytes: int, num_buffers: int) -> None:
         self.buffer_bytes = buffer_bytes
-        self.segment = OwnSegment(buffer_bytes * num_buffers)
+        self.segment = SharedSegment(buffer_bytes * num_buffers)
         self._free: asyncio.LifoQueue[int] = asyncio.LifoQueue()  # LIFO reuses what is in the CPU cache
         for index in range(num_buffers):
             self._free.put_nowait(index * buffer_bytes)

@@ -21,18 +21,18 @@ STAGING_BUFFER_BYTES = 4 << 20
 NUM_STAGING_BUFFERS = 16
 
 
-class Source:
+class KvSource:
     def __init__(self, memory: KvMemory, transport: str, timeout: float) -> None:
         """`transport` is the fastest one to offer. The slower ones are offered too."""
         self._memory, self._transport, self._timeout = memory, transport, timeout
-        buffer_bytes = max(STAGING_BUFFER_BYTES, token_bytes(memory.part, memory.head_size, memory.dtype))
+        buffer_bytes = max(STAGING_BUFFER_BYTES, token_bytes(memory.kv_slice, memory.head_size, memory.dtype))
         self._staging = (
             StagingBuffers(buffer_bytes, NUM_STAGING_BUFFERS) if transport == "shared_memory" else None
         )
 
     def add_to(self, server: rpc.Server, address: str) -> KvEndpoint:
         transfer_pb2_grpc.add_KvTransferServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
-        layers, heads = self._memory.part.spans()
+        layers, heads = self._memory.kv_slice.ranges()
         segment = self._staging.segment.description if self._staging else None
         endpoint = KvEndpoint(address=address, layers=layers, heads=heads, segment=segment)
         if self._transport != "grpc" and not server.encrypted:
@@ -85,8 +85,8 @@ class Source:
 
     def _validate(self, request: PullRequest) -> tuple[Slots, KvSlice]:
         slots, kv_slice = np.array(request.slots, np.int32), KvSlice.of(request)
-        if not kv_slice or kv_slice & self._memory.part != kv_slice:
-            raise KvbatonError(f"This rank holds {self._memory.part}, not {kv_slice}.")
+        if not kv_slice or kv_slice & self._memory.kv_slice != kv_slice:
+            raise KvbatonError(f"This rank holds {self._memory.kv_slice}, not {kv_slice}.")
         if ((slots < 0) | (slots >= self._memory.slots)).any():
             raise KvbatonError(f"This pool has only {self._memory.slots} slots.")
         return slots, kv_slice

@@ -52,7 +52,11 @@ class Connection:
         self = cls(
             await asyncio.to_thread(socket.create_connection, (host, port), CONNECT_SECONDS), io_timeout
         )
-        await self.send(tcp_secret)
+        try:
+            await self.send(tcp_secret)
+        except BaseException:
+            self.close()
+            raise
         return self
 
     async def send_request(self, request: PullRequest) -> None:

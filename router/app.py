@@ -74,10 +74,10 @@ class Router:
         authenticator = settings.authenticator()
         self._service = RouterService(self.manager, authenticator, self.status)
         self._admin = AdminService(settings, registry, launcher)
-        self.guards: dict[str, rpc.Guard] = {
+        self.auth_checks: dict[str, rpc.AuthCheck] = {
             "kvbaton.v1.Router": authenticator.authenticate,
             "kvbaton.v1.Relay": authenticator.authenticate,
-            "kvbaton.v1.Admin": self._admin.guard,
+            "kvbaton.v1.Admin": self._admin.authenticate,
         }
 
     def add_to(self, server: rpc.Server) -> None:

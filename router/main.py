@@ -6,7 +6,7 @@ import os
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.fingerprint import description_fingerprint
+from kvbaton.common.fingerprint import config_fingerprint
 from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
@@ -33,8 +33,10 @@ def run_router(settings: RouterSettings) -> None:
 
 
 async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) -> None:
-    dialer, registry = rpc.Dialer(settings.credentials()), WorkerRegistry(description_fingerprint(files))
-    tokenizer = Tokenizer(files, files.config.context_within(settings.max_model_len), settings.chat_template)
+    dialer, registry = rpc.Dialer(settings.credentials()), WorkerRegistry(config_fingerprint(files))
+    tokenizer = Tokenizer(
+        files, files.config.resolve_max_model_len(settings.max_model_len), settings.chat_template
+    )
     async with (
         open_store(settings.redis_url) as store,
         open_launcher(settings.launcher_address, dialer) as launcher,
@@ -43,13 +45,15 @@ async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) 
         with serve_metrics(router.metrics, settings.host, settings.metrics_port) as metrics_port:
             async with (
                 asyncio.TaskGroup() as tasks,
-                rpc.listen(settings.host, settings.grpc_port, dialer.credentials, router.guards) as server,
+                rpc.listen(
+                    settings.host, settings.grpc_port, dialer.credentials, router.auth_checks
+                ) as server,
             ):
                 name, port = rpc.advertised(settings.host, server.port, settings.advertise_address)
                 me.address = rpc.join_address(name, port)
                 me.metrics_address = rpc.join_address(name, metrics_port)
                 router.add_to(server)
-                await server.start(*router.guards)
+                await server.start(*router.auth_checks)
                 tasks.create_task(router.run())
                 gc.freeze()
                 announce_ready(me.address)

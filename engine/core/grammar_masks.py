@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher
 
-from kvbaton.common.grammars import Grammars, next_mask, run_in_background
+from kvbaton.common.grammars import Grammars, lower_thread_priority, next_mask
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 
 MAX_WAIT_SECONDS = 0.004  # how long the next step waits for one more mask
@@ -31,7 +31,7 @@ class GrammarMasks:
         """`wake` is called whenever a mask is ready or has failed."""
         self._grammars, self._wake = grammars, wake
         self._progress: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
-        self._compile_threads = ThreadPoolExecutor(THREADS, "grammar", run_in_background)
+        self._compile_threads = ThreadPoolExecutor(THREADS, "grammar", lower_thread_priority)
         self._mask_threads = ThreadPoolExecutor(THREADS, "mask")
         self._expected_soon: list[asyncio.Future[bytes]] = []
         self._failures: list[tuple[Sequence, BaseException]] = []

@@ -27,7 +27,7 @@ from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.engine.kv.manager import KvManager
-from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
@@ -41,7 +41,7 @@ class Ranks(Protocol):
 
     pipeline_depth: int  # steps that may be in flight; they end in order
     infos: list[RankInfo]
-    sizes: Sizes
+    sizes: EngineSizes
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         """Where their KV can be pulled from. A rank in this process serves it on the group's own server."""
@@ -84,13 +84,13 @@ class Engine:
     ) -> None:
         self.ranks, self.clock, sizes = ranks, clock, ranks.sizes
         policy = SchedulingPolicy(
-            sizes.batch_tokens,
+            sizes.max_batch_tokens,
             settings.max_sequences,
             ranks.pipeline_depth,
             settings.tpot_target,
             settings.ttft_target,
         )
-        self.scheduler = Scheduler(KvManager(sizes.blocks, sizes.block_size), policy)
+        self.scheduler = Scheduler(KvManager(sizes.num_blocks, sizes.block_size), policy)
         self.metrics, self.load_meter = WorkerMetrics(self.scheduler), LoadMeter(self.scheduler)
         self._masks = GrammarMasks(grammars, self.wake)
         self._woken = asyncio.Event()
@@ -115,7 +115,7 @@ class Engine:
     async def warm_up(self) -> None:
         """Runs a few steps, which check that the ranks compute and give the cost model its first data."""
         kv, sizes = self.scheduler.kv, self.ranks.sizes
-        longest = min(WARM_UP_TOKENS, sizes.batch_tokens, sizes.context)
+        longest = min(WARM_UP_TOKENS, sizes.max_batch_tokens, sizes.max_model_len)
         request = EngineRequest(0, [0] * longest, with_defaults(Sampling(max_tokens=1)))
         kv.allocate(sequence := Sequence(request, [0], request.prompt))
         for turn, count in enumerate([1, 1, longest]):

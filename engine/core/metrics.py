@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from kvbaton.common.metrics import SECONDS, new_registry
+from kvbaton.common.metrics import LATENCY_BUCKETS, new_registry
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.kvtransfer.puller import TRANSPORTS
 
@@ -18,7 +18,9 @@ class WorkerMetrics:
         self.requests = Gauge(
             "kvbaton_worker_jobs", "Requests of which the group keeps any state", registry=r
         )
-        self.step_seconds = Histogram("kvbaton_step_seconds", "Time of a step", buckets=SECONDS, registry=r)
+        self.step_seconds = Histogram(
+            "kvbaton_step_seconds", "Time of a step", buckets=LATENCY_BUCKETS, registry=r
+        )
         self.computed_tokens = Counter("kvbaton_computed_tokens", "Tokens run through the model", registry=r)
         self.sampled_tokens = Counter("kvbaton_sampled_tokens", "Tokens sampled", registry=r)
         self.cached_tokens = Counter("kvbaton_prefix_hit_tokens", "Prompt tokens found cached", registry=r)

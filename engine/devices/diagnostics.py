@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kvbaton.engine.devices.hardware import DEVICE_NOUNS, RAY_RESOURCES, Kind, Node, pluralize
+from kvbaton.engine.devices.hardware import DEVICE_NOUNS, RAY_RESOURCES, DeviceKind, Node, pluralize
 
 
-def usable_count(nodes: Sequence[Node], kind: Kind) -> int:
+def usable_count(nodes: Sequence[Node], kind: DeviceKind) -> int:
     """The number of devices, or of threads for "cpu". What two Ray nodes on one host share counts once."""
     if kind == "cpu":
         return sum({node.hardware.host_id: node.hardware.cpu.threads for node in nodes}.values())

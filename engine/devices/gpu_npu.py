@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kvbaton.common.errors import excerpt
-from kvbaton.engine.devices.hardware import Accelerators, Device, Kind, pluralize
+from kvbaton.engine.devices.hardware import Accelerators, Device, DeviceKind, pluralize
 from kvbaton.engine.devices.host import read
 from kvbaton.engine.devices.pci import device_node_numbers, pci_devices
 
-VISIBLE_DEVICES_VARIABLES: dict[Kind, str] = {
+VISIBLE_DEVICES_VARIABLES: dict[DeviceKind, str] = {
     "cuda": "CUDA_VISIBLE_DEVICES",
     "npu": "ASCEND_RT_VISIBLE_DEVICES",
     "xla": "TPU_VISIBLE_CHIPS",
@@ -18,7 +18,7 @@ _HIDE_ALL = ("", "-1", "none", "void", "nodevfiles")
 
 
 def filter_visible(
-    kind: Kind, devices: Sequence[Device], variables: Mapping[str, str], uuids: Sequence[str] = ()
+    kind: DeviceKind, devices: Sequence[Device], variables: Mapping[str, str], uuids: Sequence[str] = ()
 ) -> tuple[tuple[Device, ...], tuple[str, ...]]:
     """Applies CUDA_VISIBLE_DEVICES, or its equivalent for this kind of device.
 
@@ -90,7 +90,7 @@ def detect_ascend(root: Path, variables: Mapping[str, str]) -> Accelerators | No
 
 
 def _missing_node_problems(
-    kind: Kind, found: str, node: str, fix: str, variables: Mapping[str, str]
+    kind: DeviceKind, found: str, node: str, fix: str, variables: Mapping[str, str]
 ) -> tuple[str, ...]:
     hidden = variables.get(VISIBLE_DEVICES_VARIABLES[kind], "all").strip().lower() in _HIDE_ALL
     return () if hidden else (f"PCI has {found}, but there is no {node}. {fix}",)

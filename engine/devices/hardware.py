@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["cpu", "cuda", "xla", "npu"]
+DeviceKind = Literal["cpu", "cuda", "xla", "npu"]
 
-DEVICE_NOUNS: dict[Kind, str] = {"cpu": "CPU", "cuda": "GPU", "xla": "chip", "npu": "NPU"}
-RAY_RESOURCES: dict[Kind, str] = {"cpu": "CPU", "cuda": "GPU", "xla": "TPU", "npu": "NPU"}
+DEVICE_NOUNS: dict[DeviceKind, str] = {"cpu": "CPU", "cuda": "GPU", "xla": "chip", "npu": "NPU"}
+RAY_RESOURCES: dict[DeviceKind, str] = {"cpu": "CPU", "cuda": "GPU", "xla": "TPU", "npu": "NPU"}
 
 
 def pluralize(count: int, noun: str) -> str:
@@ -44,7 +44,7 @@ class TpuSlice:
 
 @dataclass(frozen=True)
 class Accelerators:
-    kind: Kind
+    kind: DeviceKind
     model: str
     on_pci: int  # how many are on the PCI bus
     device_nodes: int  # how many have a device node under /dev
@@ -63,7 +63,7 @@ class Hardware:
     xla_on_cpu: bool = False  # PJRT_DEVICE asks for XLA's CPU device
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> DeviceKind:
         """The kind of device to use. Broken accelerators count, so that their problems are reported.
 
         Accelerators that are hidden by CUDA_VISIBLE_DEVICES or its equivalent do not count.
@@ -71,7 +71,7 @@ class Hardware:
         found = self.accelerators
         return found.kind if found and (found.devices or found.problems) else "cpu"
 
-    def devices(self, kind: Kind) -> tuple[Device, ...]:
+    def devices(self, kind: DeviceKind) -> tuple[Device, ...]:
         found = self.accelerators
         return found.devices if found and found.kind == kind else ()
 

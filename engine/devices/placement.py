@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from kvbaton.common.errors import Code, KvbatonError, one_of
 from kvbaton.engine.devices.core_shares import CoreShare, divide_cores
 from kvbaton.engine.devices.gpu_npu import VISIBLE_DEVICES_VARIABLES
-from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Device, Kind, Node, TpuSlice, pluralize
+from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Device, DeviceKind, Node, TpuSlice, pluralize
 from kvbaton.engine.devices.tpu import tpu_environments, valid_tp_sizes
 from kvbaton.engine.sharding import Layout
 
@@ -31,7 +31,7 @@ class RankPlacement:
     environment: Mapping[str, str | None]  # None unsets a variable
 
 
-def choose_kind(wanted: str, nodes: Sequence[Node]) -> Kind:
+def choose_kind(wanted: str, nodes: Sequence[Node]) -> DeviceKind:
     """The kind that `wanted` names. For "auto", the accelerator on most nodes, or "cpu" if none has one."""
     found = Counter(node.hardware.kind for node in _sorted_nodes(nodes) if node.hardware.kind != "cpu")
     return next((kind for kind in DEVICE_NOUNS if kind == wanted), None) or max(
@@ -40,7 +40,7 @@ def choose_kind(wanted: str, nodes: Sequence[Node]) -> Kind:
 
 
 def place(
-    nodes: Sequence[Node], layout: Layout, kind: Kind, threads: int | None = None
+    nodes: Sequence[Node], layout: Layout, kind: DeviceKind, threads: int | None = None
 ) -> list[RankPlacement]:
     """A placement for each rank, in stage order.
 
@@ -131,7 +131,7 @@ def _place_on_cpus(
     )
 
 
-def _place_on_accelerators(nodes: list[Node], layout: Layout, kind: Kind) -> list[list[_Location]]:
+def _place_on_accelerators(nodes: list[Node], layout: Layout, kind: DeviceKind) -> list[list[_Location]]:
     """Uses the detected devices, whatever Ray lists. One that two Ray nodes see belongs to the first."""
     by_slice: dict[object, dict[str, dict[str, _Location]]] = {}  # by slice, host and device
     for node in nodes:
@@ -178,7 +178,7 @@ def _assign_stages(
 
 
 def _does_not_fit_error(
-    nodes: list[Node], layout: Layout, kind: Kind, hosts: dict[str, dict[str, _Location]]
+    nodes: list[Node], layout: Layout, kind: DeviceKind, hosts: dict[str, dict[str, _Location]]
 ) -> KvbatonError:
     noun = DEVICE_NOUNS[kind]
     locations = [(id, node) for host in hosts.values() for id, (node, _) in host.items()]
@@ -205,7 +205,7 @@ def _does_not_fit_error(
     return KvbatonError(message, Code.RESOURCE_EXHAUSTED)
 
 
-def _environments(kind: Kind, stage: list[_Location]) -> list[dict[str, str | None]]:
+def _environments(kind: DeviceKind, stage: list[_Location]) -> list[dict[str, str | None]]:
     devices = [(node, device) for node, device in stage if device]
     if not devices:
         return [{"PJRT_DEVICE": "CPU"} if kind == "xla" else {} for _ in stage]

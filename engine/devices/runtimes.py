@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib import metadata
 
-from kvbaton.engine.devices.hardware import Kind
+from kvbaton.engine.devices.hardware import DeviceKind
 
 XLA_SERIES = "2.9"  # torch_xla's latest release series
 INSTALL_CUDA = "pip install --force-reinstall torch triton"
@@ -17,7 +17,7 @@ def installed(package: str) -> str | None:
 
 
 def runtime_problem(
-    kind: Kind, on_device: bool, version_of: Callable[[str], str | None] = installed
+    kind: DeviceKind, on_device: bool, version_of: Callable[[str], str | None] = installed
 ) -> str | None:
     """An error message with the install command, or None. `on_device` is false for XLA's CPU device."""
     torch = version_of("torch") or ""
@@ -45,10 +45,10 @@ def runtime_problem(
         )
     else:
         return None
-    return cause and cannot_serve(kind, cause, f"Run `{command}`")
+    return cause and device_error_message(kind, cause, f"Run `{command}`")
 
 
-def cannot_serve(kind: Kind, cause: str, fix: str) -> str:
+def device_error_message(kind: DeviceKind, cause: str, fix: str) -> str:
     return f"The {kind} device cannot serve: {cause}. {fix}, or pass --device cpu."
 
 

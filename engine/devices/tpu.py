@@ -101,7 +101,7 @@ def _detect_slice(name: str, chips: int, variables: Mapping[str, str]) -> TpuSli
     )
 
 
-def stored_kv(heads: int, head_size: int, itemsize: int) -> tuple[int, int]:
+def padded_kv_shape(heads: int, head_size: int, itemsize: int) -> tuple[int, int]:
     """The KV head count and head size, padded as the TPU attention kernel needs to tile its vectors."""
     words = heads * itemsize // 2  # 4-byte words for one channel of every head's K and V
     words = 1 << (words - 1).bit_length() if words < 8 else words + -words % 8

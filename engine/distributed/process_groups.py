@@ -15,7 +15,7 @@ from kvbaton.engine.kernels.interface import Backend, Communicator, Runtime
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.communicator import SharedMemoryCommunicator, shared_bytes
 from kvbaton.engine.sharding import Shard
-from kvbaton.kvtransfer.segment import OwnSegment, map_segment
+from kvbaton.kvtransfer.segment import SharedSegment, map_segment
 from kvbaton.protos.v1.rank_pb2 import Join
 from kvbaton.protos.v1.transfer_pb2 import Segment
 
@@ -100,7 +100,7 @@ class ProcessGroups:
             return None
         if isinstance(backend, NativeBackend):
             if shard.tp_rank == 0:
-                self._segment = OwnSegment(shared_bytes(shard, backend.graph_runner.max_rows))
+                self._segment = SharedSegment(shared_bytes(shard, backend.graph_runner.max_rows))
                 self._store.set(key, self._segment.description.SerializeToString())
             memory = map_segment(Segment.FromString(self._store.get(key)))
             if all(self._tp_group.all_gather(torch.tensor(int(memory is not None)))) and memory:

@@ -16,14 +16,14 @@ from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import CacheShape, Runtime, StepLimits
-from kvbaton.engine.kv.transfer_memory import CacheMemory
+from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
-from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
-from kvbaton.kvtransfer.puller import Puller
-from kvbaton.kvtransfer.source import Source
+from kvbaton.kvtransfer.puller import KvPuller
+from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
@@ -39,22 +39,22 @@ class Rank:
         self,
         files: ModelFiles,
         settings: WorkerSettings,
-        sizes: Sizes,
+        sizes: EngineSizes,
         process_groups: ProcessGroups,
         runtime: Runtime,
     ) -> None:
         self.sizes, shard, head_size = sizes, process_groups.shard, files.config.head_size
         sequences = settings.max_sequences
         backend = runtime.backend(
-            StepLimits(sizes.batch_tokens, max_samples(sequences), sequences, sizes.context)
+            StepLimits(sizes.max_batch_tokens, max_samples(sequences), sequences, sizes.max_model_len)
         )
         communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
         decoder = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), communicator).decoder(
-            sizes.context
+            sizes.max_model_len
         )
         runtime.init_thread()
 
-        slots, kv_dtype = sizes.blocks * sizes.block_size, getattr(torch, sizes.kv_dtype)
+        slots, kv_dtype = sizes.num_blocks * sizes.block_size, getattr(torch, sizes.kv_dtype)
         heads = len(shard.kv_heads), head_size
         cache = backend.kv_cache(
             CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.queries_per_kv)
@@ -71,10 +71,10 @@ class Rank:
         self._thread.submit(self._runner.warm_up, sizes.block_size, _progress_logger(shard.samples)).result()
 
         copy_thread = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.init_thread)
-        memory = CacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copy_thread)
+        memory = KvCacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copy_thread)
         transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
-        self._source = Source(memory, transport, settings.transfer_timeout)
-        self._puller = Puller(
+        self._source = KvSource(memory, transport, settings.transfer_timeout)
+        self._puller = KvPuller(
             memory, transport, settings.transfer_timeout, rpc.Dialer(settings.credentials())
         )
         self.infos = [

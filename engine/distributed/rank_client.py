@@ -62,7 +62,7 @@ class RankClient:
             except* (grpc.aio.AioRpcError, asyncio.InvalidStateError, EOFError):
                 cause = f"cannot be reached at {self.process.address}"
                 with suppress(TimeoutError):
-                    cause = await within(0.3, self.process.ended())
+                    cause = await within(0.3, self.process.wait())
                 raise self._error(f"{cause}.") from None
 
     def _receive(self, result: RankResult, all_clients: Sequence["RankClient"]) -> None:

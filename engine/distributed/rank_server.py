@@ -15,7 +15,7 @@ import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.fingerprint import description_fingerprint, fingerprint
+from kvbaton.common.fingerprint import config_fingerprint, fingerprint
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
@@ -25,7 +25,7 @@ from kvbaton.engine.distributed.install import describe_install, set_variables
 from kvbaton.engine.distributed.rendezvous import RendezvousStore
 from kvbaton.engine.distributed.wire import unpack
 from kvbaton.engine.kernels.native.abi import choose_kernels
-from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Layout, Shard
 from kvbaton.kvtransfer import source
 from kvbaton.protos.v1 import rank_pb2 as pb
@@ -129,7 +129,7 @@ class RankServer:
             ModelFiles.open, model if os.path.isdir(model) else prepare.repository or model
         )
         digests = await asyncio.to_thread(
-            fingerprint if prepare.check_weights else description_fingerprint, self._files
+            fingerprint if prepare.check_weights else config_fingerprint, self._files
         )
         install = describe_install() | digests
         if self._settings.device == "cpu":
@@ -154,7 +154,7 @@ class RankServer:
     async def _on_load(self, load: pb.LoadShard) -> pb.RankResult:
         from kvbaton.engine.distributed.rank import Rank
 
-        sizes = Sizes(
+        sizes = EngineSizes(
             load.dtype, load.kv_dtype, load.block_size, load.blocks, load.context, load.batch_tokens
         )
         self._rank = await asyncio.to_thread(

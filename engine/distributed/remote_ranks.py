@@ -8,14 +8,14 @@ from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.distributed.rank_client import RankClient
 from kvbaton.engine.distributed.wire import pack
-from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.protos.v1.rank_pb2 import Loaded, PullKv, RankCommand, RankResult
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Span
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Range
 
 
 class RemoteRanks:
-    def __init__(self, loaded: Iterable[tuple[RankClient, Loaded]], sizes: Sizes) -> None:
+    def __init__(self, loaded: Iterable[tuple[RankClient, Loaded]], sizes: EngineSizes) -> None:
         self.sizes = sizes
         in_order = sorted(loaded, key=lambda pair: (pair[1].info.stage, pair[1].info.position))
         self._clients = [client for client, _ in in_order]
@@ -38,7 +38,7 @@ class RemoteRanks:
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         pull = PullKv(
-            location=location, tokens=Span(start=tokens.start, stop=tokens.stop), into_slots=into.tolist()
+            location=location, tokens=Range(start=tokens.start, stop=tokens.stop), into_slots=into.tolist()
         )
         commands = {client: RankCommand(pull=pull) for client in self._clients}
         futures = [client.call(command) for client, command in commands.items()]

@@ -11,21 +11,21 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.detect import host_id
-from kvbaton.engine.devices.hardware import Kind
+from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.placement import RankPlacement
 from kvbaton.engine.distributed.executor import RankProcess
 from kvbaton.engine.distributed.install import describe_install, mismatch
 from kvbaton.engine.distributed.rank_client import RankClient
 from kvbaton.engine.distributed.remote_ranks import RemoteRanks
 from kvbaton.engine.planning.group_plan import GroupPlan
-from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.protos.v1.rank_pb2 import Join, LoadShard, Prepare, RankCommand, RankResult
 
 LOAD_SECONDS = 3600
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # for a node that must fetch the model
 
 
-def own_settings(settings: WorkerSettings, placement: RankPlacement, kind: Kind) -> WorkerSettings:
+def own_settings(settings: WorkerSettings, placement: RankPlacement, kind: DeviceKind) -> WorkerSettings:
     """The group's settings, with one rank's cores, threads and device."""
     overrides = {
         "cores": host.format_ranges(placement.share.cores),
@@ -54,7 +54,7 @@ async def start_ranks(
         start_up = _StartUp(clients, group_plan, settings)
         await start_up.compare_installs(files, fingerprint)
         free_memory = await start_up.join()
-        yield await start_up.load(group_plan.sizes_within(free_memory, files.config, settings))
+        yield await start_up.load(group_plan.sizes_for_free_memory(free_memory, files.config, settings))
         for stream in streams:
             stream.cancel()
 
@@ -114,7 +114,7 @@ class _StartUp:
                 raise KvbatonError(message, Code.INTERNAL)
         return min((o.joined.free_memory for o in results if o.joined.HasField("free_memory")), default=None)
 
-    async def load(self, sizes: Sizes) -> RemoteRanks:
+    async def load(self, sizes: EngineSizes) -> RemoteRanks:
         hosts = (client.process.advertised_host for client in self._clients)
         commands = [RankCommand(load=LoadShard(**asdict(sizes), advertised_host=name)) for name in hosts]
         loaded = [

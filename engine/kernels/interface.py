@@ -56,7 +56,7 @@ class StepLimits:
     rows: int
     samples: int
     sequences: int
-    context: int  # tokens in a sequence
+    max_model_len: int  # tokens in a sequence
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import torch
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices import host
-from kvbaton.engine.devices.hardware import Kind
-from kvbaton.engine.devices.runtimes import INSTALL_CUDA, cannot_serve
+from kvbaton.engine.devices.hardware import DeviceKind
+from kvbaton.engine.devices.runtimes import INSTALL_CUDA, device_error_message
 from kvbaton.engine.kernels.communicators import DeviceCommunicator
 from kvbaton.engine.kernels.interface import Backend, Communicator, Runtime, StepLimits
 from kvbaton.engine.kernels.native.abi import choose_kernels
@@ -38,12 +38,12 @@ def open_runtime(settings: WorkerSettings, local_rank: int = 0, local_size: int 
     return CudaRuntime(local_rank) if settings.device == "cuda" else CpuRuntime(settings)
 
 
-def _import_runtime(kind: Kind, package: str, fix: str) -> None:
+def _import_runtime(kind: DeviceKind, package: str, fix: str) -> None:
     try:
         importlib.import_module(package)
     except (ImportError, OSError) as error:
         cause = f"{package} does not load ({str(error).splitlines()[0]})"
-        raise KvbatonError(cannot_serve(kind, cause, fix)) from None
+        raise KvbatonError(device_error_message(kind, cause, fix)) from None
 
 
 class CpuRuntime:
@@ -80,10 +80,12 @@ class EagerRuntime:
 
     ordinal = None
 
-    def __init__(self, kind: Kind, index: int, collectives: str, fix: str) -> None:
+    def __init__(self, kind: DeviceKind, index: int, collectives: str, fix: str) -> None:
         self._module, self._collectives = torch.get_device_module(kind), collectives
         if (count := self._module.device_count()) <= index or not self._module.is_available():
-            raise KvbatonError(cannot_serve(kind, f"torch {torch.__version__} can open {count} of them", fix))
+            raise KvbatonError(
+                device_error_message(kind, f"torch {torch.__version__} can open {count} of them", fix)
+            )
         self._device = torch.device(kind, index)
         self.init_thread()
 

@@ -16,7 +16,7 @@ from kvbaton.engine.kernels.interface import KvCache, saturate
 from kvbaton.kvtransfer.plan import KvSlice, Slots
 
 
-class CacheMemory:
+class KvCacheMemory:
     def __init__(
         self,
         cache: KvCache,
@@ -28,7 +28,7 @@ class CacheMemory:
     ) -> None:
         """A device's copies may wait for a step, so they run in `copy_executor` and not on the event loop."""
         self._cache, self._copy_executor = cache, copy_executor
-        self.part, self.dtype, self.head_size, self.slots = kv_slice, dtype, head_size, slots
+        self.kv_slice, self.dtype, self.head_size, self.slots = kv_slice, dtype, head_size, slots
 
     async def read(self, slots: Slots, kv_slice: KvSlice, into: memoryview) -> None:
         await self._copy(
@@ -57,7 +57,7 @@ class CacheMemory:
         return flat.view(len(kv_slice.layers), 2, -1, len(kv_slice.heads), self.head_size)
 
     def _local_ranges(self, kv_slice: KvSlice) -> tuple[range, range]:
-        layer, head = self.part.layers.start, self.part.heads.start
+        layer, head = self.kv_slice.layers.start, self.kv_slice.heads.start
         return (
             range(kv_slice.layers.start - layer, kv_slice.layers.stop - layer),
             range(kv_slice.heads.start - head, kv_slice.heads.stop - head),

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_config import ModelConfig
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.devices.hardware import Kind, Node
+from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import RankPlacement, choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
-from kvbaton.engine.planning.sizing import Sizes, plan_sizes
+from kvbaton.engine.planning.sizing import EngineSizes, plan_sizes
 from kvbaton.engine.sharding import Layout
 
 UNKNOWN_MEMORY = 1 << 50  # assumed for a device until its runtime reports the free memory
@@ -18,15 +18,17 @@ UNKNOWN_MEMORY = 1 << 50  # assumed for a device until its runtime reports the f
 
 @dataclass(frozen=True)
 class GroupPlan:
-    kind: Kind
+    kind: DeviceKind
     placements: list[RankPlacement]
-    sizes: Sizes  # based on the memory that detection found; `sizes_within` refines them
+    sizes: EngineSizes  # based on the memory that detection found; `sizes_for_free_memory` refines them
 
     def check_runtime(self) -> None:
         if problem := runtime_problem(self.kind, self.placements[0].device is not None):
             raise KvbatonError(problem)
 
-    def sizes_within(self, free: int | None, config: ModelConfig, settings: WorkerSettings) -> Sizes:
+    def sizes_for_free_memory(
+        self, free: int | None, config: ModelConfig, settings: WorkerSettings
+    ) -> EngineSizes:
         """The final sizes, given the bytes that each opened device reports free. `free` is None on CPUs."""
         if free is None:
             return self.sizes

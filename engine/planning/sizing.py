@@ -6,31 +6,33 @@ from dataclasses import dataclass
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
 from kvbaton.common.settings import EngineSettings
-from kvbaton.engine.devices.hardware import Kind
-from kvbaton.engine.devices.tpu import check_page_table, stored_kv
+from kvbaton.engine.devices.hardware import DeviceKind
+from kvbaton.engine.devices.tpu import check_page_table, padded_kv_shape
 from kvbaton.engine.sharding import Layout, Shard, shards
 
 PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
 # The defaults of (--kv-memory-fraction, --max-batch-tokens). The fraction is lower on CPUs, since other
 # processes need the host's memory too.
-ON_CPUS, ON_DEVICES = (0.5, 256), (0.85, 2048)
+CPU_DEFAULTS, DEVICE_DEFAULTS = (0.5, 256), (0.85, 2048)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class EngineSizes:
     dtype: str
     kv_dtype: str
     block_size: int
-    blocks: int
-    context: int  # the longest sequence, in tokens
-    batch_tokens: int
+    num_blocks: int
+    max_model_len: int  # the longest sequence, in tokens; at most the pool's size
+    max_batch_tokens: int
 
 
-def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind: Kind = "cpu") -> Sizes:
+def plan_sizes(
+    config: ModelConfig, settings: EngineSettings, memory: int, kind: DeviceKind = "cpu"
+) -> EngineSizes:
     """`memory` is the bytes for each rank. All ranks get as many blocks as the most constrained can hold."""
     dtype, stored, kv_dtype = _resolve_dtypes(config, settings)
-    context = config.context_within(settings.max_model_len)
-    fraction, batch_tokens = ON_CPUS if kind == "cpu" else ON_DEVICES
+    context = config.resolve_max_model_len(settings.max_model_len)
+    fraction, batch_tokens = CPU_DEFAULTS if kind == "cpu" else DEVICE_DEFAULTS
     needs = rank_bytes(config, settings, kind)
     weights, block = min(needs, key=lambda need: (memory - need[0] - PROCESS_BYTES) / need[1])
     spare = memory - weights - PROCESS_BYTES
@@ -60,18 +62,20 @@ def plan_sizes(config: ModelConfig, settings: EngineSettings, memory: int, kind:
     context = min(context, blocks * settings.block_size)
     if kind == "xla":
         check_page_table(settings.max_sequences, context, settings.block_size)
-    return Sizes(
+    return EngineSizes(
         dtype, kv_dtype, settings.block_size, blocks, context, settings.max_batch_tokens or batch_tokens
     )
 
 
-def rank_bytes(config: ModelConfig, settings: EngineSettings, kind: Kind = "cpu") -> list[tuple[int, int]]:
+def rank_bytes(
+    config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu"
+) -> list[tuple[int, int]]:
     """For each rank, the bytes of its weights and the bytes of one of its KV blocks."""
     _, stored, kv_dtype = _resolve_dtypes(config, settings)
 
     def block_bytes(shard: Shard) -> int:
         head, size = (len(shard.kv_heads), config.head_size), DTYPE_BYTES[kv_dtype]
-        channels = math.prod(stored_kv(*head, size) if kind == "xla" else head)
+        channels = math.prod(padded_kv_shape(*head, size) if kind == "xla" else head)
         return settings.block_size * len(shard.layers) * 2 * channels * size
 
     return [

@@ -80,7 +80,7 @@ class Worker:
 
         files, settings = self._files, own_settings(self._settings, placement, group_plan.kind)
         runtime = open_runtime(settings)
-        sizes = group_plan.sizes_within(runtime.free_memory(), files.config, settings)
+        sizes = group_plan.sizes_for_free_memory(runtime.free_memory(), files.config, settings)
         rank = Rank(files, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
         rank.infos[0].node = str(placement.node)
         self._info.fingerprint.update(fingerprint(files))

@@ -19,7 +19,7 @@ from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.worker.router_connection import RouterConnection
 from kvbaton.protos.v1 import types_pb2
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint
@@ -41,7 +41,7 @@ class WorkerContext:
     dialer: rpc.Dialer
 
 
-def describe_sizes(sizes: Sizes, settings: WorkerSettings) -> GroupInfo:
+def describe_sizes(sizes: EngineSizes, settings: WorkerSettings) -> GroupInfo:
     """The part of a group's info that gives its layout and capacity."""
     return GroupInfo(
         tp=settings.tp,
@@ -49,8 +49,8 @@ def describe_sizes(sizes: Sizes, settings: WorkerSettings) -> GroupInfo:
         dtype=sizes.dtype,
         kv_dtype=sizes.kv_dtype,
         block_size=sizes.block_size,
-        kv_blocks_total=sizes.blocks,
-        max_tokens=sizes.context,
+        kv_blocks_total=sizes.num_blocks,
+        max_tokens=sizes.max_model_len,
         max_sequences=settings.max_sequences,
     )
 

@@ -14,7 +14,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from kvbaton.common import limits
-from kvbaton.common.errors import KvbatonError, excerpt, first_problem
+from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error
 
 Json = dict[str, Any]
 ANY_OBJECT = {"type": "object"}
@@ -59,7 +59,7 @@ class OpenAIBaseModel(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            field, problem = first_problem(error)
+            field, problem = first_validation_error(error)
             if error.errors()[0]["type"] == "extra_forbidden":
                 raise KvbatonError(
                     f"{excerpt(field)} is not supported. Leave it out.", param=field[:80]

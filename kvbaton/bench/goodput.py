@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from kvbaton.bench.server import Server, Timing, random_prompt
+from kvbaton.bench.client import CompletionsClient, Timing, random_prompt
 from kvbaton.common.errors import Code, KvbatonError
 
 MAX_GAP_FACTOR = 5  # the longest allowed gap between two tokens, in TPOT targets
@@ -28,14 +28,14 @@ class LatencyTargets:
 
     def met_by(self, timing: Timing) -> bool:
         return (
-            timing.first_token <= self.ttft
-            and timing.per_token <= self.tpot
-            and timing.longest_pause <= MAX_GAP_FACTOR * self.tpot
+            timing.ttft <= self.ttft
+            and timing.tpot <= self.tpot
+            and timing.max_gap <= MAX_GAP_FACTOR * self.tpot
         )
 
 
 async def run_trial(
-    server: Server, targets: LatencyTargets, timings: list[Timing], rate: float, requests: int
+    server: CompletionsClient, targets: LatencyTargets, timings: list[Timing], rate: float, requests: int
 ) -> bool:
     """Whether 90% of the requests meet the targets at this rate. It fills `timings` with their timings.
 

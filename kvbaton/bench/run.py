@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from kvbaton.bench.server import READ_TIMEOUT_SECONDS, Server, random_prompt
+from kvbaton.bench.client import READ_TIMEOUT_SECONDS, CompletionsClient, random_prompt
 from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS, WorkloadOptions
 from kvbaton.common.errors import KvbatonError, excerpt, one_of
 from kvbaton.engine.devices import host
@@ -38,7 +38,7 @@ async def compare(
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=READ_TIMEOUT_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
-        servers = [Server(session, url, model) for url in urls]
+        servers = [CompletionsClient(session, url, model) for url in urls]
         for server in servers:
             # A warm-up, which also reports an unreachable server early.
             await server.complete(random_prompt(32), 8)

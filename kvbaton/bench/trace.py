@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from kvbaton.bench.server import random_prompt
-from kvbaton.common.errors import KvbatonError, first_problem
+from kvbaton.bench.client import random_prompt
+from kvbaton.common.errors import KvbatonError, first_validation_error
 
 BLOCK_TOKENS = 512  # the prompt tokens that one hash id stands for in the trace
 PROMPT_DIVISOR, OUTPUT_DIVISOR, MAX_PROMPT_TOKENS = 16, 4, 4096
@@ -55,6 +55,6 @@ def _parse(path: Path, number: int, line: str) -> _Line:
     try:
         return _Line.model_validate_json(line)
     except ValidationError as error:
-        problem = ": ".join(filter(None, first_problem(error)))
+        problem = ": ".join(filter(None, first_validation_error(error)))
         wanted = "Each line is a JSON object with timestamp, input_length, output_length and hash_ids."
         raise KvbatonError(f"{path}, line {number}: {problem}. {wanted}") from None

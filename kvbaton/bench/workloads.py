@@ -9,8 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
+from kvbaton.bench.client import PHASES, CompletionsClient, Timing, random_prompt
 from kvbaton.bench.goodput import LatencyTargets, find_max_rate, run_trial
-from kvbaton.bench.server import PHASES, Server, Timing, random_prompt
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.errors import KvbatonError
 
@@ -34,49 +34,49 @@ class WorkloadOptions:
     stretch: float
 
 
-async def single(server: Server, _: WorkloadOptions) -> Measurements:
+async def single(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
     timing = await server.complete(random_prompt(128), 128)
-    return {"tokens/s after the first": 1 / max(timing.per_token, 1e-9)}
+    return {"tokens/s after the first": 1 / max(timing.tpot, 1e-9)}
 
 
-async def prefill(server: Server, _: WorkloadOptions) -> Measurements:
-    return {"prompt tokens/s": 1024 / (await server.complete(random_prompt(1024), 1)).first_token}
+async def prefill(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
+    return {"prompt tokens/s": 1024 / (await server.complete(random_prompt(1024), 1)).ttft}
 
 
-async def batch(server: Server, _: WorkloadOptions) -> Measurements:
+async def batch(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
     return {"output tokens/s": 32 * 128 / await _time_batch(server, 32, 128, 128)}
 
 
-async def stall(server: Server, _: WorkloadOptions) -> Measurements:
+async def stall(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
     """How long a long prompt delays the requests that are already decoding."""
     streams = [server.complete(random_prompt(32), 256) for _ in range(4)]
     *timings, _long = await asyncio.gather(*streams, _complete_after(0.7, server, random_prompt(2048), 16))
-    return {"longest pause, ms": 1000 * max(timing.longest_pause for timing in timings)}
+    return {"longest pause, ms": 1000 * max(timing.max_gap for timing in timings)}
 
 
-async def goodput(server: Server, options: WorkloadOptions) -> Measurements:
+async def goodput(server: CompletionsClient, options: WorkloadOptions) -> Measurements:
     last: list[Timing] = []
     trial = partial(run_trial, server, options.targets, last)
     rate = await find_max_rate(trial, options.rate, options.requests, options.min_rate)
     return {"requests/s on target": rate} | _mean_phases(last)
 
 
-async def hand_off(server: Server, _: WorkloadOptions) -> Measurements:
+async def hand_off(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
     """The gap before the second token, which includes any hand-off, beside the usual gap."""
-    gaps = [1000 * (b - a) for a, b in pairwise((await server.complete(random_prompt(2048), 32)).chunks)] or [
-        0
-    ]
+    gaps = [
+        1000 * (b - a) for a, b in pairwise((await server.complete(random_prompt(2048), 32)).chunk_times)
+    ] or [0]
     return {"first to second token, ms": gaps[0], "later tokens, ms": median(gaps)}
 
 
-async def trace(server: Server, options: WorkloadOptions) -> Measurements:
+async def trace(server: CompletionsClient, options: WorkloadOptions) -> Measurements:
     if options.trace is None:
         raise KvbatonError("The trace workload needs --trace FILE.")
     arrivals = read_trace(options.trace, options.requests)
     timings = await asyncio.gather(
         *(_complete_after(a.at * options.stretch, server, a.prompt, a.tokens) for a in arrivals)
     )
-    ttfts = [1000 * timing.first_token for timing in timings]
+    ttfts = [1000 * timing.ttft for timing in timings]
     return {
         "prompt tokens cached, %": 100
         * sum(t.cached_tokens for t in timings)
@@ -86,7 +86,7 @@ async def trace(server: Server, options: WorkloadOptions) -> Measurements:
     } | _mean_phases(timings)
 
 
-async def latency(server: Server, options: WorkloadOptions) -> Measurements:
+async def latency(server: CompletionsClient, options: WorkloadOptions) -> Measurements:
     shape = (options.batch_size, options.input_len, options.output_len, options.n)
     seconds = [await _time_batch(server, *shape) for _ in range(options.num_iters)]
     return {
@@ -96,13 +96,17 @@ async def latency(server: Server, options: WorkloadOptions) -> Measurements:
     }
 
 
-async def _time_batch(server: Server, requests: int, prompt_tokens: int, tokens: int, n: int = 1) -> float:
+async def _time_batch(
+    server: CompletionsClient, requests: int, prompt_tokens: int, tokens: int, n: int = 1
+) -> float:
     started = time.perf_counter()
     await asyncio.gather(*(server.complete(random_prompt(prompt_tokens), tokens, n) for _ in range(requests)))
     return time.perf_counter() - started
 
 
-async def _complete_after(seconds: float, server: Server, prompt: list[int], tokens: int) -> Timing:
+async def _complete_after(
+    seconds: float, server: CompletionsClient, prompt: list[int], tokens: int
+) -> Timing:
     await asyncio.sleep(seconds)
     return await server.complete(prompt, tokens)
 
@@ -116,7 +120,7 @@ def _p90(values: list[float]) -> float:
     return sorted(values)[-(len(values) // 10) - 1]
 
 
-Workload = Callable[[Server, WorkloadOptions], Awaitable[Measurements]]
+Workload = Callable[[CompletionsClient, WorkloadOptions], Awaitable[Measurements]]
 SHORT_WORKLOADS: dict[str, Workload] = {
     "single": single,
     "prefill": prefill,

@@ -13,7 +13,7 @@ from kvbaton.cli.bench import bench
 from kvbaton.cli.doctor import doctor
 from kvbaton.cli.options import client_of, with_settings
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.service import announce_ready, announce_refusal, run_until_signalled, set_up_logging
+from kvbaton.common.service import announce_ready, announce_startup_error, run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
     ClientSettings,
     GatewaySettings,
@@ -154,5 +154,5 @@ def main() -> None:
     except KvbatonError as error:
         sys.stdout.flush()
         print(f"kvbaton: {error.message}", file=sys.stderr, flush=True)
-        announce_refusal(error)
+        announce_startup_error(error)
         os._exit(1)  # a normal exit would wait for a thread that is stuck in a step

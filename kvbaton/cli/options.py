@@ -8,7 +8,7 @@ import typer
 from pydantic import ValidationError
 
 import kvbaton
-from kvbaton.common.errors import KvbatonError, first_problem
+from kvbaton.common.errors import KvbatonError, first_validation_error
 from kvbaton.common.settings import ClientSettings, Settings, TlsSettings
 
 S = TypeVar("S", bound=Settings)
@@ -30,7 +30,7 @@ def flag(name: str) -> str:
 
 def client_of(settings: ClientSettings, key: str | None = None) -> kvbaton.Client:
     key = key or next(iter(settings.api_key), None)
-    return kvbaton.Client(settings.address, api_key=key, **settings.part(TlsSettings))
+    return kvbaton.Client(settings.address, api_key=key, **settings.subset(TlsSettings))
 
 
 def parse(settings_class: type[S], given: dict[str, Any]) -> S:
@@ -91,7 +91,7 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _flag_error(error: ValidationError) -> KvbatonError:
-    field, problem = first_problem(error)
+    field, problem = first_validation_error(error)
     name = field.partition(".")[0]
     if name == "model":
         return KvbatonError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder.")

@@ -139,7 +139,7 @@ class AsyncClient:
             try:
                 return await call(request, timeout=self._timeout, metadata=self._metadata)
             except grpc.aio.AioRpcError as error:
-                if not (routers_left and rpc.lost_peer(error)):
+                if not (routers_left and rpc.is_connection_lost(error)):
                     raise rpc.error_from(error, address) from None
                 self._routers.fail_over_from(address)
         raise AssertionError("a client knows at least one router")

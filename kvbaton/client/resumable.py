@@ -88,7 +88,7 @@ class ResumableRequest:
         give_up = (all_tried and not routers.ever_reached) or now - self._failing_since > RETRY_SECONDS
         if self._first_event and not give_up and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
             return 5 * BACKOFF_SECONDS  # the request is partly streamed, so wait for room instead of failing
-        if give_up or not rpc.lost_peer(error):
+        if give_up or not rpc.is_connection_lost(error):
             raise rpc.error_from(error, self._address) from None
         routers.fail_over_from(self._address)
         if self._awaiting_first_event and self._resume.epoch:

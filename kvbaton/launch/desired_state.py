@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.fingerprint import description_fingerprint, differences
+from kvbaton.common.fingerprint import config_fingerprint, differences
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
 from kvbaton.engine.devices.detect import this_host
@@ -56,8 +56,8 @@ class GroupSpecBuilder:
         return files
 
     def _describe(self, files: ModelFiles) -> dict[str, str]:
-        return description_fingerprint(files) | {
-            "context length": str(files.config.context_within(self._settings.max_model_len)),
+        return config_fingerprint(files) | {
+            "context length": str(files.config.resolve_max_model_len(self._settings.max_model_len)),
             "chat template": ChatTemplate(files, self._settings.chat_template).source,
             "special tokens": repr((sorted(files.eos_ids()), sorted(special_tokens(files).items()))),
         }
@@ -72,6 +72,6 @@ class GroupSpecBuilder:
         if settings.devices or not settings.memory:
             return spec
         ranks = rank_bytes(desired.files.config, settings)
-        blocks = plan_sizes(desired.files.config, settings, settings.memory // len(ranks)).blocks
+        blocks = plan_sizes(desired.files.config, settings, settings.memory // len(ranks)).num_blocks
         empty = sum(PROCESS_BYTES + weights for weights, _ in ranks)
         return replace(spec, empty_bytes=empty, full_bytes=empty + blocks * sum(block for _, block in ranks))

@@ -11,7 +11,7 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices import diagnostics, host
 from kvbaton.engine.devices.detect import this_host
-from kvbaton.engine.devices.hardware import Kind, Node
+from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
@@ -65,7 +65,7 @@ def _inspect_ray_cluster(address: str, root: Path | None) -> tuple[list[Node], l
         return [], [error.message]
 
 
-def _plan(settings: WorkerSettings, nodes: list[Node], kind: Kind) -> dict[str, Any]:
+def _plan(settings: WorkerSettings, nodes: list[Node], kind: DeviceKind) -> dict[str, Any]:
     config, layout = ModelFiles.open(settings.model).config, Layout(settings.tp, settings.pp)
     group_plan = plan_group(config, settings, nodes)
     ranks = [
@@ -87,7 +87,7 @@ def _plan(settings: WorkerSettings, nodes: list[Node], kind: Kind) -> dict[str, 
             zip(group_plan.placements, shards(config, layout), strict=True)
         )
     ]
-    tokens = group_plan.sizes.blocks * group_plan.sizes.block_size
+    tokens = group_plan.sizes.num_blocks * group_plan.sizes.block_size
     summary = f"{settings.model} fits at {layout} in {group_plan.sizes.dtype}, with KV for {tokens:,} tokens."
     memory_known = all(
         not p.device or (p.node.hardware.accelerators and p.node.hardware.accelerators.memory)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kvbaton.common import rpc
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.engine.devices.detect import this_host
-from kvbaton.engine.distributed.executor import Executor, Planner, RankProcess
+from kvbaton.engine.distributed.executor import Executor, PlanGroupFn, RankProcess
 from kvbaton.engine.planning.group_plan import GroupPlan
 from kvbaton.launch.private_ray import private_ray, require_ray
 from kvbaton.launch.service_process import ServiceProcess
@@ -30,13 +30,13 @@ class LocalExecutor:
     settings: WorkerSettings
 
     @asynccontextmanager
-    async def launch(self, plan: Planner) -> AsyncIterator[Launched]:
+    async def launch(self, plan: PlanGroupFn) -> AsyncIterator[Launched]:
         s = self.settings
         group_plan, (advertised_host, _) = (
             plan([this_host(cores=s.cores, devices=s.devices)]),
             rpc.advertised(s.host, 0, s.advertise_address),
         )
-        rank_settings = ServiceSettings.exactly(**s.part(ServiceSettings))
+        rank_settings = ServiceSettings.without_env(**s.subset(ServiceSettings))
         ranks = [
             ServiceProcess(f"rank {index}", "rank", rank_settings)
             for index in range(len(group_plan.placements))
@@ -46,7 +46,7 @@ class LocalExecutor:
             yield (
                 group_plan,
                 [
-                    RankProcess(rpc.from_here(a), advertised_host, r.wait)
+                    RankProcess(rpc.local_address(a), advertised_host, r.wait)
                     for a, r in zip(addresses, ranks, strict=True)
                 ],
             )
@@ -62,7 +62,7 @@ class RayExecutor:
     settings: WorkerSettings
 
     @asynccontextmanager
-    async def launch(self, plan: Planner) -> AsyncIterator[Launched]:
+    async def launch(self, plan: PlanGroupFn) -> AsyncIterator[Launched]:
         s = self.settings
         async with AsyncExitStack() as stack:
             address = s.ray_address

@@ -77,7 +77,7 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
             "devices": ",".join(device.name for device in devices) or None,
             "memory": None if devices else max(memory + len(rank_shares) * PROCESS_BYTES, 1),
         }
-        groups.append((role, WorkerSettings.exactly(**group.model_dump() | share)))
+        groups.append((role, WorkerSettings.without_env(**group.model_dump() | share)))
     return groups
 
 
@@ -89,4 +89,4 @@ def _undivided_groups(settings: ServeSettings, prefill: int) -> GroupSettingsLis
     """Each group's role and its pool's settings, without any cores, devices or memory assigned."""
     roles: list[RoleName] = ["prefill"] * prefill
     roles += ["decode"] * settings.decode
-    return [(role, WorkerSettings.exactly(**settings.side(role))) for role in roles]
+    return [(role, WorkerSettings.without_env(**settings.pool_settings(role))) for role in roles]

@@ -23,7 +23,7 @@ class HeadSettings(Settings):
 
 def require_ray() -> None:
     if find_spec("ray") is None:
-        raise KvbatonError("Ray is not installed. Run: pip install 'ray>=2.52'")
+        raise KvbatonError("Ray is not installed. Run: pip install 'ray>=2.61'")
 
 
 def isolated_environments(folder: Path) -> tuple[dict[str, str], dict[str, str]]:

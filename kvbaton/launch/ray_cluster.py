@@ -28,7 +28,7 @@ from kvbaton.common.watchdog import within
 from kvbaton.engine.devices.detect import detect
 from kvbaton.engine.devices.hardware import RAY_RESOURCES, Hardware, Node
 from kvbaton.engine.devices.placement import RankPlacement, as_if_idle
-from kvbaton.engine.distributed.executor import Planner, RankProcess
+from kvbaton.engine.distributed.executor import PlanGroupFn, RankProcess
 from kvbaton.engine.distributed.install import PACKAGE, describe_install, mismatch
 from kvbaton.engine.distributed.rank_server import serve_rank
 from kvbaton.engine.planning.group_plan import GroupPlan
@@ -162,7 +162,7 @@ async def inspect_cluster(root: Path | None = None, cores: str | None = None) ->
 
 @asynccontextmanager
 async def rank_actors(
-    settings: WorkerSettings, plan: Planner
+    settings: WorkerSettings, plan: PlanGroupFn
 ) -> AsyncIterator[tuple[GroupPlan, list[RankProcess]]]:
     """Plans the group, reserves its resources and starts an actor for each rank.
 
@@ -242,8 +242,8 @@ async def _start(actor: Any, placement: RankPlacement, settings: WorkerSettings)
         return "exited"
 
     settings.check_internal_exposure(placement.node.address)
-    rank_settings = ServiceSettings.exactly(
-        **settings.part(ServiceSettings) | {"host": placement.node.address}
+    rank_settings = ServiceSettings.without_env(
+        **settings.subset(ServiceSettings) | {"host": placement.node.address}
     )
     try:
         address = await within(NODE_TIMEOUT_SECONDS, actor.start.remote(rank_settings.model_dump_json()))

@@ -65,7 +65,7 @@ class Launcher:
             token = secrets.token_hex(32)
             settings = settings.model_copy(update={"mesh_token": token})
         self._settings, self._files, self._progress = settings, files, progress
-        self._common_settings = settings.part(ServiceSettings)
+        self._common_settings = settings.subset(ServiceSettings)
         del self._common_settings["host"]
         self._spec_builder = GroupSpecBuilder(settings, files)
         desired = DesiredState(settings.prefill, settings.decode, files)
@@ -88,16 +88,16 @@ class Launcher:
             # to drain. SIGINT, unlike SIGTERM, stops the gateway without draining.
             stack.push_async_callback(lambda: stop([each.process for each in self._frontends], signal.SIGINT))
             routers = await self._start_routers(rpc.join_address(server.host, server.port))
-            gateway = GatewaySettings.exactly(
+            gateway = GatewaySettings.without_env(
                 host=s.host,
                 port=s.port,
                 address=",".join(routers),
                 api_key=s.api_key,
                 drain_timeout=s.drain_timeout,
             )
-            http = rpc.from_here(await self._start_frontend("gateway", "gateway", gateway))
+            http = rpc.local_address(await self._start_frontend("gateway", "gateway", gateway))
             for address in routers:
-                client = AsyncClient(address, api_key=next(iter(s.api_key), None), **s.part(TlsSettings))
+                client = AsyncClient(address, api_key=next(iter(s.api_key), None), **s.subset(TlsSettings))
                 self._routers.append(await stack.enter_async_context(client))
             status = await self._wait_for_routers([*pools.addresses().prefill, *pools.addresses().decode])
             pools.on_cpus = all(group["device"] == "cpu" for group in status["groups"])
@@ -148,18 +148,18 @@ class Launcher:
 
     async def _start_routers(self, launcher: str) -> list[str]:
         s = self._settings
-        routing = s.part(RoutingSettings) | {"model": str(self._files.folder), "host": s.host}
+        routing = s.subset(RoutingSettings) | {"model": str(self._files.folder), "host": s.host}
         routing |= {"served_model_name": s.served_model_name or s.model, "launcher_address": launcher}
         async with asyncio.TaskGroup() as tasks:
             started = [
                 tasks.create_task(
                     self._start_frontend(
-                        f"router {i + 1}", "router", RouterSettings.exactly(**routing, grpc_port=port)
+                        f"router {i + 1}", "router", RouterSettings.without_env(**routing, grpc_port=port)
                     )
                 )
                 for i, port in enumerate([s.grpc_port, *[0] * (s.routers - 1)])
             ]
-        return [rpc.from_here(task.result()) for task in started]
+        return [rpc.local_address(task.result()) for task in started]
 
     async def _start_frontend(self, name: str, command: str, settings: ServiceSettings) -> str:
         service = SupervisedService(name, command, settings.model_copy(update=self._common_settings))

@@ -16,7 +16,7 @@ MIN_BACKOFF, MAX_BACKOFF = 0.25, 16.0  # seconds
 FROZEN_AFTER_TIMEOUTS = 5
 
 
-def next_pause(last: float, uptime: float) -> float:
+def next_backoff(last: float, uptime: float) -> float:
     return MIN_BACKOFF if uptime >= STABLE_SECONDS else min(max(2 * last, MIN_BACKOFF), MAX_BACKOFF)
 
 
@@ -29,7 +29,7 @@ async def restart_forever(
         ready_at = time.monotonic()
         reason, uptime = f"{name} {await wait_for_exit()}.", time.monotonic() - ready_at
         while True:
-            backoff = next_pause(backoff, uptime)
+            backoff = next_backoff(backoff, uptime)
             log.warning("%s Starting it again in %g s.", reason, backoff)
             await asyncio.sleep(backoff)
             try:

@@ -1,7 +1,7 @@
 """`kvbaton serve`, simulated.
 
     async def main():
-        async with SimulatedMesh(ServeSettings.exactly(model=folder, decode=2)).running() as mesh:
+        async with SimulatedMesh(ServeSettings.without_env(model=folder, decode=2)).running() as mesh:
             stream = mesh.client.stream("Hello", max_tokens=9)
             await anext(stream)
             mesh.decode[0].kill()
@@ -50,12 +50,12 @@ class SimulatedMesh:
         environment = Environment(self.network, rng, costs, tokenizer, self._announce_groups)
 
         def pool(role: type[Role], size: int) -> list[SimulatedGroup]:
-            own = WorkerSettings.exactly(**settings.side(role.name))
+            own = WorkerSettings.without_env(**settings.pool_settings(role.name))
             return [SimulatedGroup(f"{role.name}-{i}", environment, role, own) for i in range(size)]
 
         self.prefill = pool(Prefill, 1 if settings.prefill is None else settings.prefill)
         self.decode = pool(Decode, settings.decode)
-        routing = RouterSettings.exactly(**settings.part(RoutingSettings))
+        routing = RouterSettings.without_env(**settings.subset(RoutingSettings))
         self.routers = [SimulatedRouter(f"router-{i}", environment, routing) for i in range(settings.routers)]
         self.groups = [*self.prefill, *self.decode]
         self.services: list[SimulatedService] = [*self.groups, *self.routers]
@@ -104,4 +104,4 @@ async def wait_until(condition: Callable[[], object], seconds: float = 60) -> No
 @lru_cache(4)
 def _tokenizer(model: str, max_model_len: int | None, chat_template: str | None) -> Tokenizer:
     files = ModelFiles.open(model)
-    return Tokenizer(files, files.config.context_within(max_model_len), chat_template)
+    return Tokenizer(files, files.config.resolve_max_model_len(max_model_len), chat_template)

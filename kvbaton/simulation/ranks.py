@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvbaton.common import rpc
-from kvbaton.engine.planning.sizing import Sizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepInput, StepOutput
 from kvbaton.kvtransfer.plan import KvSlice
-from kvbaton.kvtransfer.puller import Puller
-from kvbaton.kvtransfer.source import Source
+from kvbaton.kvtransfer.puller import KvPuller
+from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
@@ -39,16 +39,16 @@ class Costs:
 class _FakeKv:
     """A pool of one 64-bit number for each slot. To a transfer that is one float32 each of K and V."""
 
-    part, dtype, head_size = KvSlice(range(1), range(1)), "float32", 1
+    kv_slice, dtype, head_size = KvSlice(range(1), range(1)), "float32", 1
 
     def __init__(self, slots: int, costs: Costs) -> None:
         self.slots, self.values, self._costs = slots, np.zeros(slots, np.int64), costs
 
-    async def read(self, slots: Ints, part: KvSlice, into: memoryview) -> None:
+    async def read(self, slots: Ints, kv_slice: KvSlice, into: memoryview) -> None:
         await asyncio.sleep(self._costs.transfer_token * len(slots))
         into[:] = self.values[slots].tobytes()
 
-    async def write(self, slots: Ints, part: KvSlice, data: memoryview, dtype: str) -> None:
+    async def write(self, slots: Ints, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
         self.values[slots] = np.frombuffer(data, np.int64)
 
 
@@ -57,7 +57,7 @@ class SimulatedRanks:
 
     def __init__(
         self,
-        sizes: Sizes,
+        sizes: EngineSizes,
         pipeline_depth: int,
         vocabulary: int,
         costs: Costs,
@@ -67,9 +67,9 @@ class SimulatedRanks:
         self.sizes, self.pipeline_depth, self.infos = sizes, pipeline_depth, [RankInfo(kernels="simulated")]
         self.on_step: Callable[[StepInput], None] | None = None  # called as each step ends, to inject a crash
         self._vocabulary, self._costs = vocabulary, costs
-        self._kv = _FakeKv(sizes.blocks * sizes.block_size, costs)
-        self._source = Source(self._kv, "grpc", transfer_timeout)
-        self._puller = Puller(self._kv, "grpc", transfer_timeout, dialer)
+        self._kv = _FakeKv(sizes.num_blocks * sizes.block_size, costs)
+        self._source = KvSource(self._kv, "grpc", transfer_timeout)
+        self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
         self._offsets = np.arange(sizes.block_size)
         self._last_step_end = 0.0
 

@@ -11,7 +11,7 @@ from kvbaton.common import rpc
 from kvbaton.common.settings import RouterSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.core.loop import Engine
-from kvbaton.engine.planning.sizing import ON_CPUS, Sizes
+from kvbaton.engine.planning.sizing import CPU_DEFAULTS, EngineSizes
 from kvbaton.engine.worker.role import Role, WorkerContext, describe_sizes
 from kvbaton.prefill_svc.service import Prefill
 from kvbaton.protos.v1.router_pb2 import RouterStatus
@@ -138,8 +138,10 @@ class SimulatedGroup(SimulatedService):
         environment, s, grpc = self._environment, self._settings, self._listen()
         tokenizer, dialer, server = environment.tokenizer, rpc.Dialer(api=grpc), grpc.server()
         blocks = s.kv_blocks or DEFAULT_KV_BLOCKS
-        context = min(tokenizer.context, blocks * s.block_size)
-        sizes = Sizes("float32", "float32", s.block_size, blocks, context, s.max_batch_tokens or ON_CPUS[1])
+        context = min(tokenizer.max_model_len, blocks * s.block_size)
+        sizes = EngineSizes(
+            "float32", "float32", s.block_size, blocks, context, s.max_batch_tokens or CPU_DEFAULTS[1]
+        )
         ranks = SimulatedRanks(
             sizes, s.pp, tokenizer.vocabulary, environment.costs, s.transfer_timeout, dialer
         )

@@ -476,7 +476,7 @@ class PullKv(_message.Message):
     @_builtins.property
     def location(self) -> _transfer_pb2.KvLocation: ...
     @_builtins.property
-    def tokens(self) -> _transfer_pb2.Span: ...
+    def tokens(self) -> _transfer_pb2.Range: ...
     @_builtins.property
     def into_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The slots to fill in the pulling rank's KV cache."""
@@ -485,7 +485,7 @@ class PullKv(_message.Message):
         self,
         *,
         location: _transfer_pb2.KvLocation | None = ...,
-        tokens: _transfer_pb2.Span | None = ...,
+        tokens: _transfer_pb2.Range | None = ...,
         into_slots: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "tokens", b"tokens"]  # noqa: Y015

@@ -27,7 +27,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Span(_message.Message):
+class Range(_message.Message):
     """A half-open range."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -48,7 +48,7 @@ class Span(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Span: _TypeAlias = Span  # noqa: Y015
+Global___Range: _TypeAlias = Range  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
@@ -97,9 +97,9 @@ class KvEndpoint(_message.Message):
     tcp_secret: _builtins.bytes
     """A random secret that a caller must send first on that port."""
     @_builtins.property
-    def layers(self) -> Global___Span: ...
+    def layers(self) -> Global___Range: ...
     @_builtins.property
-    def heads(self) -> Global___Span: ...
+    def heads(self) -> Global___Range: ...
     @_builtins.property
     def segment(self) -> Global___Segment:
         """Unset if the rank offers no shared memory."""
@@ -108,8 +108,8 @@ class KvEndpoint(_message.Message):
         self,
         *,
         address: _builtins.str = ...,
-        layers: Global___Span | None = ...,
-        heads: Global___Span | None = ...,
+        layers: Global___Range | None = ...,
+        heads: Global___Range | None = ...,
         segment: Global___Segment | None = ...,
         tcp_port: _builtins.int = ...,
         tcp_secret: _builtins.bytes = ...,
@@ -168,15 +168,15 @@ class PullRequest(_message.Message):
         """Each token's slot in the source's KV cache: block * block size + offset."""
 
     @_builtins.property
-    def layers(self) -> Global___Span: ...
+    def layers(self) -> Global___Range: ...
     @_builtins.property
-    def heads(self) -> Global___Span: ...
+    def heads(self) -> Global___Range: ...
     def __init__(
         self,
         *,
         slots: _abc.Iterable[_builtins.int] | None = ...,
-        layers: Global___Span | None = ...,
-        heads: Global___Span | None = ...,
+        layers: Global___Range | None = ...,
+        heads: Global___Range | None = ...,
         shared_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015

@@ -19,7 +19,7 @@ class AdminService:
             [settings.admin_key] if settings.admin_key else [], "admin key (--admin-key)"
         )
 
-    def guard(self, authorization: str | None) -> None:
+    def authenticate(self, authorization: str | None) -> None:
         if self._settings.api_key and not self._settings.admin_key:
             raise KvbatonError("Admin is closed. Start the router with --admin-key.", Code.PERMISSION_DENIED)
         self._authenticator.authenticate(authorization)

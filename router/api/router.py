@@ -76,8 +76,8 @@ class RouterService:
     @_handler
     async def Detokenize(self, request: pb.DetokenizeRequest, _: rpc.Context) -> pb.DetokenizeResponse:
         tokenizer = self.manager.admission.tokenizer
-        if len(request.token_ids) > tokenizer.context:
-            raise KvbatonError(f"Give at most {tokenizer.context} tokens at a time.", param="token_ids")
+        if len(request.token_ids) > tokenizer.max_model_len:
+            raise KvbatonError(f"Give at most {tokenizer.max_model_len} tokens at a time.", param="token_ids")
         check_token_ids("token_ids", request.token_ids, tokenizer.vocabulary)
         return pb.DetokenizeResponse(text=tokenizer.decode(request.token_ids[:], special=True))
 
@@ -93,7 +93,7 @@ def _header(context: rpc.Context, name: str) -> str | None:
 
 async def _write(context: rpc.Context, event: pb.Event) -> None:
     try:
-        await within(limits.READER_SECONDS, context.write(event))
+        await within(limits.SLOW_READER_SECONDS, context.write(event))
     except TimeoutError:
-        unread = f"The stream lay unread for {limits.READER_SECONDS} s. Resume it."
+        unread = f"The stream lay unread for {limits.SLOW_READER_SECONDS} s. Resume it."
         raise KvbatonError(unread, Code.DEADLINE_EXCEEDED) from None

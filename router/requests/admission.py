@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from kvbaton.common.errors import Code, KvbatonError, excerpt
-from kvbaton.common.grammars import run_in_background
+from kvbaton.common.grammars import lower_thread_priority
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1 import router_pb2 as pb
@@ -27,7 +27,7 @@ class Admission:
         self._settings, self._decode_pool = settings, decode_pool
         self.model = settings.served_model_name or settings.model
         self.tokenizer, self.threads = tokenizer, TokenizerThreads()
-        self._grammar_threads = ThreadPoolExecutor(16, "grammar", run_in_background)
+        self._grammar_threads = ThreadPoolExecutor(16, "grammar", lower_thread_priority)
         self._largest_kv_pool = 0  # in tokens
 
     def max_model_len(self) -> int:
@@ -36,7 +36,7 @@ class Admission:
         With no decode group, the last size seen is used: the groups will probably come back as they were.
         """
         self._largest_kv_pool = max(self._decode_pool.contexts, default=self._largest_kv_pool)
-        return min(self.tokenizer.context, self._largest_kv_pool or self.tokenizer.context)
+        return min(self.tokenizer.max_model_len, self._largest_kv_pool or self.tokenizer.max_model_len)
 
     async def admit(self, tenant: str, call: pb.GenerateRequest, times: RequestTimes) -> RouterRequest:
         request_id, context = call.request_id or secrets.token_hex(16), await self._context_for(call)
@@ -52,7 +52,7 @@ class Admission:
         self, tenant: str, call: pb.ResumeRequest, record: pb.RequestRecord | None, times: RequestTimes
     ) -> RouterRequest:
         """The input comes from the journal's record if there is one, and otherwise from the call."""
-        context = self.tokenizer.context if record else await self._context_for(call.request)
+        context = self.tokenizer.max_model_len if record else await self._context_for(call.request)
 
         def rebuild() -> RouterRequest:
             if record is None:

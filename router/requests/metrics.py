@@ -4,7 +4,7 @@ from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from kvbaton.common.metrics import SECONDS
+from kvbaton.common.metrics import LATENCY_BUCKETS
 from kvbaton.protos.v1.router_pb2 import RouterStatus, Timings
 from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.requests.timings import PHASES
@@ -24,16 +24,19 @@ class RequestMetrics:
         self._cached = Counter("kvbaton_cached_prompt_tokens", "Of those, served from a cache", registry=r)
         self._generated = Counter("kvbaton_generated_tokens", "Tokens of answers", registry=r)
         self._ttft = Histogram(
-            "kvbaton_time_to_first_token_seconds", "From arrival", buckets=SECONDS, registry=r
+            "kvbaton_time_to_first_token_seconds", "From arrival", buckets=LATENCY_BUCKETS, registry=r
         )
         self._tpot = Histogram(
-            "kvbaton_time_per_token_seconds", "A request's mean after its first", buckets=SECONDS, registry=r
+            "kvbaton_time_per_token_seconds",
+            "A request's mean after its first",
+            buckets=LATENCY_BUCKETS,
+            registry=r,
         )
         self._phases = Histogram(
             "kvbaton_phase_seconds",
             "Where finished requests' time went",
             ["phase"],
-            buckets=SECONDS,
+            buckets=LATENCY_BUCKETS,
             registry=r,
         )
         self._recent: deque[Timings] = deque(maxlen=RECENT_REQUESTS)

@@ -57,7 +57,7 @@ class RouterRequest:
         self._echo = pb.Echo(text=tokenizer.decode(prompt)) if sampling.echo else None
         if sampling.logprobs:
             # The first call loads a table. That is best done here, where we are off the event loop.
-            first = tokenizer.report(prompt[0], None)
+            first = tokenizer.token_report(prompt[0], None)
             if self._echo:
                 self._echo.tokens.append(first)
         self._num_unfinished = sampling.n
@@ -100,7 +100,7 @@ class RouterRequest:
     def add_prompt_scores(self, scores: PromptScores) -> None:
         for position, score in enumerate(scores.scores, scores.first_position):
             if self._echo and position == len(self._echo.tokens):  # an earlier attempt may have sent it
-                self._echo.tokens.append(self._tokenizer.report(self.prompt[position], score))
+                self._echo.tokens.append(self._tokenizer.token_report(self.prompt[position], score))
 
     def replay(self, index: int, record: pb.ChoiceRecord, num_received: int) -> None:
         """Restores a choice for a Resume. The caller is not sent the first `num_received` tokens again."""

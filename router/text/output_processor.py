@@ -59,7 +59,7 @@ class OutputProcessor:
             # Copied, because a reference would keep the group's whole report in memory.
             self.scores.append(Score.FromString(token.score.SerializeToString()))
             event.logprobs.append(token.score.logprob)
-            event.tokens.append(self._tokenizer.report(token.id, token.score))
+            event.tokens.append(self._tokenizer.token_report(token.id, token.score))
 
     def _add_text(self, token: int, event: Event) -> FinishReason.ValueType:
         reason = finish_reason(self._sampling, token, len(self.tokens))

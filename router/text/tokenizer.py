@@ -20,7 +20,7 @@ from kvbaton.router.text.tools import TOOL_CALL_FORMATS, tools_of
 
 class Tokenizer:
     def __init__(self, files: ModelFiles, context: int, chat_template: str | None = None) -> None:
-        self.vocabulary, self.context = files.config.vocabulary, context
+        self.vocabulary, self.max_model_len = files.config.vocabulary, context
         try:
             text = (files.folder / "tokenizer.json").read_text("utf-8-sig")
             definition = tokenizers.Tokenizer.from_str(text)
@@ -53,7 +53,9 @@ class Tokenizer:
 
     def encode(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):
-            if len(request.tokens.ids) > 4 * self.context:  # validation gives shorter ones a precise error
+            if (
+                len(request.tokens.ids) > 4 * self.max_model_len
+            ):  # validation gives shorter ones a precise error
                 raise self._too_long(f"{len(request.tokens.ids)}")
             return request.tokens.ids[:]
         if request.HasField("chat"):
@@ -71,7 +73,7 @@ class Tokenizer:
             ids = self.encode_text(text)  # the template writes BOS and the other special tokens itself
         return ids, text.rstrip().endswith(THINK_START)
 
-    def report(self, id: int, score: Score | None) -> TokenReport:
+    def token_report(self, id: int, score: Score | None) -> TokenReport:
         def report_one(id: int, logprob: float | None) -> TokenReport:
             token_bytes = self.grammars.tokenizer.decode_bytes([id])
             return TokenReport(id=id, bytes=token_bytes, logprob=logprob, special=id in self._special)
@@ -92,5 +94,5 @@ class Tokenizer:
         return tokenizers_api.encode(self._tokenizer, text, add_special_tokens)
 
     def _too_long(self, size: str) -> KvbatonError:
-        limit = f"This model's maximum context length is {self.context} tokens"
+        limit = f"This model's maximum context length is {self.max_model_len} tokens"
         return KvbatonError(f"{limit}, and the prompt has {size}. Shorten the prompt.", param="prompt")

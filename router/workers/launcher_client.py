@@ -36,7 +36,7 @@ class LauncherClient:
                 slow = "An update first fetches the model's small files, so the hub may be slow. Try again."
                 message = f"`kvbaton serve` did not answer in {ANSWER_SECONDS} s. {slow}"
                 raise KvbatonError(message, Code.DEADLINE_EXCEEDED) from None
-            if rpc.lost_peer(error):
+            if rpc.is_connection_lost(error):
                 raise KvbatonError(
                     "`kvbaton serve` does not answer. See its log.", Code.UNAVAILABLE
                 ) from None

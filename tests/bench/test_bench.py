@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import pytest
 
 from kvbaton import KvbatonError
+from kvbaton.bench.client import Timing
 from kvbaton.bench.goodput import LatencyTargets, find_max_rate
-from kvbaton.bench.server import Timing
 from kvbaton.bench.trace import read_trace
 from tests.support.mesh import free_port, metric, run
 

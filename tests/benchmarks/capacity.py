@@ -18,7 +18,7 @@ import uvloop
 from kvbaton import AsyncClient
 from kvbaton.common import rpc
 from kvbaton.common.block_hash import extend_hashes
-from kvbaton.common.fingerprint import description_fingerprint
+from kvbaton.common.fingerprint import config_fingerprint
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest
@@ -109,7 +109,7 @@ class SimulatedGroup:
 
 async def front():
     """The cores that a real router and a real Redis take, in front of simulated groups."""
-    fingerprint = description_fingerprint(ModelFiles.open(REAL_MODEL))
+    fingerprint = config_fingerprint(ModelFiles.open(REAL_MODEL))
     # groups, streams, and the tokens of each prompt and answer
     for shape in [(200, 0, 0, 0), (32, 32, 16, 400), (4, 256, 16, 400), (4, 16, 1024, 2)]:
         with tempfile.TemporaryDirectory() as folder:

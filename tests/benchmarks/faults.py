@@ -18,7 +18,7 @@ import psutil
 import uvloop
 
 from kvbaton import Client, KvbatonError
-from kvbaton.bench.server import Server, random_prompt
+from kvbaton.bench.client import CompletionsClient, random_prompt
 from tests.support.faults import holder, struck
 from tests.support.mesh import Mesh, http
 from tests.support.tiny import REAL_MODEL
@@ -26,7 +26,7 @@ from tests.support.tiny import REAL_MODEL
 SAMPLING = {"ignore_eos": True, "top_k": 40}
 
 
-def longest_pause(client, prompt_tokens, tokens, at, strike):
+def max_gap(client, prompt_tokens, tokens, at, strike):
     """`strike()` gives a context that lasts from token `at` to the end."""
     stream = client.stream(random_prompt(prompt_tokens), max_tokens=tokens, **SAMPLING)
     for _ in range(at + 1):
@@ -55,7 +55,7 @@ def failover():
                         mesh.wait_for_strength(groups, 2)
                         with Client(mesh.grpc) as client:
                             pauses.append(
-                                longest_pause(client, 496, 80, 16, lambda v=victim, n=number: struck(v(), n))
+                                max_gap(client, 496, 80, 16, lambda v=victim, n=number: struck(v(), n))
                             )
                     report(f"{pools} {name} {number.name}", pause_s=median(pauses), worst_s=max(pauses))
 
@@ -85,7 +85,7 @@ def huge_prompts():
             sender.start()
             timing = with_server(mesh, lambda server: server.complete(random_prompt(16), 200))
             sender.join()
-            report(name, pause_ms=1000 * timing.longest_pause)
+            report(name, pause_ms=1000 * timing.max_gap)
 
 
 def overload(seconds=90):
@@ -99,7 +99,7 @@ def overload(seconds=90):
         async def send():
             sent = time.perf_counter()
             try:
-                done.append((await server.complete(random_prompt(128), 32)).chunks[-1])
+                done.append((await server.complete(random_prompt(128), 32)).chunk_times[-1])
             except KvbatonError as error:
                 (refusals if "429" in error.message else failed).append(time.perf_counter() - sent)
 
@@ -145,7 +145,7 @@ async def closed_loop(server, clients, requests, shape):
     async def client():
         for _ in left:
             prompt_tokens, tokens = shape()
-            ends.append((await server.complete(random_prompt(prompt_tokens), tokens)).chunks[-1])
+            ends.append((await server.complete(random_prompt(prompt_tokens), tokens)).chunk_times[-1])
 
     await asyncio.gather(*(client() for _ in range(clients)))
     return ends
@@ -154,7 +154,7 @@ async def closed_loop(server, clients, requests, shape):
 def with_server(mesh, use):
     async def run():
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            return await use(Server(session, mesh.http, "tiny"))
+            return await use(CompletionsClient(session, mesh.http, "tiny"))
 
     return uvloop.run(run())
 

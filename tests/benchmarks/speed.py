@@ -18,7 +18,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from kvbaton.bench.server import random_prompt
+from kvbaton.bench.client import random_prompt
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.block_hash import extend_hashes, reusable_blocks
 from kvbaton.common.model_files import ModelFiles
@@ -62,9 +62,9 @@ def growth():
             )
             report(
                 f"{streams} x {prompt_tokens} / 64",
-                seconds=max(t.chunks[-1] for t in timings) - timings[0].sent,
-                first_token_s=timings[0].first_token,
-                ms_a_token=1000 * timings[-1].per_token,
+                seconds=max(t.chunk_times[-1] for t in timings) - timings[0].sent_at,
+                first_token_s=timings[0].ttft,
+                ms_a_token=1000 * timings[-1].tpot,
                 resident_mb=sum(p.memory_info().rss for p in processes(mesh)) / 1e6,
             )
 
@@ -162,8 +162,8 @@ def seven_billion():
                 "7B",
                 ready_s=ready,
                 resident_gb=resident,
-                prefill=256 / timing.first_token,
-                decode=1 / timing.per_token,
+                prefill=256 / timing.ttft,
+                decode=1 / timing.tpot,
             )
 
 

@@ -17,10 +17,10 @@ from kvbaton.common import rpc
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
-from kvbaton.engine.kv.transfer_memory import CacheMemory
-from kvbaton.kvtransfer.plan import KvSlice, slots_of
-from kvbaton.kvtransfer.puller import TRANSPORTS, Puller
-from kvbaton.kvtransfer.source import Source
+from kvbaton.engine.kv.transfer_memory import KvCacheMemory
+from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
+from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
+from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.transfer_pb2 import KvLocation
 
 TOKENS, TOKENS_PER_PULL = 4096, 512
@@ -32,7 +32,7 @@ def kv_memory(core):
     cache = NativeBackend(usable_variants()[0], [None], 1).kv_cache(
         CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
     )
-    return CacheMemory(cache, KvSlice(range(32), range(8)), "bfloat16", 128, TOKENS)
+    return KvCacheMemory(cache, KvSlice(range(32), range(8)), "bfloat16", 128, TOKENS)
 
 
 def ip(*commands):
@@ -47,13 +47,13 @@ async def source():
     )
     memory = kv_memory(0)
     await memory.write(
-        slots_of(range(TOKENS), 16, range(TOKENS)),
-        memory.part,
+        slot_mapping(range(TOKENS), 16, range(TOKENS)),
+        memory.kv_slice,
         memoryview(bytearray(TOKENS << 17)),
         "bfloat16",
     )
     async with rpc.listen("192.0.2.1", 0) as server:
-        endpoint = Source(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
+        endpoint = KvSource(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
         location = KvLocation(
             endpoints=[endpoint], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16)
@@ -71,12 +71,12 @@ async def pull():
     )
     ip("address add 192.0.2.2/24 dev there", "link set there up")
     for transport in TRANSPORTS:
-        puller, seconds = Puller(memory, transport, 10), []
+        puller, seconds = KvPuller(memory, transport, 10), []
         for _ in range(5):
             started = time.perf_counter()
             for start in range(0, TOKENS, TOKENS_PER_PULL):
                 tokens = range(start, start + TOKENS_PER_PULL)
-                (used,) = await puller.pull(location, tokens, slots_of(location.blocks, 16, tokens))
+                (used,) = await puller.pull(location, tokens, slot_mapping(location.blocks, 16, tokens))
             seconds.append(time.perf_counter() - started)
         speed = TOKENS / median(seconds)
         print(f"{used}: {speed * 2**17 / 1e9:.2f} GB/s, {speed:,.0f} tokens/s")

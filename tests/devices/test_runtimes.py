@@ -11,7 +11,7 @@ from kvbaton.common.settings import ServeSettings, WorkerSettings
 from kvbaton.engine.devices.detect import detect, this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.devices.runtimes import runtime_problem
-from kvbaton.engine.devices.tpu import stored_kv
+from kvbaton.engine.devices.tpu import padded_kv_shape
 from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.launch.partition import divide_host
 from tests.support.devices import cuda_host, tpu_host, tree
@@ -86,14 +86,16 @@ def test_one_device_serves_as_one_group_unless_more_were_asked_for(tiny, tmp_pat
 def test_the_kv_pool_is_sized_by_the_free_device_memory(tiny, tmp_path):
     config, settings = ModelFiles.open(str(tiny())).config, WorkerSettings(model="m")
     group_plan = plan_group(config, settings, [this_host(cuda_host(tmp_path, 1))])
-    small, large = (group_plan.sizes_within(mib << 20, config, settings) for mib in (400, 500))
-    assert (large.blocks - small.blocks) * 16 * 5 * 2 * 16 * 4 == pytest.approx(0.85 * (100 << 20), rel=1e-3)
-    assert large.batch_tokens == 2048
+    small, large = (group_plan.sizes_for_free_memory(mib << 20, config, settings) for mib in (400, 500))
+    assert (large.num_blocks - small.num_blocks) * 16 * 5 * 2 * 16 * 4 == pytest.approx(
+        0.85 * (100 << 20), rel=1e-3
+    )
+    assert large.max_batch_tokens == 2048
 
 
 def test_a_tpu_pads_kv_heads_and_limits_the_page_table(tiny, tmp_path):
-    assert [stored_kv(heads, 64, 2)[0] for heads in (1, 3, 5, 8, 10)] == [1, 4, 8, 8, 16]
-    assert [stored_kv(heads, 160, 4) for heads in (3, 5)] == [(4, 256), (8, 256)]
+    assert [padded_kv_shape(heads, 64, 2)[0] for heads in (1, 3, 5, 8, 10)] == [1, 4, 8, 8, 16]
+    assert [padded_kv_shape(heads, 160, 4) for heads in (3, 5)] == [(4, 256), (8, 256)]
     config, nodes = ModelFiles.open(str(tiny())).config, [this_host(tpu_host(tmp_path, "v6e", 1))]
     with pytest.raises(KvbatonError, match="Pass --max-model-len 4096"):
         plan_group(config, WorkerSettings(model="m", max_sequences=512), nodes)

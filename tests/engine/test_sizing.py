@@ -20,8 +20,8 @@ def sizes(spare, **settings):
 
 def test_the_kv_pool_takes_its_fraction_of_the_memory_left_after_the_weights():
     assert round(LLAMA_8B.parameters / 1e9, 2) == 8.03
-    assert (sizes(8 * GIB).blocks, sizes(8 * GIB).context) == (2048, 32768)  # 128 KiB a token
-    assert sizes(8 * GIB, kv_dtype="float32", block_size=32).blocks == 512
+    assert (sizes(8 * GIB).num_blocks, sizes(8 * GIB).max_model_len) == (2048, 32768)  # 128 KiB a token
+    assert sizes(8 * GIB, kv_dtype="float32", block_size=32).num_blocks == 512
 
 
 @pytest.mark.parametrize(

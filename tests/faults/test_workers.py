@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from kvbaton import Client, Code, KvbatonError
-from kvbaton.launch.supervisor import next_pause
+from kvbaton.launch.supervisor import next_backoff
 from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, holder, struck
 from tests.support.mesh import Mesh, Process, alive, fresh_prompt, frozen, metric, run, wait_until
 
@@ -24,7 +24,7 @@ if {"prefill", "decode"} & set(sys.orig_argv):
 def test_restarts_back_off_until_one_serves_a_while():
     pauses = [0.0]
     for served in [0, 0, 1, 0, 0, 0, 0, 0, 60]:
-        pauses.append(next_pause(pauses[-1], served))
+        pauses.append(next_backoff(pauses[-1], served))
     assert pauses[1:] == [0.25, 0.5, 1, 2, 4, 8, 16, 16, 0.25]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kvbaton.common.model_config import parse_config
 from kvbaton.engine.sharding import Layout, shards
-from kvbaton.kvtransfer.plan import plan, slots_of
+from kvbaton.kvtransfer.plan import plan, slot_mapping
 
 
 @st.composite
@@ -51,6 +51,6 @@ def test_shards_cover_the_model_once_and_each_query_head_keeps_its_kv_head(group
 def test_a_token_has_one_slot_in_any_block_size(blocks, size, start, stop):
     every_slot = [block * size + offset for block in blocks for offset in range(size)]
     assert (
-        slots_of(blocks, size, range(start, max(start + 1, stop))).tolist()
+        slot_mapping(blocks, size, range(start, max(start + 1, stop))).tolist()
         == every_slot[start : max(start + 1, stop)]
     )

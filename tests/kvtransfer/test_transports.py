@@ -14,11 +14,11 @@ from kvbaton import KvbatonError
 from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
 from kvbaton.engine.kernels.interface import CacheShape
-from kvbaton.engine.kv.transfer_memory import CacheMemory
-from kvbaton.kvtransfer.plan import KvSlice, slots_of
-from kvbaton.kvtransfer.puller import TRANSPORTS, Puller
-from kvbaton.kvtransfer.segment import OwnSegment, map_segment
-from kvbaton.kvtransfer.source import Source
+from kvbaton.engine.kv.transfer_memory import KvCacheMemory
+from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
+from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
+from kvbaton.kvtransfer.segment import SharedSegment, map_segment
+from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.transfer_pb2 import KvLocation, PullRequest, Segment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
@@ -30,23 +30,28 @@ KV_SLICE, HEAD_SIZE, SLOTS = KvSlice(range(4), range(4)), 64, 2048
 def memory(kernels, dtype, kv_slice=KV_SLICE):
     shape = CacheShape(len(kv_slice.layers), len(kv_slice.heads), HEAD_SIZE, SLOTS, getattr(torch, dtype))
     copy_executor = ThreadPoolExecutor(1) if kernels == "static" else None
-    return CacheMemory(
+    return KvCacheMemory(
         make_backend(kernels).kv_cache(shape), kv_slice, dtype, HEAD_SIZE, SLOTS, copy_executor
     )
 
 
 async def contents(kv, slots):
     out = torch.empty(
-        len(kv.part.layers), 2, len(slots), len(kv.part.heads), HEAD_SIZE, dtype=getattr(torch, kv.dtype)
+        len(kv.kv_slice.layers),
+        2,
+        len(slots),
+        len(kv.kv_slice.heads),
+        HEAD_SIZE,
+        dtype=getattr(torch, kv.dtype),
     )
-    await kv.read(slots, kv.part, memoryview(out.view(torch.uint8).numpy()))
+    await kv.read(slots, kv.kv_slice, memoryview(out.view(torch.uint8).numpy()))
     return out
 
 
 @asynccontextmanager
 async def serving(kv, io_timeout=10):
     async with rpc.listen("127.0.0.1", 0) as server:
-        endpoint = Source(kv, "shared_memory", io_timeout).add_to(server, f"127.0.0.1:{server.port}")
+        endpoint = KvSource(kv, "shared_memory", io_timeout).add_to(server, f"127.0.0.1:{server.port}")
         await server.start()
         yield KvLocation(
             endpoints=[endpoint],
@@ -65,9 +70,11 @@ async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, ke
     source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, KvSlice(range(1, 4), range(2, 4)))
     tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # several chunks in any transport
     async with serving(source) as location:
-        await source.write(slots_of(location.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32")
-        into = slots_of(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
-        bytes_by_transport = await Puller(target, transport, 10).pull(location, tokens, into)
+        await source.write(
+            slot_mapping(location.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32"
+        )
+        into = slot_mapping(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
+        bytes_by_transport = await KvPuller(target, transport, 10).pull(location, tokens, into)
     assert torch.equal(await contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
     assert bytes_by_transport == {transport: kv[1:, :, :, 2:].numel() * 4}
 
@@ -77,7 +84,7 @@ async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
     copy_executor.submit(busy.wait)
     cache = make_backend("static").kv_cache(CacheShape(4, 4, HEAD_SIZE, SLOTS, torch.float32))
     kv, ones = (
-        CacheMemory(cache, KV_SLICE, "float32", HEAD_SIZE, SLOTS, copy_executor),
+        KvCacheMemory(cache, KV_SLICE, "float32", HEAD_SIZE, SLOTS, copy_executor),
         torch.ones(4, 2, 1, 4, HEAD_SIZE),
     )
     copy = asyncio.create_task(
@@ -96,7 +103,7 @@ async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
 
 async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
     async def transports_used():
-        puller = Puller(memory("torch", "float32"), "shared_memory", 10)
+        puller = KvPuller(memory("torch", "float32"), "shared_memory", 10)
         return [*await puller.pull(location, range(4), np.arange(4, dtype=np.int32))]
 
     async with serving(memory("torch", "float32")) as location:
@@ -111,7 +118,7 @@ async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
 
 
 def test_a_descriptor_that_is_not_a_segment_is_never_opened():
-    own = OwnSegment(10)
+    own = SharedSegment(10)
     own.memory[:2] = b"kv"
     assert bytes(map_segment(own.description)[:2]) == b"kv"
     assert map_segment(Segment(pid=own.description.pid, descriptor=1, nonce=own.description.nonce)) is None
@@ -122,7 +129,7 @@ def test_a_descriptor_that_is_not_a_segment_is_never_opened():
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_a_bad_or_dead_source_is_an_error(transport):
     puller, into = (
-        Puller(memory("torch", "float32"), transport, 10),
+        KvPuller(memory("torch", "float32"), transport, 10),
         np.arange(4, dtype=np.int32),
     )
     async with serving(memory(NATIVE[0], "float32")) as location:
@@ -138,7 +145,7 @@ async def test_a_silent_puller_loses_its_staging_buffer_and_the_call():
         serving(memory("torch", "float32"), io_timeout=0.1) as location,
         rpc.Dialer().channel(location.endpoints[0].address) as channel,
     ):
-        call, (layers, heads) = KvTransferStub(channel).Pull(), KV_SLICE.spans()
+        call, (layers, heads) = KvTransferStub(channel).Pull(), KV_SLICE.ranges()
         await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))
         assert (await call.read()).tokens == 1
         assert await within(10, call.code()) == grpc.StatusCode.DEADLINE_EXCEEDED

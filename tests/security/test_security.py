@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from kvbaton import Client, Code
-from kvbaton.kvtransfer.segment import OwnSegment
+from kvbaton.kvtransfer.segment import SharedSegment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from kvbaton.protos.v1.worker_pb2_grpc import PrefillStub
 from tests.support.mesh import EXACT, Mesh, Process, code_of, free_port, fresh_prompt, http, run
@@ -97,7 +97,7 @@ def test_logs_hold_no_prompt_and_neither_they_nor_redis_hold_a_key(mesh_with_key
 
 
 def test_only_the_owner_can_open_shared_memory():
-    segment = OwnSegment(1)
+    segment = SharedSegment(1)
     assert stat.S_IMODE(os.fstat(segment.description.descriptor).st_mode) == 0o600
     segment.close()
 

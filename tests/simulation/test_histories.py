@@ -69,7 +69,9 @@ def random_layout(rng):
 
 
 def mesh_of(model, seed=0, **layout):
-    return SimulatedMesh(ServeSettings.exactly(model=str(model), **TIMEOUTS | layout), COSTS, seed).running()
+    return SimulatedMesh(
+        ServeSettings.without_env(model=str(model), **TIMEOUTS | layout), COSTS, seed
+    ).running()
 
 
 async def answer(mesh, prompt, options, leave_after=None):

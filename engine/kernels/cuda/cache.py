@@ -39,7 +39,7 @@ class CudaKvCache:
         self._tile_keys = min(max(8192 // (self._padded_size * shape.dtype.itemsize), 16), 64)
         self._tile_queries = max(64, triton.next_power_of_2(shape.queries_per_kv))  # in a prefill tile
         # All steps share one buffer, because a CUDA graph reads the addresses that it was captured with.
-        max_table_entries = limits.sequences * -(-limits.context // shape.block_size)
+        max_table_entries = limits.sequences * -(-limits.max_model_len // shape.block_size)
         self._metadata = device.zeros(6 * limits.rows + 16 + max_table_entries, dtype=torch.int32)
         device.wait()
 

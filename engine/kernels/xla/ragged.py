@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.devices.tpu import stored_kv
+from kvbaton.engine.devices.tpu import padded_kv_shape
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
 from kvbaton.engine.kernels.static.cache import StaticKvCache
 from kvbaton.engine.kernels.static.device import TorchDevice, padded
@@ -18,14 +18,14 @@ class RaggedKvCache(StaticKvCache):
         self, device: TorchDevice, shape: CacheShape, limits: StepLimits, kernel: Callable[..., Tensor]
     ) -> None:
         super().__init__(
-            device, shape, limits, *stored_kv(shape.heads, shape.head_size, shape.dtype.itemsize)
+            device, shape, limits, *padded_kv_shape(shape.heads, shape.head_size, shape.dtype.itemsize)
         )
         self._kernel = kernel
 
     def _metadata(self, batch: ForwardBatch, rows: int) -> list[Ints]:
         """The kernel's kv_lens, page_indices, cu_q_lens and num_seqs."""
         chunks, max_sequences = len(batch.start_positions), self._limits.sequences
-        pages = np.zeros((max_sequences, -(-self._limits.context // batch.block_size)), np.int32)
+        pages = np.zeros((max_sequences, -(-self._limits.max_model_len // batch.block_size)), np.int32)
         for page_row, table in zip(
             pages, np.split(batch.block_tables, batch.table_starts[1:-1]), strict=False
         ):

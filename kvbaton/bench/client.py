@@ -25,26 +25,26 @@ def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
 
 @dataclass(frozen=True)
 class Timing:
-    sent: float
-    chunks: list[float]  # the arrival time of each streamed chunk
+    sent_at: float
+    chunk_times: list[float]  # when each streamed chunk arrived
     tokens: int
     cached_tokens: int
     phases: Mapping[str, float] = field(default_factory=dict)  # ms in each phase, if the server reports them
 
     @property
-    def first_token(self) -> float:
-        return self.chunks[0] - self.sent
+    def ttft(self) -> float:
+        return self.chunk_times[0] - self.sent_at
 
     @property
-    def per_token(self) -> float:
-        return (self.chunks[-1] - self.chunks[0]) / max(self.tokens - 1, 1)
+    def tpot(self) -> float:
+        return (self.chunk_times[-1] - self.chunk_times[0]) / max(self.tokens - 1, 1)
 
     @property
-    def longest_pause(self) -> float:
-        return max((later - earlier for earlier, later in pairwise(self.chunks)), default=0.0)
+    def max_gap(self) -> float:
+        return max((later - earlier for earlier, later in pairwise(self.chunk_times)), default=0.0)
 
 
-class Server:
+class CompletionsClient:
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None) -> None:
         self.url, self._session, self._model = url, session, model
         self.attainment: dict[float, float] = {}  # request rate -> share of requests that met their targets
