@@ -2,12 +2,15 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 PYTHON ?= python3
 
+# The tests start hundreds of processes. Without cached bytecode, each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis tools serve test test-main test-xla quick chaos lint protos clean
+.PHONY: install redis tools serve test test-mesh test-rest test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -34,15 +37,22 @@ tools: .venv/installed
 serve: install
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
-test: lint
-	$(MAKE) -j2 test-main .venv-xla/installed
+# Two jobs of about equal length run side by side, because most tests spend much of their time waiting.
+# The tests that start Ray and those that watch /dev/shm must stay in the same job.
+MESH_TESTS := tests/launch tests/mesh
+
+test: lint tools
+	$(MAKE) -j2 test-mesh test-rest
+
+test-mesh: install tools
+	$(BIN)/pytest -q $(MESH_TESTS) $(ARGS)
+
+test-rest: install tools
+	$(BIN)/pytest -q $(addprefix --ignore=,$(MESH_TESTS)) $(ARGS)
 	$(MAKE) test-xla
 
-test-main: install tools
-	$(BIN)/pytest $(ARGS)
-
 test-xla: .venv-xla/installed redis
-	.venv-xla/bin/pytest -m xla tests/engine tests/xla
+	.venv-xla/bin/pytest -q -m xla tests/engine tests/xla
 
 quick: install
 	$(BIN)/pytest -m 'not slow' $(ARGS)

@@ -29,10 +29,10 @@ def run_router(settings: RouterSettings) -> None:
     if not (settings.redis_url or settings.decode_addresses or settings.launcher_address):
         raise KvbatonError("A router needs --redis-url, or --decode-addresses, to find its worker groups.")
     use_one_thread()
-    run_until_signalled(_serve(settings, ModelFiles.open(settings.model), me))
+    run_until_signalled(serve_router(settings, ModelFiles.open(settings.model), me))
 
 
-async def _serve(settings: RouterSettings, files: ModelFiles, me: RouterStatus) -> None:
+async def serve_router(settings: RouterSettings, files: ModelFiles, me: RouterStatus) -> None:
     dialer, registry = rpc.Dialer(settings.credentials()), WorkerRegistry(config_fingerprint(files))
     tokenizer = Tokenizer(
         files, files.config.resolve_max_model_len(settings.max_model_len), settings.chat_template

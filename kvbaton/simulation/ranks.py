@@ -63,9 +63,12 @@ class SimulatedRanks:
         costs: Costs,
         transfer_timeout: float,
         dialer: rpc.Dialer,
+        weights: str,
+        on_step: Callable[[StepInput], None],
     ) -> None:
+        """Other `weights` give other tokens. `on_step` is called as each step ends, to inject a crash."""
         self.sizes, self.pipeline_depth, self.infos = sizes, pipeline_depth, [RankInfo(kernels="simulated")]
-        self.on_step: Callable[[StepInput], None] | None = None  # called as each step ends, to inject a crash
+        self._weights, self._on_step = zlib.crc32(weights.encode()), on_step
         self._vocabulary, self._costs = vocabulary, costs
         self._kv = _FakeKv(sizes.num_blocks * sizes.block_size, costs)
         self._source = KvSource(self._kv, "grpc", transfer_timeout)
@@ -85,8 +88,7 @@ class SimulatedRanks:
         output: asyncio.Future[StepOutput] = loop.create_future()
 
         def finish() -> None:
-            if self.on_step:
-                self.on_step(step)
+            self._on_step(step)
             if not output.cancelled():
                 output.set_result(self._sample(self._forward(step.batch), step.sampling))
 
@@ -104,7 +106,7 @@ class SimulatedRanks:
             slots = (blocks[:, None] * batch.block_size + self._offsets).ravel()
             context, new = int(kv[slots[:start]].sum()), []
             for token in tokens[rows[chunk] : rows[chunk + 1]]:
-                new.append(hash((context, token)) & 0xFFFFFFFF)
+                new.append(hash((self._weights, context, token)) & 0xFFFFFFFF)
                 contexts.append(context := context + new[-1])
             kv[slots[start : start + len(new)]] = new
         return contexts

@@ -12,6 +12,7 @@ from kvbaton.common.settings import RouterSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.planning.sizing import CPU_DEFAULTS, EngineSizes
+from kvbaton.engine.step import StepInput
 from kvbaton.engine.worker.role import Role, WorkerContext, describe_sizes
 from kvbaton.prefill_svc.service import Prefill
 from kvbaton.protos.v1.router_pb2 import RouterStatus
@@ -23,7 +24,6 @@ from kvbaton.simulation.channels import MemoryGrpc
 from kvbaton.simulation.network import Host, Network
 from kvbaton.simulation.ranks import Costs, SimulatedRanks
 
-FINGERPRINT = {"weights": "simulated", "quantization": "none"}
 DEFAULT_KV_BLOCKS = 1024
 
 
@@ -129,13 +129,20 @@ class SimulatedGroup(SimulatedService):
     ) -> None:
         super().__init__(address, environment)
         self.role_class, self._settings = role_class, settings
+        self.weights = "simulated"  # what it loads at its next start
+        self.crashes_on: Callable[[StepInput], bool] = lambda step: False
 
     def drain(self) -> None:
         if self.is_up:
             self.role.drain()
 
     async def _run(self, id: str) -> None:
+        def crash_if_faulty(step: StepInput) -> None:
+            if host.alive and self.crashes_on(step):
+                self.kill()
+
         environment, s, grpc = self._environment, self._settings, self._listen()
+        host, fingerprint = self.host, {"weights": self.weights, "quantization": "none"}
         tokenizer, dialer, server = environment.tokenizer, rpc.Dialer(api=grpc), grpc.server()
         blocks = s.kv_blocks or DEFAULT_KV_BLOCKS
         context = min(tokenizer.max_model_len, blocks * s.block_size)
@@ -143,10 +150,17 @@ class SimulatedGroup(SimulatedService):
             "float32", "float32", s.block_size, blocks, context, s.max_batch_tokens or CPU_DEFAULTS[1]
         )
         ranks = SimulatedRanks(
-            sizes, s.pp, tokenizer.vocabulary, environment.costs, s.transfer_timeout, dialer
+            sizes,
+            s.pp,
+            tokenizer.vocabulary,
+            environment.costs,
+            s.transfer_timeout,
+            dialer,
+            self.weights,
+            crash_if_faulty,
         )
         engine = Engine(ranks, s, tokenizer.grammars, asyncio.get_running_loop().time)
-        info = GroupInfo(id=id, role=self.role_class.kind, address=self.address, fingerprint=FINGERPRINT)
+        info = GroupInfo(id=id, role=self.role_class.kind, address=self.address, fingerprint=fingerprint)
         info.MergeFrom(describe_sizes(sizes, s))
         endpoints = ranks.endpoints(server, self.address)
         role = self.role_class(WorkerContext(info, engine, endpoints, tokenizer.vocabulary, s, dialer))

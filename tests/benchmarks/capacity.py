@@ -95,7 +95,7 @@ class SimulatedGroup:
             async for command in commands:
                 if command.HasField("add_request"):
                     left[command.attempt_id], starts = command.add_request.sampling.max_tokens, starts + 1
-                woken.set()  # also by the router's sign of life, which is thus returned
+                woken.set()  # also by the router's heartbeat, which thus gets a report in reply
 
         await context.write(Report(info=self.info))
         reading = asyncio.create_task(read())

@@ -19,7 +19,7 @@ import uvloop
 
 from kvbaton import Client, KvbatonError
 from kvbaton.bench.client import CompletionsClient, random_prompt
-from tests.support.faults import holder, struck
+from tests.support.faults import busy_group, signalled
 from tests.support.mesh import Mesh, http
 from tests.support.tiny import REAL_MODEL
 
@@ -42,7 +42,7 @@ def failover():
     for pools in (["--decode", 2], ["--prefill", 0, "--decode", 2]):
         with Mesh(REAL_MODEL, *pools, "--routers", 2) as mesh:
             victims = {
-                "decode group": lambda: holder(mesh, "decode")["pids"][0],
+                "decode group": lambda: busy_group(mesh, "decode")["pids"][0],
                 "router": lambda: next(
                     router["pid"] for router in mesh.routers() if router["address"] == mesh.grpc
                 ),
@@ -52,10 +52,10 @@ def failover():
                 for number in (signal.SIGKILL, signal.SIGSTOP):
                     pauses = []
                     for _ in range(3):
-                        mesh.wait_for_strength(groups, 2)
+                        mesh.wait_until_whole(groups, 2)
                         with Client(mesh.grpc) as client:
                             pauses.append(
-                                max_gap(client, 496, 80, 16, lambda v=victim, n=number: struck(v(), n))
+                                max_gap(client, 496, 80, 16, lambda v=victim, n=number: signalled(v(), n))
                             )
                     report(f"{pools} {name} {number.name}", pause_s=median(pauses), worst_s=max(pauses))
 
@@ -65,7 +65,9 @@ def busy():
     with Mesh(REAL_MODEL, "--prefill-tp", 2, "--max-batch-tokens", 8192, "--kernels", "avx2") as mesh:
         ids, started = {group["id"] for group in mesh.groups()}, time.perf_counter()
         mesh.client.generate(random_prompt(8000), max_tokens=2)
-        lost = mesh.routed("kvbaton_recoveries_total") + len(ids - {group["id"] for group in mesh.groups()})
+        lost = mesh.router_total("kvbaton_recoveries_total") + len(
+            ids - {group["id"] for group in mesh.groups()}
+        )
         report("one step of 8,000 tokens", seconds=time.perf_counter() - started, groups_declared_dead=lost)
 
 

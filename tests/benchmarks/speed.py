@@ -152,7 +152,7 @@ def seven_billion():
         )
         shutil.copy(ModelFiles.open(REAL_MODEL).folder / "tokenizer.json", folder)
         started = time.perf_counter()
-        with Mesh(folder, "--prefill", 0, "--quantization", "int8", patience=900) as mesh:
+        with Mesh(folder, "--prefill", 0, "--quantization", "int8", start_timeout=900) as mesh:
             ready, timing = (
                 time.perf_counter() - started,
                 with_server(mesh, lambda s: s.complete(random_prompt(256), 32)),

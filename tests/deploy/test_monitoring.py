@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from tests.support.load import steady
+from tests.support.load import steady_load
 from tests.support.mesh import Process, free_port, fresh_prompt, http, wait_until
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def test_every_query_of_the_dashboard_has_data_and_every_metric_that_is_named_ex
         assert mesh.post("completions", {"prompt": fresh_prompt(100), "ignore_eos": True})[0] == 200
 
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    with Process(*flags, command=["prometheus"], cwd=tmp_path) as prometheus, steady(request, 1):
+    with Process(*flags, command=["prometheus"], cwd=tmp_path) as prometheus, steady_load(request, 1):
         prometheus.wait_for("ready to receive web requests")
         wait_until(lambda: values("up") == [1] * 4, "four services", 60)
         for query in [target["expr"] for panel in panels for target in panel["targets"]]:

@@ -27,7 +27,7 @@ def test_the_triton_kernels_compile_for_ampere_and_hopper(tmp_path):
 
 
 def test_warm_up_captures_every_graph_that_decoding_needs(tiny):
-    backend = make_backend("triton", limits=StepLimits(rows=16, samples=4, sequences=4, context=64))
+    backend = make_backend("triton", limits=StepLimits(rows=16, samples=4, sequences=4, max_model_len=64))
     engine = OfflineEngine(tiny(), backend, batch_tokens=16)
     engine.runner.warm_up(16, lambda *_: None)
     backend.device.capture_graph = None

@@ -170,7 +170,7 @@ def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, targe
     for length in (10, 300, 300):
         scheduler.add(sequence(range(length)))
     assert least < true_seconds(size_of(scheduler.schedule())) < most
-    assert len(scheduler.waiting) == 1  # what gets no time holds no blocks
+    assert len(scheduler.waiting) == 1  # a prompt that is not in the step has no blocks yet
 
 
 def test_a_prompt_gets_long_steps_at_once_and_a_streams_mean_still_ends_on_target():
@@ -224,7 +224,7 @@ def test_a_prompt_that_is_late_anyway_lets_others_pass_but_not_for_ever(now, fir
     prompts[1].arrival_time = now
     for prompt in prompts:
         scheduler.add(prompt)
-    (chunk,) = scheduler.schedule(now)  # and nothing is packed in behind a first token
+    (chunk,) = scheduler.schedule(now)  # a step that samples a first token takes no further prompt
     assert (chunk.sequence, chunk.stop) == (prompts[first], (256, 99)[first])
 
 

@@ -12,8 +12,8 @@ def running_spare_mesh(tiny):
 
 @pytest.fixture
 def spare(running_spare_mesh):
-    """A mesh with two of everything, which `serve` must mend after each test, and which must end clean."""
-    running_spare_mesh.wait_for_strength(4, 2)
+    """A mesh with two of everything, which `serve` must restore after each test, with no block in use."""
+    running_spare_mesh.wait_until_whole(4, 2)
     yield running_spare_mesh
-    running_spare_mesh.wait_for_strength(4, 2)
+    running_spare_mesh.wait_until_whole(4, 2)
     running_spare_mesh.assert_clean()

@@ -133,6 +133,6 @@ async def test_no_request_fails_or_changes_whatever_dies_or_freezes(tiny):
                 tasks.create_task(chaos.strike(random.Random(rng.random())))
                 for _ in range(CLIENTS):
                     tasks.create_task(chaos.send(random.Random(rng.random())))
-        mesh.wait_for_strength(4, 2)
+        mesh.wait_until_whole(4, 2)
         mesh.assert_clean()
     print(dict(sorted(chaos.counts.items())))

@@ -1,4 +1,4 @@
-"""Too much, too slow or too large harms nobody else."""
+"""Too many requests, slow clients and oversized input do not harm other requests."""
 
 import json
 import socket

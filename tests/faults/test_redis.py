@@ -4,7 +4,7 @@ import psutil
 import pytest
 import redis
 
-from tests.support.faults import LONG, SIGNALS, assert_undisturbed, begun, struck
+from tests.support.faults import LONG, SIGNALS, assert_undisturbed, signalled, start_stream
 from tests.support.mesh import fresh_prompt, frozen, http, wait_until
 
 pytestmark = pytest.mark.slow
@@ -17,8 +17,8 @@ def redis_pid(mesh):
 @pytest.mark.parametrize("number", SIGNALS)
 def test_streams_go_on_and_new_requests_are_served(spare, number):
     members = {group["id"] for group in spare.groups()}
-    stream, events = begun(spare.client, prompt := fresh_prompt(60), **LONG)
-    with struck(redis_pid(spare), number):
+    stream, events = start_stream(spare.client, prompt := fresh_prompt(60), **LONG)
+    with signalled(redis_pid(spare), number):
         for _ in range(5):
             assert spare.post("completions", {"prompt": fresh_prompt(50)})[0] == 200
         events += stream

@@ -11,7 +11,15 @@ from kvbaton import AsyncClient, Client, Code, Completion
 from kvbaton.client.requests import generate_request
 from kvbaton.protos.v1.router_pb2 import ResumeRequest, TokenIds
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
-from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, holder, struck
+from tests.support.faults import (
+    LONG,
+    SAMPLED,
+    SIGNALS,
+    assert_undisturbed,
+    busy_group,
+    signalled,
+    start_stream,
+)
 from tests.support.mesh import Mesh, Process, code_of, fresh_prompt, http, wait_until
 
 pytestmark = pytest.mark.slow
@@ -26,8 +34,8 @@ def owner(mesh):
 def test_a_client_that_was_given_one_router_resumes_on_another(spare, number):
     with Client(spare.grpc) as client:
         options = LONG | {"n": 2, "seed": None}
-        stream, events = begun(client, prompt := fresh_prompt(60), **options)
-        with struck(owner(spare), number):
+        stream, events = start_stream(client, prompt := fresh_prompt(60), **options)
+        with signalled(owner(spare), number):
             events += stream
             assert client.get_request(events[0].request_id)["epoch"] > 1
     assert_undisturbed(spare, prompt, options | {"seed": events[0].seed}, events)
@@ -53,7 +61,7 @@ def test_an_openai_client_notices_nothing(spare, number):
     request["extra_body"] = {"ignore_eos": True}
     chunks = iter(spare.openai.chat.completions.create(**request, stream=True))
     text = next(chunks).choices[0].delta.content
-    with struck(owner(spare), number):
+    with signalled(owner(spare), number):
         text += "".join(chunk.choices[0].delta.content for chunk in chunks)
     assert text == spare.openai.chat.completions.create(**request).choices[0].message.content
 
@@ -62,7 +70,7 @@ def test_a_resume_by_id_takes_the_request_from_its_router(spare):
     first, second = (router["address"] for router in spare.routers())
     with Client(first) as one, Client(second) as other:
         options = LONG | {"request_id": "taken-over", "max_tokens": 3000}
-        stream, _ = begun(one, prompt := fresh_prompt(60), **options)
+        stream, _ = start_stream(one, prompt := fresh_prompt(60), **options)
         assert code_of(other.generate, prompt, **options) is Code.ALREADY_EXISTS
         events = list(other.resume("taken-over"))
         assert code_of(list, stream) is Code.ABORTED
@@ -79,7 +87,7 @@ def test_a_resume_by_id_takes_the_request_from_its_router(spare):
 def test_cancel_is_final_through_any_router(spare):
     first, second = (router["address"] for router in spare.routers())
     with Client(first) as one, Client(second) as other:
-        stream, events = begun(one, fresh_prompt(60), **LONG | {"max_tokens": 3000})
+        stream, events = start_stream(one, fresh_prompt(60), **LONG | {"max_tokens": 3000})
         other.cancel(events[0].request_id)
         assert code_of(list, stream) is Code.CANCELLED
         assert {code_of(list, client.resume(events[0].request_id)) for client in (one, other)} == {
@@ -88,7 +96,7 @@ def test_cancel_is_final_through_any_router(spare):
 
 
 def test_a_late_resume_does_not_take_the_request_back(spare):
-    _, events = begun(spare.client, fresh_prompt(60), **LONG)
+    _, events = start_stream(spare.client, fresh_prompt(60), **LONG)
     with grpc.insecure_channel(spare.routers()[1]["address"]) as channel:
 
         def resume(epoch):
@@ -104,10 +112,10 @@ def test_a_late_resume_does_not_take_the_request_back(spare):
 
 def test_with_no_redis_and_one_router_the_caller_brings_all_that_is_needed(tiny, tmp_path):
     with Mesh(tiny(), "--prefill", 0, env={"PATH": str(tmp_path)}) as mesh:
-        stream, events = begun(mesh.client, prompt := fresh_prompt(60), **LONG)
+        stream, events = start_stream(mesh.client, prompt := fresh_prompt(60), **LONG)
         os.kill(owner(mesh), signal.SIGKILL)
         assert_undisturbed(mesh, prompt, LONG, [*events, *stream])
-        assert mesh.routed(RESUMED) == 1
+        assert mesh.router_total(RESUMED) == 1
 
         options = SAMPLED | {"max_tokens": 9, "ignore_eos": True}
         tokens = mesh.client.generate(prompt, **options).choices[0].token_ids
@@ -142,10 +150,10 @@ def test_a_constraint_and_its_tool_calls_go_on_where_they_were(spare, lost):
     tool = {"type": "function", "function": {"name": "count", "parameters": schema}}
     options = SAMPLED | {"n": 2, "top_logprobs": 2, "tools": [tool], "tool_choice": tool}
     with Client(spare.grpc) as client:
-        stream, events = begun(client, chat := [{"role": "user", "content": lost}], **options)
+        stream, events = start_stream(client, chat := [{"role": "user", "content": lost}], **options)
         while not events[-1].tool_calls or events[-1].offset < 100:
             events.append(next(stream))
-        os.kill(owner(spare) if lost == "router" else holder(spare, "decode")["pids"][0], signal.SIGKILL)
+        os.kill(owner(spare) if lost == "router" else busy_group(spare, "decode")["pids"][0], signal.SIGKILL)
         events += stream
     for choice in Completion.of(events).choices:
         (call,) = choice.tool_calls
@@ -161,7 +169,7 @@ def test_a_gateway_goes_back_to_its_own_router(spare):
         def answering():
             return json.loads(http(url)[1])["routers"][0]["address"]
 
-        with struck(first["pid"], signal.SIGKILL):
+        with signalled(first["pid"], signal.SIGKILL):
             assert answering() == second["address"]
         wait_until(lambda: answering() == first["address"], "the return")
 

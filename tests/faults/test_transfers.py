@@ -1,4 +1,4 @@
-"""Transfers that come late, never match or are many."""
+"""KV transfers that come after their lease, that nobody pulls, or that are many."""
 
 import threading
 import time
@@ -20,16 +20,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def running_impatient(tiny):
+def running_short_lease(tiny):
     flags = ["--remote-prefill", "always", "--transfer-timeout", 0.5, "--liveness-timeout", 60]
     with Mesh(tiny(), *flags, "--prefill-kv-blocks", 8, "--decode-kv-blocks", 16) as mesh:
         yield mesh
 
 
 @pytest.fixture
-def impatient(running_impatient):
-    yield running_impatient
-    running_impatient.assert_clean()
+def short_lease(running_short_lease):
+    yield running_short_lease
+    running_short_lease.assert_clean()
 
 
 def start(attempt_id, epoch=1):
@@ -44,7 +44,7 @@ def start(attempt_id, epoch=1):
 
 
 def attach(stack, group, commands):
-    """As a router would. Yields the group's reports."""
+    """Sends commands to a group as a router would, and returns its reports."""
 
     def send():
         yield from commands
@@ -55,8 +55,8 @@ def attach(stack, group, commands):
     return (PrefillStub if group["role"] == "prefill" else DecodeStub)(channel).Attach(send())
 
 
-def test_kv_whose_blocks_were_reused_meanwhile_is_recomputed(impatient):
-    mesh, failed = impatient, "kvbaton_kv_transfers_failed_total"
+def test_kv_whose_blocks_were_reused_meanwhile_is_recomputed(short_lease):
+    mesh, failed = short_lease, "kvbaton_kv_transfers_failed_total"
     prefill, decode = mesh.group("prefill")["pids"][0], mesh.group("decode")["pids"][0]
     before = mesh.received(), mesh.total("decode", failed)
     with ExitStack() as late:
@@ -70,22 +70,22 @@ def test_kv_whose_blocks_were_reused_meanwhile_is_recomputed(impatient):
     assert (mesh.received(), mesh.total("decode", failed) - 1) == before
 
 
-def test_a_cancelled_requests_kv_does_not_reach_the_next_user_of_its_blocks(impatient):
+def test_a_cancelled_requests_kv_does_not_reach_the_next_user_of_its_blocks(short_lease):
     for _ in range(20):
-        stream = impatient.client.stream(fresh_prompt(120), max_tokens=8)
+        stream = short_lease.client.stream(fresh_prompt(120), max_tokens=8)
         next(stream), next(stream)
         stream.close()
-        (choice,) = impatient.client.generate(prompt := fresh_prompt(120), max_tokens=3, **EXACT).choices
-        assert_parity(impatient.model, prompt, choice)
+        (choice,) = short_lease.client.generate(prompt := fresh_prompt(120), max_tokens=3, **EXACT).choices
+        assert_parity(short_lease.model, prompt, choice)
 
 
-def test_transfers_that_never_match_leave_nothing(impatient):
-    prefill = impatient.group("prefill")
+def test_transfers_that_never_match_leave_nothing(short_lease):
+    prefill = short_lease.group("prefill")
     with ExitStack() as stack:
         reports, tokens = attach(stack, prefill, map(start, range(1, 13))), 0
         while tokens < 12:  # three pools' worth, so leases must have expired
             tokens += len(next(reports).tokens)
-        impatient.assert_clean()
+        short_lease.assert_clean()
         stub = PrefillStub(stack.enter_context(grpc.insecure_channel(prefill["address"])))
         for attempt_id in range(1, 200):
             assert (
@@ -93,31 +93,31 @@ def test_transfers_that_never_match_leave_nothing(impatient):
             )
 
 
-def test_a_group_keeps_only_the_highest_epoch_of_a_request(impatient):
+def test_a_group_keeps_only_the_highest_epoch_of_a_request(short_lease):
     with ExitStack() as stack:
         reports, refused = (
-            attach(stack, impatient.group("decode"), [start(1, 1), start(2, 3), start(3, 2)]),
+            attach(stack, short_lease.group("decode"), [start(1, 1), start(2, 3), start(3, 2)]),
             [],
         )
         while len(refused) < 2:
             refused += [(refusal.attempt_id, refusal.superseded) for refusal in next(reports).refused]
-        assert (refused, impatient.total("decode", "kvbaton_worker_jobs")) == ([(1, True), (3, True)], 1)
+        assert (refused, short_lease.total("decode", "kvbaton_worker_jobs")) == ([(1, True), (3, True)], 1)
 
 
-def test_transfers_share_their_connections(impatient):
+def test_transfers_share_their_connections(short_lease):
     def transfer():
-        impatient.client.generate(fresh_prompt(20), max_tokens=2, ignore_eos=True)
-        port = int(impatient.group("prefill")["address"].rpartition(":")[2])
+        short_lease.client.generate(fresh_prompt(20), max_tokens=2, ignore_eos=True)
+        port = int(short_lease.group("prefill")["address"].rpartition(":")[2])
         return {c.laddr.port for c in psutil.net_connections() if c.raddr and c.raddr.port == port}
 
     ports = transfer()
     assert all(transfer() <= ports for _ in range(50))
 
 
-def test_a_call_may_be_silent_through_many_pings_and_larger_than_4_mib(impatient):
-    with frozen(impatient.group("prefill")["pids"][0]):
-        next(stream := impatient.client.stream(fresh_prompt(20), max_tokens=2))
+def test_a_call_may_be_silent_through_many_pings_and_larger_than_4_mib(short_lease):
+    with frozen(short_lease.group("prefill")["pids"][0]):
+        next(stream := short_lease.client.stream(fresh_prompt(20), max_tokens=2))
         time.sleep(8)  # the silence is what is tested
     assert list(stream)[-1].usage
-    assert impatient.routed("kvbaton_resumed_requests_total") == 0
-    assert len(impatient.client.tokenize("\N{SMILING FACE WITH HALO}" * 2**20)) == 4 * 2**20 + 1
+    assert short_lease.router_total("kvbaton_resumed_requests_total") == 0
+    assert len(short_lease.client.tokenize("\N{SMILING FACE WITH HALO}" * 2**20)) == 4 * 2**20 + 1

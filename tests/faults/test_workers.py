@@ -1,4 +1,7 @@
-"""A stream outlives its groups, with real signals to real processes."""
+"""A stream outlives its groups, with real signals to real processes.
+
+Each kind of fault is here once. tests/simulation has them in every combination, and at every moment.
+"""
 
 import os
 import signal
@@ -6,10 +9,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvbaton import Client, Code, KvbatonError
+from kvbaton import Code, KvbatonError
 from kvbaton.launch.supervisor import next_backoff
-from tests.support.faults import LONG, SAMPLED, SIGNALS, assert_undisturbed, begun, holder, struck
-from tests.support.mesh import Mesh, Process, alive, fresh_prompt, frozen, metric, run, wait_until
+from tests.support.faults import LONG, SAMPLED, assert_undisturbed, busy_group, signalled, start_stream
+from tests.support.mesh import Mesh, alive, fresh_prompt, frozen, metric, run, wait_until
 
 RECOVERIES = "kvbaton_recoveries_total"
 CRASH_ON_POISON = """
@@ -29,32 +32,30 @@ def test_restarts_back_off_until_one_serves_a_while():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", SIGNALS)
-@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize(("number", "n"), [(signal.SIGKILL, 3), (signal.SIGSTOP, 1)])
 def test_a_decode_group_is_lost_in_mid_stream(spare, number, n):
-    options, before = LONG | {"n": n, "stop": "never said"}, spare.routed(RECOVERIES)
-    stream, events = begun(spare.client, prompt := fresh_prompt(100), **options)
-    with struck(holder(spare, "decode")["pids"][0], number):
+    options, before = LONG | {"n": n, "stop": "never said"}, spare.router_total(RECOVERIES)
+    stream, events = start_stream(spare.client, prompt := fresh_prompt(100), **options)
+    with signalled(busy_group(spare, "decode")["pids"][0], number):
         events += stream
     assert_undisturbed(spare, prompt, options, events)
-    assert spare.routed(RECOVERIES) > before
+    assert spare.router_total(RECOVERIES) > before
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", SIGNALS)
-@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize(("role", "number"), [("prefill", signal.SIGKILL), ("decode", signal.SIGSTOP)])
 def test_a_group_is_lost_while_the_prompt_is_computed_and_pulled(spare, role, number):
     def pulled():
         return spare.total("decode", "kvbaton_kv_pulled_tokens_total")
 
-    options, before = SAMPLED | {"n": 2, "max_tokens": 20}, (spare.routed(RECOVERIES), pulled())
+    options, before = SAMPLED | {"n": 2, "max_tokens": 20}, (spare.router_total(RECOVERIES), pulled())
     events = [next(stream := spare.client.stream(prompt := fresh_prompt(8100), **options))]
-    victim = holder(spare, role)["pids"][0]
+    victim = busy_group(spare, role)["pids"][0]
     wait_until(lambda: pulled() > before[1], "a pull")
-    with struck(victim, number):
+    with signalled(victim, number):
         events += stream
     assert_undisturbed(spare, prompt, options, events)
-    assert spare.routed(RECOVERIES) > before[0]
+    assert spare.router_total(RECOVERIES) > before[0]
 
 
 @pytest.mark.slow
@@ -64,11 +65,11 @@ def test_a_prefill_group_freezes_after_the_first_token_with_its_kv_unpulled(spar
     with ExitStack() as stack:
         thaw_prefills = stack.enter_context(frozen(*prefills))
         events = [next(stream := spare.client.stream(prompt := fresh_prompt(100), **options))]
-        holder(spare, "decode")
+        busy_group(spare, "decode")
         with frozen(*decodes):
             thaw_prefills()
             events.append(next(stream))
-            stack.enter_context(frozen(holder(spare, "prefill")["pids"][0]))
+            stack.enter_context(frozen(busy_group(spare, "prefill")["pids"][0]))
         events += stream
     assert_undisturbed(spare, prompt, options, events)
 
@@ -78,7 +79,7 @@ def test_a_thawed_group_serves_again(spare):
     group = spare.groups("decode")[0]
     with frozen(*group["pids"]):
         wait_until(lambda: len(spare.groups("decode")) == 1, "the router to notice", 10)
-    spare.wait_for_strength(4, 2)
+    spare.wait_until_whole(4, 2)
     for _ in range(2):
         spare.client.generate(fresh_prompt(50), max_tokens=3, ignore_eos=True)
     (back,) = (g for g in spare.groups() if g["id"] == group["id"])
@@ -86,21 +87,11 @@ def test_a_thawed_group_serves_again(spare):
 
 
 @pytest.mark.slow
-def test_a_request_is_cancelled_and_its_prefill_group_then_dies(spare):
-    first = next(stream := spare.client.stream(fresh_prompt(8000), max_tokens=9))
-    with frozen(pid := holder(spare, "prefill")["pids"][0]):
-        spare.client.cancel(first.request_id)
-        os.kill(pid, signal.SIGKILL)
-    with pytest.raises(KvbatonError, match="cancelled"):
-        list(stream)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["command", "SIGTERM"])
 def test_a_draining_group_passes_its_streams_on_and_exits(spare, how):
     options = LONG | {"max_tokens": 3000}
-    stream, events = begun(spare.client, prompt := fresh_prompt(100), **options)
-    group = holder(spare, "decode")
+    stream, events = start_stream(spare.client, prompt := fresh_prompt(100), **options)
+    group = busy_group(spare, "decode")
     (other,) = (g["metrics_address"] for g in spare.groups("decode") if g["id"] != group["id"])
     before = metric(other, "kvbaton_sampled_tokens_total")
     if how == "command":
@@ -119,10 +110,10 @@ def test_a_draining_group_passes_its_streams_on_and_exits(spare, how):
 def test_with_no_spare_a_stream_waits_for_the_restart_of_a_group_that_lost_a_rank(tiny):
     with Mesh(tiny(), "--tp", 2, "--kv-blocks", 256) as mesh:
         options = LONG | {"max_tokens": 400}
-        stream, events = begun(mesh.client, prompt := fresh_prompt(100), **options)
+        stream, events = start_stream(mesh.client, prompt := fresh_prompt(100), **options)
         os.kill(mesh.group("decode")["pids"][2], signal.SIGKILL)
         assert_undisturbed(mesh, prompt, options, [*events, *stream])
-        assert mesh.routed(RECOVERIES) == 1
+        assert mesh.router_total(RECOVERIES) == 1
         mesh.assert_clean()
 
 
@@ -138,38 +129,11 @@ def test_a_service_that_stays_frozen_is_replaced_and_a_request_without_a_limit_w
 
 
 @pytest.mark.slow
-def test_a_stream_keeps_to_its_weights_and_waits_a_bounded_time(tiny, redis_url):
-    meet = ["--redis-url", redis_url, "--cores", min(os.sched_getaffinity(0))]
-    with (
-        Process("router", tiny(), "--grpc-port", 0, *meet[:2], "--recovery-timeout", 1) as router,
-        Process("decode", tiny(), *meet) as draining,
-        Process("decode", tiny(), *meet) as dying,
-        Process("decode", tiny(seed=1), *meet) as updated,
-        Client(router.wait_for(r"ready at (\S+)")[1]) as client,
-    ):
-        wait_until(lambda: len(client.status()["groups"]) == 3, "the groups", 60)
-        # Each goes to an idle group of its own.
-        streams = [begun(client, [1], **LONG | {"max_tokens": 3000})[0] for _ in range(3)]
-        dying.process.kill()
-        wait_until(lambda: sorted(g["running"] for g in client.status()["groups"]) == [1, 2], "the failover")
-        draining.process.terminate()  # with nowhere to send its two streams, it finishes them
-        for stream in streams:
-            assert list(stream)[-1].usage.completion_tokens == 3000
-        assert draining.process.wait(10) == 0
-
-        stream, _ = begun(client, [1], **LONG)
-        with frozen(updated.process.pid), Process("decode", tiny(), *meet):
-            with pytest.raises(KvbatonError, match="No decode group with the request's weights") as caught:
-                list(stream)
-            assert caught.value.code is Code.UNAVAILABLE
-
-
-@pytest.mark.slow
 def test_a_request_that_crashes_groups_is_tried_alone_and_fails_alone(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CRASH_ON_POISON)
     with Mesh(tiny(), "--prefill", 0, "--decode", 2, env={"PYTHONPATH": str(tmp_path)}) as mesh:
         options = LONG | {"logit_bias": {66: -100}}
-        bystanders = [begun(mesh.client, [token], **options) for token in (1, 2)]
+        bystanders = [start_stream(mesh.client, [token], **options) for token in (1, 2)]
         with pytest.raises(KvbatonError, match="crashed 2 groups that ran it alone") as caught:
             mesh.client.generate([66] * 4)
         assert caught.value.code is Code.INTERNAL

@@ -58,7 +58,7 @@ def test_the_page_shows_the_mesh_only_after_the_key_is_entered(mesh_with_keys, p
     with frozen(mesh_with_keys.routers()[0]["pid"]):
         expect(page.locator("main")).to_have_class("stale")
     expect(page.locator("#state")).to_have_text("ready")
-    mesh_with_keys.wait_for_strength(2)
+    mesh_with_keys.wait_until_whole(2)
 
 
 def test_a_prompt_is_answered_stopped_or_refused(mesh_with_keys, page):

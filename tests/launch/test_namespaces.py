@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.backends import Made
+from tests.support.backends import Generated
 from tests.support.mesh import KVBATON, Process, fresh_prompt
 from tests.support.namespaces import OWN_PIDS, UNSHARE, needs_namespaces
 from tests.support.tiny import assert_parity
@@ -75,5 +75,5 @@ def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
         *made, metrics = json.loads(
             subprocess.run(command, stdout=subprocess.PIPE, timeout=60, check=True).stdout
         )
-    assert_parity(tiny(), prompt, Made(*made))
+    assert_parity(tiny(), prompt, Generated(*made))
     assert f'kvbaton_kv_received_bytes_total{{transport="tcp"}} {100 * 5 * 2 * 16 * 4}.0' in metrics

@@ -11,8 +11,8 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton import Client, Code, Completion, KvbatonError
-from tests.support.faults import begun
-from tests.support.load import steady
+from tests.support.faults import start_stream
+from tests.support.load import steady_load
 from tests.support.mesh import EXACT, Mesh, Process, alive, code_of, fresh_prompt, metric, run, wait_until
 from tests.support.scaling import assert_scales_and_updates, generating_model
 
@@ -34,11 +34,11 @@ def test_an_update_without_redis_finishes_old_streams_and_the_old_folder_can_be_
         mesh.client.update(str(tiny(seed=1)))
 
         def answer():
-            stream, events = begun(mesh.client, prompt, max_tokens=2500, **EXACT)
+            stream, events = start_stream(mesh.client, prompt, max_tokens=2500, **EXACT)
             rest = [(event, "Draining decode group 1" in mesh.output) for event in stream]
             return Completion.of(events + [event for event, _ in rest]).choices[0], rest[0][1] < rest[-1][1]
 
-        with steady(answer, 2) as answers:
+        with steady_load(answer, 2) as answers:
             wait_until(lambda: mesh.client.scale()["done"], "the update", 120)
         assert not alive(first["pids"][0])
         models = [
@@ -138,7 +138,7 @@ def test_the_autoscaler_follows_a_load_that_shifts_from_long_prompts_to_long_out
             def request():
                 return mesh.client.generate(fresh_prompt(prompt_tokens), max_tokens=tokens, ignore_eos=True)
 
-            with steady(request, 8):
+            with steady_load(request, 8):
                 wait_until(has_reached, f"pools of {desired}", 120)
                 router = mesh.routers()[0]["metrics_address"]
                 return metric(router, "kvbaton_wanted_groups", role="prefill" if tokens < 9 else "decode")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kvbaton
-from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, frozen, http, run, wait_until
+from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, http, run, wait_until
 from tests.support.tiny import REAL_MODEL, assert_parity
 
 
@@ -136,40 +136,6 @@ def test_without_redis_it_serves_and_says_what_is_lost(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_placement_over_several_groups_follows_cache_and_load(tiny):
-    with Mesh(tiny(), "--prefill", 2, "--decode", 2, "--kv-blocks", 600) as mesh:
-        prompts = [fresh_prompt(320) for _ in range(3)]
-        for prompt in prompts:
-            mesh.client.generate(prompt, max_tokens=2)
-        assert all(group["kv_bytes_received"] for group in mesh.groups("decode"))
-        for prompt in [*prompts, *reversed(prompts)]:
-            assert mesh.client.generate(prompt + fresh_prompt(40), max_tokens=2).usage.cached_tokens == 320
-
-        received = mesh.received()
-        assert mesh.client.generate(prompts[0], max_tokens=2).usage.cached_tokens == 304
-        assert mesh.received() == received  # the decode group computed the few uncached tokens itself
-
-        streams = [mesh.client.stream(prompts[0], ignore_eos=True) for _ in range(2)]
-        for stream in streams:
-            next(stream), next(stream)
-        assert [group["running"] for group in mesh.groups("decode")] == [1, 1]
-        for stream in streams:
-            stream.close()
-        mesh.assert_clean()
-
-
-@pytest.mark.slow
-def test_a_decode_group_computes_prompts_when_prefill_falls_behind(tiny):
-    with Mesh(tiny(), "--liveness-timeout", 60, "--ttft-target", 0.001) as mesh:
-        with frozen(*mesh.group("prefill")["pids"]):
-            first = next(behind := mesh.client.stream(fresh_prompt(8000), max_tokens=2))
-            (choice,) = mesh.client.generate(prompt := fresh_prompt(100), max_tokens=5, **EXACT).choices
-        assert_parity(mesh.model, prompt, choice)
-        assert kvbaton.Completion.of([first, *behind]).usage
-        assert mesh.total("prefill", "kvbaton_computed_tokens_total") == 8000
-
-
-@pytest.mark.slow
 def test_standalone_services_find_each_other_through_redis_in_any_order(tiny, redis_url):
     ready, redis_flags = r"ready at (\S+)", ["--redis-url", redis_url]
     with Process("gateway", "--port", 0, *redis_flags) as gateway:
@@ -216,11 +182,3 @@ def test_the_real_model_streams_a_sensible_answer():
         assert chunks[-1].finish_reason == "stop"
         assert all(group["kernels"].startswith("native") for group in mesh.groups())
         assert mesh.received(transport="shared_memory")
-
-
-@pytest.mark.slow
-def test_the_real_model_has_parity_in_float32():
-    with Mesh(REAL_MODEL, "--dtype", "float32") as mesh:
-        prompt = mesh.client.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
-        assert_parity(REAL_MODEL, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
-        assert mesh.received()

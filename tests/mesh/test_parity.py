@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from kvbaton.kvtransfer.puller import TRANSPORTS
-from tests.support.mesh import EXACT, Mesh, fresh_prompt
-from tests.support.tiny import KINDS, assert_half_precision_parity, assert_parity, oracle
+from tests.support.in_process import InProcessMesh
+from tests.support.mesh import EXACT, fresh_prompt
+from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
 pytestmark = pytest.mark.slow
-HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 48, "--kv-blocks", 64]
+HAND_OFF = {"remote_prefill": "always", "max_batch_tokens": 48, "kv_blocks": 64}
 
 
 def kv_bytes(model, tokens, itemsize=4):
@@ -19,10 +20,9 @@ def kv_bytes(model, tokens, itemsize=4):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_family_over_each_transport(tiny, kind, transport):
-    sizes = ["--decode-block-size", 32] if transport == "grpc" else ["--prefill-block-size", 48]
-    with Mesh(
-        tiny(kind), *HAND_OFF, *sizes, "--kv-transport", transport.replace("shared_memory", "auto")
-    ) as mesh:
+    settings = {"decode_block_size": 32} if transport == "grpc" else {"prefill_block_size": 48}
+    settings["kv_transport"] = transport.replace("shared_memory", "auto")
+    with InProcessMesh(tiny(kind), **HAND_OFF, **settings) as mesh:
         for prompt in map(fresh_prompt, (3, 150)):
             assert_parity(mesh.model, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
         assert mesh.received(transport=transport) == mesh.received() == kv_bytes(mesh.model, 153)
@@ -31,14 +31,21 @@ def test_each_family_over_each_transport(tiny, kind, transport):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "flags"),
-    [("bfloat16", []), ("float16", []), ("bfloat16", ["--decode-kv-dtype", "float32", "--kernels", "torch"])],
+    ("dtype", "settings"),
+    [("bfloat16", {}), ("float16", {}), ("bfloat16", {"decode_kv_dtype": "float32", "kernels": "torch"})],
 )
-def test_half_precision(tiny, dtype, flags):
-    with Mesh(tiny(), *HAND_OFF, "--dtype", dtype, *flags) as mesh:
+def test_half_precision(tiny, dtype, settings):
+    with InProcessMesh(tiny(), dtype=dtype, **HAND_OFF, **settings) as mesh:
         prompt = fresh_prompt(100)
         (choice,) = mesh.client.generate(
             prompt, max_tokens=60, seed=1, ignore_eos=True, logprobs=True
         ).choices
         assert_half_precision_parity(mesh.model, prompt, choice, getattr(torch, dtype))
         assert mesh.received() == kv_bytes(mesh.model, 100, itemsize=2)
+
+
+def test_the_real_model_in_float32():
+    with InProcessMesh(REAL_MODEL, dtype="float32", kv_blocks=64) as mesh:
+        prompt = mesh.client.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
+        assert_parity(REAL_MODEL, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
+        assert mesh.received()

@@ -8,24 +8,18 @@ import asyncio
 import itertools
 import os
 import random
-from contextlib import aclosing, suppress
 
 import pytest
 
-from kvbaton import Completion
-from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import SequenceState
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.router.requests.attempt import Attempt, AttemptState
 from kvbaton.router.workers.group import WorkerGroup
 from kvbaton.simulation.clock import run_simulation
-from kvbaton.simulation.mesh import SimulatedMesh, wait_until
-from kvbaton.simulation.ranks import Costs
+from tests.support.simulation import answer, assert_clean, mesh_of
 
 SEEDS, HISTORIES_PER_SEED = int(os.environ.get("HISTORY_SEEDS", 40)), 50
-TIMEOUTS = {"transfer_timeout": 0.1, "liveness_timeout": 1}
-COSTS = Costs(restart=0.02)
 FAULTS = {
     "killed": lambda service: service.kill(),
     "drained": lambda group: group.drain(),
@@ -68,25 +62,6 @@ def random_layout(rng):
     }
 
 
-def mesh_of(model, seed=0, **layout):
-    return SimulatedMesh(
-        ServeSettings.without_env(model=str(model), **TIMEOUTS | layout), COSTS, seed
-    ).running()
-
-
-async def answer(mesh, prompt, options, leave_after=None):
-    """None if the client leaves first, which it does after so many events."""
-    events, offsets = [], [0] * options["n"]
-    async with aclosing(mesh.client.stream(prompt, **options)) as stream:
-        async for event in stream:
-            assert event.offset == offsets[event.choice], "a token is lost or repeated"
-            offsets[event.choice] += len(event.token_ids)
-            events.append(event)
-            if len(events) == leave_after:
-                return None
-    return Completion.of(events).choices
-
-
 @pytest.fixture(scope="module")
 def cases(tiny):
     """Requests, each with its answer from one group that serves nothing else and has nothing cached."""
@@ -114,9 +89,7 @@ async def run_history(mesh, cases, faults, salt, leave_after=None):
     mesh.network.after_delivery = None
     for got, (_, _, expected) in zip(answers, cases, strict=True):
         assert got in (None, expected), "an answer has changed"
-    with suppress(TimeoutError):
-        await wait_until(lambda: mesh.is_whole() and not mesh.leftovers(), 5)
-    assert (mesh.leftovers(), mesh.is_whole()) == ({}, True), "something is left behind"
+    await assert_clean(mesh)
     return next(numbers)
 
 
@@ -146,7 +119,7 @@ async def random_histories(model, cases, seed):
     return messages
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 5)) for s in range(SEEDS)])
 def test_random_histories(tiny, cases, seed):
     run_simulation(random_histories(tiny(), cases, seed))
 
@@ -194,6 +167,7 @@ def ignore_a_lost_prefill_group(real):
     return lambda attempt, group, loss: attempt.state is AttemptState.PREFILLING or real(attempt, group, loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "symptom"),
     [

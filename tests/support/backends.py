@@ -29,7 +29,7 @@ from tests.support.engine import new_scheduler, new_sequence
 
 NATIVE = usable_variants()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-LIMITS = StepLimits(rows=600, samples=600, sequences=64, context=1024)
+LIMITS = StepLimits(rows=600, samples=600, sequences=64, max_model_len=1024)
 # The accelerator back ends that can run here. Triton's uses a GPU if there is one, or else its interpreter.
 DEVICES = (
     [pytest.param("xla", marks=pytest.mark.xla)]
@@ -106,7 +106,7 @@ def attend(backend, cache, qkv, attention, batch):
 
 
 @dataclass
-class Made:
+class Generated:
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
 
@@ -134,7 +134,7 @@ class OfflineEngine:
         generated = {}
         for prompt, options, *earlier_output in requests:
             sequence = new_sequence(prompt, *earlier_output, **{"seed": 1, "logprobs": True} | options)
-            generated[sequence] = Made()
+            generated[sequence] = Generated()
             self.scheduler.add(sequence)
         while chunks := self.scheduler.schedule():
             step = prepare_input(chunks, self.scheduler.kv.block_size)

@@ -14,20 +14,20 @@ SIGNALS = [signal.SIGKILL, signal.SIGSTOP]
 
 
 @contextmanager
-def struck(pid, number):
-    """A frozen process is thawed afterwards."""
+def signalled(pid, number):
+    """Sends it the signal. A process that this stops is continued afterwards."""
     with frozen(pid):
         os.kill(pid, number)
         yield
 
 
-def begun(client, prompt, **options):
-    """A stream, and its events up to its first from a decode group."""
+def start_stream(client, prompt, **options):
+    """Returns a stream, and its events up to the first token that a decode group made."""
     stream = client.stream(prompt, **options)
     return stream, list(itertools.islice(stream, options.get("n", 1) + 2))
 
 
-def holder(mesh, role):
+def busy_group(mesh, role):
     """The group that has blocks in use."""
     return wait_until(
         lambda: next((g for g in mesh.groups(role) if g["kv_blocks_in_use"]), None), f"a busy {role} group"
@@ -35,7 +35,7 @@ def holder(mesh, role):
 
 
 def assert_undisturbed(mesh, prompt, options, events):
-    """Against a run of its own, which a salt keeps from the caches that the first one filled."""
+    """Compares the events with a second run, whose salt keeps it from using the first run's cached KV."""
     done, offsets = Completion.of(events), [0] * options.get("n", 1)
     for event in events[1:]:
         assert event.offset == offsets[event.choice]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def steady(request, clients):
+def steady_load(request, clients):
     """Each client calls `request()` again and again. Yields the results so far; any failure is raised."""
     results, stop = [], threading.Event()
 

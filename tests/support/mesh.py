@@ -49,7 +49,7 @@ _prompts = random.Random(0)
 
 
 def fresh_prompt(tokens):
-    """One that no cache has seen."""
+    """A random prompt, which is in no prefix cache."""
     return _prompts.choices(range(256), k=tokens)
 
 
@@ -148,16 +148,42 @@ class Process:
             self.process.kill()
 
 
-class Mesh(Process):
-    """`kvbaton serve`, ready."""
+class MeshStatus:
+    """What a running mesh reports about itself through `self.client`."""
 
-    def __init__(self, model, *flags, client=None, patience=120, **options):
+    def groups(self, role=None):
+        return [group for group in self.client.status()["groups"] if role in (None, group["role"])]
+
+    def group(self, role):
+        (group,) = self.groups(role)
+        return group
+
+    def total(self, role, name, **labels):
+        return sum(metric(group["metrics_address"], name, **labels) for group in self.groups(role))
+
+    def received(self, **labels):
+        return self.total("decode", "kvbaton_kv_received_bytes_total", **labels)
+
+    def assert_clean(self):
+        def clean():
+            status = self.client.status()
+            busy = [g["kv_blocks_in_use"] + g["running"] + g["waiting"] for g in status["groups"]]
+            busy += [router["running"] for router in status["routers"]]
+            return not any(busy) and not self.total(None, "kvbaton_worker_jobs")
+
+        wait_until(clean, "a clean mesh", 5)
+
+
+class Mesh(Process, MeshStatus):
+    """Starts `kvbaton serve`, and waits until it is ready."""
+
+    def __init__(self, model, *flags, client=None, start_timeout=120, **options):
         self.model = model
         ports = ["--port", 0, "--grpc-port", 0]
         super().__init__("serve", model, *ports, "--served-model-name", "tiny", *flags, **options)
         try:
             self.http, self.grpc = self.wait_for(
-                r"(?s)API +http://(\S+)/v1\s+gRPC +(\S+).*Ctrl-C", patience
+                r"(?s)API +http://(\S+)/v1\s+gRPC +(\S+).*Ctrl-C", start_timeout
             ).groups()
         except BaseException:
             self.stop()
@@ -181,31 +207,18 @@ class Mesh(Process):
         status, text = http(f"http://{self.http}/v1/{route}", body)
         return status, json.loads(text)
 
-    def groups(self, role=None):
-        return [group for group in self.client.status()["groups"] if role in (None, group["role"])]
-
-    def group(self, role):
-        (group,) = self.groups(role)
-        return group
-
-    def total(self, role, name, **labels):
-        return sum(metric(group["metrics_address"], name, **labels) for group in self.groups(role))
-
-    def received(self, **labels):
-        return self.total("decode", "kvbaton_kv_received_bytes_total", **labels)
-
     def descendants(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
 
     def routers(self):
-        """The live ones, the client's own first."""
+        """The live routers, beginning with the one that the client uses."""
         return [router for router in self.client.status()["routers"] if alive(router["pid"])]
 
-    def routed(self, name, **labels):
+    def router_total(self, name, **labels):
         return sum(metric(router["metrics_address"], name, **labels) for router in self.routers())
 
-    def wait_for_strength(self, groups, routers=1):
-        """Until every router sees every group."""
+    def wait_until_whole(self, groups, routers=1):
+        """Waits until every router sees every group."""
 
         def whole(router):
             with kvbaton.Client(router["address"], **self._keys) as client:
@@ -218,12 +231,3 @@ class Mesh(Process):
                 return all(map(whole, self.routers()))
 
         wait_until(restored, "the mesh to be whole", 90)
-
-    def assert_clean(self):
-        def clean():
-            status = self.client.status()
-            busy = [g["kv_blocks_in_use"] + g["running"] + g["waiting"] for g in status["groups"]]
-            busy += [router["running"] for router in status["routers"]]
-            return not any(busy) and not self.total(None, "kvbaton_worker_jobs")
-
-        wait_until(clean, "a clean mesh", 5)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.load import steady
+from tests.support.load import steady_load
 from tests.support.mesh import EXACT, alive, fresh_prompt, wait_until
 from tests.support.tiny import chosen, oracle_logprobs
 
@@ -32,7 +32,7 @@ def assert_scales_and_updates(mesh, new_model, run):
         wait_until(lambda: len(answers) >= seen + 8, "more answers", 90)
         return mesh.groups()
 
-    with steady(request, 4) as answers:
+    with steady_load(request, 4) as answers:
         grown = change("scale", "--prefill", 2, "--decode", 2)
         assert [group["role"] for group in grown] == ["prefill"] * 2 + ["decode"] * 2
         wait_until(lambda: all(g["prompt_seconds"] or g["kv_bytes_received"] for g in mesh.groups()), "work")
@@ -42,8 +42,8 @@ def assert_scales_and_updates(mesh, new_model, run):
     assert [group["role"] for group in updated] == ["prefill", "decode"]
     assert not any(alive(pid) for group in grown + shrunk for pid in group["pids"])
     assert mesh.received()
-    assert not mesh.routed("kvbaton_requests_total", outcome="failed")
-    assert not mesh.routed("kvbaton_recoveries_total")
+    assert not mesh.router_total("kvbaton_requests_total", outcome="failed")
+    assert not mesh.router_total("kvbaton_recoveries_total")
     mesh.assert_clean()
     models = [generating_model(prompt, choice, [mesh.model, new_model]) for prompt, choice in answers]
     assert (models[0], models[-1]) == (mesh.model, new_model)

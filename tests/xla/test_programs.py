@@ -19,7 +19,7 @@ from tests.support.mesh import fresh_prompt
 from tests.support.tiny import assert_parity
 
 pytestmark = pytest.mark.xla
-SMALL = StepLimits(rows=32, samples=32, sequences=8, context=1024)
+SMALL = StepLimits(rows=32, samples=32, sequences=8, max_model_len=1024)
 
 
 def count(metric):

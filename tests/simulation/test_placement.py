@@ -1,0 +1,60 @@
+"""Which groups a request goes to, through the real router and schedulers."""
+
+import asyncio
+
+from kvbaton.simulation.clock import run_simulation
+from tests.support.mesh import fresh_prompt
+from tests.support.simulation import answer, assert_clean, mesh_of
+
+
+def received(mesh):
+    return [group.role.engine.load_meter.kv_bytes_received for group in mesh.decode]
+
+
+def computed(group):
+    return group.role.engine.metrics.registry.get_sample_value("kvbaton_computed_tokens_total")
+
+
+def test_placement_over_several_groups_follows_cache_and_load(tiny):
+    async def main():
+        async with mesh_of(tiny(), prefill=2, decode=2) as mesh:
+
+            async def cached_tokens(prompt):
+                return (await mesh.client.generate(prompt, max_tokens=2, ignore_eos=True)).usage.cached_tokens
+
+            prompts = [fresh_prompt(320) for _ in range(3)]
+            assert [await cached_tokens(prompt) for prompt in prompts] == [0, 0, 0]
+            assert all(received(mesh))
+            for prompt in [*prompts, *reversed(prompts)]:
+                assert await cached_tokens(prompt + fresh_prompt(40)) == 320
+
+            before = received(mesh)
+            assert await cached_tokens(prompts[0]) == 304
+            assert received(mesh) == before  # the decode group computed the few uncached tokens itself
+
+            streams = [mesh.client.stream(prompts[0], ignore_eos=True) for _ in range(2)]
+            for stream in streams:
+                await anext(stream), await anext(stream)
+            assert [len(group.role.requests) for group in mesh.decode] == [1, 1]
+            for stream in streams:
+                await stream.aclose()
+            await assert_clean(mesh)
+
+    run_simulation(main())
+
+
+def test_a_decode_group_computes_prompts_when_prefill_falls_behind(tiny):
+    prompt, options = fresh_prompt(100), {"max_tokens": 5, "seed": 1, "ignore_eos": True}
+
+    async def main():
+        async with mesh_of(tiny(), ttft_target=0.001) as mesh:
+            behind = asyncio.create_task(answer(mesh, fresh_prompt(8000), options))
+            await asyncio.sleep(0.02)
+            choices = await answer(mesh, prompt, options)
+            assert not behind.done()
+            await behind
+            assert computed(mesh.prefill[0]) == 8000
+            assert choices == await answer(mesh, prompt, options | {"cache_salt": "handed off"})
+            assert computed(mesh.prefill[0]) == 8100
+
+    run_simulation(main())
