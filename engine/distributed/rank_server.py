@@ -9,6 +9,7 @@ import gc
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -154,9 +155,7 @@ class RankServer:
     async def _on_load(self, load: pb.LoadShard) -> pb.RankResult:
         from kvbaton.engine.distributed.rank import Rank
 
-        sizes = EngineSizes(
-            load.dtype, load.kv_dtype, load.block_size, load.blocks, load.context, load.batch_tokens
-        )
+        sizes = EngineSizes(**{field.name: getattr(load, field.name) for field in fields(EngineSizes)})
         self._rank = await asyncio.to_thread(
             Rank, self._files, self._settings, sizes, self._process_groups, self._runtime
         )

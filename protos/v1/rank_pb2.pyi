@@ -322,37 +322,39 @@ Global___Joined: _TypeAlias = Joined  # noqa: Y015
 
 @_typing.final
 class LoadShard(_message.Message):
+    """The fields of EngineSizes (engine/planning/sizing.py), under the same names."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     DTYPE_FIELD_NUMBER: _builtins.int
     KV_DTYPE_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    CONTEXT_FIELD_NUMBER: _builtins.int
+    NUM_BLOCKS_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     ADVERTISED_HOST_FIELD_NUMBER: _builtins.int
-    BATCH_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     kv_dtype: _builtins.str
     block_size: _builtins.int
-    blocks: _builtins.int
-    context: _builtins.int
+    num_blocks: _builtins.int
+    max_model_len: _builtins.int
     advertised_host: _builtins.str
     """The name by which other groups reach this rank's KvTransfer service."""
-    batch_tokens: _builtins.int
+    max_batch_tokens: _builtins.int
     def __init__(
         self,
         *,
         dtype: _builtins.str = ...,
         kv_dtype: _builtins.str = ...,
         block_size: _builtins.int = ...,
-        blocks: _builtins.int = ...,
-        context: _builtins.int = ...,
+        num_blocks: _builtins.int = ...,
+        max_model_len: _builtins.int = ...,
         advertised_host: _builtins.str = ...,
-        batch_tokens: _builtins.int = ...,
+        max_batch_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_host", b"advertised_host", "batch_tokens", b"batch_tokens", "block_size", b"block_size", "blocks", b"blocks", "context", b"context", "dtype", b"dtype", "kv_dtype", b"kv_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_host", b"advertised_host", "block_size", b"block_size", "dtype", b"dtype", "kv_dtype", b"kv_dtype", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "num_blocks", b"num_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
