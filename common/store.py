@@ -45,7 +45,7 @@ class WriteResult(Enum):
     INCOMPLETE = 1  # Redis has lost a part
     CANCELLED = 2
     SUPERSEDED = 3  # the record has a higher epoch; nothing was written
-    TIED = 4  # another writer was first at this epoch; nothing was written
+    OWNED_BY_OTHER_WRITER = 4  # another router claimed this epoch first; nothing was written
 
 
 _WRITE = """

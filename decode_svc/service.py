@@ -12,7 +12,7 @@ from kvbaton.common.tracing import Span, start_span
 from kvbaton.decode_svc.kv_receiver import KvReceiver
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.role import Role, WorkerContext
+from kvbaton.engine.worker.role import RoleService, WorkerContext
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
 from kvbaton.protos.v1.worker_pb2 import Command, SampledToken
@@ -35,7 +35,7 @@ class HandOff:
     first_tokens: list[SampledToken] | None = None  # None until StartDecode
 
 
-class Decode(Role):
+class Decode(RoleService):
     kind = ROLE_DECODE
     name = "decode"
     service = "kvbaton.v1.Decode"
@@ -74,7 +74,7 @@ class Decode(Role):
         pull = asyncio.create_task(self._receiver.pull_prompt(address, sequence))
         pull.add_done_callback(partial(self._on_pull_ended, hand_off, address, span))
         # Cancelled only once, because a cancelled pull must still wait for the ranks to stop writing.
-        self.transfer_started(sequence, lambda: pull.cancelling() or pull.cancel())
+        self.pin_for_transfer(sequence, lambda: pull.cancelling() or pull.cancel())
 
     def _on_pull_ended(
         self, hand_off: HandOff, address: str, span: Span, pull: asyncio.Task[Counter[str]]
@@ -95,7 +95,7 @@ class Decode(Role):
             self.engine.load_meter.kv_bytes_received += received.total()
             for transport, size in received.items():
                 metrics.received_bytes.labels(transport).inc(size)
-        self.transfer_ended(hand_off.sequence)
+        self.unpin_after_transfer(hand_off.sequence)
         self._finish_if_complete(hand_off)
 
     def _finish_if_complete(self, hand_off: HandOff) -> None:

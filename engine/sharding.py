@@ -59,7 +59,7 @@ class Shard:
         return self.stage == self.layout.pp - 1
 
     @property
-    def samples(self) -> bool:
+    def is_sampler(self) -> bool:
         """Whether this is the one rank of its group that samples tokens."""
         return self.has_lm_head and self.tp_rank == 0
 

@@ -4,22 +4,30 @@ A row is one token of a step: activations are [rows, width]. A sample is one tok
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 
-# The native sampler reads these two dtypes as the C structures in kernels.h. SAMPLING_PARAMS describes one
-# sample: `uniform` is its random number in [0, 1), `first_adjustment` and `num_adjustments` select its logit
-# adjustments, and `mask_index` selects its grammar mask (-1 for none).
-SAMPLING_PARAMS = np.dtype(
-    [(name, "f8") for name in ("temperature", "top_p", "min_p", "uniform")]
-    + [
-        (name, "i8")
-        for name in ("top_k", "wants_logprob", "first_adjustment", "num_adjustments", "mask_index")
-    ]
-)
+
+class SampleParams(NamedTuple):
+    """How to sample one token. The defaults pick the most likely one."""
+
+    temperature: float = 0
+    top_p: float = 1
+    min_p: float = 0
+    uniform: float = 0  # its random number, in [0, 1)
+    top_k: int = 0
+    wants_logprob: int = 0
+    first_adjustment: int = 0  # with the next field, its range of `SamplingBatch.adjustments`
+    num_adjustments: int = 0
+    mask_index: int = -1  # its grammar mask in `SamplingBatch.masks`, or -1 for none
+
+
+# The native sampler reads these two dtypes as the C structures in kernels.h.
+SAMPLING_PARAMS = np.dtype(list(SampleParams.__annotations__.items()))
 # An adjustment divides a positive logit by `penalty` or multiplies a negative one, then adds `offset`.
 LOGIT_ADJUSTMENT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
 

@@ -14,7 +14,7 @@ from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, token_bytes
 from kvbaton.kvtransfer.peers import Peer, Peers
 from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slot_mapping
-from kvbaton.protos.v1.transfer_pb2 import KvChunk, KvEndpoint, KvLocation, PullRequest
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, KvPiece, PullRequest
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
 TRANSPORTS = ("shared_memory", "tcp", "grpc")  # fastest first
@@ -89,8 +89,8 @@ class KvPuller:
                 with ExitStack() as on_failure:
                     on_failure.callback(connection.close)
                     await connection.send_request(request)
-                    for chunk_slots in tcp.split(target_slots, bytes_per_token, tcp.CHUNK_BYTES):
-                        await write(chunk_slots, await connection.receive(len(chunk_slots) * bytes_per_token))
+                    for piece_slots in tcp.split(target_slots, bytes_per_token, tcp.PIECE_BYTES):
+                        await write(piece_slots, await connection.receive(len(piece_slots) * bytes_per_token))
                     on_failure.pop_all()
                 peer.idle_connections.append(connection)
                 bytes_by_transport["tcp"] += total_bytes
@@ -111,14 +111,14 @@ class KvPuller:
         call = KvTransferStub(peer.channel).Pull(metadata=peer.metadata)
         try:
             await within(self._timeout, call.write(request))
-            while isinstance(chunk := await within(self._timeout, call.read()), KvChunk):
+            while isinstance(piece := await within(self._timeout, call.read()), KvPiece):
                 data = (
-                    shared[chunk.offset :][: chunk.tokens * bytes_per_token]
+                    shared[piece.offset :][: piece.tokens * bytes_per_token]
                     if shared
-                    else memoryview(bytearray(chunk.data))
+                    else memoryview(bytearray(piece.data))
                 )
-                await write(target_slots[done : done + chunk.tokens], data)
-                done += chunk.tokens
+                await write(target_slots[done : done + piece.tokens], data)
+                done += piece.tokens
                 if shared:
                     await within(self._timeout, call.write(PullRequest()))
         finally:

@@ -13,7 +13,7 @@ from kvbaton.kvtransfer.memory import KvMemory, token_bytes
 from kvbaton.kvtransfer.plan import KvSlice, Slots
 from kvbaton.kvtransfer.segment import StagingBuffers
 from kvbaton.protos.v1 import transfer_pb2_grpc
-from kvbaton.protos.v1.transfer_pb2 import KvChunk, KvEndpoint, PullRequest
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvPiece, PullRequest
 
 SERVICE = "kvbaton.v1.KvTransfer"
 MESSAGE_BYTES = 256 << 10  # Python's gRPC is fastest near this size
@@ -63,24 +63,24 @@ class KvSource:
     async def _send_by_shared_memory(
         self, context: rpc.Context, slots: Slots, kv_slice: KvSlice, staging: StagingBuffers
     ) -> None:
-        for chunk_slots, size in self._chunks(slots, kv_slice, staging.buffer_bytes):
+        for piece_slots, size in self._pieces(slots, kv_slice, staging.buffer_bytes):
             async with asyncio.timeout(self._timeout), staging.acquire() as offset:
-                await self._memory.read(chunk_slots, kv_slice, staging.segment.memory[offset : offset + size])
-                await context.write(KvChunk(tokens=len(chunk_slots), offset=offset))
+                await self._memory.read(piece_slots, kv_slice, staging.segment.memory[offset : offset + size])
+                await context.write(KvPiece(tokens=len(piece_slots), offset=offset))
                 if not isinstance(await context.read(), PullRequest):
-                    raise KvbatonError("The puller did not acknowledge a chunk.")
+                    raise KvbatonError("The puller did not acknowledge a piece.")
 
     async def _send_by_grpc(self, context: rpc.Context, slots: Slots, kv_slice: KvSlice) -> None:
-        for chunk_slots, size in self._chunks(slots, kv_slice, MESSAGE_BYTES):
+        for piece_slots, size in self._pieces(slots, kv_slice, MESSAGE_BYTES):
             data = bytearray(size)
-            await self._memory.read(chunk_slots, kv_slice, memoryview(data))
+            await self._memory.read(piece_slots, kv_slice, memoryview(data))
             async with asyncio.timeout(self._timeout):
-                await context.write(KvChunk(tokens=len(chunk_slots), data=bytes(data)))
+                await context.write(KvPiece(tokens=len(piece_slots), data=bytes(data)))
 
     async def _read_for_tcp(self, request: PullRequest, buffer: tcp.Buffer) -> AsyncIterator[memoryview]:
         slots, kv_slice = self._validate(request)
-        for chunk_slots, size in self._chunks(slots, kv_slice, tcp.CHUNK_BYTES):
-            await self._memory.read(chunk_slots, kv_slice, buffer.view(size))
+        for piece_slots, size in self._pieces(slots, kv_slice, tcp.PIECE_BYTES):
+            await self._memory.read(piece_slots, kv_slice, buffer.view(size))
             yield buffer.view(size)
 
     def _validate(self, request: PullRequest) -> tuple[Slots, KvSlice]:
@@ -91,6 +91,6 @@ class KvSource:
             raise KvbatonError(f"This pool has only {self._memory.slots} slots.")
         return slots, kv_slice
 
-    def _chunks(self, slots: Slots, kv_slice: KvSlice, max_bytes: int) -> Iterator[tuple[Slots, int]]:
+    def _pieces(self, slots: Slots, kv_slice: KvSlice, max_bytes: int) -> Iterator[tuple[Slots, int]]:
         size = token_bytes(kv_slice, self._memory.head_size, self._memory.dtype)
-        return ((chunk_slots, len(chunk_slots) * size) for chunk_slots in tcp.split(slots, size, max_bytes))
+        return ((piece_slots, len(piece_slots) * size) for piece_slots in tcp.split(slots, size, max_bytes))

@@ -14,15 +14,15 @@ from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer.plan import Slots
 from kvbaton.protos.v1.transfer_pb2 import PullRequest
 
-CHUNK_BYTES = 2 << 20
+PIECE_BYTES = 2 << 20
 CONNECT_SECONDS = 1
 _SECRET_BYTES, _MAX_REQUEST_BYTES = 16, 1 << 20
 
-ChunkReader = Callable[[PullRequest, "Buffer"], AsyncIterator[memoryview]]
+PieceReader = Callable[[PullRequest, "Buffer"], AsyncIterator[memoryview]]
 
 
 def split(slots: Slots, token_bytes: int, max_bytes: int) -> Iterator[Slots]:
-    """Splits slots into chunks, of a multiple of 16 tokens if possible, since whole pages copy fastest."""
+    """Splits slots into pieces, of a multiple of 16 tokens if possible, since whole pages copy fastest."""
     tokens = max(max_bytes // token_bytes, 1)
     tokens -= tokens % 16 if tokens > 16 else 0
     return (slots[start : start + tokens] for start in range(0, len(slots), tokens))
@@ -81,10 +81,10 @@ class Connection:
 
 
 class Listener:
-    def __init__(self, sock: socket.socket, read_chunks: ChunkReader, timeout: float) -> None:
+    def __init__(self, sock: socket.socket, read_pieces: PieceReader, timeout: float) -> None:
         sock.setblocking(False)
         self.port, self.tcp_secret = sock.getsockname()[1], secrets.token_bytes(_SECRET_BYTES)
-        self._socket, self._read_chunks, self._timeout = sock, read_chunks, timeout
+        self._socket, self._read_pieces, self._timeout = sock, read_pieces, timeout
 
     async def run(self) -> None:
         with self._socket:
@@ -104,6 +104,6 @@ class Listener:
                 size := int.from_bytes(await connection.receive(4, wait_forever=True), "little")
             ) <= _MAX_REQUEST_BYTES:
                 request = PullRequest.FromString(bytes(await connection.receive(size)))
-                async for chunk in self._read_chunks(request, connection.buffer):
-                    await connection.send(chunk)
+                async for piece in self._read_pieces(request, connection.buffer):
+                    await connection.send(piece)
                     await asyncio.sleep(0)  # a send that does not block never yields to the event loop

@@ -13,7 +13,7 @@ from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.role import Role, WorkerContext
+from kvbaton.engine.worker.role import RoleService, WorkerContext
 from kvbaton.prefill_svc.lease import Lease
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.transfer_pb2 import KvLocation
@@ -21,7 +21,7 @@ from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL
 from kvbaton.protos.v1.worker_pb2 import FollowRequest, LeaseProgress
 
 
-class Prefill(Role):
+class Prefill(RoleService):
     kind = ROLE_PREFILL
     name = "prefill"
     service = "kvbaton.v1.Prefill"
@@ -39,7 +39,7 @@ class Prefill(Role):
 
         def on_end() -> None:
             del self.leases[attempt_id]
-            self.transfer_ended(sequence)
+            self.unpin_after_transfer(sequence)
 
         location = KvLocation(
             endpoints=self.worker.kv_endpoints,
@@ -48,7 +48,7 @@ class Prefill(Role):
             blocks=sequence.blocks,
         )
         lease = self.leases[attempt_id] = Lease(location, len(sequence.tokens), self._timeout, on_end)
-        self.transfer_started(sequence, lease.end)
+        self.pin_for_transfer(sequence, lease.end)
         lease.advance(sequence.num_computed)
 
     def on_outputs(self, outputs: list[ChunkOutput]) -> None:

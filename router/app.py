@@ -24,7 +24,7 @@ from kvbaton.router.requests.dispatcher import Dispatcher
 from kvbaton.router.requests.journal import Journal
 from kvbaton.router.requests.manager import RequestManager
 from kvbaton.router.requests.metrics import RequestMetrics
-from kvbaton.router.requests.queue import RequestQueue
+from kvbaton.router.requests.queue import QueueLimit
 from kvbaton.router.scaling.advisor import ScalingAdvisor
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.workers.connector import WorkerConnector, endpoints_at
@@ -62,7 +62,7 @@ class Router:
         self.dispatcher, self._journal = Dispatcher(registry, settings), Journal(store, settings.journal_ttl)
         self._request_metrics = RequestMetrics(self.metrics)
         self.manager = RequestManager(
-            RequestQueue(settings.max_queue, registry.decode),
+            QueueLimit(settings.max_queue, registry.decode),
             Admission(settings, tokenizer, registry.decode),
             self._journal,
             self.dispatcher,

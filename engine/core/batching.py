@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.core.step_builder import Chunk
-from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, ForwardBatch, SamplingBatch, StepInput
+from kvbaton.engine.step import (
+    LOGIT_ADJUSTMENT,
+    SAMPLING_PARAMS,
+    ForwardBatch,
+    SampleParams,
+    SamplingBatch,
+    StepInput,
+)
 
 MIN_TEMPERATURE = 1e-5  # a lower temperature means greedy sampling
 FORCE_TOKEN_BIAS = 1e35  # added to a token's logit, so that greedy sampling must pick that token
@@ -44,14 +51,17 @@ def uniform(seed: int, choice: int, position: int) -> float:
 def _sampling_batch(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch:
     """For each chunk, first a sample for each prompt logprob, then one for each choice."""
     rows: list[int] = []
-    params: list[tuple[float, ...]] = []
+    params: list[SampleParams] = []
     masks: list[bytes] = []
     adjustments, offset, num_top = [], 0, 0
     for chunk, (first_row, end) in zip(chunks, pairwise(row_starts), strict=True):
         sequence, s = chunk.sequence, chunk.sequence.request.sampling
         if chunk.num_scores:  # a prompt logprob is a greedy sample forced to the prompt's next token
             rows += range(first_row, first_row + chunk.num_scores)
-            params += [(0, 1, 0, 0, 0, True, offset + i, 1, -1) for i in range(chunk.num_scores)]
+            params += [
+                SampleParams(wants_logprob=True, first_adjustment=offset + i, num_adjustments=1)
+                for i in range(chunk.num_scores)
+            ]
             next_tokens = sequence.tokens[chunk.start + 1 : chunk.start + 1 + chunk.num_scores]
             adjustments.append(
                 np.array([(token, 1, FORCE_TOKEN_BIAS) for token in next_tokens], LOGIT_ADJUSTMENT)
@@ -65,9 +75,18 @@ def _sampling_batch(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch
         temperature = 0 if s.temperature < MIN_TEMPERATURE or s.top_k == 1 else s.temperature
         for choice in chunk.choices:
             rows.append(end - 1)
-            u = uniform(s.seed, choice, chunk.stop)
             params.append(
-                (temperature, s.top_p, s.min_p, u, s.top_k, s.logprobs, offset, len(for_sequence), mask)
+                SampleParams(
+                    temperature=temperature,
+                    top_p=s.top_p,
+                    min_p=s.min_p,
+                    uniform=uniform(s.seed, choice, chunk.stop),
+                    top_k=s.top_k,
+                    wants_logprob=s.logprobs,
+                    first_adjustment=offset,
+                    num_adjustments=len(for_sequence),
+                    mask_index=mask,
+                )
             )
         if sequence.grammar_mask:
             masks.append(sequence.grammar_mask)

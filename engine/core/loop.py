@@ -55,7 +55,7 @@ class Ranks(Protocol):
 class EngineListener(Protocol):
     """Receives what the engine produces. worker/role.py implements it."""
 
-    def on_admitted(self, sequence: Sequence) -> None:
+    def on_allocated(self, sequence: Sequence) -> None:
         """A request has got its first blocks."""
 
     def on_outputs(self, outputs: list[ChunkOutput]) -> None: ...
@@ -108,7 +108,7 @@ class Engine:
                 listener.on_outputs(self._finish_step(self._in_flight.popleft()))
             await self._update_masks(listener)
             await self._start_steps(listener)
-            self.scheduler.admit_receivers()
+            self.scheduler.allocate_for_receivers()
             self._report(listener)
             await self._woken.wait()
 
@@ -165,6 +165,6 @@ class Engine:
                 listener.on_grammar_error(sequence.request, error)
 
     def _report(self, listener: EngineListener) -> None:
-        for sequence in self.scheduler.take_admitted():
-            listener.on_admitted(sequence)
+        for sequence in self.scheduler.take_allocated():
+            listener.on_allocated(sequence)
         listener.flush_reports()

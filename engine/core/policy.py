@@ -70,7 +70,7 @@ class SchedulingPolicy:
         return order_by_deadline(oldest_first, waited, duration, self.ttft_target) + prompts[window:]
 
     def preemption_order(self, running: list[Sequence], needy: Sequence) -> list[Sequence]:
-        """Youngest first, and only those admitted after `needy`, so the oldest sequence always advances."""
+        """Youngest first, and only those that got blocks after `needy`, so the oldest always advances."""
         return running[: running.index(needy) : -1]
 
     def prompt_speed(self, running: list[Sequence], length: int) -> float:

@@ -24,12 +24,12 @@ class Scheduler:
     def __init__(self, kv: KvManager, policy: SchedulingPolicy) -> None:
         self.kv, self.policy = kv, policy
         self.waiting: deque[Sequence] = deque()  # these have no blocks
-        self.running: list[Sequence] = []  # these have blocks; in the order of their admission
+        self.running: list[Sequence] = []  # these have blocks; in the order in which they got them
         self.isolated: Sequence | None = None  # the sequence that runs alone in the step in flight
         self.num_preemptions = 0
         self._steps_in_flight = 0
         self._last_step_was_isolated = False
-        self._newly_admitted: list[Sequence] = []
+        self._newly_allocated: list[Sequence] = []
         self._needing_masks: list[Sequence] = []
 
     def add(self, sequence: Sequence, receives_kv: bool = False) -> None:
@@ -52,7 +52,7 @@ class Scheduler:
         if self.isolated:
             return []
         isolated_first = not self._last_step_was_isolated and any(
-            s.isolated_tokens and s.num_unscheduled for s in self.running
+            s.num_tokens_to_isolate and s.num_unscheduled for s in self.running
         )
         if isolated_first and self._steps_in_flight:
             return []
@@ -65,7 +65,7 @@ class Scheduler:
         """Appends a step's tokens to their sequences. Returns the outputs of those not aborted meanwhile."""
         self._steps_in_flight -= 1
         if self.isolated:
-            self.isolated.isolated_tokens -= bool(chunks[0].choices)
+            self.isolated.num_tokens_to_isolate -= bool(chunks[0].choices)
             self.isolated = None
         outputs = []
         for each in split_output(chunks, output):
@@ -77,9 +77,11 @@ class Scheduler:
                 self._append(sequence, each.tokens)
         return outputs
 
-    def admit_receivers(self) -> None:
-        """Admits the sequences that wait to receive KV, and any ahead of them. They need no step to begin."""
-        while any(s.state is State.WAITING_TO_RECEIVE for s in self.waiting) and self._admit(self.waiting[0]):
+    def allocate_for_receivers(self) -> None:
+        """Gives blocks to the sequences that wait to receive KV, and to any ahead of them in the queue."""
+        while any(s.state is State.WAITING_TO_RECEIVE for s in self.waiting) and self._allocate(
+            self.waiting[0]
+        ):
             pass
 
     def finish_receiving(self, sequence: Sequence, has_kv: bool, first_tokens: list[SampledToken]) -> None:
@@ -90,10 +92,10 @@ class Scheduler:
             self._mark_computed(sequence, len(sequence.tokens) - (0 if first_tokens else 1))
         self._append(sequence, first_tokens)
 
-    def take_admitted(self) -> list[Sequence]:
-        """The first sequence of each request that has been admitted since the last call."""
-        admitted, self._newly_admitted = self._newly_admitted, []
-        return admitted
+    def take_allocated(self) -> list[Sequence]:
+        """The first sequence of each request that has got blocks since the last call."""
+        allocated, self._newly_allocated = self._newly_allocated, []
+        return allocated
 
     def take_needing_masks(self) -> list[Sequence]:
         """The sequences with a grammar that were added or have grown since the last call."""
@@ -107,18 +109,18 @@ class Scheduler:
         step = StepBuilder(policy.max_batch_tokens, max_samples(policy.max_sequences), max_chunks)
 
         # Sequences that lack one token go first, so that a long prompt never starves them.
-        for sequence in [s for s in self.running if s.num_unscheduled == 1 and not s.isolated_tokens]:
+        for sequence in [s for s in self.running if s.num_unscheduled == 1 and not s.num_tokens_to_isolate]:
             if sequence.state is State.RUNNING and not step.is_full:  # it may just have been preempted
                 self._add_chunk(step, sequence, 1)
         policy.set_time_limit(step.chunks, now)
 
-        may_admit = True  # until one does not fit, or a running sequence has had to be preempted
+        may_allocate = True  # until one does not fit, or a running sequence has had to be preempted
         for sequence in policy.order_prompts(self.running, self.waiting, self.kv.num_cached, now):
             if step.is_full:
                 break
-            if may_admit and sequence.state in _WITHOUT_BLOCKS:
-                may_admit = preemptions == self.num_preemptions and self._admit(sequence)
-            if sequence.state is State.RUNNING and not sequence.isolated_tokens:
+            if may_allocate and sequence.state in _WITHOUT_BLOCKS:
+                may_allocate = preemptions == self.num_preemptions and self._allocate(sequence)
+            if sequence.state is State.RUNNING and not sequence.num_tokens_to_isolate:
                 self._add_chunk(step, sequence, self._prompt_chunk_limit(step, sequence))
         return step.chunks
 
@@ -134,7 +136,7 @@ class Scheduler:
 
     def _isolated_step(self) -> list[Chunk]:
         step = StepBuilder(self.policy.max_batch_tokens, max_samples(1), max_chunks=1)
-        for sequence in [] if self._steps_in_flight else [s for s in self.running if s.isolated_tokens]:
+        for sequence in [] if self._steps_in_flight else [s for s in self.running if s.num_tokens_to_isolate]:
             if sequence.state is State.RUNNING and self._add_chunk(step, sequence, step.tokens_left):
                 self.isolated = sequence
                 break
@@ -149,14 +151,14 @@ class Scheduler:
         step.add(chunk)
         return True
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _allocate(self, sequence: Sequence) -> bool:
         if len(self.running) >= self.policy.max_sequences or (cached := self.kv.allocate(sequence)) is None:
             return False
         sequence.num_computed = sequence.num_scheduled = cached
         self._move(sequence, State.RUNNING if sequence.state is State.WAITING else State.RECEIVING)
         if sequence.request.num_cached_tokens is None:
             sequence.request.num_cached_tokens = cached
-            self._newly_admitted.append(sequence)
+            self._newly_allocated.append(sequence)
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -188,7 +190,9 @@ class Scheduler:
             self.finish(sequence)
             return
         for token in reversed(continuing[1:]):
-            fork = Sequence(request, [token.choice], [*sequence.tokens, token.id], sequence.isolated_tokens)
+            fork = Sequence(
+                request, [token.choice], [*sequence.tokens, token.id], sequence.num_tokens_to_isolate
+            )
             fork.block_hashes = [*sequence.block_hashes]
             self.add(fork)
         sequence.choices = [continuing[0].choice]

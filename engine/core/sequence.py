@@ -40,7 +40,7 @@ class Sequence:
     request: EngineRequest
     choices: list[int]
     tokens: list[int]
-    isolated_tokens: int = 0  # still to be sampled in steps of its own, because it may crash a step
+    num_tokens_to_isolate: int = 0  # still to be sampled in steps of its own, because it may crash a step
     arrival_time: float = 0.0
     state: SequenceState = SequenceState.NEW
 

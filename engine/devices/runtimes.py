@@ -39,10 +39,8 @@ def runtime_problem(
         extras = "[tpu,pallas]" if on_device else ""
         command = f"pip install 'torch=={XLA_SERIES}.0' 'torch_xla{extras}=={XLA_SERIES}.0'"
     elif kind == "npu":
-        cause, command = (
-            package_problem("torch_npu", _series(torch)),
-            f"pip install 'torch_npu=={_series(torch)}.*'",
-        )
+        cause = package_problem("torch_npu", _series(torch))
+        command = f"pip install 'torch_npu=={_series(torch)}.*'"
     else:
         return None
     return cause and device_error_message(kind, cause, f"Run `{command}`")

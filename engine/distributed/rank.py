@@ -64,11 +64,13 @@ class Rank:
             decoder,
             cache,
             process_groups,
-            shard.samples,
+            shard.is_sampler,
             communicator is None or communicator.compilable,
         )
         self._thread = ThreadPoolExecutor(1, "step", runtime.init_thread)
-        self._thread.submit(self._runner.warm_up, sizes.block_size, _progress_logger(shard.samples)).result()
+        self._thread.submit(
+            self._runner.warm_up, sizes.block_size, _progress_logger(shard.is_sampler)
+        ).result()
 
         copy_thread = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.init_thread)
         memory = KvCacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copy_thread)

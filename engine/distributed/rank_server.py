@@ -175,7 +175,7 @@ class RankServer:
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
         )
-        return pb.RankResult(sampled=tokens) if self._process_groups.shard.samples else None
+        return pb.RankResult(sampled=tokens) if self._process_groups.shard.is_sampler else None
 
     async def _on_pull(self, pull: pb.PullKv) -> pb.RankResult:
         tokens, into = range(pull.tokens.start, pull.tokens.stop), np.array(pull.into_slots, np.int32)

@@ -15,6 +15,7 @@ from kvbaton.engine.step import (
     LOGIT_ADJUSTMENT,
     SAMPLING_PARAMS,
     ForwardBatch,
+    SampleParams,
     SamplingBatch,
     StepInput,
     StepOutput,
@@ -36,10 +37,13 @@ class ModelRunner:
         decoder: Decoder,
         cache: KvCache,
         pipeline: PipelineTransport,
-        samples: bool = True,
+        is_sampler: bool = True,
         compile: bool = True,
     ) -> None:
-        self._backend, self._decoder, self._pipeline, self._samples = backend, decoder, pipeline, samples
+        self._backend = backend
+        self._decoder = decoder
+        self._pipeline = pipeline
+        self._is_sampler = is_sampler
         self._cache = cache
         layers = partial(decoder.forward, cache)
         self._layers = backend.compile(layers) if compile else layers
@@ -54,7 +58,7 @@ class ModelRunner:
             self._pipeline.send(hidden.cpu())
         elif len(step.sampling.rows):
             logits = lm_head(backend.select_rows(hidden, step.sampling.rows))
-            if self._samples:
+            if self._is_sampler:
                 return self._sample(logits, step.sampling)
         backend.wait()
         return StepOutput([], [])
@@ -86,7 +90,8 @@ def _warmup_step(shape: WarmupShape, block_size: int) -> StepInput:
         np.array(a, np.int32) for a in ([0, 1 + shape.has_prefill], [0, 1], [0])
     )
     batch = ForwardBatch(zero.repeat(shape.rows), row_starts, zero, table_starts, zero, block_size)
-    params = np.array([(1, 0.5, 0, 0, 0, True, 0, 1, 0)] * shape.samples, SAMPLING_PARAMS)
+    sample = SampleParams(temperature=1, top_p=0.5, wants_logprob=True, num_adjustments=1, mask_index=0)
+    params = np.array([sample] * shape.samples, SAMPLING_PARAMS)
     return StepInput(
         batch,
         SamplingBatch(

@@ -24,11 +24,11 @@ from kvbaton.engine.distributed.start_up import own_settings, start_ranks
 from kvbaton.engine.kernels.native.abi import NOT_BUILT
 from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
 from kvbaton.engine.sharding import Shard
-from kvbaton.engine.worker.role import Role, WorkerContext, describe_sizes
+from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 
-def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | None) -> None:
+def run_worker(role: type[RoleService], settings: WorkerSettings, executor: Executor | None) -> None:
     """With no executor, the group's one rank runs in this process."""
     group_id = new_id(role.name)
     set_up_logging(group_id, settings.log_level)
@@ -45,16 +45,16 @@ def run_worker(role: type[Role], settings: WorkerSettings, executor: Executor | 
         run_until_signalled(worker.serve(group_plan, worker.load_local_rank(group_plan)), worker.drain)
 
 
-async def _report_health(server: rpc.Server, role: Role) -> None:
+async def _report_health(server: rpc.Server, role: RoleService) -> None:
     while True:
         await asyncio.sleep(HEARTBEAT_SECONDS)
         await server.set_serving(role.ready)
 
 
 class Worker:
-    def __init__(self, group_id: str, role: type[Role], settings: WorkerSettings) -> None:
+    def __init__(self, group_id: str, role: type[RoleService], settings: WorkerSettings) -> None:
         self._role_class, self._settings, self._credentials = role, settings, settings.credentials()
-        self._role: Role | None = None
+        self._role: RoleService | None = None
         self._files = ModelFiles.open(settings.model)
         self._info = GroupInfo(id=group_id, role=role.kind)
 

@@ -55,8 +55,11 @@ def describe_sizes(sizes: EngineSizes, settings: WorkerSettings) -> GroupInfo:
     )
 
 
-class Role(ABC):
-    """It keeps a request until its sequences have finished and its KV transfer has ended."""
+class RoleService(ABC):
+    """The base of the Prefill and Decode gRPC services.
+
+    It keeps a request until its sequences have finished and its KV transfer has ended.
+    """
 
     kind: ClassVar[types_pb2.Role.ValueType]
     name: ClassVar[RoleName]
@@ -153,7 +156,7 @@ class Role(ABC):
             attempt_id, prompt, add.sampling, add.request_key, add.epoch, add.hand_off, span
         )
         self.requests[attempt_id], self._router_of[request] = request, router
-        sequence = Sequence(request, add.choices[:], tokens, add.isolated_tokens, self.engine.clock())
+        sequence = Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
         self.scheduler.add(sequence, receives_kv=add.hand_off and self.kind == types_pb2.ROLE_DECODE)
 
     def _check_fits(self, attempt_id: int, add: AddRequest, tokens: list[int]) -> None:
@@ -169,11 +172,11 @@ class Role(ABC):
 
     # From the engine
 
-    def on_admitted(self, sequence: Sequence) -> None:
+    def on_allocated(self, sequence: Sequence) -> None:
         request, cached = sequence.request, sequence.request.num_cached_tokens or 0
         self.engine.metrics.cached_tokens.inc(cached)
         request.span.add_event("has its blocks", cached_tokens=cached)
-        self._router_of[request].report.admitted.add(attempt_id=request.attempt_id, cached_tokens=cached)
+        self._router_of[request].report.allocated.add(attempt_id=request.attempt_id, cached_tokens=cached)
         if request.hand_off:
             self.begin_hand_off(sequence)
 
@@ -214,8 +217,8 @@ class Role(ABC):
 
     # KV transfers
 
-    def transfer_started(self, sequence: Sequence, cancel: Callable[[], object]) -> None:
-        """The sequence keeps its blocks until `transfer_ended`, which must also follow a call of `cancel`."""
+    def pin_for_transfer(self, sequence: Sequence, cancel: Callable[[], object]) -> None:
+        """The sequence keeps its blocks until `unpin_after_transfer`. Call that even after `cancel`."""
         self.scheduler.kv.pin(sequence)
         self._cancel_transfer[sequence.request] = cancel
 
@@ -223,7 +226,7 @@ class Role(ABC):
         if cancel := self._cancel_transfer.get(request):
             cancel()
 
-    def transfer_ended(self, sequence: Sequence) -> None:
+    def unpin_after_transfer(self, sequence: Sequence) -> None:
         self.scheduler.kv.unpin(sequence)
         del self._cancel_transfer[sequence.request]
         self.forget_if_done(sequence.request)

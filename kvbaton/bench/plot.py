@@ -23,10 +23,8 @@ def plot(curves: Mapping[str, Sequence[tuple[float, float]]]) -> str:
 
     parts = [text(LEFT, 22, "Requests within their latency targets", "start")]
     for share in (0, 0.25, 0.5, 0.75, 0.9, 1):
-        y, style = (
-            to_pixel(0, share)[1],
-            'stroke="#888" stroke-dasharray="4"' if share == 0.9 else 'stroke="#e4e4e4"',
-        )
+        y = to_pixel(0, share)[1]
+        style = 'stroke="#888" stroke-dasharray="4"' if share == 0.9 else 'stroke="#e4e4e4"'
         parts += [f'<path d="M{LEFT} {y}H{RIGHT}" {style}/>', text(LEFT - 8, y + 4, f"{share:.0%}", "end")]
     parts += [text(to_pixel(i * tick, 0)[0], BOTTOM + 18, f"{i * tick:g}") for i in range(ticks + 1)]
     parts.append(text((LEFT + RIGHT) / 2, BOTTOM + 38, "requests a second"))

@@ -46,11 +46,9 @@ class MultiplexedCall:
         """Merges each choice's unread events, so a slow reader blocks nobody and buffers only its output."""
         if (earlier := self._unread.get(event.choice)) is not None:
             self._events.remove(earlier)
-            text, reasoning, offset = (
-                earlier.text + event.text,
-                earlier.reasoning + event.reasoning,
-                earlier.offset,
-            )
+            text = earlier.text + event.text
+            reasoning = earlier.reasoning + event.reasoning
+            offset = earlier.offset
             earlier.MergeFrom(event)
             earlier.text, earlier.reasoning, earlier.offset, event = text, reasoning, offset, earlier
         self._events.append(event)

@@ -92,5 +92,5 @@ class ResumableRequest:
             raise rpc.error_from(error, self._address) from None
         routers.fail_over_from(self._address)
         if self._awaiting_first_event and self._resume.epoch:
-            self._resume.epoch += 1
+            self._resume.epoch += 1  # the lost router may have raised it before it could tell us
         return BACKOFF_SECONDS if all_tried else 0

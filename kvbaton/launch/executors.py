@@ -32,10 +32,8 @@ class LocalExecutor:
     @asynccontextmanager
     async def launch(self, plan: PlanGroupFn) -> AsyncIterator[Launched]:
         s = self.settings
-        group_plan, (advertised_host, _) = (
-            plan([this_host(cores=s.cores, devices=s.devices)]),
-            rpc.advertised(s.host, 0, s.advertise_address),
-        )
+        group_plan = plan([this_host(cores=s.cores, devices=s.devices)])
+        (advertised_host, _) = rpc.advertised(s.host, 0, s.advertise_address)
         rank_settings = ServiceSettings.without_env(**s.subset(ServiceSettings))
         ranks = [
             ServiceProcess(f"rank {index}", "rank", rank_settings)

@@ -24,7 +24,7 @@ from kvbaton.client.routers import Routers
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
-from kvbaton.engine.worker.role import Role
+from kvbaton.engine.worker.role import RoleService
 from kvbaton.prefill_svc.service import Prefill
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.workers.connector import endpoints_at
@@ -49,7 +49,7 @@ class SimulatedMesh:
         tokenizer = _tokenizer(settings.model, settings.max_model_len, settings.chat_template)
         environment = Environment(self.network, rng, costs, tokenizer, self._announce_groups)
 
-        def pool(role: type[Role], size: int) -> list[SimulatedGroup]:
+        def pool(role: type[RoleService], size: int) -> list[SimulatedGroup]:
             own = WorkerSettings.without_env(**settings.pool_settings(role.name))
             return [SimulatedGroup(f"{role.name}-{i}", environment, role, own) for i in range(size)]
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepInput, StepOutput
+from kvbaton.engine.step import ForwardBatch, Ints, SampleParams, SamplingBatch, StepInput, StepOutput
 from kvbaton.kvtransfer.plan import KvSlice
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
@@ -116,8 +116,10 @@ class SimulatedRanks:
         allowed = batch.allowed(self._vocabulary) if batch.masks else None
         for index, (row, params) in enumerate(zip(batch.rows.tolist(), batch.params, strict=True)):
             adjustments = batch.adjustments[params["first_adjustment"] :][: params["num_adjustments"]]
-            uniform = float(params["uniform"]) if params["temperature"] else 0
-            number = hash((contexts[row], uniform, zlib.crc32(adjustments.tobytes())))
+            # The two indices depend on the rest of the step, so they must not decide the token.
+            given = SampleParams(*params.item())._replace(first_adjustment=0, mask_index=0)
+            drawn = given if given.temperature else ()
+            number = hash((contexts[row], drawn, zlib.crc32(adjustments.tobytes())))
             token = number % self._vocabulary
             if len(adjustments) or params["mask_index"] >= 0:
                 bias = np.zeros(self._vocabulary) if allowed is None else np.where(allowed[index], 0, -np.inf)

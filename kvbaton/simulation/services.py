@@ -13,7 +13,7 @@ from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.planning.sizing import CPU_DEFAULTS, EngineSizes
 from kvbaton.engine.step import StepInput
-from kvbaton.engine.worker.role import Role, WorkerContext, describe_sizes
+from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
 from kvbaton.prefill_svc.service import Prefill
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.protos.v1.types_pb2 import GroupInfo
@@ -121,11 +121,11 @@ class SimulatedRouter(SimulatedService):
 
 
 class SimulatedGroup(SimulatedService):
-    role: Role
+    role: RoleService
     ranks: SimulatedRanks
 
     def __init__(
-        self, address: str, environment: Environment, role_class: type[Role], settings: WorkerSettings
+        self, address: str, environment: Environment, role_class: type[RoleService], settings: WorkerSettings
     ) -> None:
         super().__init__(address, environment)
         self.role_class, self._settings = role_class, settings

@@ -8,7 +8,7 @@ little-endian. Layers and heads are numbered as in the whole model, not within a
 
 Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
 gRPC. The caller sends the endpoint's tcp_secret once. For each pull it then sends a 4-byte length
-and a PullRequest, and reads the chunks as raw bytes. The source closes the connection on any error.
+and a PullRequest, and reads the pieces as raw bytes. The source closes the connection on any error.
 """
 
 from collections import abc as _abc
@@ -188,7 +188,7 @@ class PullRequest(_message.Message):
 Global___PullRequest: _TypeAlias = PullRequest  # noqa: Y015
 
 @_typing.final
-class KvChunk(_message.Message):
+class KvPiece(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
@@ -213,4 +213,4 @@ class KvChunk(_message.Message):
     _WhichOneofArgType_payload: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_payload) -> _WhichOneofReturnType_payload | None: ...
 
-Global___KvChunk: _TypeAlias = KvChunk  # noqa: Y015
+Global___KvPiece: _TypeAlias = KvPiece  # noqa: Y015

@@ -37,7 +37,7 @@ class KvTransferStub:
         self.Pull = channel.stream_stream(
                 '/kvbaton.v1.KvTransfer/Pull',
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_transfer__pb2.PullRequest.SerializeToString,
-                response_deserializer=kvbaton_dot_protos_dot_v1_dot_transfer__pb2.KvChunk.FromString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_transfer__pb2.KvPiece.FromString,
                 _registered_method=True)
 
 
@@ -45,8 +45,8 @@ class KvTransferServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Pull(self, request_iterator, context):
-        """The first request says what to read, and the chunks follow in token order. With shared memory, the
-        caller acknowledges each chunk with an empty request once it has copied it out. The data is valid
+        """The first request says what to read, and the pieces follow in token order. With shared memory, the
+        caller acknowledges each piece with an empty request once it has copied it out. The data is valid
         only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
         after any failure the caller recomputes the KV.
         """
@@ -60,7 +60,7 @@ def add_KvTransferServicer_to_server(servicer, server):
             'Pull': grpc.stream_stream_rpc_method_handler(
                     servicer.Pull,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_transfer__pb2.PullRequest.FromString,
-                    response_serializer=kvbaton_dot_protos_dot_v1_dot_transfer__pb2.KvChunk.SerializeToString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_transfer__pb2.KvPiece.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -89,7 +89,7 @@ class KvTransfer:
             target,
             '/kvbaton.v1.KvTransfer/Pull',
             kvbaton_dot_protos_dot_v1_dot_transfer__pb2.PullRequest.SerializeToString,
-            kvbaton_dot_protos_dot_v1_dot_transfer__pb2.KvChunk.FromString,
+            kvbaton_dot_protos_dot_v1_dot_transfer__pb2.KvPiece.FromString,
             options,
             channel_credentials,
             insecure,

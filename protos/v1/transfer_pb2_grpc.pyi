@@ -8,7 +8,7 @@ little-endian. Layers and heads are numbered as in the whole model, not within a
 
 Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
 gRPC. The caller sends the endpoint's tcp_secret once. For each pull it then sends a 4-byte length
-and a PullRequest, and reads the chunks as raw bytes. The source closes the connection on any error.
+and a PullRequest, and reads the pieces as raw bytes. The source closes the connection on any error.
 """
 
 from collections import abc as _abc
@@ -39,9 +39,9 @@ class KvTransferStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KvTransferAsyncStub: ...
-    Pull: _grpc.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvChunk]
-    """The first request says what to read, and the chunks follow in token order. With shared memory, the
-    caller acknowledges each chunk with an empty request once it has copied it out. The data is valid
+    Pull: _grpc.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvPiece]
+    """The first request says what to read, and the pieces follow in token order. With shared memory, the
+    caller acknowledges each piece with an empty request once it has copied it out. The data is valid
     only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
     after any failure the caller recomputes the KV.
     """
@@ -49,9 +49,9 @@ class KvTransferStub:
 @_typing.type_check_only
 class KvTransferAsyncStub(KvTransferStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Pull: _aio.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvChunk]  # type: ignore[assignment]
-    """The first request says what to read, and the chunks follow in token order. With shared memory, the
-    caller acknowledges each chunk with an empty request once it has copied it out. The data is valid
+    Pull: _aio.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvPiece]  # type: ignore[assignment]
+    """The first request says what to read, and the pieces follow in token order. With shared memory, the
+    caller acknowledges each piece with an empty request once it has copied it out. The data is valid
     only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
     after any failure the caller recomputes the KV.
     """
@@ -62,9 +62,9 @@ class KvTransferServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_transfer_pb2.PullRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.KvChunk], _abc.AsyncIterator[_transfer_pb2.KvChunk]]:
-        """The first request says what to read, and the chunks follow in token order. With shared memory, the
-        caller acknowledges each chunk with an empty request once it has copied it out. The data is valid
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.KvPiece], _abc.AsyncIterator[_transfer_pb2.KvPiece]]:
+        """The first request says what to read, and the pieces follow in token order. With shared memory, the
+        caller acknowledges each piece with an empty request once it has copied it out. The data is valid
         only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
         after any failure the caller recomputes the KV.
         """

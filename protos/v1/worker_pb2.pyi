@@ -10,8 +10,8 @@ and end the connection if the other is silent for the liveness timeout.
 
 An attempt is one try at some choices of a request. It has the same id at both of its groups.
 The messages of a hand-off:
-  router -> decode   AddRequest{hand_off}   decode reserves blocks, and answers Admitted
-  router -> prefill  AddRequest{hand_off}   prefill takes blocks under a lease, and answers Admitted
+  router -> decode   AddRequest{hand_off}   decode reserves blocks, and answers Allocated
+  router -> prefill  AddRequest{hand_off}   prefill takes blocks under a lease, and answers Allocated
   router -> decode   StartPull              decode calls Follow, and pulls each chunk as it is ready
   prefill -> router  the first tokens
   router -> decode   StartDecode            decode continues once the pull has ended
@@ -117,14 +117,14 @@ class AddRequest(_message.Message):
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     REQUEST_KEY_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
-    ISOLATED_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_TO_ISOLATE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
     request_key: _builtins.str
     """A group runs only the highest epoch that it has seen of a request, and refuses or aborts the others."""
     epoch: _builtins.int
-    isolated_tokens: _builtins.int
+    num_tokens_to_isolate: _builtins.int
     """The request was at a group that crashed, and may be the cause. It runs in steps of its own until
     it has sampled this many tokens.
     """
@@ -154,12 +154,12 @@ class AddRequest(_message.Message):
         output_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         request_key: _builtins.str = ...,
         epoch: _builtins.int = ...,
-        isolated_tokens: _builtins.int = ...,
+        num_tokens_to_isolate: _builtins.int = ...,
         traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "isolated_tokens", b"isolated_tokens", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,7 +240,7 @@ class Report(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     REQUESTS_SEEN_FIELD_NUMBER: _builtins.int
-    ADMITTED_FIELD_NUMBER: _builtins.int
+    ALLOCATED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
@@ -263,7 +263,7 @@ class Report(_message.Message):
     @_builtins.property
     def load(self) -> _types_pb2.Load: ...
     @_builtins.property
-    def admitted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admitted]: ...
+    def allocated(self) -> _containers.RepeatedCompositeFieldContainer[Global___Allocated]: ...
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledToken]: ...
     @_builtins.property
@@ -284,7 +284,7 @@ class Report(_message.Message):
         info: _types_pb2.GroupInfo | None = ...,
         load: _types_pb2.Load | None = ...,
         requests_seen: _builtins.int = ...,
-        admitted: _abc.Iterable[Global___Admitted] | None = ...,
+        allocated: _abc.Iterable[Global___Allocated] | None = ...,
         tokens: _abc.Iterable[Global___SampledToken] | None = ...,
         refused: _abc.Iterable[Global___Refused] | None = ...,
         cached: _abc.Iterable[_builtins.bytes] | None = ...,
@@ -295,14 +295,14 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "isolated_attempt_id", b"isolated_attempt_id", "load", b"load", "prompt_scores", b"prompt_scores", "refused", b"refused", "requests_seen", b"requests_seen", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated", b"allocated", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "isolated_attempt_id", b"isolated_attempt_id", "load", b"load", "prompt_scores", b"prompt_scores", "refused", b"refused", "requests_seen", b"requests_seen", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
-class Admitted(_message.Message):
+class Allocated(_message.Message):
     """The attempt has got its KV blocks."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -323,7 +323,7 @@ class Admitted(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Admitted: _TypeAlias = Admitted  # noqa: Y015
+Global___Allocated: _TypeAlias = Allocated  # noqa: Y015
 
 @_typing.final
 class SampledToken(_message.Message):

@@ -10,8 +10,8 @@ and end the connection if the other is silent for the liveness timeout.
 
 An attempt is one try at some choices of a request. It has the same id at both of its groups.
 The messages of a hand-off:
-  router -> decode   AddRequest{hand_off}   decode reserves blocks, and answers Admitted
-  router -> prefill  AddRequest{hand_off}   prefill takes blocks under a lease, and answers Admitted
+  router -> decode   AddRequest{hand_off}   decode reserves blocks, and answers Allocated
+  router -> prefill  AddRequest{hand_off}   prefill takes blocks under a lease, and answers Allocated
   router -> decode   StartPull              decode calls Follow, and pulls each chunk as it is ready
   prefill -> router  the first tokens
   router -> decode   StartDecode            decode continues once the pull has ended

@@ -28,22 +28,23 @@ class Admission:
         self.model = settings.served_model_name or settings.model
         self.tokenizer, self.threads = tokenizer, TokenizerThreads()
         self._grammar_threads = ThreadPoolExecutor(16, "grammar", lower_thread_priority)
-        self._largest_kv_pool = 0  # in tokens
+        self._longest_group_limit = 0  # the largest max_model_len of a decode group
 
     def max_model_len(self) -> int:
-        """The model's context, or the largest decode group's KV pool if that is smaller.
+        """The model's context length, or the largest decode group's KV pool if that is smaller.
 
         With no decode group, the last size seen is used: the groups will probably come back as they were.
         """
-        self._largest_kv_pool = max(self._decode_pool.contexts, default=self._largest_kv_pool)
-        return min(self.tokenizer.max_model_len, self._largest_kv_pool or self.tokenizer.max_model_len)
+        self._longest_group_limit = max(self._decode_pool.max_model_lens, default=self._longest_group_limit)
+        return min(self.tokenizer.max_model_len, self._longest_group_limit or self.tokenizer.max_model_len)
 
     async def admit(self, tenant: str, call: pb.GenerateRequest, times: RequestTimes) -> RouterRequest:
-        request_id, context = call.request_id or secrets.token_hex(16), await self._context_for(call)
+        request_id = call.request_id or secrets.token_hex(16)
+        max_model_len = await self._max_model_len_for(call)
         size = call.ByteSize() + SMALL_BYTES * call.sampling.logprobs  # logprobs may have to load a table
-        kv_pools = self._decode_pool.contexts
+        group_limits = self._decode_pool.max_model_lens
         request = await self.threads.run(
-            size, lambda: self._new_request(tenant, request_id, call, times, context, kv_pools)
+            size, lambda: self._new_request(tenant, request_id, call, times, max_model_len, group_limits)
         )
         await self._check_grammar(request, call)
         return request
@@ -52,17 +53,19 @@ class Admission:
         self, tenant: str, call: pb.ResumeRequest, record: pb.RequestRecord | None, times: RequestTimes
     ) -> RouterRequest:
         """The input comes from the journal's record if there is one, and otherwise from the call."""
-        context = self.tokenizer.max_model_len if record else await self._context_for(call.request)
+        max_model_len = (
+            self.tokenizer.max_model_len if record else await self._max_model_len_for(call.request)
+        )
 
         def rebuild() -> RouterRequest:
             if record is None:
-                request = self._new_request(tenant, call.request_id, call.request, times, context)
+                request = self._new_request(tenant, call.request_id, call.request, times, max_model_len)
             else:
                 self._check_is_same_request(call, record)
                 prompt, format = record.prompt_token_ids[:], record.format if record.chat else None
                 # No `eos`: a record already has those among its stop tokens.
                 sampling = validate(
-                    prompt, record.sampling, vocabulary=self.tokenizer.vocabulary, context=context
+                    prompt, record.sampling, vocabulary=self.tokenizer.vocabulary, max_model_len=max_model_len
                 )
                 request = RouterRequest(
                     tenant, call.request_id, prompt, sampling, format, self.tokenizer, times
@@ -78,8 +81,8 @@ class Admission:
         request_id: str,
         call: pb.GenerateRequest,
         times: RequestTimes,
-        context: int,
-        kv_pools: Iterable[int] = (),
+        max_model_len: int,
+        group_limits: Iterable[int] = (),
     ) -> RouterRequest:
         if call.model and call.model != self.model:
             message = f"The model {excerpt(call.model)} does not exist. This mesh serves {self.model}."
@@ -91,9 +94,9 @@ class Admission:
         prompt, given, format = process_input(call, tokenizer)
         if not given.HasField("max_tokens"):
             # If the default filled the largest KV pool, all such requests would have to go to that group.
-            context = min([context, *(size for size in kv_pools if size >= 2 * len(prompt))])
+            max_model_len = min([max_model_len, *(size for size in group_limits if size >= 2 * len(prompt))])
         sampling = validate(
-            prompt, given, vocabulary=tokenizer.vocabulary, context=context, eos=tokenizer.eos_ids
+            prompt, given, vocabulary=tokenizer.vocabulary, max_model_len=max_model_len, eos=tokenizer.eos_ids
         )
         return RouterRequest(tenant, request_id, prompt, sampling, format, tokenizer, times)
 
@@ -102,7 +105,8 @@ class Admission:
     ) -> None:
         """Where the record and the caller disagree about a choice's tokens, the caller is right."""
         request.epoch = min(max(call.epoch or record.epoch, 1), MAX_EPOCH) + 1
-        request.weights, request.cached_tokens = call.weights[:64] or record.weights, record.cached_tokens
+        request.weights_digest = call.weights[:64] or record.weights
+        request.cached_tokens = record.cached_tokens
         if len(call.received) > len(request.choices):
             raise KvbatonError(f"The request has only {len(request.choices)} choices.", param="received")
         for index, choice in enumerate(request.choices):
@@ -113,16 +117,16 @@ class Admission:
                 saved = pb.ChoiceRecord(token_ids=received, scores=saved.scores)
             if request.sampling.echo and not received:  # it starts over, as the journal has no prompt scores
                 saved = pb.ChoiceRecord()
-            request.replay(index, saved, len(received))
+            request.restore_choice(index, saved, len(received))
             if len(choice.tokens) < len(received):
                 raise KvbatonError(f"Choice {index} ends before its received tokens do.", param="received")
 
-    async def _context_for(self, call: pb.GenerateRequest) -> int:
+    async def _max_model_len_for(self, call: pb.GenerateRequest) -> int:
         """The default of max_tokens depends on the KV pools, so a new router first waits to see one."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.recovery_timeout):
                 limited = call.sampling.HasField("max_tokens")
-                while not (limited or self._decode_pool.contexts or self._largest_kv_pool):  # noqa: ASYNC110
+                while not (limited or self._decode_pool.max_model_lens or self._longest_group_limit):  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
         return self.max_model_len()
 

@@ -79,7 +79,7 @@ class Attempt:
             output_token_ids=earlier_output,
             request_key=request.key,
             epoch=request.epoch,
-            isolated_tokens=request.crashes.isolated_tokens,
+            num_tokens_to_isolate=request.crashes.num_tokens_to_isolate,
             traceparent=request.span.traceparent,
         )
         self._add.sampling.max_tokens = max(request.sampling.max_tokens, 1)  # a group always samples a token
@@ -121,9 +121,9 @@ class Attempt:
             for group in filter(None, (self._decode, self._prefill)):
                 group.abort(self._id)
 
-    def on_admitted(self, group: WorkerGroup, cached_tokens: int) -> None:
-        if not self._is_continuation:  # in a hand-off the prefill group is admitted last, so its values stay
-            self._request.times.admission = self._request.times.clock()
+    def on_allocated(self, group: WorkerGroup, cached_tokens: int) -> None:
+        if not self._is_continuation:  # in a hand-off the prefill group allocates last, so its values stay
+            self._request.times.allocation = self._request.times.clock()
             self._request.cached_tokens = cached_tokens
         if self.state is _S.PREFILL_QUEUED:
             self._move(_S.PREFILLING)
@@ -133,7 +133,7 @@ class Attempt:
 
     def on_token(self, group: WorkerGroup, token: SampledToken) -> None:
         request = self._request
-        request.weights = request.weights or group.weights
+        request.weights_digest = request.weights_digest or group.weights_digest
         continues = request.add_token(token)
         if self.state is _S.TRANSFERRING:
             self._move(_S.DECODING)
@@ -151,7 +151,7 @@ class Attempt:
             self._tell_decode(Command(abort=Abort(choice=token.choice)))
 
     def on_prompt_scores(self, group: WorkerGroup, scores: PromptScores) -> None:
-        self._request.weights = self._request.weights or group.weights
+        self._request.weights_digest = self._request.weights_digest or group.weights_digest
         self._request.add_prompt_scores(scores)
 
     def on_refused(self, group: WorkerGroup, refusal: Refused) -> None:

@@ -19,7 +19,7 @@ class CrashHistory:
     """Of one request."""
 
     recoveries: int = 0  # attempts that lost a group in any way
-    isolated_tokens: int = 0  # for its next attempts
+    num_tokens_to_isolate: int = 0  # for its next attempts
     _crashed_groups: set[str] = field(default_factory=set)
     _isolated_crashes: int = 0
 
@@ -29,7 +29,7 @@ class CrashHistory:
         if loss is not Loss.DRAINED:
             self._crashed_groups.add(group_id)
             first = len(self._crashed_groups) == 1
-            self.isolated_tokens = ISOLATED_TOKENS_AT_FIRST if first else ISOLATED_TOKENS_LATER
+            self.num_tokens_to_isolate = ISOLATED_TOKENS_AT_FIRST if first else ISOLATED_TOKENS_LATER
 
     @property
     def is_the_cause(self) -> bool:

@@ -20,8 +20,8 @@ from kvbaton.router.workers.registry import WorkerRegistry
 
 
 def can_decode(request: RouterRequest, group: WorkerGroup) -> bool:
-    fits = len(request.prompt) + request.sampling.max_tokens <= group.max_tokens
-    return fits and request.weights in ("", group.weights)
+    fits = len(request.prompt) + request.sampling.max_tokens <= group.max_model_len
+    return fits and request.weights_digest in ("", group.weights_digest)
 
 
 class Dispatcher:
@@ -80,11 +80,11 @@ class Dispatcher:
         for choices in needed:
             attempts.append(Attempt(request, choices, self._registry, self))
             attempts[-1].start(eligible, self._settings)
-        request.crashes.isolated_tokens = 0
+        request.crashes.num_tokens_to_isolate = 0
 
     def _start_recovery_timer(self, request: RouterRequest) -> None:
         def give_up() -> None:
-            which = " with the request's weights" if request.weights else ""
+            which = " with the request's weights" if request.weights_digest else ""
             message = f"No decode group{which} came in {seconds:g} s. See `kvbaton status`."
             self._fail(request, message, Code.UNAVAILABLE)
 

@@ -18,7 +18,7 @@ FLUSH_SECONDS = 0.25
 CLAIM_SECONDS = 0.5  # the longest that a new request waits for a Redis that has just frozen
 MAX_UNWRITTEN = 1000  # ended requests that are kept while Redis is unreachable
 BATCH = 64  # requests in one write. Tokens flow between the writes.
-_OWNED_BY_ANOTHER = (WriteResult.SUPERSEDED, WriteResult.TIED)
+_OWNED_BY_ANOTHER = (WriteResult.SUPERSEDED, WriteResult.OWNED_BY_OTHER_WRITER)
 
 
 @dataclass(eq=False)
@@ -133,8 +133,8 @@ class Journal:
                 request.cancel()
             elif result is WriteResult.SUPERSEDED:
                 request.supersede()
-            # After TIED the request runs on unsaved. That follows a claim that Redis did not answer, and the
-            # other owner is then most likely a dead router that our own caller tried first.
+            # After OWNED_BY_OTHER_WRITER the request runs on unsaved. That follows a claim that Redis did not
+            # answer, and the other writer is then most likely a dead router that our own caller tried first.
             end_is_written = not request.running and tracked.written_version == tracked.version
             if (end_is_written or result in _OWNED_BY_ANOTHER) and self._tracked.get(request.key) is tracked:
                 del self._tracked[request.key]

@@ -10,7 +10,7 @@ from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import Dispatcher
 from kvbaton.router.requests.journal import Journal
 from kvbaton.router.requests.metrics import RequestMetrics
-from kvbaton.router.requests.queue import RequestQueue
+from kvbaton.router.requests.queue import QueueLimit
 from kvbaton.router.requests.records import whole_record
 from kvbaton.router.requests.request import RouterRequest, cancelled, request_key, superseded
 from kvbaton.router.requests.timings import PHASES, RequestTimes
@@ -23,7 +23,7 @@ _Admit = Callable[[RequestTimes], Awaitable[RouterRequest]]
 class RequestManager:
     def __init__(
         self,
-        queue: RequestQueue,
+        queue: QueueLimit,
         admission: Admission,
         journal: Journal,
         dispatcher: Dispatcher,
@@ -79,10 +79,8 @@ class RequestManager:
         raise KvbatonError(message, Code.NOT_FOUND, "request_id")
 
     async def _run(self, admit: _Admit, send: Send, traceparent: str, resuming: bool) -> None:
-        times, span = (
-            RequestTimes(self._clock, self._clock()),
-            start_span("resume" if resuming else "generate", traceparent),
-        )
+        times = RequestTimes(self._clock, self._clock())
+        span = start_span("resume" if resuming else "generate", traceparent)
         request, accepted = None, False
         try:
             with self.queue.enter(resuming) as leave_queue:  # first, so that a refusal costs little

@@ -14,7 +14,7 @@ MAX_LARGE_WAITING = 16  # each may hold 32 MiB
 RESUME_ALLOWANCE = 4  # times the queue's size, so that there is room for the requests of a dead router
 
 
-class RequestQueue:
+class QueueLimit:
     """Counts the requests that have not sent a token yet. The actual waiting happens in the groups."""
 
     def __init__(self, size_per_group: int, decode_pool: WorkerPool) -> None:

@@ -24,7 +24,7 @@ def progress_record(request: RouterRequest) -> RequestRecord:
         ],
         cached_tokens=request.cached_tokens,
         epoch=request.epoch,
-        weights=request.weights,
+        weights=request.weights_digest,
     )
 
 

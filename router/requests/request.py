@@ -48,7 +48,7 @@ class RouterRequest:
         ]
         self.state = pb.REQUEST_STATE_RUNNING
         self.epoch = 1  # rises with each Resume
-        self.weights = ""  # a digest of the weights that made its first token; it keeps to them
+        self.weights_digest = ""  # a digest of the weights that made its first token; it keeps to them
         self.cached_tokens = 0
         self.replayed_tokens = 0  # of the completion tokens, those that were generated before a Resume
         self.times, self.crashes, self.span = times, CrashHistory(), UNTRACED
@@ -102,7 +102,7 @@ class RouterRequest:
             if self._echo and position == len(self._echo.tokens):  # an earlier attempt may have sent it
                 self._echo.tokens.append(self._tokenizer.token_report(self.prompt[position], score))
 
-    def replay(self, index: int, record: pb.ChoiceRecord, num_received: int) -> None:
+    def restore_choice(self, index: int, record: pb.ChoiceRecord, num_received: int) -> None:
         """Restores a choice for a Resume. The caller is not sent the first `num_received` tokens again."""
         scores = chain(record.scores, repeat(None))
         for count, (token, score) in enumerate(zip(record.token_ids, scores, strict=False), 1):
@@ -144,7 +144,7 @@ class RouterRequest:
                 continue
             event = self._unsent.pop(next(iter(self._unsent)))
             if not weights_sent:
-                event.weights, weights_sent = self.weights, True
+                event.weights, weights_sent = self.weights_digest, True
             if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:
                 event.usage.prompt_tokens = len(self.prompt)
                 event.usage.completion_tokens = self.completion_tokens

@@ -14,15 +14,16 @@ class RequestTimes:
 
     clock: Callable[[], float]
     arrival: float
-    admission: float = 0  # by the group that computes the prompt
+    allocation: float = 0  # of blocks, by the group that computes the prompt
     first_token: float = 0
     first_decode_token: float = 0  # after a hand-off
 
     def timings(self) -> Timings:
-        admission, decoding = self.admission or self.first_token, self.first_decode_token or self.first_token
+        allocation = self.allocation or self.first_token
+        decoding = self.first_decode_token or self.first_token
         return Timings(
-            queue=admission - self.arrival,
-            prefill=self.first_token - admission,
+            queue=allocation - self.arrival,
+            prefill=self.first_token - allocation,
             transfer=decoding - self.first_token,
             decode=self.clock() - decoding,
         )

@@ -28,7 +28,7 @@ def check_request_id(request_id: str) -> str:
 
 
 def validate(
-    prompt: Collection[int], given: Sampling, *, vocabulary: int, context: int, eos: Iterable[int] = ()
+    prompt: Collection[int], given: Sampling, *, vocabulary: int, max_model_len: int, eos: Iterable[int] = ()
 ) -> Sampling:
     """Returns the parameters as the journal and the worker groups get them.
 
@@ -37,7 +37,7 @@ def validate(
     if not prompt:
         raise KvbatonError("The prompt is empty. Give at least one token.", param="prompt")
     sampling = with_defaults(given)
-    sampling.max_tokens = _max_tokens(given, len(prompt), context)
+    sampling.max_tokens = _max_tokens(given, len(prompt), max_model_len)
     check_token_ids("prompt", prompt, vocabulary)
     _check_logit_bias(given, vocabulary)
     sampling.stop_token_ids[:] = _stop_tokens(given, vocabulary, eos)
@@ -61,9 +61,11 @@ def _check_range(param: str, value: float, low: float, high: float) -> None:
         raise KvbatonError(f"{param} must be from {low} to {high}, not {value}.", param=param)
 
 
-def _max_tokens(given: Sampling, prompt_tokens: int, context: int) -> int:
-    room = context - prompt_tokens
-    cause = f"This model's maximum context length is {context} tokens, and the prompt has {prompt_tokens}"
+def _max_tokens(given: Sampling, prompt_tokens: int, max_model_len: int) -> int:
+    room = max_model_len - prompt_tokens
+    cause = (
+        f"This model's maximum context length is {max_model_len} tokens, and the prompt has {prompt_tokens}"
+    )
     if room < 1:
         raise KvbatonError(f"{cause}. Shorten the prompt.", param="prompt")
     if not given.HasField("max_tokens"):

@@ -19,8 +19,8 @@ from kvbaton.router.text.tools import TOOL_CALL_FORMATS, tools_of
 
 
 class Tokenizer:
-    def __init__(self, files: ModelFiles, context: int, chat_template: str | None = None) -> None:
-        self.vocabulary, self.max_model_len = files.config.vocabulary, context
+    def __init__(self, files: ModelFiles, max_model_len: int, chat_template: str | None = None) -> None:
+        self.vocabulary, self.max_model_len = files.config.vocabulary, max_model_len
         try:
             text = (files.folder / "tokenizer.json").read_text("utf-8-sig")
             definition = tokenizers.Tokenizer.from_str(text)
@@ -49,7 +49,7 @@ class Tokenizer:
             i for i in {*files.eos_ids(), eos} if i is not None and i < files.config.vocabulary
         )
         # Tokenizing takes about a hundred times a text's size in memory, so a huge text is refused first.
-        self._max_characters = max(64 * context, 1 << 20)
+        self._max_characters = max(64 * max_model_len, 1 << 20)
 
     def encode(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):

@@ -30,7 +30,7 @@ class Loss(Enum):
 class AttemptListener(Protocol):
     """Receives what a group reports about one attempt. requests/attempt.py implements it."""
 
-    def on_admitted(self, group: "WorkerGroup", cached_tokens: int) -> None: ...
+    def on_allocated(self, group: "WorkerGroup", cached_tokens: int) -> None: ...
 
     def on_token(self, group: "WorkerGroup", token: SampledToken) -> None: ...
 
@@ -45,10 +45,10 @@ class WorkerGroup:
     def __init__(self, info: GroupInfo, problem: str) -> None:
         self.info = info
         self.problem = problem  # why the router cannot use it; empty if it can
-        self.weights = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
+        self.weights_digest = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
         # Copied because placement reads them for every candidate, and a message's fields are slow to read.
         self.fingerprint = repr(sorted(info.fingerprint.items()))
-        self.block_size, self.max_tokens = info.block_size, info.max_tokens
+        self.block_size, self.max_model_len = info.block_size, info.max_tokens
         self.load = Load()
         self.draining = False
         self.cached: set[bytes] = set()  # the block hashes in its prefix cache
@@ -110,9 +110,9 @@ class WorkerGroup:
             self._unreported_tokens.popleft()
         self.cached.update(report.cached)
         self.cached.difference_update(report.evicted)
-        for admitted in report.admitted:
-            if listener := self.attempts.get(admitted.attempt_id):
-                listener.on_admitted(self, admitted.cached_tokens)
+        for allocated in report.allocated:
+            if listener := self.attempts.get(allocated.attempt_id):
+                listener.on_allocated(self, allocated.cached_tokens)
         for scores in report.prompt_scores:
             if listener := self.attempts.get(scores.attempt_id):
                 listener.on_prompt_scores(self, scores)

@@ -35,10 +35,10 @@ def pick_prefill(candidates: Sequence[Candidate[G]]) -> Candidate[G]:
     return min(candidates, key=lambda c: (c.predicted_ttft, not c.has_room, c.placed))
 
 
-def pick_decode(candidates: Sequence[Candidate[G]], max_tokens: int, remote_prefill: bool) -> Candidate[G]:
+def pick_decode(candidates: Sequence[Candidate[G]], tokens_left: int, can_hand_off: bool) -> Candidate[G]:
     def cost(c: Candidate[G]) -> float:
-        prompt = c.uncached * (TRANSFER_COST if remote_prefill else 1)
-        sharing = c.sequences * min(max_tokens, LIKELY_OUTPUT)  # each adds a token to each of our steps
+        prompt = c.uncached * (TRANSFER_COST if can_hand_off else 1)
+        sharing = c.sequences * min(tokens_left, LIKELY_OUTPUT)  # each adds a token to each of our steps
         return prompt + c.queued + sharing + (0 if c.has_room else NO_ROOM_COST)
 
     return min(candidates, key=lambda c: (cost(c), c.placed))

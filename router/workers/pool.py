@@ -15,7 +15,7 @@ GroupFilter = Callable[[WorkerGroup], bool]
 class WorkerPool:
     def __init__(self, rng: Random) -> None:
         self.ready: list[WorkerGroup] = []
-        self.contexts: set[int] = set()  # the longest sequence that each ready group can hold
+        self.max_model_lens: set[int] = set()  # the longest sequence that each ready group can hold
         self.by_fingerprint: dict[str, WorkerGroup] = {}  # one ready group for each fingerprint
         self._rng = rng
         self._block_sizes: set[int] = set()
@@ -24,7 +24,7 @@ class WorkerPool:
     def refresh(self, groups: Iterable[WorkerGroup]) -> None:
         """Call when a group joins, leaves or starts to drain."""
         self.ready = [group for group in groups if group.state == "ready"]
-        self.contexts = {group.max_tokens for group in self.ready}
+        self.max_model_lens = {group.max_model_len for group in self.ready}
         self.by_fingerprint = {group.fingerprint: group for group in self.ready}
         self._block_sizes = {group.block_size for group in self.ready}
 

@@ -12,17 +12,17 @@ class GroupSelector:
         self._registry, self._tokens, self._cache_salt = registry, tokens, cache_salt
         self._hashes: dict[int, list[bytes]] = {}  # by block size
 
-    def decode(self, eligible: GroupFilter, max_tokens: int) -> Candidate[WorkerGroup]:
+    def decode(self, eligible: GroupFilter, tokens_left: int) -> Candidate[WorkerGroup]:
         """At least one decode group must be eligible."""
         groups = self._registry.decode.shortlist(eligible, self._hashes_for)
         can_hand_off = any(group.fingerprint in self._registry.prefill.by_fingerprint for group in groups)
-        return pick_decode(self._candidates(groups), max_tokens, can_hand_off)
+        return pick_decode(self._candidates(groups), tokens_left, can_hand_off)
 
     def prefill(self, decode: WorkerGroup) -> Candidate[WorkerGroup] | None:
         """The best prefill group whose KV `decode` can use, if there is one."""
 
         def eligible(group: WorkerGroup) -> bool:
-            return group.fingerprint == decode.fingerprint and len(self._tokens) < group.max_tokens
+            return group.fingerprint == decode.fingerprint and len(self._tokens) < group.max_model_len
 
         groups = self._registry.prefill.shortlist(eligible, self._hashes_for)
         return pick_prefill(self._candidates(groups)) if groups else None

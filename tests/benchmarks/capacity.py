@@ -71,7 +71,7 @@ async def placement():
             )
             dispatcher.add(request)
             (attempt,) = dispatcher.attempts[request]
-            attempt.on_admitted(attempt._decode, 0)
+            attempt.on_allocated(attempt._decode, 0)
             times.append(1000 * (time.perf_counter() - started))
             dispatcher.remove(request)
             for group in filter(None, (attempt._decode, attempt._prefill)):

@@ -17,7 +17,10 @@ async def test_the_journal_has_one_writer_at_a_time(redis_url):
             WriteResult.INCOMPLETE,
             WriteResult.WRITTEN,
         ]
-        assert [await write(1, "b"), await write(2, "b")] == [WriteResult.TIED, WriteResult.WRITTEN]
+        assert [await write(1, "b"), await write(2, "b")] == [
+            WriteResult.OWNED_BY_OTHER_WRITER,
+            WriteResult.WRITTEN,
+        ]
         assert (await write(1, "a"), (await store.read_journal("r")).epoch) == (WriteResult.SUPERSEDED, 2)
         await store.cancel("r", 60)
         assert (await write(3, "c"), (await store.read_journal("r")).state) == (

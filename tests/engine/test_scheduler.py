@@ -20,9 +20,9 @@ from tests.support.engine import new_scheduler, new_sequence
 BLOCK = 4
 
 
-def sequence(prompt, max_tokens=1, isolated_tokens=0):
+def sequence(prompt, max_tokens=1, num_tokens_to_isolate=0):
     made = new_sequence(prompt, max_tokens=max_tokens)
-    made.isolated_tokens = isolated_tokens
+    made.num_tokens_to_isolate = num_tokens_to_isolate
     return made
 
 
@@ -53,7 +53,7 @@ class CacheModel:
             assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
             self.in_flight.append(chunks)
             in_flight = [chunk for step in self.in_flight for chunk in step]
-            assert len(in_flight) == 1 or not any(chunk.sequence.isolated_tokens for chunk in in_flight)
+            assert len(in_flight) == 1 or not any(chunk.sequence.num_tokens_to_isolate for chunk in in_flight)
         elif self.in_flight:
             for chunk in (chunks := self.in_flight.popleft()):
                 self.write(chunk.sequence, chunk.start, chunk.stop)
@@ -62,7 +62,7 @@ class CacheModel:
             for s in [s for s in scheduler.running if s.state is SequenceState.RECEIVING]:
                 self.write(s, s.num_computed, len(s.tokens))
                 scheduler.finish_receiving(s, True, [])
-        scheduler.admit_receivers()
+        scheduler.allocate_for_receivers()
         self.check()
 
     def check(self):
@@ -82,7 +82,7 @@ def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, blocks, 
     scheduler, cancelled = model.scheduler, set()
     for _ in range(20):
         s = sequence(rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12))
-        s.isolated_tokens, s.arrival_time = rng.choice([0, 0, 0, 1, 4]), model.now
+        s.num_tokens_to_isolate, s.arrival_time = rng.choice([0, 0, 0, 1, 4]), model.now
         model.everyone.append(s)
         scheduler.add(s, receives_kv=rng.random() < 0.3)
         for _ in range(rng.randint(0, 6)):
@@ -106,7 +106,7 @@ def test_a_long_prompt_is_chunked_behind_the_running_streams():
     scheduler.add(long)
     scheduler.add(stream, receives_kv=True)
     complete(scheduler, scheduler.schedule())
-    scheduler.admit_receivers()
+    scheduler.allocate_for_receivers()
     scheduler.finish_receiving(stream, False, [])
     assert [(c.sequence, c.start, c.stop) for c in scheduler.schedule()] == [(stream, 0, 1), (long, 8, 15)]
 
@@ -120,7 +120,7 @@ def test_a_pipeline_gets_a_batch_for_each_stage():
 
 def test_an_isolated_sequence_takes_turns_with_the_others_until_its_isolation_ends():
     scheduler = new_scheduler(100, BLOCK, max_batch_tokens=64, max_sequences=8)
-    scheduler.add(suspect := sequence([1], max_tokens=9, isolated_tokens=2))
+    scheduler.add(suspect := sequence([1], max_tokens=9, num_tokens_to_isolate=2))
     scheduler.add(other := sequence([2], max_tokens=9))
     steps = []
     for _ in range(5):
@@ -234,14 +234,14 @@ def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():
     scheduler.add(sequence([1, 2]))
     scheduler.add(arriving := sequence([7]), receives_kv=True)
     scheduler.schedule()
-    scheduler.admit_receivers()
+    scheduler.allocate_for_receivers()
     assert arriving.blocks
 
 
 def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():
     scheduler = new_scheduler(2, BLOCK, 8, 4)
     scheduler.add(s := sequence(range(8)), receives_kv=True)
-    scheduler.admit_receivers()
+    scheduler.allocate_for_receivers()
     scheduler.kv.pin(s)
     scheduler.finish(s)
     assert scheduler.kv.pool.in_use == 2

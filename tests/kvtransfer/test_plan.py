@@ -44,7 +44,7 @@ def test_shards_cover_the_model_once_and_each_query_head_keeps_its_kv_head(group
     for s in groups[0]:
         read = [head for i, head in enumerate(s.kv_heads) for _ in range(*s.head_starts[i : i + 2])]
         assert read == [head // (c.query_heads // c.kv_heads) for head in s.query_heads]
-    assert sum(shard.samples for shard in groups[0]) == 1
+    assert sum(shard.is_sampler for shard in groups[0]) == 1
 
 
 @given(st.permutations(range(8)), st.sampled_from([16, 48, 128]), st.integers(0, 127), st.integers(1, 128))

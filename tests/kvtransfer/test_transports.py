@@ -68,7 +68,7 @@ async def serving(kv, io_timeout=10):
 )
 async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
     source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, KvSlice(range(1, 4), range(2, 4)))
-    tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # several chunks in any transport
+    tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # several pieces in any transport
     async with serving(source) as location:
         await source.write(
             slot_mapping(location.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32"

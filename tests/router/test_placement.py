@@ -13,8 +13,8 @@ def test_prefill_follows_the_cache_until_the_queue_outweighs_it():
 
 def test_a_decode_cache_counts_for_more_when_the_group_must_compute_the_prompt():
     groups = [candidate("idle"), candidate("warm", uncached=10, sequences=2)]
-    assert pick_decode(groups, 100, remote_prefill=True).group == "idle"
-    assert pick_decode(groups, 100, remote_prefill=False).group == "warm"
+    assert pick_decode(groups, 100, can_hand_off=True).group == "idle"
+    assert pick_decode(groups, 100, can_hand_off=False).group == "warm"
 
 
 def test_a_full_kv_cache_is_avoided_and_equal_groups_take_turns():

@@ -54,7 +54,7 @@ def test_the_only_eligible_group_is_always_found():
 
 
 async def test_default_max_tokens_fits_the_smallest_kv_cache_that_leaves_enough_room(tiny):
-    registry = simulated_registry(0, 2, contexts=(100, 400))
+    registry = simulated_registry(0, 2, max_model_lens=(100, 400))
     admission = Admission(
         RoutingSettings(model="m"), Tokenizer(ModelFiles.open(str(tiny())), 8192), registry.decode
     )

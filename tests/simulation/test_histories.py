@@ -29,6 +29,7 @@ FAULTS = {
 }
 OPTIONS = [
     {},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0.01},
     {"logprobs": True, "top_logprobs": 2},
     {"repetition_penalty": 1.5, "presence_penalty": 1, "min_tokens": 1},
     {"logit_bias": dict.fromkeys(b"abc", 100), "stop": ["a", "bc"]},

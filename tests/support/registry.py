@@ -5,11 +5,11 @@ from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.router.workers.registry import WorkerRegistry
 
 
-def simulated_registry(prefill, decode, contexts=(32_768,)):
+def simulated_registry(prefill, decode, max_model_lens=(32_768,)):
     registry = WorkerRegistry({})
     for number, role in enumerate([ROLE_PREFILL] * prefill + [ROLE_DECODE] * decode):
         info = GroupInfo(id=str(number), role=role, block_size=16, kv_blocks_total=30_000)
-        info.max_tokens = contexts[number % len(contexts)]
+        info.max_tokens = max_model_lens[number % len(max_model_lens)]
         info.fingerprint.update(weights="old", quantization="none")
         registry.add(Report(info=info, load=Load(prompt_speed=20_000)))
     return registry

@@ -51,7 +51,8 @@ enum { PLANES = 8 };
 //   column  one output channel.
 //   panel   the PANEL adjacent columns that one register tile computes (tile.h).
 //   word    the `depth` (1 or 2) consecutive inputs of a column that one vector lane multiplies at once.
-//   step    one word of each column: one iteration of the loop over the inputs.
+//   step    one word of each column: one iteration of the loop over the inputs. In linear.c, tile.h and
+//           attention.c, "step" always means this, and never a step of the scheduler.
 //   plane   a separate region of memory. Step s is stored in plane s % PLANES.
 //   round   PLANES consecutive steps, one from each plane.
 // A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
