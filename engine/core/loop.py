@@ -108,7 +108,8 @@ class Engine:
                 listener.on_outputs(self._finish_step(self._in_flight.popleft()))
             await self._update_masks(listener)
             await self._start_steps(listener)
-            self.scheduler.allocate_for_receivers()
+            if self.scheduler.allocate_for_receivers():
+                self.wake()
             self._report(listener)
             await self._woken.wait()
 

@@ -77,12 +77,16 @@ class Scheduler:
                 self._append(sequence, each.tokens)
         return outputs
 
-    def allocate_for_receivers(self) -> None:
-        """Gives blocks to the sequences that wait to receive KV, and to any ahead of them in the queue."""
-        while any(s.state is State.WAITING_TO_RECEIVE for s in self.waiting) and self._allocate(
-            self.waiting[0]
-        ):
-            pass
+    def allocate_for_receivers(self) -> bool:
+        """Gives blocks to the sequences that wait to receive KV, and to any ahead of them in the queue.
+
+        Returns whether any got blocks. Those that were ahead then need a step.
+        """
+        num_waiting = len(self.waiting)
+        while any(s.state is State.WAITING_TO_RECEIVE for s in self.waiting):
+            if not self._allocate(self.waiting[0]):
+                break
+        return len(self.waiting) < num_waiting
 
     def finish_receiving(self, sequence: Sequence, has_kv: bool, first_tokens: list[SampledToken]) -> None:
         """Ends a hand-off. Whatever did not arrive, the KV or the first tokens, is then computed here."""

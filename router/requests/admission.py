@@ -56,10 +56,14 @@ class Admission:
         max_model_len = (
             self.tokenizer.max_model_len if record else await self._max_model_len_for(call.request)
         )
+        group_limits = self._decode_pool.max_model_lens
 
         def rebuild() -> RouterRequest:
             if record is None:
-                request = self._new_request(tenant, call.request_id, call.request, times, max_model_len)
+                num_received = max((len(tokens.ids) for tokens in call.received), default=0)
+                request = self._new_request(
+                    tenant, call.request_id, call.request, times, max_model_len, group_limits, num_received
+                )
             else:
                 self._check_is_same_request(call, record)
                 prompt, format = record.prompt_token_ids[:], record.format if record.chat else None
@@ -82,7 +86,8 @@ class Admission:
         call: pb.GenerateRequest,
         times: RequestTimes,
         max_model_len: int,
-        group_limits: Iterable[int] = (),
+        group_limits: Iterable[int],
+        num_received: int = 0,
     ) -> RouterRequest:
         if call.model and call.model != self.model:
             message = f"The model {excerpt(call.model)} does not exist. This mesh serves {self.model}."
@@ -94,7 +99,8 @@ class Admission:
         prompt, given, format = process_input(call, tokenizer)
         if not given.HasField("max_tokens"):
             # If the default filled the largest KV pool, all such requests would have to go to that group.
-            max_model_len = min([max_model_len, *(size for size in group_limits if size >= 2 * len(prompt))])
+            needed = len(prompt) + max(len(prompt), num_received)
+            max_model_len = min([max_model_len, *(limit for limit in group_limits if limit >= needed)])
         sampling = validate(
             prompt, given, vocabulary=tokenizer.vocabulary, max_model_len=max_model_len, eos=tokenizer.eos_ids
         )

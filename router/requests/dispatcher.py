@@ -19,9 +19,15 @@ from kvbaton.router.workers.group import Loss, WorkerGroup
 from kvbaton.router.workers.registry import WorkerRegistry
 
 
+def _max_length(request: RouterRequest) -> int:
+    return len(request.prompt) + max(request.sampling.max_tokens, 1)  # a group always samples a token
+
+
 def can_decode(request: RouterRequest, group: WorkerGroup) -> bool:
-    fits = len(request.prompt) + request.sampling.max_tokens <= group.max_model_len
-    return fits and request.weights_digest in ("", group.weights_digest)
+    return _max_length(request) <= group.max_model_len and request.weights_digest in (
+        "",
+        group.weights_digest,
+    )
 
 
 class Dispatcher:
@@ -84,8 +90,9 @@ class Dispatcher:
 
     def _start_recovery_timer(self, request: RouterRequest) -> None:
         def give_up() -> None:
-            which = " with the request's weights" if request.weights_digest else ""
-            message = f"No decode group{which} came in {seconds:g} s. See `kvbaton status`."
+            needs = f"room for {_max_length(request)} tokens"
+            needs += " and the request's weights" if request.weights_digest else ""
+            message = f"No decode group with {needs} came in {seconds:g} s. See `kvbaton status`."
             self._fail(request, message, Code.UNAVAILABLE)
 
         seconds = self._settings.recovery_timeout

@@ -238,6 +238,14 @@ def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():
     assert arriving.blocks
 
 
+def test_allocating_for_a_receiver_reports_the_prompt_ahead_that_now_needs_a_step():
+    scheduler = new_scheduler(2, BLOCK, 8, 4)
+    scheduler.add(ahead := sequence(range(8)))
+    scheduler.add(receiver := sequence([7]), receives_kv=True)
+    assert (scheduler.allocate_for_receivers(), scheduler.allocate_for_receivers()) == (True, False)
+    assert (ahead.state, receiver.state) == (SequenceState.RUNNING, SequenceState.WAITING_TO_RECEIVE)
+
+
 def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():
     scheduler = new_scheduler(2, BLOCK, 8, 4)
     scheduler.add(s := sequence(range(8)), receives_kv=True)

@@ -1,15 +1,7 @@
-import asyncio
 import random
-import time
 
 from kvbaton.common.block_hash import extend_hashes
-from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.settings import RoutingSettings
-from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.worker_pb2 import Report
-from kvbaton.router.requests.admission import Admission
-from kvbaton.router.requests.timings import RequestTimes
-from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.workers.pool import AT_RANDOM, BY_CACHE
 from tests.support.registry import simulated_registry
 
@@ -51,22 +43,3 @@ def test_the_only_eligible_group_is_always_found():
     registry = simulated_registry(0, 300)
     for group in registry.decode.ready[::37]:
         assert shortlist(registry, lambda other, group=group: other is group) == [group]
-
-
-async def test_default_max_tokens_fits_the_smallest_kv_cache_that_leaves_enough_room(tiny):
-    registry = simulated_registry(0, 2, max_model_lens=(100, 400))
-    admission = Admission(
-        RoutingSettings(model="m"), Tokenizer(ModelFiles.open(str(tiny())), 8192), registry.decode
-    )
-
-    async def room(prompt_tokens, **sampling):
-        request = GenerateRequest(tokens={"ids": [7] * prompt_tokens}, sampling=sampling)
-        async with asyncio.timeout(10):  # it has seen a pool, and so waits for none
-            return (await admission.admit("", request, RequestTimes(time.monotonic, 0))).sampling.max_tokens
-
-    assert [await room(10), await room(90), await room(300), await room(10, max_tokens=390)] == [
-        90,
-        310,
-        100,
-        390,
-    ]

@@ -48,7 +48,9 @@ def test_a_stream_waits_a_bounded_time_for_a_group_with_its_weights(tiny):
             await asyncio.sleep(0.02)
             await restart_with_new_weights(mesh, mesh.decode[0])
             assert not (await asyncio.wait([answering], timeout=4))[0]
-            with pytest.raises(KvbatonError, match="with the request's weights came in 5 s") as caught:
+            with pytest.raises(
+                KvbatonError, match="201 tokens and the request's weights came in 5 s"
+            ) as caught:
                 await answering
             assert caught.value.code is Code.UNAVAILABLE
             await assert_clean(mesh)
