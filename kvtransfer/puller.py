@@ -18,12 +18,8 @@ from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, KvPiece, Pull
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
 TRANSPORTS = ("shared_memory", "tcp", "grpc")  # fastest first
-TRANSFER_ERRORS = (
-    grpc.aio.AioRpcError,
-    asyncio.InvalidStateError,
-    OSError,
-    EOFError,
-)  # a timeout is an OSError
+# A timeout is an OSError.
+TRANSFER_ERRORS = (grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError, EOFError)
 
 
 def transfer_error(failure: BaseException, timeout: float) -> KvbatonError:

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -15,12 +16,17 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 os.environ["PATH"] += f":{sys.prefix}/tools/bin"  # from `make tools`
 transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # its threads spin, and are slow beside the other job of `make test`
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if find_spec("torch_xla"):
     os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 else:
     collect_ignore = ["xla"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks the objects of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ from kvbaton.common.service import log
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 from kvbaton.engine.devices import host
-from kvbaton.engine.distributed.install import describe_install, set_variables
+from kvbaton.engine.distributed.install import describe_install, import_torch, set_variables
 from kvbaton.engine.distributed.rendezvous import RendezvousStore
 from kvbaton.engine.distributed.wire import unpack
 from kvbaton.engine.kernels.native.abi import choose_kernels
@@ -139,6 +139,7 @@ class RankServer:
 
     async def _on_join(self, join: pb.Join) -> pb.RankResult:
         def import_and_join() -> pb.Joined:
+            import_torch()
             from kvbaton.engine.distributed.process_groups import ProcessGroups
             from kvbaton.engine.kernels.runtimes import open_runtime
 

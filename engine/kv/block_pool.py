@@ -12,9 +12,8 @@ class BlockPool:
         self._ref_counts = [0] * size
         # A stack, so that the pool touches no more memory than the load needs.
         self._empty = list(reversed(range(size)))
-        self._evictable: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # cached and unused; least recently used first
+        # Cached and unused; least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._changes: dict[bytes, bool] = {}
 
     @property

@@ -19,7 +19,7 @@ from kvbaton.engine.core.loop import Engine, Ranks
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.distributed.executor import Executor
-from kvbaton.engine.distributed.install import set_variables
+from kvbaton.engine.distributed.install import import_torch, set_variables
 from kvbaton.engine.distributed.start_up import own_settings, start_ranks
 from kvbaton.engine.kernels.native.abi import NOT_BUILT
 from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
@@ -34,9 +34,8 @@ def run_worker(role: type[RoleService], settings: WorkerSettings, executor: Exec
     set_up_logging(group_id, settings.log_level)
     export_traces(settings.otlp_traces_endpoint, group_id)
     settings.check_internal_exposure(settings.host)
-    rpc.bind(
-        settings.host, settings.grpc_port, "--grpc-port"
-    ).close()  # a taken port fails now, not after a long load
+    # A taken port fails now, not after a long load.
+    rpc.bind(settings.host, settings.grpc_port, "--grpc-port").close()
     worker = Worker(group_id, role, settings)
     if executor:
         run_until_signalled(worker.serve_with_remote_ranks(executor), worker.drain)
@@ -74,6 +73,7 @@ class Worker:
         (placement,) = group_plan.placements
         os.sched_setaffinity(0, placement.share.cores)
         set_variables(placement.environment)
+        import_torch()
         from kvbaton.engine.distributed.process_groups import ProcessGroups
         from kvbaton.engine.distributed.rank import Rank
         from kvbaton.engine.kernels.runtimes import open_runtime

@@ -53,9 +53,8 @@ class Tokenizer:
 
     def encode(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):
-            if (
-                len(request.tokens.ids) > 4 * self.max_model_len
-            ):  # validation gives shorter ones a precise error
+            # Validation gives shorter ones a precise error.
+            if len(request.tokens.ids) > 4 * self.max_model_len:
                 raise self._too_long(f"{len(request.tokens.ids)}")
             return request.tokens.ids[:]
         if request.HasField("chat"):

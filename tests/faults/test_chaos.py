@@ -22,12 +22,8 @@ FAULTS, REQUESTS = (50, 1000) if SECONDS else (16, 100)
 CLIENTS = 10
 KINDS = ("decode", "router", "prefill", "decode", "redis", "rank")
 FLAGS = ["--prefill", 2, "--decode", 2, "--routers", 2, "--remote-prefill", "always"]
-FLAGS += [
-    "--max-batch-tokens",
-    64,
-    "--kv-blocks",
-    160,
-]  # so small that caches evict and streams are preempted
+# The pools are so small that caches evict and streams are preempted.
+FLAGS += ["--max-batch-tokens", 64, "--kv-blocks", 160]
 
 
 def random_request(rng):

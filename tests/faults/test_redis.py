@@ -31,9 +31,8 @@ def test_streams_go_on_and_new_requests_are_served(spare, number):
 
 def test_registrations_and_live_requests_are_written_back(spare):
     with redis.Redis.from_url(spare.redis_url) as store:
-        with frozen(
-            *(group["pids"][0] for group in spare.groups("prefill"))
-        ):  # so the request does not change
+        # So that the request does not change.
+        with frozen(*(group["pids"][0] for group in spare.groups("prefill"))):
             first = next(stream := spare.client.stream(fresh_prompt(60), max_tokens=2))
             store.flushall()
             fields = {b"epoch", b"writer", b"request", b"progress"}
