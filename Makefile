@@ -39,7 +39,7 @@ serve: install
 
 # Two jobs of about equal length run side by side, because most tests spend much of their time waiting.
 # The tests that start Ray and those that watch /dev/shm must stay in the same job.
-MESH_TESTS := tests/launch tests/mesh
+MESH_TESTS := tests/launch tests/mesh tests/simulation
 
 test: lint tools
 	$(MAKE) -j2 test-mesh test-rest

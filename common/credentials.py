@@ -95,15 +95,15 @@ class Authenticator:
     def __init__(self, keys: Iterable[str], name: str) -> None:
         self._name = name
         # Tenant ids are stored in Redis, so a slow hash makes it hard to recover a key from its id.
-        self._tenants = {
+        self.tenants = {
             k: hashlib.pbkdf2_hmac("sha256", k.encode(), b"kvbaton", 10_000, 12).hex() for k in keys
         }
 
     def authenticate(self, authorization: str | None) -> str:
         """Returns the key's tenant id, which is the same in every process. It is "" if there are no keys."""
         presented = bearer_key(authorization) or ""
-        tenants = [tenant for key, tenant in self._tenants.items() if hmac.compare_digest(key, presented)]
-        if self._tenants and not tenants:
+        tenants = [tenant for key, tenant in self.tenants.items() if hmac.compare_digest(key, presented)]
+        if self.tenants and not tenants:
             message = (
                 f"The {self._name} is {'wrong' if authorization else 'missing'}. Send it as a bearer token."
             )

@@ -5,6 +5,8 @@ from enum import Enum
 
 from pydantic import ValidationError
 
+from kvbaton.common.limits import MAX_ISOLATED_CRASHES, MAX_LOGPROBS
+
 
 class Code(Enum):
     """The names are those of gRPC's status codes."""
@@ -43,16 +45,37 @@ class Code(Enum):
 class KvbatonError(Exception):
     """A failure whose message names its cause and, where there is one, the fix."""
 
-    def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT, param: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        code: Code = Code.INVALID_ARGUMENT,
+        param: str | None = None,
+        retry_after: int | None = None,
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code
         self.param = param
+        self._retry_after = retry_after
 
     @property
     def retry_after(self) -> int | None:
         """Seconds to wait before retrying the same request, or None if a retry would not help."""
-        return 1 if self.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE) else None
+        return self._retry_after or 1 if self.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE) else None
+
+
+def stopping() -> KvbatonError:
+    return KvbatonError("The server is stopping. Send the request again, to another.", Code.UNAVAILABLE)
+
+
+def crashes_routers() -> KvbatonError:
+    message = f"The request crashed {MAX_ISOLATED_CRASHES} routers that started it alone."
+    return KvbatonError(f"{message} Do not send it again.", Code.INTERNAL)
+
+
+def too_many_logprobs() -> KvbatonError:
+    most = f"A request may give {MAX_LOGPROBS:,} logprobs, alternatives and echoed tokens included."
+    return KvbatonError(f"{most} Ask for fewer prompts, choices, tokens or alternatives.", param="logprobs")
 
 
 def excerpt(value: object) -> str:

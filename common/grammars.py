@@ -1,9 +1,13 @@
-"""Compiles grammars with llguidance. Routers validate them, and groups mask tokens with them."""
+"""Compiles grammars with llguidance. Routers check them, and groups mask tokens with them.
+
+llguidance can crash on a grammar, or work on it for minutes. So all but `tokenizer` is called in a sandbox.
+"""
 
 import json
-import os
-import threading
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Self
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -11,27 +15,43 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 
 
-def lower_thread_priority() -> None:
-    """Lowers this thread's priority, so that compiling a slow grammar hardly delays running requests."""
-    os.nice(10)
+@dataclass(frozen=True)
+class Vocabulary:
+    """A model's tokens, held in memory because its folder may be deleted after a weight update."""
+
+    tokenizer_json: bytes
+    size: int
+    eos_ids: frozenset[int]
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        tokenizer_json = (files.folder / "tokenizer.json").read_bytes()
+        return cls(tokenizer_json, files.config.vocabulary, frozenset(files.eos_ids()))
 
 
 class Grammars:
-    """A cache of compiled grammars. Its methods may take long, and release the GIL while they work."""
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._compiled = lru_cache(16)(self._compile)
+        self._grammar = ""
+        self._matchers: dict[int, LLMatcher] = {}
 
-    def __init__(self, files: ModelFiles) -> None:
-        # Read eagerly: after a weight update, the folder may be deleted before the first grammar arrives.
-        self._tokenizer_json = (files.folder / "tokenizer.json").read_bytes()
-        self._vocabulary, self._eos = files.config.vocabulary, sorted(files.eos_ids())
-        self._tokenizer_lock = threading.Lock()
-        self._compiled = lru_cache(64)(self._compile)
+    @classmethod
+    def preloaded(cls, vocabulary: Vocabulary) -> Self:
+        """For a fork server, so that no worker has to load the tokenizer."""
+        (grammars := cls(vocabulary)).preload()
+        return grammars
+
+    def preload(self) -> None:
+        with suppress(KvbatonError):
+            _ = self.tokenizer
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
-        text = self._tokenizer_json.decode("utf-8-sig")
-        size = max([self._vocabulary, *(1 + token["id"] for token in json.loads(text)["added_tokens"])])
+        vocabulary, text = self._vocabulary, self._vocabulary.tokenizer_json.decode("utf-8-sig")
+        size = max([vocabulary.size, *(1 + token["id"] for token in json.loads(text)["added_tokens"])])
         try:
-            return LLTokenizer(text, size, self._eos or None)
+            return LLTokenizer(text, size, sorted(vocabulary.eos_ids) or None)
         except ValueError as error:
             raise KvbatonError(
                 f"This model's tokenizer supports no constraints or logprobs: {error}"
@@ -41,10 +61,22 @@ class Grammars:
         """Returns a new matcher, positioned at the start of the grammar."""
         return self._compiled(grammar).deep_copy()
 
+    def begin(self, grammar: str) -> None:
+        """Compiles the grammar that `advance` is to follow. Raises if it cannot be used."""
+        self._compiled(grammar)
+        self._grammar, self._matchers = grammar, {}
+
+    def advance(self, new_tokens: dict[int, list[int]]) -> dict[int, bytes]:
+        """Takes the tokens that some choices have gained since the last call, and returns their masks."""
+        for choice, tokens in new_tokens.items():
+            matcher = self._matchers[choice] = self._matchers.get(choice) or self.matcher(self._grammar)
+            for token in tokens:
+                if not matcher.is_stopped():  # with ignore_eos, more tokens follow the grammar's end
+                    matcher.consume_token(token)
+        return {choice: next_mask(self._matchers[choice]) for choice in new_tokens}
+
     def _compile(self, grammar: str) -> LLMatcher:
-        with self._tokenizer_lock:
-            tokenizer = self.tokenizer
-        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
         next_mask(matcher)
         return matcher
 

@@ -22,6 +22,7 @@ def serve_metrics(registry: CollectorRegistry, host: str, port: int) -> Iterator
     """Yields the port."""
     rpc.bind(host, port, "--metrics-port").close()
     server, _ = start_http_server(port, host, registry)
+    vars(server)["RequestHandlerClass"].timeout = 10  # seconds, or an idle connection would stay forever
     try:
         yield server.server_port
     finally:

@@ -13,11 +13,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvbaton.common import limits
+from kvbaton.common import descriptors, limits
 from kvbaton.common.credentials import Credentials, Metadata, Tls
 from kvbaton.common.errors import Code, KvbatonError
 
 Context = grpc.aio.ServicerContext[Any, Any]
+ISOLATE_HEADER = "kvbaton-isolate"
 _PARAM_TRAILER = "kvbaton-param"
 _ERROR_TRAILER = "kvbaton-error"
 
@@ -43,6 +44,7 @@ _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # else a second mesh on the port would silently take half the calls
     *SERVICE_KEEPALIVE,
     ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.server_handshake_timeout_ms", 10_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 400),
     ("grpc.http2.max_pings_without_data", 0),
 ]
@@ -177,6 +179,7 @@ async def listen(
     options = [
         *_SERVER_OPTIONS,
         ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES if auth_checks else -1),
+        ("grpc.max_allowed_incoming_connections", descriptors.max_connections()),
     ]
     interceptor = _AuthInterceptor(auth_checks, credentials.authenticator.authenticate)
     server = grpc.aio.server(options=options, interceptors=[interceptor])
@@ -227,5 +230,5 @@ def error_from(error: Any, address: str) -> KvbatonError:
     if is_connection_lost(error):
         fix = "Start one with `kvbaton serve MODEL`, or check its address and the TLS settings."
         code, message = Code.UNAVAILABLE, f"No router answers at {address}. {fix} gRPC says: {message}"
-    param = next((value for key, value in error.trailing_metadata() or () if key == _PARAM_TRAILER), None)
-    return KvbatonError(message, code, param)
+    trailers = {name: value for name, value in error.trailing_metadata() or ()}  # noqa: C416
+    return KvbatonError(message, code, trailers.get(_PARAM_TRAILER), int(trailers.get("retry-after", 0)))

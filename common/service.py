@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import secrets
 import signal
@@ -11,12 +12,15 @@ from typing import Any
 
 import uvloop
 
+from kvbaton.common import descriptors
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 
 # This variable holds the descriptor of a pipe to the launcher. A service writes its address to the pipe
 # and then heartbeats. If it cannot start, it writes the error instead.
 READY_FD = "KVBATON_READY_FD"
+# A SIGTERM to a process group can arrive twice, because a parent such as make passes its own on.
+SAME_SIGNAL_SECONDS = 0.1
 
 log = logging.getLogger("kvbaton")
 
@@ -53,18 +57,30 @@ def _send_heartbeat(pipe: int) -> None:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], bool] = bool) -> None:
-    """Runs `main` until a signal cancels it. SIGTERM first calls `drain`, and cancels only on False."""
+    """Runs `main` until a signal cancels it. SIGTERM first calls `drain`, and cancels only on False.
+
+    SIGUSR1 only calls `drain`. The launcher sends it to a service that may have had a SIGTERM already.
+    """
 
     async def run() -> None:
-        task = asyncio.ensure_future(main)
+        loop, task, last_sigterm = asyncio.get_running_loop(), asyncio.ensure_future(main), -math.inf
 
         def stop(number: int) -> None:
-            if not (task.cancelling() or (number == signal.SIGTERM and drain())):
+            nonlocal last_sigterm
+            if number == signal.SIGTERM:
+                is_copy, last_sigterm = loop.time() - last_sigterm < SAME_SIGNAL_SECONDS, loop.time()
+                if is_copy or drain():
+                    return
+            if not task.cancelling():
                 task.cancel()
 
+        descriptors.raise_limit()
+        watching = asyncio.create_task(descriptors.warn_when_exhausted())
+        task.add_done_callback(lambda _: watching.cancel())
+        loop.add_signal_handler(signal.SIGUSR1, drain)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+                loop.add_signal_handler(number, stop, number)
         with suppress(asyncio.CancelledError):
             await task
 

@@ -8,8 +8,11 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -52,6 +55,10 @@ def _split_commas(value: Any) -> Any:
 
 Key = Annotated[str, AfterValidator(_check_key)]
 Keys = Annotated[tuple[Key, ...], NoDecode, BeforeValidator(_split_commas)]
+KeyNames = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")], ...], NoDecode, BeforeValidator(_split_commas)
+]
+KeyLimit = Annotated[tuple[NonNegativeInt, ...], NoDecode, BeforeValidator(_split_commas)]
 BlockSize = Annotated[int, AfterValidator(_check_block_size)]
 RedisUrl = Annotated[str, AfterValidator(_check_redis_url)]
 
@@ -83,7 +90,8 @@ class Settings(BaseSettings):
         """The environment variables that pass these settings to another process."""
         given = {name: value for name, value in self.model_dump().items() if value is not None}
         return {
-            f"KVBATON_{k.upper()}": ",".join(v) if isinstance(v, tuple) else str(v) for k, v in given.items()
+            f"KVBATON_{k.upper()}": ",".join(map(str, v)) if isinstance(v, tuple) else str(v)
+            for k, v in given.items()
         }
 
 
@@ -225,6 +233,9 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
     devices: str | None = setting(
         None, "This host's accelerators to use, such as 0,1. Default: all visible ones."
     )
+    weights_digest: str | None = setting(
+        None, "Start only if the weights have this digest. `serve` sets it for its own groups."
+    )
     ray_share: float = setting(
         0.5, "Share of the Ray cluster's CPUs to use if --threads is not set.", gt=0, le=1
     )
@@ -238,7 +249,14 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
         "auto", "auto lets a decode group compute short prompts, and help when prefill falls behind."
     )
     max_queue: PositiveInt = setting(
-        256, "Maximum requests that wait for their first token at one router, per decode group."
+        256, "Maximum choices that wait for their first token at one router, per decode group."
+    )
+    key_name: KeyNames = setting((), "A key's name in the metrics. Repeat it for each --api-key, in order.")
+    key_max_requests: KeyLimit = setting(
+        (), "Maximum requests in progress for each key at one router. Give one value, or one for each key."
+    )
+    key_tokens_per_minute: KeyLimit = setting(
+        (), "Maximum tokens a minute for each key at one router. Give one value, or one for each key."
     )
     recovery_timeout: PositiveFloat = setting(
         30.0, "Seconds that a request waits when no group is available."
@@ -249,6 +267,14 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
         "Seconds over which load is averaged. Scaling up takes 2 such windows, and scaling down 12.",
         ge=0.1,
     )
+
+    @field_validator("key_name", "key_max_requests", "key_tokens_per_minute")
+    @classmethod
+    def _one_for_each_key(cls, values: tuple[object, ...], info: ValidationInfo) -> tuple[object, ...]:
+        keys = len(info.data.get("api_key", ()))
+        if len(values) not in (0, keys, int(info.field_name != "key_name")):
+            raise ValueError(f"has {len(values)} values for {keys} API keys")
+        return values
 
 
 class RouterSettings(RoutingSettings, GrpcServiceSettings):

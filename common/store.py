@@ -1,6 +1,7 @@
 """Everything kept in Redis: service registrations and the request journal. See docs/redis.md."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from kvbaton.protos.v1.types_pb2 import GroupInfo
 PREFIX = "kvbaton:v1"  # the format's version
 REGISTRATION_TTL = 6  # seconds
 TIMEOUT = 1.0
+# A Redis that is nearly full takes some writes and refuses others.
+WRITABLE_AFTER = 10  # seconds with no refused write
 MAX_CONNECTIONS = 10_000  # the library's default would fail a burst of requests
 
 _Kind = Literal["group", "router"]
@@ -88,6 +91,11 @@ class RedisStore:
                 f"--redis-url is malformed. Write {form}, percent-encoding the password."
             ) from None
         self.reachable: bool | None = None  # not known before the first call
+        self._last_refusal: float | None = None  # None while it takes writes
+
+    @property
+    def writable(self) -> bool:
+        return bool(self.reachable) and self._last_refusal is None
 
     async def ping(self) -> None:
         async with self._call():
@@ -152,6 +160,14 @@ class RedisStore:
                 .execute()
             )
 
+    async def count_router_crashes(self, key: str, change: int, ttl: int) -> int:
+        """Adds to the request's count, and returns the new one."""
+        name = f"{PREFIX}:request:{key}"
+        async with self._call(fail_fast=True), self._redis.pipeline() as batch:
+            if not change:
+                return int(await self._redis.hget(name, "router_crashes") or 0)
+            return int((await batch.hincrby(name, "router_crashes", change).expire(name, ttl).execute())[0])
+
     async def close(self) -> None:
         await self._redis.aclose()
 
@@ -176,6 +192,9 @@ class RedisStore:
         cancellations = task.cancelling() if task else 0
         try:
             yield
+        except redis.ResponseError as error:  # it answers, but is full, read-only or the like
+            await self._on_refusal(error)
+            raise KvbatonError(f"Redis refuses a command: {error}", Code.UNAVAILABLE) from None
         except (redis.RedisError, OSError) as error:
             if self.reachable:
                 log.warning("Redis is unreachable; serving goes on without it: %s", error)
@@ -187,6 +206,16 @@ class RedisStore:
         if self.reachable is False:
             log.info("Redis is reachable")
         self.reachable = True
+        if self._last_refusal and time.monotonic() > self._last_refusal + WRITABLE_AFTER:
+            log.info("Redis takes writes again")
+            self._last_refusal = None
+
+    async def _on_refusal(self, error: Exception) -> None:
+        if self._last_refusal is None:
+            log.warning("Redis refuses writes; serving goes on without the journal: %s", error)
+        self._last_refusal = time.monotonic()
+        if isinstance(error, redis.ReadOnlyError):  # after a failover, new connections reach the new primary
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
 
 
 @asynccontextmanager

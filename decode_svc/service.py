@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from kvbaton.common import rpc
 from kvbaton.common.service import log
 from kvbaton.common.tracing import Span, start_span
 from kvbaton.decode_svc.kv_receiver import KvReceiver
+from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.worker.role import RoleService, WorkerContext
@@ -43,6 +45,7 @@ class Decode(RoleService):
     def __init__(self, worker: WorkerContext) -> None:
         super().__init__(worker)
         self.hand_offs: dict[EngineRequest, HandOff] = {}
+        self._failed_pulls: WeakKeyDictionary[EngineRequest, str] = WeakKeyDictionary()
         self._receiver = KvReceiver(self.engine, worker.settings.transfer_timeout, worker.dialer)
 
     def add_to(self, server: rpc.Server) -> None:
@@ -68,6 +71,16 @@ class Decode(RoleService):
         if not request.sequences:
             self.hand_offs.pop(request, None)
 
+    def on_outputs(self, outputs: list[ChunkOutput]) -> None:
+        """A failed pull counts only once its KV is being recomputed. A cancelled request's pull fails too, if
+        the prefill group hears of the cancellation first."""
+        for request in (output.chunk.sequence.request for output in outputs) if self._failed_pulls else ():
+            if cause := self._failed_pulls.pop(request, None):
+                request_id = request.key.rpartition("/")[2]
+                log.warning("Request %s: recomputing KV that did not arrive from %s", request_id, cause)
+                self.engine.metrics.failed_transfers.inc()
+        super().on_outputs(outputs)
+
     def _start_pull(self, hand_off: HandOff, address: str) -> None:
         hand_off.pull, sequence = PullState.RUNNING, hand_off.sequence
         span = start_span("pull KV", sequence.request.span.traceparent)
@@ -83,11 +96,7 @@ class Decode(RoleService):
         if pull.cancelled():
             span.end("cancelled", source=address)
         elif error := pull.exception():
-            request_id = hand_off.sequence.request.key.rpartition("/")[2]
-            log.warning(
-                "Request %s: recomputing KV that did not arrive from %s: %s", request_id, address, error
-            )
-            metrics.failed_transfers.inc()
+            self._failed_pulls[hand_off.sequence.request] = f"{address}: {error}"
             span.end(str(error), source=address)
         else:
             hand_off.pull, received = PullState.CONFIRMED, pull.result()

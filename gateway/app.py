@@ -1,16 +1,12 @@
 """The HTTP routes."""
 
-import asyncio
 import time
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.client.aio import AsyncClient
-from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.metrics import new_registry
 from kvbaton.gateway.middleware import ObservabilityMiddleware
@@ -24,26 +20,27 @@ from kvbaton.gateway.protocol.requests import (
 )
 from kvbaton.gateway.protocol.responses import ChatFormatter, CompletionFormatter, Json
 from kvbaton.gateway.serving import GenerationResponse, error_response
-from kvbaton.gateway.upstream import Upstream
+from kvbaton.gateway.shutdown import Shutdown
+from kvbaton.gateway.uploads import Uploads
+from kvbaton.gateway.upstream import RouterClient, Upstream
 
 
-def create_app(upstream: Upstream) -> FastAPI:
+def create_app(upstream: Upstream, shutdown: Shutdown) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    registry, started = new_registry(), int(time.time())
+    registry, started, uploads = new_registry(), int(time.time()), Uploads()
     app.add_middleware(ObservabilityMiddleware, registry=registry)
 
-    def client_of(request: Request) -> AsyncClient:
+    def client_of(request: Request) -> RouterClient:
         return upstream.client(request.headers.get("authorization"))
 
     async def generate(
         request: Request, request_type: type[GenerationRequest], formatter: type[CompletionFormatter]
     ) -> Response:
         client = client_of(request)  # authenticates before the body is read
-        body = request_type.parse(await _read_body(request))
+        body = await uploads.read(request, request_type)
         request.scope["request_id"] = request_id = f"{formatter.id_prefix}-{request.scope['request_id']}"
-        return GenerationResponse(
-            client, body, formatter, body.model or await upstream.model(client), request_id
-        )
+        model = body.model or await upstream.model(client)
+        return GenerationResponse(client, body, formatter, model, request_id, shutdown)
 
     async def model_card(request: Request) -> Json:
         status = await upstream.status(client_of(request))
@@ -61,7 +58,7 @@ def create_app(upstream: Upstream) -> FastAPI:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         client = client_of(request)
-        body = TokenizeRequest.parse(await _read_body(request))
+        body = await uploads.read(request, TokenizeRequest)
         tokens = await client.tokenize(
             body.text_or_chat(), body.add_special_tokens is not False, **body.chat_options()
         )
@@ -71,9 +68,8 @@ def create_app(upstream: Upstream) -> FastAPI:
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         client = client_of(request)
-        return JSONResponse(
-            {"prompt": await client.detokenize(DetokenizeRequest.parse(await _read_body(request)).tokens)}
-        )
+        body = await uploads.read(request, DetokenizeRequest)
+        return JSONResponse({"prompt": await client.detokenize(body.tokens)})
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -125,18 +121,3 @@ def create_app(upstream: Upstream) -> FastAPI:
         return error_response(KvbatonError(message, code), error.status_code)
 
     return app
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(limits.UPLOAD_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > limits.MAX_MESSAGE_BYTES:
-                    raise HTTPException(413, f"the body is over {limits.MAX_MESSAGE_BYTES >> 20} MiB")
-    except TimeoutError:
-        raise HTTPException(408, f"the body took over {limits.UPLOAD_SECONDS} s") from None
-    except ClientDisconnect:
-        raise KvbatonError("The client left.", Code.CANCELLED) from None
-    return bytes(body)

@@ -15,9 +15,11 @@ from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
 from kvbaton.gateway.app import create_app
 from kvbaton.gateway.connection import LimitedHttpProtocol
+from kvbaton.gateway.shutdown import Shutdown
 from kvbaton.gateway.upstream import Upstream
 
 KEEP_ALIVE_SECONDS = 75  # longer than the idle timeouts of clients and load balancers, so they close first
+LAST_WRITE_SECONDS = 1  # for the error events of the requests that a drain has not finished
 
 
 class _Server(uvicorn.Server):
@@ -45,10 +47,10 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
         # Connections inherit this: the kernel drops one whose client has stopped reading.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.SLOW_READER_SECONDS)
         async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
-            upstream = Upstream(settings, store)
+            upstream, shutdown = Upstream(settings, store), Shutdown()
             watching = tasks.create_task(upstream.watch_routers())
             config = uvicorn.Config(
-                create_app(upstream),
+                create_app(upstream, shutdown),
                 lifespan="off",
                 http=LimitedHttpProtocol,
                 ws="none",
@@ -65,6 +67,8 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
                 await draining.wait()
                 server.should_exit = True  # it stops listening, and ends with its last connection
                 await asyncio.wait([serving], timeout=settings.drain_timeout)
+                shutdown.interrupt()
+                await asyncio.wait([serving], timeout=LAST_WRITE_SECONDS)
                 watching.cancel()
             finally:
                 # Each request sees this as a client disconnect, and cleans up in the usual way.

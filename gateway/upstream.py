@@ -1,17 +1,26 @@
 """The routers that the gateway talks to: given ones, or those that are registered in Redis."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Unpack
 
 from kvbaton.client.aio import AsyncClient
-from kvbaton.client.messages import DEFAULT_ADDRESS
+from kvbaton.client.messages import DEFAULT_ADDRESS, Options, Prompt
+from kvbaton.client.resumable import ResumableRequest
 from kvbaton.common.credentials import bearer_key
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import RedisStore
+from kvbaton.protos.v1.router_pb2 import Event
 
 STATUS_SECONDS = 5
+
+
+class RouterClient(AsyncClient):
+    def messages(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event]:
+        """`stream`, with the router's own messages. Converting one with many logprobs would take seconds."""
+        return self._messages(ResumableRequest.new(self._routers, self._metadata, prompt, options))
 
 
 class Upstream:
@@ -21,7 +30,7 @@ class Upstream:
         self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
         self._model: str | None = None
 
-    def client(self, authorization: str | None) -> AsyncClient:
+    def client(self, authorization: str | None) -> RouterClient:
         """Checks the caller's API key. The returned client forwards it, so the router knows the tenant."""
         self._authenticator.authenticate(authorization)
         return self._any_client().with_key(bearer_key(authorization))
@@ -48,10 +57,10 @@ class Upstream:
                 await self._client.prefer_first_router()
             await asyncio.sleep(0.5)
 
-    def _connect(self, addresses: str) -> AsyncClient:
-        return AsyncClient(addresses, STATUS_SECONDS, relayed=True, **self._tls)
+    def _connect(self, addresses: str) -> RouterClient:
+        return RouterClient(addresses, STATUS_SECONDS, relayed=True, **self._tls)
 
-    def _any_client(self) -> AsyncClient:
+    def _any_client(self) -> RouterClient:
         if self._client is None:
             raise KvbatonError(
                 "No router is registered in Redis yet. Start `kvbaton router`.", Code.UNAVAILABLE

@@ -10,9 +10,11 @@ from prometheus_client import Gauge
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.metrics import new_registry
+from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import RedisStore
 from kvbaton.common.watchdog import within
+from kvbaton.protos.v1.launcher_pb2 import MESH_PHASE_STOPPING, MeshPhase
 from kvbaton.protos.v1.relay_pb2_grpc import add_RelayServicer_to_server
 from kvbaton.protos.v1.router_pb2 import RouterStatus, StatusResponse
 from kvbaton.protos.v1.router_pb2_grpc import add_AdminServicer_to_server, add_RouterServicer_to_server
@@ -22,6 +24,7 @@ from kvbaton.router.api.router import RouterService
 from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import Dispatcher
 from kvbaton.router.requests.journal import Journal
+from kvbaton.router.requests.key_limits import limits_by_tenant
 from kvbaton.router.requests.manager import RequestManager
 from kvbaton.router.requests.metrics import RequestMetrics
 from kvbaton.router.requests.queue import QueueLimit
@@ -39,6 +42,7 @@ class Router:
         settings: RouterSettings,
         me: RouterStatus,
         tokenizer: Tokenizer,
+        sandbox: Sandbox[Tokenizer],
         registry: WorkerRegistry,
         dialer: rpc.Dialer,
         store: RedisStore | None = None,
@@ -52,18 +56,21 @@ class Router:
                 "kvbaton_redis_reachable", "Whether Redis answered last time", registry=self.metrics
             )
             reachable.set_function(lambda: bool(store.reachable))
+            writable = Gauge("kvbaton_redis_writable", "Whether Redis takes writes", registry=self.metrics)
+            writable.set_function(lambda: store.writable)
 
         self.connector = WorkerConnector(registry, dialer, settings.liveness_timeout)
         listed = (settings.prefill_addresses, settings.decode_addresses)
         self.connector.set_endpoints("settings", endpoints_at(*(a.replace(",", " ").split() for a in listed)))
-        self._discovery = Discovery(self.connector, store, launcher)
+        self._discovery = Discovery(self.connector, store, launcher, self._on_phase)
         self._advisor = ScalingAdvisor(settings, registry, self.metrics, clock)
 
         self.dispatcher, self._journal = Dispatcher(registry, settings), Journal(store, settings.journal_ttl)
         self._request_metrics = RequestMetrics(self.metrics)
         self.manager = RequestManager(
-            QueueLimit(settings.max_queue, registry.decode),
-            Admission(settings, tokenizer, registry.decode),
+            QueueLimit(settings.max_queue, registry.decode, self._request_metrics.queue_refusals.inc),
+            limits_by_tenant(settings, clock),
+            Admission(settings, tokenizer, sandbox, registry.decode),
             self._journal,
             self.dispatcher,
             self._request_metrics,
@@ -79,6 +86,10 @@ class Router:
             "kvbaton.v1.Relay": authenticator.authenticate,
             "kvbaton.v1.Admin": self._admin.authenticate,
         }
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.registry.decode.ready) and not self.manager.draining
 
     def add_to(self, server: rpc.Server) -> None:
         add_RouterServicer_to_server(self._service, server.grpc)  # type: ignore[arg-type]
@@ -104,13 +115,19 @@ class Router:
         return StatusResponse(
             model=admission.model,
             max_model_len=admission.max_model_len(),
-            ready=bool(self.registry.decode.ready),
+            ready=self.ready,
             groups=self.registry.status(),
             routers=[self._own_status(), *self._other_routers()],
             redis="none" if store is None else "connected" if store.reachable else "unreachable",
             prefill=self._advisor.prefill(),
             decode=self._advisor.decode(),
         )
+
+    def _on_phase(self, phase: MeshPhase.ValueType) -> None:
+        self.manager.draining = bool(phase)
+        self.registry.notify()
+        if phase == MESH_PHASE_STOPPING:
+            self.manager.end_all()
 
     async def _keep_registration_current(self) -> None:
         while True:

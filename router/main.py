@@ -3,12 +3,16 @@
 import asyncio
 import gc
 import os
+from contextlib import closing, suppress
+from functools import partial
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint
 from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.sandbox.pool import Sandbox
+from kvbaton.common.sandbox.process import ForkServer
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import open_store
@@ -20,6 +24,9 @@ from kvbaton.router.text.tokenizers_api import use_one_thread
 from kvbaton.router.workers.launcher_client import open_launcher
 from kvbaton.router.workers.registry import WorkerRegistry
 
+SANDBOX_DELAY_SECONDS = 1.5
+LAUNCHER_NOTICE_SECONDS = 0.5  # for `serve` to say that it drains
+
 
 def run_router(settings: RouterSettings) -> None:
     me = RouterStatus(id=new_id("router"), pid=os.getpid())
@@ -29,20 +36,33 @@ def run_router(settings: RouterSettings) -> None:
     if not (settings.redis_url or settings.decode_addresses or settings.launcher_address):
         raise KvbatonError("A router needs --redis-url, or --decode-addresses, to find its worker groups.")
     use_one_thread()
-    run_until_signalled(serve_router(settings, ModelFiles.open(settings.model), me))
+    terminated = asyncio.Event()
+
+    def on_sigterm() -> bool:
+        is_first = not terminated.is_set()
+        terminated.set()
+        return is_first and bool(settings.launcher_address)
+
+    run_until_signalled(serve_router(settings, ModelFiles.open(settings.model), me, terminated), on_sigterm)
 
 
-async def serve_router(settings: RouterSettings, files: ModelFiles, me: RouterStatus) -> None:
+async def serve_router(
+    settings: RouterSettings, files: ModelFiles, me: RouterStatus, terminated: asyncio.Event
+) -> None:
     dialer, registry = rpc.Dialer(settings.credentials()), WorkerRegistry(config_fingerprint(files))
-    tokenizer = Tokenizer(
+    tokenizer = Tokenizer.open(
         files, files.config.resolve_max_model_len(settings.max_model_len), settings.chat_template
     )
     async with (
         open_store(settings.redis_url) as store,
         open_launcher(settings.launcher_address, dialer) as launcher,
     ):
-        router = Router(settings, me, tokenizer, registry, dialer, store, launcher)
-        with serve_metrics(router.metrics, settings.host, settings.metrics_port) as metrics_port:
+        sandbox = Sandbox[Tokenizer](ForkServer(partial(Tokenizer.preloaded, tokenizer.spec)))
+        router = Router(settings, me, tokenizer, sandbox, registry, dialer, store, launcher)
+        with (
+            closing(sandbox),
+            serve_metrics(router.metrics, settings.host, settings.metrics_port) as metrics_port,
+        ):
             async with (
                 asyncio.TaskGroup() as tasks,
                 rpc.listen(
@@ -54,8 +74,31 @@ async def serve_router(settings: RouterSettings, files: ModelFiles, me: RouterSt
                 me.metrics_address = rpc.join_address(name, metrics_port)
                 router.add_to(server)
                 await server.start(*router.auth_checks)
-                tasks.create_task(router.run())
+                loops = (router.run(), _report_health(server, router), _warm_up(sandbox))
+                running = list(map(tasks.create_task, loops))
                 gc.freeze()
                 announce_ready(me.address)
-                async for _ in registry.changes():
-                    await server.set_serving(bool(registry.decode.ready))
+                await _exit_unless_draining(router, terminated)
+                for task in running:
+                    task.cancel()
+
+
+async def _report_health(server: rpc.Server, router: Router) -> None:
+    async for _ in router.registry.changes():
+        await server.set_serving(router.ready)
+
+
+async def _warm_up(sandbox: Sandbox[Tokenizer]) -> None:
+    """Starts the fork server after the mesh, so that neither the mesh nor a request waits for it."""
+    await asyncio.sleep(SANDBOX_DELAY_SECONDS)
+    with suppress(KvbatonError):
+        await sandbox.run("", partial(Tokenizer.encode_text, text=""))
+
+
+async def _exit_unless_draining(router: Router, terminated: asyncio.Event) -> None:
+    """Returns after a SIGTERM, so that the streams move to other routers. But if `serve` has had the signal
+    too, there are no others. The router then goes on until `serve` stops it."""
+    await terminated.wait()
+    await asyncio.sleep(LAUNCHER_NOTICE_SECONDS)
+    if router.manager.draining:
+        await asyncio.Event().wait()

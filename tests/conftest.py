@@ -2,13 +2,17 @@ import functools
 import gc
 import os
 import sys
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
+from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
 import transformers
 
+from kvbaton.common.sandbox.pool import Sandbox
+from kvbaton.common.sandbox.process import ForkServer
 from tests.support.mesh import Mesh, Process, free_port
 from tests.support.tiny import write_model
 
@@ -62,3 +66,11 @@ def redis_url(tmp_path):
     with Process(*flags, command=["redis-server"]) as redis:
         redis.wait_for("Ready to accept")
         yield f"redis://127.0.0.1:{port}"
+
+
+@pytest.fixture
+async def open_sandbox(monkeypatch):
+    """open_sandbox(build) is a real sandbox, which can run the functions of tests/support/sandboxed.py."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    with ExitStack() as stack:
+        yield lambda build: stack.enter_context(closing(Sandbox(ForkServer(build))))

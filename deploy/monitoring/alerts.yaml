@@ -15,7 +15,7 @@ groups:
         annotations:
           summary: Over 1% of requests fail. The routers' logs name each one.
       - alert: KvbatonQueueIsFull
-        expr: sum(rate(kvbaton_http_requests_total{status="429"}[5m])) > 0
+        expr: sum(rate(kvbaton_queue_refusals_total[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -56,3 +56,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A router cannot reach Redis. It serves on, but journals nothing and finds no new groups.
+      - alert: KvbatonRedisRefusesWrites
+        expr: count(kvbaton_redis_writable < kvbaton_redis_reachable) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis is full or read-only, so requests are not journalled. The routers' logs have its reason.

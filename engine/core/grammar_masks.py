@@ -1,82 +1,105 @@
-"""Computes which tokens each sequence with a grammar may sample next, on threads beside the steps.
+"""Computes which tokens each sequence with a grammar may sample next, in a sandbox beside the steps.
 
 A sequence whose mask is not ready is left out of steps, so a slow grammar delays only its own request.
+Each request has a sandbox worker of its own while it has blocks, so a crash there ends only that request.
 """
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from weakref import WeakKeyDictionary
 
-from llguidance import LLMatcher
+from kvbaton.common.grammars import Grammars
+from kvbaton.common.sandbox.pool import Sandbox, Session
+from kvbaton.common.sandbox.process import WorkerDied
+from kvbaton.engine.core.request import EngineRequest
+from kvbaton.engine.core.sequence import Sequence
 
-from kvbaton.common.grammars import Grammars, lower_thread_priority, next_mask
-from kvbaton.engine.core.sequence import Sequence, SequenceState
-
-MAX_WAIT_SECONDS = 0.004  # how long the next step waits for one more mask
-THREADS = 16
+# The next step waits for masks while they keep arriving, so that only a slow one misses it.
+MAX_WAIT_SECONDS, MAX_WAITS = 0.004, 12
 
 
 @dataclass
 class _Progress:
-    matcher: LLMatcher | None = None  # None until the grammar is compiled
-    num_consumed: int = 0  # output tokens that the matcher has been given
-    busy: bool = False
+    session: Session | None = None  # None until the grammar is compiled
+    level: int = 0  # of the sandbox; it rises when masks take too long
+    num_consumed: Counter[int] = field(default_factory=Counter)  # by choice: output tokens sent to the worker
+    task: asyncio.Task[None] | None = None  # while masks are being computed
 
 
 class GrammarMasks:
-    def __init__(self, grammars: Grammars, wake: Callable[[], None]) -> None:
+    def __init__(self, sandbox: Sandbox[Grammars], wake: Callable[[], None]) -> None:
         """`wake` is called whenever a mask is ready or has failed."""
-        self._grammars, self._wake = grammars, wake
-        self._progress: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
-        self._compile_threads = ThreadPoolExecutor(THREADS, "grammar", lower_thread_priority)
-        self._mask_threads = ThreadPoolExecutor(THREADS, "mask")
-        self._expected_soon: list[asyncio.Future[bytes]] = []
-        self._failures: list[tuple[Sequence, BaseException]] = []
+        self._sandbox, self._wake = sandbox, wake
+        self._progress: dict[EngineRequest, _Progress] = {}
+        self._expected_soon: list[asyncio.Task[None]] = []
+        self._failures: list[tuple[EngineRequest, Exception]] = []
 
-    def start(self, sequence: Sequence) -> None:
-        """Starts to compute `sequence.grammar_mask` for its present tokens."""
-        progress = self._progress.setdefault(sequence, _Progress())
-        if progress.busy or sequence.grammar_mask is not None:
-            return
-        new_tokens = sequence.tokens[len(sequence.request.prompt) + progress.num_consumed :]
-        progress.busy, progress.num_consumed = True, sequence.num_output
-        is_compiled = progress.matcher is not None
-        threads = self._mask_threads if is_compiled else self._compile_threads
-        mask = asyncio.get_running_loop().run_in_executor(
-            threads, self._compute, progress, sequence.request.grammar, new_tokens
-        )
-        mask.add_done_callback(partial(self._store, sequence, progress))
-        if is_compiled:
-            self._expected_soon.append(mask)
+    def update(self, running: Iterable[Sequence]) -> None:
+        """Starts on the masks that these sequences lack, and stops all work for other requests."""
+        requests = {sequence.request: None for sequence in running if sequence.request.grammar}
+        for request in [request for request in self._progress if request not in requests]:
+            self._stop(self._progress.pop(request))
+        for request in requests:
+            progress = self._progress.setdefault(request, _Progress())
+            if progress.task is None and _lacking_masks(request):
+                progress.task = asyncio.create_task(self._run(request, progress))
+                if progress.session:
+                    self._expected_soon.append(progress.task)
 
     async def wait_briefly(self) -> None:
-        """Waits for the masks of compiled grammars while they keep arriving, so that only a slow one
-        misses the next step."""
         pending, self._expected_soon = self._expected_soon, []
-        while pending:
-            done, late = await asyncio.wait(pending, timeout=MAX_WAIT_SECONDS)
-            pending = list(late) if done else []
+        for _ in range(MAX_WAITS):
+            if pending:
+                done, late = await asyncio.wait(pending, timeout=MAX_WAIT_SECONDS)
+                pending = list(late) if done else []
 
-    def take_failures(self) -> list[tuple[Sequence, BaseException]]:
+    def take_failures(self) -> list[tuple[EngineRequest, Exception]]:
         failures, self._failures = self._failures, []
         return failures
 
-    def _compute(self, progress: _Progress, grammar: str, tokens: list[int]) -> bytes:
-        progress.matcher = matcher = progress.matcher or self._grammars.matcher(grammar)
-        for token in tokens:
-            if not matcher.is_stopped():  # with ignore_eos, end-of-sequence tokens follow the grammar's end
-                matcher.consume_token(token)
-        return next_mask(matcher)
+    async def _run(self, request: EngineRequest, progress: _Progress) -> None:
+        try:
+            while True:  # `open` raises once no level is left
+                with suppress(WorkerDied):
+                    return await self._compute(request, progress)
+                progress.session, progress.level = None, progress.level + 1
+        except Exception as error:
+            self._failures.append((request, error))
+        finally:
+            progress.task = None
+            self._wake()
 
-    def _store(self, sequence: Sequence, progress: _Progress, mask: asyncio.Future[bytes]) -> None:
-        progress.busy = False
-        if error := mask.exception():
-            self._failures.append((sequence, error))
-        elif progress.num_consumed == sequence.num_output:
-            sequence.grammar_mask = mask.result()
-        elif sequence.state is not SequenceState.FINISHED:  # it grew meanwhile
-            self.start(sequence)
-        self._wake()
+    async def _compute(self, request: EngineRequest, progress: _Progress) -> None:
+        if progress.session is None:
+            progress.num_consumed.clear()
+            begin = partial(Grammars.begin, grammar=request.grammar)
+            progress.session, _ = await self._sandbox.open(request.tenant, begin, progress.level)
+            progress.level = progress.session.level
+        # A sequence that has several choices has no output yet, so any one of them can stand for it.
+        asked = {sequence: (sequence.choices[0], sequence.num_output) for sequence in _lacking_masks(request)}
+        new_tokens = {}
+        for sequence, (choice, num_output) in asked.items():
+            new_tokens[choice] = sequence.tokens[len(request.prompt) + progress.num_consumed[choice] :]
+            progress.num_consumed[choice] = num_output
+        masks = await self._sandbox.call(progress.session, partial(Grammars.advance, new_tokens=new_tokens))
+        for sequence, (choice, num_output) in asked.items():
+            if sequence.num_output == num_output:  # otherwise a hand-off has ended meanwhile
+                sequence.grammar_mask = masks[choice]
+
+    def _stop(self, progress: _Progress) -> None:
+        def release(*_: object) -> None:
+            if progress.session:
+                self._sandbox.release(progress.session)
+
+        if progress.task:
+            progress.task.add_done_callback(release)
+            progress.task.cancel()
+        else:
+            release()
+
+
+def _lacking_masks(request: EngineRequest) -> list[Sequence]:
+    return [s for s in request.sequences if s.lacks_mask and s.blocks]

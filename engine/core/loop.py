@@ -14,6 +14,7 @@ from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.grammars import Grammars
 from kvbaton.common.sampling import with_defaults
+from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import EngineSettings
 from kvbaton.common.watchdog import within
 from kvbaton.engine.core.batching import prepare_input
@@ -24,7 +25,7 @@ from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.policy import SchedulingPolicy
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.scheduler import Scheduler
-from kvbaton.engine.core.sequence import Sequence, SequenceState
+from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
@@ -58,9 +59,12 @@ class EngineListener(Protocol):
     def on_allocated(self, sequence: Sequence) -> None:
         """A request has got its first blocks."""
 
+    def on_receiver_preempted(self, request: EngineRequest) -> None:
+        """A request that waited for a hand-off's KV has been preempted."""
+
     def on_outputs(self, outputs: list[ChunkOutput]) -> None: ...
 
-    def on_grammar_error(self, request: EngineRequest, error: BaseException) -> None: ...
+    def on_grammar_error(self, request: EngineRequest, error: Exception) -> None: ...
 
     def flush_reports(self) -> None:
         """Nothing more will happen until a step ends or the engine is woken."""
@@ -79,7 +83,7 @@ class Engine:
         self,
         ranks: Ranks,
         settings: EngineSettings,
-        grammars: Grammars,
+        grammars: Sandbox[Grammars],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.ranks, self.clock, sizes = ranks, clock, ranks.sizes
@@ -108,8 +112,9 @@ class Engine:
                 listener.on_outputs(self._finish_step(self._in_flight.popleft()))
             await self._update_masks(listener)
             await self._start_steps(listener)
-            if self.scheduler.allocate_for_receivers():
+            if self.scheduler.allocate_for_receivers(self.clock()):
                 self.wake()
+            self._masks.update(self.scheduler.running)  # for those that have just got blocks
             self._report(listener)
             await self._woken.wait()
 
@@ -158,14 +163,15 @@ class Engine:
         return self.scheduler.update(step.chunks, output)
 
     async def _update_masks(self, listener: EngineListener) -> None:
-        for sequence in self.scheduler.take_needing_masks():
-            self._masks.start(sequence)
+        for request, error in self._masks.take_failures():
+            if request.sequences:
+                listener.on_grammar_error(request, error)
+        self._masks.update(self.scheduler.running)
         await self._masks.wait_briefly()
-        for sequence, error in self._masks.take_failures():
-            if sequence.state is not SequenceState.FINISHED:
-                listener.on_grammar_error(sequence.request, error)
 
     def _report(self, listener: EngineListener) -> None:
         for sequence in self.scheduler.take_allocated():
             listener.on_allocated(sequence)
+        for sequence in self.scheduler.take_preempted_receivers():
+            listener.on_receiver_preempted(sequence.request)
         listener.flush_reports()

@@ -22,6 +22,7 @@ class EngineRequest:
     epoch: int = 0
     hand_off: bool = False
     span: Span = UNTRACED
+    tenant: str = ""
 
     # The scheduler keeps these current.
     sequences: list["Sequence"] = field(default_factory=list)  # the unfinished ones
@@ -32,3 +33,12 @@ class EngineRequest:
     def grammar(self) -> str:
         """Kept here because each read of a message's field copies the text."""
         return self.sampling.grammar
+
+    @cached_property
+    def batch(self) -> str:
+        return self.sampling.batch_id
+
+    @cached_property
+    def parent(self) -> object:
+        """Equal for all that counts as one request in fair scheduling."""
+        return (self.tenant, self.batch) if self.batch else self.key or self

@@ -5,8 +5,10 @@ KV is not computed yet, and each step computes some of them.
 """
 
 from collections import deque
+from collections.abc import Iterable
 
 from kvbaton.common.sampling import finish_reason
+from kvbaton.engine.core.fair_shares import FairShares, keep_order
 from kvbaton.engine.core.outputs import ChunkOutput, split_output
 from kvbaton.engine.core.policy import SchedulingPolicy
 from kvbaton.engine.core.sequence import TRANSITIONS, Sequence
@@ -24,19 +26,19 @@ class Scheduler:
     def __init__(self, kv: KvManager, policy: SchedulingPolicy) -> None:
         self.kv, self.policy = kv, policy
         self.waiting: deque[Sequence] = deque()  # these have no blocks
-        self.running: list[Sequence] = []  # these have blocks; in the order in which they got them
+        self.running: list[Sequence] = []  # these have blocks, oldest first; those that receive KV too
         self.isolated: Sequence | None = None  # the sequence that runs alone in the step in flight
         self.num_preemptions = 0
-        self._steps_in_flight = 0
+        self._num_steps = self._steps_in_flight = 0
         self._last_step_was_isolated = False
         self._newly_allocated: list[Sequence] = []
-        self._needing_masks: list[Sequence] = []
+        self._preempted_receivers: list[Sequence] = []
+        self._blocked: list[Sequence] = []  # these lacked room even after preempting others
 
     def add(self, sequence: Sequence, receives_kv: bool = False) -> None:
         """With `receives_kv`, it gets blocks but no steps until `finish_receiving`."""
         sequence.request.sequences.append(sequence)
         self._move(sequence, State.WAITING_TO_RECEIVE if receives_kv else State.WAITING)
-        self._expire_mask(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Its blocks are freed once no step or transfer uses them."""
@@ -59,6 +61,7 @@ class Scheduler:
         chunks = (isolated_first and self._isolated_step()) or self._shared_step(now) or self._isolated_step()
         self._last_step_was_isolated = self.isolated is not None
         self._steps_in_flight += bool(chunks)
+        self._num_steps += 1
         return chunks
 
     def update(self, chunks: list[Chunk], output: StepOutput) -> list[ChunkOutput]:
@@ -77,15 +80,18 @@ class Scheduler:
                 self._append(sequence, each.tokens)
         return outputs
 
-    def allocate_for_receivers(self) -> bool:
+    def allocate_for_receivers(self, now: float = 0.0) -> bool:
         """Gives blocks to the sequences that wait to receive KV, and to any ahead of them in the queue.
 
         Returns whether any got blocks. Those that were ahead then need a step.
         """
         num_waiting = len(self.waiting)
-        while any(s.state is State.WAITING_TO_RECEIVE for s in self.waiting):
-            if not self._allocate(self.waiting[0]):
-                break
+        if num_receivers := sum(s.state is State.WAITING_TO_RECEIVE for s in self.waiting):
+            queues = self.policy.split_into_queues(list(self.waiting), now)
+            for sequence in self._without_deferred(s for queue in queues for s in queue):
+                if not num_receivers:
+                    break
+                num_receivers -= self._allocate(sequence) and sequence.state is State.RECEIVING
         return len(self.waiting) < num_waiting
 
     def finish_receiving(self, sequence: Sequence, has_kv: bool, first_tokens: list[SampledToken]) -> None:
@@ -99,41 +105,82 @@ class Scheduler:
     def take_allocated(self) -> list[Sequence]:
         """The first sequence of each request that has got blocks since the last call."""
         allocated, self._newly_allocated = self._newly_allocated, []
-        return allocated
+        return [sequence for sequence in allocated if sequence not in self._preempted_receivers]
 
-    def take_needing_masks(self) -> list[Sequence]:
-        """The sequences with a grammar that were added or have grown since the last call."""
-        sequences, self._needing_masks = self._needing_masks, []
-        return sequences
+    def take_preempted_receivers(self) -> list[Sequence]:
+        """The receivers that were preempted since the last call. They have finished, and their router must
+        start their hand-offs again. Call `take_allocated` first."""
+        preempted, self._preempted_receivers = self._preempted_receivers, []
+        return preempted
 
     def _shared_step(self, now: float) -> list[Chunk]:
+        self._preempt_for_fairness(now)
         policy, preemptions = self.policy, self.num_preemptions
         num_receiving = sum(s.state is State.RECEIVING for s in self.running)
         max_chunks = policy.max_chunks(len(self.running) - num_receiving + len(self.waiting))
         step = StepBuilder(policy.max_batch_tokens, max_samples(policy.max_sequences), max_chunks)
 
         # Sequences that lack one token go first, so that a long prompt never starves them.
-        for sequence in [s for s in self.running if s.num_unscheduled == 1 and not s.num_tokens_to_isolate]:
-            if sequence.state is State.RUNNING and not step.is_full:  # it may just have been preempted
-                self._add_chunk(step, sequence, 1)
+        decoding = [s for s in self.running if s.num_unscheduled == 1 and not s.num_tokens_to_isolate]
+        for sequence in policy.select_decodes(decoding, self.running, self.waiting, now):
+            # It may just have been preempted.
+            if sequence.state is State.RUNNING and not step.is_full and self._add_chunk(step, sequence, 1):
+                sequence.last_step = self._num_steps
         policy.set_time_limit(step.chunks, now)
 
-        may_allocate = True  # until one does not fit, or a running sequence has had to be preempted
-        for sequence in policy.order_prompts(self.running, self.waiting, self.kv.num_cached, now):
+        for sequence in self._without_deferred(self._order_prompts(now)):
             if step.is_full:
                 break
-            if may_allocate and sequence.state in _WITHOUT_BLOCKS:
-                may_allocate = preemptions == self.num_preemptions and self._allocate(sequence)
+            if sequence.is_waiting and preemptions == self.num_preemptions:  # else blocks are too scarce
+                self._allocate(sequence)
+            if sequence.is_decoding and step.chunks:  # a fork joins the next step, if that has time for it
+                continue
             if sequence.state is State.RUNNING and not sequence.num_tokens_to_isolate:
                 self._add_chunk(step, sequence, self._prompt_chunk_limit(step, sequence))
         return step.chunks
 
+    def _order_prompts(self, now: float) -> list[Sequence]:
+        return self.policy.order_prompts(self.running, self.waiting, self.kv.num_cached, now)
+
+    def _without_deferred(self, sequences: Iterable[Sequence]) -> Iterable[Sequence]:
+        """The caller must try to allocate each waiting sequence that this gives."""
+        return self._shares().without_deferred(sequences, self._blocked) if self.waiting else sequences
+
+    def _preempt_for_fairness(self, now: float) -> None:
+        """Makes room for the next waiting sequences, at the cost of running ones with a worse claim."""
+        self._blocked = []
+        if not self.waiting:
+            return
+        shares = self._shares()
+        claims = [claim for claim in shares.best_claims() if not self._has_room(claim)]
+        if not any(shares.goes_before(claim, s) for claim in claims for s in self.running):
+            return
+        waiting = (s for s in self._order_prompts(now) if s.is_waiting)
+        for needy in shares.without_deferred(waiting, []):
+            if self._has_room(needy):
+                return
+            for victim in reversed(keep_order(self.running)):
+                if not self.kv.is_pinned(victim) and shares.goes_before(needy, victim):
+                    shares.remove(victim)
+                    self._preempt(victim)
+                    if self._has_room(needy):
+                        break
+            if not self._allocate(needy):
+                self._blocked.append(needy)
+
+    def _shares(self) -> FairShares:
+        return FairShares(self.running, self.waiting, self.kv, self.policy.max_sequences)
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        return len(self.running) < self.policy.max_sequences and self.kv.can_allocate(sequence)
+
     def _prompt_chunk_limit(self, step: StepBuilder, sequence: Sequence) -> int:
-        """The time limit applies only if others wait for this step. A receiving sequence soon will."""
-        others_wait = step.chunks or any(s.state is State.RECEIVING for s in self.running)
+        """The time limit applies only if others wait for this step. One that lacks KV or a mask soon will."""
+        others = (s for s in self.running if s is not sequence)
+        others_wait = step.chunks or any(s.state is State.RECEIVING or s.lacks_mask for s in others)
         if sequence.num_unscheduled <= 1 or not others_wait:
             return step.tokens_left
-        limit = self.policy.prompt_tokens_within_limit(step.chunks, sequence.num_scheduled, step.tokens_left)
+        limit = self.policy.prompt_tokens_within_limit(step.chunks, sequence, step.tokens_left)
         if limit <= sequence.num_unscheduled:
             step.tokens_left = limit  # this chunk uses up the step's time
         return limit
@@ -153,6 +200,8 @@ class Scheduler:
         sequence.num_scheduled = chunk.stop
         self.kv.pin(sequence)
         step.add(chunk)
+        if not chunk.is_decode:
+            self.policy.queues.count_tokens(sequence, chunk.stop - chunk.start)
         return True
 
     def _allocate(self, sequence: Sequence) -> bool:
@@ -160,6 +209,9 @@ class Scheduler:
             return False
         sequence.num_computed = sequence.num_scheduled = cached
         self._move(sequence, State.RUNNING if sequence.state is State.WAITING else State.RECEIVING)
+        self.policy.queues.count_allocation(sequence)
+        if sequence.state is State.RECEIVING:  # a prefill group will now compute its prompt
+            self.policy.queues.count_tokens(sequence, len(sequence.tokens) - cached)
         if sequence.request.num_cached_tokens is None:
             sequence.request.num_cached_tokens = cached
             self._newly_allocated.append(sequence)
@@ -172,11 +224,18 @@ class Scheduler:
             victim = next((s for s in others if s.state is State.RUNNING and not self.kv.is_pinned(s)), None)
             if victim is None:
                 return False
-            self._move(victim, State.WAITING)
-            victim.num_computed = victim.num_scheduled = 0
-            victim.request.num_preemptions += 1
-            self.num_preemptions += 1
+            self._preempt(victim)
         return True
+
+    def _preempt(self, victim: Sequence) -> None:
+        if victim.state is State.RECEIVING:
+            self.finish(victim)
+            self._preempted_receivers.append(victim)
+            return
+        self._move(victim, State.WAITING)
+        victim.num_computed = victim.num_scheduled = 0
+        victim.request.num_preemptions += 1
+        self.num_preemptions += 1
 
     def _mark_computed(self, sequence: Sequence, num_computed: int) -> None:
         self.kv.cache(sequence, sequence.num_computed, num_computed)
@@ -197,16 +256,11 @@ class Scheduler:
             fork = Sequence(
                 request, [token.choice], [*sequence.tokens, token.id], sequence.num_tokens_to_isolate
             )
-            fork.block_hashes = [*sequence.block_hashes]
+            fork.block_hashes, fork.arrival_time = [*sequence.block_hashes], sequence.arrival_time
             self.add(fork)
         sequence.choices = [continuing[0].choice]
         sequence.tokens.append(continuing[0].id)
-        self._expire_mask(sequence)
-
-    def _expire_mask(self, sequence: Sequence) -> None:
-        if sequence.request.grammar:
-            sequence.grammar_mask = None
-            self._needing_masks.append(sequence)
+        sequence.grammar_mask = None
 
     def _move(self, sequence: Sequence, state: State) -> None:
         """Changes its state, and with it the queue that it is in and whether it keeps its blocks."""

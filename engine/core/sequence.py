@@ -29,7 +29,7 @@ TRANSITIONS = {
 RECEIVING_STATES = (_S.WAITING_TO_RECEIVE, _S.RECEIVING)
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A request's prompt and one choice's output so far.
 
@@ -43,6 +43,8 @@ class Sequence:
     num_tokens_to_isolate: int = 0  # still to be sampled in steps of its own, because it may crash a step
     arrival_time: float = 0.0
     state: SequenceState = SequenceState.NEW
+    priority: float = field(init=False)  # its request's, until it is promoted for having waited too long
+    last_step: int = 0  # the number of the last step in which it decoded
 
     num_computed: int = 0  # tokens whose KV is in `blocks`
     num_scheduled: int = 0  # what `num_computed` will be once the steps in flight have ended
@@ -53,6 +55,17 @@ class Sequence:
     # For the time budget.
     next_token_deadline: float = 0.0  # to keep its mean time per token on target; 0 if it has none
     just_handed_off: bool = False  # its client may already have waited a whole step for its second token
+
+    def __post_init__(self) -> None:
+        self.priority = self.request.sampling.priority
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.state in (SequenceState.RUNNING, SequenceState.RECEIVING)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in (SequenceState.WAITING, SequenceState.WAITING_TO_RECEIVE)
 
     @property
     def num_output(self) -> int:
@@ -67,6 +80,10 @@ class Sequence:
     def is_decoding(self) -> bool:
         """It is past its first token, and needs one token computed in each step."""
         return self.state is SequenceState.RUNNING and self.num_output > 0 and self.num_unscheduled <= 1
+
+    @property
+    def lacks_mask(self) -> bool:
+        return self.grammar_mask is None and bool(self.request.grammar)
 
     @property
     def needs_prompt_scores(self) -> bool:

@@ -48,7 +48,7 @@ class StepBuilder:
         count = min(remaining, max_tokens, self.tokens_left)
         if scoring and count - 1 + len(sequence.choices) > self._samples_left:  # each score is a sample
             count = min(count, self._samples_left, remaining - 1)
-        if sequence.request.grammar and sequence.grammar_mask is None:  # it cannot sample yet
+        if sequence.lacks_mask:  # it cannot sample yet
             count = min(count, remaining - 1)
         choices = tuple(sequence.choices) if count == remaining else ()
         if count <= 0 or len(choices) > self._samples_left:

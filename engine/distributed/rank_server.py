@@ -8,10 +8,11 @@ import asyncio
 import gc
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import grpc
 import numpy as np
 
 from kvbaton.common import rpc
@@ -80,8 +81,9 @@ class RankServer:
         self._connected = True
 
         async def write() -> None:
-            while True:
-                await context.write(await self._results.get())
+            with suppress(grpc.aio.InternalError):  # the group has gone, so the commands end too
+                while True:
+                    await context.write(await self._results.get())
 
         async def send_heartbeats() -> None:
             while True:

@@ -24,11 +24,14 @@ class BlockPool:
     def in_use(self) -> int:
         return self.size - self.free
 
+    def can_take(self, new: int, reused: Sequence[bytes] = ()) -> bool:
+        return new + sum(self.cached[block_hash] in self._evictable for block_hash in reused) <= self.free
+
     def take(self, new: int, reused: Sequence[bytes] = ()) -> list[int] | None:
         """The cached blocks with the hashes `reused`, then `new` empty ones. None if too few are free."""
-        blocks = [self.cached[block_hash] for block_hash in reused]
-        if new + sum(block in self._evictable for block in blocks) > self.free:
+        if not self.can_take(new, reused):
             return None
+        blocks = [self.cached[block_hash] for block_hash in reused]
         for block in blocks:
             self._evictable.pop(block, None)
         blocks += [self._empty.pop() if self._empty else self._evict() for _ in range(new)]

@@ -38,12 +38,14 @@ class KvManager:
 
         It takes blocks for all the tokens at once, so that a prompt which starts can also finish.
         """
-        reused = self.num_cached(sequence) // self.block_size
-        new = self.blocks_for(len(sequence.tokens)) - reused
-        if (blocks := self.pool.take(new, sequence.block_hashes[:reused])) is None:
+        new, reused = self._needs(sequence)
+        if (blocks := self.pool.take(new, reused)) is None:
             return None
         sequence.blocks = blocks
-        return reused * self.block_size
+        return len(reused) * self.block_size
+
+    def can_allocate(self, sequence: BlockOwner) -> bool:
+        return self.pool.can_take(*self._needs(sequence))
 
     def grow(self, sequence: BlockOwner, num_tokens: int) -> bool:
         """Makes its blocks hold `num_tokens`. False if the pool is too full."""
@@ -85,6 +87,11 @@ class KvManager:
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    def _needs(self, sequence: BlockOwner) -> tuple[int, list[bytes]]:
+        """How many empty blocks it needs, and the hashes of the cached blocks that it can reuse."""
+        reused = self.num_cached(sequence) // self.block_size
+        return self.blocks_for(len(sequence.tokens)) - reused, sequence.block_hashes[:reused]
 
     def _hashes(self, sequence: BlockOwner) -> list[bytes]:
         return extend_hashes(sequence.block_hashes, sequence.tokens, self.block_size, sequence.cache_salt)

@@ -4,12 +4,17 @@ import asyncio
 import gc
 import os
 from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 
 from kvbaton.common import rpc
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import fingerprint
-from kvbaton.common.grammars import Grammars
+from kvbaton.common.grammars import Grammars, Vocabulary
 from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.sandbox.pool import Sandbox
+from kvbaton.common.sandbox.process import ForkServer
 from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.common.store import open_store
@@ -70,6 +75,7 @@ class Worker:
         return group_plan
 
     def load_local_rank(self, group_plan: GroupPlan) -> Ranks:
+        self._fingerprint()
         (placement,) = group_plan.placements
         os.sched_setaffinity(0, placement.share.cores)
         set_variables(placement.environment)
@@ -83,22 +89,24 @@ class Worker:
         sizes = group_plan.sizes_for_free_memory(runtime.free_memory(), files.config, settings)
         rank = Rank(files, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
         rank.infos[0].node = str(placement.node)
-        self._info.fingerprint.update(fingerprint(files))
         return rank
 
     async def serve_with_remote_ranks(self, executor: Executor) -> None:
         async with executor.launch(self.plan) as (group_plan, processes):
-            digests = fingerprint(self._files)
-            self._info.fingerprint.update(digests)
+            digests = self._fingerprint()
             async with start_ranks(group_plan, processes, self._files, digests, self._settings) as ranks:
                 await self.serve(group_plan, ranks)
 
     async def serve(self, group_plan: GroupPlan, ranks: Ranks) -> None:
         s, info = self._settings, self._describe(group_plan, ranks)
-        engine = Engine(ranks, s, Grammars(self._files))
+        grammars = Sandbox[Grammars](ForkServer(partial(Grammars.preloaded, Vocabulary.read(self._files))))
+        engine = Engine(ranks, s, grammars)
         await engine.warm_up()
         gc.freeze()  # otherwise a full collection walks all of torch's objects, and every answer pauses
-        with serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port:
+        with (
+            closing(grammars),
+            serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port,
+        ):
             async with (
                 open_store(s.redis_url) as store,
                 rpc.listen(s.host, s.grpc_port, self._credentials) as server,
@@ -122,6 +130,14 @@ class Worker:
                 await role.wait_until_drained()
                 for task in running:
                     task.cancel()
+
+    def _fingerprint(self) -> dict[str, str]:
+        digests, model = fingerprint(self._files), self._settings.model
+        if self._settings.weights_digest not in (None, digests["weights"]):
+            fix = f"Put the old ones back, or serve the new ones with `kvbaton update {model}`."
+            raise KvbatonError(f"The weights in {model} have changed. {fix}", Code.FAILED_PRECONDITION)
+        self._info.fingerprint.update(digests)
+        return digests
 
     def _describe(self, group_plan: GroupPlan, ranks: Ranks) -> GroupInfo:
         self._info.fingerprint["quantization"] = self._settings.quantization

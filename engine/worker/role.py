@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kvbaton.common import rpc
-from kvbaton.common.errors import KvbatonError
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.service import log
 from kvbaton.common.settings import RoleName, WorkerSettings
@@ -92,9 +92,8 @@ class RoleService(ABC):
                 watchdog.feed()
                 try:
                     self._handle(router, command)
-                except Exception:
-                    log.exception("A router's command has failed, so its connection is closed")
-                    return
+                except Exception as error:
+                    self._fail(router, command.attempt_id, error)
 
         self._routers.append(router)
         self.engine.wake()
@@ -153,7 +152,7 @@ class RoleService(ABC):
         span = start_span(self.name, add.traceparent)
         span.set_attributes(earlier_tokens=len(add.output_token_ids))
         request = EngineRequest(
-            attempt_id, prompt, add.sampling, add.request_key, add.epoch, add.hand_off, span
+            attempt_id, prompt, add.sampling, add.request_key, add.epoch, add.hand_off, span, add.tenant
         )
         self.requests[attempt_id], self._router_of[request] = request, router
         sequence = Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
@@ -193,10 +192,25 @@ class RoleService(ABC):
         for output in outputs:
             self.forget_if_done(output.chunk.sequence.request)
 
-    def on_grammar_error(self, request: EngineRequest, error: BaseException) -> None:
-        report = self._router_of[request].report
-        report.refused.add(attempt_id=request.attempt_id, reason=str(error), invalid=True)
-        self.abort(request)
+    def on_receiver_preempted(self, request: EngineRequest) -> None:
+        if router := self._router_of.get(request):
+            router.report.refused.add(attempt_id=request.attempt_id, reason="It is full.", preempted=True)
+            self.abort(request)
+
+    def on_grammar_error(self, request: EngineRequest, error: Exception) -> None:
+        self._fail(self._router_of[request], request.attempt_id, error)
+
+    def _fail(self, router: RouterConnection, attempt_id: int, error: Exception) -> None:
+        """Ends that attempt alone."""
+        if isinstance(error, KvbatonError):
+            invalid = error.code is Code.INVALID_ARGUMENT
+            router.report.refused.add(attempt_id=attempt_id, reason=error.message, invalid=invalid)
+        else:
+            log.error("An attempt has failed", exc_info=error)
+            router.report.refused.add(attempt_id=attempt_id, reason="It failed. Its log has the cause.")
+        if request := self.requests.get(attempt_id):
+            self.abort(request)
+        self.engine.wake()
 
     def flush_reports(self) -> None:
         isolated = self.scheduler.isolated

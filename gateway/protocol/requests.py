@@ -46,6 +46,7 @@ class GenerationRequest(OpenAIBaseModel):
     stop_token_ids: Annotated[list[int], _FAIL_FAST] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None
@@ -67,10 +68,9 @@ class GenerationRequest(OpenAIBaseModel):
             raise KvbatonError(f"Give one constraint, not {' and '.join(names)}.", param=names[1])
         return cast(Options, options | {option: value for _, option, value in constraints})
 
-    def with_http_param(self, error: KvbatonError) -> KvbatonError:
-        """The same error, with `param` changed from the client's option to this request's field."""
-        fields = {option: field for field, option, _ in self._constraints()}
-        return KvbatonError(error.message, error.code, fields.get(error.param or "", error.param))
+    def http_params(self) -> dict[str, str]:
+        """This request's field for each client option that has another name, for use in errors."""
+        return {option: field for field, option, _ in self._constraints()}
 
     def _constraints(self) -> list[tuple[str, str, object]]:
         """For each constraint that was given: its HTTP field, its client option and its value."""

@@ -1,13 +1,14 @@
 """Builds OpenAI's response bodies and streaming chunks from the client's results."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from kvbaton.client.messages import Choice, Completion, Event, ToolCall
+from pydantic_core import to_json
+
+from kvbaton.client.messages import Choice, Event, ToolCall
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.gateway.protocol import logprobs
+from kvbaton.gateway.protocol.logprobs import EncodedLogprobs, for_chat, for_completion
 
 Json = dict[str, Any]
 
@@ -28,7 +29,7 @@ def usage_of(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-def usage_and_timings(results: Sequence[Completion | Event]) -> Json:
+def usage_and_timings(results: Sequence[Event]) -> Json:
     """The usage, summed over a request's prompts. Timings are included only if there is one prompt."""
     counts = [
         (u.prompt_tokens, u.completion_tokens, u.cached_tokens) for result in results if (u := result.usage)
@@ -44,42 +45,41 @@ def usage_and_timings(results: Sequence[Completion | Event]) -> Json:
 
 class CompletionFormatter:
     id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    logprobs = staticmethod(for_completion)
 
-    def __init__(self, request_id: str, model: str, logprobs: bool) -> None:
+    def __init__(self, request_id: str, model: str) -> None:
         self._common_fields = {"id": request_id, "created": int(time.time()), "model": model}
-        self._wants_logprobs = logprobs
-        self._text_offsets: Counter[int] = Counter()
 
-    def full_response(self, choices: list[Choice], usage: Json) -> Json:
-        listed = [self._choice(i, c, self._content(c, streaming=False)) for i, c in enumerate(choices)]
-        return {**self._common_fields, "object": self.response_object, "choices": listed, **usage}
+    def whole_choice(self, index: int, choice: Choice, logprobs: EncodedLogprobs | None) -> list[bytes]:
+        return _with_logprobs(self._choice(index, choice, streaming=False), logprobs)
+
+    def whole_response(self, choices: list[list[bytes]], usage: Json) -> list[bytes]:
+        response = {**self._common_fields, "object": self.response_object, "choices": None, **usage}
+        listed = [part for choice in choices for part in (b",", *choice)]
+        return _with_value(response, "choices", [b"[", *listed[1:], b"]"])
 
     def role_chunks(self, choices: int) -> list[Json]:
         return []
 
-    def chunk(self, index: int, event: Event) -> Json:
-        choice = self._choice(index, event, self._content(event, streaming=True))
-        return {**self._common_fields, "object": self.chunk_object, "choices": [choice]}
+    def chunk(self, index: int, event: Event, logprobs: EncodedLogprobs | None, usage: Json) -> list[bytes]:
+        choices = [self._choice(index, event, streaming=True)]
+        chunk = {**self._common_fields, "object": self.chunk_object, "choices": choices, **usage}
+        return _with_logprobs(chunk, logprobs)
 
     def usage_chunk(self, usage: Json) -> Json:
         return {**self._common_fields, "object": self.chunk_object, "choices": [], **usage}
 
-    def _choice(self, index: int, output: Choice | Event, content: Json) -> Json:
-        formatted = self._format_logprobs(index, output) if self._wants_logprobs else None
-        return {"index": index, **content, "logprobs": formatted, "finish_reason": output.finish_reason}
+    def _choice(self, index: int, output: Choice | Event, streaming: bool) -> Json:
+        content = self._content(output, streaming)
+        return {"index": index, **content, "logprobs": None, "finish_reason": output.finish_reason}
 
     def _content(self, output: Choice | Event, streaming: bool) -> Json:
         return {"text": output.echo.text + output.text if output.echo else output.text}
 
-    def _format_logprobs(self, index: int, output: Choice | Event) -> Json:
-        tokens = [*(output.echo.tokens if output.echo else ()), *output.tokens]
-        offset = self._text_offsets[index]
-        self._text_offsets[index] += sum(map(logprobs.num_characters, tokens))
-        return logprobs.for_completion(tokens, offset)
-
 
 class ChatFormatter(CompletionFormatter):
     id_prefix, response_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    logprobs = staticmethod(for_chat)
 
     def role_chunks(self, choices: int) -> list[Json]:
         """Each choice's first chunk, in order, which the openai package's stream helper relies on."""
@@ -102,8 +102,18 @@ class ChatFormatter(CompletionFormatter):
             return {"delta": message}
         return {"message": {"role": "assistant", **message, "refusal": None}}
 
-    def _format_logprobs(self, index: int, output: Choice | Event) -> Json:
-        return logprobs.for_chat(output.tokens)
+
+def _with_logprobs(value: Json, logprobs: EncodedLogprobs | None) -> list[bytes]:
+    return _with_value(value, "logprobs", logprobs.parts()) if logprobs else [to_json(value)]
+
+
+def _with_value(value: Json, key: str, parts: list[bytes]) -> list[bytes]:
+    """The JSON of `value`, in parts, with other JSON in place of that key's null.
+
+    No text in a string can be mistaken for the key, because a quote in a string is escaped.
+    """
+    before, name, after = to_json(value).partition(b'"%b":null' % key.encode())
+    return [before, name.removesuffix(b"null"), *parts, after]
 
 
 def _tool_call(call: ToolCall, streaming: bool) -> Json:

@@ -8,7 +8,8 @@ import typer
 
 from kvbaton.cli.options import client_of, with_settings
 from kvbaton.client.blocking import Client
-from kvbaton.common.errors import KvbatonError
+from kvbaton.client.resumable import RETRY_SECONDS
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import AdminSettings
 
 Wait = Annotated[bool, typer.Option(help="Wait until the change is complete.")]
@@ -55,8 +56,20 @@ def _report_rollout(client: Client, rollout: dict[str, Any], wait: bool) -> None
         print(f"Going to {template.format_map(rollout)}.", flush=True)
     while wait and not rollout["done"]:  # no timeout is needed: `serve` has one for each start and drain
         time.sleep(0.25)
-        rollout = client.scale()
+        rollout = _poll(client)
     if rollout["problem"]:
         raise KvbatonError(f"{rollout['problem']} The goal is {template.format_map(rollout)} again.")
     if rollout["done"]:
         print(f"The mesh has {template.format_map(rollout)}.")
+
+
+def _poll(client: Client) -> dict[str, Any]:
+    """The change goes on if a router dies, so this waits for `serve` to start that router again."""
+    deadline = time.monotonic() + RETRY_SECONDS
+    while True:
+        try:
+            return client.scale()
+        except KvbatonError as error:
+            if error.code is not Code.UNAVAILABLE or time.monotonic() > deadline:
+                raise
+            time.sleep(0.25)

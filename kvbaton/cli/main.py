@@ -135,7 +135,8 @@ def rank(settings: ServiceSettings) -> None:
     from kvbaton.engine.distributed.rank_server import serve_rank
 
     set_up_logging("rank", settings.log_level)
-    run_until_signalled(serve_rank(settings, announce_ready))
+    # It ignores SIGTERM, because its group needs it in order to drain.
+    run_until_signalled(serve_rank(settings, announce_ready), lambda: True)
 
 
 @app.command(hidden=True)

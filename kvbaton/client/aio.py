@@ -3,7 +3,7 @@
 import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any, Self, Unpack
 
 import grpc
@@ -119,12 +119,17 @@ class AsyncClient:
         return messages.rollout_json(await self._call(AdminStub, "Update", requests.update_request(model)))
 
     async def _events(self, request: ResumableRequest) -> AsyncGenerator[Event]:
+        async with aclosing(self._messages(request)) as stream:
+            async for message in stream:
+                yield request.convert(message)
+
+    async def _messages(self, request: ResumableRequest) -> AsyncGenerator[pb.Event]:
         while not request.finished:
             call = request.call()
             try:
                 while isinstance(message := await call.read(), pb.Event):
-                    if event := request.on_event(message):
-                        yield event
+                    if request.on_event(message):
+                        yield message
             except grpc.aio.AioRpcError as error:
                 if not request.finished:
                     await asyncio.sleep(request.retry_delay(error))

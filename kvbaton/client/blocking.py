@@ -107,8 +107,8 @@ class Client:
             call = request.call()
             try:
                 for message in call:
-                    if event := request.on_event(message):
-                        yield event
+                    if request.on_event(message):
+                        yield request.convert(message)
             except grpc.RpcError as error:
                 if not request.finished:
                     time.sleep(request.retry_delay(error))

@@ -54,6 +54,8 @@ class Options(ChatOptions, total=False):
     ignore_eos: bool | None
     logprobs: bool | None
     cache_salt: str | None
+    priority: int | None
+    batch_id: str | None
     top_logprobs: int | None
     echo: bool | None
     json_schema: Json | str | None
@@ -131,7 +133,10 @@ class Event:
     prompt_tokens: int = 0
 
     @classmethod
-    def of(cls, event: pb.Event, first: pb.Event) -> Self:
+    def of(cls, event: pb.Event, first: pb.Event, with_tokens: bool = True) -> Self:
+        def tokens(reports: Iterable[pb.TokenReport]) -> list[Token]:
+            return list(map(Token.of, reports)) if with_tokens else []
+
         usage = event.usage if event.HasField("usage") else None
         return cls(
             request_id=first.request_id,
@@ -148,10 +153,8 @@ class Event:
             tool_calls=merge_tool_call_deltas(ToolCall(**_fields(c)) for c in event.tool_calls)
             if event.tool_calls
             else (),
-            tokens=list(map(Token.of, event.tokens)) if event.tokens else (),
-            echo=Echo(event.echo.text, list(map(Token.of, event.echo.tokens)))
-            if event.HasField("echo")
-            else None,
+            tokens=tokens(event.tokens) if event.tokens else (),
+            echo=Echo(event.echo.text, tokens(event.echo.tokens)) if event.HasField("echo") else None,
             prompt_tokens=first.prompt_tokens,
         )
 
@@ -166,6 +169,17 @@ class Choice:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     echo: Echo | None = None
+
+    def add(self, event: Event) -> None:
+        self.text += event.text
+        self.token_ids += event.token_ids
+        self.logprobs += event.logprobs
+        self.finish_reason = event.finish_reason
+        self.reasoning += event.reasoning
+        self.tokens += event.tokens
+        self.echo = self.echo or event.echo
+        if event.tool_calls:
+            self.tool_calls = merge_tool_call_deltas([*self.tool_calls, *event.tool_calls])
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,16 +200,7 @@ class Completion:
         """Joins all the events of one request."""
         choices: dict[int, Choice] = {}
         for event in events:
-            choice = choices.setdefault(event.choice, Choice())
-            choice.text += event.text
-            choice.token_ids += event.token_ids
-            choice.logprobs += event.logprobs
-            choice.finish_reason = event.finish_reason
-            choice.reasoning += event.reasoning
-            choice.tokens += event.tokens
-            choice.echo = choice.echo or event.echo
-            if event.tool_calls:
-                choice.tool_calls = merge_tool_call_deltas([*choice.tool_calls, *event.tool_calls])
+            choices.setdefault(event.choice, Choice()).add(event)
         return cls(
             event.request_id,
             event.seed,

@@ -104,7 +104,7 @@ class Relay:
                     if reply.HasField("failure"):
                         f = reply.failure
                         self._calls.pop(reply.id).fail(
-                            rpc.as_rpc_error(KvbatonError(f.message, Code[f.code], f.param))
+                            rpc.as_rpc_error(KvbatonError(f.message, Code[f.code], f.param, f.retry_after))
                         )
                     else:
                         call.receive(reply.event)

@@ -14,11 +14,14 @@ from kvbaton.client.requests import generate_request
 from kvbaton.client.routers import Routers
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Metadata
-from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.errors import Code, KvbatonError, crashes_routers
+from kvbaton.common.limits import ISOLATED_TURN_SECONDS, MAX_ISOLATED_CRASHES
 from kvbaton.protos.v1 import router_pb2 as pb
 
 RETRY_SECONDS = 30  # how long to keep retrying while no router answers
 BACKOFF_SECONDS = 0.1  # the delay after every known router has failed once
+ISOLATE_AFTER = 2  # lost routers with no token between. router.proto says what follows.
+MAX_ROUTERS_LOST = 8  # with no token between, whoever was the cause
 
 
 class ResumableRequest:
@@ -30,6 +33,8 @@ class ResumableRequest:
         self._resuming = self._awaiting_first_event = False
         self._address = ""
         self._failures, self._failing_since = 0, 0.0
+        self._routers_lost = 0  # since its last token, of those that had begun to work on it
+        self._lost_in_turn, self._turn_ends = 0, 0.0  # those of them that were lost in its isolated turn
         self.finished = False
 
     @classmethod
@@ -53,17 +58,21 @@ class ResumableRequest:
         self._address, self._awaiting_first_event = self._routers.current, True
         timeout = self._deadline and self._deadline - time.monotonic()
         request = self._resume if self._resuming else self._resume.request
-        return self._routers.stream(self._address, request, self._metadata, timeout)
+        isolated = self._routers_lost >= ISOLATE_AFTER
+        # An echo can be so large that it needs the flow control of a call of its own.
+        may_relay = not (isolated or self._resume.request.sampling.echo)
+        metadata = (*self._metadata, (rpc.ISOLATE_HEADER, "1")) if isolated else self._metadata
+        return self._routers.stream(self._address, request, metadata, timeout, may_relay)
 
-    def on_event(self, event: pb.Event) -> Event | None:
-        """Records an event and converts it for the caller. None for the first event after a failover."""
+    def on_event(self, event: pb.Event) -> bool:
+        """Records an event. False for the first after a failover, which the caller must not get."""
         resume = self._resume
         if self._awaiting_first_event:
             self._awaiting_first_event, self._resuming, self._failures = False, True, 0
             self._routers.set_discovered(event.routers)
-            resume.epoch = event.epoch
+            resume.epoch, self._turn_ends = event.epoch, time.monotonic() + ISOLATED_TURN_SECONDS
             if self._first_event:
-                return None
+                return False
             self._first_event = event
             if resume.HasField("request"):
                 resume.request.sampling.seed = event.seed
@@ -72,6 +81,11 @@ class ResumableRequest:
         resume.received[event.choice].ids.extend(event.token_ids)
         resume.weights = resume.weights or event.weights
         self.finished = event.HasField("usage")
+        if event.token_ids or event.finish_reason:
+            self._routers_lost = self._lost_in_turn = 0
+        return True
+
+    def convert(self, event: pb.Event) -> Event:
         return Event.of(event, self._first_event or event)
 
     def retry_delay(self, error: Any) -> float:
@@ -84,6 +98,8 @@ class ResumableRequest:
             raise KvbatonError("The client was closed.", Code.CANCELLED) from None
         self._failing_since = self._failing_since if self._failures else now
         self._failures += 1
+        had_begun = bool(error.initial_metadata())  # the router sends that as it begins on a call
+        routers.ever_reached |= had_begun
         all_tried = self._failures % len(routers.known) == 0
         give_up = (all_tried and not routers.ever_reached) or now - self._failing_since > RETRY_SECONDS
         if self._first_event and not give_up and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -91,6 +107,16 @@ class ResumableRequest:
         if give_up or not rpc.is_connection_lost(error):
             raise rpc.error_from(error, self._address) from None
         routers.fail_over_from(self._address)
+        if had_begun:
+            self._count_lost_router()
         if self._awaiting_first_event and self._resume.epoch:
             self._resume.epoch += 1  # the lost router may have raised it before it could tell us
         return BACKOFF_SECONDS if all_tried else 0
+
+    def _count_lost_router(self) -> None:
+        """Raises if this request seems to be what crashes them."""
+        in_turn = self._awaiting_first_event or time.monotonic() < self._turn_ends
+        self._lost_in_turn += in_turn and self._routers_lost >= ISOLATE_AFTER
+        self._routers_lost += 1
+        if self._lost_in_turn >= MAX_ISOLATED_CRASHES or self._routers_lost >= MAX_ROUTERS_LOST:
+            raise crashes_routers() from None

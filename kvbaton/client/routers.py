@@ -48,9 +48,11 @@ class Routers:
         request: GenerateRequest | ResumeRequest,
         metadata: Metadata,
         timeout: float | None,
+        may_relay: bool,
     ) -> Any:
         channel = self.channel(address)
-        if self._relays is None or timeout is not None or request.ByteSize() > MAX_RELAYED_BYTES:
+        may_relay = may_relay and timeout is None and request.ByteSize() <= MAX_RELAYED_BYTES
+        if self._relays is None or not may_relay:
             router = RouterStub(channel)
             method: Any = router.Generate if isinstance(request, GenerateRequest) else router.Resume
             return method(request, metadata=metadata, timeout=timeout)

@@ -11,7 +11,7 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_bytes
 from kvbaton.launch.partition import memory_for_groups, plan_group_settings
 from kvbaton.launch.reconcile import Capacity, GroupSpec
-from kvbaton.router.text.chat_template import ChatTemplate, special_tokens
+from kvbaton.router.text.chat_template import ChatTemplate, read_template, special_tokens
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class GroupSpecBuilder:
     def _describe(self, files: ModelFiles) -> dict[str, str]:
         return config_fingerprint(files) | {
             "context length": str(files.config.resolve_max_model_len(self._settings.max_model_len)),
-            "chat template": ChatTemplate(files, self._settings.chat_template).source,
+            "chat template": ChatTemplate(read_template(files, self._settings.chat_template), {}).source,
             "special tokens": repr((sorted(files.eos_ids()), sorted(special_tokens(files).items()))),
         }
 

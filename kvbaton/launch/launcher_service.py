@@ -29,10 +29,10 @@ class LauncherService:
     async def Watch(self, request: WatchRequest, context: rpc.Context) -> None:
         pools = self._pools
         while True:
-            await context.write(sent := pools.addresses())
-            async with pools.addresses_changed:
-                while pools.addresses() == sent:
-                    await pools.addresses_changed.wait()
+            await context.write(sent := pools.state())
+            async with pools.state_changed:
+                while pools.state() == sent:
+                    await pools.state_changed.wait()
 
     async def scale(self, sizes: dict[str, int]) -> None:
         for role, size in sizes.items():

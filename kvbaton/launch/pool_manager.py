@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
@@ -19,7 +20,7 @@ from kvbaton.launch.reconcile import (
     reuse_running_groups,
 )
 from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
-from kvbaton.protos.v1.launcher_pb2 import GroupAddresses
+from kvbaton.protos.v1.launcher_pb2 import MESH_PHASE_UNSPECIFIED, MeshPhase, MeshState
 
 
 @dataclass
@@ -49,14 +50,28 @@ class PoolManager:
         self.desired = self._last_reached = desired
         self.done, self.problem = True, ""  # the state of the latest rollout
         self.on_cpus = True  # whether every group runs on CPUs; set once the first groups are ready
-        self.addresses_changed = asyncio.Condition()
+        self.state_changed = asyncio.Condition()
+        self._phase = MESH_PHASE_UNSPECIFIED
+        self._weights_digests: dict[int, str] = {}  # by weights version
 
-    def addresses(self) -> GroupAddresses:
-        addresses = GroupAddresses()
+    def state(self) -> MeshState:
+        state = MeshState(phase=self._phase)
         for group in self._groups.values():
             if group.address:
-                getattr(addresses, group.spec.role).append(group.address)
-        return addresses
+                getattr(state, group.spec.role).append(group.address)
+        return state
+
+    async def set_phase(self, phase: MeshPhase.ValueType) -> None:
+        self._phase = phase
+        await self._notify_watchers()
+
+    def pin_weights(self, status: dict[str, Any]) -> None:
+        """Takes a router's status. From now on, a group does not start if its weights' files have changed."""
+        digests = {group["address"]: group["fingerprint"]["weights"] for group in status["groups"]}
+        for group in self._groups.values():
+            if digest := digests.get(group.address):
+                pinned = self._weights_digests.setdefault(group.spec.weights_version, digest)
+                group.service.update_settings(weights_digest=pinned)
 
     async def start(self, specs: list[GroupSpec]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -76,7 +91,7 @@ class PoolManager:
 
     async def run(
         self,
-        wait_for_routers: Callable[[list[str]], Awaitable[object]],
+        wait_for_routers: Callable[[list[str]], Awaitable[dict[str, Any]]],
         on_reached: Callable[[DesiredState], None],
     ) -> None:
         """Supervises the groups and carries out each rollout. A failed one is rolled back.
@@ -116,7 +131,7 @@ class PoolManager:
         self,
         desired: DesiredState,
         supervisors: asyncio.TaskGroup,
-        wait_for_routers: Callable[[list[str]], Awaitable[object]],
+        wait_for_routers: Callable[[list[str]], Awaitable[dict[str, Any]]],
     ) -> None:
         capacity, wanted = self._spec_builder.capacity, await self._wanted_specs(desired)
         while desired is self.desired and (
@@ -129,7 +144,7 @@ class PoolManager:
                 continue
             try:
                 group = await self._start(spec)
-                await wait_for_routers([group.address])
+                self.pin_weights(await wait_for_routers([group.address]))
             except KvbatonError as error:
                 failed = self._groups[spec.number]
                 await self._drain(failed)
@@ -173,8 +188,8 @@ class PoolManager:
         return spec if self.on_cpus else replace(spec, ray_share=0)
 
     async def _start(self, spec: GroupSpec) -> _ManagedGroup:
-        name = f"{spec.role} group {spec.number}"
-        settings = spec.settings.model_copy(update=self._common_settings)
+        name, digest = f"{spec.role} group {spec.number}", self._weights_digests.get(spec.weights_version)
+        settings = spec.settings.model_copy(update=self._common_settings | {"weights_digest": digest})
         group = self._groups[spec.number] = _ManagedGroup(spec, SupervisedService(name, spec.role, settings))
         group.address = await group.service.address()
         await self._notify_watchers()
@@ -191,5 +206,5 @@ class PoolManager:
         await self._notify_watchers()
 
     async def _notify_watchers(self) -> None:
-        async with self.addresses_changed:
-            self.addresses_changed.notify_all()
+        async with self.state_changed:
+            self.state_changed.notify_all()

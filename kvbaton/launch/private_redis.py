@@ -13,6 +13,7 @@ from kvbaton.launch.private_folder import private_folder
 from kvbaton.launch.supervisor import restart_forever
 
 START_TIMEOUT_SECONDS = 10
+MAX_MEMORY = "512mb"
 
 
 def find_redis() -> str | None:
@@ -29,6 +30,8 @@ async def private_redis(program: str) -> AsyncIterator[str]:
             "unixsocket": socket,
             "unixsocketperm": 600,
             "save": "",
+            "maxmemory": MAX_MEMORY,
+            "maxmemory-policy": "volatile-lru",  # the records that ended longest ago go first
             "dir": folder,
             "logfile": log,
         }

@@ -25,6 +25,7 @@ from kvbaton.common.tracing import require_exporter
 from kvbaton.launch.autoscaler import DEFAULT_MAX_GROWTH, autoscale, pool_bounds, pool_sizes
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
+from kvbaton.launch.drain import drain_mesh
 from kvbaton.launch.launcher_service import LauncherService
 from kvbaton.launch.pool_manager import PoolManager
 from kvbaton.launch.private_ray import private_ray
@@ -55,7 +56,7 @@ def serve(settings: ServeSettings) -> None:
     # Created first, so that groups that do not fit are reported before the weights are downloaded.
     launcher = Launcher(settings, files, progress)
     files.weights()
-    run_until_signalled(launcher.run())
+    run_until_signalled(launcher.run(), launcher.drain)
 
 
 class Launcher:
@@ -74,6 +75,14 @@ class Launcher:
         self._bounds = pool_bounds(settings, pool_sizes(self._desired))
         self._frontends: list[SupervisedService] = []  # the routers and the gateway
         self._routers: list[AsyncClient] = []
+        self._serving, self._draining = False, asyncio.Event()
+
+    def drain(self) -> bool:
+        """False if the mesh is not serving yet, or is already draining."""
+        if not self._serving or self._draining.is_set():
+            return False
+        self._draining.set()
+        return True
 
     async def run(self) -> None:
         s = self._settings
@@ -99,17 +108,28 @@ class Launcher:
             for address in routers:
                 client = AsyncClient(address, api_key=next(iter(s.api_key), None), **s.subset(TlsSettings))
                 self._routers.append(await stack.enter_async_context(client))
-            status = await self._wait_for_routers([*pools.addresses().prefill, *pools.addresses().decode])
+            status = await self._wait_for_routers([*pools.state().prefill, *pools.state().decode])
             pools.on_cpus = all(group["device"] == "cpu" for group in status["groups"])
-            self._progress.ready(status, http, routers[0], await self._can_chat(), bool(s.api_key))
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(pools.run(self._wait_for_routers, self._on_reached))
-                for service in self._frontends:
-                    tasks.create_task(service.run(FROZEN_AFTER_TIMEOUTS * s.liveness_timeout))
-                if s.autoscale:
-                    tasks.create_task(
-                        autoscale(pools, launcher_service, self._routers[0], self._bounds, s.scaling_window)
-                    )
+            pools.pin_weights(status)
+            can_chat, self._serving = await self._can_chat(), True
+            self._progress.ready(status, http, routers[0], can_chat, bool(s.api_key))
+            await self._supervise(pools, launcher_service)
+
+    async def _supervise(self, pools: PoolManager, launcher_service: LauncherService) -> None:
+        """Keeps every service running, until the mesh has drained."""
+        s, timeout = self._settings, FROZEN_AFTER_TIMEOUTS * self._settings.liveness_timeout
+        async with asyncio.TaskGroup() as tasks:
+            supervisors = [tasks.create_task(service.run(timeout)) for service in self._frontends]
+            gateway, gateway_supervisor = self._frontends[-1], supervisors[-1]
+            supervisors.append(tasks.create_task(pools.run(self._wait_for_routers, self._on_reached)))
+            if s.autoscale:
+                scaling = autoscale(pools, launcher_service, self._routers[0], self._bounds, s.scaling_window)
+                supervisors.append(tasks.create_task(scaling))
+            await self._draining.wait()
+            gateway_supervisor.cancel()
+            await drain_mesh(pools, self._routers, gateway.process, s.drain_timeout)
+            for supervisor in supervisors:
+                supervisor.cancel()
 
     async def _set_up_redis(self, stack: AsyncExitStack) -> str | None:
         if url := self._settings.redis_url:

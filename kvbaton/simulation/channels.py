@@ -1,7 +1,7 @@
 """The part of `grpc.aio` that kvbaton uses, on the simulated network.
 
 The generated stubs and servicers run on it unchanged, and messages are really serialized. Deadlines,
-keepalive pings, flow control and authentication are not simulated.
+keepalive pings and flow control are not simulated.
 """
 
 import asyncio
@@ -81,16 +81,18 @@ class _ClientCall:
         serialize: Callable[[Any], bytes],
         deserialize: Callable[[bytes], Any],
         request: object = None,
+        metadata: Metadata = (),
         **_: object,
     ) -> None:
         self._channel, self._serialize, self._deserialize = channel, serialize, deserialize
         self._inbox: asyncio.Queue[bytes | _Status] = asyncio.Queue()
+        self._initial_metadata: Metadata = ()
         client = channel.host
         if not client.alive or (server := client.network.hosts.get(channel.address)) is None:
             self._inbox.put_nowait(_CONNECTION_LOST)
             return
         channel.calls[self] = client.on_exit[self._on_client_exit] = None
-        server_side = _ServerCall(server, path, Pipe(server, client, self._receive))
+        server_side = _ServerCall(server, path, metadata, Pipe(server, client, self._receive))
         self._to_server = Pipe(client, server, server_side.receive)
         self._to_server.send(_OPEN)
         if request is not None:
@@ -107,8 +109,8 @@ class _ClientCall:
         self._inbox.put_nowait(message)  # for any further read
         if message.code is grpc.StatusCode.OK:
             return grpc.aio.EOF
-        trailers = grpc.aio.Metadata(*message.trailers)
-        raise grpc.aio.AioRpcError(message.code, grpc.aio.Metadata(), trailers, message.details)
+        initial, trailers = grpc.aio.Metadata(*self._initial_metadata), grpc.aio.Metadata(*message.trailers)
+        raise grpc.aio.AioRpcError(message.code, initial, trailers, message.details)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self.read().__await__()
@@ -118,8 +120,10 @@ class _ClientCall:
             self._to_server.send(_CANCEL)
             self._receive(_Status(grpc.StatusCode.CANCELLED))
 
-    def _receive(self, message: bytes | _Status) -> None:
-        if self in self._channel.calls:
+    def _receive(self, message: bytes | Metadata | _Status) -> None:
+        if isinstance(message, tuple):
+            self._initial_metadata = message
+        elif self in self._channel.calls:
             self._inbox.put_nowait(message)
             if isinstance(message, _Status):
                 del self._channel.calls[self], self._channel.host.on_exit[self._on_client_exit]
@@ -133,8 +137,8 @@ class _ClientCall:
 class _ServerCall:
     """It is also the context that the servicer's method is given."""
 
-    def __init__(self, host: Host, path: str, to_client: Pipe) -> None:
-        self._host, self._path, self._to_client = host, path, to_client
+    def __init__(self, host: Host, path: str, metadata: Metadata, to_client: Pipe) -> None:
+        self._host, self._path, self._metadata, self._to_client = host, path, metadata, to_client
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
         host.on_exit[self._on_server_exit] = None
@@ -158,10 +162,10 @@ class _ServerCall:
         raise _Status(code, details, trailers)
 
     async def send_initial_metadata(self, metadata: Metadata) -> None:
-        pass
+        self._to_client.send(metadata)
 
     def invocation_metadata(self) -> Metadata:
-        return ()
+        return self._metadata
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         while True:

@@ -37,8 +37,8 @@ POLL_SECONDS = 0.02
 
 
 class SimulatedClient(AsyncClient):
-    def __init__(self, network: Network, addresses: str) -> None:
-        super().__init__(addresses)
+    def __init__(self, network: Network, addresses: str, api_key: str | None) -> None:
+        super().__init__(addresses, api_key=api_key)
         self._routers = Routers(MemoryGrpc(Host(network, "client")), addresses, None)
 
 
@@ -59,7 +59,8 @@ class SimulatedMesh:
         self.routers = [SimulatedRouter(f"router-{i}", environment, routing) for i in range(settings.routers)]
         self.groups = [*self.prefill, *self.decode]
         self.services: list[SimulatedService] = [*self.groups, *self.routers]
-        self.client = SimulatedClient(self.network, ",".join(router.address for router in self.routers))
+        addresses = ",".join(router.address for router in self.routers)
+        self.client = SimulatedClient(self.network, addresses, next(iter(settings.api_key), None))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -104,4 +105,4 @@ async def wait_until(condition: Callable[[], object], seconds: float = 60) -> No
 @lru_cache(4)
 def _tokenizer(model: str, max_model_len: int | None, chat_template: str | None) -> Tokenizer:
     files = ModelFiles.open(model)
-    return Tokenizer(files, files.config.resolve_max_model_len(max_model_len), chat_template)
+    return Tokenizer.open(files, files.config.resolve_max_model_len(max_model_len), chat_template)

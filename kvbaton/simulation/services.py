@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from random import Random
 
 from kvbaton.common import rpc
+from kvbaton.common.grammars import Grammars
+from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RouterSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.core.loop import Engine
@@ -23,6 +25,7 @@ from kvbaton.router.workers.registry import WorkerRegistry
 from kvbaton.simulation.channels import MemoryGrpc
 from kvbaton.simulation.network import Host, Network
 from kvbaton.simulation.ranks import Costs, SimulatedRanks
+from kvbaton.simulation.sandbox import InlineWorker
 
 DEFAULT_KV_BLOCKS = 1024
 
@@ -101,6 +104,7 @@ class SimulatedRouter(SimulatedService):
             self._settings,
             RouterStatus(id=id, address=self.address),
             environment.tokenizer,
+            Sandbox(InlineWorker(environment.tokenizer)),
             WorkerRegistry({}, environment.rng),
             rpc.Dialer(api=grpc),
             clock=asyncio.get_running_loop().time,
@@ -159,7 +163,8 @@ class SimulatedGroup(SimulatedService):
             self.weights,
             crash_if_faulty,
         )
-        engine = Engine(ranks, s, tokenizer.grammars, asyncio.get_running_loop().time)
+        self._grammars = Sandbox[Grammars](InlineWorker(tokenizer.grammars))
+        engine = Engine(ranks, s, self._grammars, asyncio.get_running_loop().time)
         info = GroupInfo(id=id, role=self.role_class.kind, address=self.address, fingerprint=fingerprint)
         info.MergeFrom(describe_sizes(sizes, s))
         endpoints = ranks.endpoints(server, self.address)
@@ -180,6 +185,7 @@ class SimulatedGroup(SimulatedService):
             "requests": len(role.requests),
             "sequences": len(scheduler.running) + len(scheduler.waiting),
             "blocks": scheduler.kv.pool.in_use,
+            "grammar sessions": len(self._grammars.sessions),
             "leases": len(role.leases) if isinstance(role, Prefill) else 0,
             "hand-offs": len(role.hand_offs) if isinstance(role, Decode) else 0,
         }

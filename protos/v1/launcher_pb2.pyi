@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,29 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _MeshPhase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _MeshPhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MeshPhase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MESH_PHASE_UNSPECIFIED: _MeshPhase.ValueType  # 0
+    """It serves."""
+    MESH_PHASE_DRAINING: _MeshPhase.ValueType  # 1
+    """`serve` has had SIGTERM. Routers refuse new requests, and finish the others."""
+    MESH_PHASE_STOPPING: _MeshPhase.ValueType  # 2
+    """--drain-timeout has passed. Routers end the remaining requests with an error."""
+
+class MeshPhase(_MeshPhase, metaclass=_MeshPhaseEnumTypeWrapper): ...
+
+MESH_PHASE_UNSPECIFIED: MeshPhase.ValueType  # 0
+"""It serves."""
+MESH_PHASE_DRAINING: MeshPhase.ValueType  # 1
+"""`serve` has had SIGTERM. Routers refuse new requests, and finish the others."""
+MESH_PHASE_STOPPING: MeshPhase.ValueType  # 2
+"""--drain-timeout has passed. Routers end the remaining requests with an error."""
+Global___MeshPhase: _TypeAlias = MeshPhase  # noqa: Y015
 
 @_typing.final
 class WatchRequest(_message.Message):
@@ -34,13 +58,17 @@ class WatchRequest(_message.Message):
 Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 
 @_typing.final
-class GroupAddresses(_message.Message):
+class MeshState(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PREFILL_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    phase: Global___MeshPhase.ValueType
     @_builtins.property
-    def prefill(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def prefill(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The groups' addresses."""
+
     @_builtins.property
     def decode(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -48,11 +76,12 @@ class GroupAddresses(_message.Message):
         *,
         prefill: _abc.Iterable[_builtins.str] | None = ...,
         decode: _abc.Iterable[_builtins.str] | None = ...,
+        phase: Global___MeshPhase.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "phase", b"phase", "prefill", b"prefill"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___GroupAddresses: _TypeAlias = GroupAddresses  # noqa: Y015
+Global___MeshState: _TypeAlias = MeshState  # noqa: Y015

@@ -48,7 +48,7 @@ class LauncherStub:
         self.Watch = channel.unary_stream(
                 '/kvbaton.v1.Launcher/Watch',
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.WatchRequest.SerializeToString,
-                response_deserializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.GroupAddresses.FromString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.MeshState.FromString,
                 _registered_method=True)
 
 
@@ -69,8 +69,8 @@ class LauncherServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """Streams the addresses of the launcher's groups: once at the start, and again after each change.
-        This lets a router find the groups without Redis.
+        """Streams the mesh's state: once at the start, and again after each change. This lets a router find
+        the groups without Redis.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,7 +92,7 @@ def add_LauncherServicer_to_server(servicer, server):
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.WatchRequest.FromString,
-                    response_serializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.GroupAddresses.SerializeToString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_launcher__pb2.MeshState.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,7 +175,7 @@ class Launcher:
             target,
             '/kvbaton.v1.Launcher/Watch',
             kvbaton_dot_protos_dot_v1_dot_launcher__pb2.WatchRequest.SerializeToString,
-            kvbaton_dot_protos_dot_v1_dot_launcher__pb2.GroupAddresses.FromString,
+            kvbaton_dot_protos_dot_v1_dot_launcher__pb2.MeshState.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,9 +35,9 @@ class LauncherStub:
     Scale: _grpc.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Rollout]
     """A router forwards the Admin service's calls of the same names to these."""
     Update: _grpc.UnaryUnaryMultiCallable[_router_pb2.UpdateRequest, _router_pb2.Rollout]
-    Watch: _grpc.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.GroupAddresses]
-    """Streams the addresses of the launcher's groups: once at the start, and again after each change.
-    This lets a router find the groups without Redis.
+    Watch: _grpc.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.MeshState]
+    """Streams the mesh's state: once at the start, and again after each change. This lets a router find
+    the groups without Redis.
     """
 
 @_typing.type_check_only
@@ -46,9 +46,9 @@ class LauncherAsyncStub(LauncherStub):
     Scale: _aio.UnaryUnaryMultiCallable[_router_pb2.ScaleRequest, _router_pb2.Rollout]  # type: ignore[assignment]
     """A router forwards the Admin service's calls of the same names to these."""
     Update: _aio.UnaryUnaryMultiCallable[_router_pb2.UpdateRequest, _router_pb2.Rollout]  # type: ignore[assignment]
-    Watch: _aio.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.GroupAddresses]  # type: ignore[assignment]
-    """Streams the addresses of the launcher's groups: once at the start, and again after each change.
-    This lets a router find the groups without Redis.
+    Watch: _aio.UnaryStreamMultiCallable[_launcher_pb2.WatchRequest, _launcher_pb2.MeshState]  # type: ignore[assignment]
+    """Streams the mesh's state: once at the start, and again after each change. This lets a router find
+    the groups without Redis.
     """
 
 class LauncherServicer(metaclass=_abc_1.ABCMeta):
@@ -72,9 +72,9 @@ class LauncherServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _launcher_pb2.WatchRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_launcher_pb2.GroupAddresses], _abc.AsyncIterator[_launcher_pb2.GroupAddresses]]:
-        """Streams the addresses of the launcher's groups: once at the start, and again after each change.
-        This lets a router find the groups without Redis.
+    ) -> _typing.Union[_abc.Iterator[_launcher_pb2.MeshState], _abc.AsyncIterator[_launcher_pb2.MeshState]]:
+        """Streams the mesh's state: once at the start, and again after each change. This lets a router find
+        the groups without Redis.
         """
 
 def add_LauncherServicer_to_server(servicer: LauncherServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvbaton.protos.v1 import router_pb2 as kvbaton_dot_protos_dot_v1_dot_router__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvbaton/protos/v1/relay.proto\x12\nkvbaton.v1\x1a\x1ekvbaton/protos/v1/router.proto\"\x82\x01\n\x0bRelayedCall\x12\n\n\x02id\x18\x01 \x01(\x03\x12/\n\x08generate\x18\x02 \x01(\x0b\x32\x1b.kvbaton.v1.GenerateRequestH\x00\x12+\n\x06resume\x18\x03 \x01(\x0b\x32\x19.kvbaton.v1.ResumeRequestH\x00\x42\t\n\x07request\"0\n\nReplyBatch\x12\"\n\x07replies\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Reply\"j\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x03\x12\"\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.EventH\x00\x12&\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.kvbaton.v1.FailureH\x00\x42\t\n\x07\x63ontent\"7\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t2E\n\x05Relay\x12<\n\x05\x43\x61rry\x12\x17.kvbaton.v1.RelayedCall\x1a\x16.kvbaton.v1.ReplyBatch(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvbaton/protos/v1/relay.proto\x12\nkvbaton.v1\x1a\x1ekvbaton/protos/v1/router.proto\"\x82\x01\n\x0bRelayedCall\x12\n\n\x02id\x18\x01 \x01(\x03\x12/\n\x08generate\x18\x02 \x01(\x0b\x32\x1b.kvbaton.v1.GenerateRequestH\x00\x12+\n\x06resume\x18\x03 \x01(\x0b\x32\x19.kvbaton.v1.ResumeRequestH\x00\x42\t\n\x07request\"0\n\nReplyBatch\x12\"\n\x07replies\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Reply\"j\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x03\x12\"\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.EventH\x00\x12&\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.kvbaton.v1.FailureH\x00\x42\t\n\x07\x63ontent\"L\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\x12\x13\n\x0bretry_after\x18\x04 \x01(\x05\x32\x45\n\x05Relay\x12<\n\x05\x43\x61rry\x12\x17.kvbaton.v1.RelayedCall\x1a\x16.kvbaton.v1.ReplyBatch(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,7 +39,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPLY']._serialized_start=260
   _globals['_REPLY']._serialized_end=366
   _globals['_FAILURE']._serialized_start=368
-  _globals['_FAILURE']._serialized_end=423
-  _globals['_RELAY']._serialized_start=425
-  _globals['_RELAY']._serialized_end=494
+  _globals['_FAILURE']._serialized_end=444
+  _globals['_RELAY']._serialized_start=446
+  _globals['_RELAY']._serialized_end=515
 # @@protoc_insertion_point(module_scope)

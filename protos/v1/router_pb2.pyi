@@ -18,12 +18,18 @@ Status codes:
   CANCELLED           Cancel was called.
   ABORTED             a Resume has taken the request over.
   DEADLINE_EXCEEDED   the call's deadline passed, or its events were not read for 300 seconds.
-  RESOURCE_EXHAUSTED  the queue is full: retry after the seconds in the trailer `retry-after`.
-                      Without that trailer, the message is over 32 MiB.
-  UNAVAILABLE         no worker group became available in time. The call may be retried.
-  INTERNAL            the request crashes the groups that run it. Do not retry.
+  RESOURCE_EXHAUSTED  the queue is full, or the key is at a limit: retry after the seconds in the
+                      trailer `retry-after`. Without that trailer, the message is over 32 MiB.
+  UNAVAILABLE         no worker group became available in time, or the mesh is stopping. The call may
+                      be retried.
+  INTERNAL            the request crashes the groups or routers that run it. Do not retry.
 A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
 its code, has lost its router: call Resume, on any router.
+
+A request that loses two routers with no token between may be what crashes them. Send its further
+calls with the metadata `kvbaton-isolate: 1`. A router starts such calls one at a time, and sends a
+call's initial metadata when its turn comes. A turn ends at a token, or after 10 seconds. Give the
+request up if two routers are lost in its turns.
 
 Every call's initial metadata has `x-request-id`: its request's id, or else a new one.
 
@@ -780,6 +786,7 @@ class RequestRecord(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    ISOLATED_CRASHES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     state: Global___RequestState.ValueType
     cached_tokens: _builtins.int
@@ -787,6 +794,8 @@ class RequestRecord(_message.Message):
     weights: _builtins.str
     chat: _builtins.bool
     """The prompt was a chat, so the output is detokenized by itself, not as a continuation of the prompt."""
+    isolated_crashes: _builtins.int
+    """Groups that crashed while they ran this request in isolation. At 2 it is given up."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -810,10 +819,11 @@ class RequestRecord(_message.Message):
         weights: _builtins.str = ...,
         chat: _builtins.bool = ...,
         format: Global___AnswerFormat | None = ...,
+        isolated_crashes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chat", b"chat", "choices", b"choices", "epoch", b"epoch", "format", b"format", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chat", b"chat", "choices", b"choices", "epoch", b"epoch", "format", b"format", "isolated_crashes", b"isolated_crashes", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

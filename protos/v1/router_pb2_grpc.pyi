@@ -18,12 +18,18 @@ Status codes:
   CANCELLED           Cancel was called.
   ABORTED             a Resume has taken the request over.
   DEADLINE_EXCEEDED   the call's deadline passed, or its events were not read for 300 seconds.
-  RESOURCE_EXHAUSTED  the queue is full: retry after the seconds in the trailer `retry-after`.
-                      Without that trailer, the message is over 32 MiB.
-  UNAVAILABLE         no worker group became available in time. The call may be retried.
-  INTERNAL            the request crashes the groups that run it. Do not retry.
+  RESOURCE_EXHAUSTED  the queue is full, or the key is at a limit: retry after the seconds in the
+                      trailer `retry-after`. Without that trailer, the message is over 32 MiB.
+  UNAVAILABLE         no worker group became available in time, or the mesh is stopping. The call may
+                      be retried.
+  INTERNAL            the request crashes the groups or routers that run it. Do not retry.
 A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
 its code, has lost its router: call Resume, on any router.
+
+A request that loses two routers with no token between may be what crashes them. Send its further
+calls with the metadata `kvbaton-isolate: 1`. A router starts such calls one at a time, and sends a
+call's initial metadata when its turn comes. A turn ends at a token, or after 10 seconds. Give the
+request up if two routers are lost in its turns.
 
 Every call's initial metadata has `x-request-id`: its request's id, or else a new one.
 

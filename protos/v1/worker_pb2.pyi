@@ -119,10 +119,11 @@ class AddRequest(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_TO_ISOLATE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
     request_key: _builtins.str
-    """A group runs only the highest epoch that it has seen of a request, and refuses or aborts the others."""
+    """Of the attempts at one request that a group has, it runs only those with the highest epoch."""
     epoch: _builtins.int
     num_tokens_to_isolate: _builtins.int
     """The request was at a group that crashed, and may be the cause. It runs in steps of its own until
@@ -130,6 +131,8 @@ class AddRequest(_message.Message):
     """
     traceparent: _builtins.str
     """The router's span, if the request is traced."""
+    tenant: _builtins.str
+    """Identifies the API key, for fair scheduling."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -156,10 +159,11 @@ class AddRequest(_message.Message):
         epoch: _builtins.int = ...,
         num_tokens_to_isolate: _builtins.int = ...,
         traceparent: _builtins.str = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,12 +398,15 @@ class Refused(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     SUPERSEDED_FIELD_NUMBER: _builtins.int
     INVALID_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.int
     reason: _builtins.str
     superseded: _builtins.bool
     """The group has a higher epoch of the same request."""
     invalid: _builtins.bool
     """The request is at fault, for example by a grammar that cannot be continued."""
+    preempted: _builtins.bool
+    """The group has given the blocks that it reserved for a hand-off to another request. Start a new attempt."""
     def __init__(
         self,
         *,
@@ -407,10 +414,11 @@ class Refused(_message.Message):
         reason: _builtins.str = ...,
         superseded: _builtins.bool = ...,
         invalid: _builtins.bool = ...,
+        preempted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "invalid", b"invalid", "reason", b"reason", "superseded", b"superseded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "invalid", b"invalid", "preempted", b"preempted", "reason", b"reason", "superseded", b"superseded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,7 +36,12 @@ class RelayService:
                     await self._router.manager.resume(call.resume, tenant, send)
                 return
             except KvbatonError as error:
-                failure = Failure(code=error.code.name, message=error.message, param=error.param or "")
+                failure = Failure(
+                    code=error.code.name,
+                    message=error.message,
+                    param=error.param or "",
+                    retry_after=error.retry_after or 0,
+                )
             except Exception:  # must not end the other calls
                 log.exception(
                     "Request %s has failed", (call.generate.request_id or call.resume.request_id)[:128]
@@ -56,6 +61,8 @@ class RelayService:
                 has_room.set()
                 await context.write(replies)
 
+        # By this a client knows that it has reached a router. See ISOLATE_AFTER in client/resumable.py.
+        await context.send_initial_metadata((("kvbaton-relay", "1"),))
         writer = asyncio.create_task(write())
         try:
             async for call in calls:

@@ -2,7 +2,8 @@
 
 import functools
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
 from kvbaton.common import limits, rpc
@@ -11,7 +12,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.watchdog import within
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.router.requests.manager import RequestManager
+from kvbaton.router.requests.manager import RequestManager, Send
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -24,11 +25,7 @@ def _handler(
 
     @functools.wraps(method)
     async def handle(service: "RouterService", request: _Request, context: rpc.Context) -> _Response:
-        if isinstance(request, pb.GenerateRequest):
-            request.request_id = request.request_id or secrets.token_hex(16)
-            request.traceparent = request.traceparent or _header(context, "traceparent") or ""
-        given = limits.REQUEST_ID.fullmatch(getattr(request, "request_id", ""))
-        await context.send_initial_metadata((("x-request-id", given[0] if given else secrets.token_hex(16)),))
+        await _send_request_id(context, getattr(request, "request_id", ""))
         try:
             return await method(service, request, context)
         except KvbatonError as error:
@@ -49,13 +46,15 @@ class RouterService:
     def tenant(self, context: rpc.Context) -> str:
         return self._authenticator.authenticate(_header(context, "authorization"))
 
-    @_handler
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
-        await self.manager.generate(request, self.tenant(context), functools.partial(_write, context))
+        request.request_id = request.request_id or secrets.token_hex(16)
+        request.traceparent = request.traceparent or _header(context, "traceparent") or ""
+        async with self._stream(request.request_id, context) as (tenant, send):
+            await self.manager.generate(request, tenant, send)
 
-    @_handler
     async def Resume(self, request: pb.ResumeRequest, context: rpc.Context) -> None:
-        await self.manager.resume(request, self.tenant(context), functools.partial(_write, context))
+        async with self._stream(request.request_id, context) as (tenant, send):
+            await self.manager.resume(request, tenant, send, bool(_header(context, rpc.ISOLATE_HEADER)))
 
     @_handler
     async def Cancel(self, request: pb.CancelRequest, context: rpc.Context) -> pb.CancelResponse:
@@ -67,11 +66,8 @@ class RouterService:
         return await self.manager.record(request.request_id, self.tenant(context))
 
     @_handler
-    async def Tokenize(self, request: pb.TokenizeRequest, _: rpc.Context) -> pb.TokenizeResponse:
-        admission = self.manager.admission
-        with self.manager.queue.enter():
-            ids = await admission.threads.run(request.ByteSize(), lambda: admission.tokenizer.encode(request))
-        return pb.TokenizeResponse(token_ids=ids)
+    async def Tokenize(self, request: pb.TokenizeRequest, context: rpc.Context) -> pb.TokenizeResponse:
+        return await self.manager.tokenize(request, self.tenant(context))
 
     @_handler
     async def Detokenize(self, request: pb.DetokenizeRequest, _: rpc.Context) -> pb.DetokenizeResponse:
@@ -84,6 +80,32 @@ class RouterService:
     @_handler
     async def Status(self, request: pb.StatusRequest, _: rpc.Context) -> pb.StatusResponse:
         return await self._status()
+
+    @asynccontextmanager
+    async def _stream(self, request_id: str, context: rpc.Context) -> AsyncIterator[tuple[str, Send]]:
+        """Does for a streaming call what `_handler` does. An isolated one first waits for its turn."""
+
+        async def send(event: pb.Event) -> None:
+            await _write(context, event)
+            if end_turn and event.token_ids:
+                end_turn()
+
+        try:
+            tenant, isolated = self.tenant(context), _header(context, rpc.ISOLATE_HEADER)
+            async with (
+                self.manager.isolation.turn(tenant, request_id) if isolated else nullcontext() as end_turn
+            ):
+                await _send_request_id(context, request_id)
+                yield tenant, send
+        except KvbatonError as error:
+            await rpc.abort(context, error)
+
+
+async def _send_request_id(context: rpc.Context, request_id: str) -> None:
+    is_valid = limits.REQUEST_ID.fullmatch(request_id)
+    await context.send_initial_metadata(
+        (("x-request-id", request_id if is_valid else secrets.token_hex(16)),)
+    )
 
 
 def _header(context: rpc.Context, name: str) -> str | None:

@@ -1,7 +1,8 @@
 """One attempt at some choices of a request: it takes them through a prefill group and a decode group.
 
-An attempt never recovers by itself. If it loses a group that it needs, it closes, and the dispatcher starts
-a new one from the tokens so far. worker.proto lists the messages of a hand-off.
+It can do without its prefill group after the first token, but it never replaces a group. If it loses one
+that it needs, it closes, and the dispatcher starts a new attempt from the tokens so far. worker.proto lists
+the messages of a hand-off.
 """
 
 import secrets
@@ -35,9 +36,9 @@ class AttemptState(Enum):
     RESERVING = auto()  # the decode group has been asked for blocks
     PREFILL_QUEUED = auto()  # it has them, and the prefill group has been asked for its own
     PREFILLING = auto()  # the prefill group computes the prompt, and the decode group pulls the KV
-    TRANSFERRING = auto()  # the first tokens are out, and the decode group pulls the rest of the KV
+    TRANSFERRING = auto()  # each choice has its first token, and the decode group pulls the rest of the KV
     DECODING = auto()  # the decode group works alone, and computes whatever KV it lacks
-    PREFILL_ONLY = auto()  # only one token is wanted, so no decode group is needed
+    PREFILL_ONLY = auto()  # only one token is wanted, so no decode group is used
     CLOSED = auto()
 
 
@@ -61,6 +62,8 @@ class FailureHandler(Protocol):
 
     def on_attempt_lost(self, request: RouterRequest, group: WorkerGroup, loss: Loss) -> None: ...
 
+    def on_output_error(self, request: RouterRequest, error: Exception) -> None: ...
+
 
 class Attempt:
     def __init__(
@@ -81,9 +84,12 @@ class Attempt:
             epoch=request.epoch,
             num_tokens_to_isolate=request.crashes.num_tokens_to_isolate,
             traceparent=request.span.traceparent,
+            tenant=request.tenant,
         )
         self._add.sampling.max_tokens = max(request.sampling.max_tokens, 1)  # a group always samples a token
-        self._selector = GroupSelector(registry, request.prompt + earlier_output, request.sampling.cache_salt)
+        self._selector = GroupSelector(
+            registry, request.prompt + earlier_output, request.sampling.cache_salt, request.share_ahead
+        )
         self._decode: WorkerGroup | None = None
         self._prefill: WorkerGroup | None = None
         self._likely_prefill: WorkerGroup | None = None  # its load counts this prompt while RESERVING
@@ -155,7 +161,11 @@ class Attempt:
         self._request.add_prompt_scores(scores)
 
     def on_refused(self, group: WorkerGroup, refusal: Refused) -> None:
+        self.close()
         self._handler.on_attempt_refused(self._request, group, refusal)
+
+    def on_error(self, error: Exception) -> None:
+        self._handler.on_output_error(self._request, error)
 
     def on_lost(self, group: WorkerGroup, loss: Loss) -> None:
         if group is self._prefill and self.state in (_S.TRANSFERRING, _S.DECODING):

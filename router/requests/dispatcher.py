@@ -13,7 +13,7 @@ from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_FAILED
 from kvbaton.protos.v1.worker_pb2 import Refused
 from kvbaton.router.requests.attempt import Attempt, AttemptState
-from kvbaton.router.requests.crashes import MAX_ISOLATED_CRASHES
+from kvbaton.router.requests.group_crashes import crashes_groups
 from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.workers.group import Loss, WorkerGroup
 from kvbaton.router.workers.registry import WorkerRegistry
@@ -54,18 +54,26 @@ class Dispatcher:
         request.span.add_event("lost a group", group=group.info.id)
         request.crashes.record(group.info.id, loss)
         if request.crashes.is_the_cause:
-            crashed = f"The request crashed {MAX_ISOLATED_CRASHES} groups that ran it alone."
-            self._fail(request, f"{crashed} Do not send it again.")
+            self._fail(request, crashes_groups().message)
         self._dispatch(request)
 
     def on_attempt_refused(self, request: RouterRequest, group: WorkerGroup, refusal: Refused) -> None:
         if refusal.superseded:
             request.supersede()
             self.remove(request)
+        elif refusal.preempted:
+            self._dispatch(request)
         elif refusal.invalid:
             self._fail(request, refusal.reason, Code.INVALID_ARGUMENT)
         else:
             self._fail(request, f"{group.info.id} refused the request: {refusal.reason}")
+
+    def on_output_error(self, request: RouterRequest, error: Exception) -> None:
+        if isinstance(error, KvbatonError):
+            self._fail(request, error.message, error.code, error.param)
+        else:
+            log.error("Request %s: its output cannot be processed", request.id, exc_info=error)
+            self._fail(request, "The router failed. Its log has the cause.")
 
     def _dispatch(self, request: RouterRequest) -> None:
         if not request.running:
@@ -103,10 +111,12 @@ class Dispatcher:
         if timer := self._recovery_timers.pop(request, None):
             timer.cancel()
 
-    def _fail(self, request: RouterRequest, message: str, code: Code = Code.INTERNAL) -> None:
+    def _fail(
+        self, request: RouterRequest, message: str, code: Code = Code.INTERNAL, param: str | None = None
+    ) -> None:
         may_quote_request = code is Code.INVALID_ARGUMENT
         log.warning("Request %s has failed: %s", request.id, code.name if may_quote_request else message)
-        request.end_early(REQUEST_STATE_FAILED, KvbatonError(message, code))
+        request.end_early(REQUEST_STATE_FAILED, KvbatonError(message, code, param))
         self.remove(request)
 
 

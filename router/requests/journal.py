@@ -17,6 +17,7 @@ from kvbaton.router.requests.request import RouterRequest
 FLUSH_SECONDS = 0.25
 CLAIM_SECONDS = 0.5  # the longest that a new request waits for a Redis that has just frozen
 MAX_UNWRITTEN = 1000  # ended requests that are kept while Redis is unreachable
+LARGE_RECORD = 20_000  # tokens and their alternatives
 BATCH = 64  # requests in one write. Tokens flow between the writes.
 _OWNED_BY_ANOTHER = (WriteResult.SUPERSEDED, WriteResult.OWNED_BY_OTHER_WRITER)
 
@@ -27,13 +28,18 @@ class _Tracked:
 
     request: RouterRequest
     writer: str = field(default_factory=lambda: secrets.token_hex(8))
-    written_version: tuple[int, int] | None = None  # None if Redis lacks the request's input
+    written_version: tuple[int, int, int] | None = None  # None if Redis lacks the request's input
     claiming: bool = True
 
     @property
-    def version(self) -> tuple[int, int]:
-        """Changes whenever the progress record does."""
-        return self.request.state, self.request.completion_tokens
+    def version(self) -> tuple[int, int, int]:
+        """Changes when the progress record is due to be written again. Each write has the whole record, so a
+        large one waits until it has grown by a quarter."""
+        request, tokens = self.request, self.request.completion_tokens
+        is_large = tokens * (1 + request.sampling.top_logprobs) > LARGE_RECORD
+        if is_large and self.written_version and request.running and tokens < 1.25 * self.written_version[1]:
+            tokens = self.written_version[1]
+        return request.state, tokens, request.crashes.isolated_crashes
 
     def entry(self) -> JournalEntry:
         request = self.request
@@ -97,6 +103,13 @@ class Journal:
             except KvbatonError:
                 if tracked is None:  # otherwise a later flush writes the cancellation
                     raise
+
+    async def count_router_crashes(self, key: str, change: int = 0) -> int:
+        """Adds to the count of router_crashes.py, and returns the new one. It is 0 without Redis."""
+        with suppress(KvbatonError):
+            if self._store:
+                return await self._store.count_router_crashes(key, change, self._ttl)
+        return 0
 
     async def run(self) -> None:
         if self._store is None:

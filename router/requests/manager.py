@@ -1,18 +1,23 @@
 """Runs a request from its arrival to its last event. `_run` is the outline of a request's life."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 
-from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.errors import Code, KvbatonError, crashes_routers, excerpt, stopping
+from kvbaton.common.limits import MAX_ISOLATED_CRASHES
 from kvbaton.common.service import log
 from kvbaton.common.tracing import start_span
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import Dispatcher
+from kvbaton.router.requests.group_crashes import crashes_groups
 from kvbaton.router.requests.journal import Journal
+from kvbaton.router.requests.key_limits import KeyLimits
 from kvbaton.router.requests.metrics import RequestMetrics
-from kvbaton.router.requests.queue import QueueLimit
+from kvbaton.router.requests.queue import QueueEntry, QueueLimit
 from kvbaton.router.requests.records import whole_record
 from kvbaton.router.requests.request import RouterRequest, cancelled, request_key, superseded
+from kvbaton.router.requests.router_crashes import Isolation
 from kvbaton.router.requests.timings import PHASES, RequestTimes
 from kvbaton.router.requests.validation import check_request_id
 
@@ -24,6 +29,7 @@ class RequestManager:
     def __init__(
         self,
         queue: QueueLimit,
+        key_limits: Mapping[str, KeyLimits],
         admission: Admission,
         journal: Journal,
         dispatcher: Dispatcher,
@@ -33,22 +39,32 @@ class RequestManager:
     ) -> None:
         self.queue, self.admission, self._journal, self._dispatcher = queue, admission, journal, dispatcher
         self._metrics, self._other_routers, self._clock = metrics, other_routers, clock
+        self._key_limits, self.isolation = key_limits, Isolation(journal)
+        self.draining = False  # it then refuses new requests
+        self._stopping = False
         self.requests: dict[str, RouterRequest] = {}  # those in progress, by key
         metrics.running.set_function(lambda: len(self.requests))
         metrics.queued.set_function(lambda: len(queue))
+        for limits in key_limits.values():
+            metrics.add_key(limits)
 
     async def generate(self, call: pb.GenerateRequest, tenant: str, send: Send) -> None:
         async def admit(times: RequestTimes) -> RouterRequest:
+            if self.draining:
+                raise stopping()
             request = await self.admission.admit(tenant, call, times)
             if request.key in self.requests or self._journal.is_tracking(request.key):
                 raise _id_is_taken(request)
             return request
 
-        await self._run(admit, send, call.traceparent, resuming=False)
+        await self._run(admit, send, QueueEntry.of(tenant, call.sampling), call.traceparent, resuming=False)
 
-    async def resume(self, call: pb.ResumeRequest, tenant: str, send: Send) -> None:
+    async def resume(self, call: pb.ResumeRequest, tenant: str, send: Send, isolated: bool = False) -> None:
         async def admit(times: RequestTimes) -> RouterRequest:
-            record = await self._record_to_resume(call, tenant)
+            record = await self._record_to_resume(call, entry)
+            key = request_key(tenant, call.request_id)
+            if not isolated and await self._journal.count_router_crashes(key) >= MAX_ISOLATED_CRASHES:
+                raise crashes_routers()
             request = await self.admission.admit_resumed(tenant, call, record, times)
             if earlier := self.requests.get(request.key):
                 if call.epoch and earlier.epoch >= request.epoch:
@@ -58,7 +74,8 @@ class RequestManager:
                 self._dispatcher.remove(earlier)
             return request
 
-        await self._run(admit, send, call.request.traceparent, resuming=True)
+        entry = QueueEntry.of(tenant, call.request.sampling)
+        await self._run(admit, send, entry, call.request.traceparent, resuming=True)
 
     async def cancel(self, request_id: str, tenant: str) -> None:
         key = request_key(tenant, check_request_id(request_id))
@@ -78,16 +95,35 @@ class RequestManager:
         message = f"No request has the id {excerpt(request_id)}. A request is kept {self._journal.retention}."
         raise KvbatonError(message, Code.NOT_FOUND, "request_id")
 
-    async def _run(self, admit: _Admit, send: Send, traceparent: str, resuming: bool) -> None:
+    async def tokenize(self, call: pb.TokenizeRequest, tenant: str) -> pb.TokenizeResponse:
+        with self.queue.enter(QueueEntry(tenant)):
+            return await self.admission.preparer.tokenize(tenant, call)
+
+    def end_all(self) -> None:
+        """For a mesh that is stopping. Each caller gets an error after its tokens so far."""
+        self._stopping = True
+        for request in list(self.requests.values()):
+            request.end_early(pb.REQUEST_STATE_FAILED, stopping())
+            self._dispatcher.remove(request)
+
+    async def _run(
+        self, admit: _Admit, send: Send, entry: QueueEntry, traceparent: str, resuming: bool
+    ) -> None:
         times = RequestTimes(self._clock, self._clock())
         span = start_span("resume" if resuming else "generate", traceparent)
-        request, accepted = None, False
+        request, accepted, limits = None, False, self._key_limits[entry.tenant]
         try:
-            with self.queue.enter(resuming) as leave_queue:  # first, so that a refusal costs little
+            # The limits come first, so that a refusal costs little.
+            with limits.enter(entry, resuming), self.queue.enter(entry, resuming) as leave_queue:
                 request = await admit(times)
+                if self._stopping:
+                    raise stopping()
                 self.requests[request.key], request.span = request, span
                 if not (accepted := await self._journal.claim(request)):
                     raise superseded() if resuming else _id_is_taken(request)
+                request.share_ahead = self.queue.share_ahead_of(entry)
+                limits.charge(len(request.prompt))
+                request.on_new_token = partial(limits.charge, 1)
                 self._dispatcher.add(request)
                 async for event in request.events([router.address for router in self._other_routers()]):
                     if event.token_ids:
@@ -97,10 +133,10 @@ class RequestManager:
             if request:
                 self._release(request)
             if request and accepted:
-                self._metrics.on_ended(request)
+                self._metrics.on_ended(request, limits.name)
                 _end_span(request)
             else:
-                self._metrics.on_refused()
+                self._metrics.on_refused(limits.name)
                 span.end("refused")
 
     def _release(self, request: RouterRequest) -> None:
@@ -110,18 +146,22 @@ class RequestManager:
         if self.requests.get(request.key) is request:  # a Resume may have replaced it
             del self.requests[request.key]
 
-    async def _record_to_resume(self, call: pb.ResumeRequest, tenant: str) -> pb.RequestRecord | None:
+    async def _record_to_resume(self, call: pb.ResumeRequest, entry: QueueEntry) -> pb.RequestRecord | None:
         """None if no record can be had, but the call has the original request."""
         try:
-            record = await self.record(call.request_id, tenant)
+            record = await self.record(call.request_id, entry.tenant)
         except KvbatonError as error:
             if error.code is Code.INVALID_ARGUMENT or not call.HasField("request"):
                 raise
             if error.code is Code.NOT_FOUND and self._journal.enabled:
-                self.queue.check_size()  # no router ever accepted it, so it gets no more room than a new one
+                # No router ever accepted it, so it gets no more room than a new one.
+                self.queue.check_size(entry)
+                self._key_limits[entry.tenant].check(entry)
             return None
         if record.state == pb.REQUEST_STATE_CANCELLED:
             raise cancelled()
+        if record.isolated_crashes >= MAX_ISOLATED_CRASHES:
+            raise crashes_groups()
         return record
 
 

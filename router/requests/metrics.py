@@ -6,10 +6,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from kvbaton.common.metrics import LATENCY_BUCKETS
 from kvbaton.protos.v1.router_pb2 import RouterStatus, Timings
+from kvbaton.router.requests.key_limits import KeyLimits
 from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.requests.timings import PHASES
 
 RECENT_REQUESTS = 256  # over which the status gives percentiles
+OUTCOMES = ("finished", "cancelled", "disconnected", "failed", "refused")
 
 
 class RequestMetrics:
@@ -39,9 +41,22 @@ class RequestMetrics:
             buckets=LATENCY_BUCKETS,
             registry=r,
         )
+        self.queue_refusals = Counter("kvbaton_queue_refusals", "Refusals by a full queue", registry=r)
+        self._key_requests = Counter(
+            "kvbaton_key_requests", "Requests by API key", ["key", "outcome"], registry=r
+        )
+        self._key_tokens = Counter("kvbaton_key_tokens", "Tokens by API key", ["key", "kind"], registry=r)
+        self._key_running = Gauge("kvbaton_key_running_requests", "Requests in progress", ["key"], registry=r)
         self._recent: deque[Timings] = deque(maxlen=RECENT_REQUESTS)
-        for outcome in ("finished", "cancelled", "disconnected", "failed", "refused"):
+        for outcome in OUTCOMES:
             self._requests.labels(outcome)  # starts at 0, or Prometheus's rate() would miss the first one
+
+    def add_key(self, limits: KeyLimits) -> None:
+        self._key_running.labels(limits.name).set_function(lambda: limits.num_requests)
+        for outcome in OUTCOMES:
+            self._key_requests.labels(limits.name, outcome)
+        for kind in ("prompt", "generated"):
+            self._key_tokens.labels(limits.name, kind)
 
     def fill_percentiles(self, status: RouterStatus) -> None:
         for phase in PHASES if self._recent else ():
@@ -49,17 +64,21 @@ class RequestMetrics:
             setattr(status.median, phase, seconds[len(seconds) // 2])
             setattr(status.p95, phase, seconds[len(seconds) * 95 // 100])
 
-    def on_refused(self) -> None:
+    def on_refused(self, key_name: str) -> None:
+        self._key_requests.labels(key_name, "refused").inc()
         self._requests.labels("refused").inc()
 
-    def on_ended(self, request: RouterRequest) -> None:
+    def on_ended(self, request: RouterRequest, key_name: str) -> None:
+        self._key_requests.labels(key_name, request.outcome).inc()
         self._requests.labels(request.outcome).inc()
         self._recoveries.inc(request.crashes.recoveries)
-        self._generated.inc(request.completion_tokens - request.replayed_tokens)
+        self._generated.inc(generated := request.completion_tokens - request.replayed_tokens)
+        self._key_tokens.labels(key_name, "generated").inc(generated)
         if request.epoch > 1:  # its prompt and its times are counted by the router that first had it
             self._resumed.inc()
             return
         self._prompt.inc(len(request.prompt))
+        self._key_tokens.labels(key_name, "prompt").inc(len(request.prompt))
         self._cached.inc(request.cached_tokens)
         times = request.times
         if request.outcome == "finished":

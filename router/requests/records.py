@@ -1,6 +1,6 @@
 """A request as a `RequestRecord`, which the journal stores and GetRequest returns."""
 
-from kvbaton.protos.v1.router_pb2 import ChoiceRecord, RequestRecord
+from kvbaton.protos.v1.router_pb2 import RequestRecord
 from kvbaton.router.requests.request import RouterRequest
 
 
@@ -16,16 +16,17 @@ def input_record(request: RouterRequest) -> RequestRecord:
 
 
 def progress_record(request: RouterRequest) -> RequestRecord:
-    return RequestRecord(
+    record = RequestRecord(
         state=request.state,
-        choices=[
-            ChoiceRecord(token_ids=choice.tokens, scores=choice.scores, finish_reason=choice.finish_reason)
-            for choice in request.choices
-        ],
         cached_tokens=request.cached_tokens,
         epoch=request.epoch,
         weights=request.weights_digest,
+        isolated_crashes=request.crashes.isolated_crashes,
     )
+    for choice in request.choices:
+        added = record.choices.add(token_ids=choice.tokens, finish_reason=choice.finish_reason)
+        added.MergeFrom(choice.scored)
+    return record
 
 
 def whole_record(request: RouterRequest) -> RequestRecord:

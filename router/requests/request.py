@@ -1,18 +1,23 @@
 """A request as the router holds it: its validated input, its output so far, and the events for its caller."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import chain, repeat
 
-from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.errors import Code, KvbatonError, too_many_logprobs
+from kvbaton.common.limits import MAX_LOGPROBS
+from kvbaton.common.pacing import take_turn
 from kvbaton.common.tracing import UNTRACED
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.protos.v1.worker_pb2 import PromptScores, SampledToken
-from kvbaton.router.requests.crashes import CrashHistory
+from kvbaton.router.requests.group_crashes import CrashHistory
 from kvbaton.router.requests.timings import RequestTimes
 from kvbaton.router.text.output_processor import OutputProcessor
 from kvbaton.router.text.tokenizer import Tokenizer
+
+RESTORED_PER_TURN = 512  # tokens and their alternatives, in a Resume
 
 
 def request_key(tenant: str, request_id: str) -> str:
@@ -40,7 +45,7 @@ class RouterRequest:
         times: RequestTimes,
     ) -> None:
         """`sampling` has been validated. `format` is None unless the prompt is a chat."""
-        self.id, self.key = request_id, request_key(tenant, request_id)
+        self.tenant, self.id, self.key = tenant, request_id, request_key(tenant, request_id)
         self.prompt, self.sampling, self.format = prompt, sampling, format
         self.choices = [
             OutputProcessor(tokenizer, prompt, sampling, format, f"{request_id} {index}")
@@ -50,16 +55,21 @@ class RouterRequest:
         self.epoch = 1  # rises with each Resume
         self.weights_digest = ""  # a digest of the weights that made its first token; it keeps to them
         self.cached_tokens = 0
+        self.completion_tokens = 0
+        self.share_ahead = 1.0  # 0 to 1: how much of each group's backlog of prompts goes before this one
         self.replayed_tokens = 0  # of the completion tokens, those that were generated before a Resume
+        self.on_new_token: Callable[[], None] = lambda: None
         self.times, self.crashes, self.span = times, CrashHistory(), UNTRACED
 
         self._tokenizer = tokenizer
         self._echo = pb.Echo(text=tokenizer.decode(prompt)) if sampling.echo else None
         if sampling.logprobs:
-            # The first call loads a table. That is best done here, where we are off the event loop.
-            first = tokenizer.token_report(prompt[0], None)
+            first = tokenizer.token_report(prompt[0], None)  # raises if the tokenizer gives no bytes
             if self._echo:
                 self._echo.tokens.append(first)
+        self._max_tokens_in_all = (
+            MAX_LOGPROBS // (1 + sampling.top_logprobs) if sampling.logprobs else math.inf
+        )
         self._num_unfinished = sampling.n
         self._error: KvbatonError | None = None
         # At most one event for each choice: a slow reader gets fewer and larger events, and delays nobody.
@@ -74,21 +84,21 @@ class RouterRequest:
     def outcome(self) -> str:
         return pb.RequestState.Name(self.state).removeprefix("REQUEST_STATE_").lower()
 
-    @property
-    def completion_tokens(self) -> int:
-        return sum(len(choice.tokens) for choice in self.choices)
-
     def add_token(self, token: SampledToken) -> bool:
         """Returns whether the token's choice continues."""
         index = token.choice
         choice = self.choices[index]
         if choice.finish_reason or not self.running:
             return False  # the token was already on its way when a stop string or a cancellation came
+        if self.completion_tokens >= self._max_tokens_in_all:
+            raise too_many_logprobs()
         if (event := self._unsent.get(index)) is None:
-            echo = None if choice.tokens else self._echo
-            event = pb.Event(request_id=self.id, choice=index, offset=len(choice.tokens), echo=echo)
-            self._unsent[index] = event
+            event = self._unsent[index] = pb.Event(
+                request_id=self.id, choice=index, offset=len(choice.tokens)
+            )
+        self.completion_tokens += bool(self.sampling.max_tokens)
         self.times.first_token = self.times.first_token or self.times.clock()
+        self.on_new_token()
         choice.add(token, event)
         if choice.finish_reason:
             self._num_unfinished -= 1
@@ -102,14 +112,19 @@ class RouterRequest:
             if self._echo and position == len(self._echo.tokens):  # an earlier attempt may have sent it
                 self._echo.tokens.append(self._tokenizer.token_report(self.prompt[position], score))
 
-    def restore_choice(self, index: int, record: pb.ChoiceRecord, num_received: int) -> None:
+    async def restore_choice(self, index: int, record: pb.ChoiceRecord, num_received: int) -> None:
         """Restores a choice for a Resume. The caller is not sent the first `num_received` tokens again."""
         scores = chain(record.scores, repeat(None))
+        tokens_per_turn = RESTORED_PER_TURN // (1 + self.sampling.top_logprobs)
         for count, (token, score) in enumerate(zip(record.token_ids, scores, strict=False), 1):
             self.add_token(SampledToken(choice=index, id=token, score=score))
             if count <= num_received:
                 self._unsent.pop(index, None)
-        self.replayed_tokens += len(self.choices[index].tokens)
+            if self.choices[index].finish_reason:
+                break
+            if self.completion_tokens % tokens_per_turn == 0:
+                await take_turn()
+        self.replayed_tokens = self.completion_tokens
 
     def supersede(self) -> None:
         self.end_early(pb.REQUEST_STATE_DISCONNECTED, superseded())
@@ -143,6 +158,9 @@ class RouterRequest:
                 await self._changed.wait()
                 continue
             event = self._unsent.pop(next(iter(self._unsent)))
+            if self._echo and not event.offset:  # added only now, so that just one copy is ever waiting
+                event.echo.CopyFrom(self._echo)
+                event.echo.SetInParent()
             if not weights_sent:
                 event.weights, weights_sent = self.weights_digest, True
             if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:

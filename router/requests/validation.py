@@ -44,6 +44,8 @@ def validate(
     _check_stop_strings(given)
     if len(given.cache_salt) > limits.MAX_SALT_LENGTH:
         raise KvbatonError(f"cache_salt may have {limits.MAX_SALT_LENGTH} characters.", param="cache_salt")
+    if given.batch_id and not limits.REQUEST_ID.fullmatch(given.batch_id):
+        raise KvbatonError("batch_id must have up to 128 letters, digits and _.:-", param="batch_id")
     for name, (low, high) in (RANGES | {"min_tokens": (0, sampling.max_tokens)}).items():
         _check_range(name, getattr(sampling, name), low, high)
     _check_combinations(sampling, len(prompt))
@@ -105,6 +107,9 @@ def _check_stop_strings(given: Sampling) -> None:
 def _check_combinations(s: Sampling, prompt_tokens: int) -> None:
     if s.top_logprobs and not s.logprobs:
         raise KvbatonError("top_logprobs needs logprobs to be set.", param="top_logprobs")
+    if len(s.grammar) > limits.MAX_GRAMMAR_LENGTH:
+        most = f"{limits.MAX_GRAMMAR_LENGTH:,} characters"
+        raise KvbatonError(f"The constraint is over {most}. Give a smaller one.")
     if s.grammar and s.min_tokens:
         message = "A constraint decides where the answer ends. Leave min_tokens out."
         raise KvbatonError(message, param="min_tokens")

@@ -1,4 +1,4 @@
-"""Renders a conversation with the model's own template, as transformers does, in a sandbox."""
+"""Renders a conversation with the model's own template, as transformers does, in Jinja's sandbox."""
 
 import json
 from datetime import datetime
@@ -45,29 +45,30 @@ def special_tokens(files: ModelFiles) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
+def read_template(files: ModelFiles, override: str | None = None) -> str:
+    """Empty if the model has none. `override` is a file to use instead of the model's own."""
+    path = Path(override).expanduser() if override else files.folder / "chat_template.jinja"
+    try:
+        if override or path.is_file():
+            return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise KvbatonError(
+            f"The chat template cannot be read: {error}. Give --chat-template a UTF-8 file."
+        ) from None
+    source = files.json("tokenizer_config.json").get("chat_template")
+    if isinstance(source, list):
+        source = next((named["template"] for named in source if named["name"] == "default"), None)
+    return source or ""
+
+
 class ChatTemplate:
-    def __init__(self, files: ModelFiles, override: str | None = None) -> None:
-        """`override` is a file to use instead of the model's own."""
-        path = Path(override).expanduser() if override else files.folder / "chat_template.jinja"
-        try:
-            from_file = override or path.is_file()
-            source = (
-                path.read_text("utf-8-sig")
-                if from_file
-                else files.json("tokenizer_config.json").get("chat_template")
-            )
-        except (OSError, UnicodeError) as error:
-            raise KvbatonError(
-                f"The chat template cannot be read: {error}. Give --chat-template a UTF-8 file."
-            ) from None
-        if isinstance(source, list):
-            source = next((named["template"] for named in source if named["name"] == "default"), None)
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
-            special_tokens(files),
+            special_tokens,
             raise_exception=_raise_template_error,
             strftime_now=lambda form: datetime.now().strftime(form),
         )
@@ -75,7 +76,7 @@ class ChatTemplate:
             self._template = environment.from_string(source) if source else None
         except jinja2.TemplateSyntaxError as error:
             raise KvbatonError(f"The chat template is broken at line {error.lineno}: {error}") from None
-        self.source = source = source or ""
+        self.source = source
         self._has_developer_role = any(quoted in source for quoted in ("'developer'", '"developer"'))
         detected = (name for name, format in TOOL_CALL_FORMATS.items() if format.template_marker in source)
         self._native_format = next(detected, None)  # None if the template has no support for tools

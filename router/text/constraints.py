@@ -6,7 +6,6 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.text.tools import Tool, ToolCallFormat, parse_json
@@ -33,10 +32,6 @@ def build_grammar(content: str | None, calls: str | None) -> str:
     """A grammar that accepts either the content or tool calls. `calls` comes from `tool_call_rules`."""
     starts = ["content"] * bool(content) + ["calls"] * bool(calls)
     grammar = f"start: {' | '.join(starts)}\n" + (f"content: {content}\n" if content else "") + (calls or "")
-    if len(grammar) > limits.MAX_GRAMMAR_LENGTH:
-        raise KvbatonError(
-            f"The constraint is over {limits.MAX_GRAMMAR_LENGTH:,} characters. Give a smaller one."
-        )
     return grammar if starts else ""
 
 

@@ -1,5 +1,6 @@
 """Turns a choice's tokens into text that is safe to send: whole characters, and no part of a stop string."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[Sequence[int]], str]
@@ -45,23 +46,29 @@ class Detokenizer:
 
 class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._pending = ""
+        self._stops = tuple(sorted(stops))
+        self._pending = ""  # the longest end of the text that a stop string starts with
         self.found = False
 
     def push(self, text: str, may_stop: bool = True) -> str:
-        """Returns the text that can no longer be part of a stop string. On a match, the text before it."""
+        """Returns the text that can no longer be part of a stop string. On a match, the text before it.
+
+        Over a whole answer, each character is tried once as a match's end and once as its start.
+        """
         if not self._stops:
             return text
         seen, text = len(self._pending), self._pending + text
-        if may_stop:
-            starts = [(text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops]
-            if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
+        for end in range(seen + 1, len(text) + 1) if may_stop else ():
+            if text.endswith(self._stops, 0, end):  # the match that ends first, so chunking does not matter
                 self.found, self._pending = True, ""
-                return text[: min(matches)[1]]  # the match that ends first, so chunking does not matter
-        safe = min(partial_match_start(text, stop) for stop in self._stops)
+                return text[: end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))]
+        safe = next((start for start in range(len(text)) if self._may_become_stop(text[start:])), len(text))
         self._pending = text[safe:]
         return text[:safe]
+
+    def _may_become_stop(self, text: str) -> bool:
+        following = bisect_right(self._stops, text)  # if any longer stop starts with the text, this one does
+        return following < len(self._stops) and self._stops[following].startswith(text)
 
     def flush(self) -> str:
         text, self._pending = self._pending, ""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvbaton.common.sampling import finish_reason
-from kvbaton.protos.v1.router_pb2 import AnswerFormat, Event
+from kvbaton.protos.v1.router_pb2 import AnswerFormat, ChoiceRecord, Event
 from kvbaton.protos.v1.types_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -11,7 +11,6 @@ from kvbaton.protos.v1.types_pb2 import (
     FINISH_REASON_UNSPECIFIED,
     FinishReason,
     Sampling,
-    Score,
 )
 from kvbaton.protos.v1.worker_pb2 import SampledToken
 from kvbaton.router.text.detokenizer import Detokenizer, StopChecker
@@ -32,7 +31,7 @@ class OutputProcessor:
     ) -> None:
         """`format` is None unless the prompt is a chat."""
         self.tokens: list[int] = []
-        self.scores: list[Score] = []
+        self.scored = ChoiceRecord()  # only its scores are set. A message is compact, and quick to copy.
         self.finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
         self._tokenizer, self._sampling = tokenizer, sampling
         # A completion continues the prompt's text, which decides whether it starts with a space.
@@ -56,8 +55,7 @@ class OutputProcessor:
         self.tokens.append(token.id)
         event.token_ids.append(token.id)
         if self._sampling.logprobs:
-            # Copied, because a reference would keep the group's whole report in memory.
-            self.scores.append(Score.FromString(token.score.SerializeToString()))
+            self.scored.scores.append(token.score)
             event.logprobs.append(token.score.logprob)
             event.tokens.append(self._tokenizer.token_report(token.id, token.score))
 

@@ -38,11 +38,11 @@ class SpecialTokenEscaper:
     def encode(self, rendered: str) -> list[int]:
         text = self._pattern.sub(lambda match: f"{self._alias}{self._ids[match[0]]}x", rendered)
         text = re.sub(rf"{self._placeholder}(\d+)x", lambda match: self._added[int(match[1])].content, text)
-        tokenizer, original_ids = self._alias_tokenizer
+        tokenizer, original_ids = self.alias_tokenizer
         return [original_ids.get(id, id) for id in tokenizers_api.encode(tokenizer, text)]
 
     @cached_property
-    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+    def alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """The tokenizer that knows the aliases, and a map from its added tokens' ids to the real ones."""
         tokenizer = tokenizers_api.without_added_tokens(self._definition)
         names = {id: f"{self._alias}{id}x" if t.special else t.content for id, t in self._added.items()}

@@ -1,34 +1,59 @@
 """Encodes prompts and chats to token ids, and decodes token ids to text."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
 import tokenizers
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.grammars import Grammars
+from kvbaton.common.grammars import Grammars, Vocabulary
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
 from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api
-from kvbaton.router.text.chat_template import ChatTemplate, special_tokens
+from kvbaton.router.text.chat_template import ChatTemplate, read_template, special_tokens
 from kvbaton.router.text.conversation import messages_of, template_kwargs_of
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
 from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
 from kvbaton.router.text.tools import TOOL_CALL_FORMATS, tools_of
 
 
+@dataclass(frozen=True)
+class TokenizerSpec:
+    """All that a `Tokenizer` is built from, so that the sandbox can build an equal one."""
+
+    vocabulary: Vocabulary
+    template: str
+    special_tokens: dict[str, str]
+    max_model_len: int
+
+
 class Tokenizer:
-    def __init__(self, files: ModelFiles, max_model_len: int, chat_template: str | None = None) -> None:
-        self.vocabulary, self.max_model_len = files.config.vocabulary, max_model_len
+    @classmethod
+    def open(cls, files: ModelFiles, max_model_len: int, chat_template: str | None = None) -> Self:
+        template = read_template(files, chat_template)
+        return cls(TokenizerSpec(Vocabulary.read(files), template, special_tokens(files), max_model_len))
+
+    @classmethod
+    def preloaded(cls, spec: TokenizerSpec) -> Self:
+        """For a fork server, so that no worker has to build the parts that are built at first use."""
+        tokenizers_api.use_one_thread()
+        (tokenizer := cls(spec)).grammars.preload()
+        _ = tokenizer._escaper.alias_tokenizer
+        return tokenizer
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.spec, self.vocabulary, self.max_model_len = spec, spec.vocabulary.size, spec.max_model_len
         try:
-            text = (files.folder / "tokenizer.json").read_text("utf-8-sig")
-            definition = tokenizers.Tokenizer.from_str(text)
+            definition = tokenizers.Tokenizer.from_str(spec.vocabulary.tokenizer_json.decode("utf-8-sig"))
             self._tokenizer = tokenizers_api.compiled(definition)
         except Exception as error:  # the library raises nothing narrower
-            raise KvbatonError(f"{files.folder / 'tokenizer.json'} cannot be read: {error}") from None
+            raise KvbatonError(f"The model's tokenizer.json cannot be read: {error}") from None
         self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
-        self.template, self.grammars = ChatTemplate(files, chat_template), Grammars(files)
+        self.template = ChatTemplate(spec.template, spec.special_tokens)
+        self.grammars = Grammars(spec.vocabulary)
         added = tokenizers_api.added_tokens(self._tokenizer)
         self._escaper = SpecialTokenEscaper(definition, added)
         self.added_ids = {token.content: id for id, token in added.items()}
@@ -42,20 +67,27 @@ class Tokenizer:
         self.parser_markers = {
             id: added[id].content for id in self._special if added[id].content in marker_texts
         }
-        special = special_tokens(files)
+        special = spec.special_tokens
         self._bos: int | None = self._tokenizer.token_to_id(special.get("bos_token", ""))
         eos = self._tokenizer.token_to_id(special.get("eos_token", ""))
         self.eos_ids = frozenset(
-            i for i in {*files.eos_ids(), eos} if i is not None and i < files.config.vocabulary
+            i for i in {*spec.vocabulary.eos_ids, eos} if i is not None and i < self.vocabulary
         )
         # Tokenizing takes about a hundred times a text's size in memory, so a huge text is refused first.
-        self._max_characters = max(64 * max_model_len, 1 << 20)
+        self._max_characters = max(64 * self.max_model_len, 1 << 20)
+
+    def check_size(self, request: GenerateRequest | TokenizeRequest) -> None:
+        """Refuses a prompt that is far too long, before any work on it. Others get a precise error later."""
+        if isinstance(request, GenerateRequest) and len(request.tokens.ids) > 4 * self.max_model_len:
+            raise self._too_long(f"{len(request.tokens.ids)}")
+        if (size := len(request.text)) > self._max_characters:
+            raise self._too_long(f"{size} characters")
+        # Escaping and rendering make a chat longer. The margin is for the parts that a template leaves out.
+        if (size := request.chat.ByteSize()) > 4 * self._max_characters:
+            raise self._too_long(f"{size} bytes")
 
     def encode(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):
-            # Validation gives shorter ones a precise error.
-            if len(request.tokens.ids) > 4 * self.max_model_len:
-                raise self._too_long(f"{len(request.tokens.ids)}")
             return request.tokens.ids[:]
         if request.HasField("chat"):
             return self.encode_chat(request.chat)[0]

@@ -1,10 +1,12 @@
 """Finds the mesh's worker groups and its other routers, through Redis and through `kvbaton serve`."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.store import RedisStore
+from kvbaton.protos.v1.launcher_pb2 import MeshPhase
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.router.workers.connector import Endpoint, WorkerConnector, endpoints_at
 from kvbaton.router.workers.launcher_client import LauncherClient
@@ -16,8 +18,13 @@ class Discovery:
     """While Redis is unreachable its last lists are kept, so a group that comes back is still found."""
 
     def __init__(
-        self, connector: WorkerConnector, store: RedisStore | None, launcher: LauncherClient | None
+        self,
+        connector: WorkerConnector,
+        store: RedisStore | None,
+        launcher: LauncherClient | None,
+        on_phase: Callable[[MeshPhase.ValueType], None],
     ) -> None:
+        self._on_phase = on_phase
         self._connector, self._store, self._launcher = connector, store, launcher
         self.routers: list[RouterStatus] = []
 
@@ -26,8 +33,9 @@ class Discovery:
             if self._store:
                 tasks.create_task(self._poll_redis(self._store))
             if self._launcher:
-                async for groups in self._launcher.watch_groups():
-                    self._connector.set_endpoints("launcher", endpoints_at(groups.prefill, groups.decode))
+                async for state in self._launcher.watch():
+                    self._connector.set_endpoints("launcher", endpoints_at(state.prefill, state.decode))
+                    self._on_phase(state.phase)
 
     async def refresh_routers(self) -> None:
         if self._store:

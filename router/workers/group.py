@@ -10,6 +10,7 @@ from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import (
     Abort,
     AddRequest,
+    Allocated,
     Command,
     PromptScores,
     Refused,
@@ -17,6 +18,8 @@ from kvbaton.protos.v1.worker_pb2 import (
     SampledToken,
 )
 from kvbaton.router.workers.placement import Candidate
+
+_ReportPart = Allocated | PromptScores | SampledToken
 
 
 class Loss(Enum):
@@ -39,6 +42,9 @@ class AttemptListener(Protocol):
     def on_refused(self, group: "WorkerGroup", refusal: Refused) -> None: ...
 
     def on_lost(self, group: "WorkerGroup", loss: Loss) -> None: ...
+
+    def on_error(self, error: Exception) -> None:
+        """It has raised this while it handled a part of a report."""
 
 
 class WorkerGroup:
@@ -70,13 +76,14 @@ class WorkerGroup:
         """Seconds of work in its prompts. Each decoding sequence has one pending token, which is left out."""
         return max(self.load.pending_tokens - self.load.streams, 0) / max(self.load.prompt_speed, 1e-3)
 
-    def candidate(self, num_tokens: int, hashes: list[bytes]) -> Candidate["WorkerGroup"]:
+    def candidate(self, num_tokens: int, hashes: list[bytes], share_ahead: float) -> Candidate["WorkerGroup"]:
         size, load = self.block_size, self.load
+        queued = load.pending_tokens + sum(self._unreported_tokens) + sum(self.expected_tokens.values())
         uncached = num_tokens - size * reusable_blocks(hashes, self.cached, num_tokens, size)
         return Candidate(
             group=self,
             uncached=uncached,
-            queued=load.pending_tokens + sum(self._unreported_tokens) + sum(self.expected_tokens.values()),
+            queued=round(queued * share_ahead),
             sequences=load.running + load.waiting + len(self._unreported_tokens),
             has_room=uncached <= size * (self.info.kv_blocks_total - load.kv_blocks_in_use),
             placed=self._requests_sent,
@@ -110,18 +117,24 @@ class WorkerGroup:
             self._unreported_tokens.popleft()
         self.cached.update(report.cached)
         self.cached.difference_update(report.evicted)
-        for allocated in report.allocated:
-            if listener := self.attempts.get(allocated.attempt_id):
-                listener.on_allocated(self, allocated.cached_tokens)
-        for scores in report.prompt_scores:
-            if listener := self.attempts.get(scores.attempt_id):
-                listener.on_prompt_scores(self, scores)
-        for token in report.tokens:
-            if listener := self.attempts.get(token.attempt_id):
-                listener.on_token(self, token)
+        parts: list[_ReportPart] = [*report.allocated, *report.prompt_scores, *report.tokens]
+        for part in parts:
+            if listener := self.attempts.get(part.attempt_id):
+                try:
+                    self._deliver(part, listener)
+                except Exception as error:  # it must end only that request
+                    listener.on_error(error)
         for refusal in report.refused:
             if listener := self.attempts.pop(refusal.attempt_id, None):
                 listener.on_refused(self, refusal)
+
+    def _deliver(self, part: _ReportPart, listener: AttemptListener) -> None:
+        if isinstance(part, SampledToken):
+            listener.on_token(self, part)
+        elif isinstance(part, Allocated):
+            listener.on_allocated(self, part.cached_tokens)
+        else:
+            listener.on_prompt_scores(self, part)
 
     def on_disconnected(self) -> None:
         for attempt_id in list(self.attempts):  # oldest first

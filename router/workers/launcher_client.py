@@ -8,7 +8,7 @@ import grpc
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.protos.v1.launcher_pb2 import GroupAddresses, WatchRequest
+from kvbaton.protos.v1.launcher_pb2 import MeshState, WatchRequest
 from kvbaton.protos.v1.launcher_pb2_grpc import LauncherStub
 from kvbaton.protos.v1.router_pb2 import Rollout, ScaleRequest, UpdateRequest
 
@@ -19,11 +19,11 @@ class LauncherClient:
     def __init__(self, channel: grpc.aio.Channel, address: str, dialer: rpc.Dialer) -> None:
         self._stub, self._address, self._metadata = LauncherStub(channel), address, dialer.metadata
 
-    async def watch_groups(self) -> AsyncIterator[GroupAddresses]:
+    async def watch(self) -> AsyncIterator[MeshState]:
         while True:
             with suppress(grpc.aio.AioRpcError):
-                async for groups in self._stub.Watch(WatchRequest(), metadata=self._metadata):
-                    yield groups
+                async for state in self._stub.Watch(WatchRequest(), metadata=self._metadata):
+                    yield state
             await asyncio.sleep(1)
 
     async def forward(self, request: ScaleRequest | UpdateRequest) -> Rollout:

@@ -19,7 +19,7 @@ class Candidate(NamedTuple, Generic[G]):
 
     group: G
     uncached: int  # prompt tokens that its prefix cache lacks
-    queued: int  # tokens that it has yet to compute for other requests
+    queued: int  # tokens that it has yet to compute for other requests, before it has done this one
     sequences: int  # running and waiting
     has_room: bool  # in its KV pool
     placed: int  # requests so far. It breaks ties, so that idle groups take turns.

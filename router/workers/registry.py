@@ -53,6 +53,11 @@ class WorkerRegistry:
             yield
             await changed.wait()
 
+    def notify(self) -> None:
+        """Makes `changes` yield."""
+        for subscriber in self._subscribers:
+            subscriber.set()
+
     def status(self) -> list[GroupStatus]:
         return [
             GroupStatus(info=group.info, load=group.load, state=group.state, problem=self.problem_of(group))
@@ -74,5 +79,4 @@ class WorkerRegistry:
     def _refresh_pool_of(self, changed: WorkerGroup) -> None:
         role = changed.info.role
         self._pool_of(changed).refresh(group for group in self.groups.values() if group.info.role == role)
-        for subscriber in self._subscribers:
-            subscriber.set()
+        self.notify()

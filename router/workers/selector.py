@@ -8,7 +8,11 @@ from kvbaton.router.workers.registry import WorkerRegistry
 
 
 class GroupSelector:
-    def __init__(self, registry: WorkerRegistry, tokens: list[int], cache_salt: str) -> None:
+    def __init__(
+        self, registry: WorkerRegistry, tokens: list[int], cache_salt: str, share_ahead: float
+    ) -> None:
+        """`share_ahead` is the share of each group's waiting prompts that would go before this one."""
+        self._share_ahead = share_ahead
         self._registry, self._tokens, self._cache_salt = registry, tokens, cache_salt
         self._hashes: dict[int, list[bytes]] = {}  # by block size
 
@@ -28,7 +32,9 @@ class GroupSelector:
         return pick_prefill(self._candidates(groups)) if groups else None
 
     def _candidates(self, groups: list[WorkerGroup]) -> list[Candidate[WorkerGroup]]:
-        return [group.candidate(len(self._tokens), self._hashes_for(group.block_size)) for group in groups]
+        return [
+            g.candidate(len(self._tokens), self._hashes_for(g.block_size), self._share_ahead) for g in groups
+        ]
 
     def _hashes_for(self, block_size: int) -> list[bytes]:
         if block_size not in self._hashes:

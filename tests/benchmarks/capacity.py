@@ -20,6 +20,7 @@ from kvbaton.common import rpc
 from kvbaton.common.block_hash import extend_hashes
 from kvbaton.common.fingerprint import config_fingerprint
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, GroupInfo, Load
@@ -29,6 +30,7 @@ from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import Dispatcher
 from kvbaton.router.requests.timings import RequestTimes
 from kvbaton.router.text.tokenizer import Tokenizer
+from kvbaton.simulation.sandbox import InlineWorker
 from tests.benchmarks.faults import report
 from tests.support.mesh import Process
 from tests.support.registry import simulated_registry
@@ -47,7 +49,7 @@ async def placement():
     Every group has the system prompt and 32 conversations cached, and half the requests continue one.
     """
     settings, system = RoutingSettings(model=REAL_MODEL), tokens(256)
-    tokenizer = Tokenizer(ModelFiles.open(REAL_MODEL), 8192)
+    tokenizer = Tokenizer.open(ModelFiles.open(REAL_MODEL), 8192)
     for each in (5, 50, 500):
         registry, conversations = simulated_registry(each, each), []
         for group in registry.groups.values():
@@ -58,7 +60,7 @@ async def placement():
             )
             registry.on_report(group, Report(cached=cached, load=load))
         admission, dispatcher, times = (
-            Admission(settings, tokenizer, registry.decode),
+            Admission(settings, tokenizer, Sandbox(InlineWorker(tokenizer)), registry.decode),
             Dispatcher(registry, settings),
             [],
         )

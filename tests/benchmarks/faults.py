@@ -4,11 +4,9 @@ Each benchmark starts a mesh of its own on the real model. None is a test.
 """
 
 import asyncio
-import json
 import random
 import signal
 import sys
-import threading
 import time
 from itertools import pairwise
 from statistics import median
@@ -20,7 +18,7 @@ import uvloop
 from kvbaton import Client, KvbatonError
 from kvbaton.bench.client import CompletionsClient, random_prompt
 from tests.support.faults import busy_group, signalled
-from tests.support.mesh import Mesh, http
+from tests.support.mesh import Mesh
 from tests.support.tiny import REAL_MODEL
 
 SAMPLING = {"ignore_eos": True, "top_k": 40}
@@ -71,25 +69,6 @@ def busy():
         report("one step of 8,000 tokens", seconds=time.perf_counter() - started, groups_declared_dead=lost)
 
 
-def huge_prompts():
-    """The longest pause in a stream while others send what takes longest to parse or tokenize."""
-    bodies = {
-        "nothing": None,
-        "1M characters": {"prompt": "many words " * 95_000},
-        "30 MB of text": {"prompt": "a" * 30_000_000},
-        "2M token ids": {"prompt": [1] * 1_999_000},
-        "300,000 biases": {"prompt": "a", "logit_bias": dict.fromkeys(range(299_000), 1)},
-    }
-    with Mesh(REAL_MODEL) as mesh:
-        for name, body in bodies.items():
-            data = body and json.dumps(body).encode()
-            sender = threading.Timer(0.3, http, [f"http://{mesh.http}/v1/completions", data])
-            sender.start()
-            timing = with_server(mesh, lambda server: server.complete(random_prompt(16), 200))
-            sender.join()
-            report(name, pause_ms=1000 * timing.max_gap)
-
-
 def overload(seconds=90):
     """Requests of 128 / 32 tokens: the rate that 64 clients sustain, then arrivals at ten times that."""
 
@@ -130,7 +109,7 @@ def memory():
                 server, 32, requests, lambda: (random.randint(17, 48), random.randint(2, 6))
             ),
         )
-        return {p: p.memory_info().rss / 1e6 for p in map(psutil.Process, mesh.descendants())}
+        return {p: p.memory_info().rss / 1e6 for p in map(psutil.Process, mesh.services())}
 
     with Mesh(REAL_MODEL, "--kv-blocks", 1024) as mesh:
         before, after = load(1000), load(5000)
@@ -166,6 +145,6 @@ def report(name, **figures):
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (failover, busy, huge_prompts, overload, memory)}
+    benchmarks = {each.__name__: each for each in (failover, busy, overload, memory)}
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

@@ -121,7 +121,7 @@ def command(owner, found):
 
 
 def routes():
-    for route in create_app(None).routes:
+    for route in create_app(None, None).routes:
         for method in route.methods:
             owner = f"http {method} {re.sub(r'{.*}', 'NAME', route.path)}"
             yield owner

@@ -28,18 +28,21 @@ HEALTHY = {
     'kvbaton_time_per_token_seconds_bucket{le="0.05"}': "0+95x40",
     'kvbaton_time_per_token_seconds_bucket{le="0.1"}': "0+100x40",
     'kvbaton_time_per_token_seconds_bucket{le="+Inf"}': "0+100x40",
+    'kvbaton_http_requests_total{status="429"}': "0+1x40",  # a key at its own limit
     "kvbaton_redis_reachable": "1x40",
+    "kvbaton_redis_writable": "1x40",
 }
 FAULTS = {
     "KvbatonCannotServe": {'kvbaton_groups{role="decode"}': "1x30 0x10"},
     "KvbatonRequestsFail": {'kvbaton_requests_total{outcome="failed"}': "0+2x40"},
-    "KvbatonQueueIsFull": {'kvbaton_http_requests_total{status="429"}': "0+1x40"},
+    "KvbatonQueueIsFull": {"kvbaton_queue_refusals_total": "0+1x40"},
     "KvbatonFirstTokensAreLate": {'kvbaton_time_to_first_token_seconds_bucket{le="2"}': "0+85x40"},
     "KvbatonStreamsAreSlow": {'kvbaton_time_per_token_seconds_bucket{le="0.05"}': "0+85x40"},
     "KvbatonPoolIsTooSmall": {'kvbaton_wanted_groups{role="decode"}': "2x40"},
     "KvbatonStreamsArePreempted": {"kvbaton_preemptions_total": "0+10x40"},
     "KvbatonTransfersFail": {"kvbaton_kv_transfers_failed_total": "0+1x40"},
-    "KvbatonRedisIsAway": {"kvbaton_redis_reachable": "0x40"},
+    "KvbatonRedisIsAway": {"kvbaton_redis_reachable": "0x40", "kvbaton_redis_writable": "0x40"},
+    "KvbatonRedisRefusesWrites": {"kvbaton_redis_writable": "0x40"},
 }
 
 

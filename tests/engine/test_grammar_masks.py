@@ -1,34 +1,31 @@
 import asyncio
-import threading
+from functools import partial
 
-from kvbaton.common.grammars import Grammars
+from kvbaton.common.grammars import Vocabulary
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.sandbox.pool import TooCostly
 from kvbaton.engine.core.grammar_masks import GrammarMasks
+from kvbaton.simulation.mesh import wait_until
 from tests.support.engine import new_scheduler, new_sequence
+from tests.support.sandboxed import FaultyGrammars
 
 
-async def test_a_slow_or_broken_grammar_holds_up_only_its_own_sequence(tiny):
-    class Slow(Grammars):
-        def matcher(self, grammar):
-            assert "slow" not in grammar or may_end.wait(30)
-            return super().matcher(grammar)
-
-    may_end, woken = threading.Event(), asyncio.Semaphore(0)
-    masks, scheduler = (
-        GrammarMasks(Slow(ModelFiles.open(str(tiny()))), woken.release),
-        new_scheduler(9, 16, 64, 8),
-    )
-    rules = ('"slow"', "(", '"quick"')
-    slow, broken, quick = sequences = [new_sequence([1], max_tokens=9, grammar=f"start: {r}") for r in rules]
+async def test_a_slow_broken_or_crashing_grammar_holds_up_only_its_own_sequence(tiny, open_sandbox):
+    sandbox = open_sandbox(partial(FaultyGrammars, Vocabulary.read(ModelFiles.open(str(tiny())))))
+    woken, scheduler = asyncio.Semaphore(0), new_scheduler(9, 16, 64, 8)
+    masks, rules = GrammarMasks(sandbox, woken.release), ('"slow"', "(", '"crash"', '"quick"', '"heavy"')
+    sequences = [new_sequence([1], max_tokens=9, grammar=f"start: {rule}") for rule in rules]
+    _, broken, crashing, quick, heavy = sequences
     for sequence in sequences:
         scheduler.add(sequence)
-    for sequence in scheduler.take_needing_masks():
-        masks.start(sequence)
-    for _ in range(2):
+    assert scheduler.schedule() == []
+    masks.update(scheduler.running)
+    for _ in range(4):
         await woken.acquire()
-    assert [chunk.sequence for chunk in scheduler.schedule()] == [quick]
-    assert [sequence for sequence, _ in masks.take_failures()] == [broken]
-    may_end.set()
-    await woken.acquire()
-    assert [chunk.sequence for chunk in scheduler.schedule()] == [slow]
-    assert int.from_bytes(slow.grammar_mask, "little") == 1 << ord("s")
+    assert [chunk.sequence for chunk in scheduler.schedule()] == [quick, heavy]
+    assert any(session.level == 1 for session in sandbox.sessions)
+    assert int.from_bytes(quick.grammar_mask, "little") == 1 << ord("q")
+    failures = {request: isinstance(error, TooCostly) for request, error in masks.take_failures()}
+    assert failures == {broken.request: False, crashing.request: True}
+    masks.update([])
+    await wait_until(lambda: not sandbox.sessions, 5)

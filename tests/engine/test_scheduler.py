@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kvbaton.engine.core.cost_model import StepCostModel, StepSize
 from kvbaton.engine.core.deadlines import order_by_deadline
 from kvbaton.engine.core.load_meter import LoadMeter
-from kvbaton.engine.core.sequence import SequenceState
+from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import size_of
 from kvbaton.engine.kv.block_pool import BlockPool
 from kvbaton.engine.step import StepOutput
@@ -20,8 +20,8 @@ from tests.support.engine import new_scheduler, new_sequence
 BLOCK = 4
 
 
-def sequence(prompt, max_tokens=1, num_tokens_to_isolate=0):
-    made = new_sequence(prompt, max_tokens=max_tokens)
+def sequence(prompt, max_tokens=1, num_tokens_to_isolate=0, **sampling):
+    made = new_sequence(prompt, max_tokens=max_tokens, **sampling)
     made.num_tokens_to_isolate = num_tokens_to_isolate
     return made
 
@@ -62,7 +62,11 @@ class CacheModel:
             for s in [s for s in scheduler.running if s.state is SequenceState.RECEIVING]:
                 self.write(s, s.num_computed, len(s.tokens))
                 scheduler.finish_receiving(s, True, [])
-        scheduler.allocate_for_receivers()
+        scheduler.allocate_for_receivers(self.now)
+        for preempted in scheduler.take_preempted_receivers():  # its router starts it again
+            self.everyone.remove(preempted)
+            self.everyone.append(again := Sequence(preempted.request, [0], preempted.tokens))
+            scheduler.add(again, receives_kv=True)
         self.check()
 
     def check(self):
@@ -81,7 +85,9 @@ def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, blocks, 
     rng, model = random.Random(seed), CacheModel(blocks, budget, depth)
     scheduler, cancelled = model.scheduler, set()
     for _ in range(20):
-        s = sequence(rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12))
+        owner = {"priority": rng.choice([0, 0, 1]), "batch_id": rng.choice(["", "b"])}
+        s = sequence(rng.choices([0, 1], [9, 1], k=rng.randint(1, 20)), rng.randint(1, 12), **owner)
+        s.request.tenant = rng.choice("aab")
         s.num_tokens_to_isolate, s.arrival_time = rng.choice([0, 0, 0, 1, 4]), model.now
         model.everyone.append(s)
         scheduler.add(s, receives_kv=rng.random() < 0.3)

@@ -29,6 +29,7 @@ def test_a_full_queue_refuses_at_once_and_those_in_it_finish(tiny):
                     "1",
                 )
             assert code_of(mesh.client.tokenize, "a") is Code.RESOURCE_EXHAUSTED
+            assert mesh.router_total("kvbaton_queue_refusals_total") == 3
         assert all(Completion.of([first, *s]).usage for first, s in zip(firsts, streams, strict=True))
         assert mesh.post("completions", {"prompt": "a"})[0] == 200
         mesh.assert_clean()

@@ -5,7 +5,7 @@ import pytest
 import redis
 
 from tests.support.faults import LONG, SIGNALS, assert_undisturbed, signalled, start_stream
-from tests.support.mesh import fresh_prompt, frozen, http, wait_until
+from tests.support.mesh import free_port, fresh_prompt, frozen, http, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -45,3 +45,23 @@ def test_registrations_and_live_requests_are_written_back(spare):
             "the services",
         )
         assert all(store.ttl(key) != -1 for key in store.scan_iter())
+
+
+@pytest.mark.parametrize("fault", ["full", "demoted"])
+def test_a_redis_that_refuses_writes_is_reported_once_and_written_again_afterwards(spare, fault):
+    commands = {
+        "full": ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 512mb"),
+        "demoted": (f"REPLICAOF 127.0.0.1 {free_port()}", "REPLICAOF NO ONE"),
+    }[fault]
+    with redis.Redis.from_url(spare.redis_url) as store:
+        earlier = len(spare.output)
+        store.execute_command(commands[0])
+        try:
+            ids = [spare.client.generate("a", max_tokens=3).request_id for _ in range(5)]
+            wait_until(lambda: not spare.router_total("kvbaton_redis_writable"), "both routers to notice")
+        finally:
+            store.execute_command(commands[1])
+        wait_until(lambda: all(store.exists(f"kvbaton:v1:request:{id}") for id in ids), "the requests")
+    log = spare.output[earlier:]
+    assert log.count("Redis refuses writes") <= 6  # once for each group and router
+    assert "reachable" not in log

@@ -5,6 +5,7 @@ import os
 import signal
 
 import grpc
+import openai
 import pytest
 
 from kvbaton import AsyncClient, Client, Code, Completion
@@ -24,6 +25,14 @@ from tests.support.mesh import Mesh, Process, code_of, fresh_prompt, http, wait_
 
 pytestmark = pytest.mark.slow
 RESUMED = "kvbaton_resumed_requests_total"
+
+CRASH_ON_POISON = """
+import os, sys
+if "router" in sys.orig_argv:
+    from kvbaton.router.requests.dispatcher import Dispatcher
+    add = Dispatcher.add
+    Dispatcher.add = lambda self, request: os._exit(70) if request.prompt == [66] else add(self, request)
+"""
 
 
 def owner(mesh):
@@ -159,6 +168,18 @@ def test_a_constraint_and_its_tool_calls_go_on_where_they_were(spare, lost):
         (call,) = choice.tool_calls
         assert (len(json.loads(call.arguments)["digits"]), choice.finish_reason) == (300, "tool_calls")
     assert_undisturbed(spare, chat, options, events)
+
+
+def test_a_request_that_crashes_routers_is_given_up_and_nobody_sends_it_again(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CRASH_ON_POISON)
+    with Mesh(tiny(), "--prefill", 0, "--routers", 2, env={"PYTHONPATH": str(tmp_path)}) as mesh:
+        stream, events = start_stream(mesh.client, [1], **LONG)
+        with pytest.raises(openai.InternalServerError, match="crashed 2 routers") as caught:
+            mesh.openai.with_options(max_retries=2).completions.create(model="tiny", prompt=[66])
+        assert_undisturbed(mesh, [1], LONG, [*events, *stream])
+        mesh.wait_until_whole(1, 2)
+        assert code_of(list, mesh.client.resume(caught.value.request_id)) is Code.INTERNAL
+        assert mesh.output.count("exited with status 70") == 4
 
 
 def test_a_gateway_goes_back_to_its_own_router(spare):

@@ -71,12 +71,14 @@ def test_kv_whose_blocks_were_reused_meanwhile_is_recomputed(short_lease):
 
 
 def test_a_cancelled_requests_kv_does_not_reach_the_next_user_of_its_blocks(short_lease):
+    failed = short_lease.total("decode", "kvbaton_kv_transfers_failed_total")
     for _ in range(20):
         stream = short_lease.client.stream(fresh_prompt(120), max_tokens=8)
         next(stream), next(stream)
         stream.close()
         (choice,) = short_lease.client.generate(prompt := fresh_prompt(120), max_tokens=3, **EXACT).choices
         assert_parity(short_lease.model, prompt, choice)
+    assert short_lease.total("decode", "kvbaton_kv_transfers_failed_total") == failed
 
 
 def test_transfers_that_never_match_leave_nothing(short_lease):

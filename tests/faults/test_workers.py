@@ -7,12 +7,13 @@ import os
 import signal
 from contextlib import ExitStack
 
+import openai
 import pytest
 
-from kvbaton import Code, KvbatonError
+from kvbaton import Code
 from kvbaton.launch.supervisor import next_backoff
 from tests.support.faults import LONG, SAMPLED, assert_undisturbed, busy_group, signalled, start_stream
-from tests.support.mesh import Mesh, alive, fresh_prompt, frozen, metric, run, wait_until
+from tests.support.mesh import Mesh, alive, code_of, fresh_prompt, frozen, metric, run, wait_until
 
 RECOVERIES = "kvbaton_recoveries_total"
 CRASH_ON_POISON = """
@@ -134,9 +135,9 @@ def test_a_request_that_crashes_groups_is_tried_alone_and_fails_alone(tiny, tmp_
     with Mesh(tiny(), "--prefill", 0, "--decode", 2, env={"PYTHONPATH": str(tmp_path)}) as mesh:
         options = LONG | {"logit_bias": {66: -100}}
         bystanders = [start_stream(mesh.client, [token], **options) for token in (1, 2)]
-        with pytest.raises(KvbatonError, match="crashed 2 groups that ran it alone") as caught:
-            mesh.client.generate([66] * 4)
-        assert caught.value.code is Code.INTERNAL
+        with pytest.raises(openai.InternalServerError, match="crashed 2 groups that ran it alone") as caught:
+            mesh.openai.with_options(max_retries=2).completions.create(model="tiny", prompt=[66] * 4)
+        assert code_of(list, mesh.client.resume(caught.value.request_id)) is Code.INTERNAL
         for token, (stream, events) in enumerate(bystanders, 1):
             assert_undisturbed(mesh, [token], options, [*events, *stream])
         assert mesh.output.count("exited with status 70") == 3

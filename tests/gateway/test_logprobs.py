@@ -61,5 +61,5 @@ def test_echo_has_openais_shape_streamed_or_not(mesh):
 @pytest.mark.parametrize("value", [-math.inf, math.nan])
 def test_a_non_finite_logprob_becomes_the_minimum(value):
     token = Token(1, b"a", value, (Token(2, b"b", value),))
-    assert logprobs.for_chat([token])["content"][0]["top_logprobs"][0]["logprob"] == -9999
+    assert logprobs.for_chat([token], 0)["content"][0]["top_logprobs"][0]["logprob"] == -9999
     assert logprobs.for_completion([token], 0)["top_logprobs"] == [{"a": -9999, "b": -9999}]

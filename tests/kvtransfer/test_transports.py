@@ -15,10 +15,12 @@ from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
+from kvbaton.kvtransfer import peers
 from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
 from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
 from kvbaton.kvtransfer.segment import SharedSegment, map_segment
 from kvbaton.kvtransfer.source import KvSource
+from kvbaton.kvtransfer.tcp import Connection
 from kvbaton.protos.v1.transfer_pb2 import KvLocation, PullRequest, Segment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
@@ -115,6 +117,28 @@ async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
             await transports_used()
         endpoint.tcp_port = free_port()
         assert await transports_used() == ["grpc"]
+
+
+async def test_tcp_is_used_again_after_a_failed_connection(monkeypatch, caplog):
+    async def open_unless_slow(*arguments):
+        if network_is_slow:
+            raise TimeoutError
+        return await real_open(*arguments)
+
+    async def transports_used():
+        return [*await puller.pull(location, range(4), np.arange(4, dtype=np.int32))]
+
+    real_open, network_is_slow = Connection.open, True
+    monkeypatch.setattr(Connection, "open", open_unless_slow)
+    monkeypatch.setattr(peers, "RECONNECT_SECONDS", 0.01)
+    puller = KvPuller(memory("torch", "float32"), "tcp", 10)
+    async with serving(memory("torch", "float32")) as location:
+        assert [await transports_used(), await transports_used()] == [["grpc"]] * 2
+        network_is_slow = False
+        async with asyncio.timeout(10):
+            while await transports_used() != ["tcp"]:
+                pass
+    assert caplog.text.count("by gRPC until TCP port") == 1
 
 
 def test_a_descriptor_that_is_not_a_segment_is_never_opened():

@@ -54,7 +54,7 @@ def test_an_update_without_redis_finishes_old_streams_and_the_old_folder_can_be_
 
 
 @pytest.mark.slow
-def test_an_update_to_damaged_weights_is_rolled_back_and_a_superseded_one_never_serves(tiny, tmp_path):
+def test_updates_that_are_rolled_back_or_superseded_or_that_lose_their_router(tiny, tmp_path):
     damaged = shutil.copytree(tiny(), tmp_path / "damaged")
     os.truncate(damaged / "model.safetensors", 1000)
     with Mesh(tiny(), "--prefill", 0, "--kv-blocks", 64) as mesh:
@@ -63,14 +63,19 @@ def test_an_update_to_damaged_weights_is_rolled_back_and_a_superseded_one_never_
         assert (done.returncode, "model.safetensors is damaged" in done.stderr) == (1, True)
         assert (mesh.group("decode")["id"], mesh.client.scale()["model"]) == (before, str(tiny()))
 
-        others = set(mesh.descendants())
+        others = mesh.services()
         mesh.client.update(str(tiny(seed=1)))
-        (loading,) = wait_until(lambda: set(mesh.descendants()) - others, "the new group")
+        (loading,) = wait_until(lambda: mesh.services() - others, "the new group")
         os.kill(loading, signal.SIGSTOP)
         mesh.client.update(str(tiny()))
         os.kill(loading, signal.SIGCONT)
         assert run("scale", "--prefill", 1, "--address", mesh.grpc).returncode == 0
         assert mesh.output.count("has drained") == 1  # only the first group: the superseded one never served
+
+        with Process("update", tiny(seed=1), "--address", mesh.grpc) as update:
+            update.wait_for("Going to")
+            os.kill(mesh.routers()[0]["pid"], signal.SIGKILL)
+            assert update.process.wait(120) == 0
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ def test_status_and_chat(mesh):
         (["--decode", 0], "--decode (KVBATON_DECODE)"),
         (["--host", "0.0.0.0"], "Set --api-key, or pass --insecure"),
         (["--api-key", "two words"], "--api-key (KVBATON_API_KEY): must have"),
+        (["--key-name", "a"], "--key-name (KVBATON_KEY_NAME): has 1 values for 0 API keys"),
         (["--tls-cert", "/no/file", "--tls-key", "/no/file"], "cannot be used"),
         (["--decode-pp", 6], "PP=6 is more stages than this model's 5 layers"),
         (["--tp", 9], "TP=9 is more ranks than this model's 8 attention heads"),
@@ -97,7 +98,8 @@ def test_a_worker_that_cannot_load_stops_the_mesh_with_its_reason(tiny, tmp_path
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_nothing_behind(tiny, signum):
     shared_memory = set(os.listdir("/dev/shm"))
-    with Mesh(tiny()) as mesh:
+    with Mesh(tiny(), "--drain-timeout", 0.1) as mesh:
+        assert mesh.client.generate("a", choice=["yes"]).text == "yes"  # starts the sandboxes
         next(
             stream := iter(
                 mesh.openai.completions.create(
@@ -109,17 +111,33 @@ def test_a_signal_leaves_nothing_behind(tiny, signum):
                 )
             )
         )
-        children, folder = mesh.descendants(), Path(mesh.redis_url.removeprefix("unix://")).parent
-        assert (len(children), folder.stat().st_mode & 0o777) == (5, 0o700)
+        children, services = mesh.descendants(), mesh.services()
+        folder = Path(mesh.redis_url.removeprefix("unix://")).parent
+        assert (len(services), folder.stat().st_mode & 0o777) == (5, 0o700)
         os.killpg(mesh.process.pid, signum)
         status = mesh.process.wait(20)
         del stream
         if signum == signal.SIGKILL:
-            wait_until(lambda: not any(map(alive, children)), "the children to die", 10)
             shutil.rmtree(folder)
         else:
-            assert (status, any(map(alive, children)), folder.exists()) == (0, False, False)
+            assert (status, any(map(alive, services)), folder.exists()) == (0, False, False)
+        wait_until(lambda: not any(map(alive, children)), "the children to die", 10)
     assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@pytest.mark.slow
+def test_a_group_does_not_restart_on_weights_that_were_overwritten(tiny, tmp_path):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    with Mesh(model, "--prefill", 0) as mesh:
+        old = mesh.group("decode")
+        os.replace(shutil.copy(tiny(seed=1) / "model.safetensors", tmp_path), model / "model.safetensors")
+        os.kill(old["pids"][0], signal.SIGKILL)
+        mesh.wait_for(
+            f"have changed. Put the old ones back, or serve the new ones with `kvbaton update {model}`"
+        )
+        assert http(f"http://{mesh.http}/health")[0] == 503
+        assert run("update", model, "--address", mesh.grpc).returncode == 0
+        assert mesh.group("decode")["fingerprint"]["weights"] != old["fingerprint"]["weights"]
 
 
 @pytest.mark.slow

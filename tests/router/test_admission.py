@@ -5,12 +5,14 @@ import time
 import pytest
 
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
 from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import can_decode
 from kvbaton.router.requests.timings import RequestTimes
 from kvbaton.router.text.tokenizer import Tokenizer
+from kvbaton.simulation.sandbox import InlineWorker
 from tests.support.registry import simulated_registry
 
 TIMES = RequestTimes(time.monotonic, 0)
@@ -23,7 +25,8 @@ def pool():
 
 @pytest.fixture
 def admission(tiny, pool):
-    return Admission(RoutingSettings(model="m"), Tokenizer(ModelFiles.open(str(tiny())), 8192), pool)
+    tokenizer = Tokenizer.open(ModelFiles.open(str(tiny())), 8192)
+    return Admission(RoutingSettings(model="m"), tokenizer, Sandbox(InlineWorker(tokenizer)), pool)
 
 
 def call(prompt_tokens, **sampling):

@@ -61,3 +61,16 @@ def test_no_part_of_a_stop_string_leaks(pieces, stops):
 @pytest.mark.parametrize(("text", "sent"), [("say EN", "say "), ("say ENX", "say ENX"), ("EEN", "E")])
 def test_only_a_partial_stop_string_is_held_back(text, sent):
     assert StopChecker(["END"]).push(text) == sent
+
+
+def test_stop_strings_that_nearly_match_are_tried_once_for_each_character():
+    class Counting(StopChecker):
+        tries = 0
+
+        def _may_become_stop(self, text):
+            self.tries += 1
+            return super()._may_become_stop(text)
+
+    checker = Counting(["a" * 1022 + f"{number:02}" for number in range(64)])
+    assert "".join(map(checker.push, "a" * 3000)) + checker.flush() == "a" * 3000
+    assert checker.tries <= 2 * 3000

@@ -24,7 +24,7 @@ TEMPLATE_WITH_EXTENSIONS = """{% for m in messages %}
 
 
 def encode(model, prompt, template=None, **options):
-    return Tokenizer(ModelFiles.open(str(model)), 8192, template).encode(
+    return Tokenizer.open(ModelFiles.open(str(model)), 8192, template).encode(
         tokenize_request(prompt, options=options)
     )
 

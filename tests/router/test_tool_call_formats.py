@@ -32,7 +32,7 @@ def tokenizer_with(tiny, tmp_path, template):
     hf_tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     hf_tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(template)
-    return Tokenizer(ModelFiles.open(str(folder)), 8192)
+    return Tokenizer.open(ModelFiles.open(str(folder)), 8192)
 
 
 async def generate_choice(tokenizer, tokens_for, **options):

@@ -20,6 +20,7 @@ from kvbaton.simulation.clock import run_simulation
 from tests.support.simulation import answer, assert_clean, mesh_of
 
 SEEDS, HISTORIES_PER_SEED = int(os.environ.get("HISTORY_SEEDS", 40)), 50
+KEYS = ("a", "b")
 FAULTS = {
     "killed": lambda service: service.kill(),
     "drained": lambda group: group.drain(),
@@ -36,6 +37,8 @@ OPTIONS = [
     {"logit_bias": dict.fromkeys(b"abc", 100), "stop_token_ids": [ord("a")]},
     {"regex": "[a-f]{2,5}"},
     {"echo": True, "logprobs": True},
+    {"priority": -1},
+    {"priority": 1, "batch_id": "b"},
 ]
 
 
@@ -60,6 +63,8 @@ def random_layout(rng):
         "prefill_block_size": rng.choice([16, 32]),
         "kv_blocks": rng.choice([5, 6, 32]),  # the small pools cause waiting, eviction and preemption
         "max_batch_tokens": rng.choice([24, 64]),
+        "max_sequences": rng.choice([2, 3, 128]),
+        "api_key": KEYS,
     }
 
 
@@ -83,7 +88,7 @@ async def run_history(mesh, cases, faults, salt, leave_after=None):
     mesh.network.after_delivery = lambda: faults.get(next(numbers), int)()
     async with asyncio.timeout(20):
         requests = [
-            answer(mesh, prompt, options | {"cache_salt": salt}, leave_after if i == 0 else None)
+            answer(mesh, prompt, options | {"cache_salt": salt}, leave_after if i == 0 else None, KEYS[i % 2])
             for i, (prompt, options, _) in enumerate(cases)
         ]
         answers = await asyncio.gather(*requests)

@@ -65,4 +65,6 @@ class InProcessMesh(MeshStatus):
         own = {f"{role}_addresses": f"127.0.0.1:{self._ports[role]}" for role in ("prefill", "decode")}
         own |= self._settings.subset(RoutingSettings) | {"grpc_port": self._ports["router"]}
         me = RouterStatus(id="router", pid=os.getpid())
-        return serve_router(RouterSettings.without_env(**own), ModelFiles.open(str(self.model)), me)
+        return serve_router(
+            RouterSettings.without_env(**own), ModelFiles.open(str(self.model)), me, asyncio.Event()
+        )

@@ -108,6 +108,8 @@ def frozen(*pids):
 
 
 class Process:
+    stop_signal = signal.SIGTERM
+
     def __init__(self, *arguments, command=KVBATON, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile(prefix="test-log-")  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -141,7 +143,7 @@ class Process:
         return wait_until(found, pattern, seconds)
 
     def stop(self):
-        self.process.terminate()
+        self.process.send_signal(self.stop_signal)
         try:
             self.process.wait(30)
         finally:
@@ -164,18 +166,20 @@ class MeshStatus:
     def received(self, **labels):
         return self.total("decode", "kvbaton_kv_received_bytes_total", **labels)
 
-    def assert_clean(self):
+    def assert_clean(self, seconds=5):
         def clean():
             status = self.client.status()
             busy = [g["kv_blocks_in_use"] + g["running"] + g["waiting"] for g in status["groups"]]
             busy += [router["running"] for router in status["routers"]]
             return not any(busy) and not self.total(None, "kvbaton_worker_jobs")
 
-        wait_until(clean, "a clean mesh", 5)
+        wait_until(clean, "a clean mesh", seconds)
 
 
 class Mesh(Process, MeshStatus):
     """Starts `kvbaton serve`, and waits until it is ready."""
+
+    stop_signal = signal.SIGINT  # SIGTERM would first finish its streams
 
     def __init__(self, model, *flags, client=None, start_timeout=120, **options):
         self.model = model
@@ -209,6 +213,10 @@ class Mesh(Process, MeshStatus):
 
     def descendants(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
+
+    def services(self):
+        """The pids of the processes that `serve` itself has started."""
+        return {child.pid for child in psutil.Process(self.process.pid).children()}
 
     def routers(self):
         """The live routers, beginning with the one that the client uses."""

@@ -11,15 +11,16 @@ TIMEOUTS = {"transfer_timeout": 0.1, "liveness_timeout": 1}
 COSTS = Costs(restart=0.02)
 
 
-def mesh_of(model, seed=0, **layout):
+def mesh_of(model, seed=0, costs=COSTS, **layout):
     settings = ServeSettings.without_env(model=str(model), **TIMEOUTS | layout)
-    return SimulatedMesh(settings, COSTS, seed).running()
+    return SimulatedMesh(settings, costs, seed).running()
 
 
-async def answer(mesh, prompt, options, leave_after=None):
+async def answer(mesh, prompt, options, leave_after=None, key=None):
     """The choices. None if the client leaves first, which it does after `leave_after` events."""
     events, offsets = [], [0] * options.get("n", 1)
-    async with aclosing(mesh.client.stream(prompt, **options)) as stream:
+    client = mesh.client.with_key(key) if key else mesh.client
+    async with aclosing(client.stream(prompt, **options)) as stream:
         async for event in stream:
             assert event.offset == offsets[event.choice], "a token is lost or repeated"
             offsets[event.choice] += len(event.token_ids)

@@ -1,0 +1,164 @@
+"""Shares a group's running sequences and KV blocks among tenants, and among each tenant's requests.
+
+A tenant is the holder of an API key. The prompts of a batch count as one request, their parent. Anyone may
+use the whole group while nobody else waits. This is max-min fairness: a waiting sequence takes the place of
+a running one if its owner would even then hold no more than the other's.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from kvbaton.common.limits import MAX_CHOICES
+from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.kv.manager import KvManager
+
+LARGE_OWNER = 8  # times another's sequences. Such an owner gets only the time that the other can spare.
+MAX_PASSED = 8  # waiting sequences that do not fit, after which no later one is tried
+
+
+class FairShares:
+    """What each owner holds now. Call `remove` for each sequence that is preempted while this is in use."""
+
+    def __init__(
+        self, running: list[Sequence], waiting: Collection[Sequence], kv: KvManager, max_sequences: int
+    ) -> None:
+        self._running, self._waiting, self._kv, self._max_sequences = running, waiting, kv, max_sequences
+        self._by_tenant: Counter[str] = Counter()
+        self._by_parent: Counter[object] = Counter()
+        self._choices: defaultdict[str, Counter[object]] = defaultdict(Counter)  # begun, by tenant and parent
+        for sequence in running:
+            self._add(sequence)
+        for sequence in waiting:
+            if sequence.num_output:
+                self._choices[sequence.request.tenant][sequence.request.parent] += 1
+
+    def without_deferred(self, sequences: Iterable[Sequence], blocked: list[Sequence]) -> Iterator[Sequence]:
+        """Leaves out each waiting sequence that must not get blocks now. The caller tries to allocate the
+        other waiting ones as it gets them. `blocked` are those known to have a claim and to lack room.
+
+        A sequence may pass one that does not fit, if that one will still fit when all older ones have ended.
+        """
+        claims, deferred = [*self.best_claims(), *blocked], set()
+        spare_blocks, num_passed = self._kv.pool.size, 0
+        for sequence in sequences:
+            if not sequence.is_waiting:
+                yield sequence
+            elif (
+                num_passed >= MAX_PASSED
+                or self._blocks(sequence) > spare_blocks
+                or sequence.request in deferred
+            ):
+                continue
+            elif self._forks_too_many(sequence) or any(self._must_yield_to(c, sequence) for c in claims):
+                deferred.add(sequence.request)
+            else:
+                yield sequence
+                if sequence.has_blocks:
+                    self._add(sequence)
+                    spare_blocks -= self._blocks(sequence) if num_passed else 0
+                else:
+                    spare_blocks, num_passed = min(spare_blocks, self._spare_blocks(sequence)), num_passed + 1
+
+    def remove(self, sequence: Sequence) -> None:
+        self._add(sequence, -1)
+
+    def goes_before(self, waiting: Sequence, other: Sequence) -> bool:
+        """Whether `waiting` has the better claim to a place. `other` may be running or waiting."""
+        ours, theirs = waiting.request, other.request
+        needed = self._share(waiting) + (self._share(other) if other.has_blocks else 0)
+        if ours.tenant != theirs.tenant:
+            return self._by_tenant[ours.tenant] + needed <= self._by_tenant[theirs.tenant]
+        if waiting.priority != other.priority:
+            return waiting.priority < other.priority
+        return self._by_parent[ours.parent] + needed <= self._by_parent[theirs.parent]
+
+    def best_claims(self) -> list[Sequence]:
+        """For each tenant, the waiting sequence with the best claim to a place."""
+
+        def claim(s: Sequence) -> tuple[float, int]:
+            return s.priority, self._by_parent[s.request.parent] + self._share(s)
+
+        one_for_each_request = {sequence.request: sequence for sequence in self._waiting}.values()
+        best: dict[str, Sequence] = {}
+        for sequence in sorted(one_for_each_request, key=claim):
+            if sequence.request.tenant not in best and not self._forks_too_many(sequence):
+                best[sequence.request.tenant] = sequence
+        return list(best.values())
+
+    def _add(self, sequence: Sequence, sign: int = 1) -> None:
+        request, share = sequence.request, sign * self._share(sequence)
+        self._by_tenant[request.tenant] += share
+        self._by_parent[request.parent] += share
+        self._choices[request.tenant][request.parent] += sign * len(sequence.choices)
+
+    def _must_yield_to(self, claim: Sequence, sequence: Sequence) -> bool:
+        has_places = len(self._running) + 2 <= self._max_sequences
+        both_fit = has_places and self._blocks(claim) + self._blocks(sequence) <= self._kv.pool.free
+        return claim.is_waiting and not both_fit and self.goes_before(claim, sequence)
+
+    def _forks_too_many(self, sequence: Sequence) -> bool:
+        """Forks that cannot run still slow every step down. So a tenant may begin only twice as many choices
+        as the group can run. A larger request counts only as much as this one, so a small one gets in."""
+        if len(sequence.choices) == 1:
+            return False
+        begun = self._choices[sequence.request.tenant]
+        own = begun[sequence.request.parent] + len(sequence.choices)
+        in_all = len(sequence.choices) + sum(min(count, own) for count in begun.values())
+        return in_all > 2 * max(self._max_sequences, MAX_CHOICES)
+
+    def _spare_blocks(self, waiting: Sequence) -> int:
+        """What will be left of the pool when it has its blocks and all older sequences have ended."""
+        younger = sum(len(s.blocks) for s in self._running if s.arrival_time > waiting.arrival_time)
+        return self._kv.pool.size - younger - self._blocks(waiting)
+
+    def _share(self, sequence: Sequence) -> int:
+        """The larger of its shares of the group's sequences and of its blocks, scaled to a whole number."""
+        return max(self._kv.pool.size, self._blocks(sequence) * self._max_sequences)
+
+    def _blocks(self, sequence: Sequence) -> int:
+        return self._kv.blocks_for(len(sequence.tokens))
+
+
+def keep_order(running: list[Sequence]) -> list[Sequence]:
+    """The sequences that most deserve to keep running come first.
+
+    Tenants alternate. Within one, the order is by priority, and then its requests alternate. Among equals,
+    the sequence that is earlier in `running` comes first.
+    """
+    in_parent = _positions(running, [s.request.parent for s in running])
+    ordered = sorted(running, key=lambda s: (s.priority, in_parent[s]))
+    in_tenant = _positions(ordered, [s.request.tenant for s in ordered])
+    return sorted(running, key=in_tenant.__getitem__)
+
+
+def share_step(decoding: list[Sequence], running: list[Sequence], capacity: int, most: int) -> list[Sequence]:
+    """Picks the sequences for a step that should have `capacity` of them. With over `most`, all are late.
+
+    The owners with many sequences take turns with them, so that an owner with few stays on target. The
+    owners are the tenants, or the requests if there is one tenant. The smallest always has all of its own.
+    """
+    by_tenant = len({s.request.tenant for s in running}) > 1
+    owner_of = {s: s.request.tenant if by_tenant else s.request.parent for s in running}
+    sizes = Counter(owner_of.values())
+    largest = max(sizes.values())
+    quotas = {owner: size for owner, size in sizes.items() if LARGE_OWNER * size < largest}
+    if not 0 < sum(quotas.values()) < most:  # no small owner can be kept on target, so all share equally
+        quotas, capacity = {}, max(capacity, len(sizes) * min(sizes.values()))
+    for owner in sorted([owner for owner in sizes if owner not in quotas], key=sizes.__getitem__):
+        equal_share = (capacity - sum(quotas.values())) // (len(sizes) - len(quotas))
+        quotas[owner] = min(sizes[owner], max(equal_share, 1))
+    in_turn = sorted(decoding, key=lambda s: s.last_step)
+    in_parent = _positions(in_turn, [s.request.parent for s in in_turn])
+    in_turn.sort(key=in_parent.__getitem__)
+    in_owner = _positions(in_turn, [owner_of[s] for s in in_turn])
+    return [s for s in decoding if in_owner[s] < quotas[owner_of[s]]]
+
+
+def _positions(sequences: list[Sequence], owners: Iterable[object]) -> dict[Sequence, int]:
+    """For each sequence, how many before it have the same owner."""
+    seen: Counter[object] = Counter()
+    positions = {}
+    for sequence, owner in zip(sequences, owners, strict=True):
+        positions[sequence] = seen[owner]
+        seen[owner] += 1
+    return positions

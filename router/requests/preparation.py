@@ -1,0 +1,89 @@
+"""Tokenizes and validates a request, in the sandbox unless that is sure to be quick and safe."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.sandbox.pool import Sandbox, TooCostly
+from kvbaton.protos.v1.router_pb2 import AnswerFormat, GenerateRequest, TokenizeRequest, TokenizeResponse
+from kvbaton.protos.v1.types_pb2 import Sampling
+from kvbaton.router.requests.validation import validate
+from kvbaton.router.text.input_processor import process_input
+from kvbaton.router.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+SMALL_BYTES, SMALL_TOKEN_ID_BYTES, LARGE_BYTES = 2 << 10, 32 << 10, 128 << 10
+MAX_LARGE_WAITING = 16  # for each tenant; each may hold 32 MiB
+
+
+class LengthLimits(NamedTuple):
+    max_model_len: int
+    of_groups: frozenset[int] = frozenset()  # the max_model_len of each decode group
+    num_received: int = 0  # the most output tokens that a choice already has
+
+
+class Prepared(NamedTuple):
+    prompt: list[int]
+    sampling: Sampling  # validated
+    format: AnswerFormat | None  # None unless the prompt is a chat
+
+
+class Preparer:
+    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox[Tokenizer]) -> None:
+        self._tokenizer, self._sandbox = tokenizer, sandbox
+        self._large_waiting: Counter[str] = Counter()
+
+    async def prepare(self, tenant: str, call: GenerateRequest, limits: LengthLimits) -> Prepared:
+        constraint = call.sampling.WhichOneof("constraint")
+        return await self._run(tenant, call, constraint, partial(_prepare, call=call, limits=limits))
+
+    async def tokenize(self, tenant: str, call: TokenizeRequest) -> TokenizeResponse:
+        return await self._run(tenant, call, None, partial(_tokenize, call=call))
+
+    async def _run(
+        self,
+        tenant: str,
+        call: GenerateRequest | TokenizeRequest,
+        constraint: str | None,
+        work: Callable[[Tokenizer], T],
+    ) -> T:
+        self._tokenizer.check_size(call)
+        size, costly_field = call.ByteSize(), constraint or ("tools" if call.chat.tools else None)
+        small = SMALL_TOKEN_ID_BYTES if call.WhichOneof("prompt") == "tokens" else SMALL_BYTES
+        if size <= small and not costly_field and not call.chat.template_kwargs:
+            return work(self._tokenizer)
+        if (large := size > LARGE_BYTES) and self._large_waiting[tenant] >= MAX_LARGE_WAITING:
+            message = "Too many huge prompts are waiting. Try again shortly."
+            raise KvbatonError(message, Code.RESOURCE_EXHAUSTED)
+        self._large_waiting[tenant] += large
+        try:
+            return await self._sandbox.run(tenant, work)
+        except TooCostly as error:
+            raise KvbatonError(error.message, param=costly_field or "prompt") from None
+        finally:
+            self._large_waiting[tenant] -= large
+
+
+def _prepare(tokenizer: Tokenizer, call: GenerateRequest, limits: LengthLimits) -> Prepared:
+    prompt, given, format = process_input(call, tokenizer)
+    max_model_len = limits.max_model_len
+    if not given.HasField("max_tokens"):
+        # If the default filled the largest KV pool, all such requests would have to go to that group.
+        needed = len(prompt) + max(len(prompt), limits.num_received)
+        max_model_len = min([max_model_len, *(limit for limit in limits.of_groups if limit >= needed)])
+    sampling = validate(
+        prompt, given, vocabulary=tokenizer.vocabulary, max_model_len=max_model_len, eos=tokenizer.eos_ids
+    )
+    if sampling.grammar:
+        try:
+            tokenizer.grammars.begin(sampling.grammar)
+        except KvbatonError as error:
+            param = call.sampling.WhichOneof("constraint") or "tools"
+            raise KvbatonError(error.message, param=param) from None
+    return Prepared(prompt, sampling, format)
+
+
+def _tokenize(tokenizer: Tokenizer, call: TokenizeRequest) -> TokenizeResponse:
+    return TokenizeResponse(token_ids=tokenizer.encode(call))
