@@ -137,17 +137,17 @@ class RoleService(ABC):
         router.requests_seen += 1
         same_key = [request for request in self.requests.values() if request.key == add.request_key]
         if any(request.epoch > add.epoch for request in same_key):
-            router.report.refused.add(attempt_id=attempt_id, superseded=True)
+            router.report.dropped.add(attempt_id=attempt_id, superseded=True)
             return
         prompt = add.prompt_token_ids[:]
         tokens = prompt + add.output_token_ids[:]
         try:
             self._check_fits(attempt_id, add, tokens)
         except KvbatonError as error:
-            router.report.refused.add(attempt_id=attempt_id, reason=error.message)
+            router.report.dropped.add(attempt_id=attempt_id, reason=error.message)
             return
         for older in [request for request in same_key if request.epoch < add.epoch]:
-            self._router_of[older].report.refused.add(attempt_id=older.attempt_id, superseded=True)
+            self._router_of[older].report.dropped.add(attempt_id=older.attempt_id, superseded=True)
             self.abort(older)
         span = start_span(self.name, add.traceparent)
         span.set_attributes(earlier_tokens=len(add.output_token_ids))
@@ -194,7 +194,7 @@ class RoleService(ABC):
 
     def on_receiver_preempted(self, request: EngineRequest) -> None:
         if router := self._router_of.get(request):
-            router.report.refused.add(attempt_id=request.attempt_id, reason="It is full.", preempted=True)
+            router.report.dropped.add(attempt_id=request.attempt_id, reason="It is full.", preempted=True)
             self.abort(request)
 
     def on_grammar_error(self, request: EngineRequest, error: Exception) -> None:
@@ -204,10 +204,10 @@ class RoleService(ABC):
         """Ends that attempt alone."""
         if isinstance(error, KvbatonError):
             invalid = error.code is Code.INVALID_ARGUMENT
-            router.report.refused.add(attempt_id=attempt_id, reason=error.message, invalid=invalid)
+            router.report.dropped.add(attempt_id=attempt_id, reason=error.message, invalid=invalid)
         else:
             log.error("An attempt has failed", exc_info=error)
-            router.report.refused.add(attempt_id=attempt_id, reason="It failed. Its log has the cause.")
+            router.report.dropped.add(attempt_id=attempt_id, reason="It failed. Its log has the cause.")
         if request := self.requests.get(attempt_id):
             self.abort(request)
         self.engine.wake()

@@ -246,7 +246,7 @@ class Report(_message.Message):
     REQUESTS_SEEN_FIELD_NUMBER: _builtins.int
     ALLOCATED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    REFUSED_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
     ISOLATED_ATTEMPT_ID_FIELD_NUMBER: _builtins.int
@@ -271,7 +271,7 @@ class Report(_message.Message):
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledToken]: ...
     @_builtins.property
-    def refused(self) -> _containers.RepeatedCompositeFieldContainer[Global___Refused]: ...
+    def dropped(self) -> _containers.RepeatedCompositeFieldContainer[Global___DroppedAttempt]: ...
     @_builtins.property
     def cached(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Hashes of the blocks that entered and left the prefix cache. None is in both lists."""
@@ -290,7 +290,7 @@ class Report(_message.Message):
         requests_seen: _builtins.int = ...,
         allocated: _abc.Iterable[Global___Allocated] | None = ...,
         tokens: _abc.Iterable[Global___SampledToken] | None = ...,
-        refused: _abc.Iterable[Global___Refused] | None = ...,
+        dropped: _abc.Iterable[Global___DroppedAttempt] | None = ...,
         cached: _abc.Iterable[_builtins.bytes] | None = ...,
         evicted: _abc.Iterable[_builtins.bytes] | None = ...,
         isolated_attempt_id: _builtins.int = ...,
@@ -299,7 +299,7 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated", b"allocated", "cached", b"cached", "draining", b"draining", "evicted", b"evicted", "info", b"info", "isolated_attempt_id", b"isolated_attempt_id", "load", b"load", "prompt_scores", b"prompt_scores", "refused", b"refused", "requests_seen", b"requests_seen", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated", b"allocated", "cached", b"cached", "draining", b"draining", "dropped", b"dropped", "evicted", b"evicted", "info", b"info", "isolated_attempt_id", b"isolated_attempt_id", "load", b"load", "prompt_scores", b"prompt_scores", "requests_seen", b"requests_seen", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -389,7 +389,7 @@ class PromptScores(_message.Message):
 Global___PromptScores: _TypeAlias = PromptScores  # noqa: Y015
 
 @_typing.final
-class Refused(_message.Message):
+class DroppedAttempt(_message.Message):
     """The group will not run the attempt, or has stopped running it."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -422,7 +422,7 @@ class Refused(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Refused: _TypeAlias = Refused  # noqa: Y015
+Global___DroppedAttempt: _TypeAlias = DroppedAttempt  # noqa: Y015
 
 @_typing.final
 class FollowRequest(_message.Message):

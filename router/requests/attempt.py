@@ -14,9 +14,9 @@ from kvbaton.protos.v1.worker_pb2 import (
     Abort,
     AddRequest,
     Command,
+    DroppedAttempt,
     Empty,
     PromptScores,
-    Refused,
     SampledToken,
     StartDecode,
     StartPull,
@@ -58,7 +58,9 @@ TRANSITIONS = {
 class FailureHandler(Protocol):
     """The dispatcher."""
 
-    def on_attempt_refused(self, request: RouterRequest, group: WorkerGroup, refusal: Refused) -> None: ...
+    def on_attempt_dropped(
+        self, request: RouterRequest, group: WorkerGroup, dropped: DroppedAttempt
+    ) -> None: ...
 
     def on_attempt_lost(self, request: RouterRequest, group: WorkerGroup, loss: Loss) -> None: ...
 
@@ -160,9 +162,9 @@ class Attempt:
         self._request.weights_digest = self._request.weights_digest or group.weights_digest
         self._request.add_prompt_scores(scores)
 
-    def on_refused(self, group: WorkerGroup, refusal: Refused) -> None:
+    def on_dropped(self, group: WorkerGroup, dropped: DroppedAttempt) -> None:
         self.close()
-        self._handler.on_attempt_refused(self._request, group, refusal)
+        self._handler.on_attempt_dropped(self._request, group, dropped)
 
     def on_error(self, error: Exception) -> None:
         self._handler.on_output_error(self._request, error)

@@ -11,7 +11,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_FAILED
-from kvbaton.protos.v1.worker_pb2 import Refused
+from kvbaton.protos.v1.worker_pb2 import DroppedAttempt
 from kvbaton.router.requests.attempt import Attempt, AttemptState
 from kvbaton.router.requests.group_crashes import crashes_groups
 from kvbaton.router.requests.request import RouterRequest
@@ -57,16 +57,16 @@ class Dispatcher:
             self._fail(request, crashes_groups().message)
         self._dispatch(request)
 
-    def on_attempt_refused(self, request: RouterRequest, group: WorkerGroup, refusal: Refused) -> None:
-        if refusal.superseded:
+    def on_attempt_dropped(self, request: RouterRequest, group: WorkerGroup, dropped: DroppedAttempt) -> None:
+        if dropped.superseded:
             request.supersede()
             self.remove(request)
-        elif refusal.preempted:
+        elif dropped.preempted:
             self._dispatch(request)
-        elif refusal.invalid:
-            self._fail(request, refusal.reason, Code.INVALID_ARGUMENT)
+        elif dropped.invalid:
+            self._fail(request, dropped.reason, Code.INVALID_ARGUMENT)
         else:
-            self._fail(request, f"{group.info.id} refused the request: {refusal.reason}")
+            self._fail(request, f"{group.info.id} dropped the request: {dropped.reason}")
 
     def on_output_error(self, request: RouterRequest, error: Exception) -> None:
         if isinstance(error, KvbatonError):

@@ -12,8 +12,8 @@ from kvbaton.protos.v1.worker_pb2 import (
     AddRequest,
     Allocated,
     Command,
+    DroppedAttempt,
     PromptScores,
-    Refused,
     Report,
     SampledToken,
 )
@@ -39,7 +39,7 @@ class AttemptListener(Protocol):
 
     def on_prompt_scores(self, group: "WorkerGroup", scores: PromptScores) -> None: ...
 
-    def on_refused(self, group: "WorkerGroup", refusal: Refused) -> None: ...
+    def on_dropped(self, group: "WorkerGroup", dropped: DroppedAttempt) -> None: ...
 
     def on_lost(self, group: "WorkerGroup", loss: Loss) -> None: ...
 
@@ -124,9 +124,9 @@ class WorkerGroup:
                     self._deliver(part, listener)
                 except Exception as error:  # it must end only that request
                     listener.on_error(error)
-        for refusal in report.refused:
-            if listener := self.attempts.pop(refusal.attempt_id, None):
-                listener.on_refused(self, refusal)
+        for dropped in report.dropped:
+            if listener := self.attempts.pop(dropped.attempt_id, None):
+                listener.on_dropped(self, dropped)
 
     def _deliver(self, part: _ReportPart, listener: AttemptListener) -> None:
         if isinstance(part, SampledToken):

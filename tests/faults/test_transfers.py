@@ -97,13 +97,13 @@ def test_transfers_that_never_match_leave_nothing(short_lease):
 
 def test_a_group_keeps_only_the_highest_epoch_of_a_request(short_lease):
     with ExitStack() as stack:
-        reports, refused = (
+        reports, dropped = (
             attach(stack, short_lease.group("decode"), [start(1, 1), start(2, 3), start(3, 2)]),
             [],
         )
-        while len(refused) < 2:
-            refused += [(refusal.attempt_id, refusal.superseded) for refusal in next(reports).refused]
-        assert (refused, short_lease.total("decode", "kvbaton_worker_jobs")) == ([(1, True), (3, True)], 1)
+        while len(dropped) < 2:
+            dropped += [(each.attempt_id, each.superseded) for each in next(reports).dropped]
+        assert (dropped, short_lease.total("decode", "kvbaton_worker_jobs")) == ([(1, True), (3, True)], 1)
 
 
 def test_transfers_share_their_connections(short_lease):
