@@ -1,7 +1,8 @@
 """Builds the router's protobuf requests from a caller's prompt and options."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 from google.protobuf.message import Message
@@ -25,8 +26,8 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
 
 
 def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
-    request = pb.GenerateRequest()
-    _merge(request, "prompt", _prompt_field, prompt)
+    with _errors_of("prompt"):  # not merged, since that would copy a huge prompt several times
+        request = pb.GenerateRequest(**_prompt_field(prompt))
     if len(given := [name for name in _CONSTRAINTS if options.get(name) is not None]) > 1:
         raise KvbatonError(f"Give one constraint, not {' and '.join(given)}.", param=given[1])
     for name, value in options.items():
@@ -39,8 +40,8 @@ def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
 def tokenize_request(
     prompt: str | Sequence[Json], bare: bool = False, options: Mapping[str, Any] = {}
 ) -> pb.TokenizeRequest:
-    request = pb.TokenizeRequest(bare=bare)
-    _merge(request, "prompt", _prompt_field, prompt)
+    with _errors_of("prompt"):
+        request = pb.TokenizeRequest(bare=bare, **_prompt_field(prompt))
     for name, value in options.items():
         _set(request, name, value)
     return request
@@ -92,8 +93,14 @@ def _message(message: Json) -> dict[str, Any]:
 
 def _merge(message: Message, param: str, fields: Callable[[Any], dict[str, Any]], value: object) -> None:
     """Sets one field at a time, so that a value which protobuf cannot carry is reported by name."""
-    try:
+    with _errors_of(param):
         message.MergeFrom(type(message)(**fields(value)))
+
+
+@contextmanager
+def _errors_of(param: str) -> Iterator[None]:
+    try:
+        yield
     except UnicodeError:
         raise KvbatonError(f"{param} has a lone surrogate, which is not text.", param=param) from None
     except (TypeError, ValueError, OverflowError, KeyError, AttributeError) as error:

@@ -14,7 +14,7 @@ from kvbaton.client.requests import generate_request
 from kvbaton.client.routers import Routers
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Metadata
-from kvbaton.common.errors import Code, KvbatonError, crashes_routers
+from kvbaton.common.errors import Code, KvbatonError, crashes_routers_error
 from kvbaton.common.limits import ISOLATED_TURN_SECONDS, MAX_ISOLATED_CRASHES
 from kvbaton.protos.v1 import router_pb2 as pb
 
@@ -28,6 +28,7 @@ class ResumableRequest:
     def __init__(self, routers: Routers, metadata: Metadata, timeout: float | None = None) -> None:
         self._routers, self._metadata = routers, metadata
         self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._request = pb.GenerateRequest()  # empty if only its id is known
         self._resume = pb.ResumeRequest()
         self._first_event: pb.Event | None = None
         self._resuming = self._awaiting_first_event = False
@@ -42,10 +43,10 @@ class ResumableRequest:
         cls, routers: Routers, metadata: Metadata, prompt: Prompt, options: Options
     ) -> "ResumableRequest":
         self = cls(routers, metadata, options.pop("timeout", None))
-        self._resume.request.CopyFrom(generate_request(prompt, options))
+        self._request = generate_request(prompt, options)
         # The client picks the id, so it can resume even if the router dies before sending the first event.
-        request_id = self._resume.request.request_id or secrets.token_hex(16)
-        self._resume.request_id = self._resume.request.request_id = request_id
+        request_id = self._request.request_id or secrets.token_hex(16)
+        self._resume.request_id = self._request.request_id = request_id
         return self
 
     @classmethod
@@ -57,10 +58,12 @@ class ResumableRequest:
     def call(self) -> Any:
         self._address, self._awaiting_first_event = self._routers.current, True
         timeout = self._deadline and self._deadline - time.monotonic()
-        request = self._resume if self._resuming else self._resume.request
+        if self._resuming and self._request.request_id:
+            self._resume.request.CopyFrom(self._request)
+        request = self._resume if self._resuming else self._request
         isolated = self._routers_lost >= ISOLATE_AFTER
         # An echo can be so large that it needs the flow control of a call of its own.
-        may_relay = not (isolated or self._resume.request.sampling.echo)
+        may_relay = not (isolated or self._request.sampling.echo)
         metadata = (*self._metadata, (rpc.ISOLATE_HEADER, "1")) if isolated else self._metadata
         return self._routers.stream(self._address, request, metadata, timeout, may_relay)
 
@@ -74,8 +77,7 @@ class ResumableRequest:
             if self._first_event:
                 return False
             self._first_event = event
-            if resume.HasField("request"):
-                resume.request.sampling.seed = event.seed
+            self._request.sampling.seed = event.seed
         while len(resume.received) <= event.choice:
             resume.received.add()
         resume.received[event.choice].ids.extend(event.token_ids)
@@ -119,4 +121,4 @@ class ResumableRequest:
         self._lost_in_turn += in_turn and self._routers_lost >= ISOLATE_AFTER
         self._routers_lost += 1
         if self._lost_in_turn >= MAX_ISOLATED_CRASHES or self._routers_lost >= MAX_ROUTERS_LOST:
-            raise crashes_routers() from None
+            raise crashes_routers_error() from None
