@@ -68,7 +68,7 @@ def stopping() -> KvbatonError:
     return KvbatonError("The server is stopping. Send the request again, to another.", Code.UNAVAILABLE)
 
 
-def crashes_routers() -> KvbatonError:
+def crashes_routers_error() -> KvbatonError:
     message = f"The request crashed {MAX_ISOLATED_CRASHES} routers that started it alone."
     return KvbatonError(f"{message} Do not send it again.", Code.INTERNAL)
 

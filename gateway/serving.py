@@ -100,7 +100,7 @@ class GenerationResponse(Response):
         options["batch_id"] = self._id if len(self._prompts) > 1 else None
         for index, prompt in enumerate(self._prompts):
             options["request_id"] = f"{self._id}-{index}" if options["batch_id"] else self._id
-            messages = await stack.enter_async_context(aclosing(self._client.messages(prompt, **options)))
+            messages = await stack.enter_async_context(aclosing(self._client.raw_events(prompt, **options)))
             streams.append((first := await anext(messages), messages))
             num_echoed += self._n * first.prompt_tokens if options.get("echo") else 0
             if options.get("logprobs") and num_echoed * self._logprobs_per_token > limits.MAX_LOGPROBS:

@@ -18,9 +18,11 @@ STATUS_SECONDS = 5
 
 
 class RouterClient(AsyncClient):
-    def messages(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event]:
+    def raw_events(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event]:
         """`stream`, with the router's own messages. Converting one with many logprobs would take seconds."""
-        return self._messages(ResumableRequest.new(self._routers, self._metadata, prompt, options))
+        return self._events_with_failover(
+            ResumableRequest.new(self._routers, self._metadata, prompt, options)
+        )
 
 
 class Upstream:

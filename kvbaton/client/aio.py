@@ -119,11 +119,11 @@ class AsyncClient:
         return messages.rollout_json(await self._call(AdminStub, "Update", requests.update_request(model)))
 
     async def _events(self, request: ResumableRequest) -> AsyncGenerator[Event]:
-        async with aclosing(self._messages(request)) as stream:
+        async with aclosing(self._events_with_failover(request)) as stream:
             async for message in stream:
                 yield request.convert(message)
 
-    async def _messages(self, request: ResumableRequest) -> AsyncGenerator[pb.Event]:
+    async def _events_with_failover(self, request: ResumableRequest) -> AsyncGenerator[pb.Event]:
         while not request.finished:
             call = request.call()
             try:

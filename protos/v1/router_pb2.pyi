@@ -465,7 +465,7 @@ class Event(_message.Message):
     """Only whole characters, and nothing that may still become a stop string, so it can lag token_ids."""
     finish_reason: _types_pb2.FinishReason.ValueType
     epoch: _builtins.int
-    """Starts at 1, and each Resume adds one."""
+    """Starts at 1, and each Resume raises it."""
     weights: _builtins.str
     """In the second event: a digest of the weights that serve the request from start to end."""
     reasoning: _builtins.str

@@ -13,7 +13,7 @@ from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import REQUEST_STATE_FAILED
 from kvbaton.protos.v1.worker_pb2 import DroppedAttempt
 from kvbaton.router.requests.attempt import Attempt, AttemptState
-from kvbaton.router.requests.group_crashes import crashes_groups
+from kvbaton.router.requests.group_crashes import crashes_groups_error
 from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.workers.group import Loss, WorkerGroup
 from kvbaton.router.workers.registry import WorkerRegistry
@@ -54,12 +54,12 @@ class Dispatcher:
         request.span.add_event("lost a group", group=group.info.id)
         request.crashes.record(group.info.id, loss)
         if request.crashes.is_the_cause:
-            self._fail(request, crashes_groups().message)
+            self._fail(request, crashes_groups_error().message)
         self._dispatch(request)
 
     def on_attempt_dropped(self, request: RouterRequest, group: WorkerGroup, dropped: DroppedAttempt) -> None:
         if dropped.superseded:
-            request.supersede()
+            request.end_as_superseded()
             self.remove(request)
         elif dropped.preempted:
             self._dispatch(request)
@@ -94,7 +94,7 @@ class Dispatcher:
         for choices in needed:
             attempts.append(Attempt(request, choices, self._registry, self))
             attempts[-1].start(eligible, self._settings)
-        request.crashes.num_tokens_to_isolate = 0
+        request.crashes.num_tokens_to_isolate = 0  # the new attempts have copied it
 
     def _start_recovery_timer(self, request: RouterRequest) -> None:
         def give_up() -> None:

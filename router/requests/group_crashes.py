@@ -15,7 +15,7 @@ from kvbaton.router.workers.group import Loss
 ISOLATED_TOKENS_AT_FIRST, ISOLATED_TOKENS_LATER = 1, 16
 
 
-def crashes_groups() -> KvbatonError:
+def crashes_groups_error() -> KvbatonError:
     message = f"The request crashed {MAX_ISOLATED_CRASHES} groups that ran it alone."
     return KvbatonError(f"{message} Do not send it again.", Code.INTERNAL)
 

@@ -145,7 +145,7 @@ class Journal:
             if result is WriteResult.CANCELLED:
                 request.cancel()
             elif result is WriteResult.SUPERSEDED:
-                request.supersede()
+                request.end_as_superseded()
             # After OWNED_BY_OTHER_WRITER the request runs on unsaved. That follows a claim that Redis did not
             # answer, and the other writer is then most likely a dead router that our own caller tried first.
             end_is_written = not request.running and tracked.written_version == tracked.version

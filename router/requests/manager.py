@@ -3,14 +3,14 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
-from kvbaton.common.errors import Code, KvbatonError, crashes_routers, excerpt, stopping
+from kvbaton.common.errors import Code, KvbatonError, crashes_routers_error, excerpt, stopping
 from kvbaton.common.limits import MAX_ISOLATED_CRASHES
 from kvbaton.common.service import log
 from kvbaton.common.tracing import start_span
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import Dispatcher
-from kvbaton.router.requests.group_crashes import crashes_groups
+from kvbaton.router.requests.group_crashes import crashes_groups_error
 from kvbaton.router.requests.journal import Journal
 from kvbaton.router.requests.key_limits import KeyLimits
 from kvbaton.router.requests.metrics import RequestMetrics
@@ -64,13 +64,13 @@ class RequestManager:
             record = await self._record_to_resume(call, entry)
             key = request_key(tenant, call.request_id)
             if not isolated and await self._journal.count_router_crashes(key) >= MAX_ISOLATED_CRASHES:
-                raise crashes_routers()
+                raise crashes_routers_error()
             request = await self.admission.admit_resumed(tenant, call, record, times)
             if earlier := self.requests.get(request.key):
                 if call.epoch and earlier.epoch >= request.epoch:
                     raise superseded()
                 request.epoch = max(request.epoch, earlier.epoch + 1)
-                earlier.supersede()
+                earlier.end_as_superseded()
                 self._dispatcher.remove(earlier)
             return request
 
@@ -161,7 +161,7 @@ class RequestManager:
         if record.state == pb.REQUEST_STATE_CANCELLED:
             raise cancelled()
         if record.isolated_crashes >= MAX_ISOLATED_CRASHES:
-            raise crashes_groups()
+            raise crashes_groups_error()
         return record
 
 

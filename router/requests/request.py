@@ -126,7 +126,7 @@ class RouterRequest:
                 await take_turn()
         self.replayed_tokens = self.completion_tokens
 
-    def supersede(self) -> None:
+    def end_as_superseded(self) -> None:
         self.end_early(pb.REQUEST_STATE_DISCONNECTED, superseded())
 
     def cancel(self) -> None:

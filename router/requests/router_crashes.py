@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from kvbaton.common.errors import crashes_routers
+from kvbaton.common.errors import crashes_routers_error
 from kvbaton.common.fair_semaphore import FairSemaphore
 from kvbaton.common.limits import ISOLATED_TURN_SECONDS, MAX_ISOLATED_CRASHES
 from kvbaton.common.watchdog import within
@@ -44,7 +44,7 @@ class Isolation:
         holder.add_done_callback(self._holders.discard)
         try:
             if await earlier_crashes >= MAX_ISOLATED_CRASHES:
-                raise crashes_routers()
+                raise crashes_routers_error()
             yield ended.set
         finally:
             ended.set()

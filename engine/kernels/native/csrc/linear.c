@@ -4,9 +4,9 @@
 #include "tile.h"
 
 enum {
-    BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
-    K_BLOCK_BYTES = 96 << 10,     // a panel is multiplied in K blocks of this size, prefetching the next
-    WIDE_STEPS = 192,             // the steps in a K block that is first widened to F32
+    BLOCK_ROWS = 44 * TILE_ROWS,   // the most rows that share one pass over the weights
+    INPUT_BLOCK_BYTES = 96 << 10,  // a panel is multiplied in blocks of this size, prefetching the next
+    WIDE_STEPS = 192,              // the steps in an input block that is first widened to F32
 };
 
 int panel_columns(void) { return PANEL; }
@@ -62,16 +62,16 @@ static void prepare_row(const linear_arguments *a, int64_t row) {
     else EACH_PART(i, left, n, store_operand(type, operand, i, normalised(a, x, scale, i, left)));
 }
 
-// A K block: some consecutive rounds of a panel, with one tile's inputs and sums.
+// An input block: some consecutive rounds of a panel, with one tile's inputs and sums.
 typedef struct {
     const float *x;
     float *sums;
     const char *weights, *ahead;
     int64_t rounds, resume, x_stride, plane_bytes;
     int64_t step_stride, round_stride, ahead_stride;  // bytes
-} k_block;
+} input_block;
 
-INLINE void add_rounds(int rows, dtype type, const k_block *s, int prefetches) {
+INLINE void add_rounds(int rows, dtype type, const input_block *s, int prefetches) {
     tile t;
     tile_start(rows, &t, s->sums, PANEL, (int)s->resume);
     for (int64_t round = 0; round < s->rounds; round++) {
@@ -83,12 +83,12 @@ INLINE void add_rounds(int rows, dtype type, const k_block *s, int prefetches) {
     tile_store(rows, &t, s->sums, PANEL);
 }
 
-INLINE void multiply_tile(int rows, dtype type, const k_block *s) {
+INLINE void multiply_tile(int rows, dtype type, const input_block *s) {
     if (s->ahead_stride > 64) add_rounds(rows, type, s, (int)ceil_div(PANEL * word_bytes(type), 64));
     else add_rounds(rows, type, s, 1);
 }
 
-static void widen_k_block(dtype type, k_block *s, float *wide) {
+static void widen_input_block(dtype type, input_block *s, float *wide) {
     for (int64_t round = 0; round < s->rounds; round++) {
         columns w = packed_columns(s->weights + round * s->round_stride, type, s->step_stride);
         widen_columns(type, w, PLANES, wide + round * PLANES * PANEL);
@@ -104,10 +104,10 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
     const int64_t rounds = rounds_of(m), step_bytes = PANEL * word_bytes(m->type);
     const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS);
     float *wide = worth_widening(m->type, rows) ? sums + BLOCK_ROWS * PANEL : NULL;
-    const int64_t max_rounds = (wide ? WIDE_STEPS : K_BLOCK_BYTES / step_bytes) / PLANES;
+    const int64_t max_rounds = (wide ? WIDE_STEPS : INPUT_BLOCK_BYTES / step_bytes) / PLANES;
     const int64_t block_rounds = ceil_div(rounds, ceil_div(rounds, max_rounds));
     for (int64_t round = 0; round < rounds; round += block_rounds) {
-        k_block s = {
+        input_block s = {
             .weights = m->weights + (panel * rounds + round) * step_bytes,
             .rounds = MIN(block_rounds, rounds - round),
             .resume = round > 0,
@@ -117,10 +117,10 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
             .round_stride = step_bytes,
             .ahead_stride = ceil_div(step_bytes, tiles),
         };
-        // With several tiles, each prefetches a part of the next K block. A single tile prefetches just ahead
-        // of its own reads.
+        // With several tiles, each prefetches a part of the next input block. A single tile prefetches just
+        // ahead of its own reads.
         s.ahead = s.weights + (tiles > 1 ? s.rounds * step_bytes : 1024);
-        if (wide) widen_k_block(m->type, &s, wide);
+        if (wide) widen_input_block(m->type, &s, wide);
         for (int64_t i = 0; i < tiles; i++, s.ahead += s.rounds * s.ahead_stride) {
             int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
             s.x = a->operand + (block.start + first) * s.x_stride + round * PLANES;
