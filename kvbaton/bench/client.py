@@ -2,8 +2,8 @@
 
 import random
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -45,7 +45,15 @@ class Timing:
 
 
 class CompletionsClient:
-    def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        model: str | None,
+        turn: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
+    ) -> None:
+        """Inside `turn`, no other server is being measured."""
+        self.turn = turn
         self.url, self._session, self._model = url, session, model
         self.attainment: dict[float, float] = {}  # request rate -> share of requests that met their targets
         self._api = f"{url if '://' in url else f'http://{url}'}".rstrip("/").removesuffix("/v1") + "/v1"

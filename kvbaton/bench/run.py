@@ -5,6 +5,9 @@ import os
 import platform
 import sys
 from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import asdict
 from statistics import median
 from typing import Any
 
@@ -32,32 +35,48 @@ async def compare(
         if name not in workloads:
             raise KvbatonError(f"There is no workload {excerpt(name)}. Choose {one_of(workloads)}.")
     runs: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    lock = asyncio.Lock()  # it is fair, so the servers alternate
+
+    @asynccontextmanager
+    async def turn() -> AsyncIterator[None]:
+        async with lock:
+            await asyncio.sleep(SETTLE_SECONDS if len(urls) > 1 else 0)
+            yield
+
+    async def measure(name: str, server: CompletionsClient) -> None:
+        for _ in range(repeats if name in SHORT_WORKLOADS else 1):
+            async with nullcontext() if name == "goodput" else turn():  # that takes a turn for each trial
+                figures = await workloads[name](server, options)
+            for figure, value in figures.items():
+                runs[name, figure][server.url].append(value)
+                print(f"{name} at {server.url}: {value:,.2f} {figure}", file=sys.stderr)
+
     async with aiohttp.ClientSession(
         # A connection for each request: a server may close an idle one just as it is reused.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=READ_TIMEOUT_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
-        servers = [CompletionsClient(session, url, model) for url in urls]
+        servers = [CompletionsClient(session, url, model, turn) for url in urls]
         for server in servers:
             # A warm-up, which also reports an unreachable server early.
             await server.complete(random_prompt(32), 8)
-        for name in names:
-            for server in servers * (repeats if name in SHORT_WORKLOADS else 1):
-                await asyncio.sleep(SETTLE_SECONDS if len(servers) > 1 else 0)
-                try:
-                    figures = await workloads[name](server, options)
-                except* KvbatonError as errors:
-                    raise errors.exceptions[0] from None
-                for figure, value in figures.items():
-                    runs[name, figure][server.url].append(value)
-                    print(f"{name} at {server.url}: {value:,.2f} {figure}", file=sys.stderr)
+        try:
+            for name in names:
+                async with asyncio.TaskGroup() as tasks:
+                    for server in servers:
+                        tasks.create_task(measure(name, server))
+        except* KvbatonError as errors:
+            error: BaseException = errors
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise error from None
         models = {server.url: await server.find_model() for server in servers}
     results = [
         {
             "workload": name,
             "figure": figure,
-            "median": {u: median(v) for u, v in by_url.items()},
+            "median": {url: median(by_url[url]) for url in urls if url in by_url},
             "runs": dict(by_url),
         }
         for (name, figure), by_url in runs.items()
@@ -67,6 +86,7 @@ async def compare(
     return {
         "client": f"{cpu}, {len(os.sched_getaffinity(0))} cores",
         "models": models,
+        "targets": asdict(options.targets),
         "results": results,
         "attainment": attainment,
     }

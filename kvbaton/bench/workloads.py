@@ -1,16 +1,16 @@
 """The workloads. Each makes one run against one server, and returns named measurements."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
 from kvbaton.bench.client import PHASES, CompletionsClient, Timing, random_prompt
-from kvbaton.bench.goodput import LatencyTargets, find_max_rate, run_trial
+from kvbaton.bench.goodput import LatencyTargets, Trial, find_goodput, run_trial
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.errors import KvbatonError
 
@@ -55,10 +55,21 @@ async def stall(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
 
 
 async def goodput(server: CompletionsClient, options: WorkloadOptions) -> Measurements:
-    last: list[Timing] = []
-    trial = partial(run_trial, server, options.targets, last)
-    rate = await find_max_rate(trial, options.rate, options.requests, options.min_rate)
-    return {"requests/s on target": rate} | _mean_phases(last)
+    """Each trial is a turn of its own, so that all servers' searches advance together."""
+    full_trials: dict[float, Trial] = {}
+
+    async def passes(rate: float, requests: int) -> bool:
+        async with server.turn():
+            trial = await run_trial(server, options.targets, rate, requests)
+        if requests == options.requests:
+            full_trials[rate], server.attainment[rate] = trial, trial.attainment
+        return trial.passed
+
+    passed, failed = await find_goodput(passes, options.rate, options.requests, options.min_rate)
+    interval = {"requests/s on target": passed} | (
+        {"requests/s off target": failed} if failed < math.inf else {}
+    )
+    return interval | _mean_phases(full_trials[passed].timings if passed else [])
 
 
 async def hand_off(server: CompletionsClient, _: WorkloadOptions) -> Measurements:

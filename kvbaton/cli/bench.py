@@ -52,6 +52,10 @@ def bench(
         float,
         typer.Option(min=0, help="goodput: mean seconds per output token. One gap may be five times this."),
     ] = 0.05,
+    reference_prefill: Annotated[
+        float,
+        typer.Option(min=1, help="goodput: a peer's prefill rate here. Under 2,000 it loosens the targets."),
+    ] = 2000,
     requests: Annotated[
         int, typer.Option(min=1, help="goodput: requests in a full trial. trace: requests to replay.")
     ] = 200,
@@ -72,7 +76,8 @@ def bench(
             raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
     if plot_path and "goodput" not in (workloads or []):
         raise KvbatonError("--plot draws the trials of the goodput workload. Add that, or leave it out.")
-    search = (rate, min(min_rate, rate), LatencyTargets(ttft_target, tpot_target))
+    targets = LatencyTargets(ttft_target, tpot_target).scaled_to(reference_prefill)
+    search = (rate, min(min_rate, rate), targets)
     options = WorkloadOptions(
         input_len, output_len, batch_size, n, num_iters, *search, requests, trace, stretch
     )
@@ -86,6 +91,8 @@ def bench(
     if str(json_path) == "-":
         print(json.dumps(report, indent=2))
         return
+    if "goodput" in (workloads or []):
+        print(f"Targets: {targets.ttft:.3g} s to the first token, and {targets.tpot:.3g} s a token")
     print(f"Load sent from {report['client']}\n")
     ratios = (f"first / server {i + 2}" for i in range(len(urls) - 1))
     print_table(

@@ -5,7 +5,7 @@ import pytest
 
 from kvbaton import KvbatonError
 from kvbaton.bench.client import Timing
-from kvbaton.bench.goodput import LatencyTargets, find_max_rate
+from kvbaton.bench.goodput import LatencyTargets, find_goodput
 from kvbaton.bench.trace import read_trace
 from tests.support.mesh import free_port, metric, run
 
@@ -24,18 +24,31 @@ def trace(tmp_path):
 
 
 @pytest.mark.parametrize("start", [0.2, 1, 50])
-async def test_the_search_ends_within_a_tenth_of_a_rate_that_the_full_trial_confirms(start):
-    async def trial(rate, requests):
-        return rate <= (3.0 if requests == 200 else 4.0)
+@pytest.mark.parametrize("short_trials_pass", [2.0, 4.0])
+async def test_the_search_ends_with_neighbouring_rates_that_full_trials_pass_and_fail(
+    start, short_trials_pass
+):
+    full = []
 
-    assert 3.0 / 1.1 < await find_max_rate(trial, start, 200) <= 3.0
+    async def trial(rate, requests):
+        full.extend([rate] * (requests == 200))
+        return rate <= (3.0 if requests == 200 else short_trials_pass)
+
+    passed, failed = await find_goodput(trial, start, 200)
+    assert passed <= 3.0 < failed == pytest.approx(1.1 * passed)
+    assert all(pytest.approx(rate) in full for rate in (passed, failed))
 
 
 async def test_a_server_that_never_meets_the_targets_has_no_goodput():
     async def trial(rate, requests):
         return False
 
-    assert await find_max_rate(trial, 1, 200) == 0
+    assert await find_goodput(trial, 1, 200) == (0, pytest.approx(0.1, rel=0.1))
+
+
+def test_targets_grow_on_a_slow_machine_and_never_shrink():
+    targets = LatencyTargets(2, 0.05)
+    assert (targets.scaled_to(500), targets.scaled_to(4000)) == (LatencyTargets(8, 0.2), targets)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +98,7 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
         "--requests",
         2,
         "--rate",
-        3000,
+        4000,
     ]
     plot_flags = ["--plot", trace.with_name("plot.svg"), "--label", "a <b>"]
     done = run(
