@@ -10,7 +10,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis tools serve test test-mesh test-rest test-xla quick chaos lint protos clean
+.PHONY: install redis tools serve test test-mesh test-rest test-installs test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -37,18 +37,22 @@ tools: .venv/installed
 serve: install
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
-# Two jobs of about equal length run side by side, because most tests spend much of their time waiting.
+# Three jobs run side by side, because most tests spend much of their time waiting.
 # The tests that start Ray and those that watch /dev/shm must stay in the same job.
-MESH_TESTS := tests/launch tests/mesh tests/simulation
+MESH_TESTS := tests/launch tests/mesh
+INSTALL_TESTS := tests/launch/test_install.py
 
 test: lint tools
-	$(MAKE) -j2 test-mesh test-rest
+	$(MAKE) -j3 test-mesh test-rest test-installs
 
 test-mesh: install tools
-	$(BIN)/pytest -q $(MESH_TESTS) $(ARGS)
+	$(BIN)/pytest -q $(MESH_TESTS) --ignore=$(INSTALL_TESTS) $(ARGS)
 
 test-rest: install tools
 	$(BIN)/pytest -q $(addprefix --ignore=,$(MESH_TESTS)) $(ARGS)
+
+test-installs: install tools
+	$(BIN)/pytest -q $(INSTALL_TESTS) $(ARGS)
 	$(MAKE) test-xla
 
 test-xla: .venv-xla/installed redis

@@ -20,7 +20,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 os.environ["PATH"] += f":{sys.prefix}/tools/bin"  # from `make tools`
 transformers.logging.disable_progress_bar()
-torch.set_num_threads(1)  # its threads spin, and are slow beside the other job of `make test`
+torch.set_num_threads(1)  # its threads spin, and are slow beside the other jobs of `make test`
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if find_spec("torch_xla"):
