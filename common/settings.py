@@ -233,6 +233,11 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
     devices: str | None = setting(
         None, "This host's accelerators to use, such as 0,1. Default: all visible ones."
     )
+    core_table: str | None = setting(
+        None,
+        "The table through which groups lend each other cores. `serve` sets it for its own groups.",
+        pattern=r"^([0-9a-f]{2})+:\d{1,4}(,([0-9a-f]{2})+:\d{1,4})*$",
+    )
     weights_digest: str | None = setting(
         None, "Start only if the weights have this digest. `serve` sets it for its own groups."
     )

@@ -3,7 +3,8 @@
 A row is one token of a step: activations are [rows, width]. A sample is one token to be sampled.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,15 @@ class SamplingBatch:
 class StepInput:
     batch: ForwardBatch
     sampling: SamplingBatch
+    # If it was scheduled while the step before it ran: pairs of a row, and that step's sample for the row.
+    pending_tokens: Sequence[Sequence[int]] = ()
+
+    def batch_after(self, previous_tokens: Sequence[int]) -> ForwardBatch:
+        """Its batch, with the pending tokens filled in."""
+        tokens = self.batch.tokens.copy()
+        for row, sample in self.pending_tokens:
+            tokens[row] = previous_tokens[sample]
+        return replace(self.batch, tokens=tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,3 +99,5 @@ class StepOutput:
     logprobs: list[float]  # 0 where not asked for
     top_ids: list[int] = field(default_factory=list)  # [samples * num_top_logprobs], most likely first
     top_logprobs: list[float] = field(default_factory=list)
+    cores_wanted: bool = False  # another group on the host has a prompt that it could compute on our cores
+    seconds: float = 0  # that the rank which samples spent on the step

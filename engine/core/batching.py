@@ -30,8 +30,9 @@ _NO_ADJUSTMENTS = np.empty(0, LOGIT_ADJUSTMENT)
 def prepare_input(chunks: list[Chunk], block_size: int) -> StepInput:
     row_starts = [0, *accumulate(chunk.stop - chunk.start for chunk in chunks)]
     batch = ForwardBatch(
+        # A pending token is past the end of its sequence's tokens. The runner fills it in.
         tokens=np.fromiter(
-            chain.from_iterable(c.sequence.tokens[c.start : c.stop] for c in chunks), np.int32
+            chain.from_iterable(c.sequence.tokens[c.start : c.stop] or [0] for c in chunks), np.int32
         ),
         row_starts=np.array(row_starts, np.int32),
         start_positions=np.array([chunk.start for chunk in chunks], np.int32),
@@ -39,7 +40,12 @@ def prepare_input(chunks: list[Chunk], block_size: int) -> StepInput:
         block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32),
         block_size=block_size,
     )
-    return StepInput(batch, _sampling_batch(chunks, row_starts))
+    pending = [
+        (row, c.pending_sample)
+        for row, c in zip(row_starts, chunks, strict=False)
+        if c.pending_sample is not None
+    ]
+    return StepInput(batch, _sampling_batch(chunks, row_starts), pending)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -69,7 +75,7 @@ def _sampling_batch(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch
             offset, num_top = offset + chunk.num_scores, max(num_top, s.top_logprobs)
         if not chunk.choices:
             continue
-        for_sequence = _logit_adjustments(sequence)
+        for_sequence = _logit_adjustments(sequence, chunk.stop)
         mask = len(masks) if sequence.grammar_mask else -1
         num_top = max(num_top, s.top_logprobs)
         temperature = 0 if s.temperature < MIN_TEMPERATURE or s.top_k == 1 else s.temperature
@@ -99,12 +105,12 @@ def _sampling_batch(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch
     )
 
 
-def _logit_adjustments(sequence: Sequence) -> NDArray[np.void]:
+def _logit_adjustments(sequence: Sequence, position: int) -> NDArray[np.void]:
     """Penalties, logit biases and banned stop tokens, merged into one adjustment for each token id."""
     s, prompt = sequence.request.sampling, sequence.request.prompt
     repeated = sequence.tokens if s.repetition_penalty != 1 else []
     counted = sequence.tokens[len(prompt) :] if s.presence_penalty or s.frequency_penalty else []
-    banned = s.stop_token_ids if sequence.num_output < s.min_tokens else ()
+    banned = s.stop_token_ids if position - len(prompt) < s.min_tokens else ()
     parts = (repeated, counted, biases := s.logit_bias, banned)
     if not any(parts):
         return _NO_ADJUSTMENTS

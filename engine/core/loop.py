@@ -1,5 +1,8 @@
 """The step loop: schedule a step, have the ranks run it, and update the scheduler with its output.
 
+While sequences only decode, the next step is queued behind the running one, so the ranks never wait for
+Python. But while another group has a prompt for this one's cores, each step starts as late as it may.
+
 All of a group's state lives on one event loop, and only the ranks' arithmetic runs elsewhere, so nothing
 here needs a lock.
 """
@@ -25,7 +28,7 @@ from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.policy import SchedulingPolicy
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.scheduler import Scheduler
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
@@ -35,12 +38,13 @@ from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
 
 MAX_STEP_SECONDS = 600
 WARM_UP_TOKENS = 64
+MIN_SLACK_SECONDS = 0.002  # timers are not more precise than this
 
 
 class Ranks(Protocol):
     """All the ranks of a group: one `Rank` in this process, or `RemoteRanks` (both in distributed/)."""
 
-    pipeline_depth: int  # steps that may be in flight; they end in order
+    pipeline_depth: int  # steps that can run at once; steps end in order
     infos: list[RankInfo]
     sizes: EngineSizes
 
@@ -76,6 +80,7 @@ class _StepInFlight(NamedTuple):
     chunks: list[Chunk]
     output: asyncio.Future[StepOutput]
     start_time: float
+    is_ahead: bool  # it was queued behind another, so it really started later
 
 
 class Engine:
@@ -100,6 +105,8 @@ class Engine:
         self._woken = asyncio.Event()
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_step_was_isolated = False
+        self._cores_wanted, self._last_start = False, 0.0  # as of the last step that ended
+        self._timer: asyncio.TimerHandle | None = None
 
     def wake(self, *_: object) -> None:
         """Call after any change to the scheduler."""
@@ -139,22 +146,42 @@ class Engine:
         raise KvbatonError(f"A step has not ended in {MAX_STEP_SECONDS} s.", Code.UNAVAILABLE)
 
     async def _start_steps(self, listener: EngineListener) -> None:
-        scheduler = self.scheduler
-        while len(self._in_flight) < self.ranks.pipeline_depth and (
-            chunks := scheduler.schedule(self.clock())
-        ):
+        scheduler, in_flight, depth = self.scheduler, self._in_flight, self.ranks.pipeline_depth
+        if self._cores_wanted and not in_flight and self._lend_slack():
+            return
+        while len(in_flight) < depth and (chunks := scheduler.schedule(self.clock())):
             step = prepare_input(chunks, scheduler.kv.block_size)
             if scheduler.isolated or self._last_step_was_isolated:
                 # If this step crashes the group, the routers must already know whether it was isolated.
                 self._last_step_was_isolated = scheduler.isolated is not None
                 self._report(listener)
                 await listener.wait_until_reported()
-            output = self.ranks.run(step)
-            output.add_done_callback(self.wake)
-            self._in_flight.append(_StepInFlight(chunks, output, self.clock()))
+            self._start(chunks, step, is_ahead=False)
+        may_overlap = len(in_flight) == depth == 1 and not self._cores_wanted
+        if may_overlap and (chunks := scheduler.schedule_ahead(in_flight[0].chunks, self.clock())):
+            self._start(chunks, prepare_input(chunks, scheduler.kv.block_size), is_ahead=True)
+
+    def _lend_slack(self) -> bool:
+        """Whether the next step can wait. If so, a timer wakes the engine when it is due."""
+        scheduler = self.scheduler
+        if self._timer:
+            self._timer.cancel()
+        if any(s.state is SequenceState.WAITING for s in scheduler.waiting):
+            return False
+        slack = scheduler.policy.latest_start(scheduler.running, self._last_start) - self.clock()
+        if slack > MIN_SLACK_SECONDS:
+            self._timer = asyncio.get_running_loop().call_later(slack, self.wake)
+        return slack > MIN_SLACK_SECONDS
+
+    def _start(self, chunks: list[Chunk], step: StepInput, is_ahead: bool) -> None:
+        output = self.ranks.run(step)
+        output.add_done_callback(self.wake)
+        self._in_flight.append(_StepInFlight(chunks, output, self.clock(), is_ahead))
 
     def _finish_step(self, step: _StepInFlight) -> list[ChunkOutput]:
-        output, size, seconds = step.output.result(), size_of(step.chunks), self.clock() - step.start_time
+        output, size, now = step.output.result(), size_of(step.chunks), self.clock()
+        seconds = output.seconds if step.is_ahead else now - step.start_time
+        self._cores_wanted, self._last_start = output.cores_wanted, now - seconds
         self.metrics.step_seconds.observe(seconds)
         self.metrics.computed_tokens.inc(size.tokens)
         self.metrics.sampled_tokens.inc(len(output.tokens))

@@ -16,7 +16,13 @@ from kvbaton.engine.core.fair_shares import LARGE_OWNER, keep_order, share_step
 from kvbaton.engine.core.prompt_queues import PromptQueues
 from kvbaton.engine.core.sequence import RECEIVING_STATES, Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
-from kvbaton.engine.core.time_budget import HEADROOM, MAX_LONG_STEP, next_step_limit, steady_limit
+from kvbaton.engine.core.time_budget import (
+    HEADROOM,
+    MAX_LONG_STEP,
+    latest_start,
+    next_step_limit,
+    steady_limit,
+)
 
 MIN_CHUNK = 8  # tokens, so that a prompt advances however little time is left
 REORDER_WINDOW = 32  # how many sequences at the head of the waiting queue may change places
@@ -70,6 +76,15 @@ class SchedulingPolicy:
         decoding = [chunk.sequence for chunk in chunks if chunk.is_decode]
         decode_seconds = self.cost_model.seconds(size_of(chunks))
         self._time_limit = next_step_limit(self.tpot_target, decoding, decode_seconds, now)
+
+    def latest_start(self, running: list[Sequence], last_start: float) -> float:
+        """Until when the next step can leave the cores to another group. 0 unless it only decodes."""
+        active = [s for s in running if s.state not in RECEIVING_STATES]
+        if not (active and all(s.is_decoding for s in active)):
+            return 0
+        context = sum(s.num_scheduled for s in active)
+        seconds = self.cost_model.seconds(StepSize(len(active), context, context))
+        return latest_start(self.tpot_target, active, seconds, last_start)
 
     def prompt_tokens_within_limit(self, chunks: list[Chunk], prompt: Sequence, most: int) -> int:
         """How many of the prompt's next tokens may join these chunks."""

@@ -35,6 +35,12 @@ class EngineRequest:
         return self.sampling.grammar
 
     @cached_property
+    def needs_last_token(self) -> bool:
+        """Whether the scheduler must know a token before it can ask for the next one."""
+        s = self.sampling
+        return bool(self.grammar or s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1)
+
+    @cached_property
     def batch(self) -> str:
         return self.sampling.batch_id
 

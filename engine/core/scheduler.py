@@ -64,6 +64,34 @@ class Scheduler:
         self._num_steps += 1
         return chunks
 
+    def schedule_ahead(self, in_flight: list[Chunk], now: float = 0.0) -> list[Chunk]:
+        """The step after the only one in flight, so that it can start without waiting for the scheduler.
+
+        Its input tokens are those that `in_flight` samples. A sequence that stops at that token then gets one
+        too many, which `update` discards. The step is empty unless both only decode, and nothing needs a
+        decision that depends on the tokens: a preemption, a penalty or a grammar.
+        """
+        running = [s for s in self.running if s.state is State.RUNNING]
+        if self.waiting or self.isolated or self.kv.pool.free < len(running):
+            return []
+        if not (all(chunk.is_decode for chunk in in_flight) and all(s.can_run_ahead for s in running)):
+            return []
+        sample_of = {chunk.sequence: sample for sample, chunk in enumerate(in_flight)}
+        continuing = [s for s in running if s.num_output + (s in sample_of) < s.request.sampling.max_tokens]
+        selected = self.policy.select_decodes(continuing, self.running, (), now)
+        chunks = []
+        for s in selected[: self.policy.max_batch_tokens]:
+            chunks.append(
+                Chunk(s, s.num_scheduled, s.num_scheduled + 1, tuple(s.choices), 0, True, sample_of.get(s))
+            )
+            s.num_scheduled, s.last_step = s.num_scheduled + 1, self._num_steps
+            self.kv.grow(s, s.num_scheduled)
+            self.kv.pin(s)
+        self.policy.set_time_limit(chunks, now)
+        self._steps_in_flight += bool(chunks)
+        self._num_steps += 1
+        return chunks
+
     def update(self, chunks: list[Chunk], output: StepOutput) -> list[ChunkOutput]:
         """Appends a step's tokens to their sequences. Returns the outputs of those not aborted meanwhile."""
         self._steps_in_flight -= 1
@@ -73,7 +101,8 @@ class Scheduler:
         outputs = []
         for each in split_output(chunks, output):
             sequence = each.chunk.sequence
-            self._mark_computed(sequence, each.chunk.stop)
+            # One that finished while it ran ahead never got this chunk's token.
+            self._mark_computed(sequence, min(each.chunk.stop, len(sequence.tokens)))
             self.kv.unpin(sequence)
             if sequence.state is not State.FINISHED:
                 outputs.append(each)

@@ -74,12 +74,17 @@ class Sequence:
     @property
     def num_unscheduled(self) -> int:
         """Tokens that this group has yet to put into a step."""
-        return 0 if self.state in RECEIVING_STATES else len(self.tokens) - self.num_scheduled
+        return 0 if self.state in RECEIVING_STATES else max(len(self.tokens) - self.num_scheduled, 0)
 
     @property
     def is_decoding(self) -> bool:
         """It is past its first token, and needs one token computed in each step."""
         return self.state is SequenceState.RUNNING and self.num_output > 0 and self.num_unscheduled <= 1
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Its next step can be scheduled before its last token is known."""
+        return self.is_decoding and not (self.request.needs_last_token or self.num_tokens_to_isolate)
 
     @property
     def lacks_mask(self) -> bool:

@@ -18,6 +18,9 @@ class Chunk:
     choices: tuple[int, ...]  # to sample a token for; none unless the chunk reaches the sequence's end
     num_scores: int = 0  # its first rows, each of which gives the next prompt token a log probability
     is_decode: bool = False  # the sequence was decoding when the chunk was scheduled
+    pending_sample: int | None = (
+        None  # if its token is not known yet, the previous step's sample that gives it
+    )
 
 
 def size_of(chunks: Iterable[Chunk]) -> StepSize:

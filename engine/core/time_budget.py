@@ -9,12 +9,23 @@ from kvbaton.engine.core.sequence import Sequence
 
 HEADROOM = 0.85  # the share of the target to plan with; the rest covers wrong predictions and overhead
 MIN_LONG_STEP, MAX_LONG_STEP = 2, 3  # a step with a long prompt chunk lasts this many TPOT targets
+MAX_LENDING_GAP = 0.2  # seconds between tokens. Longer waits gain little, and may outlast the other's prompt.
 CATCH_UP_TOKENS = 32  # the most future tokens to count on, since a sequence may stop before max_tokens
 
 
 def steady_limit(target: float, decode_seconds: float) -> float:
     """Seconds that every step could take. If decoding alone misses the target, prompts get half the time."""
     return HEADROOM * target if decode_seconds < HEADROOM * target else 2 * decode_seconds
+
+
+def latest_start(target: float, decoding: list[Sequence], decode_seconds: float, last_start: float) -> float:
+    """Until when the next step can wait, with no stream late and no gap between tokens over the target."""
+    per_token = HEADROOM * target
+    deadline = min(
+        sequence.next_token_deadline for sequence in decoding
+    )  # of the last token; 0 if it has none
+    on_time = deadline + per_token - decode_seconds if deadline else 0
+    return min(on_time, last_start + min(per_token, MAX_LENDING_GAP))
 
 
 def next_step_limit(target: float, decoding: list[Sequence], decode_seconds: float, now: float) -> float:

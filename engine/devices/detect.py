@@ -50,17 +50,14 @@ def this_host(root: Path | None = None, cores: str | None = None, devices: str |
 
 
 def _cpu(root: Path, wanted: str | None) -> CpuInfo:
-    numa = [
-        host.parse_cores(host.read(p)) for p in sorted(root.glob("sys/devices/system/node/node*/cpulist"))
-    ]
-    node_of = {core: index for index, cores in enumerate(numa) for core in cores}
-    cores = sorted(host.usable_cores(root, host.allowed_cores(wanted)), key=lambda core: node_of.get(core, 0))
+    node_of = host.numa_node_of_cpus(root)
+    cores = sorted(host.usable_cores(root, host.allowed_cores(wanted)), key=lambda core: node_of[core])
     flags = (host.cpu_field("flags", root) or host.cpu_field("Features", root)).split()
     return CpuInfo(
         model=host.cpu_field("model name", root) or platform.machine(),
         instruction_sets=tuple(name for name in INSTRUCTION_SETS if name in flags),
         cores=tuple(cores),
-        numa_nodes=len({node_of.get(core, 0) for core in cores}),
+        numa_nodes=len({node_of[core] for core in cores}),
         threads=host.thread_budget(len(cores), root),
         memory=host.available_memory(root),
     )

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -52,6 +53,16 @@ def usable_cores(root: Path = ROOT, allowed: Iterable[int] | None = None) -> lis
         siblings = parse_cores(read(topology / "thread_siblings_list")) or [cpu]
         cores.setdefault((int(read(topology / "physical_package_id") or 0), siblings[0]), cpu)
     return [cores[key] for key in sorted(cores)]
+
+
+def numa_node_of_cpus(root: Path = ROOT) -> defaultdict[int, int]:
+    lists = sorted(root.glob("sys/devices/system/node/node*/cpulist"))
+    return defaultdict(int, {cpu: node for node, path in enumerate(lists) for cpu in parse_cores(read(path))})
+
+
+def numa_nodes_of(cpus: Iterable[int]) -> tuple[int, ...]:
+    node_of = numa_node_of_cpus()
+    return tuple(sorted({node_of[cpu] for cpu in cpus}))
 
 
 def cpu_quota(root: Path = ROOT) -> float:

@@ -15,6 +15,7 @@ from kvbaton.engine.kernels.interface import Backend, Communicator, Runtime
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.communicator import SharedMemoryCommunicator, shared_bytes
 from kvbaton.engine.sharding import Shard
+from kvbaton.engine.step import Ints
 from kvbaton.kvtransfer.segment import SharedSegment, map_segment
 from kvbaton.protos.v1.rank_pb2 import Join
 from kvbaton.protos.v1.transfer_pb2 import Segment
@@ -106,6 +107,12 @@ class ProcessGroups:
             if all(self._tp_group.all_gather(torch.tensor(int(memory is not None)))) and memory:
                 return SharedMemoryCommunicator(backend.graph_runner, shard, memory)
         return self._device_communicator or self._tp_group
+
+    def broadcast_tokens(self, tokens: Ints) -> Ints:
+        """The other ranks have zeros for the pending tokens, so the largest of each is the right one."""
+        if self.shard.layout.tp == 1:
+            return tokens
+        return torch.stack(self._tp_group.all_gather(torch.from_numpy(tokens.copy()))).amax(0).numpy()
 
     def receive(self, rows: int) -> Tensor:
         hidden = torch.empty(rows, self.shard.config.hidden)

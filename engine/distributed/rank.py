@@ -4,8 +4,9 @@ import asyncio
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
@@ -15,12 +16,14 @@ from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import CacheShape, Runtime, StepLimits
+from kvbaton.engine.kernels.interface import Backend, CacheShape, Runtime, StepLimits
+from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.planning.sizing import EngineSizes
+from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
@@ -49,9 +52,10 @@ class Rank:
             StepLimits(sizes.max_batch_tokens, max_samples(sequences), sequences, sizes.max_model_len)
         )
         communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
-        decoder = Loader(shard, checkpoint, backend, getattr(torch, sizes.dtype), communicator).decoder(
-            sizes.max_model_len
-        )
+        dtype = getattr(torch, sizes.dtype)
+        with _shared_weights(backend, checkpoint, shard, settings, dtype) as already_packed:
+            loader = Loader(shard, checkpoint, backend, dtype, communicator, shapes_only=already_packed)
+            decoder = loader.decoder(sizes.max_model_len)
         runtime.init_thread()
 
         slots, kv_dtype = sizes.num_blocks * sizes.block_size, getattr(torch, sizes.kv_dtype)
@@ -65,7 +69,8 @@ class Rank:
             cache,
             process_groups,
             shard.is_sampler,
-            communicator is None or communicator.compilable,
+            compile=communicator is None or communicator.compilable,
+            defer=shard.layout.ranks == 1,
         )
         self._thread = ThreadPoolExecutor(1, "step", runtime.init_thread)
         self._thread.submit(
@@ -99,6 +104,20 @@ class Rank:
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         return await self._puller.pull(location, tokens, into)
+
+
+@contextmanager
+def _shared_weights(
+    backend: Backend, checkpoint: Checkpoint, shard: Shard, settings: WorkerSettings, dtype: torch.dtype
+) -> Iterator[bool]:
+    """Load the weights inside it. Yields whether this host has them packed already."""
+    if not isinstance(backend, NativeBackend):
+        yield False
+        return
+    description = repr((checkpoint.version, shard, dtype, settings.quantization))
+    shared = backend.share_weights(description, shard.parameters * dtype.itemsize)
+    yield shared.was_complete
+    shared.finish()
 
 
 def _progress_logger(enabled: bool) -> Callable[[int, int], None]:

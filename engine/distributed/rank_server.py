@@ -22,9 +22,9 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
-from kvbaton.engine.devices import host
 from kvbaton.engine.distributed.install import describe_install, import_torch, set_variables
 from kvbaton.engine.distributed.rendezvous import RendezvousStore
+from kvbaton.engine.distributed.start_up import bind_to_cores
 from kvbaton.engine.distributed.wire import unpack
 from kvbaton.engine.kernels.native.abi import choose_kernels
 from kvbaton.engine.planning.sizing import EngineSizes
@@ -126,7 +126,7 @@ class RankServer:
     async def _on_prepare(self, prepare: pb.Prepare) -> pb.RankResult:
         set_variables({**prepare.environment, **dict.fromkeys(prepare.unset)})
         self._prepare, self._settings = prepare, WorkerSettings.from_json(prepare.settings)
-        os.sched_setaffinity(0, host.allowed_cores(self._settings.cores))
+        bind_to_cores(self._settings)
         model = self._settings.model
         self._files = await asyncio.to_thread(
             ModelFiles.open, model if os.path.isdir(model) else prepare.repository or model
@@ -177,6 +177,8 @@ class RankServer:
             logprobs=sampled.logprobs,
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
+            cores_wanted=sampled.cores_wanted,
+            seconds=sampled.seconds,
         )
         return pb.RankResult(sampled=tokens) if self._process_groups.shard.is_sampler else None
 

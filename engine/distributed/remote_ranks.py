@@ -57,4 +57,5 @@ class RemoteRanks:
 
 async def _step_output(result: asyncio.Future[RankResult]) -> StepOutput:
     sampled = (await result).sampled
-    return StepOutput(sampled.tokens[:], sampled.logprobs[:], sampled.top_ids[:], sampled.top_logprobs[:])
+    lists = sampled.tokens[:], sampled.logprobs[:], sampled.top_ids[:], sampled.top_logprobs[:]
+    return StepOutput(*lists, sampled.cores_wanted, sampled.seconds)

@@ -10,9 +10,8 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices import host
+from kvbaton.engine.devices.core_table import open_rows
 from kvbaton.engine.devices.detect import host_id
-from kvbaton.engine.devices.hardware import DeviceKind
-from kvbaton.engine.devices.placement import RankPlacement
 from kvbaton.engine.distributed.executor import RankProcess
 from kvbaton.engine.distributed.install import describe_install, mismatch
 from kvbaton.engine.distributed.rank_client import RankClient
@@ -25,14 +24,22 @@ LOAD_SECONDS = 3600
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # for a node that must fetch the model
 
 
-def own_settings(settings: WorkerSettings, placement: RankPlacement, kind: DeviceKind) -> WorkerSettings:
+def own_settings(settings: WorkerSettings, group_plan: GroupPlan, rank: int) -> WorkerSettings:
     """The group's settings, with one rank's cores, threads and device."""
+    share = group_plan.placements[rank].share
     overrides = {
-        "cores": host.format_ranges(placement.share.cores),
-        "threads": placement.share.threads,
-        "device": kind,
+        "cores": host.format_ranges(share.cores),
+        "threads": share.threads,
+        "core_table": settings.core_table and settings.core_table.split(",")[rank],
+        "device": group_plan.kind,
     }
     return settings.model_copy(update=overrides)
+
+
+def bind_to_cores(settings: WorkerSettings) -> None:
+    """Takes one rank's settings. If it lends and borrows, its Python may run on any core near its memory."""
+    nearby = [cpu for cores in open_rows(settings.core_table) for cpu in cores.nearby_cpus]
+    os.sched_setaffinity(0, nearby or host.allowed_cores(settings.cores))
 
 
 @asynccontextmanager
@@ -62,7 +69,7 @@ async def start_ranks(
 class _StartUp:
     def __init__(self, clients: list[RankClient], group_plan: GroupPlan, settings: WorkerSettings) -> None:
         self._clients, self._settings = clients, settings
-        self._placements, self._kind = group_plan.placements, group_plan.kind
+        self._plan, self._placements = group_plan, group_plan.placements
 
     async def compare_installs(self, files: ModelFiles, fingerprint: Mapping[str, str]) -> None:
         interface = self._settings.collective_interface or os.environ.get("GLOO_SOCKET_IFNAME")
@@ -71,9 +78,9 @@ class _StartUp:
         )
         inherited = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
         checked_hosts, commands = {host_id()}, []
-        for placement in self._placements:
+        for rank, placement in enumerate(self._placements):
             prepare = Prepare(
-                settings=own_settings(settings, placement, self._kind).model_dump_json(),
+                settings=own_settings(settings, self._plan, rank).model_dump_json(),
                 environment=inherited | {k: v for k, v in placement.environment.items() if v is not None},
                 unset=[name for name, value in placement.environment.items() if value is None],
                 repository=files.repository or "",

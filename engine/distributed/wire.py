@@ -17,6 +17,7 @@ def pack(step: StepInput) -> RunStep:
         logit_adjustments=step.sampling.adjustments.tobytes(),
         grammar_masks=step.sampling.masks,
         num_top_logprobs=step.sampling.num_top_logprobs,
+        pending_tokens=np.array(step.pending_tokens, np.int32).tobytes(),
     )
 
 
@@ -29,4 +30,5 @@ def unpack(message: RunStep) -> StepInput:
         tuple(message.grammar_masks),
         message.num_top_logprobs,
     )
-    return StepInput(ForwardBatch(**arrays, block_size=message.block_size), sampling)
+    pending = np.frombuffer(message.pending_tokens, np.int32).reshape(-1, 2).tolist()
+    return StepInput(ForwardBatch(**arrays, block_size=message.block_size), sampling, pending)

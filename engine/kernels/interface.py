@@ -6,6 +6,7 @@ the same shape.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -117,6 +118,10 @@ class Communicator(Protocol):
 class Backend(Protocol):
     name: str
 
+    @property
+    def cores_wanted(self) -> bool:
+        """Whether another group on this host has a prompt that it could compute on this rank's cores."""
+
     def matrix(self, weights: Tensor, bias: Tensor | None = None) -> Matrix: ...
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix: ...
@@ -136,6 +141,9 @@ class Backend(Protocol):
 
     def wait(self) -> None:
         """Blocks until every kernel launched so far has finished."""
+
+    def deferred(self) -> AbstractContextManager[None]:
+        """Inside it, kernels may not run until `sample` or `wait`, so only kernels may read tensors."""
 
     def warmup_shapes(self) -> list[WarmupShape]: ...
 
@@ -164,6 +172,13 @@ class Runtime(Protocol):
 
 class CpuBackendMixin:
     """The `Backend` methods that are trivial on the CPU."""
+
+    @property
+    def cores_wanted(self) -> bool:
+        return False
+
+    def deferred(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def upload(self, x: Tensor) -> Tensor:
         return x

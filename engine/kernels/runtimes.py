@@ -10,6 +10,7 @@ import torch
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices import host
+from kvbaton.engine.devices.core_table import UNPINNED, RankCores, open_rows
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.runtimes import INSTALL_CUDA, device_error_message
 from kvbaton.engine.kernels.communicators import DeviceCommunicator
@@ -52,6 +53,7 @@ class CpuRuntime:
     def __init__(self, settings: WorkerSettings) -> None:
         self._kernels, self._threads = choose_kernels(settings.kernels), settings.threads or 1
         self._int8 = settings.quantization == "int8"
+        self._shared_cores = open_rows(settings.core_table)
 
     def init_thread(self) -> None:
         # With the native kernels, torch's idle threads would spin on the cores of their thread pool.
@@ -70,9 +72,11 @@ class CpuRuntime:
                     "--quantization int8 needs the native kernels. Leave it out, or build them."
                 )
             return TorchBackend()
-        cores = host.usable_cores()
-        threads = cores if len(cores) == self._threads else [None] * self._threads
-        return NativeBackend(self._kernels, threads, max(limits.rows, limits.samples), self._int8)
+        cpus = host.usable_cores()
+        (cores,) = self._shared_cores or [
+            RankCores.unshared(cpus if len(cpus) == self._threads else [UNPINNED] * self._threads)
+        ]
+        return NativeBackend(self._kernels, cores, max(limits.rows, limits.samples), self._int8)
 
 
 class EagerRuntime:

@@ -12,6 +12,8 @@ from kvbaton.common.errors import KvbatonError
 class Checkpoint:
     def __init__(self, paths: list[Path]) -> None:
         self.bytes_read = 0
+        # It changes whenever a file is written or replaced, also while it is being read.
+        self.version = [(s.st_dev, s.st_ino, s.st_ctime_ns) for s in map(Path.stat, paths)]
         self._paths: dict[str, Path] = {}
         for path in paths:
             try:
@@ -20,7 +22,9 @@ class Checkpoint:
             except SafetensorError as error:
                 raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *part: range) -> Tensor:
+    def read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *part: range, device: str = "cpu"
+    ) -> Tensor:
         """Reads a slice. `shape` is the full tensor's, and `part` has a range for each leading axis."""
         if name not in self._paths:
             raise KvbatonError(f"The weights lack {name}, which config.json calls for.")
@@ -33,4 +37,4 @@ class Checkpoint:
         self.bytes_read += tensor.nbytes
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise KvbatonError(f"{name} is {tensor.dtype}. Quantized checkpoints are not supported.")
-        return tensor.to(dtype)
+        return tensor.to(device, dtype)

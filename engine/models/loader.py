@@ -21,6 +21,7 @@ class Loader:
     backend: Backend
     dtype: torch.dtype
     communicator: Communicator | None = None  # for tensor parallelism; None if TP is 1
+    shapes_only: bool = False  # the back end has the matrices' values already, so they are not read
 
     def decoder(self, context: int) -> Decoder:
         s, c = self.shard, self.shard.config
@@ -82,14 +83,18 @@ class Loader:
         return VocabParallelMatrix(local, tokens.start, widths, self.communicator, self.backend.upload)
 
     def _column_parallel_weights(self, name: str, width: int, local: range) -> Tensor:
-        return self.checkpoint.read(f"{name}.weight", (width, self.shard.config.hidden), self.dtype, local)
+        return self._weights(name, (width, self.shard.config.hidden), local)
 
     def _row_parallel(self, name: str, width: int, local: range, bias: bool) -> AddTo:
         hidden = self.shard.config.hidden
-        weights = self.checkpoint.read(f"{name}.weight", (hidden, width), self.dtype, range(hidden), local)
+        weights = self._weights(name, (hidden, width), range(hidden), local)
         adds_bias = bias and self.shard.tp_rank == 0  # or the all-reduce would add it once for each rank
         matrix = self.backend.matrix(weights, self._bias(name, hidden, range(hidden)) if adds_bias else None)
         return (RowParallelMatrix(matrix, self.communicator) if self.communicator else matrix).add_to
+
+    def _weights(self, name: str, shape: tuple[int, int], *part: range) -> Tensor:
+        device = "meta" if self.shapes_only else "cpu"
+        return self.checkpoint.read(f"{name}.weight", shape, self.dtype, *part, device=device)
 
     def _bias(self, name: str, width: int, local: range) -> Tensor:
         return self.checkpoint.read(f"{name}.bias", (width,), torch.float32, local)

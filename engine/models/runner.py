@@ -1,6 +1,8 @@
-"""Runs one rank's part of a step. It keeps no state but the KV cache."""
+"""Runs one rank's part of a step. It keeps no state but the KV cache and the last step's tokens."""
 
+import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -15,6 +17,7 @@ from kvbaton.engine.step import (
     LOGIT_ADJUSTMENT,
     SAMPLING_PARAMS,
     ForwardBatch,
+    Ints,
     SampleParams,
     SamplingBatch,
     StepInput,
@@ -22,10 +25,14 @@ from kvbaton.engine.step import (
 )
 
 
-class PipelineTransport(Protocol):
-    """Receives hidden states from the previous pipeline stage, and sends them to the next."""
+class OtherRanks(Protocol):
+    """The messages among a group's ranks that are outside the model's layers."""
 
-    def receive(self, rows: int) -> Tensor: ...
+    def broadcast_tokens(self, tokens: Ints) -> Ints:
+        """Gives every rank of a stage the tokens of the one that samples."""
+
+    def receive(self, rows: int) -> Tensor:
+        """Hidden states from the previous pipeline stage."""
 
     def send(self, hidden: Tensor) -> None: ...
 
@@ -36,13 +43,17 @@ class ModelRunner:
         backend: Backend,
         decoder: Decoder,
         cache: KvCache,
-        pipeline: PipelineTransport,
+        others: OtherRanks,
         is_sampler: bool = True,
         compile: bool = True,
+        defer: bool = False,
     ) -> None:
+        """`defer` lets the back end launch a whole step at once. The step must not involve other ranks."""
+        self._deferred = backend.deferred if defer else nullcontext
+        self._last_tokens: list[int] = []
         self._backend = backend
         self._decoder = decoder
-        self._pipeline = pipeline
+        self._others = others
         self._is_sampler = is_sampler
         self._cache = cache
         layers = partial(decoder.forward, cache)
@@ -50,16 +61,25 @@ class ModelRunner:
 
     def run(self, step: StepInput) -> StepOutput:
         """The output is empty except on the rank that samples. On return, the step's KV is in the cache."""
+        batch, start_time = step.batch, time.monotonic()
+        if step.pending_tokens:
+            batch = step.batch_after(self._last_tokens) if self._is_sampler else batch
+            batch = replace(batch, tokens=self._others.broadcast_tokens(batch.tokens))
+        with self._deferred():
+            output = self._forward_and_sample(self._cache.prepare(batch), step.sampling)
+        self._last_tokens = output.tokens
+        return replace(output, cores_wanted=self._backend.cores_wanted, seconds=time.monotonic() - start_time)
+
+    def _forward_and_sample(self, batch: ForwardBatch, sampling: SamplingBatch) -> StepOutput:
         backend, embed, lm_head = self._backend, self._decoder.embed, self._decoder.lm_head
-        batch = self._cache.prepare(step.batch)
-        hidden = embed(batch.tokens) if embed else backend.upload(self._pipeline.receive(len(batch.tokens)))
+        hidden = embed(batch.tokens) if embed else backend.upload(self._others.receive(len(batch.tokens)))
         hidden = self._layers(hidden, batch)
         if lm_head is None:
-            self._pipeline.send(hidden.cpu())
-        elif len(step.sampling.rows):
-            logits = lm_head(backend.select_rows(hidden, step.sampling.rows))
+            self._others.send(hidden.cpu())
+        elif len(sampling.rows):
+            logits = lm_head(backend.select_rows(hidden, sampling.rows))
             if self._is_sampler:
-                return self._sample(logits, step.sampling)
+                return self._sample(logits, sampling)
         backend.wait()
         return StepOutput([], [])
 

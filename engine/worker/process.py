@@ -21,11 +21,12 @@ from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 from kvbaton.engine.core.loop import Engine, Ranks
+from kvbaton.engine.devices.core_table import RankCores, open_rows
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.distributed.executor import Executor
 from kvbaton.engine.distributed.install import import_torch, set_variables
-from kvbaton.engine.distributed.start_up import own_settings, start_ranks
+from kvbaton.engine.distributed.start_up import bind_to_cores, own_settings, start_ranks
 from kvbaton.engine.kernels.native.abi import NOT_BUILT
 from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
 from kvbaton.engine.sharding import Shard
@@ -55,6 +56,15 @@ async def _report_health(server: rpc.Server, role: RoleService) -> None:
         await server.set_serving(role.ready)
 
 
+async def _report_threads(role: RoleService, ranks: list[RankCores]) -> None:
+    """A resize of the pools changes how many cores each rank owns."""
+    while ranks:
+        if (threads := [cores.num_owned for cores in ranks]) != role.rank_threads:
+            role.rank_threads = threads
+            role.engine.wake()
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
 class Worker:
     def __init__(self, group_id: str, role: type[RoleService], settings: WorkerSettings) -> None:
         self._role_class, self._settings, self._credentials = role, settings, settings.credentials()
@@ -76,15 +86,15 @@ class Worker:
 
     def load_local_rank(self, group_plan: GroupPlan) -> Ranks:
         self._fingerprint()
-        (placement,) = group_plan.placements
-        os.sched_setaffinity(0, placement.share.cores)
+        files, (placement,) = self._files, group_plan.placements
+        settings = own_settings(self._settings, group_plan, 0)
+        bind_to_cores(settings)
         set_variables(placement.environment)
         import_torch()
         from kvbaton.engine.distributed.process_groups import ProcessGroups
         from kvbaton.engine.distributed.rank import Rank
         from kvbaton.engine.kernels.runtimes import open_runtime
 
-        files, settings = self._files, own_settings(self._settings, placement, group_plan.kind)
         runtime = open_runtime(settings)
         sizes = group_plan.sizes_for_free_memory(runtime.free_memory(), files.config, settings)
         rank = Rank(files, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
@@ -122,6 +132,7 @@ class Worker:
                 await server.start(role.service)
                 await server.set_serving(True)
                 loops = [engine.run(role), engine.watch_for_hung_step(), _report_health(server, role)]
+                loops.append(_report_threads(role, open_rows(s.core_table)))
                 loops += [store.stay_registered(info)] if store else []
                 running = list(map(tasks.create_task, loops))
                 announce_ready(info.address)

@@ -69,6 +69,7 @@ class RoleService(ABC):
         self.worker, self.engine, self.scheduler = worker, worker.engine, worker.engine.scheduler
         self.requests: dict[int, EngineRequest] = {}  # by attempt id
         self.draining = asyncio.Event()
+        self.rank_threads: list[int] = []  # see `Report`
         self._routers: list[RouterConnection] = []
         self._router_of: dict[EngineRequest, RouterConnection] = {}
         self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
@@ -218,6 +219,7 @@ class RoleService(ABC):
             load=self.engine.load_meter.read(self.engine.clock()),
             isolated_attempt_id=isolated.request.attempt_id if isolated else 0,
             draining=self.draining.is_set(),
+            rank_threads=self.rank_threads,
         )
         cache_changes = self.scheduler.kv.pool.take_changes()
         for router in self._routers:

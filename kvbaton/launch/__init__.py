@@ -4,6 +4,7 @@ Start at serve.py.
 
     desired_state.py, partition.py    turn the requested pool sizes and model into a spec for each group
     reconcile.py, pool_manager.py     decide which group to start or drain next, and do it
+    core_rights.py                    tells the running groups which cores they own or may borrow
     launcher_service.py               the gRPC service behind `kvbaton scale` and `kvbaton update`
     autoscaler.py                     `--autoscale`
     supervisor.py                     restarts processes, using service_process.py and child_process.py

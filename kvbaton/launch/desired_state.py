@@ -7,9 +7,13 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, differences
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
+from kvbaton.engine.devices import host
+from kvbaton.engine.devices.core_shares import divide_cores
+from kvbaton.engine.devices.core_table import UNPINNED
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_bytes
-from kvbaton.launch.partition import memory_for_groups, plan_group_settings
+from kvbaton.launch.core_rights import CoreRights
+from kvbaton.launch.partition import memory_for_groups, on_native_kernels, plan_group_settings, weight_copies
 from kvbaton.launch.reconcile import Capacity, GroupSpec
 from kvbaton.router.text.chat_template import ChatTemplate, read_template, special_tokens
 
@@ -30,12 +34,22 @@ class GroupSpecBuilder:
         self._description = self._describe(files)
         devices = [device.name for device in node.hardware.devices(node.hardware.kind)]
         self.capacity = Capacity(memory_for_groups(settings, node), devices)
+        # Under a CPU quota, the table has as many cores as that allows, and they are no particular ones.
+        cpu, node_of = node.hardware.cpu, host.numa_node_of_cpus()
+        cpus = cpu.cores if cpu.threads == len(cpu.cores) else [UNPINNED] * cpu.threads
+        self.core_rights = CoreRights(cpus, [node_of[each] for each in cpus])
 
     def specs(self, desired: DesiredState) -> list[GroupSpec]:
         """A new spec for each group of the desired state. Raises if they do not fit this host."""
         sizes = {"prefill": desired.prefill, "decode": desired.decode}
         groups = plan_group_settings(self._settings.model_copy(update=sizes), desired.files, self._node)
-        return [self._spec(role, settings, desired) for role, settings in groups]
+        cores, ranks = self._node.hardware.cpu.threads, sum(group.tp * group.pp for _, group in groups)
+        shares, specs = iter(divide_cores(range(cores), cores, ranks)), []
+        for role, group in groups:
+            owned = tuple(next(shares).cores for _ in range(group.tp * group.pp))
+            lends = not group.on_ray and on_native_kernels(group, self._node)
+            specs.append(replace(self._spec(role, group, desired), core_shares=owned, lends=lends))
+        return specs
 
     def open_update(self, model: str) -> ModelFiles:
         """Opens the model for a rolling update, and checks that only its weights differ.
@@ -73,5 +87,10 @@ class GroupSpecBuilder:
             return spec
         ranks = rank_bytes(desired.files.config, settings)
         blocks = plan_sizes(desired.files.config, settings, settings.memory // len(ranks)).num_blocks
-        empty = sum(PROCESS_BYTES + weights for weights, _ in ranks)
-        return replace(spec, empty_bytes=empty, full_bytes=empty + blocks * sum(block for _, block in ranks))
+        empty = PROCESS_BYTES * len(ranks)
+        return replace(
+            spec,
+            weights=weight_copies(settings, desired.files.config, self._node),
+            empty_bytes=empty,
+            full_bytes=empty + blocks * sum(block for _, block in ranks),
+        )

@@ -1,6 +1,9 @@
 """Divides a host, or a Ray cluster, among a mesh's groups."""
 
+from collections.abc import Hashable
+
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.model_config import ModelConfig
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
 from kvbaton.engine.devices import host
@@ -8,8 +11,9 @@ from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Node, pluralize
 from kvbaton.engine.devices.placement import choose_kind
+from kvbaton.engine.kernels.native.abi import choose_kernels
 from kvbaton.engine.planning.group_plan import plan_group
-from kvbaton.engine.planning.sizing import PROCESS_BYTES
+from kvbaton.engine.planning.sizing import CPU_DEFAULTS, PROCESS_BYTES, rank_bytes
 from kvbaton.engine.sharding import Layout
 from kvbaton.launch.private_ray import require_ray
 
@@ -63,10 +67,6 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
 
     cpu, ranks, groups = node.hardware.cpu, sum(group.tp * group.pp for _, group in undivided), []
     shares = iter(divide_cores(cpu.cores, cpu.threads, ranks))
-    # Each rank costs PROCESS_BYTES. The rest is divided equally among the groups on CPUs, since a group's
-    # weights and KV take the same memory however many ranks it has.
-    memory = memory_for_groups(settings, node) - ranks * PROCESS_BYTES
-    memory //= max(sum(not count_devices(group) for _, group in undivided), 1)
     for role, group in undivided:
         rank_shares = [next(shares) for _ in range(group.tp * group.pp)]
         devices = [free.pop(0) for _ in range(count_devices(group))]
@@ -75,10 +75,45 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
             "cores": host.format_ranges({core for each in rank_shares for core in each.cores}),
             "threads": sum(each.threads for each in rank_shares),
             "devices": ",".join(device.name for device in devices) or None,
-            "memory": None if devices else max(memory + len(rank_shares) * PROCESS_BYTES, 1),
         }
         groups.append((role, WorkerSettings.without_env(**group.model_dump() | share)))
-    return groups
+    return _divide_memory(groups, files.config, node, memory_for_groups(settings, node))
+
+
+def _divide_memory(
+    groups: GroupSettingsList, config: ModelConfig, node: Node, memory: int
+) -> GroupSettingsList:
+    """The groups on CPUs get equal parts of what the processes and the weights leave, for their KV."""
+    copies = [{} if group.devices else weight_copies(group, config, node) for _, group in groups]
+    memory -= sum(group.tp * group.pp for _, group in groups) * PROCESS_BYTES
+    weights = sum({key: size for each in copies for key, size in each.items()}.values())
+    for_kv = (memory - weights) // max(sum(map(bool, copies)), 1)
+    # An update runs a group with the new weights beside an old one. If those fit at all, KV leaves them room.
+    all_unshared = sum(size for each in copies for size in each.values())
+    if all_unshared > weights and memory > 2 * weights and not any(group.kv_blocks for _, group in groups):
+        for_kv = min(
+            for_kv, int((memory - 2 * weights) / (groups[0][1].kv_memory_fraction or CPU_DEFAULTS[0]))
+        )
+
+    def sized(group: WorkerSettings, own: dict[Hashable, int]) -> WorkerSettings:
+        total = max(for_kv + len(own) * PROCESS_BYTES + sum(own.values()), 1)
+        return group.model_copy(update={"memory": total if own else None})
+
+    return [(role, sized(group, own)) for (role, group), own in zip(groups, copies, strict=True)]
+
+
+def on_native_kernels(group: WorkerSettings, node: Node) -> bool:
+    return choose_kind(group.device, [node]) == "cpu" and choose_kernels(group.kernels) != "torch"
+
+
+def weight_copies(group: WorkerSettings, config: ModelConfig, node: Node) -> dict[Hashable, int]:
+    """The bytes of each rank's weights. Ranks of other groups have the same key if they share that copy."""
+    shares = divide_cores(host.parse_cores(group.cores or ""), group.threads or 1, group.tp * group.pp)
+    owner = (group.tp, group.pp) if on_native_kernels(group, node) else object()
+    return {
+        (owner, rank, host.numa_nodes_of(shares[rank].cores)): size
+        for rank, (size, _) in enumerate(rank_bytes(config, group))
+    }
 
 
 def memory_for_groups(settings: ServeSettings, node: Node) -> int:

@@ -3,12 +3,13 @@
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServeSettings
+from kvbaton.engine.devices.weight_files import hold_weight_files
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.reconcile import (
@@ -29,6 +30,7 @@ class _ManagedGroup:
     service: SupervisedService
     address: str = ""  # empty until it is ready
     supervisor_task: asyncio.Task[None] | None = None
+    weight_files: list[BinaryIO] = field(default_factory=list)  # kept open, for a restart to find
 
 
 class PoolManager:
@@ -66,12 +68,16 @@ class PoolManager:
         await self._notify_watchers()
 
     def pin_weights(self, status: dict[str, Any]) -> None:
-        """Takes a router's status. From now on, a group does not start if its weights' files have changed."""
-        digests = {group["address"]: group["fingerprint"]["weights"] for group in status["groups"]}
+        """Takes a router's status. From now on, a group does not start if its weights' files have changed,
+        and its packed weights stay in memory if it crashes."""
+        described = {group["address"]: group for group in status["groups"]}
         for group in self._groups.values():
-            if digest := digests.get(group.address):
-                pinned = self._weights_digests.setdefault(group.spec.weights_version, digest)
+            if info := described.get(group.address):
+                pinned = self._weights_digests.setdefault(
+                    group.spec.weights_version, info["fingerprint"]["weights"]
+                )
                 group.service.update_settings(weights_digest=pinned)
+                group.weight_files = group.weight_files or hold_weight_files(info["pids"])
 
     async def start(self, specs: list[GroupSpec]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -134,6 +140,7 @@ class PoolManager:
         wait_for_routers: Callable[[list[str]], Awaitable[dict[str, Any]]],
     ) -> None:
         capacity, wanted = self._spec_builder.capacity, await self._wanted_specs(desired)
+        self._move_cores(wanted)
         while desired is self.desired and (
             action := next_action(self._running_specs(), wanted, capacity, self._on_ray_cluster)
         ):
@@ -154,6 +161,14 @@ class PoolManager:
                     )
             else:
                 group.supervisor_task = supervisors.create_task(group.service.run(self._heartbeat_timeout))
+
+    def _move_cores(self, wanted: list[GroupSpec]) -> None:
+        """Gives the groups that stay their new cores."""
+        for spec in wanted:
+            if (group := self._groups.get(spec.number)) and spec.lends:
+                group.spec = group.spec.with_cores_of(spec)
+                group.service.update_settings(cores=spec.settings.cores, threads=spec.settings.threads)
+        self._spec_builder.core_rights.update(self._running_specs())
 
     def _reduce_capacity(
         self, capacity: Capacity, wanted: list[GroupSpec], spec: GroupSpec, error: KvbatonError
@@ -189,7 +204,9 @@ class PoolManager:
 
     async def _start(self, spec: GroupSpec) -> _ManagedGroup:
         name, digest = f"{spec.role} group {spec.number}", self._weights_digests.get(spec.weights_version)
-        settings = spec.settings.model_copy(update=self._common_settings | {"weights_digest": digest})
+        (core_rights := self._spec_builder.core_rights).update([*self._running_specs(), spec])
+        own = {"weights_digest": digest, "core_table": core_rights.setting_for(spec)}
+        settings = spec.settings.model_copy(update=self._common_settings | own)
         group = self._groups[spec.number] = _ManagedGroup(spec, SupervisedService(name, spec.role, settings))
         group.address = await group.service.address()
         await self._notify_watchers()
@@ -203,6 +220,8 @@ class PoolManager:
         group.service.process.send_signal(signal.SIGTERM)
         await group.service.process.wait_for_exit_or_freeze(self._heartbeat_timeout)
         del self._groups[group.spec.number]
+        for file in group.weight_files:
+            file.close()
         await self._notify_watchers()
 
     async def _notify_watchers(self) -> None:

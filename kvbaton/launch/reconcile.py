@@ -4,8 +4,8 @@ These are pure functions. Scaling and rolling updates follow the same rules: whe
 group starts before an old one is drained, and the last working decode group is never drained.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import RoleName, WorkerSettings
@@ -20,8 +20,11 @@ class GroupSpec:
     weights_version: int  # incremented by each `kvbaton update`
     settings: WorkerSettings
     ray_share: float = 0  # its fraction of a Ray cluster's CPUs
-    empty_bytes: int = 0  # the host memory that it uses when it starts
-    full_bytes: int = 0  # the host memory that it uses once its KV pool has filled
+    weights: Mapping[Hashable, int] = field(default_factory=dict)  # bytes, by a key for each copy on the host
+    empty_bytes: int = 0  # the rest of the host memory that it uses when it starts
+    full_bytes: int = 0  # the same, once its KV pool has filled
+    core_shares: tuple[tuple[int, ...], ...] = ()  # each rank's own cores, as indices into the core table
+    lends: bool = False  # it lends and borrows cores through that table
     down: bool = False  # it has crashed, and its restart is not ready yet
 
     @property
@@ -30,9 +33,16 @@ class GroupSpec:
 
     @property
     def fixed_config(self) -> object:
-        """What a running group cannot change. For a group on accelerators, its cores do not matter."""
-        s = self.settings
-        return self.role, self.weights_version, self.ray_share, len(self.devices) or (s.cores, s.threads)
+        """What a running group cannot change. For a group on accelerators, its cores do not matter.
+
+        A group that lends can be given any others on the NUMA nodes that have its weights.
+        """
+        cores = set(self.weights) if self.lends else (self.settings.cores, self.settings.threads)
+        return self.role, self.weights_version, self.ray_share, len(self.devices) or cores
+
+    def with_cores_of(self, planned: "GroupSpec") -> "GroupSpec":
+        cores = {"cores": planned.settings.cores, "threads": planned.settings.threads}
+        return replace(self, core_shares=planned.core_shares, settings=self.settings.model_copy(update=cores))
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Capacity:
         free = [name for name in self.devices if not any(name in other.devices for other in running)]
         fits = (
             len(spec.devices) <= len(free)
-            and spec.empty_bytes + sum(other.full_bytes for other in running) <= self.memory
+            and total_bytes([spec, *running]) - spec.full_bytes + spec.empty_bytes <= self.memory
             and spec.ray_share + sum(other.ray_share for other in running) < 1.001
             and count_ranks([spec, *running]) <= self.ranks
         )
@@ -66,6 +76,11 @@ def count_ranks(specs: Sequence[GroupSpec]) -> int:
     return sum(spec.settings.tp * spec.settings.pp for spec in specs)
 
 
+def total_bytes(specs: Sequence[GroupSpec]) -> int:
+    copies = {(spec.weights_version, key): size for spec in specs for key, size in spec.weights.items()}
+    return sum(copies.values()) + sum(spec.full_bytes for spec in specs)
+
+
 def reuse_running_groups(
     planned: Sequence[GroupSpec], running: Sequence[GroupSpec], capacity: Capacity
 ) -> list[GroupSpec]:
@@ -78,11 +93,12 @@ def reuse_running_groups(
         unused, wanted = sorted(running, key=lambda spec: spec.down), []
         for spec in planned:
             matching = [s for s in unused if s.fixed_config == spec.fixed_config]
-            wanted.append(
-                next((s for s in matching if not only_within_share or s.full_bytes <= spec.full_bytes), spec)
+            kept = next(
+                (s for s in matching if not only_within_share or s.full_bytes <= spec.full_bytes), spec
             )
-            unused = [s for s in unused if s is not wanted[-1]]
-        if sum(spec.full_bytes for spec in wanted) <= capacity.memory:
+            wanted.append(kept.with_cores_of(spec) if kept.lends else kept)
+            unused = [s for s in unused if s is not kept]
+        if total_bytes(wanted) <= capacity.memory:
             break
     return wanted
 

@@ -9,7 +9,7 @@ import asyncio
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -73,8 +73,9 @@ class SimulatedRanks:
         self._kv = _FakeKv(sizes.num_blocks * sizes.block_size, costs)
         self._source = KvSource(self._kv, "grpc", transfer_timeout)
         self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
+        self.cores_wanted = False  # set it to simulate a prefill group on the same host
         self._offsets = np.arange(sizes.block_size)
-        self._last_step_end = 0.0
+        self._last_step_end, self._last_output = 0.0, StepOutput([], [])
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         return [self._source.add_to(server, address)]
@@ -90,7 +91,10 @@ class SimulatedRanks:
         def finish() -> None:
             self._on_step(step)
             if not output.cancelled():
-                output.set_result(self._sample(self._forward(step.batch), step.sampling))
+                self._last_output = self._sample(
+                    self._forward(step.batch_after(self._last_output.tokens)), step.sampling
+                )
+                output.set_result(replace(self._last_output, cores_wanted=self.cores_wanted, seconds=seconds))
 
         seconds = self._costs.step + self._costs.token * len(step.batch.tokens)
         self._last_step_end = max(loop.time() + seconds, self._last_step_end + seconds / self.pipeline_depth)

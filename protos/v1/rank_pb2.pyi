@@ -401,6 +401,7 @@ class RunStep(_message.Message):
     LOGIT_ADJUSTMENTS_FIELD_NUMBER: _builtins.int
     GRAMMAR_MASKS_FIELD_NUMBER: _builtins.int
     NUM_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PENDING_TOKENS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     row_starts: _builtins.bytes
     start_positions: _builtins.bytes
@@ -411,6 +412,7 @@ class RunStep(_message.Message):
     sampling_params: _builtins.bytes
     logit_adjustments: _builtins.bytes
     num_top_logprobs: _builtins.int
+    pending_tokens: _builtins.bytes
     @_builtins.property
     def grammar_masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -427,10 +429,11 @@ class RunStep(_message.Message):
         logit_adjustments: _builtins.bytes = ...,
         grammar_masks: _abc.Iterable[_builtins.bytes] | None = ...,
         num_top_logprobs: _builtins.int = ...,
+        pending_tokens: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "table_starts", b"table_starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "pending_tokens", b"pending_tokens", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "table_starts", b"table_starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -444,6 +447,10 @@ class SampledTokens(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CORES_WANTED_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    cores_wanted: _builtins.bool
+    seconds: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -459,10 +466,12 @@ class SampledTokens(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        cores_wanted: _builtins.bool = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores_wanted", b"cores_wanted", "logprobs", b"logprobs", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

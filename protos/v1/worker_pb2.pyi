@@ -252,6 +252,7 @@ class Report(_message.Message):
     ISOLATED_ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+    RANK_THREADS_FIELD_NUMBER: _builtins.int
     requests_seen: _builtins.int
     """How many AddRequest commands of this connection `load` accounts for."""
     isolated_attempt_id: _builtins.int
@@ -282,6 +283,10 @@ class Report(_message.Message):
     def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptScores]:
         """An attempt's prompt scores all come before its first token."""
 
+    @_builtins.property
+    def rank_threads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a group whose cores can change, the current `threads` of each rank in `info`."""
+
     def __init__(
         self,
         *,
@@ -296,10 +301,11 @@ class Report(_message.Message):
         isolated_attempt_id: _builtins.int = ...,
         draining: _builtins.bool = ...,
         prompt_scores: _abc.Iterable[Global___PromptScores] | None = ...,
+        rank_threads: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated", b"allocated", "cached", b"cached", "draining", b"draining", "dropped", b"dropped", "evicted", b"evicted", "info", b"info", "isolated_attempt_id", b"isolated_attempt_id", "load", b"load", "prompt_scores", b"prompt_scores", "requests_seen", b"requests_seen", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated", b"allocated", "cached", b"cached", "draining", b"draining", "dropped", b"dropped", "evicted", b"evicted", "info", b"info", "isolated_attempt_id", b"isolated_attempt_id", "load", b"load", "prompt_scores", b"prompt_scores", "rank_threads", b"rank_threads", "requests_seen", b"requests_seen", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -112,6 +112,8 @@ class WorkerGroup:
 
     def on_report(self, report: Report) -> None:
         self.load.CopyFrom(report.load)
+        for index, threads in enumerate(report.rank_threads):
+            self.info.ranks[index].threads = threads
         self._isolated_attempt_id = report.isolated_attempt_id
         while len(self._unreported_tokens) > self._requests_sent - report.requests_seen:
             self._unreported_tokens.popleft()

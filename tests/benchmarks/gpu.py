@@ -48,7 +48,7 @@ def measure(workload):
         return median([once() for _ in range(repeats + 1)][1:])
 
     weights, c = model.state_dict(), parse_config(raw.to_dict())
-    checkpoint = SimpleNamespace(read=lambda name, shape, dtype, *part: weights[name].to("cpu", dtype))
+    checkpoint = SimpleNamespace(read=lambda name, shape, dtype, *part, **_: weights[name].to("cpu", dtype))
     decoder = Loader(Shard(c), checkpoint, backend, torch.bfloat16).decoder(context)
     shape = CacheShape(
         c.layers,

@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer
 
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.models.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ WINDOW, WINDOWS = 512, 24
 
 
 def perplexity(files, windows, int8):
-    c, backend = files.config, NativeBackend(NATIVE[0], [None] * 2, WINDOW, int8)
+    c, backend = files.config, NativeBackend(NATIVE[0], RankCores.unshared([UNPINNED] * 2), WINDOW, int8)
     decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, torch.bfloat16).decoder(WINDOW)
     cache = backend.kv_cache(CacheShape(c.layers, c.kv_heads, c.head_size, WINDOW, torch.bfloat16))
     losses = []

@@ -14,6 +14,7 @@ import torch
 import uvloop
 
 from kvbaton.common import rpc
+from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
@@ -29,7 +30,7 @@ THIS_SCRIPT = [sys.executable, "-m", "tests.benchmarks.transfer"]
 
 def kv_memory(core):
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
-    cache = NativeBackend(usable_variants()[0], [None], 1).kv_cache(
+    cache = NativeBackend(usable_variants()[0], RankCores.unshared([UNPINNED]), 1).kv_cache(
         CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
     )
     return KvCacheMemory(cache, KvSlice(range(32), range(8)), "bfloat16", 128, TOKENS)

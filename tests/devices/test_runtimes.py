@@ -13,7 +13,10 @@ from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.devices.tpu import padded_kv_shape
 from kvbaton.engine.planning.group_plan import plan_group
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_bytes
+from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.partition import divide_host
+from kvbaton.launch.reconcile import dry_run
 from tests.support.devices import cuda_host, tpu_host, tree
 from tests.support.mesh import run
 
@@ -53,6 +56,9 @@ def test_auto_never_falls_back_to_the_cpu(tiny, tmp_path, command, kind):
         assert problem in done.stderr
 
 
+ONE_CORE = str(min(os.sched_getaffinity(0)))
+
+
 def divided(tiny, tmp_path, gpus, **settings):
     node = Node("local", "127.0.0.1", detect(cuda_host(tmp_path, gpus), None, {}))
     groups = divide_host(ServeSettings(model="m", **settings), ModelFiles.open(str(tiny())), node)
@@ -81,6 +87,27 @@ def test_one_device_serves_as_one_group_unless_more_were_asked_for(tiny, tmp_pat
     ]
     with pytest.raises(KvbatonError, match="need 2 GPUs, but this host has 1"):
         divided(tiny, tmp_path, 1, prefill=1)
+
+
+@pytest.mark.parametrize(("settings", "copies"), [({}, 1), ({"decode_pp": 2}, 2), ({"kernels": "torch"}, 2)])
+def test_groups_with_the_same_shard_are_sized_for_one_copy_of_the_weights(tiny, settings, copies):
+    files, settings = (
+        ModelFiles.open(str(tiny())),
+        ServeSettings(model="m", memory=4 << 30, cores=ONE_CORE, **settings),
+    )
+    planned = sum(group.memory for _, group in divide_host(settings, files, this_host(cores=ONE_CORE)))
+    ((weights, _),) = rank_bytes(files.config, settings)
+    assert planned - settings.memory == pytest.approx((2 - copies) * weights, abs=2)
+
+
+@pytest.mark.parametrize("copies", [2.2, 2.5, 9])
+def test_if_two_copies_of_the_weights_fit_then_so_does_an_update(tiny, copies):
+    files = ModelFiles.open(str(tiny()))
+    ((weights, _),) = rank_bytes(files.config, WorkerSettings(model="m"))
+    memory = 2 * PROCESS_BYTES + int(copies * weights)
+    builder = GroupSpecBuilder(ServeSettings(model="m", memory=memory, kv_memory_fraction=0.9), files)
+    old, new = (builder.specs(DesiredState(1, 1, files, version)) for version in (0, 1))
+    assert len(dry_run(old, new, builder.capacity)) == 4
 
 
 def test_the_kv_pool_is_sized_by_the_free_device_memory(tiny, tmp_path):

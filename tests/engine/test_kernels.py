@@ -8,6 +8,7 @@ import torch
 from kvbaton.common.model_config import Rope
 from kvbaton.engine.devices import host
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, quantize
+from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.abi import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table
 from tests.support.backends import DEVICES, DTYPES, NATIVE, attend, batch_of, ints, make_backend
@@ -28,8 +29,23 @@ def on_host(x):
 
 def test_every_variant_that_this_cpu_runs_was_built():
     flags = set(host.cpu_field("flags").split())
-    assert [name for name, needs in VARIANTS.items() if needs <= flags] == NATIVE
+    assert {name for name, needs in VARIANTS.items() if needs <= flags} == set(NATIVE)
     assert len(NATIVE) > (platform.machine() == "x86_64")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "more_flags", "fastest"),
+    [
+        ("AuthenticAMD", "avx512_fp16", "avx512_bf16"),
+        ("GenuineIntel", "", "avx512_bf16"),
+        ("GenuineIntel", "avx512_fp16", "avx512_vnni"),
+    ],
+)
+def test_the_bf16_variant_is_not_chosen_where_it_is_slow(monkeypatch, vendor, more_flags, fastest):
+    fields = {"vendor_id": vendor, "flags": " ".join([*VARIANTS["avx512_bf16"], more_flags])}
+    monkeypatch.setattr(host, "cpu_field", fields.get)
+    monkeypatch.setattr(abi, "built_variants", lambda: list(VARIANTS))
+    assert abi.choose_kernels("auto") == fastest
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -80,6 +80,27 @@ def test_groups_above_their_new_memory_share_are_replaced_only_if_memory_is_shor
     ]
 
 
+def test_weights_that_groups_share_count_once():
+    def groups(*sizes):
+        return specs(*sizes, on_devices=False, weights={"shard": 10}, empty_bytes=1, full_bytes=1)
+
+    assert actions_between(groups(1, 1), groups(2, 2), Capacity(14, [])) == "+d0 +p0"
+    assert actions_between(groups(1, 1), groups(1, 1, 1), Capacity(24, [])) == "+d1 +p1 -p0 -d0"
+    with pytest.raises(KvbatonError, match="no room"):
+        actions_between(groups(1, 1), groups(1, 1, 1), Capacity(21, []))
+
+
+def test_a_group_that_lends_gets_its_new_cores_in_place_unless_they_are_on_another_numa_node():
+    def group(node, *cores):
+        (spec,) = specs(0, 1, on_devices=False, weights={node: 0}, core_shares=(cores,), lends=True)
+        return replace(spec, settings=SETTINGS.model_copy(update={"threads": len(cores)}))
+
+    running, planned = group(0, 0, 1, 2, 3), [group(1, 4, 5), group(0, 0, 1)]
+    new, kept = reuse_running_groups(planned, [running], Capacity(0, []))
+    assert new == planned[0]
+    assert (kept.number, kept.core_shares, kept.settings.threads) == (running.number, ((0, 1),), 2)
+
+
 SIZES = st.tuples(st.integers(0, 4), st.integers(1, 4))
 
 

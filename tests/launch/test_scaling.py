@@ -13,7 +13,18 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from kvbaton import Client, Code, Completion, KvbatonError
 from tests.support.faults import start_stream
 from tests.support.load import steady_load
-from tests.support.mesh import EXACT, Mesh, Process, alive, code_of, fresh_prompt, metric, run, wait_until
+from tests.support.mesh import (
+    EXACT,
+    Mesh,
+    Process,
+    alive,
+    code_of,
+    fresh_prompt,
+    metric,
+    run,
+    wait_until,
+    weight_files_of,
+)
 from tests.support.scaling import assert_scales_and_updates, generating_model
 
 FEW_CORES = ["--cores", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))]
@@ -23,6 +34,35 @@ FEW_CORES = ["--cores", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))]
 def test_scaling_and_an_update_under_load_fail_no_request(tiny):
     with Mesh(tiny(), "--kv-blocks", 512, "--remote-prefill", "always", *FEW_CORES) as mesh:
         assert_scales_and_updates(mesh, tiny(seed=1), run)
+
+
+@pytest.mark.slow
+def test_a_resize_moves_cores_in_place_and_all_groups_use_one_copy_of_the_weights(tiny):
+    def threads():
+        return [group["ranks"][0]["threads"] for group in mesh.groups()]
+
+    def weight_files():
+        return set.union(*(weight_files_of(group["pids"][0]) for group in mesh.groups()))
+
+    with Mesh(tiny(seed=2), "--prefill", 0, "--kv-blocks", 64, *FEW_CORES) as mesh:
+        (only,), (cores,) = weight_files(), threads()
+        os.kill(mesh.group("decode")["pids"][0], signal.SIGKILL)
+        mesh.wait_until_whole(1)
+        expected = mesh.client.generate(prompt := fresh_prompt(65), max_tokens=9, **EXACT).choices
+        decode = mesh.group("decode")["id"]
+
+        assert run("scale", "--prefill", 1, "--address", mesh.grpc).returncode == 0
+        wait_until(lambda: threads() == [1, 1], "the decode group to give up a core")
+        again = mesh.client.generate(prompt, max_tokens=9, **EXACT)
+        assert (mesh.group("decode")["id"], again.usage.cached_tokens, again.choices) == (
+            decode,
+            64,
+            expected,
+        )
+        assert weight_files() == {only}
+
+        assert run("scale", "--prefill", 0, "--address", mesh.grpc).returncode == 0
+        wait_until(lambda: threads() == [cores], "the decode group to get it back")
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ OPTIONS = [
     {"repetition_penalty": 1.5, "presence_penalty": 1, "min_tokens": 1},
     {"logit_bias": dict.fromkeys(b"abc", 100), "stop": ["a", "bc"]},
     {"logit_bias": dict.fromkeys(b"abc", 100), "stop_token_ids": [ord("a")]},
+    {"logit_bias": dict.fromkeys(b"ab", 100), "stop_token_ids": [ord("a")], "min_tokens": 4, "max_tokens": 9},
     {"regex": "[a-f]{2,5}"},
     {"echo": True, "logprobs": True},
     {"priority": -1},
@@ -70,11 +71,14 @@ def random_layout(rng):
 
 @pytest.fixture(scope="module")
 def cases(tiny):
-    """Requests, each with its answer from one group that serves nothing else and has nothing cached."""
+    """Requests, each with its answer from one group that serves nothing else and has nothing cached.
+
+    With two pipeline stages, it schedules no step ahead.
+    """
 
     async def undisturbed():
         requests = [random_request(random.Random(seed)) for seed in range(150)]
-        async with mesh_of(tiny(), prefill=0) as mesh:
+        async with mesh_of(tiny(), prefill=0, pp=2) as mesh:
             return [
                 (p, o, await answer(mesh, p, o | {"cache_salt": str(i)})) for i, (p, o) in enumerate(requests)
             ]

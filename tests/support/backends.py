@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.engine.core.batching import prepare_input
+from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.interface import CacheShape, StepLimits
@@ -80,7 +81,11 @@ def make_backend(name, threads=2, int8=False, limits=LIMITS):
         return XlaBackend(xla_device(), limits, None)
     if name == "static":
         return StaticBackend(TorchDevice(torch.device("cpu")), limits)
-    return TorchBackend() if name == "torch" else NativeBackend(name, [None] * threads, limits.rows, int8)
+    return (
+        TorchBackend()
+        if name == "torch"
+        else NativeBackend(name, RankCores.unshared([UNPINNED] * threads), limits.rows, int8)
+    )
 
 
 def ints(values):

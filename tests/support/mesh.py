@@ -92,6 +92,12 @@ def alive(pid):
     return False
 
 
+def weight_files_of(pid):
+    """The inodes of the files of packed weights that it has mapped."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "kvbaton-weights" in line}
+
+
 @contextmanager
 def frozen(*pids):
     """Yields a function that thaws them early."""

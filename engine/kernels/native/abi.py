@@ -41,6 +41,10 @@ class CCall(Structure):
     _fields_ = _fields(c_void_p, "kernel arguments")
 
 
+class CSegment(Structure):
+    _fields_ = (("calls", c_void_p), *_fields(c_int64, "count rows"))
+
+
 class CMatrix(Structure):
     _fields_ = _fields(c_void_p, "weights bias scales") + _fields(
         c_int64, "type inputs outputs gated plane_bytes"
@@ -58,6 +62,10 @@ class LinearArguments(Structure):
 
 class LookupArguments(Structure):
     _fields_ = (("matrix", CMatrix), *_fields(c_void_p, "tokens out"))
+
+
+class CopyRowsArguments(Structure):
+    _fields_ = (*_fields(c_void_p, "source indices out"), ("width", c_int64))
 
 
 class CKvCache(Structure):
@@ -87,10 +95,14 @@ class AllReduceArguments(Structure):
 
 
 _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
-    "pool_open": (c_void_p, [c_int, POINTER(c_int)]),
+    "pool_open": (c_void_p, [c_int, c_void_p, c_void_p, c_void_p, c_int]),
     "pool_close": (None, [c_void_p]),
-    "pool_run": (None, [c_void_p, POINTER(CCall), c_int64, c_int64, POINTER(CBatch), c_void_p, c_int64]),
+    "pool_run": (c_int, [c_void_p, POINTER(CSegment), c_int64, POINTER(CBatch), c_void_p, c_int64]),
     "prefault": (None, [c_void_p, c_int64]),
+    "map_shared": (c_void_p, [c_int, c_int64]),
+    "unmap_shared": (None, [c_void_p, c_int64]),
+    "use_huge_pages": (None, [c_void_p, c_int64]),
+    "make_read_only": (None, [c_void_p, c_int64]),
     "panel_columns": (c_int, []),
     "weight_planes": (c_int, []),
     "word_depth": (c_int, [c_int]),
@@ -99,6 +111,10 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "sample_scratch_bytes": (c_int64, [c_int64]),
     "kv_copy": (None, [POINTER(CKvCache), c_void_p, c_int, c_void_p, *[c_int64] * 5]),
 }
+
+LINEAR = ("prepare_operand", "multiply")
+ATTENTION = ("rotate_and_store", "attend")
+ALL_REDUCE = ("publish_part", "wait_for_parts", "add_up_parts")
 
 
 def _path(variant: str) -> str | None:
@@ -113,7 +129,11 @@ def built_variants() -> list[str]:
 def usable_variants() -> list[str]:
     """The variants that were built and that this CPU can run, fastest first."""
     flags = set(host.cpu_field("flags").split())
-    return [variant for variant in built_variants() if VARIANTS[variant] <= flags]
+    usable = [variant for variant in built_variants() if VARIANTS[variant] <= flags]
+    # From Sapphire Rapids on, Intel's BF16 instruction does half as much a second as its float32 one.
+    if "avx512_fp16" in flags and host.cpu_field("vendor_id") == "GenuineIntel":
+        usable.sort(key=lambda variant: (not variant.startswith("avx512"), variant == "avx512_bf16"))
+    return usable
 
 
 def choose_kernels(wanted: str) -> str:
@@ -133,3 +153,8 @@ def load(variant: str) -> ctypes.CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def kernel_addresses(variant: str) -> dict[str, int]:
+    names = ("lookup", "copy_rows", "sample", *LINEAR, *ATTENTION, *ALL_REDUCE)
+    return {name: ctypes.addressof(c_int.in_dll(load(variant), name)) for name in names}

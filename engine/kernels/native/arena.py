@@ -19,11 +19,13 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._regions: list[Tensor] = []  # kept for a thread whose task was taken over (csrc/pool.h)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size + SLACK > len(self._free):
             self._free = _map(max(size + SLACK, REGION))
+            self._regions.append(self._free)
         tensor = self._free[:size].view(dtype).view(shape)
         self._free = self._free[size + -size % 64 :]
         return tensor

@@ -43,7 +43,7 @@ class SharedMemoryCommunicator:
         arguments = abi.AllReduceArguments(
             *map(Tensor.data_ptr, tensors), shard.tp_rank, shard.layout.tp, buffer_floats, width
         )
-        self._graph_runner.call("all_reduce", arguments, rows)
+        self._graph_runner.call(abi.ALL_REDUCE, arguments, rows)
         return residual
 
     def gather(self, local: Tensor, widths: tuple[int, ...]) -> Tensor:

@@ -1,44 +1,60 @@
-"""Runs the C kernels on a pool of threads, one call at a time or as a recorded list.
+"""Runs the C kernels on a pool of threads: one call at a time, or a whole step's at once.
 
-A recorded list is the CPU's version of a CUDA graph: the decoder's few hundred kernels cost one
+A recorded list of calls is the CPU's version of a CUDA graph: the decoder's few hundred kernels cost one
 call from Python, with one release of the GIL and one wake-up of the threads.
 """
 
 import ctypes
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.engine.devices.core_table import RankCores
 from kvbaton.engine.kernels.interface import ForwardFn
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.arena import Arena
-from kvbaton.engine.step import ForwardBatch
+from kvbaton.engine.step import ForwardBatch, Ints
 
 _Call = tuple[str, ctypes.Structure]
 
 
+def address_of(tensor: Tensor | None) -> int | None:
+    if tensor is None:
+        return None
+    if tensor.dtype != torch.float32 or not tensor.is_contiguous():
+        raise ValueError("the kernels take contiguous float32 tensors")
+    return tensor.data_ptr()
+
+
 class CpuGraphRunner:
-    def __init__(self, variant: str, cores: Sequence[int | None], max_rows: int) -> None:
-        """Starts a thread for each entry of `cores`, pinned to that core unless the entry is None."""
-        threads = len(cores)
-        self.library = abi.load(variant)
-        self.arena = Arena()
-        self._threads, self.max_rows = threads, max_rows
-        self._pool = self.library.pool_open(
-            threads, (ctypes.c_int * threads)(*(-1 if c is None else c for c in cores))
-        )
+    def __init__(self, variant: str, cores: RankCores, max_rows: int) -> None:
+        """Starts a thread for each core of the table, which runs whenever this rank may use that core."""
+        self.library, self._kernels = abi.load(variant), abi.kernel_addresses(variant)
+        self.arena, self.max_rows = Arena(), max_rows
+        self.cores_wanted = False  # whether another rank had a prompt for our cores, when the last run ended
+        table, threads = cores.table, len(cores.rights)
+        addresses = (array.ctypes.data for array in (table.cpus, table.leases, cores.rights))
+        self._pool = self.library.pool_open(threads, *addresses, cores.row + 1)
         if not self._pool:
             raise KvbatonError(
                 f"Could not start {threads} threads. Lower --threads.", Code.RESOURCE_EXHAUSTED
             )
+        self.used_by_threads: list[object] = [table, self.arena]  # it is freed only after they have ended
         # Not at exit, when a step may still be running on another thread.
-        weakref.finalize(self, self.library.pool_close, self._pool).atexit = False
+        weakref.finalize(self, _close, self.library, self._pool, self.used_by_threads).atexit = False
         self._buffers: dict[tuple[Hashable, int], Tensor] = {}
-        self._scratch = self.arena.zeros(threads, 0, dtype=torch.uint8)
+        # Slicing a tensor releases the GIL, and the event loop would then keep it while the step waits.
+        self._first_rows: Callable[[Tensor, int], Tensor] = lru_cache(4096)(lambda all, rows: all[:rows])
+        self._scratch = self.arena.zeros(threads + 1, 0, dtype=torch.uint8)
         self._recording: list[_Call] | None = None
+        self._queued: list[tuple[_CallList, int]] = []  # each with its rows
+        self._batch: ForwardBatch | None = None  # of the queued calls
+        self._deferring = False
 
     def buffer(self, key: Hashable, rows: int, width: int) -> Tensor:
         """Returns the same memory for the same key and width, so that it stays in the CPU's cache."""
@@ -46,50 +62,72 @@ class CpuGraphRunner:
             raise ValueError(f"{rows} rows, but the back end was made for {self.max_rows}")
         if (key, width) not in self._buffers:
             self._buffers[key, width] = self.arena.zeros(self.max_rows, width)
-        return self._buffers[key, width][:rows]
+        return self._first_rows(self._buffers[key, width], rows)
 
     def reserve_scratch(self, bytes_per_thread: int) -> None:
-        if bytes_per_thread > self._scratch.shape[1]:
+        threads, reserved = self._scratch.shape
+        if bytes_per_thread > reserved:
             self._scratch = self.arena.zeros(
-                self._threads, bytes_per_thread + -bytes_per_thread % 64, dtype=torch.uint8
+                threads, bytes_per_thread + -bytes_per_thread % 64, dtype=torch.uint8
             )
 
     def call(
-        self, kernel: str, arguments: ctypes.Structure, rows: int, batch: ForwardBatch | None = None
+        self,
+        kernels: Sequence[str],
+        arguments: ctypes.Structure,
+        rows: int,
+        batch: ForwardBatch | None = None,
     ) -> None:
+        """Runs these kernels in turn, all with the same arguments."""
+        calls = [(kernel, arguments) for kernel in kernels]
         if self._recording is None:
-            self._run(self._to_c_calls([(kernel, arguments)]), rows, batch)
+            self._launch(_CallList(calls, self._kernels), rows, batch)
         else:
-            self._recording.append((kernel, arguments))
+            self._recording += calls
+
+    def copy_rows(self, source: Tensor, key: Hashable, rows: int, indices: Ints | None = None) -> Tensor:
+        """Copies those rows of `source` that `indices` names, or else its first, to the buffer `key`."""
+        out = self.buffer(key, rows, width := source.shape[1])
+        index_address = None if indices is None else indices.ctypes.data
+        arguments = abi.CopyRowsArguments(address_of(source), index_address, out.data_ptr(), width)
+        self.call(["copy_rows"], arguments, rows)
+        return out
 
     def compile(self, layers: ForwardFn) -> ForwardFn:
         """Records `layers` at its first call. The row count and the batch are read at each replay."""
-        calls: list[_Call] = []
-        recorded: tuple[ctypes.Array[abi.CCall], Tensor] | None = None
+        recorded: tuple[_CallList, Tensor] | None = None
 
         def replay(x: Tensor, batch: ForwardBatch) -> Tensor:
             nonlocal recorded
             rows, width = x.shape
-            self.buffer(replay, rows, width).copy_(x)
+            self.copy_rows(x, replay, rows)
             if recorded is None:
+                calls: list[_Call] = []
                 self._recording = calls
                 out = layers(self.buffer(replay, self.max_rows, width), batch)
                 self._recording = None
-                recorded = self._to_c_calls(calls), out
-            self._run(recorded[0], rows, batch)
-            return recorded[1][:rows]
+                recorded = _CallList(calls, self._kernels), out
+            self._launch(recorded[0], rows, batch)
+            return self._first_rows(recorded[1], rows)
 
         return replay
 
-    def _to_c_calls(self, calls: list[_Call]) -> "ctypes.Array[abi.CCall]":
-        """The result points into `calls`, which the caller must keep alive while it uses the result."""
-        pointers = [
-            abi.CCall(ctypes.cast(getattr(self.library, k), ctypes.c_void_p), ctypes.addressof(a))
-            for k, a in calls
-        ]
-        return (abi.CCall * len(calls))(*pointers)
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring, self._queued = False, []
 
-    def _run(self, calls: "ctypes.Array[abi.CCall]", rows: int, batch: ForwardBatch | None) -> None:
+    def wait(self) -> None:
+        """Runs the queued calls."""
+        queued, batch, self._queued, self._batch = self._queued, self._batch, [], None
+        if not queued:
+            return
+        segments = (abi.CSegment * len(queued))(
+            *(abi.CSegment(c.address, c.count, rows) for c, rows in queued)
+        )
         c_batch = batch and abi.CBatch(
             batch.row_starts.ctypes.data,
             batch.start_positions.ctypes.data,
@@ -98,7 +136,24 @@ class CpuGraphRunner:
             len(batch.start_positions),
             batch.block_size,
         )
-        scratch = self._scratch
-        self.library.pool_run(
-            self._pool, calls, len(calls), rows, c_batch, scratch.data_ptr(), scratch.shape[1]
+        scratch = self._scratch.data_ptr(), self._scratch.shape[1]
+        self.cores_wanted = bool(self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch))
+
+    def _launch(self, calls: "_CallList", rows: int, batch: ForwardBatch | None) -> None:
+        self._queued.append((calls, rows))
+        self._batch = batch or self._batch
+        if not self._deferring:
+            self.wait()
+
+
+class _CallList:
+    def __init__(self, calls: list[_Call], kernels: dict[str, int]) -> None:
+        self._calls = calls  # the array points into these
+        self._array = (abi.CCall * len(calls))(
+            *(abi.CCall(kernels[k], ctypes.addressof(a)) for k, a in calls)
         )
+        self.address, self.count = ctypes.addressof(self._array), len(calls)
+
+
+def _close(library: ctypes.CDLL, pool: int, _used_by_threads: object) -> None:
+    library.pool_close(pool)

@@ -1,5 +1,6 @@
 """The back end whose tensor shapes are padded to buckets."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +43,7 @@ class StaticMatrix:
 
 class StaticBackend:
     name = "static"
+    cores_wanted = False
 
     def __init__(self, device: TorchDevice, limits: StepLimits) -> None:
         self.device, self.limits = device, limits
@@ -72,6 +74,9 @@ class StaticBackend:
 
     def wait(self) -> None:
         self.device.wait()
+
+    def deferred(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def compile(self, layers: ForwardFn) -> ForwardFn:
         return layers

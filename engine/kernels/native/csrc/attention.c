@@ -128,7 +128,7 @@ static void init_task(task *t, const context *c, int64_t chunk, int64_t head, sp
     }
 }
 
-static void run_task(const task *t) {
+static void compute(const task *t) {
     const kv_cache *cache = &t->a->cache;
     for (int64_t token = 0; token < t->tokens; token += PANEL)
         for (int64_t query = 0; query < t->queries; query += TILE_ROWS)
@@ -153,30 +153,42 @@ static void run_task(const task *t) {
         }
 }
 
-static int64_t count_queries(const attention_arguments *a, const batch *b, int64_t chunk, int64_t head) {
-    int64_t group = a->head_starts[head + 1] - a->head_starts[head];
-    return (b->row_starts[chunk + 1] - b->row_starts[chunk]) * group;
+static int64_t largest_group(const attention_arguments *a) {
+    int64_t group = 0;
+    for (int64_t head = 0; head < a->cache.heads; head++)
+        group = MAX(group, a->head_starts[head + 1] - a->head_starts[head]);
+    return group;
 }
 
-// Tasks are numbered by head and then chunk, which gives every thread a share of a long prompt.
-void attend(const context *c, const void *arguments) {
+// Tasks are numbered by head and then chunk. This is a chunk's first number within a head. It needs no sum
+// over the earlier chunks, at the price of a few tasks that are empty.
+static int64_t first_task(const batch *b, int64_t group, int64_t chunk) {
+    return chunk + b->row_starts[chunk] * group / TASK_QUERIES;
+}
+
+static int64_t count_tasks(const context *c, const void *arguments) {
+    const attention_arguments *a = arguments;
+    return a->cache.heads * first_task(c->batch, largest_group(a), c->batch->chunks);
+}
+
+static int run_task(const context *c, const void *arguments, int64_t number) {
     task t = {.a = arguments};
-    const int64_t chunks = c->batch->chunks, pairs = t.a->cache.heads * chunks;
-    int64_t tasks = 0;
-    for (int64_t pair = 0; pair < pairs; pair++)
-        tasks += ceil_div(count_queries(t.a, c->batch, pair % chunks, pair / chunks), TASK_QUERIES);
-
-    int64_t pair = 0, first = 0;  // `first` is the number of this (head, chunk) pair's first task
-    for (int64_t number; (number = claim_task(c, tasks)) >= 0;) {
-        if (number < first) pair = first = 0;
-        int64_t queries;
-        while (queries = count_queries(t.a, c->batch, pair % chunks, pair / chunks),
-               number >= first + ceil_div(queries, TASK_QUERIES)) {
-            first += ceil_div(queries, TASK_QUERIES);
-            pair++;
-        }
-        int64_t start = (number - first) * TASK_QUERIES;
-        init_task(&t, c, pair % chunks, pair / chunks, (span){start, MIN(start + TASK_QUERIES, queries)});
-        run_task(&t);
+    const batch *b = c->batch;
+    const int64_t group = largest_group(t.a), per_head = c->tasks / t.a->cache.heads;
+    const int64_t head = number / per_head, in_head = number % per_head;
+    int64_t chunk = 0;
+    for (int64_t end = b->chunks; end - chunk > 1;) {  // a binary search
+        const int64_t middle = (chunk + end) / 2;
+        *(first_task(b, group, middle) <= in_head ? &chunk : &end) = middle;
     }
+    const int64_t rows = b->row_starts[chunk + 1] - b->row_starts[chunk];
+    const int64_t queries = rows * (t.a->head_starts[head + 1] - t.a->head_starts[head]);
+    const int64_t start = (in_head - first_task(b, group, chunk)) * TASK_QUERIES;
+    if (start < queries) {
+        init_task(&t, c, chunk, head, (span){start, MIN(start + TASK_QUERIES, queries)});
+        compute(&t);
+    }
+    return 1;
 }
+
+const kernel attend = {count_tasks, run_task};

@@ -26,20 +26,33 @@ typedef struct {
 } batch;
 
 typedef struct pool pool;
+typedef struct pool_thread pool_thread;
 
-// One thread's view of a kernel call. Every thread of the pool runs every kernel.
+// What a task knows of its kernel call.
 typedef struct {
-    pool *pool;
-    int thread, threads;
-    int64_t rows;
+    int64_t rows, tasks;
+    int threads;  // how many had a core when the kernel started. It may decide the tasks, but no result.
     const batch *batch;
-    char *scratch;  // private to this thread
+    char *scratch;  // private to the task's thread
+    pool_thread *thread;
 } context;
 
+// A kernel is one or more tasks, which may run in any order and on any threads.
 typedef struct {
-    void (*kernel)(const context *, const void *);
+    int64_t (*count_tasks)(const context *, const void *arguments);
+    int (*run_task)(const context *, const void *arguments, int64_t task);  // false if taken over (pool.h)
+} kernel;
+
+typedef struct {
+    const kernel *kernel;
     const void *arguments;
 } call;
+
+// Calls that all have the same number of rows.
+typedef struct {
+    const call *calls;
+    int64_t count, rows;
+} segment;
 
 #if defined(__AVX512BF16__)
 enum { PLANES = 2 };  // on Zen 5, decoding is an eighth slower with 8
@@ -80,6 +93,13 @@ typedef struct {
     const int32_t *tokens;  // an id outside the matrix gives zeros
     float *out;
 } lookup_arguments;
+
+typedef struct {
+    const float *source;
+    const int32_t *indices;  // [rows] the row of `source` for each; NULL for its first rows
+    float *out;
+    int64_t width;
+} copy_rows_arguments;
 
 // Laid out as data[slab][layer][K, V][head][page]. Attention thus reads long contiguous runs, while a cache
 // that fills from the front touches only one more slab at a time. Inside a page, K is
@@ -132,14 +152,21 @@ typedef struct {
     int64_t rank, ranks, buffer_floats, width;
 } all_reduce_arguments;
 
-// `cores` has the core to pin each thread to, the calling thread's first; -1 leaves a thread unpinned.
-EXPORT pool *pool_open(int threads, const int32_t *cores);
+// Each thread has a CPU to be pinned to or -1, and a lease and a right of cores.h. `rank` is this pool's id
+// in the leases. NULL if the system refuses the memory or a thread.
+EXPORT pool *pool_open(int threads, const int32_t *cpus, void *leases, const uint8_t *rights, unsigned rank);
 EXPORT void pool_close(pool *);
-EXPORT void pool_run(pool *, const call *, int64_t calls, int64_t rows, const batch *, char *scratch,
-                     int64_t scratch_bytes_per_thread);
+// `scratch` is for the threads and then the caller. Returns whether another rank waits for our cores.
+EXPORT int pool_run(pool *, const segment *, int64_t segments, const batch *, char *scratch,
+                    int64_t scratch_bytes_per_thread);
 
 // Faults the pages in on a background thread. It returns at once, and changes no contents.
 EXPORT void prefault(char *start, int64_t bytes);
+// Maps a file at the start of a huge page. NULL if it cannot.
+EXPORT char *map_shared(int descriptor, int64_t bytes);
+EXPORT void unmap_shared(char *start, int64_t bytes);
+EXPORT void use_huge_pages(char *start, int64_t bytes);
+EXPORT void make_read_only(char *start, int64_t bytes);
 
 EXPORT int panel_columns(void);
 EXPORT int weight_planes(void);
@@ -148,12 +175,10 @@ EXPORT int64_t linear_scratch_bytes(void);
 EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
 
-EXPORT void linear(const context *, const void *);
-EXPORT void lookup(const context *, const void *);
-EXPORT void rotate_and_store(const context *, const void *);
-EXPORT void attend(const context *, const void *);
-EXPORT void sample(const context *, const void *);
-EXPORT void all_reduce(const context *, const void *);
+EXPORT extern const kernel lookup, copy_rows, sample;
+EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
+EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
+EXPORT extern const kernel publish_part, wait_for_parts, add_up_parts;  // and an all-reduce
 
 // Copies between the cache and wire[layer][K, V][token][head][channel], on the calling thread.
 EXPORT void kv_copy(const kv_cache *, char *wire, int to_cache, const int32_t *slots, int64_t tokens,

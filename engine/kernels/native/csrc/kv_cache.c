@@ -101,13 +101,17 @@ static void norm_and_rope(const attention_arguments *a, float *x, const float *n
     }
 }
 
+static int64_t count_tasks(const context *c, const void *arguments) {
+    return (void)arguments, count_row_tasks(c, 4);
+}
+
 // Applies the QK norm and RoPE to Q and K in place, and writes K and V to their slots.
-void rotate_and_store(const context *c, const void *arguments) {
+static int rotate_rows(const context *c, const void *arguments, int64_t task) {
     const attention_arguments *a = arguments;
     const batch *b = c->batch;
     const int64_t size = a->cache.head_size, heads = a->cache.heads;
-    span mine = my_share(c, c->rows);
-    for (int64_t row = mine.start, chunk = 0; row < mine.stop; row++) {
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start, chunk = 0; row < rows.stop; row++) {
         while (row >= b->row_starts[chunk + 1]) chunk++;
         int64_t position = b->start_positions[chunk] + row - b->row_starts[chunk];
         int64_t slot = slot_of(b, chunk, position);
@@ -120,4 +124,7 @@ void rotate_and_store(const context *c, const void *arguments) {
             store_head(a, VALUES, head, slot, x + heads * size);
         }
     }
+    return 1;
 }
+
+const kernel rotate_and_store = {count_tasks, rotate_rows};

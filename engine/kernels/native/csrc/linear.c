@@ -164,34 +164,64 @@ static void finish_panel(const linear_arguments *a, int64_t panel, span block, c
     else finish_rows(a, panel, block, sums, 0, PANEL);
 }
 
-void linear(const context *c, const void *arguments) {
-    const linear_arguments *a = arguments;
-    span mine = my_share(c, c->rows);
-    for (int64_t row = mine.start; row < mine.stop; row++) prepare_row(a, row);
-    barrier(c);
-
-    const int64_t panels = ceil_div(a->matrix.outputs, a->matrix.gated ? PANEL / 2 : PANEL);
-    int64_t blocks = ceil_div(c->rows, BLOCK_ROWS);
-    // Smaller tasks balance the threads better. Each extra block reads the weights again, so blocks keep
-    // enough rows to hide that cost.
-    while (c->threads > 1 && panels * blocks < 16 * c->threads && c->rows / (blocks + 1) >= 10 * TILE_ROWS)
-        blocks++;
-    for (int64_t task; (task = claim_task(c, blocks * panels)) >= 0;) {
-        int64_t index = task / panels, panel = task % panels;
-        span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
-        multiply_panel(a, panel, block, (float *)c->scratch);
-        if (a->matrix.type == I8) dequantize_sums(a, panel, block, (float *)c->scratch);
-        finish_panel(a, panel, block, (float *)c->scratch);
-    }
+static int64_t count_light_tasks(const context *c, const void *arguments) {
+    return (void)arguments, count_row_tasks(c, 16);
 }
 
+static int prepare_rows(const context *c, const void *arguments, int64_t task) {
+    for (span rows = rows_of_task(c, task); rows.start < rows.stop; rows.start++)
+        prepare_row(arguments, rows.start);
+    return 1;
+}
+
+const kernel prepare_operand = {count_light_tasks, prepare_rows};
+
+static int64_t count_panels(const matrix *m) { return ceil_div(m->outputs, m->gated ? PANEL / 2 : PANEL); }
+
+// A task is one panel for one block of rows. Smaller tasks balance the threads better. Each extra block reads
+// the weights again, so blocks keep enough rows to hide that cost.
+static int64_t count_products(const context *c, const void *arguments) {
+    const int64_t panels = count_panels(&((const linear_arguments *)arguments)->matrix);
+    int64_t blocks = ceil_div(c->rows, BLOCK_ROWS);
+    while (c->threads > 1 && panels * blocks < 16 * c->threads && c->rows / (blocks + 1) >= 10 * TILE_ROWS)
+        blocks++;
+    return panels * blocks;
+}
+
+static int run_product(const context *c, const void *arguments, int64_t task) {
+    const linear_arguments a = *(const linear_arguments *)arguments;  // a copy, as offer_task requires
+    const int64_t panels = count_panels(&a.matrix), blocks = c->tasks / panels;
+    const int64_t index = task / panels, panel = task % panels;
+    const span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
+    float *sums = (float *)c->scratch;
+    offer_task(c);
+    multiply_panel(&a, panel, block, sums);
+    if (!keep_task(c)) return 0;
+    if (a.matrix.type == I8) dequantize_sums(&a, panel, block, sums);
+    finish_panel(&a, panel, block, sums);
+    return 1;
+}
+
+const kernel multiply = {count_products, run_product};
+
+static int copy_some_rows(const context *c, const void *arguments, int64_t task) {
+    const copy_rows_arguments *a = arguments;
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++)
+        memcpy(a->out + row * a->width, a->source + (a->indices ? a->indices[row] : row) * a->width,
+               (size_t)a->width * sizeof(float));
+    return 1;
+}
+
+const kernel copy_rows = {count_light_tasks, copy_some_rows};
+
 // Reads embeddings out of a packed matrix, so that a tied LM head and embedding table are stored once.
-void lookup(const context *c, const void *arguments) {
+static int look_up_rows(const context *c, const void *arguments, int64_t task) {
     const lookup_arguments *a = arguments;
     const matrix *m = &a->matrix;
     const int size = element_bytes(m->type), depth = depth_of(m->type), word = size * depth;
-    span mine = my_share(c, c->rows);
-    for (int64_t row = mine.start; row < mine.stop; row++) {
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++) {
         int64_t token = a->tokens[row];
         float *out = a->out + row * m->inputs;
         if (token < 0 || token >= m->outputs) {
@@ -212,4 +242,7 @@ void lookup(const context *c, const void *arguments) {
             vec_store_part(out + i, values, m->inputs - i);
         }
     }
+    return 1;
 }
+
+const kernel lookup = {count_light_tasks, look_up_rows};

@@ -1,35 +1,65 @@
-// The thread pool. A whole list of kernels runs on one wake-up, with spinning barriers between.
+// The thread pool. It has a thread for each core that its rank might use, and any of them may join or leave
+// between two tasks (cores.h). So nothing waits for a thread: a kernel ends when its tasks have, and the
+// thread that ends the last one starts the next kernel.
+//
+// A kernel's tasks are divided into shares of consecutive ones, so that a thread reads consecutive weights.
+// A thread takes tasks from the front of its own share, and then steals from the back of the others.
 #define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "cores.h"
 #include "vector.h"
 
-enum { SPINS_BEFORE_YIELD = 500, SPINS_BEFORE_USLEEP = 20000, SPINS_BEFORE_BLOCKING = 1500 };
-enum { STEAL_FROM_THREADS = 3 };  // how many other threads' shares a thread may steal tasks from
+enum { SPINS_BEFORE_YIELD = 200, SPINS_BEFORE_USLEEP = 20000 };
+enum {
+    LINGER_NS = 400000,             // a thread keeps its core this long after a run, for the next one
+    DEFAULT_PATIENCE_NS = 1000000,  // before a take-over, for a thread that has had no task to go by
+};
+enum { IDLE, RUNNING, CLOSING };
 
 typedef struct {
-    _Alignas(64) atomic_llong claimed;  // tasks taken from this thread's share
+    _Alignas(64) atomic_ullong unclaimed;  // a range of tasks: start << 32 | stop
+    atomic_llong unfinished;
+} share;
+
+typedef struct {
+    uint32_t share, number;
+} task;
+
+struct pool_thread {
+    _Alignas(64) atomic_ullong offered;  // 0, or a task that may be taken over: (share << 32 | number) + 1
+    task current;
+    int took_over;  // the current task; it is not offered again, so that it surely ends
+    int index, cpu, own_share;
+    unsigned membership_seen;
+    core core;
     pool *pool;
-    int index, core;
     pthread_t id;
-} pool_thread;
+    _Alignas(64) atomic_int has_core;
+    share share;
+};
 
 struct pool {
-    _Alignas(64) atomic_int arrived;
-    _Alignas(64) atomic_uint barriers;
-    _Alignas(64) atomic_uint runs;
-    const call *calls;  // NULL tells the threads to exit
-    int64_t count, scratch_bytes;
+    _Alignas(64) atomic_uint state;
+    atomic_uint kernels_started;
+    atomic_uint membership;  // rises when a thread gets or loses its core
+    atomic_int threads_with_core, num_shares, has_prompt;
+    int num_threads;
+
+    // The run, and its current kernel. Only the thread that starts a kernel writes these, and only a thread
+    // that has one of its tasks reads them.
+    _Alignas(64) const segment *segment, *end;
+    const call *call;
+    int64_t next_call, scratch_bytes;
     context shared;
-    pthread_mutex_t lock;
-    pthread_cond_t woken;
-    pool_thread threads[];  // the first is the thread that calls pool_run
+
+    _Alignas(64) atomic_int unfinished_shares;
+    pool_thread threads[];
 };
 
 void spin_wait(int64_t spins) {
@@ -40,80 +70,167 @@ void spin_wait(int64_t spins) {
 #endif
 }
 
-void barrier(const context *c) {
-    pool *p = c->pool;
-    unsigned passed = atomic_load(&p->barriers);
-    if (atomic_fetch_add(&p->arrived, 1) + 1 == c->threads) {
-        atomic_store_explicit(&p->arrived, 0, memory_order_relaxed);
-        for (int i = 0; i < c->threads; i++)
-            atomic_store_explicit(&p->threads[i].claimed, 0, memory_order_relaxed);
-        atomic_store_explicit(&p->barriers, passed + 1, memory_order_release);
-    }
-    for (int64_t spins = 0; atomic_load(&p->barriers) == passed; spins++) spin_wait(spins);
+void offer_task(const context *c) {
+    pool_thread *t = c->thread;
+    if (t && !t->took_over) t->offered = ((uint64_t)t->current.share << 32 | t->current.number) + 1;
 }
 
-int64_t claim_task(const context *c, int64_t count) {
-    for (int i = 0; i < MIN(c->threads, 1 + STEAL_FROM_THREADS); i++) {
-        context owner = {.thread = (c->thread + i) % c->threads, .threads = c->threads};
-        span share = my_share(&owner, count);
-        int64_t task = share.start + atomic_fetch_add(&c->pool->threads[owner.thread].claimed, 1);
-        if (task < share.stop) return task;
-    }
-    return -1;
+int keep_task(const context *c) {
+    pool_thread *t = c->thread;
+    return !t || t->took_over || atomic_exchange(&t->offered, 0);
 }
 
-static void run_calls(pool *p, int thread) {
-    // Copied first: after the last barrier the caller may already be setting up the next run.
+// Starts the next kernel that has several tasks, or returns false at the end of the run. It runs any kernel
+// with a single task by itself, in the scratch with this index.
+static int start_next_kernel(pool *p, int index) {
+    context *c = &p->shared;
+    for (; p->segment < p->end; p->segment++, p->next_call = 0)
+        while (p->next_call < p->segment->count && p->segment->rows) {
+            const call *next = p->call = &p->segment->calls[p->next_call++];
+            const int threads = p->threads_with_core;
+            c->rows = p->segment->rows;
+            c->threads = MAX(threads, 1);
+            const int64_t tasks = c->tasks = next->kernel->count_tasks(c, next->arguments);
+            if (tasks == 1) {
+                context own = *c;
+                own.scratch += index * p->scratch_bytes;
+                next->kernel->run_task(&own, next->arguments, 0);
+                continue;
+            }
+            const int shares = (int)MIN(c->threads, tasks);
+            p->num_shares = p->unfinished_shares = shares;
+            for (int i = 0; i < shares; i++) {
+                const uint64_t start = (uint64_t)(tasks * i / shares), stop = tasks * (i + 1) / shares;
+                share *s = &p->threads[i].share;
+                atomic_store_explicit(&s->unfinished, stop - start, memory_order_relaxed);
+                atomic_store_explicit(&s->unclaimed, start << 32 | stop, memory_order_release);
+            }
+            p->kernels_started++;
+            return 1;
+        }
+    return 0;
+}
+
+static void run_task(pool_thread *self, task t, int took_over) {
+    pool *p = self->pool;
     context c = p->shared;
-    const call *calls = p->calls, *end = calls + p->count;
-    c.thread = thread;
-    c.scratch += thread * p->scratch_bytes;
-    for (; calls < end; calls++) {
-        calls->kernel(&c, calls->arguments);
-        barrier(&c);
+    c.thread = self;
+    c.scratch += self->index * p->scratch_bytes;
+    self->current = t;
+    self->took_over = took_over;
+    if (!p->call->kernel->run_task(&c, p->call->arguments, t.number)) return;
+    if (--p->threads[t.share].share.unfinished || --p->unfinished_shares) return;
+    if (!start_next_kernel(p, self->index)) {
+        p->state = IDLE;
+        futex_wake(&p->state);
     }
 }
 
-// Without pinning, Linux wakes a thread on the core of the thread that woke it, and the two share that core.
-static void pin_to_core(int core) {
-    static _Thread_local int current = -1;
-    if (core < 0 || core == current) return;
+// Whatever it claims is a task of the current kernel, since that cannot end before the task has.
+static int claim_from(pool *p, int index, int from_front, task *claimed) {
+    atomic_ullong *unclaimed = &p->threads[index].share.unclaimed;
+    for (unsigned long long range = *unclaimed; range >> 32 < (uint32_t)range;)
+        if (atomic_compare_exchange_weak(unclaimed, &range, from_front ? range + (1ull << 32) : range - 1)) {
+            *claimed = (task){index, (uint32_t)(from_front ? range >> 32 : range - 1)};
+            return 1;
+        }
+    return 0;
+}
+
+// It gives up when the next kernel starts, so that the thread begins that one with its own share.
+static int claim_task(pool_thread *self, unsigned kernel, task *claimed) {
+    pool *p = self->pool;
+    if (self->membership_seen != p->membership) {
+        self->membership_seen = p->membership;
+        self->own_share = 0;
+        for (int i = 0; i < self->index; i++) self->own_share += p->threads[i].has_core;
+    }
+    const int shares = p->num_shares;
+    for (int i = 0; i < shares && p->kernels_started == kernel; i++)
+        if (claim_from(p, (self->own_share + i) % shares, i == 0, claimed)) return 1;
+    return 0;
+}
+
+static int take_over_task(pool *p, task *taken) {
+    for (int i = 0; i < p->num_threads; i++) {
+        const uint64_t offered = p->threads[i].offered ? atomic_exchange(&p->threads[i].offered, 0) : 0;
+        if (offered) {
+            *taken = (task){(offered - 1) >> 32, (uint32_t)(offered - 1)};
+            return 1;
+        }
+    }
+    return 0;
+}
+
+// Runs tasks until the thread loses its core, or the pool has been idle for a while.
+static void work(pool_thread *self) {
+    pool *p = self->pool;
+    unsigned kernel = p->kernels_started - 1;
+    int64_t now = now_ns(), idle_since = now, patience = 0, spins = 0;
+    for (int may_claim = 1; hold_core(&self->core, now);) {
+        if (kernel != p->kernels_started) {
+            kernel = p->kernels_started;
+            may_claim = 1, idle_since = now, patience = DEFAULT_PATIENCE_NS, spins = 0;
+        }
+        if (p->has_prompt) set_core_wanted(&self->core, 1, now);
+        task t;
+        may_claim = may_claim && claim_task(self, kernel, &t);
+        if (may_claim || (now - idle_since > patience && take_over_task(p, &t))) {
+            run_task(self, t, !may_claim);
+            idle_since = now_ns();
+            patience = (idle_since - now) * 5 / 4;  // a task that began before this one ended is then late
+            now = idle_since;
+            continue;
+        }
+        if (p->state != RUNNING && now - idle_since > LINGER_NS) return;
+        spin_wait(p->state == RUNNING ? spins++ : SPINS_BEFORE_USLEEP);
+        now = now_ns();
+    }
+}
+
+static void set_has_core(pool_thread *self, int has_core) {
+    self->has_core = has_core;
+    self->pool->threads_with_core += has_core ? 1 : -1;
+    self->pool->membership++;
+}
+
+static void pin_to(int cpu) {
     cpu_set_t set;
     CPU_ZERO(&set);
-    CPU_SET(current = core, &set);
+    CPU_SET(cpu, &set);
     sched_setaffinity(0, sizeof set, &set);
 }
 
 static void *thread_main(void *argument) {
     pool_thread *self = argument;
     pool *p = self->pool;
-    pin_to_core(self->core);
-    for (unsigned done = 0;; done++) {
-        for (int spins = 0; spins < SPINS_BEFORE_BLOCKING && atomic_load(&p->runs) == done; spins++)
-            spin_wait(0);
-        pthread_mutex_lock(&p->lock);
-        while (atomic_load(&p->runs) == done) pthread_cond_wait(&p->woken, &p->lock);
-        pthread_mutex_unlock(&p->lock);
-        if (!p->calls) return NULL;
-        run_calls(p, self->index);
+    if (self->cpu >= 0) pin_to(self->cpu);
+    for (int was_wanted = 0; p->state != CLOSING;) {
+        const int wanted = p->state == RUNNING && p->has_prompt && *self->core.right == BORROWABLE;
+        if (wanted || was_wanted) set_core_wanted(&self->core, was_wanted = wanted, now_ns());
+        if (p->state == IDLE) {
+            release_core(&self->core);
+            futex_wait(&p->state, IDLE, 0);
+        } else if (hold_core(&self->core, now_ns())) {
+            set_has_core(self, 1);
+            work(self);
+            set_has_core(self, 0);
+        } else {
+            release_core(&self->core);
+            wait_for_core(&self->core);
+        }
     }
+    return NULL;
 }
 
-static void wake_threads(pool *p) {
-    pthread_mutex_lock(&p->lock);
-    atomic_fetch_add(&p->runs, 1);
-    pthread_mutex_unlock(&p->lock);
-    pthread_cond_broadcast(&p->woken);
-}
-
-// NULL if the system refuses the memory or a thread.
-pool *pool_open(int threads, const int32_t *cores) {
+pool *pool_open(int threads, const int32_t *cpus, void *leases, const uint8_t *rights, unsigned rank) {
     pool *p = aligned_alloc(_Alignof(pool), sizeof(pool) + (size_t)threads * sizeof(pool_thread));
     if (!p) return NULL;
-    *p = (pool){.shared = {.pool = p}, .lock = PTHREAD_MUTEX_INITIALIZER, .woken = PTHREAD_COND_INITIALIZER};
-    for (int i = 0; i < threads; p->shared.threads = ++i) {
-        p->threads[i] = (pool_thread){.pool = p, .index = i, .core = cores[i]};
-        if (i && pthread_create(&p->threads[i].id, NULL, thread_main, &p->threads[i])) {
+    *p = (pool){0};
+    for (int i = 0; i < threads; p->num_threads = ++i) {
+        const core c = {(core_lease *)leases + i, (const _Atomic uint8_t *)rights + i, rank};
+        p->threads[i] = (pool_thread){.pool = p, .index = i, .cpu = cpus[i], .core = c};
+        if (pthread_create(&p->threads[i].id, NULL, thread_main, &p->threads[i])) {
             pool_close(p);
             return NULL;
         }
@@ -122,22 +239,32 @@ pool *pool_open(int threads, const int32_t *cores) {
 }
 
 void pool_close(pool *p) {
-    p->calls = NULL;
-    wake_threads(p);
-    for (int i = 1; i < p->shared.threads; i++) pthread_join(p->threads[i].id, NULL);
+    p->state = CLOSING;
+    futex_wake(&p->state);
+    for (int i = 0; i < p->num_threads; i++) pthread_join(p->threads[i].id, NULL);
     free(p);
 }
 
-void pool_run(pool *p, const call *calls, int64_t count, int64_t rows, const batch *batch, char *scratch,
-              int64_t scratch_bytes_per_thread) {
-    if (!count || !rows) return;
-    pin_to_core(p->threads[0].core);
-    p->calls = calls;
-    p->count = count;
+int pool_run(pool *p, const segment *segments, int64_t count, const batch *b, char *scratch,
+             int64_t scratch_bytes_per_thread) {
+    p->segment = segments;
+    p->end = segments + count;
+    p->next_call = 0;
     p->scratch_bytes = scratch_bytes_per_thread;
-    p->shared.rows = rows;
-    p->shared.batch = batch;
-    p->shared.scratch = scratch;
-    wake_threads(p);
-    run_calls(p, 0);
+    p->shared = (context){.batch = b, .scratch = scratch};
+    p->has_prompt = b && b->row_starts[b->chunks] > b->chunks;
+    p->state = RUNNING;
+    if (start_next_kernel(p, p->num_threads)) {
+        // Borrowers leave at once. Otherwise our threads would wait until Linux preempts them.
+        const int64_t now = now_ns();
+        for (int i = 0; i < p->num_threads; i++)
+            if (*p->threads[i].core.right == OWNED) hold_core(&p->threads[i].core, now);
+        futex_wake(&p->state);
+        while (p->state == RUNNING) futex_wait(&p->state, RUNNING, 0);
+    }
+    p->state = IDLE;
+    int wanted = 0;
+    const int64_t now = now_ns();
+    for (int i = 0; i < p->num_threads; i++) wanted |= is_core_wanted(&p->threads[i].core, now);
+    return wanted;
 }

@@ -139,11 +139,14 @@ static int32_t sample_row(const sample_arguments *a, const float *logits, const 
     return pick(&c, p->uniform);
 }
 
-void sample(const context *c, const void *arguments) {
+static int64_t count_tasks(const context *c, const void *arguments) { return (void)arguments, c->rows; }
+
+static int run_task(const context *c, const void *arguments, int64_t row) {
     const sample_arguments *a = arguments;
-    for (int64_t row; (row = claim_task(c, c->rows)) >= 0;) {
-        const float *logits = a->logits + row * a->vocabulary;
-        a->tokens[row] = sample_row(a, logits, &a->params[row], c->scratch);
-        a->logprobs[row] = a->params[row].wants_logprob ? logprob(logits, a->vocabulary, a->tokens[row]) : 0;
-    }
+    const float *logits = a->logits + row * a->vocabulary;
+    a->tokens[row] = sample_row(a, logits, &a->params[row], c->scratch);
+    a->logprobs[row] = a->params[row].wants_logprob ? logprob(logits, a->vocabulary, a->tokens[row]) : 0;
+    return 1;
 }
+
+const kernel sample = {count_tasks, run_task};

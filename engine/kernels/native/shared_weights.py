@@ -1,0 +1,53 @@
+"""Allocates a rank's packed weights in the file that it shares with its host's ranks of the same shard.
+
+Each of those ranks allocates the same tensors in the same order, so each finds them at the same offsets.
+Until the file is marked complete, every rank packs the weights itself. They all write the same bytes, so none
+has to wait for another, and one that dies leaves nothing to repair.
+"""
+
+import ctypes
+import hashlib
+import math
+import os
+import weakref
+
+import torch
+from torch import Tensor
+
+from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.engine.devices import host
+from kvbaton.engine.devices.weight_files import open_weight_file
+from kvbaton.engine.kernels.native.arena import HUGE_PAGE
+
+LAYOUT_VERSION = 1  # raise it when the loader or PackedMatrix changes what is stored, or in which order
+_HEADER_BYTES = 64  # its first byte says whether the file is complete
+
+
+class SharedWeights:
+    def __init__(self, library: ctypes.CDLL, description: str, weight_bytes: int) -> None:
+        """`description` must differ whenever the weights do. `weight_bytes` is their size before padding."""
+        # Each NUMA node gets a copy of its own, since reading another node's memory is much slower.
+        nodes = host.numa_nodes_of(os.sched_getaffinity(0))
+        build = library._name, os.stat(library._name).st_mtime_ns, LAYOUT_VERSION
+        key = hashlib.sha256(repr((description, nodes, build)).encode()).hexdigest()[:32]
+        size = (2 * weight_bytes // HUGE_PAGE + 64) * HUGE_PAGE  # what is never touched costs no memory
+        self._library, self._file = library, open_weight_file(key, size)
+        if not (address := library.map_shared(self._file.fileno(), size)):
+            raise KvbatonError(f"Could not map {size >> 20} MiB for the weights.", Code.RESOURCE_EXHAUSTED)
+        weakref.finalize(self, library.unmap_shared, address, size).atexit = False
+        weakref.finalize(self, self._file.close)
+        self._memory = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+        self._used = _HEADER_BYTES
+        self.was_complete = bool(self._memory[0])
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Whatever another rank has already written there is not zero."""
+        size = math.prod(shape) * dtype.itemsize
+        tensor = self._memory[self._used : self._used + size].view(dtype).view(shape)
+        self._used += size + -size % 64
+        self._library.use_huge_pages(tensor.data_ptr(), size)
+        return tensor
+
+    def finish(self) -> None:
+        self._memory[0] = 1
+        self._library.make_read_only(self._memory.data_ptr(), len(self._memory))
