@@ -19,6 +19,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     _INDEX_FILE,
 ]
+_NO_CONFIG = "{} has no config.json. Give a model in the transformers format."
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class ModelFiles:
                 raise KvbatonError(f"{model} is not a folder. Give a model's folder or its hub name.")
             folder, repository = _download(model, _SMALL_FILES), model
         if not (folder / "config.json").is_file():
-            raise KvbatonError(f"{model} has no config.json. Give a model in the transformers format.")
+            raise KvbatonError(_NO_CONFIG.format(model))
         config = parse_config(_read_json(folder / "config.json"))
         if not (folder / "tokenizer.json").is_file():
             raise KvbatonError(
@@ -83,19 +84,23 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _download(repository: str, names: list[str], revision: str | None = None) -> Path:
     # Imported here: a service that is given a folder saves the import's time and memory.
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
     try:
         # A model that is fully cached starts without the network.
         config = None if revision else try_to_load_from_cache(repository, "config.json")
         if isinstance(config, str) and _is_complete(Path(config).parent):
             return Path(config).parent
+        # The commit is taken from a file, because a mirror's API may name a newer one than it has files of.
+        revision = revision or Path(str(hf_hub_download(repository, "config.json"))).parent.name
         return Path(str(snapshot_download(repository, revision=revision, allow_patterns=names)))
     except errors.GatedRepoError:
         raise KvbatonError(f"{repository} is gated. Accept its terms on the hub and set HF_TOKEN.") from None
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         message = f"{repository} is neither a folder nor a model on the hub. For a private one, set HF_TOKEN."
         raise KvbatonError(message, Code.NOT_FOUND) from None
+    except errors.RemoteEntryNotFoundError:
+        raise KvbatonError(_NO_CONFIG.format(repository)) from None
     except (OSError, errors.HfHubHTTPError) as error:
         message = (
             f"Could not download {repository}: {error} Check the name and the network, or give a folder."

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 
 from kvbaton import KvbatonError
@@ -95,6 +96,13 @@ def test_the_fingerprint_names_what_differs(tiny, folder):
 
 
 @pytest.mark.slow
+def test_a_download_is_of_the_commit_that_served_config_json(tiny, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(tiny(), tmp_path / ("1" * 40))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: str(snapshot / name))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, revision, **__: tmp_path / revision)
+    assert ModelFiles.open("owner/mirrored").folder == snapshot
+
+
 def test_a_copy_of_a_hub_model_has_its_fingerprint(tmp_path):
     cached = ModelFiles.open(REAL_MODEL)
     assert fingerprint(cached) == fingerprint(
