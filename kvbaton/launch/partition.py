@@ -76,7 +76,7 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
             "threads": sum(each.threads for each in rank_shares),
             "devices": ",".join(device.name for device in devices) or None,
         }
-        groups.append((role, WorkerSettings.without_env(**group.model_dump() | share)))
+        groups.append((role, group.model_copy(update=share)))
     return _divide_memory(groups, files.config, node, memory_for_groups(settings, node))
 
 
@@ -124,4 +124,5 @@ def _undivided_groups(settings: ServeSettings, prefill: int) -> GroupSettingsLis
     """Each group's role and its pool's settings, without any cores, devices or memory assigned."""
     roles: list[RoleName] = ["prefill"] * prefill
     roles += ["decode"] * settings.decode
-    return [(role, WorkerSettings.without_env(**settings.pool_settings(role))) for role in roles]
+    pools = {role: WorkerSettings.without_env(**settings.pool_settings(role)) for role in set(roles)}
+    return [(role, pools[role]) for role in roles]
