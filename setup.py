@@ -16,9 +16,11 @@ FLAGS += ["-fno-math-errno", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextr
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
+BF16 = [*VNNI, "-mavx512bf16"]
+AMX = [*BF16, "-mamx-tile", "-mamx-bf16"]
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
-    VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
+    VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": BF16, "amx": AMX}
 
 setup(
     ext_modules=[

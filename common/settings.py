@@ -192,7 +192,7 @@ class PoolSettings(Settings):
 class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
     quantization: Literal["none", "int8"] = setting("none", "int8 quantizes the weights as they are loaded.")
-    kernels: Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = setting(
+    kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = setting(
         "auto", "CPU kernels; auto picks the fastest that this CPU supports."
     )
     max_sequences: PositiveInt = setting(128, "Maximum sequences that a group runs at once.", le=4096)

@@ -29,6 +29,8 @@ def on_host(x):
 
 def test_every_variant_that_this_cpu_runs_was_built():
     flags = set(host.cpu_field("flags").split())
+    if "amx_tile" in flags and not abi.request_amx():
+        flags.remove("amx_tile")
     assert {name for name, needs in VARIANTS.items() if needs <= flags} == set(NATIVE)
     assert len(NATIVE) > (platform.machine() == "x86_64")
 
@@ -46,6 +48,23 @@ def test_the_bf16_variant_is_not_chosen_where_it_is_slow(monkeypatch, vendor, mo
     monkeypatch.setattr(host, "cpu_field", fields.get)
     monkeypatch.setattr(abi, "built_variants", lambda: list(VARIANTS))
     assert abi.choose_kernels("auto") == fastest
+
+
+@pytest.mark.parametrize(("granted", "fastest"), [(True, "amx"), (False, "avx512_vnni")])
+def test_amx_is_chosen_only_if_linux_grants_it(monkeypatch, granted, fastest):
+    fields = {"vendor_id": "GenuineIntel", "flags": " ".join([*VARIANTS["amx"], "avx512_fp16"])}
+    monkeypatch.setattr(host, "cpu_field", fields.get)
+    monkeypatch.setattr(abi, "built_variants", lambda: list(VARIANTS))
+    monkeypatch.setattr(abi, "request_amx", lambda: granted)
+    assert abi.choose_kernels("auto") == fastest
+
+
+@pytest.mark.parametrize("variant", NATIVE)
+def test_a_row_has_the_same_product_in_a_batch_of_any_size(variant):
+    matrix = make_backend(variant, 2).matrix(torch.randn(100, 1300).bfloat16())
+    whole = matrix.project(x := torch.randn(300, 1300)).clone()
+    for rows in (1, 7, 16, 17, 32, 33, 49, 264):
+        assert torch.equal(matrix.project(x[-rows:].clone()), whole[-rows:])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -19,6 +19,7 @@ _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # Fastest first, with the CPU flags that each needs.
 VARIANTS = {
+    "amx": _AVX512 | {"avx512_bf16", "avx512_vnni", "amx_tile", "amx_bf16"},
     "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"},
     "avx512_vnni": _AVX512 | {"avx512_vnni"},
     "avx512": _AVX512,
@@ -126,13 +127,21 @@ def built_variants() -> list[str]:
     return [variant for variant in VARIANTS if _path(variant)]
 
 
+def request_amx() -> bool:
+    """Linux kills a process that uses AMX without asking first. Old kernels and some sandboxes refuse."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
+
+
 def usable_variants() -> list[str]:
     """The variants that were built and that this CPU can run, fastest first."""
     flags = set(host.cpu_field("flags").split())
     usable = [variant for variant in built_variants() if VARIANTS[variant] <= flags]
+    if "amx" in usable and not request_amx():
+        usable.remove("amx")
     # From Sapphire Rapids on, Intel's BF16 instruction does half as much a second as its float32 one.
     if "avx512_fp16" in flags and host.cpu_field("vendor_id") == "GenuineIntel":
-        usable.sort(key=lambda variant: (not variant.startswith("avx512"), variant == "avx512_bf16"))
+        usable.sort(key=lambda variant: (not variant.startswith(("amx", "avx512")), variant == "avx512_bf16"))
     return usable
 
 
@@ -148,7 +157,7 @@ def choose_kernels(wanted: str) -> str:
 
 @cache
 def load(variant: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(_path(variant))
+    library = ctypes.CDLL(_path(choose_kernels(variant)))  # which gets this process the right to use AMX
     for name, (result, arguments) in _FUNCTIONS.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

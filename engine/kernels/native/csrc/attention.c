@@ -4,12 +4,13 @@
 //
 // Masked positions get a weight of exactly zero, which changes no sum. So a query's result does not depend on
 // which other queries share its task.
+#include "amx.h"
 #include "kv_cache.h"
 #include "pool.h"
 #include "tile.h"
 
 enum {
-    TASK_QUERIES = 8 * TILE_ROWS,
+    TASK_QUERIES = HAS_AMX ? AMX_ROWS : 8 * TILE_ROWS,
     STRIDE_TOKENS = MAX((int)PANEL, (int)PAGE_TOKENS),  // a task's range of keys is aligned to this
     VALUE_PAGES = 8,                                    // V pages at a time: they stay in L1 for all tiles
 };
@@ -89,7 +90,8 @@ INLINE float softmax_weights(dtype type, const task *t, int64_t query) {
     vec total = {0};
     for (int64_t i = 0; i < tokens; i += PANEL) {
         vec weights[TILE_VECS];
-        EACH_VEC(v) total += weights[v] = vec_exp2((vec_load(scores + i + v * LANES) - highest) * scale);
+        EACH_VEC(v) weights[v] = vec_exp2_for(type, (vec_load(scores + i + v * LANES) - highest) * scale);
+        EACH_VEC(v) total += weights[v];
         EACH_VEC(v) store_operand(type, scores, i + v * LANES, weights[v]);
     }
     return vec_sum(total);
@@ -128,24 +130,82 @@ static void init_task(task *t, const context *c, int64_t chunk, int64_t head, sp
     }
 }
 
-static void compute(const task *t) {
-    const kv_cache *cache = &t->a->cache;
+static int64_t visible_pages(const task *t) {
+    return (t->position[t->queries - 1] - t->first) / PAGE_TOKENS + 1;
+}
+
+#if defined(__AMX_BF16__)
+INLINE int fits_amx(const kv_cache *cache) { return cache->type == BF16 && cache->head_size % 32 == 0; }
+
+INLINE void prefetch_bytes(const char *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+}
+
+// A tile's columns are the tokens of two pages.
+static void compute_scores_on_amx(const task *t) {
+    const int rows = (int)t->queries, step_bytes = PAGE_TOKENS * 4;
+    amx_configure(rows, AMX_STEPS);
+    for (int64_t page = 0; page < visible_pages(t); page += 2) {
+        amx_start(rows, NULL, 0, 0);
+        for (int64_t step = 0; step < t->a->cache.head_size / 2; step += AMX_STEPS) {
+            const char *keys = t->keys + step * step_bytes;
+            const int64_t *offsets = t->page_offsets + page;
+            prefetch_bytes(keys + offsets[4], AMX_STEPS * step_bytes);
+            prefetch_bytes(keys + offsets[5], AMX_STEPS * step_bytes);
+            amx_add(rows, t->q + step, t->row_stride, keys + offsets[0], keys + offsets[1], step_bytes);
+        }
+        amx_store(rows, t->scores + page * PAGE_TOKENS, t->score_stride);
+    }
+    amx_release();
+}
+
+static void sum_values_on_amx(const task *t) {
+    const int rows = (int)t->queries, steps = PAGE_TOKENS / 2;
+    const int64_t size = t->a->cache.head_size;
+    amx_configure(rows, steps);
+    for (int64_t channel = 0; channel < size; channel += AMX_COLUMNS) {
+        amx_start(rows, NULL, 0, 0);
+        for (int64_t page = 0; page < visible_pages(t); page++) {
+            const char *values = t->values + t->page_offsets[page] + channel * 4;
+            if (!channel) prefetch_bytes(t->values + t->page_offsets[page + 4], page_bytes(&t->a->cache));
+            amx_add(rows, t->scores + page * steps, t->score_stride, values, values + 64, size * 4);
+        }
+        amx_store(rows, t->sums + channel, t->row_stride);
+    }
+    amx_release();
+}
+#endif
+
+static void compute_scores(const task *t) {
+#if defined(__AMX_BF16__)
+    if (fits_amx(&t->a->cache)) return compute_scores_on_amx(t);
+#endif
     for (int64_t token = 0; token < t->tokens; token += PANEL)
         for (int64_t query = 0; query < t->queries; query += TILE_ROWS)
-            SPECIALISED(score_tile, t->queries - query, cache->type, t, query, token)
+            SPECIALISED(score_tile, t->queries - query, t->a->cache.type, t, query, token)
+}
 
-    float totals[TASK_QUERIES];
-    for (int64_t query = 0; query < t->queries; query++)
-        totals[query] =
-            depth_of(cache->type) == 2 ? softmax_weights(BF16, t, query) : softmax_weights(F32, t, query);
-
-    const int64_t pages = (t->position[t->queries - 1] - t->first) / PAGE_TOKENS + 1;
-    for (int64_t page = 0; page < pages; page += VALUE_PAGES) {
+static void sum_values(const task *t) {
+    const kv_cache *cache = &t->a->cache;
+#if defined(__AMX_BF16__)
+    if (fits_amx(cache)) return sum_values_on_amx(t);
+#endif
+    for (int64_t page = 0, pages = visible_pages(t); page < pages; page += VALUE_PAGES) {
         span page_span = {page, MIN(page + VALUE_PAGES, pages)};
         for (int64_t channel = 0; channel < cache->head_size; channel += PANEL)
             for (int64_t query = 0; query < t->queries; query += TILE_ROWS)
                 SPECIALISED(value_tile, t->queries - query, cache->type, t, query, page_span, channel)
     }
+}
+
+static void compute(const task *t) {
+    const kv_cache *cache = &t->a->cache;
+    compute_scores(t);
+    float totals[TASK_QUERIES];
+    for (int64_t query = 0; query < t->queries; query++)
+        totals[query] =
+            depth_of(cache->type) == 2 ? softmax_weights(BF16, t, query) : softmax_weights(F32, t, query);
+    sum_values(t);
     for (int64_t query = 0; query < t->queries; query++)
         for (int64_t i = 0; i < cache->head_size; i += LANES) {
             vec sums = vec_load(t->sums + query * t->row_stride + i);

@@ -54,7 +54,9 @@ typedef struct {
     int64_t count, rows;
 } segment;
 
-#if defined(__AVX512BF16__)
+#if defined(__AMX_BF16__)
+enum { PLANES = 16 };  // so that a round is the AMX_STEPS of amx.h
+#elif defined(__AVX512BF16__)
 enum { PLANES = 2 };  // on Zen 5, decoding is an eighth slower with 8
 #else
 enum { PLANES = 8 };

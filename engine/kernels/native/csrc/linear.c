@@ -1,5 +1,6 @@
 // Matrix products with packed weights, fused with the RMS norm before them and with the bias, gated
 // activation or residual add after them. kernels.h defines panel, plane, round, step and word.
+#include "amx.h"
 #include "pool.h"
 #include "tile.h"
 
@@ -7,6 +8,8 @@ enum {
     BLOCK_ROWS = 44 * TILE_ROWS,   // the most rows that share one pass over the weights
     INPUT_BLOCK_BYTES = 96 << 10,  // a panel is multiplied in blocks of this size, prefetching the next
     WIDE_STEPS = 192,              // the steps in an input block that is first widened to F32
+    AMX_ROUNDS = 18,               // in an input block on AMX: half a panel of it fits the L1 cache
+    AMX_FEW_ROUNDS = 4,            // the same for a single tile, which waits for memory
 };
 
 int panel_columns(void) { return PANEL; }
@@ -130,6 +133,49 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
     }
 }
 
+#if defined(__AMX_BF16__)
+INLINE void prefetch_step(const char *panel, int64_t plane_bytes, uint64_t step) {
+    const char *words = panel + step % PLANES * plane_bytes + step / PLANES * PANEL * 4;
+    EACH_VEC(v) __builtin_prefetch(words + v * 64, 0, 2);
+}
+
+// The same as multiply_panel. While it multiplies one input block, it prefetches the next at an even pace.
+static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span block, float *sums) {
+    const matrix *m = &a->matrix;
+    const int64_t rounds = rounds_of(m), step_bytes = PANEL * 4, x_stride = operand_stride(m);
+    const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, AMX_ROWS);
+    const int64_t block_rounds = ceil_div(rounds, ceil_div(rounds, tiles > 1 ? AMX_ROUNDS : AMX_FEW_ROUNDS));
+    const int64_t pace = ceil_div(PLANES, PANEL / AMX_COLUMNS * tiles), plane_bytes = m->plane_bytes;
+    const char *weights = m->weights + panel * rounds * step_bytes;
+    int configured = 0;
+    for (int64_t first = 0; first < rounds; first += block_rounds) {
+        const int64_t stop = MIN(first + block_rounds, rounds);
+        int64_t ahead = (first + block_rounds) * PLANES;  // a step
+        for (int column = 0; column < PANEL; column += AMX_COLUMNS)
+            for (int64_t row = 0; row < rows; row += AMX_ROWS) {
+                const int count = (int)MIN(rows - row, AMX_ROWS);
+                if (count != configured) amx_configure(configured = count, AMX_STEPS);
+                const float *x = a->operand + (block.start + row) * x_stride;
+                amx_start(count, sums + row * PANEL + column, PANEL, first > 0);
+                for (int64_t round = first; round < stop; round++) {
+                    const char *w = weights + round * step_bytes + column * 4;
+                    for (int64_t i = 0; i < pace; i++) prefetch_step(weights, plane_bytes, ahead++);
+                    amx_add(count, x + round * PLANES, x_stride, w, w + 64, plane_bytes);
+                }
+                amx_store(count, sums + row * PANEL + column, PANEL);
+            }
+    }
+    amx_release();
+}
+#endif
+
+static void compute_sums(const linear_arguments *a, int64_t panel, span block, float *sums) {
+#if defined(__AMX_BF16__)
+    if (a->matrix.type == BF16) return multiply_panel_on_amx(a, panel, block, sums);
+#endif
+    multiply_panel(a, panel, block, sums);
+}
+
 static void dequantize_sums(const linear_arguments *a, int64_t panel, span block, float *sums) {
     const float *scales = a->matrix.scales + panel * PANEL;
     for (int64_t row = block.start; row < block.stop; row++, sums += PANEL) {
@@ -195,7 +241,7 @@ static int run_product(const context *c, const void *arguments, int64_t task) {
     const span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
     float *sums = (float *)c->scratch;
     offer_task(c);
-    multiply_panel(&a, panel, block, sums);
+    compute_sums(&a, panel, block, sums);
     if (!keep_task(c)) return 0;
     if (a.matrix.type == I8) dequantize_sums(&a, panel, block, sums);
     finish_panel(&a, panel, block, sums);

@@ -1,6 +1,6 @@
-// The vector layer: the only file with code for a specific instruction set. The build compiles every kernel
-// once for each variant, with that variant's flags and with -ffp-contract=off. So a multiply and an add are
-// fused only by vec_fma, and inlining cannot change a result.
+// The vector layer. Only this file and amx.h use the instructions of a specific CPU. The build compiles every
+// kernel once for each variant, with that variant's flags and with -ffp-contract=off. So a multiply and an add
+// are fused only by vec_fma, and inlining cannot change a result.
 #pragma once
 
 #include <math.h>
@@ -239,6 +239,19 @@ INLINE vec vec_exp2(vec x) {
     series = vec_fma(series, r, vec_all(6.931469776e-01f));
     series = vec_fma(series, r, vec_all(1.0f));
     return (vec)((x > -125.0f) & (ivec)((uvec)series + ((uvec)shifted << 23)));
+}
+
+// The same for x <= 0, when the result will be rounded to `type`. On AMX the softmax takes longer than the
+// products around it, so it uses a fit that is only within 9e-05.
+INLINE vec vec_exp2_for(dtype type, vec x) {
+#if defined(__AMX_BF16__)
+    if (type == BF16) {
+        vec r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // x - floor(x)
+        vec series = vec_fma(vec_fma(vec_all(0.07706704f), r, vec_all(0.22764499f)), r, vec_all(0.69511679f));
+        return _mm512_maskz_scalef_ps(lanes_at_least(x, vec_all(-125)), vec_fma(series, r, vec_all(1)), x);
+    }
+#endif
+    return (void)type, vec_exp2(x);
 }
 
 INLINE vec vec_exp(vec x) { return vec_exp2(vec_min(vec_all(126.0f), x * (float)M_LOG2E)); }
