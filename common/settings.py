@@ -192,8 +192,8 @@ class PoolSettings(Settings):
 class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
     quantization: Literal["none", "int8"] = setting("none", "int8 quantizes the weights as they are loaded.")
-    kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = setting(
-        "auto", "CPU kernels; auto picks the fastest that this CPU supports."
+    kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = (
+        setting("auto", "CPU kernels; auto picks the fastest that this CPU supports.")
     )
     max_sequences: PositiveInt = setting(128, "Maximum sequences that a group runs at once.", le=4096)
     memory: ByteSize | None = setting(None, "Memory to plan with, such as 16GiB. Default: what is free.")

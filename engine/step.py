@@ -43,6 +43,7 @@ class ForwardBatch:
     table_starts: Ints  # [chunks + 1] where each chunk's block table starts in `block_tables`
     block_tables: Ints  # the block tables of all chunks, concatenated
     block_size: int
+    urgent: bool = field(default=False, kw_only=True)  # it may take the cores of this host's prefill ranks
 
     def tiles(self, selected: NDArray[np.bool_], height: int) -> Ints:
         """Splits the selected chunks into tiles of up to `height` rows.

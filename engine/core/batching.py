@@ -27,7 +27,7 @@ FORCE_TOKEN_BIAS = 1e35  # added to a token's logit, so that greedy sampling mus
 _NO_ADJUSTMENTS = np.empty(0, LOGIT_ADJUSTMENT)
 
 
-def prepare_input(chunks: list[Chunk], block_size: int) -> StepInput:
+def prepare_input(chunks: list[Chunk], block_size: int, urgent: bool = False) -> StepInput:
     row_starts = [0, *accumulate(chunk.stop - chunk.start for chunk in chunks)]
     batch = ForwardBatch(
         # A pending token is past the end of its sequence's tokens. The runner fills it in.
@@ -39,6 +39,7 @@ def prepare_input(chunks: list[Chunk], block_size: int) -> StepInput:
         table_starts=np.array([0, *accumulate(len(chunk.sequence.blocks) for chunk in chunks)], np.int32),
         block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32),
         block_size=block_size,
+        urgent=urgent,
     )
     pending = [
         (row, c.pending_sample)

@@ -1,7 +1,8 @@
 """The step loop: schedule a step, have the ranks run it, and update the scheduler with its output.
 
 While sequences only decode, the next step is queued behind the running one, so the ranks never wait for
-Python. But while another group has a prompt for this one's cores, each step starts as late as it may.
+Python. But while another group has a prompt for this one's cores, each step starts as late as it may,
+and one that is late already takes that group's cores (urgency.py).
 
 All of a group's state lives on one event loop, and only the ranks' arithmetic runs elsewhere, so nothing
 here needs a lock.
@@ -30,6 +31,7 @@ from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import Chunk, size_of
+from kvbaton.engine.core.urgency import Urgency
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
@@ -81,6 +83,7 @@ class _StepInFlight(NamedTuple):
     output: asyncio.Future[StepOutput]
     start_time: float
     is_ahead: bool  # it was queued behind another, so it really started later
+    is_urgent: bool
 
 
 class Engine:
@@ -106,6 +109,7 @@ class Engine:
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_step_was_isolated = False
         self._cores_wanted, self._last_start = False, 0.0  # as of the last step that ended
+        self._urgency = Urgency(settings.tpot_target)
         self._timer: asyncio.TimerHandle | None = None
 
     def wake(self, *_: object) -> None:
@@ -150,7 +154,7 @@ class Engine:
         if self._cores_wanted and not in_flight and self._lend_slack():
             return
         while len(in_flight) < depth and (chunks := scheduler.schedule(self.clock())):
-            step = prepare_input(chunks, scheduler.kv.block_size)
+            step = prepare_input(chunks, scheduler.kv.block_size, self._is_urgent(chunks))
             if scheduler.isolated or self._last_step_was_isolated:
                 # If this step crashes the group, the routers must already know whether it was isolated.
                 self._last_step_was_isolated = scheduler.isolated is not None
@@ -173,15 +177,23 @@ class Engine:
             self._timer = asyncio.get_running_loop().call_later(slack, self.wake)
         return slack > MIN_SLACK_SECONDS
 
+    def _is_urgent(self, chunks: list[Chunk]) -> bool:
+        cost_model = self.scheduler.policy.cost_model
+        return self._cores_wanted and self._urgency.is_urgent(
+            chunks, cost_model.seconds(size_of(chunks)), self.clock()
+        )
+
     def _start(self, chunks: list[Chunk], step: StepInput, is_ahead: bool) -> None:
         output = self.ranks.run(step)
         output.add_done_callback(self.wake)
-        self._in_flight.append(_StepInFlight(chunks, output, self.clock(), is_ahead))
+        self._in_flight.append(_StepInFlight(chunks, output, self.clock(), is_ahead, step.batch.urgent))
 
     def _finish_step(self, step: _StepInFlight) -> list[ChunkOutput]:
         output, size, now = step.output.result(), size_of(step.chunks), self.clock()
         seconds = output.seconds if step.is_ahead else now - step.start_time
         self._cores_wanted, self._last_start = output.cores_wanted, now - seconds
+        if step.is_urgent:
+            self._urgency.observe(seconds, now)
         self.metrics.step_seconds.observe(seconds)
         self.metrics.computed_tokens.inc(size.tokens)
         self.metrics.sampled_tokens.inc(len(output.tokens))

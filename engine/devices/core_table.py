@@ -6,6 +6,7 @@ release the cores' leases. kernels/native/csrc/cores.h has the rules for those.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +72,11 @@ class RankCores:
 def format_rows(segment: SharedSegment, rows: Sequence[int]) -> str:
     """The --core-table setting of a group whose ranks have these rows."""
     return ",".join(f"{segment.description.SerializeToString().hex()}:{row}" for row in rows)
+
+
+def table_id(setting: str | None) -> str:
+    """A short name for the table in a --core-table setting."""
+    return sha256(setting.partition(":")[0].encode()).hexdigest()[:8] if setting else ""
 
 
 def open_rows(setting: str | None) -> list[RankCores]:

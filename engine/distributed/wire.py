@@ -12,6 +12,7 @@ def pack(step: StepInput) -> RunStep:
     return RunStep(
         **{name: getattr(step.batch, name).tobytes() for name in _BATCH_ARRAYS},
         block_size=step.batch.block_size,
+        urgent=step.batch.urgent,
         sample_rows=step.sampling.rows.tobytes(),
         sampling_params=step.sampling.params.tobytes(),
         logit_adjustments=step.sampling.adjustments.tobytes(),
@@ -31,4 +32,5 @@ def unpack(message: RunStep) -> StepInput:
         message.num_top_logprobs,
     )
     pending = np.frombuffer(message.pending_tokens, np.int32).reshape(-1, 2).tolist()
-    return StepInput(ForwardBatch(**arrays, block_size=message.block_size), sampling, pending)
+    batch = ForwardBatch(**arrays, block_size=message.block_size, urgent=message.urgent)
+    return StepInput(batch, sampling, pending)

@@ -21,7 +21,7 @@ from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 from kvbaton.engine.core.loop import Engine, Ranks
-from kvbaton.engine.devices.core_table import RankCores, open_rows
+from kvbaton.engine.devices.core_table import RankCores, open_rows, table_id
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.distributed.executor import Executor
@@ -161,6 +161,7 @@ class Worker:
                 ranks=ranks.infos,
                 device=group_plan.kind,
                 kernels=kernels,
+                core_table_id=table_id(self._settings.core_table),
             )
         )
         self._info.MergeFrom(describe_sizes(ranks.sizes, self._settings))

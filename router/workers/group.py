@@ -55,6 +55,7 @@ class WorkerGroup:
         # Copied because placement reads them for every candidate, and a message's fields are slow to read.
         self.fingerprint = repr(sorted(info.fingerprint.items()))
         self.block_size, self.max_model_len = info.block_size, info.max_tokens
+        self.core_table_id = info.core_table_id
         self.load = Load()
         self.draining = False
         self.cached: set[bytes] = set()  # the block hashes in its prefix cache
@@ -88,6 +89,7 @@ class WorkerGroup:
             has_room=uncached <= size * (self.info.kv_blocks_total - load.kv_blocks_in_use),
             placed=self._requests_sent,
             speed=max(load.prompt_speed, 1e-3),
+            core_table_id=self.core_table_id,
         )
 
     def add_request(self, attempt_id: int, add: AddRequest, listener: AttemptListener, uncached: int) -> None:

@@ -24,6 +24,7 @@ class Candidate(NamedTuple, Generic[G]):
     has_room: bool  # in its KV pool
     placed: int  # requests so far. It breaks ties, so that idle groups take turns.
     speed: float  # prompt tokens a second
+    core_table_id: str = ""  # equal for groups that lend each other cores
 
     @property
     def predicted_ttft(self) -> float:
@@ -49,9 +50,11 @@ def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: f
 
     It should if the prompt is short. It also should if the prefill group has a queue and the decode group
     would be sooner. That slows the decode group's other sequences, so if it has any, it takes the prompt
-    only when the prefill group would need over half the TTFT target.
+    only when the prefill group would need over half the TTFT target, and only if they have separate cores.
+    On shared cores, the prefill group already gets all the time that those sequences can spare.
     """
     if decode.uncached <= HAND_OFF_COST + decode.uncached * TRANSFER_COST:
         return False
-    may_help = not decode.sequences or prefill.predicted_ttft > ttft_target / 2
+    share_cores = decode.core_table_id and decode.core_table_id == prefill.core_table_id
+    may_help = not decode.sequences or (not share_cores and prefill.predicted_ttft > ttft_target / 2)
     return not (prefill.queued and may_help and decode.predicted_ttft < prefill.predicted_ttft)

@@ -34,7 +34,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class CBatch(Structure):
     _fields_ = _fields(c_void_p, "row_starts start_positions table_starts block_tables") + _fields(
-        c_int64, "chunks block_size"
+        c_int64, "chunks block_size urgent"
     )
 
 

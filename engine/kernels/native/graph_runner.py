@@ -135,6 +135,7 @@ class CpuGraphRunner:
             batch.block_tables.ctypes.data,
             len(batch.start_positions),
             batch.block_size,
+            batch.urgent,
         )
         scratch = self._scratch.data_ptr(), self._scratch.shape[1]
         self.cores_wanted = bool(self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch))

@@ -30,19 +30,23 @@ static void renew(atomic_llong *until, int64_t now) {
 
 int hold_core(const core *c, int64_t now) {
     const int right = *c->right;
-    unsigned holder = c->lease->holder;
     if (right == FORBIDDEN) return 0;
-    if (holder != c->rank && holder && right != OWNED && now < c->lease->expires) return 0;
-    renew(&c->lease->expires, now);
-    if (holder == c->rank) return 1;
-    if (right != OWNED) return atomic_compare_exchange_strong(&c->lease->holder, &holder, c->rank);
-    c->lease->holder = c->rank;
-    return 1;
+    const unsigned self = right == PREEMPTIBLE && *c->urgent ? c->rank | URGENT : c->rank;
+    for (unsigned holder = c->lease->holder;;) {
+        const int is_taken = holder && (holder & ~URGENT) != c->rank && now < c->lease->expires;
+        if (is_taken && (holder & URGENT || (right != OWNED && !(self & URGENT)))) return 0;
+        renew(&c->lease->expires, now);
+        if (holder == self) return 1;
+        if (!atomic_compare_exchange_strong(&c->lease->holder, &holder, self)) continue;
+        if ((holder ^ self) & URGENT) futex_wake(&c->lease->holder);  // whose turn it is has changed
+        return 1;
+    }
 }
 
 void release_core(const core *c) {
-    unsigned holder = c->rank;
-    if (atomic_compare_exchange_strong(&c->lease->holder, &holder, 0)) futex_wake(&c->lease->holder);
+    unsigned holder = c->lease->holder;
+    if ((holder & ~URGENT) == c->rank && atomic_compare_exchange_strong(&c->lease->holder, &holder, 0))
+        futex_wake(&c->lease->holder);
 }
 
 void wait_for_core(const core *c) {

@@ -3,12 +3,15 @@
 // A rank may always run on a core that it owns. It may borrow another's core while nobody holds that core's
 // lease. The owner takes the lease back by overwriting it, so it never waits for a borrower, and the borrower
 // leaves when its task ends. A lease expires, so a rank that has died or frozen keeps no core idle.
+//
+// There is one exception. An urgent decode step may take a prefill rank's core, whose owner then waits.
 #pragma once
 
 #include <stdatomic.h>
 #include <stdint.h>
 
-enum { FORBIDDEN, BORROWABLE, OWNED };  // a rank's right to a core
+enum { FORBIDDEN, BORROWABLE, OWNED, PREEMPTIBLE };  // a rank's right to a core
+enum { URGENT = 1 << 30 };                           // added to a holder that even the owner waits for
 
 // The times are nanoseconds of CLOCK_MONOTONIC.
 typedef struct {
@@ -21,6 +24,7 @@ typedef struct {
 typedef struct {
     core_lease *lease;
     const _Atomic uint8_t *right;  // the launcher changes it when a pool is resized
+    const atomic_int *urgent;      // whether the rank's current step is
     unsigned rank;
 } core;
 

@@ -23,6 +23,7 @@ typedef struct {
     const int32_t *table_starts;     // [chunks] where its block table starts in `block_tables`
     const int32_t *block_tables;
     int64_t chunks, block_size;
+    int64_t urgent;  // cores.h
 } batch;
 
 typedef struct pool pool;

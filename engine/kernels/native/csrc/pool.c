@@ -48,7 +48,7 @@ struct pool {
     _Alignas(64) atomic_uint state;
     atomic_uint kernels_started;
     atomic_uint membership;  // rises when a thread gets or loses its core
-    atomic_int threads_with_core, num_shares, has_prompt;
+    atomic_int threads_with_core, num_shares, has_prompt, urgent;
     int num_threads;
 
     // The run, and its current kernel. Only the thread that starts a kernel writes these, and only a thread
@@ -228,7 +228,7 @@ pool *pool_open(int threads, const int32_t *cpus, void *leases, const uint8_t *r
     if (!p) return NULL;
     *p = (pool){0};
     for (int i = 0; i < threads; p->num_threads = ++i) {
-        const core c = {(core_lease *)leases + i, (const _Atomic uint8_t *)rights + i, rank};
+        const core c = {(core_lease *)leases + i, (const _Atomic uint8_t *)rights + i, &p->urgent, rank};
         p->threads[i] = (pool_thread){.pool = p, .index = i, .cpu = cpus[i], .core = c};
         if (pthread_create(&p->threads[i].id, NULL, thread_main, &p->threads[i])) {
             pool_close(p);
@@ -253,12 +253,15 @@ int pool_run(pool *p, const segment *segments, int64_t count, const batch *b, ch
     p->scratch_bytes = scratch_bytes_per_thread;
     p->shared = (context){.batch = b, .scratch = scratch};
     p->has_prompt = b && b->row_starts[b->chunks] > b->chunks;
+    if (b) p->urgent = (int)b->urgent;
     p->state = RUNNING;
     if (start_next_kernel(p, p->num_threads)) {
         // Borrowers leave at once. Otherwise our threads would wait until Linux preempts them.
         const int64_t now = now_ns();
-        for (int i = 0; i < p->num_threads; i++)
-            if (*p->threads[i].core.right == OWNED) hold_core(&p->threads[i].core, now);
+        for (int i = 0; i < p->num_threads; i++) {
+            const core *c = &p->threads[i].core;
+            if (*c->right == OWNED || (*c->right == PREEMPTIBLE && p->urgent)) hold_core(c, now);
+        }
         futex_wake(&p->state);
         while (p->state == RUNNING) futex_wait(&p->state, RUNNING, 0);
     }
