@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 TRANSFER_COST = 0.05  # of moving one token's KV
 HAND_OFF_COST = 16  # of a hand-off's round trips
+SHORT_PROMPT = 64  # tokens, which fit in a step or two beside running sequences
 NO_ROOM_COST = 10_000  # of waiting until a sequence ends and frees its blocks
 LIKELY_OUTPUT = 256  # tokens. max_tokens is often far more than an answer uses.
 
@@ -50,11 +51,12 @@ def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: f
 
     It should if the prompt is short. It also should if the prefill group has a queue and the decode group
     would be sooner. That slows the decode group's other sequences, so if it has any, it takes the prompt
-    only when the prefill group would need over half the TTFT target, and only if they have separate cores.
-    On shared cores, the prefill group already gets all the time that those sequences can spare.
+    only when the prefill group would need over half the TTFT target. If the two share cores, the prefill group
+    already gets all the time that those sequences can spare, so then the prompt must also be short.
     """
     if decode.uncached <= HAND_OFF_COST + decode.uncached * TRANSFER_COST:
         return False
     share_cores = decode.core_table_id and decode.core_table_id == prefill.core_table_id
-    may_help = not decode.sequences or (not share_cores and prefill.predicted_ttft > ttft_target / 2)
+    gains = decode.uncached <= SHORT_PROMPT or not share_cores
+    may_help = not decode.sequences or (gains and prefill.predicted_ttft > ttft_target / 2)
     return not (prefill.queued and may_help and decode.predicted_ttft < prefill.predicted_ttft)

@@ -44,7 +44,8 @@ def test_a_decode_group_helps_when_idle_or_when_the_target_is_near_and_only_if_i
     assert [helps(900, 3, 500), helps(900, 3, 100)] == [True, False]
 
 
-def test_a_busy_decode_group_does_not_help_a_prefill_group_that_borrows_its_cores():
+def test_a_busy_decode_group_takes_only_short_prompts_from_a_prefill_group_that_borrows_its_cores():
     decode = candidate("d", 200, 0, 3, speed=500)._replace(core_table_id="a")
     prefills = (candidate("p", 200, 900)._replace(core_table_id=table) for table in ("a", "b", ""))
     assert [worth_a_hand_off(decode, prefill, 2) for prefill in prefills] == [True, False, False]
+    assert not worth_a_hand_off(decode._replace(uncached=40), decode._replace(queued=900, sequences=0), 2)
