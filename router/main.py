@@ -53,6 +53,7 @@ async def serve_router(
     tokenizer = Tokenizer.open(
         files, files.config.resolve_max_model_len(settings.max_model_len), settings.chat_template
     )
+    tokenizer.grammars.preload()  # logprobs need it. Loading it holds the GIL, and would pause all streams.
     async with (
         open_store(settings.redis_url) as store,
         open_launcher(settings.launcher_address, dialer) as launcher,

@@ -31,7 +31,6 @@ class Admission:
         self.model = settings.served_model_name or settings.model
         self.tokenizer, self.preparer = tokenizer, Preparer(tokenizer, sandbox)
         self._longest_group_limit = 0  # the largest max_model_len of a decode group
-        self._loading_token_bytes: asyncio.Future[None] | None = None
 
     def max_model_len(self) -> int:
         """The model's context length, or the largest decode group's KV pool if that is smaller.
@@ -43,7 +42,7 @@ class Admission:
 
     async def admit(self, tenant: str, call: pb.GenerateRequest, times: RequestTimes) -> RouterRequest:
         request_id = check_request_id(call.request_id or secrets.token_hex(16))
-        return await self._new_request(tenant, request_id, await self._prepare(tenant, call), times)
+        return self._new_request(tenant, request_id, await self._prepare(tenant, call), times)
 
     async def admit_resumed(
         self, tenant: str, call: pb.ResumeRequest, record: pb.RequestRecord | None, times: RequestTimes
@@ -57,7 +56,7 @@ class Admission:
         else:
             await self._check_is_same_request(tenant, call, record)
             prepared = self._from_record(record)
-        request = await self._new_request(tenant, check_request_id(call.request_id), prepared, times)
+        request = self._new_request(tenant, check_request_id(call.request_id), prepared, times)
         await self._restore_progress(request, call, record or pb.RequestRecord())
         return request
 
@@ -80,13 +79,9 @@ class Admission:
         )
         return Prepared(prompt, sampling, record.format if record.chat else None)
 
-    async def _new_request(
+    def _new_request(
         self, tenant: str, request_id: str, prepared: Prepared, times: RequestTimes
     ) -> RouterRequest:
-        if prepared.sampling.logprobs:  # they need each token's bytes, which take a while to load
-            loop, load = asyncio.get_running_loop(), self.tokenizer.grammars.preload
-            self._loading_token_bytes = self._loading_token_bytes or loop.run_in_executor(None, load)
-            await asyncio.shield(self._loading_token_bytes)
         return RouterRequest(tenant, request_id, *prepared, self.tokenizer, times)
 
     async def _restore_progress(

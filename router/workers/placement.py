@@ -51,8 +51,8 @@ def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: f
 
     It should if the prompt is short. It also should if the prefill group has a queue and the decode group
     would be sooner. That slows the decode group's other sequences, so if it has any, it takes the prompt
-    only when the prefill group would need over half the TTFT target. If the two share cores, the prefill group
-    already gets all the time that those sequences can spare, so then the prompt must also be short.
+    only when the prefill group would need over half the TTFT target. If the two share cores, the prompt must
+    also be short, because the prefill group already gets all the time that those sequences can spare.
     """
     if decode.uncached <= HAND_OFF_COST + decode.uncached * TRANSFER_COST:
         return False
