@@ -9,7 +9,9 @@ from kvbaton.engine.core.sequence import Sequence
 
 HEADROOM = 0.85  # the share of the target to plan with; the rest covers wrong predictions and overhead
 MIN_LONG_STEP, MAX_LONG_STEP = 2, 3  # a step with a long prompt chunk lasts this many TPOT targets
-MAX_LENDING_GAP = 0.2  # seconds between tokens. Longer waits gain little, and may outlast the other's prompt.
+# While a group lends its cores, its steps start at most this far apart: the longer of these seconds and this
+# many times a step's length. Longer waits gain little, and may outlast the other group's prompt.
+MAX_LENDING_GAP, MAX_LENDING_STEPS = 0.2, 10
 CATCH_UP_TOKENS = 32  # the most future tokens to count on, since a sequence may stop before max_tokens
 
 
@@ -21,11 +23,9 @@ def steady_limit(target: float, decode_seconds: float) -> float:
 def latest_start(target: float, decoding: list[Sequence], decode_seconds: float, last_start: float) -> float:
     """Until when the next step can wait, with no stream late and no gap between tokens over the target."""
     per_token = HEADROOM * target
-    deadline = min(
-        sequence.next_token_deadline for sequence in decoding
-    )  # of the last token; 0 if it has none
+    deadline = min(s.next_token_deadline for s in decoding)  # of the last token; 0 if it has none
     on_time = deadline + per_token - decode_seconds if deadline else 0
-    return min(on_time, last_start + min(per_token, MAX_LENDING_GAP))
+    return min(on_time, last_start + min(per_token, max(MAX_LENDING_GAP, MAX_LENDING_STEPS * decode_seconds)))
 
 
 def next_step_limit(target: float, decoding: list[Sequence], decode_seconds: float, now: float) -> float:

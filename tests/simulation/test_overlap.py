@@ -1,11 +1,12 @@
 """When a decode group starts its steps: at once behind the last one, or late while it lends its cores."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
-from kvbaton.engine.core.time_budget import HEADROOM, MAX_LENDING_GAP
+from kvbaton.engine.core.time_budget import HEADROOM, MAX_LENDING_GAP, MAX_LENDING_STEPS
 from kvbaton.simulation.clock import run_simulation
 from tests.support.simulation import COSTS, answer, assert_clean, mesh_of
 
@@ -54,3 +55,8 @@ def test_a_group_lends_only_the_time_by_which_it_is_ahead_of_its_target(tiny, co
     assert [later - earlier for (earlier, _), (later, _) in pairwise(steps)] == pytest.approx(
         [gap] * 18, rel=0.05
     )
+
+
+def test_a_slow_group_with_a_loose_target_lends_most_of_its_time(tiny):
+    steps = decode_steps(tiny(), {}, True, tpot_target=9, costs=replace(COSTS, step=0.3))
+    assert steps[-1][0] - steps[-2][0] == pytest.approx(MAX_LENDING_STEPS * 0.3, rel=0.05)
