@@ -4,10 +4,12 @@ They link neither torch nor Python. Each is optional: with a missing or old comp
 and the install still succeeds.
 """
 
+import copy
 import platform
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = "kvbaton/engine/kernels/native/csrc"
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-wrapv"]
@@ -22,7 +24,21 @@ VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": BF16, "amx": AMX}
 
+
+class ParallelBuild(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = True
+
+    def build_extension(self, ext: Extension) -> None:
+        """The variants have the same sources, so each needs a folder of its own for its object files."""
+        own = copy.copy(self)
+        own.build_temp = f"{self.build_temp}/{ext.name}"
+        build_ext.build_extension(own, ext)
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         Extension(
             f"kvbaton.engine.kernels.native._{name}",
@@ -34,5 +50,5 @@ setup(
             optional=True,
         )
         for name, flags in VARIANTS.items()
-    ]
+    ],
 )
