@@ -4,6 +4,7 @@ llguidance can crash on a grammar, or work on it for minutes. So all but `tokeni
 """
 
 import json
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -13,6 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
+
+MAX_DRAFT_SECONDS = 0.01  # of CPU time. Once a call has taken this long, it cuts the remaining drafts short.
 
 
 @dataclass(frozen=True)
@@ -66,19 +69,38 @@ class Grammars:
         self._compiled(grammar)
         self._grammar, self._matchers = grammar, {}
 
-    def advance(self, new_tokens: dict[int, list[int]]) -> dict[int, bytes]:
-        """Takes the tokens that some choices have gained since the last call, and returns their masks."""
+    def advance(
+        self, new_tokens: dict[int, list[int]], drafts: dict[int, tuple[int, ...]]
+    ) -> dict[int, list[bytes]]:
+        """Takes the tokens that some choices have gained since the last call.
+
+        Returns each choice's mask, and then the mask after each token of its draft that the grammar allows.
+        """
+        deadline, masks = time.thread_time() + MAX_DRAFT_SECONDS, {}
         for choice, tokens in new_tokens.items():
             matcher = self._matchers[choice] = self._matchers.get(choice) or self.matcher(self._grammar)
             for token in tokens:
-                if not matcher.is_stopped():  # with ignore_eos, more tokens follow the grammar's end
-                    matcher.consume_token(token)
-        return {choice: next_mask(self._matchers[choice]) for choice in new_tokens}
+                _consume(matcher, token)
+            masks[choice] = [next_mask(matcher)]
+        for choice, draft in drafts.items():
+            matcher, own = self._matchers[choice].deep_copy(), masks[choice]
+            with suppress(KvbatonError):  # the request fails only if it really gets that far
+                for token in draft:
+                    if time.thread_time() > deadline or not own[-1][token // 8] >> token % 8 & 1:
+                        break
+                    _consume(matcher, token)
+                    own.append(next_mask(matcher))
+        return masks
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
         next_mask(matcher)
         return matcher
+
+
+def _consume(matcher: LLMatcher, token: int) -> None:
+    if not matcher.is_stopped():  # with ignore_eos, more tokens follow the grammar's end
+        matcher.consume_token(token)
 
 
 def next_mask(matcher: LLMatcher) -> bytes:

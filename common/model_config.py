@@ -1,14 +1,14 @@
 """Reads config.json into one description of a decoder, and refuses what cannot be served."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from kvbaton.common.errors import KvbatonError, first_validation_error, one_of
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
 MAX_HEAD_SIZE = 256
 
 
@@ -115,7 +115,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     _require("mlp_bias", config.mlp_bias, False)
     _require("the RoPE type", rope.type, "default", "linear", "llama3")
     _require("partial_rotary_factor", rope.partial_rotary_factor, 1.0)
-    _require("dtype", dtype, *DTYPE_BYTES)
+    _require("dtype", dtype, *get_args(Dtype))
     if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
         raise KvbatonError(f"A head size of {head_size} is not supported: only even ones to {MAX_HEAD_SIZE}.")
     if config.num_attention_heads % kv_heads:

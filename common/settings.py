@@ -24,6 +24,8 @@ from kvbaton.common.rpc import is_loopback
 
 RoleName = Literal["prefill", "decode"]
 DtypeOrAuto = Literal["auto", Dtype]
+KvDtype = Literal["auto", Dtype, "fp8"]
+Quantization = Literal["none", "int8", "int4", "w8a8", "w4a8"]
 DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
 ParallelSize = Annotated[int, Field(ge=1, le=1024)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -180,7 +182,7 @@ class PoolSettings(Settings):
     pp: ParallelSize = setting(1, "Pipeline-parallel size: the number of stages.")
     device: DeviceOrAuto = setting("auto", "Device to run on; with auto, each group detects its own.")
     block_size: BlockSize = setting(16, "Tokens in a KV block.")
-    kv_dtype: DtypeOrAuto = setting("auto", "Type of the KV cache; auto follows --dtype.")
+    kv_dtype: KvDtype = setting("auto", "Type of the KV cache; auto follows --dtype.")
     kv_blocks: PositiveInt | None = setting(
         None, "KV cache blocks in each group. Default: sized from free memory."
     )
@@ -191,7 +193,16 @@ class PoolSettings(Settings):
 
 class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings):
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
-    quantization: Literal["none", "int8"] = setting("none", "int8 quantizes the weights as they are loaded.")
+    quantization: Quantization = setting(
+        "none", "Quantize the weights as they are loaded. w8a8 and w4a8 have 8-bit activations too."
+    )
+    draft_tokens: Annotated[int, Field(ge=0, le=64)] | None = setting(
+        None,
+        "The longest draft, for speculative decoding; 0 turns drafts off. "
+        "Default: 16 on the native CPU kernels or with --draft-model, else 0.",
+    )
+    draft_model: str | None = setting(None, "A small model with the same tokenizer, to make drafts.")
+    draft_quantization: Quantization = setting("none", "--quantization for the draft model.")
     kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = (
         setting("auto", "CPU kernels; auto picks the fastest that this CPU supports.")
     )
@@ -224,6 +235,19 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
     @property
     def on_ray(self) -> bool:
         return self.executor == "ray" or self.ray_address is not None
+
+    @property
+    def native_formats(self) -> list[str]:
+        """Those of its flags, with their values, that only the native CPU kernels support."""
+        formats = {"--quantization": self.quantization}
+        formats |= {"--draft-quantization": self.draft_quantization} if self.draft_model else {}
+        return [f"{flag} {value}" for flag, value in formats.items() if value != "none"]
+
+    def for_role(self, role: RoleName) -> Self:
+        """A prefill group samples only first tokens, so it makes no drafts and loads no draft model."""
+        if role == "prefill" or self.draft_tokens == 0:
+            return self.model_copy(update={"draft_tokens": 0, "draft_model": None})
+        return self
 
 
 class WorkerSettings(EngineSettings, GrpcServiceSettings):
@@ -334,20 +358,20 @@ class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
     prefill_pp: ParallelSize | None = setting(None, "--pp for the prefill groups.")
     prefill_device: DeviceOrAuto | None = setting(None, "--device for the prefill groups.")
     prefill_block_size: BlockSize | None = setting(None, "--block-size for the prefill groups.")
-    prefill_kv_dtype: DtypeOrAuto | None = setting(None, "--kv-dtype for the prefill groups.")
+    prefill_kv_dtype: KvDtype | None = setting(None, "--kv-dtype for the prefill groups.")
     prefill_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the prefill groups.")
     prefill_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the prefill groups.")
     decode_tp: ParallelSize | None = setting(None, "--tp for the decode groups.")
     decode_pp: ParallelSize | None = setting(None, "--pp for the decode groups.")
     decode_device: DeviceOrAuto | None = setting(None, "--device for the decode groups.")
     decode_block_size: BlockSize | None = setting(None, "--block-size for the decode groups.")
-    decode_kv_dtype: DtypeOrAuto | None = setting(None, "--kv-dtype for the decode groups.")
+    decode_kv_dtype: KvDtype | None = setting(None, "--kv-dtype for the decode groups.")
     decode_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the decode groups.")
     decode_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the decode groups.")
 
     def pool_settings(self, role: RoleName) -> dict[str, Any]:
         """The engine's settings for one pool."""
         overrides = {name: getattr(self, f"{role}_{name}") for name in PoolSettings.model_fields}
-        return self.subset(EngineSettings) | {
+        return self.for_role(role).subset(EngineSettings) | {
             name: value for name, value in overrides.items() if value is not None
         }

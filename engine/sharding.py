@@ -113,13 +113,19 @@ class Shard:
     def parameters(self) -> int:
         c = self.config
         attention = 2 * (len(self.query_heads) + len(self.kv_heads)) * c.head_size
+        layer = attention + 3 * len(self.intermediate)
+        return c.hidden * len(self.layers) * layer + self.sensitive_parameters
+
+    @property
+    def sensitive_parameters(self) -> int:
+        """Those that quantization keeps at 8 bits: the embeddings and the LM head."""
+        c = self.config
         vocab_matrices = (
             (self.has_embedding or self.has_lm_head)
             if c.tied_embeddings
             else self.has_embedding + self.has_lm_head
         )
-        layer = attention + 3 * len(self.intermediate)
-        return c.hidden * (len(self.layers) * layer + vocab_matrices * len(self.vocabulary))
+        return c.hidden * vocab_matrices * len(self.vocabulary)
 
     @property
     def _model_queries_per_kv(self) -> int:

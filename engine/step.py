@@ -44,6 +44,7 @@ class ForwardBatch:
     block_tables: Ints  # the block tables of all chunks, concatenated
     block_size: int
     urgent: bool = field(default=False, kw_only=True)  # it may take the cores of this host's prefill ranks
+    has_prompt: bool = field(default=False, kw_only=True)  # it asks decode ranks to lend their slack
 
     def tiles(self, selected: NDArray[np.bool_], height: int) -> Ints:
         """Splits the selected chunks into tiles of up to `height` rows.
@@ -85,6 +86,7 @@ class StepInput:
     sampling: SamplingBatch
     # If it was scheduled while the step before it ran: pairs of a row, and that step's sample for the row.
     pending_tokens: Sequence[Sequence[int]] = ()
+    on_draft_model: bool = False  # only the rank that samples has that model
 
     def batch_after(self, previous_tokens: Sequence[int]) -> ForwardBatch:
         """Its batch, with the pending tokens filled in."""

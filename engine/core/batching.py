@@ -21,6 +21,7 @@ from kvbaton.engine.step import (
     SamplingBatch,
     StepInput,
 )
+from kvbaton.protos.v1.types_pb2 import Sampling
 
 MIN_TEMPERATURE = 1e-5  # a lower temperature means greedy sampling
 FORCE_TOKEN_BIAS = 1e35  # added to a token's logit, so that greedy sampling must pick that token
@@ -28,19 +29,9 @@ _NO_ADJUSTMENTS = np.empty(0, LOGIT_ADJUSTMENT)
 
 
 def prepare_input(chunks: list[Chunk], block_size: int, urgent: bool = False) -> StepInput:
-    row_starts = [0, *accumulate(chunk.stop - chunk.start for chunk in chunks)]
-    batch = ForwardBatch(
-        # A pending token is past the end of its sequence's tokens. The runner fills it in.
-        tokens=np.fromiter(
-            chain.from_iterable(c.sequence.tokens[c.start : c.stop] or [0] for c in chunks), np.int32
-        ),
-        row_starts=np.array(row_starts, np.int32),
-        start_positions=np.array([chunk.start for chunk in chunks], np.int32),
-        table_starts=np.array([0, *accumulate(len(chunk.sequence.blocks) for chunk in chunks)], np.int32),
-        block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32),
-        block_size=block_size,
-        urgent=urgent,
-    )
+    has_prompt = any(not chunk.is_decode and chunk.stop - chunk.start > 1 for chunk in chunks)
+    batch = _forward_batch(chunks, block_size, urgent, has_prompt)
+    row_starts = batch.row_starts.tolist()
     pending = [
         (row, c.pending_sample)
         for row, c in zip(row_starts, chunks, strict=False)
@@ -49,14 +40,55 @@ def prepare_input(chunks: list[Chunk], block_size: int, urgent: bool = False) ->
     return StepInput(batch, _sampling_batch(chunks, row_starts), pending)
 
 
+def prepare_draft_input(chunks: list[Chunk], block_size: int) -> StepInput:
+    """A pass of the draft model. It samples with the model's own random numbers, so that they often agree.
+
+    It has no penalties, biases or masks, since its vocabulary may be padded to another size.
+    """
+    batch = _forward_batch(chunks, block_size, urgent=False, has_prompt=False)
+    params = [
+        _draw(chunk.sequence.request.sampling, choice, chunk.stop, wants_logprob=True)
+        for chunk in chunks
+        for choice in chunk.choices
+    ]
+    rows = batch.row_starts[1:][[bool(chunk.choices) for chunk in chunks]] - 1
+    sampling = SamplingBatch(rows, np.array(params, SAMPLING_PARAMS), _NO_ADJUSTMENTS)
+    return StepInput(batch, sampling, on_draft_model=True)
+
+
 def uniform(seed: int, choice: int, position: int) -> float:
     """A random number in [0, 1) that depends only on these arguments, so any group computes the same."""
     digest = blake2b(struct.pack("<qqq", seed, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+def _forward_batch(chunks: list[Chunk], block_size: int, urgent: bool, has_prompt: bool) -> ForwardBatch:
+    # A pending token is past the end of its sequence's tokens. The runner fills it in.
+    tokens = ([*c.sequence.tokens[c.start : c.stop], *c.draft.tokens] or [0] for c in chunks)
+    return ForwardBatch(
+        tokens=np.fromiter(chain.from_iterable(tokens), np.int32),
+        row_starts=np.array([0, *accumulate(chunk.stop - chunk.start for chunk in chunks)], np.int32),
+        start_positions=np.array([chunk.start for chunk in chunks], np.int32),
+        table_starts=np.array([0, *accumulate(len(chunk.sequence.blocks) for chunk in chunks)], np.int32),
+        block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32),
+        block_size=block_size,
+        urgent=urgent,
+        has_prompt=has_prompt,
+    )
+
+
+def _draw(s: Sampling, choice: int, position: int, wants_logprob: bool, *more: int) -> SampleParams:
+    """`more` are the remaining fields of `SampleParams`."""
+    temperature = 0 if s.temperature < MIN_TEMPERATURE or s.top_k == 1 else s.temperature
+    number = uniform(s.seed, choice, position)
+    return SampleParams(temperature, s.top_p, s.min_p, number, s.top_k, wants_logprob, *more)
+
+
 def _sampling_batch(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch:
-    """For each chunk, first a sample for each prompt logprob, then one for each choice."""
+    """For each chunk, first a sample for each prompt logprob, then one for each choice.
+
+    A chunk with a draft has one choice, and a sample for each of its rows.
+    """
     rows: list[int] = []
     params: list[SampleParams] = []
     masks: list[bytes] = []
@@ -76,41 +108,33 @@ def _sampling_batch(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch
             offset, num_top = offset + chunk.num_scores, max(num_top, s.top_logprobs)
         if not chunk.choices:
             continue
-        for_sequence = _logit_adjustments(sequence, chunk.stop)
-        mask = len(masks) if sequence.grammar_mask else -1
-        num_top = max(num_top, s.top_logprobs)
-        temperature = 0 if s.temperature < MIN_TEMPERATURE or s.top_k == 1 else s.temperature
-        for choice in chunk.choices:
-            rows.append(end - 1)
-            params.append(
-                SampleParams(
-                    temperature=temperature,
-                    top_p=s.top_p,
-                    min_p=s.min_p,
-                    uniform=uniform(s.seed, choice, chunk.stop),
-                    top_k=s.top_k,
-                    wants_logprob=s.logprobs,
-                    first_adjustment=offset,
-                    num_adjustments=len(for_sequence),
-                    mask_index=mask,
+        num_top, draft = max(num_top, s.top_logprobs), chunk.draft
+        for num_drafted in range(len(draft.tokens) + 1):
+            rows_after = len(draft.tokens) - num_drafted
+            position = chunk.stop - rows_after
+            for_row = _logit_adjustments(sequence, draft.tokens[:num_drafted], position)
+            mask = (sequence.grammar_mask, *draft.grammar_masks[:num_drafted])[-1]
+            for choice in chunk.choices:
+                rows.append(end - 1 - rows_after)
+                params.append(
+                    _draw(s, choice, position, s.logprobs, offset, len(for_row), len(masks) if mask else -1)
                 )
-            )
-        if sequence.grammar_mask:
-            masks.append(sequence.grammar_mask)
-        if len(for_sequence):
-            adjustments.append(for_sequence)
-            offset += len(for_sequence)
+            if mask:
+                masks.append(mask)
+            if len(for_row):
+                adjustments.append(for_row)
+                offset += len(for_row)
     all_adjustments = np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS
     return SamplingBatch(
         np.array(rows, np.int32), np.array(params, SAMPLING_PARAMS), all_adjustments, tuple(masks), num_top
     )
 
 
-def _logit_adjustments(sequence: Sequence, position: int) -> NDArray[np.void]:
+def _logit_adjustments(sequence: Sequence, drafted: tuple[int, ...], position: int) -> NDArray[np.void]:
     """Penalties, logit biases and banned stop tokens, merged into one adjustment for each token id."""
     s, prompt = sequence.request.sampling, sequence.request.prompt
-    repeated = sequence.tokens if s.repetition_penalty != 1 else []
-    counted = sequence.tokens[len(prompt) :] if s.presence_penalty or s.frequency_penalty else []
+    repeated = [*sequence.tokens, *drafted] if s.repetition_penalty != 1 else []
+    counted = [*sequence.tokens[len(prompt) :], *drafted] if s.presence_penalty or s.frequency_penalty else []
     banned = s.stop_token_ids if position - len(prompt) < s.min_tokens else ()
     parts = (repeated, counted, biases := s.logit_bias, banned)
     if not any(parts):

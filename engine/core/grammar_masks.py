@@ -15,7 +15,7 @@ from kvbaton.common.grammars import Grammars
 from kvbaton.common.sandbox.pool import Sandbox, Session
 from kvbaton.common.sandbox.process import WorkerDied
 from kvbaton.engine.core.request import EngineRequest
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.sequence import Draft, Sequence
 
 # The next step waits for masks while they keep arriving, so that only a slow one misses it.
 MAX_WAIT_SECONDS, MAX_WAITS = 0.004, 12
@@ -79,15 +79,19 @@ class GrammarMasks:
             progress.session, _ = await self._sandbox.open(request.tenant, begin, progress.level)
             progress.level = progress.session.level
         # A sequence that has several choices has no output yet, so any one of them can stand for it.
-        asked = {sequence: (sequence.choices[0], sequence.num_output) for sequence in _lacking_masks(request)}
-        new_tokens = {}
-        for sequence, (choice, num_output) in asked.items():
+        asked = {s: (s.choices[0], s.num_output, s.draft) for s in _lacking_masks(request)}
+        new_tokens, drafts = {}, {}
+        for sequence, (choice, num_output, draft) in asked.items():
             new_tokens[choice] = sequence.tokens[len(request.prompt) + progress.num_consumed[choice] :]
             progress.num_consumed[choice] = num_output
-        masks = await self._sandbox.call(progress.session, partial(Grammars.advance, new_tokens=new_tokens))
-        for sequence, (choice, num_output) in asked.items():
+            if draft.tokens and not progress.level:  # so a draft never causes the last level's failure
+                drafts[choice] = draft.tokens
+        advance = partial(Grammars.advance, new_tokens=new_tokens, drafts=drafts)
+        masks = await self._sandbox.call(progress.session, advance)
+        for sequence, (choice, num_output, draft) in asked.items():
             if sequence.num_output == num_output:  # otherwise a hand-off has ended meanwhile
-                sequence.grammar_mask = masks[choice]
+                sequence.grammar_mask, *after_draft = masks[choice]
+                sequence.draft = Draft(draft.tokens, tuple(after_draft))
 
     def _stop(self, progress: _Progress) -> None:
         def release(*_: object) -> None:

@@ -18,6 +18,7 @@ class LoadMeter:
         self._scheduler, self._policy = scheduler, scheduler.policy
         self.kv_bytes_received = 0
         self._prompt_seconds = 0.0
+        self._drafted_tokens = self._accepted_tokens = 0
         self._predictions, self._predicted_for = Load(), (-1, False, 0.0)
 
     def observe_step(self, chunks: list[Chunk], seconds: float) -> None:
@@ -26,6 +27,10 @@ class LoadMeter:
         if len(decodes) < len(chunks):
             decode_seconds = self._policy.cost_model.seconds(size_of(decodes)) if decodes else 0
             self._prompt_seconds += max(seconds - decode_seconds, 0) / self._policy.pipeline_depth
+
+    def count_drafts(self, drafted: int, accepted: int) -> None:
+        self._drafted_tokens += drafted
+        self._accepted_tokens += accepted
 
     def read(self, now: float) -> Load:
         running, waiting = self._scheduler.running, self._scheduler.waiting
@@ -40,6 +45,8 @@ class LoadMeter:
             kv_blocks_in_use=self._scheduler.kv.pool.in_use,
             kv_bytes_received=self.kv_bytes_received,
             prompt_seconds=self._prompt_seconds,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
         if (situation := (len(running), bool(waiting), now // PREDICTION_SECONDS)) != self._predicted_for:
             self._predictions, self._predicted_for = self._predict(), situation

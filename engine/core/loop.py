@@ -2,7 +2,8 @@
 
 While sequences only decode, the next step is queued behind the running one, so the ranks never wait for
 Python. But while another group has a prompt for this one's cores, each step starts as late as it may,
-and one that is late already takes that group's cores (urgency.py).
+and one that is late already takes that group's cores (urgency.py). And a step with drafts (drafts/) is
+scheduled only when the last has ended.
 
 All of a group's state lives on one event loop, and only the ranks' arithmetic runs elsewhere, so nothing
 here needs a lock.
@@ -21,7 +22,9 @@ from kvbaton.common.sampling import with_defaults
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import EngineSettings
 from kvbaton.common.watchdog import within
-from kvbaton.engine.core.batching import prepare_input
+from kvbaton.engine.core.batching import prepare_draft_input, prepare_input
+from kvbaton.engine.core.drafts.draft_model import DraftModel
+from kvbaton.engine.core.drafts.drafter import Drafter
 from kvbaton.engine.core.grammar_masks import GrammarMasks
 from kvbaton.engine.core.load_meter import LoadMeter
 from kvbaton.engine.core.metrics import WorkerMetrics
@@ -40,6 +43,7 @@ from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
 
 MAX_STEP_SECONDS = 600
 WARM_UP_TOKENS = 64
+DEFAULT_DRAFT_TOKENS = 16
 MIN_SLACK_SECONDS = 0.002  # timers are not more precise than this
 
 
@@ -102,8 +106,12 @@ class Engine:
             settings.tpot_target,
             settings.ttft_target,
         )
-        self.scheduler = Scheduler(KvManager(sizes.num_blocks, sizes.block_size), policy)
+        kv = KvManager(sizes.num_blocks, sizes.block_size)
+        self.scheduler = Scheduler(kv, policy)
         self.metrics, self.load_meter = WorkerMetrics(self.scheduler), LoadMeter(self.scheduler)
+        self.draft_tokens = _max_draft_length(settings, ranks)
+        model = DraftModel(self._run_now, kv, sizes.max_batch_tokens) if settings.draft_model else None
+        self._drafter = Drafter(self.scheduler, self.draft_tokens, model, clock)
         self._masks = GrammarMasks(grammars, self.wake)
         self._woken = asyncio.Event()
         self._in_flight: deque[_StepInFlight] = deque()
@@ -121,6 +129,7 @@ class Engine:
             self._woken.clear()
             while self._in_flight and self._in_flight[0].output.done():
                 listener.on_outputs(self._finish_step(self._in_flight.popleft()))
+            await self._update_drafts(listener)
             await self._update_masks(listener)
             await self._start_steps(listener)
             if self.scheduler.allocate_for_receivers(self.clock()):
@@ -137,9 +146,13 @@ class Engine:
         kv.allocate(sequence := Sequence(request, [0], request.prompt))
         for turn, count in enumerate([1, 1, longest]):
             chunks, start_time = [Chunk(sequence, 0, count, (0,))], self.clock()
-            await within(MAX_STEP_SECONDS, self.ranks.run(prepare_input(chunks, kv.block_size)))
+            await self._run_now(prepare_input(chunks, kv.block_size))
             if turn:  # the first is slow: it records the kernels and touches their buffers
                 self.scheduler.policy.cost_model.observe(size_of(chunks), self.clock() - start_time)
+            if model := self._drafter.model:
+                output = await self._run_now(prepare_draft_input(chunks, kv.block_size))
+                if turn:
+                    model.cost_model.observe(size_of(chunks), output.seconds)
         kv.free(sequence)
 
     async def watch_for_hung_step(self) -> None:
@@ -148,6 +161,16 @@ class Engine:
         while not (steps and self.clock() - steps[0].start_time > MAX_STEP_SECONDS):  # noqa: ASYNC110
             await asyncio.sleep(1)
         raise KvbatonError(f"A step has not ended in {MAX_STEP_SECONDS} s.", Code.UNAVAILABLE)
+
+    async def _run_now(self, step: StepInput) -> StepOutput:
+        return await within(MAX_STEP_SECONDS, self.ranks.run(step))
+
+    async def _update_drafts(self, listener: EngineListener) -> None:
+        depth, num_in_flight = self.ranks.pipeline_depth, len(self._in_flight)
+        if self._drafter.model:  # the last step's tokens must not wait for its passes
+            self._report(listener)
+        if num_in_flight < depth or depth == 1:
+            await self._drafter.update(self._cores_wanted, step_is_running=num_in_flight >= depth)
 
     async def _start_steps(self, listener: EngineListener) -> None:
         scheduler, in_flight, depth = self.scheduler, self._in_flight, self.ranks.pipeline_depth
@@ -161,7 +184,7 @@ class Engine:
                 self._report(listener)
                 await listener.wait_until_reported()
             self._start(chunks, step, is_ahead=False)
-        may_overlap = len(in_flight) == depth == 1 and not self._cores_wanted
+        may_overlap = len(in_flight) == depth == 1 and not (self._cores_wanted or self._drafter.drafts_pay)
         if may_overlap and (chunks := scheduler.schedule_ahead(in_flight[0].chunks, self.clock())):
             self._start(chunks, prepare_input(chunks, scheduler.kv.block_size), is_ahead=True)
 
@@ -194,12 +217,16 @@ class Engine:
         self._cores_wanted, self._last_start = output.cores_wanted, now - seconds
         if step.is_urgent:
             self._urgency.observe(seconds, now)
-        self.metrics.step_seconds.observe(seconds)
-        self.metrics.computed_tokens.inc(size.tokens)
-        self.metrics.sampled_tokens.inc(len(output.tokens))
         self.load_meter.observe_step(step.chunks, seconds)
+        if self.draft_tokens and not step.is_urgent and all(chunk.is_decode for chunk in step.chunks):
+            self._drafter.decode_times.observe(size, seconds)
         self.scheduler.policy.cost_model.observe(size, seconds)
-        return self.scheduler.update(step.chunks, output)
+        outputs = self.scheduler.update(step.chunks, output)
+        drafted = sum(len(chunk.draft.tokens) for chunk in step.chunks)
+        accepted = sum(each.num_accepted for each in outputs) if drafted else 0
+        self.load_meter.count_drafts(drafted, accepted)
+        self.metrics.observe_step(seconds, size.tokens, len(output.tokens), drafted, accepted)
+        return outputs
 
     async def _update_masks(self, listener: EngineListener) -> None:
         for request, error in self._masks.take_failures():
@@ -214,3 +241,10 @@ class Engine:
         for sequence in self.scheduler.take_preempted_receivers():
             listener.on_receiver_preempted(sequence.request)
         listener.flush_reports()
+
+
+def _max_draft_length(settings: EngineSettings, ranks: Ranks) -> int:
+    """Drafts are on by default only on the native kernels, whose results do not depend on a step's rows."""
+    if settings.draft_tokens is not None:
+        return settings.draft_tokens
+    return DEFAULT_DRAFT_TOKENS if settings.draft_model or ranks.infos[0].kernels.startswith("native") else 0

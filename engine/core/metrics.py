@@ -23,6 +23,8 @@ class WorkerMetrics:
         )
         self.computed_tokens = Counter("kvbaton_computed_tokens", "Tokens run through the model", registry=r)
         self.sampled_tokens = Counter("kvbaton_sampled_tokens", "Tokens sampled", registry=r)
+        self.drafted_tokens = Counter("kvbaton_drafted_tokens", "Draft tokens checked", registry=r)
+        self.accepted_tokens = Counter("kvbaton_accepted_tokens", "Draft tokens accepted", registry=r)
         self.cached_tokens = Counter("kvbaton_prefix_hit_tokens", "Prompt tokens found cached", registry=r)
         self.pulled_tokens = Counter(
             "kvbaton_kv_pulled_tokens", "Tokens pulled, confirmed or not", registry=r
@@ -31,6 +33,14 @@ class WorkerMetrics:
         self.received_bytes = Counter("kvbaton_kv_received_bytes", "KV pulled", ["transport"], registry=r)
         for transport in TRANSPORTS:
             self.received_bytes.labels(transport)
+
+    def observe_step(self, seconds: float, rows: int, samples: int, drafted: int, accepted: int) -> None:
+        self.step_seconds.observe(seconds)
+        self.computed_tokens.inc(rows)
+        self.sampled_tokens.inc(samples - (drafted - accepted))
+        if drafted:
+            self.drafted_tokens.inc(drafted)
+            self.accepted_tokens.inc(accepted)
 
     def collect(self) -> Iterable[Metric]:
         s = self._scheduler

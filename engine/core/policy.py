@@ -77,6 +77,11 @@ class SchedulingPolicy:
         decode_seconds = self.cost_model.seconds(size_of(chunks))
         self._time_limit = next_step_limit(self.tpot_target, decoding, decode_seconds, now)
 
+    def count_extra_tokens(self, sequence: Sequence, count: int) -> None:
+        """A step has given it this many tokens beyond the one for which its deadline was moved on."""
+        if count and sequence.next_token_deadline:
+            sequence.next_token_deadline += count * HEADROOM * self.tpot_target
+
     def latest_start(self, running: list[Sequence], last_start: float) -> float:
         """Until when the next step can leave the cores to another group. 0 unless it only decodes."""
         active = [s for s in running if s.state not in RECEIVING_STATES]

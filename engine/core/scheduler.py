@@ -11,7 +11,7 @@ from kvbaton.common.sampling import finish_reason
 from kvbaton.engine.core.fair_shares import FairShares, keep_order
 from kvbaton.engine.core.outputs import ChunkOutput, split_output
 from kvbaton.engine.core.policy import SchedulingPolicy
-from kvbaton.engine.core.sequence import TRANSITIONS, Sequence
+from kvbaton.engine.core.sequence import NO_DRAFT, TRANSITIONS, Sequence
 from kvbaton.engine.core.sequence import SequenceState as State
 from kvbaton.engine.core.step_builder import Chunk, StepBuilder, max_samples
 from kvbaton.engine.kv.manager import KvManager
@@ -69,12 +69,13 @@ class Scheduler:
 
         Its input tokens are those that `in_flight` samples. A sequence that stops at that token then gets one
         too many, which `update` discards. The step is empty unless both only decode, and nothing needs a
-        decision that depends on the tokens: a preemption, a penalty or a grammar.
+        decision that depends on the tokens: a preemption, a penalty, a grammar or a draft.
         """
         running = [s for s in self.running if s.state is State.RUNNING]
         if self.waiting or self.isolated or self.kv.pool.free < len(running):
             return []
-        if not (all(chunk.is_decode for chunk in in_flight) and all(s.can_run_ahead for s in running)):
+        one_token_each = all(chunk.is_decode and not chunk.draft.tokens for chunk in in_flight)
+        if not (one_token_each and all(s.can_run_ahead for s in running)):
             return []
         sample_of = {chunk.sequence: sample for sample, chunk in enumerate(in_flight)}
         continuing = [s for s in running if s.num_output + (s in sample_of) < s.request.sampling.max_tokens]
@@ -101,12 +102,14 @@ class Scheduler:
         outputs = []
         for each in split_output(chunks, output):
             sequence = each.chunk.sequence
+            if each.chunk.draft.tokens:
+                self._accept_draft(sequence, each.chunk.draft.tokens[: each.num_accepted])
             # One that finished while it ran ahead never got this chunk's token.
             self._mark_computed(sequence, min(each.chunk.stop, len(sequence.tokens)))
             self.kv.unpin(sequence)
             if sequence.state is not State.FINISHED:
                 outputs.append(each)
-                self._append(sequence, each.tokens)
+                self._append(sequence, each.tokens[each.num_accepted :])
         return outputs
 
     def allocate_for_receivers(self, now: float = 0.0) -> bool:
@@ -226,6 +229,9 @@ class Scheduler:
         chunk = step.next_chunk(sequence, max_tokens)
         if chunk is None or not self._grow(sequence):
             return False
+        if chunk.is_decode and sequence.draft.tokens:
+            longer = step.with_draft(chunk)
+            chunk = longer if self.kv.grow(sequence, longer.stop) else chunk  # a draft preempts nobody
         sequence.num_scheduled = chunk.stop
         self.kv.pin(sequence)
         step.add(chunk)
@@ -262,7 +268,7 @@ class Scheduler:
             self._preempted_receivers.append(victim)
             return
         self._move(victim, State.WAITING)
-        victim.num_computed = victim.num_scheduled = 0
+        victim.num_computed = victim.num_scheduled = victim.num_draft_computed = 0
         victim.request.num_preemptions += 1
         self.num_preemptions += 1
 
@@ -270,6 +276,12 @@ class Scheduler:
         self.kv.cache(sequence, sequence.num_computed, num_computed)
         sequence.num_computed = num_computed
         sequence.num_scheduled = max(sequence.num_scheduled, num_computed)
+
+    def _accept_draft(self, sequence: Sequence, accepted: tuple[int, ...]) -> None:
+        """The KV of the rejected tokens lies past the sequence's end, where the next step overwrites it."""
+        sequence.tokens += accepted
+        sequence.num_scheduled = len(sequence.tokens)
+        self.policy.count_extra_tokens(sequence, len(accepted))
 
     def _append(self, sequence: Sequence, tokens: list[SampledToken]) -> None:
         """Appends a token for each choice. The sequence keeps the first choice that continues, and each
@@ -289,7 +301,7 @@ class Scheduler:
             self.add(fork)
         sequence.choices = [continuing[0].choice]
         sequence.tokens.append(continuing[0].id)
-        sequence.grammar_mask = None
+        sequence.grammar_mask, sequence.draft = None, NO_DRAFT
 
     def _move(self, sequence: Sequence, state: State) -> None:
         """Changes its state, and with it the queue that it is in and whether it keeps its blocks."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from kvbaton.engine.core.request import EngineRequest
 
@@ -29,6 +30,16 @@ TRANSITIONS = {
 RECEIVING_STATES = (_S.WAITING_TO_RECEIVE, _S.RECEIVING)
 
 
+class Draft(NamedTuple):
+    """A guess at a sequence's next tokens. See drafts/."""
+
+    tokens: tuple[int, ...] = ()
+    grammar_masks: tuple[bytes, ...] = ()  # with a grammar, the mask after each token, once it is computed
+
+
+NO_DRAFT = Draft()
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     """A request's prompt and one choice's output so far.
@@ -51,6 +62,8 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     grammar_mask: bytes | None = None  # the tokens that may come next; None while that is being computed
+    draft: Draft = NO_DRAFT  # for its next step
+    num_draft_computed: int = 0  # tokens for which `blocks` have the draft model's KV
 
     # For the time budget.
     next_token_deadline: float = 0.0  # to keep its mean time per token on target; 0 if it has none

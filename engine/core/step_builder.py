@@ -1,11 +1,11 @@
 """Fills one step with chunks, within its limits on tokens, samples and sequences."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.engine.core.cost_model import StepSize
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.sequence import NO_DRAFT, Draft, Sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +18,9 @@ class Chunk:
     choices: tuple[int, ...]  # to sample a token for; none unless the chunk reaches the sequence's end
     num_scores: int = 0  # its first rows, each of which gives the next prompt token a log probability
     is_decode: bool = False  # the sequence was decoding when the chunk was scheduled
-    pending_sample: int | None = (
-        None  # if its token is not known yet, the previous step's sample that gives it
-    )
+    # If its token is not known yet, the previous step's sample that gives it.
+    pending_sample: int | None = None
+    draft: Draft = NO_DRAFT  # its last tokens, which lie past the sequence's end. Each adds a sample.
 
 
 def size_of(chunks: Iterable[Chunk]) -> StepSize:
@@ -59,7 +59,14 @@ class StepBuilder:
         start, num_scores = sequence.num_scheduled, count - bool(choices) if scoring else 0
         return Chunk(sequence, start, start + count, choices, num_scores, sequence.is_decoding)
 
+    def with_draft(self, chunk: Chunk) -> Chunk:
+        """A decode chunk, with as much of its sequence's draft as fits."""
+        tokens, masks = chunk.sequence.draft
+        length = len(masks) if chunk.sequence.request.grammar else len(tokens)
+        length = min(length, self.tokens_left - 1, self._samples_left - 1)
+        return replace(chunk, stop=chunk.stop + length, draft=Draft(tokens[:length], masks[:length]))
+
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
         self.tokens_left -= chunk.stop - chunk.start
-        self._samples_left -= chunk.num_scores + len(chunk.choices)
+        self._samples_left -= chunk.num_scores + len(chunk.choices) + len(chunk.draft.tokens)

@@ -4,24 +4,21 @@ import asyncio
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-
-import torch
+from dataclasses import replace
 
 from kvbaton.common import rpc
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.core.step_builder import max_samples
+from kvbaton.engine.distributed.loaded_model import load_model
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import Backend, CacheShape, Runtime, StepLimits
+from kvbaton.engine.kernels.interface import Runtime, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
-from kvbaton.engine.models.checkpoint import Checkpoint
-from kvbaton.engine.models.loader import Loader
-from kvbaton.engine.models.runner import ModelRunner
+from kvbaton.engine.planning.draft_model import open_draft_model
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Ints, StepInput, StepOutput
@@ -51,34 +48,23 @@ class Rank:
         backend = runtime.backend(
             StepLimits(sizes.max_batch_tokens, max_samples(sequences), sequences, sizes.max_model_len)
         )
-        communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
-        dtype = getattr(torch, sizes.dtype)
-        with _shared_weights(backend, checkpoint, shard, settings, dtype) as already_packed:
-            loader = Loader(shard, checkpoint, backend, dtype, communicator, shapes_only=already_packed)
-            decoder = loader.decoder(sizes.max_model_len)
+        self._model = model = load_model(files, backend, sizes, process_groups)
+        self._draft_model = None
+        if shard.is_sampler and (draft := open_draft_model(settings)):
+            if isinstance(backend, NativeBackend):
+                backend = NativeBackend(backend.graph_runner, settings.draft_quantization)
+            self._draft_model = load_model(draft, backend, sizes, ProcessGroups(Shard(draft.config)))
+        self._last_token_id = files.config.vocabulary - 1
         runtime.init_thread()
 
-        slots, kv_dtype = sizes.num_blocks * sizes.block_size, getattr(torch, sizes.kv_dtype)
-        heads = len(shard.kv_heads), head_size
-        cache = backend.kv_cache(
-            CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.queries_per_kv)
-        )
-        self._runner = ModelRunner(
-            backend,
-            decoder,
-            cache,
-            process_groups,
-            shard.is_sampler,
-            compile=communicator is None or communicator.compilable,
-            defer=shard.layout.ranks == 1,
-        )
         self._thread = ThreadPoolExecutor(1, "step", runtime.init_thread)
-        self._thread.submit(
-            self._runner.warm_up, sizes.block_size, _progress_logger(shard.is_sampler)
-        ).result()
+        for each in filter(None, (model, self._draft_model)):
+            progress = _progress_logger(shard.is_sampler)
+            self._thread.submit(each.runner.warm_up, sizes.block_size, progress).result()
 
         copy_thread = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.init_thread)
-        memory = KvCacheMemory(cache, shard.kv, sizes.kv_dtype, head_size, slots, copy_thread)
+        slots = sizes.num_blocks * sizes.block_size
+        memory = KvCacheMemory(model.cache, shard.kv, sizes.kv_dtype, head_size, slots, copy_thread)
         transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
         self._source = KvSource(memory, transport, settings.transfer_timeout)
         self._puller = KvPuller(
@@ -91,8 +77,8 @@ class Rank:
                 position=shard.tp_rank,
                 threads=settings.threads or 1,
                 kernels=backend.name,
-                all_reduce=communicator.name if communicator else "",
-                weight_bytes=checkpoint.bytes_read,
+                all_reduce=model.all_reduce,
+                weight_bytes=model.bytes_read,
             )
         ]
 
@@ -100,24 +86,17 @@ class Rank:
         return [self._source.add_to(server, address)]
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, self._runner.run, step)
+        run = self._run_draft_model if step.on_draft_model else self._model.runner.run
+        return asyncio.get_running_loop().run_in_executor(self._thread, run, step)
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         return await self._puller.pull(location, tokens, into)
 
-
-@contextmanager
-def _shared_weights(
-    backend: Backend, checkpoint: Checkpoint, shard: Shard, settings: WorkerSettings, dtype: torch.dtype
-) -> Iterator[bool]:
-    """Load the weights inside it. Yields whether this host has them packed already."""
-    if not isinstance(backend, NativeBackend):
-        yield False
-        return
-    description = repr((checkpoint.version, shard, dtype, settings.quantization))
-    shared = backend.share_weights(description, shard.parameters * dtype.itemsize)
-    yield shared.was_complete
-    shared.finish()
+    def _run_draft_model(self, step: StepInput) -> StepOutput:
+        """Its vocabulary may be padded further than the model's."""
+        assert self._draft_model
+        output = self._draft_model.runner.run(step)
+        return replace(output, tokens=[min(token, self._last_token_id) for token in output.tokens])
 
 
 def _progress_logger(enabled: bool) -> Callable[[int, int], None]:

@@ -32,7 +32,7 @@ class RemoteRanks:
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         message = pack(step)
         for client in self._clients:
-            if client is not self._sampler:
+            if client is not self._sampler and not step.on_draft_model:
                 client.send(RankCommand(step=message))
         return asyncio.ensure_future(_step_output(self._sampler.call(RankCommand(step=message))))
 

@@ -122,7 +122,8 @@ class Backend(Protocol):
     def cores_wanted(self) -> bool:
         """Whether another group on this host has a prompt that it could compute on this rank's cores."""
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> Matrix: ...
+    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> Matrix:
+        """A back end that quantizes keeps more bits of a `sensitive` matrix."""
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix: ...
 
@@ -205,14 +206,9 @@ def top_logits(logits: Tensor, tokens: Tensor) -> Tensor:
     return torch.stack([top.indices.float(), top.values - logits.gather(1, tokens[:, None].long())])
 
 
-def quantize(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 weights, and the float32 scale of each output as [outputs, 1]."""
-    scales = weights.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 127
-    quantized = torch.empty(weights.shape, dtype=torch.int8)
-    for into, part, scale in zip(quantized.split(1024), weights.split(1024), scales.split(1024), strict=True):
-        # in slices, because an embedding table in float32 takes gigabytes
-        into.copy_((part / scale).round_())
-    return quantized, scales
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = torch.float8_e4m3fn if name == "fp8" else getattr(torch, name)
+    return dtype
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -97,7 +97,7 @@ def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
 class TorchBackend(CpuBackendMixin):
     name = "torch"
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> TorchMatrix:
+    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> TorchMatrix:
         return TorchMatrix(weights.clone(), None if bias is None else bias.to(weights.dtype, copy=True))
 
     def gated_matrix(self, gate: Tensor, up: Tensor) -> TorchMatrix:

@@ -17,6 +17,7 @@ from kvbaton.engine.kernels.communicators import DeviceCommunicator
 from kvbaton.engine.kernels.interface import Backend, Communicator, Runtime, StepLimits
 from kvbaton.engine.kernels.native.abi import choose_kernels
 from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import TorchDevice
@@ -52,7 +53,7 @@ class CpuRuntime:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._kernels, self._threads = choose_kernels(settings.kernels), settings.threads or 1
-        self._int8 = settings.quantization == "int8"
+        self._quantization, self._native_formats = settings.quantization, settings.native_formats
         self._shared_cores = open_rows(settings.core_table)
 
     def init_thread(self) -> None:
@@ -67,16 +68,15 @@ class CpuRuntime:
 
     def backend(self, limits: StepLimits) -> Backend:
         if self._kernels == "torch":
-            if self._int8:
-                raise KvbatonError(
-                    "--quantization int8 needs the native kernels. Leave it out, or build them."
-                )
+            if flags := self._native_formats:
+                raise KvbatonError(f"{flags[0]} needs the native kernels. Leave it out, or build them.")
             return TorchBackend()
         cpus = host.usable_cores()
         (cores,) = self._shared_cores or [
             RankCores.unshared(cpus if len(cpus) == self._threads else [UNPINNED] * self._threads)
         ]
-        return NativeBackend(self._kernels, cores, max(limits.rows, limits.samples), self._int8)
+        graph_runner = CpuGraphRunner(self._kernels, cores, max(limits.rows, limits.samples))
+        return NativeBackend(graph_runner, self._quantization)
 
 
 class EagerRuntime:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import KvCache, saturate
+from kvbaton.engine.kernels.interface import KvCache, saturate, torch_dtype
 from kvbaton.kvtransfer.plan import KvSlice, Slots
 
 
@@ -38,7 +38,7 @@ class KvCacheMemory:
         )
 
     async def write(self, slots: Slots, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
-        tensor = saturate(self._as_tensor(data, dtype, kv_slice), getattr(torch, self.dtype))
+        tensor = saturate(self._as_tensor(data, dtype, kv_slice), torch_dtype(self.dtype))
         await self._copy(lambda: self._cache.write(slots, *self._local_ranges(kv_slice), tensor))
 
     async def _copy(self, copy: Callable[[], None]) -> None:
@@ -53,7 +53,7 @@ class KvCacheMemory:
                     await asyncio.wait([running])
 
     def _as_tensor(self, buffer: memoryview, dtype: str, kv_slice: KvSlice) -> Tensor:
-        flat = torch.frombuffer(buffer, dtype=getattr(torch, dtype))
+        flat = torch.frombuffer(buffer, dtype=torch_dtype(dtype))
         return flat.view(len(kv_slice.layers), 2, -1, len(kv_slice.heads), self.head_size)
 
     def _local_ranges(self, kv_slice: KvSlice) -> tuple[range, range]:

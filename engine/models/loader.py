@@ -76,7 +76,8 @@ class Loader:
 
     def _vocab_matrix(self, name: str) -> Matrix | VocabParallelMatrix:
         tokens = self.shard.vocabulary
-        local = self.backend.matrix(self._column_parallel_weights(name, self.shard.config.vocabulary, tokens))
+        weights = self._column_parallel_weights(name, self.shard.config.vocabulary, tokens)
+        local = self.backend.matrix(weights, sensitive=True)
         if self.communicator is None:
             return local
         widths = tuple(len(replace(self.shard, tp_rank=i).vocabulary) for i in range(self.shard.layout.tp))

@@ -38,10 +38,10 @@ class GroupPlan:
 
 def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]) -> GroupPlan:
     kind, threads = choose_kind(settings.device, nodes), settings.threads
-    if kind != "cpu" and settings.quantization != "none":
-        raise KvbatonError(
-            f"--quantization int8 is for CPUs, not {kind}. Leave it out, or pass --device cpu."
-        )
+    if kind != "cpu" and (
+        flags := settings.native_formats + ["--kv-dtype fp8"] * (settings.kv_dtype == "fp8")
+    ):
+        raise KvbatonError(f"{flags[0]} is for CPUs, not {kind}. Leave it out, or pass --device cpu.")
     if threads is None and settings.ray_address:
         threads = max(int(settings.ray_share * sum((n.resources or {}).get("CPU", 0) for n in nodes)), 1)
     placements = place(nodes, Layout(settings.tp, settings.pp), kind, threads)

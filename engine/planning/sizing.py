@@ -8,6 +8,8 @@ from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.tpu import check_page_table, padded_kv_shape
+from kvbaton.engine.planning.draft_model import open_draft_model
+from kvbaton.engine.quantization import bytes_per_weight
 from kvbaton.engine.sharding import Layout, Shard, shards
 
 PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
@@ -26,6 +28,14 @@ class EngineSizes:
     max_batch_tokens: int
 
 
+@dataclass(frozen=True)
+class RankNeeds:
+    """Bytes."""
+
+    weights: tuple[int, ...]  # of the model, and of the draft model if this rank has one
+    block: int  # of one KV block, for both
+
+
 def plan_sizes(
     config: ModelConfig, settings: EngineSettings, memory: int, kind: DeviceKind = "cpu"
 ) -> EngineSizes:
@@ -33,14 +43,14 @@ def plan_sizes(
     dtype, stored, kv_dtype = _resolve_dtypes(config, settings)
     context = config.resolve_max_model_len(settings.max_model_len)
     fraction, batch_tokens = CPU_DEFAULTS if kind == "cpu" else DEVICE_DEFAULTS
-    needs = rank_bytes(config, settings, kind)
+    needs = [(sum(rank.weights), rank.block) for rank in rank_needs(config, settings, kind)]
     weights, block = min(needs, key=lambda need: (memory - need[0] - PROCESS_BYTES) / need[1])
     spare = memory - weights - PROCESS_BYTES
     if spare < block:
         raise KvbatonError(
             f"A rank needs {gib(weights + PROCESS_BYTES)} before any KV, {gib(weights)} of it for {stored} "
             f"weights, but has {gib(memory)}. Run fewer groups (--prefill 0 is one), spread the "
-            "model over more devices or hosts with --tp or --pp, or on CPUs use --quantization int8.",
+            "model over more devices or hosts with --tp or --pp, or on CPUs use --quantization int8 or int4.",
             Code.RESOURCE_EXHAUSTED,
         )
     if settings.kv_blocks and settings.kv_blocks * block > spare:
@@ -67,21 +77,26 @@ def plan_sizes(
     )
 
 
-def rank_bytes(
-    config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu"
-) -> list[tuple[int, int]]:
-    """For each rank, the bytes of its weights and the bytes of one of its KV blocks."""
-    _, stored, kv_dtype = _resolve_dtypes(config, settings)
+def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu") -> list[RankNeeds]:
+    dtype, _, kv_dtype = _resolve_dtypes(config, settings)
+    draft = open_draft_model(settings)
+
+    def weight_bytes(shard: Shard, quantization: str) -> int:
+        counts = {True: shard.sensitive_parameters, False: shard.parameters - shard.sensitive_parameters}
+        return int(sum(n * bytes_per_weight(quantization, dtype, kept) for kept, n in counts.items()))
 
     def block_bytes(shard: Shard) -> int:
-        head, size = (len(shard.kv_heads), config.head_size), DTYPE_BYTES[kv_dtype]
+        head, size = (len(shard.kv_heads), shard.config.head_size), DTYPE_BYTES[kv_dtype]
         channels = math.prod(padded_kv_shape(*head, size) if kind == "xla" else head)
         return settings.block_size * len(shard.layers) * 2 * channels * size
 
-    return [
-        (s.parameters * DTYPE_BYTES.get(stored, 1), block_bytes(s))
-        for s in shards(config, Layout(settings.tp, settings.pp))
-    ]
+    def needs(shard: Shard) -> RankNeeds:
+        models = [(shard, settings.quantization)]
+        if draft and shard.is_sampler:
+            models.append((Shard(draft.config), settings.draft_quantization))
+        return RankNeeds(tuple(weight_bytes(*m) for m in models), sum(block_bytes(s) for s, _ in models))
+
+    return list(map(needs, shards(config, Layout(settings.tp, settings.pp))))
 
 
 def _resolve_dtypes(config: ModelConfig, settings: EngineSettings) -> tuple[str, str, str]:

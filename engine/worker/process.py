@@ -28,6 +28,7 @@ from kvbaton.engine.distributed.executor import Executor
 from kvbaton.engine.distributed.install import import_torch, set_variables
 from kvbaton.engine.distributed.start_up import bind_to_cores, own_settings, start_ranks
 from kvbaton.engine.kernels.native.abi import NOT_BUILT
+from kvbaton.engine.planning.draft_model import check_draft_model
 from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
@@ -36,7 +37,7 @@ from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 def run_worker(role: type[RoleService], settings: WorkerSettings, executor: Executor | None) -> None:
     """With no executor, the group's one rank runs in this process."""
-    group_id = new_id(role.name)
+    group_id, settings = new_id(role.name), settings.for_role(role.name)
     set_up_logging(group_id, settings.log_level)
     export_traces(settings.otlp_traces_endpoint, group_id)
     settings.check_internal_exposure(settings.host)
@@ -70,6 +71,7 @@ class Worker:
         self._role_class, self._settings, self._credentials = role, settings, settings.credentials()
         self._role: RoleService | None = None
         self._files = ModelFiles.open(settings.model)
+        check_draft_model(self._files, settings)
         self._info = GroupInfo(id=group_id, role=role.kind)
 
     def drain(self) -> bool:

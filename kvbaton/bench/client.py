@@ -3,8 +3,8 @@
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -65,13 +65,37 @@ class CompletionsClient:
         return self._model
 
     async def complete(self, prompt: list[int], tokens: int, n: int = 1) -> Timing:
-        body = {"model": await self.find_model(), "prompt": prompt, "max_tokens": tokens, "n": n}
-        body |= {"ignore_eos": True, "temperature": 1, "top_k": 40}
+        body = {"prompt": prompt, "max_tokens": tokens, "n": n, "ignore_eos": True}
+        timing = await self._stream("completions", body | {"temperature": 1, "top_k": 40})
+        if timing.tokens != tokens * n:
+            raise KvbatonError(
+                f"{self.url} made {timing.tokens} tokens, not {tokens * n}. It must honour ignore_eos."
+            )
+        return replace(timing, tokens=tokens)
+
+    async def chat(self, question: str, **options: object) -> Timing:
+        return await self._stream(
+            "chat/completions", {"messages": [{"role": "user", "content": question}], **options}
+        )
+
+    async def draft_counts(self) -> tuple[int, int]:
+        """The draft tokens that a kvbaton mesh has checked and accepted so far. Zeros from other servers."""
+        with suppress(KvbatonError):
+            async with self._request("GET", "../status", None) as response:
+                groups = (await response.json()).get("groups", [])
+                drafted, accepted = (
+                    sum(g.get(f"{kind}_tokens", 0) for g in groups) for kind in ("drafted", "accepted")
+                )
+                return drafted, accepted
+        return 0, 0
+
+    async def _stream(self, route: str, options: Mapping[str, object]) -> Timing:
+        body = {"model": await self.find_model(), **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
         server_timings: dict[str, float] = {}
         sent, chunks = time.perf_counter(), []
-        async with self._request("POST", "completions", body) as response:
+        async with self._request("POST", route, body) as response:
             async for line in response.content:
                 now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
                 if not line.startswith(b"data:") or data == b"[DONE]":
@@ -82,16 +106,13 @@ class CompletionsClient:
                 if chunk.get("choices"):
                     chunks.append(now)
                 usage, server_timings = chunk.get("usage") or usage, chunk.get("timings") or server_timings
-        generated = usage.get("completion_tokens", len(chunks))
-        if generated != tokens * n or not chunks:
-            raise KvbatonError(
-                f"{self.url} made {generated} tokens, not {tokens * n}. It must honour ignore_eos."
-            )
+        if not chunks:
+            raise KvbatonError(f"{self.url} made no tokens.")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         phases = (
             {phase: server_timings[f"{phase}_ms"] for phase in PHASES} if "queue_ms" in server_timings else {}
         )
-        return Timing(sent, chunks, tokens, cached, phases)
+        return Timing(sent, chunks, usage.get("completion_tokens", len(chunks)), cached, phases)
 
     @asynccontextmanager
     async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import asdict
+from operator import sub
 from statistics import median
 from typing import Any
 
@@ -46,7 +47,11 @@ async def compare(
     async def measure(name: str, server: CompletionsClient) -> None:
         for _ in range(repeats if name in SHORT_WORKLOADS else 1):
             async with nullcontext() if name == "goodput" else turn():  # that takes a turn for each trial
+                before = await server.draft_counts()
                 figures = await workloads[name](server, options)
+                drafted, accepted = map(sub, await server.draft_counts(), before)
+            if drafted > 0:
+                figures["draft tokens accepted, %"] = 100 * accepted / drafted
             for figure, value in figures.items():
                 runs[name, figure][server.url].append(value)
                 print(f"{name} at {server.url}: {value:,.2f} {figure}", file=sys.stderr)

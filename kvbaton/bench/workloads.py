@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from statistics import fmean, median
 
 from kvbaton.bench.client import PHASES, CompletionsClient, Timing, random_prompt
 from kvbaton.bench.goodput import LatencyTargets, Trial, find_goodput, run_trial
+from kvbaton.bench.texts import EDIT_REQUEST, QUESTIONS
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.errors import KvbatonError
 
@@ -52,6 +54,14 @@ async def stall(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
     streams = [server.complete(random_prompt(32), 256) for _ in range(4)]
     *timings, _long = await asyncio.gather(*streams, _complete_after(0.7, server, random_prompt(2048), 16))
     return {"longest pause, ms": 1000 * max(timing.max_gap for timing in timings)}
+
+
+async def chat(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
+    return await _time_chats(server, QUESTIONS, max_tokens=128, temperature=0.7)
+
+
+async def edit(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
+    return await _time_chats(server, [EDIT_REQUEST], max_tokens=450, temperature=0)
 
 
 async def goodput(server: CompletionsClient, options: WorkloadOptions) -> Measurements:
@@ -115,6 +125,15 @@ async def _time_batch(
     return time.perf_counter() - started
 
 
+async def _time_chats(server: CompletionsClient, questions: Sequence[str], **options: float) -> Measurements:
+    """One at a time. The salt keeps a run from finding an earlier run's prompts in the prefix cache."""
+    started, salt = time.perf_counter(), secrets.token_hex(8)
+    timings = [
+        await server.chat(q, seed=seed, cache_salt=salt, **options) for seed, q in enumerate(questions)
+    ]
+    return {"output tokens/s": sum(timing.tokens for timing in timings) / (time.perf_counter() - started)}
+
+
 async def _complete_after(
     seconds: float, server: CompletionsClient, prompt: list[int], tokens: int
 ) -> Timing:
@@ -138,6 +157,8 @@ SHORT_WORKLOADS: dict[str, Workload] = {
     "batch": batch,
     "stall": stall,
     "hand-off": hand_off,
+    "chat": chat,
+    "edit": edit,
 }
 # These take many samples in one run, so --repeats does not apply to them.
 LONG_WORKLOADS: dict[str, Workload] = {"goodput": goodput, "trace": trace, "latency": latency}

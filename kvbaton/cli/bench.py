@@ -13,7 +13,7 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Any of single, prefill, batch, stall, hand-off, goodput, trace and latency. "
+            help="Any of single, prefill, batch, stall, hand-off, chat, edit, goodput, trace and latency. "
             "Default: the first four."
         ),
     ] = None,

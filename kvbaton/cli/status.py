@@ -27,6 +27,9 @@ def print_status(status: dict[str, Any]) -> None:
             for g in status["groups"]
         ],
     )
+    for g in status["groups"]:
+        if drafted := g["drafted_tokens"]:
+            print(f"{g['id']} has accepted {g['accepted_tokens'] / drafted:.0%} of {drafted:,} draft tokens.")
     print()
     columns = ["id", "address", "running", "queued"]
     print_table(["router", *columns[1:]], [[r[column] for column in columns] for r in status["routers"]])

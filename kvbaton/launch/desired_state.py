@@ -11,7 +11,7 @@ from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.core_table import UNPINNED
 from kvbaton.engine.devices.detect import this_host
-from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_bytes
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
 from kvbaton.launch.core_rights import CoreRights
 from kvbaton.launch.partition import memory_for_groups, on_native_kernels, plan_group_settings, weight_copies
 from kvbaton.launch.reconcile import Capacity, GroupSpec
@@ -85,12 +85,12 @@ class GroupSpecBuilder:
             return replace(spec, ray_share=settings.ray_share)
         if settings.devices or not settings.memory:
             return spec
-        ranks = rank_bytes(desired.files.config, settings)
+        ranks = rank_needs(desired.files.config, settings)
         blocks = plan_sizes(desired.files.config, settings, settings.memory // len(ranks)).num_blocks
         empty = PROCESS_BYTES * len(ranks)
         return replace(
             spec,
             weights=weight_copies(settings, desired.files.config, self._node),
             empty_bytes=empty,
-            full_bytes=empty + blocks * sum(block for _, block in ranks),
+            full_bytes=empty + blocks * sum(rank.block for rank in ranks),
         )

@@ -12,8 +12,9 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Node, pluralize
 from kvbaton.engine.devices.placement import choose_kind
 from kvbaton.engine.kernels.native.abi import choose_kernels
+from kvbaton.engine.planning.draft_model import check_draft_model
 from kvbaton.engine.planning.group_plan import plan_group
-from kvbaton.engine.planning.sizing import CPU_DEFAULTS, PROCESS_BYTES, rank_bytes
+from kvbaton.engine.planning.sizing import CPU_DEFAULTS, PROCESS_BYTES, rank_needs
 from kvbaton.engine.sharding import Layout
 from kvbaton.launch.private_ray import require_ray
 
@@ -27,6 +28,7 @@ def plan_group_settings(settings: ServeSettings, files: ModelFiles, node: Node) 
 
     It needs no weights, so groups that do not fit are reported before the download.
     """
+    check_draft_model(files, settings.for_role("decode"))
     if settings.on_ray:
         require_ray()
     if settings.ray_address:  # each group inspects the cluster and places its own ranks
@@ -96,7 +98,7 @@ def _divide_memory(
         )
 
     def sized(group: WorkerSettings, own: dict[Hashable, int]) -> WorkerSettings:
-        total = max(for_kv + len(own) * PROCESS_BYTES + sum(own.values()), 1)
+        total = max(for_kv + group.tp * group.pp * PROCESS_BYTES + sum(own.values()), 1)
         return group.model_copy(update={"memory": total if own else None})
 
     return [(role, sized(group, own)) for (role, group), own in zip(groups, copies, strict=True)]
@@ -111,8 +113,9 @@ def weight_copies(group: WorkerSettings, config: ModelConfig, node: Node) -> dic
     shares = divide_cores(host.parse_cores(group.cores or ""), group.threads or 1, group.tp * group.pp)
     owner = (group.tp, group.pp) if on_native_kernels(group, node) else object()
     return {
-        (owner, rank, host.numa_nodes_of(shares[rank].cores)): size
-        for rank, (size, _) in enumerate(rank_bytes(config, group))
+        (owner, rank, model, host.numa_nodes_of(shares[rank].cores)): size
+        for rank, needs in enumerate(rank_needs(config, group))
+        for model, size in enumerate(needs.weights)
     }
 
 

@@ -22,6 +22,7 @@ from kvbaton.common.settings import (
 )
 from kvbaton.common.store import RedisStore
 from kvbaton.common.tracing import require_exporter
+from kvbaton.engine.planning.draft_model import open_draft_model
 from kvbaton.launch.autoscaler import DEFAULT_MAX_GROWTH, autoscale, pool_bounds, pool_sizes
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
@@ -56,6 +57,8 @@ def serve(settings: ServeSettings) -> None:
     # Created first, so that groups that do not fit are reported before the weights are downloaded.
     launcher = Launcher(settings, files, progress)
     files.weights()
+    if draft := open_draft_model(settings.for_role("decode")):
+        draft.weights()
     run_until_signalled(launcher.run(), launcher.drain)
 
 

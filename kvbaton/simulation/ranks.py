@@ -2,7 +2,7 @@
 
 A token's KV is one number, which depends on the token and on all before it. A sampled token depends on the
 KV of its whole context, read through the block table. So stale, missing or misplaced KV changes the answer,
-as it would with a real model.
+as it would with a real model. The draft model is the same model, but wrong for a quarter of all contexts.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvbaton.common import rpc
 from kvbaton.engine.planning.sizing import EngineSizes
@@ -31,6 +32,7 @@ class Costs:
 
     step: float = 0.002
     token: float = 0.0001  # for each token that a step computes
+    draft_model: float = 0.1  # a pass of the draft model, as a share of the model's step
     transfer_token: float = 0.00005  # for each token's KV that is pulled
     latency: tuple[float, float] = (0.0001, 0.001)  # the least and the most, for a message
     restart: float = 0.25  # from a process's end until it starts again
@@ -71,6 +73,7 @@ class SimulatedRanks:
         self._weights, self._on_step = zlib.crc32(weights.encode()), on_step
         self._vocabulary, self._costs = vocabulary, costs
         self._kv = _FakeKv(sizes.num_blocks * sizes.block_size, costs)
+        self._draft_kv = np.zeros_like(self._kv.values)
         self._source = KvSource(self._kv, "grpc", transfer_timeout)
         self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
         self.cores_wanted = False  # set it to simulate a prefill group on the same host
@@ -91,19 +94,27 @@ class SimulatedRanks:
         def finish() -> None:
             self._on_step(step)
             if not output.cancelled():
-                self._last_output = self._sample(
-                    self._forward(step.batch_after(self._last_output.tokens)), step.sampling
-                )
-                output.set_result(replace(self._last_output, cores_wanted=self.cores_wanted, seconds=seconds))
+                sampled = self._draft(step) if step.on_draft_model else self._step(step)
+                output.set_result(replace(sampled, cores_wanted=self.cores_wanted, seconds=seconds))
 
         seconds = self._costs.step + self._costs.token * len(step.batch.tokens)
+        seconds *= self._costs.draft_model if step.on_draft_model else 1
         self._last_step_end = max(loop.time() + seconds, self._last_step_end + seconds / self.pipeline_depth)
         loop.call_at(self._last_step_end, finish)
         return output
 
-    def _forward(self, batch: ForwardBatch) -> list[int]:
+    def _step(self, step: StepInput) -> StepOutput:
+        contexts = self._forward(step.batch_after(self._last_output.tokens), self._kv.values)
+        self._last_output = self._sample(contexts, step.sampling)
+        return self._last_output
+
+    def _draft(self, step: StepInput) -> StepOutput:
+        contexts = self._forward(step.batch, self._draft_kv)
+        return self._sample([context if context % 4 else 0 for context in contexts], step.sampling)
+
+    def _forward(self, batch: ForwardBatch, kv: NDArray[np.int64]) -> list[int]:
         """Writes the KV of each row, and returns each row's sum of the KV up to its position."""
-        kv, contexts = self._kv.values, []
+        contexts = []
         rows, tables, tokens = batch.row_starts.tolist(), batch.table_starts.tolist(), batch.tokens.tolist()
         for chunk, start in enumerate(batch.start_positions.tolist()):
             blocks = batch.block_tables[tables[chunk] : tables[chunk + 1]]
@@ -121,7 +132,7 @@ class SimulatedRanks:
         for index, (row, params) in enumerate(zip(batch.rows.tolist(), batch.params, strict=True)):
             adjustments = batch.adjustments[params["first_adjustment"] :][: params["num_adjustments"]]
             # The two indices depend on the rest of the step, so they must not decide the token.
-            given = SampleParams(*params.item())._replace(first_adjustment=0, mask_index=0)
+            given = SampleParams(*params.item())._replace(first_adjustment=0, mask_index=0, wants_logprob=0)
             drawn = given if given.temperature else ()
             number = hash((contexts[row], drawn, zlib.crc32(adjustments.tobytes())))
             token = number % self._vocabulary

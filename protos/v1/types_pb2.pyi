@@ -330,6 +330,8 @@ class GroupInfo(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     CORE_TABLE_ID_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -349,6 +351,10 @@ class GroupInfo(_message.Message):
     max_sequences: _builtins.int
     core_table_id: _builtins.str
     """Equal for groups that lend each other cores. Empty for a group that lends none."""
+    draft_tokens: _builtins.int
+    """The longest draft that it gives a sequence. 0 if it makes no drafts."""
+    draft_model: _builtins.str
+    """Empty if its only drafts are n-grams."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every process of the group, the main one first. Under Ray, ranks may be on other hosts."""
@@ -384,10 +390,12 @@ class GroupInfo(_message.Message):
         ranks: _abc.Iterable[Global___RankInfo] | None = ...,
         max_sequences: _builtins.int = ...,
         core_table_id: _builtins.str = ...,
+        draft_tokens: _builtins.int = ...,
+        draft_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -453,6 +461,8 @@ class Load(_message.Message):
     STREAM_STEP_FIELD_NUMBER: _builtins.int
     QUICKEST_STEP_FIELD_NUMBER: _builtins.int
     PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Sequences that hold blocks."""
     waiting: _builtins.int
@@ -473,6 +483,9 @@ class Load(_message.Message):
     quickest_step: _builtins.float
     prompt_seconds: _builtins.float
     """Time spent on prompts since the group started."""
+    drafted_tokens: _builtins.int
+    """Since the group started: the draft tokens that steps have checked, and those that they accepted."""
+    accepted_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -487,10 +500,12 @@ class Load(_message.Message):
         stream_step: _builtins.float = ...,
         quickest_step: _builtins.float = ...,
         prompt_seconds: _builtins.float = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_seconds", b"prompt_seconds", "prompt_speed", b"prompt_speed", "quickest_step", b"quickest_step", "running", b"running", "stream_step", b"stream_step", "stream_tokens", b"stream_tokens", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_seconds", b"prompt_seconds", "prompt_speed", b"prompt_speed", "quickest_step", b"quickest_step", "running", b"running", "stream_step", b"stream_step", "stream_tokens", b"stream_tokens", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

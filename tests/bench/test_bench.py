@@ -108,6 +108,8 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
         "batch",
         "stall",
         "hand-off",
+        "chat",
+        "edit",
         "trace",
         "goodput",
         *flags,
@@ -116,6 +118,7 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
         "-",
     )
     results = {result["figure"]: result["median"] for result in json.loads(done.stdout)["results"]}
+    assert all(0 <= share <= 100 for share in results.pop("draft tokens accepted, %").values())
     assert len(results) == 14
     svg = ElementTree.parse(plot_flags[1]).getroot()
     assert {"a <b>", urls[1]} <= {element.text for element in svg}

@@ -1,6 +1,7 @@
-"""Measures what int8 costs in perplexity: `python -m tests.benchmarks.quality MODEL...`. Not a test.
+"""Measures perplexity: `python -m tests.benchmarks.quality MODEL WINDOWS FORMAT...`. Not a test.
 
-The text is Python's language reference, which every Python install has.
+A format is a --quantization, with `+fp8` for that KV cache. The text is Python's language reference, which
+every Python install has, in windows of 512 tokens.
 """
 
 import sys
@@ -11,22 +12,28 @@ import torch
 from tokenizers import Tokenizer
 
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.kernels.interface import CacheShape
-from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import ForwardBatch
-from tests.support.backends import NATIVE
+from tests.support.backends import FP8, NATIVE, make_backend
 
-WINDOW, WINDOWS = 512, 24
+WINDOW = 512
 
 
-def perplexity(files, windows, int8):
-    c, backend = files.config, NativeBackend(NATIVE[0], RankCores.unshared([UNPINNED] * 2), WINDOW, int8)
+def windows_of(files, count):
+    ids = Tokenizer.from_file(str(files.folder / "tokenizer.json")).encode("".join(topics.values())).ids
+    return [ids[i * len(ids) // count :][:WINDOW] for i in range(count)]
+
+
+def perplexity(files, windows, format):
+    quantization, _, fp8 = format.partition("+")
+    c, backend = files.config, make_backend(NATIVE[0], 2, quantization)
     decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, torch.bfloat16).decoder(WINDOW)
-    cache = backend.kv_cache(CacheShape(c.layers, c.kv_heads, c.head_size, WINDOW, torch.bfloat16))
+    cache = backend.kv_cache(
+        CacheShape(c.layers, c.kv_heads, c.head_size, WINDOW, FP8 if fp8 else torch.bfloat16)
+    )
     losses = []
     for tokens in windows:
         batch = ForwardBatch(
@@ -39,9 +46,7 @@ def perplexity(files, windows, int8):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for model in sys.argv[1:]:
-        files = ModelFiles.open(model)
-        ids = Tokenizer.from_file(str(files.folder / "tokenizer.json")).encode("".join(topics.values())).ids
-        windows = [ids[i * len(ids) // WINDOWS :][:WINDOW] for i in range(WINDOWS)]
-        plain, quantized = (perplexity(files, windows, int8) for int8 in (False, True))
-        print(f"{model}: bfloat16 {plain:.3f}, int8 {quantized:.3f} ({quantized / plain - 1:+.2%})")
+    model, count, *formats = sys.argv[1:]
+    files = ModelFiles.open(model)
+    for format in formats:
+        print(f"{format}: {perplexity(files, windows_of(files, int(count)), format):.3f}", flush=True)

@@ -110,8 +110,8 @@ def trace(path, requests=400, blocks=4096):
     report("ideal", cached_percent=100 * hits / sum(len(arrival.prompt) for arrival in arrivals))
 
 
-def seven_billion():
-    """Random weights of Mistral 7B's shape, in int8."""
+def seven_billion(quantization="int4"):
+    """Random weights of Mistral 7B's shape, through the default mesh with KV pools of 67 MB."""
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 32768}
     sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
     shapes = {"self_attn.q": (4096, 4096), "self_attn.k": (1024, 4096), "self_attn.v": (1024, 4096)}
@@ -152,16 +152,19 @@ def seven_billion():
         )
         shutil.copy(ModelFiles.open(REAL_MODEL).folder / "tokenizer.json", folder)
         started = time.perf_counter()
-        with Mesh(folder, "--prefill", 0, "--quantization", "int8", start_timeout=900) as mesh:
+        with Mesh(
+            folder, "--kv-blocks", 32, "--quantization", quantization, "--draft-tokens", 0, start_timeout=900
+        ) as mesh:
             ready, timing = (
                 time.perf_counter() - started,
                 with_server(mesh, lambda s: s.complete(random_prompt(256), 32)),
             )
-            resident = psutil.Process(mesh.group("decode")["pids"][0]).memory_info().rss / 1e9
+            pids = [mesh.process.pid, *mesh.descendants()]
+            resident = sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / 1e9
             report(
                 "7B",
                 ready_s=ready,
-                resident_gb=resident,
+                pss_gb=resident,
                 prefill=256 / timing.ttft,
                 decode=1 / timing.tpot,
             )

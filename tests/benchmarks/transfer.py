@@ -18,6 +18,7 @@ from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
 from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
@@ -30,7 +31,7 @@ THIS_SCRIPT = [sys.executable, "-m", "tests.benchmarks.transfer"]
 
 def kv_memory(core):
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
-    cache = NativeBackend(usable_variants()[0], RankCores.unshared([UNPINNED]), 1).kv_cache(
+    cache = NativeBackend(CpuGraphRunner(usable_variants()[0], RankCores.unshared([UNPINNED]), 1)).kv_cache(
         CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
     )
     return KvCacheMemory(cache, KvSlice(range(32), range(8)), "bfloat16", 128, TOKENS)

@@ -13,7 +13,7 @@ from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.devices.tpu import padded_kv_shape
 from kvbaton.engine.planning.group_plan import plan_group
-from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_bytes
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.partition import divide_host
 from kvbaton.launch.reconcile import dry_run
@@ -96,14 +96,14 @@ def test_groups_with_the_same_shard_are_sized_for_one_copy_of_the_weights(tiny, 
         ServeSettings(model="m", memory=4 << 30, cores=ONE_CORE, **settings),
     )
     planned = sum(group.memory for _, group in divide_host(settings, files, this_host(cores=ONE_CORE)))
-    ((weights, _),) = rank_bytes(files.config, settings)
+    (weights,) = rank_needs(files.config, settings)[0].weights
     assert planned - settings.memory == pytest.approx((2 - copies) * weights, abs=2)
 
 
 @pytest.mark.parametrize("copies", [2.2, 2.5, 9])
 def test_if_two_copies_of_the_weights_fit_then_so_does_an_update(tiny, copies):
     files = ModelFiles.open(str(tiny()))
-    ((weights, _),) = rank_bytes(files.config, WorkerSettings(model="m"))
+    (weights,) = rank_needs(files.config, WorkerSettings(model="m"))[0].weights
     memory = 2 * PROCESS_BYTES + int(copies * weights)
     builder = GroupSpecBuilder(ServeSettings(model="m", memory=memory, kv_memory_fraction=0.9), files)
     old, new = (builder.specs(DesiredState(1, 1, files, version)) for version in (0, 1))
@@ -128,3 +128,7 @@ def test_a_tpu_pads_kv_heads_and_limits_the_page_table(tiny, tmp_path):
         plan_group(config, WorkerSettings(model="m", max_sequences=512), nodes)
     with pytest.raises(KvbatonError, match="int8 is for CPUs"):
         plan_group(config, WorkerSettings(model="m", quantization="int8"), nodes)
+    with pytest.raises(KvbatonError, match="--kv-dtype fp8 is for CPUs"):
+        plan_group(config, WorkerSettings(model="m", kv_dtype="fp8"), nodes)
+    with pytest.raises(KvbatonError, match="--draft-quantization int4 is for CPUs"):
+        plan_group(config, WorkerSettings(model="m", draft_model="d", draft_quantization="int4"), nodes)

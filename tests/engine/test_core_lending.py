@@ -11,9 +11,8 @@ import torch
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.devices.core_shares import Right
 from kvbaton.engine.devices.core_table import UNPINNED, CoreTable, RankCores
-from kvbaton.engine.kernels.native.backend import NativeBackend
 from tests.support import backends
-from tests.support.backends import NATIVE, OfflineEngine
+from tests.support.backends import NATIVE, QUANTIZATIONS, OfflineEngine, native_backend
 from tests.support.mesh import fresh_prompt
 
 FORBIDDEN, BORROWABLE, OWNED, PREEMPTIBLE = Right
@@ -32,7 +31,9 @@ def table_of(*rights):
 
 def engine_on(table, row, model, dtype=torch.float32):
     return OfflineEngine(
-        model, NativeBackend(NATIVE[0], RankCores(table, row), 256, dtype == torch.int8), dtype
+        model,
+        native_backend(NATIVE[0], RankCores(table, row), 256, dtype if dtype in QUANTIZATIONS else "none"),
+        dtype,
     )
 
 
@@ -45,7 +46,7 @@ def generate(engine, prompt, tokens=12):
     return engine.generate((prompt, options), (prompt[:70], options))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, "int8", "int4"])
 def test_results_are_bit_identical_while_cores_change_hands(tiny, dtype, monkeypatch):
     make_steps_urgent(monkeypatch, lambda: random.random() < 0.5)
     model, prompt, rng = tiny("qwen3", intermediate_size=1500), fresh_prompt(300), random.Random(0)
@@ -103,7 +104,7 @@ def test_an_owner_waits_for_a_frozen_urgent_step_only_until_its_lease_ends(tiny)
 
 def test_an_owner_learns_that_a_prompt_wants_its_core(tiny):
     table = table_of([OWNED, BORROWABLE], [BORROWABLE, OWNED])
-    backend = NativeBackend(NATIVE[0], RankCores(table, 1), 256)
+    backend = native_backend(NATIVE[0], RankCores(table, 1), 256)
     prefill, decode = engine_on(table, 0, tiny()), OfflineEngine(tiny(), backend)
 
     def decode_until(wanted):

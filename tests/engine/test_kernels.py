@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.common.model_config import Rope
 from kvbaton.engine.devices import host
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, quantize
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.abi import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table
@@ -89,25 +89,6 @@ def test_matrix_products(backend, dtype, rows, inputs, outputs):
     assert_close(ours.add_to(backend.upload(residual.clone()), device_x), plain.add_to(residual, x))
     ours, plain = backend.gated_matrix(gate, up), reference.gated_matrix(gate.float(), up.float())
     assert_close(ours.project(device_x, norm), plain.project(x, norm))
-
-
-@pytest.mark.parametrize("variant", NATIVE)
-@pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 64, 64), (5, 33, 259), (13, 14336, 70), (550, 96, 200)]
-)
-def test_int8_products_match_the_dequantized_weights(variant, rows, inputs, outputs):
-    torch.manual_seed(0)
-    backend, (gate, up) = make_backend(variant, 3, int8=True), torch.randn(2, outputs, inputs) * inputs**-0.5
-    x, bias, norm = torch.randn(rows, inputs), torch.randn(outputs), RmsNorm(torch.rand(inputs) + 0.5, 1e-5)
-    gate[0], x[-1] = inputs**-0.5, 1  # the largest possible sum
-    rounded = [torch.mul(*quantize(weights)) for weights in (gate, up)]
-    assert ((rounded[0] - gate).abs() <= gate.abs().amax(1, keepdim=True) / 253).all()
-    for ours, plain in [
-        (backend.matrix(gate, bias).project(x), reference.matrix(rounded[0], bias).project(x)),
-        (backend.gated_matrix(gate, up).project(x, norm), reference.gated_matrix(*rounded).project(x, norm)),
-    ]:
-        assert ((ours - plain).abs() <= 2e-3 * plain.abs().amax(1, keepdim=True)).all()
-    assert torch.equal(backend.matrix(gate).lookup(ints([0, outputs - 1])), rounded[0][[0, -1]])
 
 
 def test_the_activation_is_correct_for_extreme_inputs(backend):

@@ -1,9 +1,10 @@
 import copy
+import random
 
 import pytest
 import torch
 
-from tests.support.backends import DEVICES, DTYPES, NATIVE, OfflineEngine
+from tests.support.backends import DEVICES, DTYPES, NATIVE, QUANTIZATIONS, OfflineEngine
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
@@ -39,6 +40,21 @@ def test_accelerator_parity_as_sequences_join_and_leave_the_batch(tiny, kind, ke
         assert_parity(model, prompt, generated)
 
 
+@pytest.mark.parametrize("kernels", DEVICES)
+def test_accelerator_parity_with_drafts(tiny, kernels):
+    model, options = tiny("qwen3", num_hidden_layers=2), {"max_tokens": 12, "temperature": 0}
+    requests = [(fresh_prompt(n), options) for n in (5, 14)]
+    plain = OfflineEngine(model, "torch").generate(*requests)
+    right = {len(prompt): each.token_ids for (prompt, _), each in zip(requests, plain, strict=True)}
+
+    def draft_for(sequence):
+        return [*right[len(sequence.request.prompt)][sequence.num_output :][:2], 0]
+
+    outputs = OfflineEngine(model, kernels).generate(*requests, draft_for=draft_for)
+    for (prompt, _), generated in zip(requests, outputs, strict=True):
+        assert_parity(model, prompt, generated)
+
+
 @pytest.mark.parametrize("kernels", [*NATIVE, "torch", *DEVICES])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_parity_in_half_precision(tiny, dtype, kernels):
@@ -62,6 +78,13 @@ def assert_batch_invariant(model, kernels, dtype, tokens):
     assert preempting.generate(others[1], request)[1] == expected
     assert preempting.scheduler.num_preemptions
 
+    def draft_for(sequence):
+        right = expected.token_ids[sequence.num_output : -1][: random.randrange(9)]
+        return [token if random.random() < 0.8 else 0 for token in right]
+
+    random.seed(0)
+    assert alone.generate(request, draft_for=draft_for) == [expected]
+
     # The tokens that were decoded above are prefilled here.
     (rest,) = OfflineEngine(model, kernels, dtype, block_size=128).generate(
         (*request, expected.token_ids[:-5])
@@ -70,7 +93,7 @@ def assert_batch_invariant(model, kernels, dtype, tokens):
 
 
 @pytest.mark.parametrize("kernels", NATIVE)
-@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
+@pytest.mark.parametrize("dtype", [*DTYPES, *QUANTIZATIONS, "fp8"])
 @pytest.mark.parametrize("kind", ["mistral", "qwen3"])
 def test_results_are_bit_identical_whatever_the_batch_chunk_block_or_threads(tiny, kind, dtype, kernels):
     assert_batch_invariant(tiny(kind), kernels, dtype, tokens=40)

@@ -12,9 +12,9 @@ from tests.support.mesh import weight_files_of
 WEIGHTS, X = torch.randn(2, 300, 200).bfloat16(), torch.randn(3, 200)
 
 
-def load(description, int8=False, finish=True):
+def load(description, quantization="none", finish=True):
     """Returns whether the weights were packed already, and a matrix of them."""
-    backend = make_backend(NATIVE[0], int8=int8)
+    backend = make_backend(NATIVE[0], quantization=quantization)
     shared = backend.share_weights(description, WEIGHTS.nbytes)
     matrix = backend.gated_matrix(*WEIGHTS.to("meta" if shared.was_complete else "cpu"))
     if finish:
@@ -27,10 +27,14 @@ def description():
     return secrets.token_hex()
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_second_rank_uses_the_first_ones_weights(description, int8):
-    expected = make_backend(NATIVE[0], int8=int8).gated_matrix(*WEIGHTS).project(X)
-    loaded = [load(description, int8), load(description, int8), load(f"not {description}", int8)]
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_a_second_rank_uses_the_first_ones_weights(description, quantization):
+    expected = make_backend(NATIVE[0], quantization=quantization).gated_matrix(*WEIGHTS).project(X)
+    loaded = [
+        load(description, quantization),
+        load(description, quantization),
+        load(f"not {description}", quantization),
+    ]
     assert [was_packed for was_packed, _ in loaded] == [False, True, False]
     assert all(matrix.project(X).equal(expected) for _, matrix in loaded)
 

@@ -3,7 +3,7 @@ import pytest
 from kvbaton import KvbatonError
 from kvbaton.common.model_config import parse_config
 from kvbaton.common.settings import EngineSettings
-from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
 
 GIB = 2**30
 LLAMA_8B = parse_config(
@@ -22,6 +22,24 @@ def test_the_kv_pool_takes_its_fraction_of_the_memory_left_after_the_weights():
     assert round(LLAMA_8B.parameters / 1e9, 2) == 8.03
     assert (sizes(8 * GIB).num_blocks, sizes(8 * GIB).max_model_len) == (2048, 32768)  # 128 KiB a token
     assert sizes(8 * GIB, kv_dtype="float32", block_size=32).num_blocks == 512
+    assert sizes(8 * GIB, kv_dtype="fp8").num_blocks == 4096
+
+
+def test_quantized_weights_are_counted_with_their_scales():
+    def gigabytes(quantization):
+        (rank,) = rank_needs(LLAMA_8B, EngineSettings(model="m", quantization=quantization))
+        return round(sum(rank.weights) / 1e9, 1)
+
+    assert list(map(gigabytes, ["none", "int8", "w8a8", "int4", "w4a8"])) == [16.1, 8.0, 8.5, 5.0, 5.0]
+
+
+def test_the_draft_model_counts_on_the_rank_that_samples(tiny):
+    settings = EngineSettings(model="m", tp=2, pp=2)
+    without, both = (
+        rank_needs(LLAMA_8B, s) for s in (settings, settings.model_copy(update={"draft_model": str(tiny())}))
+    )
+    assert [len(rank.weights) for rank in both] == [1, 1, 2, 1]
+    assert [b.block - a.block for a, b in zip(without, both, strict=True)] == [0, 0, 16 * 5 * 2 * 16 * 2, 0]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from tests.support.mesh import EXACT, Mesh, fresh_prompt, wait_until
 from tests.support.tiny import EOS, assert_parity
 
 TOKEN_BYTES = 5 * 2 * 2 * 8 * 4
-COMPUTED = "kvbaton_computed_tokens_total"
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 33])
@@ -53,21 +52,21 @@ def test_some_choices_may_stop_at_the_first_token_while_others_go_on(mesh):
 def test_transferred_kv_is_not_counted_as_cached_and_only_missing_blocks_move(mesh):
     prompt = fresh_prompt(100)
     assert mesh.client.generate(prompt, max_tokens=2, **EXACT).usage.cached_tokens == 0
-    received, computed, longer = mesh.received(), mesh.total("prefill", COMPUTED), prompt + fresh_prompt(30)
+    received, computed, longer = mesh.received(), mesh.computed("prefill"), prompt + fresh_prompt(30)
     again = mesh.client.generate(longer, max_tokens=8, **EXACT)
     assert again.usage.cached_tokens == 96
-    assert mesh.total("prefill", COMPUTED) - computed == 34
+    assert mesh.computed("prefill") - computed == 34
     assert mesh.received() - received == 34 * TOKEN_BYTES
     assert_parity(mesh.model, longer, again.choices[0])
 
 
 def test_each_prompt_is_prefilled_and_moved_once_for_all_its_choices(mesh):
-    before = mesh.total("prefill", COMPUTED), mesh.total("decode", COMPUTED), mesh.received()
+    before = mesh.computed("prefill"), mesh.computed("decode"), mesh.received()
     request = {"prompt": [fresh_prompt(64), fresh_prompt(80)], "n": 3, "max_tokens": 10, "ignore_eos": True}
     _, reply = mesh.post("completions", request)
     assert [(c["index"], c["finish_reason"]) for c in reply["choices"]] == [(i, "length") for i in range(6)]
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (144, 60)
-    after = mesh.total("prefill", COMPUTED), mesh.total("decode", COMPUTED), mesh.received()
+    after = mesh.computed("prefill"), mesh.computed("decode"), mesh.received()
     assert [b - a for a, b in zip(before, after, strict=True)] == [144, 6 * 9, 144 * TOKEN_BYTES]
 
 
@@ -87,10 +86,10 @@ def test_a_seed_gives_the_same_tokens_under_any_load(mesh):
 
 def test_kv_moves_while_the_prompt_is_still_being_computed(mesh):
     stream = mesh.client.stream(fresh_prompt(8000), max_tokens=2)
-    pulls, computed = mesh.total("decode", "kvbaton_kv_pulled_tokens_total"), mesh.total("prefill", COMPUTED)
+    pulls, computed = mesh.total("decode", "kvbaton_kv_pulled_tokens_total"), mesh.computed("prefill")
     next(stream)
     wait_until(lambda: mesh.total("decode", "kvbaton_kv_pulled_tokens_total") > pulls, "a pull")
-    assert mesh.total("prefill", COMPUTED) - computed < 8000
+    assert mesh.computed("prefill") - computed < 8000
     assert Completion.of(stream).usage.prompt_tokens == 8000
 
 

@@ -38,7 +38,7 @@ def test_parity_between_layouts(tiny, kind, overrides, flags):
             )
         for prompt, completion in zip(prompts, done, strict=True):
             assert_parity(mesh.model, prompt, completion.choices[0])
-        assert mesh.total("decode", "kvbaton_computed_tokens_total") == 4 * 11  # so no prompt was recomputed
+        assert mesh.computed("decode") == 4 * 11  # so no prompt was recomputed
         assert mesh.received(transport=flags.partition("--kv-transport ")[2] or "shared_memory")
 
         shaped = EXACT | {"ignore_eos": False, "echo": True, "top_logprobs": 2, "regex": "[a-f]{6}"}

@@ -26,7 +26,7 @@ def test_each_family_over_each_transport(tiny, kind, transport):
         for prompt in map(fresh_prompt, (3, 150)):
             assert_parity(mesh.model, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
         assert mesh.received(transport=transport) == mesh.received() == kv_bytes(mesh.model, 153)
-        assert mesh.total("decode", "kvbaton_computed_tokens_total") == 2 * 23
+        assert mesh.computed("decode") == 2 * 23
         mesh.assert_clean()
 
 

@@ -12,12 +12,14 @@ import torch.nn.functional as F
 
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.engine.core.batching import prepare_input
+from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.interface import CacheShape, StepLimits
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import TorchDevice
@@ -30,6 +32,7 @@ from tests.support.engine import new_scheduler, new_sequence
 
 NATIVE = usable_variants()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+FP8, QUANTIZATIONS = torch.float8_e4m3fn, ["int8", "int4", "w8a8", "w4a8"]
 LIMITS = StepLimits(rows=600, samples=600, sequences=64, max_model_len=1024)
 # The accelerator back ends that can run here. Triton's uses a GPU if there is one, or else its interpreter.
 DEVICES = (
@@ -68,7 +71,11 @@ def xla_device():
     return XlaDevice()
 
 
-def make_backend(name, threads=2, int8=False, limits=LIMITS):
+def native_backend(variant, cores, max_rows, quantization="none"):
+    return NativeBackend(CpuGraphRunner(variant, cores, max_rows), quantization)
+
+
+def make_backend(name, threads=2, quantization="none", limits=LIMITS):
     if name == "triton":
         from kvbaton.engine.kernels.cuda.backend import CudaBackend
         from tests.support.interpreter import patch_bfloat16
@@ -84,7 +91,7 @@ def make_backend(name, threads=2, int8=False, limits=LIMITS):
     return (
         TorchBackend()
         if name == "torch"
-        else NativeBackend(name, RankCores.unshared([UNPINNED] * threads), limits.rows, int8)
+        else native_backend(name, RankCores.unshared([UNPINNED] * threads), limits.rows, quantization)
     )
 
 
@@ -120,28 +127,41 @@ class OfflineEngine:
     def __init__(
         self, model, kernels, dtype=torch.float32, threads=2, block_size=16, blocks=256, batch_tokens=256
     ):
-        """`kernels` is a back end, or the name of one."""
+        """`kernels` is a back end, or the name of one. `dtype` may be a quantization, or "fp8" for KV."""
         files, limits = ModelFiles.open(str(model)), StepLimits(max(batch_tokens, 128), 128, 64, 1024)
-        named = isinstance(kernels, str)
-        backend = make_backend(kernels, threads, dtype == torch.int8, limits) if named else kernels
-        dtype = torch.bfloat16 if dtype == torch.int8 else dtype
+        quantization = dtype if dtype in QUANTIZATIONS else "none"
+        backend = (
+            make_backend(kernels, threads, quantization, limits) if isinstance(kernels, str) else kernels
+        )
+        kv_dtype = FP8 if dtype == "fp8" else None
+        dtype = torch.bfloat16 if isinstance(dtype, str) else dtype
         c = files.config
         decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype).decoder(1024)
         shape = CacheShape(
-            c.layers, c.kv_heads, c.head_size, blocks * block_size, dtype, block_size, Shard(c).queries_per_kv
+            c.layers,
+            c.kv_heads,
+            c.head_size,
+            blocks * block_size,
+            kv_dtype or dtype,
+            block_size,
+            Shard(c).queries_per_kv,
         )
         self.cache = backend.kv_cache(shape)
         self.runner = ModelRunner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
         self.scheduler = new_scheduler(blocks, block_size, batch_tokens, 64)
 
-    def generate(self, *requests):
+    def generate(self, *requests, draft_for=lambda sequence: ()):
         """Each request is (prompt, Sampling's fields), and optionally the output tokens so far."""
         generated = {}
         for prompt, options, *earlier_output in requests:
             sequence = new_sequence(prompt, *earlier_output, **{"seed": 1, "logprobs": True} | options)
             generated[sequence] = Generated()
             self.scheduler.add(sequence)
-        while chunks := self.scheduler.schedule():
+        while True:
+            for sequence in generated:
+                sequence.draft = Draft(tuple(draft_for(sequence)))
+            if not (chunks := self.scheduler.schedule()):
+                break
             step = prepare_input(chunks, self.scheduler.kv.block_size)
             for output in self.scheduler.update(chunks, self.runner.run(step)):
                 for token in output.tokens:

@@ -169,6 +169,13 @@ class MeshStatus:
     def total(self, role, name, **labels):
         return sum(metric(group["metrics_address"], name, **labels) for group in self.groups(role))
 
+    def computed(self, role):
+        """The tokens that the pool has run through the model, without rejected drafts."""
+        totals = (
+            self.total(role, f"kvbaton_{name}_tokens_total") for name in ("computed", "drafted", "accepted")
+        )
+        return next(totals) - next(totals) + next(totals)
+
     def received(self, **labels):
         return self.total("decode", "kvbaton_kv_received_bytes_total", **labels)
 

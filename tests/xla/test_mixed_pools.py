@@ -17,15 +17,24 @@ def test_the_real_model_gives_the_references_text(on_xla):
         prompt = mesh.client.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
         assert_parity(REAL_MODEL, prompt, mesh.client.generate(prompt, max_tokens=16, **EXACT).choices[0])
         assert mesh.received()
-        assert mesh.total("decode", "kvbaton_computed_tokens_total") == 15
+        assert mesh.computed("decode") == 15
         mesh.assert_clean()
 
 
 @pytest.mark.parametrize("layout", ["--prefill-tp 2 --decode-pp 2", "--prefill-pp 2 --decode-tp 2"])
 def test_tensor_and_pipeline_parallelism(tiny, layout):
-    with Mesh(tiny("qwen2"), "--device", "xla", *HAND_OFF, *layout.split()) as mesh:
+    drafts = ["--draft-model", tiny("qwen2", num_hidden_layers=1, max_window_layers=1)] * (
+        "--decode-tp" in layout
+    )
+    with Mesh(tiny("qwen2"), "--device", "xla", *HAND_OFF, *layout.split(), *drafts) as mesh:
         assert {rank["kernels"] for group in mesh.groups() for rank in group["ranks"]} == {"xla"}
         for prompt in map(fresh_prompt, (3, 90)):
             assert_parity(mesh.model, prompt, mesh.client.generate(prompt, max_tokens=10, **EXACT).choices[0])
-        assert mesh.total("decode", "kvbaton_computed_tokens_total") == 2 * 9
+        assert mesh.computed("decode") == 2 * 9
+        if drafts:
+            options = EXACT | {"max_tokens": 40, "logit_bias": {97: 100}}
+            assert_parity(
+                mesh.model, prompt, mesh.client.generate(prompt, **options).choices[0], greedy=False
+            )
+        assert bool(mesh.group("decode")["accepted_tokens"]) == bool(drafts)
         mesh.assert_clean()

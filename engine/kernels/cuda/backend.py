@@ -36,7 +36,7 @@ class CudaBackend(StaticBackend):
         super().__init__(device, limits)
         self._cuda = device
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> CudaMatrix:
+    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> CudaMatrix:
         device = self._cuda
         return CudaMatrix(
             device, device.upload(weights), None if bias is None else device.upload(bias.to(weights.dtype))

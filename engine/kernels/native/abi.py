@@ -10,6 +10,7 @@ from kvbaton.engine.devices import host
 
 SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
 COUNTER_BYTES = 128
+GROUP_PLANES, MAX_GROUP_SIZE = 4, 128
 NOT_BUILT = (
     "The native kernels were not built, so plain torch serves: it is several times slower, and a seed's "
     "tokens may vary with the load. Install a C compiler and reinstall kvbaton."
@@ -34,7 +35,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class CBatch(Structure):
     _fields_ = _fields(c_void_p, "row_starts start_positions table_starts block_tables") + _fields(
-        c_int64, "chunks block_size urgent"
+        c_int64, "chunks block_size urgent has_prompt"
     )
 
 
@@ -47,8 +48,8 @@ class CSegment(Structure):
 
 
 class CMatrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias scales") + _fields(
-        c_int64, "type inputs outputs gated plane_bytes"
+    _fields_ = _fields(c_void_p, "weights bias scales group_params order input_scales") + _fields(
+        c_int64, "type inputs outputs gated plane_bytes bits group_size activation_bits padded_inputs"
     )
 
 
@@ -107,6 +108,8 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "panel_columns": (c_int, []),
     "weight_planes": (c_int, []),
     "word_depth": (c_int, [c_int]),
+    "operand_floats": (c_int64, [POINTER(CMatrix)]),
+    "quantize_groups": (None, [c_void_p, c_int64, c_int64, c_int, c_void_p, c_void_p, c_void_p]),
     "linear_scratch_bytes": (c_int64, []),
     "attention_scratch_bytes": (c_int64, [c_int64, c_int64]),
     "sample_scratch_bytes": (c_int64, [c_int64]),

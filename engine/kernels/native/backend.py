@@ -1,4 +1,4 @@
-"""The back end on the C library: it packs weights, and fills in each kernel's arguments."""
+"""The back end on the C library: it fills in each kernel's arguments."""
 
 import ctypes
 import math
@@ -6,82 +6,36 @@ from contextlib import AbstractContextManager
 from functools import cache
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.devices.core_table import RankCores
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
     CpuBackendMixin,
     ForwardFn,
     RmsNorm,
-    quantize,
 )
 from kvbaton.engine.kernels.native import abi
-from kvbaton.engine.kernels.native.arena import Arena
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_of
+from kvbaton.engine.kernels.native.packing import TYPES, Packer, pad
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
+from kvbaton.engine.kernels.native.weights import GroupedWeights, find_input_scales, quantize_groups
+from kvbaton.engine.quantization import group_format
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 # How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.
 PREFAULT_BYTES = 256 << 20
-_PLANE_GAP = 288  # words between planes, so that they do not map to the same CPU cache sets
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
-
-
-def _pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
-    """Pads with zeros to a multiple of `rows` rows and of `columns` columns."""
-    extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
-    return F.pad(tensor, extra) if any(extra) else tensor.contiguous()
 
 
 class PackedMatrix:
-    """Weights in the layout of planes, panels and rounds that kernels.h describes."""
-
-    def __init__(
-        self,
-        graph_runner: CpuGraphRunner,
-        arena: Arena | SharedWeights,
-        parts: list[Tensor],
-        bias: Tensor | None,
-        int8: bool,
-    ) -> None:
-        """`parts` is one matrix, or a gate and an up projection, which each fill half of every panel.
-
-        If they are on torch's meta device, which has shapes but no data, the arena has them packed already.
-        """
-        self._graph_runner = graph_runner
-        self._outputs, inputs = parts[0].shape
-        dtype = torch.int8 if int8 else parts[0].dtype
-        panel, depth = graph_runner.library.panel_columns(), graph_runner.library.word_depth(_TYPES[dtype])
-        width, word = panel // len(parts), torch.int32 if depth * dtype.itemsize == 4 else torch.int16
-        planes = graph_runner.library.weight_planes()
-        panels, rounds = -(-self._outputs // width), -(-inputs // (depth * planes))
-        plane = panels * rounds * panel
-        self._weights = arena.zeros(planes, plane + _PLANE_GAP, dtype=word)
-        self._scales = arena.zeros(panels, len(parts), width) if int8 else None
-        packed = self._weights[:, :plane].unflatten(1, (panels, rounds, len(parts), width))
-        for index, part in enumerate([] if parts[0].is_meta else parts):
-            if self._scales is not None:
-                part, scales = quantize(part)
-                self._scales[:, index] = _pad(scales, width).view(panels, width)
-            words = _pad(part, width, depth * planes).view(word).view(panels, width, rounds, planes)
-            packed[:, :, :, index].copy_(words.permute(3, 0, 2, 1))
-        self._bias = None if bias is None else _pad(bias.float()[:, None], panel).clone()
-        self._abi = abi.CMatrix(
-            self._weights.data_ptr(),
-            address_of(self._bias),
-            address_of(self._scales),
-            _TYPES[dtype],
-            inputs,
-            self._outputs,
-            len(parts) == 2,
-            self._weights[0].nbytes,
-        )
-        self._inputs, self._buffer_key = inputs, ("project", inputs, len(parts))
-        graph_runner.reserve_scratch(graph_runner.library.linear_scratch_bytes())
+    def __init__(self, graph_runner: CpuGraphRunner, matrix: abi.CMatrix, bias: Tensor | None) -> None:
+        self._graph_runner, self._abi, library = graph_runner, matrix, graph_runner.library
+        self._bias = None if bias is None else pad(bias.float()[:, None], library.panel_columns()).clone()
+        matrix.bias = address_of(self._bias)
+        self._inputs, self._outputs = matrix.inputs, matrix.outputs
+        self._operand_width = library.operand_floats(matrix)
+        self._buffer_key = "project", matrix.inputs, matrix.gated
+        graph_runner.reserve_scratch(library.linear_scratch_bytes())
 
     def lookup(self, tokens: Ints) -> Tensor:
         out = self._graph_runner.buffer("lookup", len(tokens), self._inputs)
@@ -100,7 +54,7 @@ class PackedMatrix:
 
     def _multiply(self, x: Tensor, norm: RmsNorm | None, out: Tensor, accumulate: bool) -> Tensor:
         rows = x.shape[0]
-        operand = self._graph_runner.buffer("operand", rows, self._inputs + -self._inputs % 16 + 16)
+        operand = self._graph_runner.buffer("operand", rows, self._operand_width)
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
         arguments = abi.LinearArguments(
             self._abi, *map(address_of, (x, weight, operand, out)), accumulate, eps
@@ -116,7 +70,7 @@ class NativeKvCache:
         sizes = (shape.layers, shape.heads, shape.head_size)
         self._data = graph_runner.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
         self._prefaulted_bytes = 0
-        self._abi = abi.CKvCache(self._data.data_ptr(), _TYPES[shape.dtype], *sizes)
+        self._abi = abi.CKvCache(self._data.data_ptr(), TYPES[shape.dtype], *sizes)
         self._head_starts: dict[tuple[int, ...], Ints] = {}
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
@@ -166,29 +120,33 @@ class NativeKvCache:
 
 
 class NativeBackend(CpuBackendMixin):
-    def __init__(self, variant: str, cores: RankCores, max_rows: int, int8: bool = False) -> None:
-        self._int8 = int8
-        self.name = f"native {variant}"
-        self.graph_runner = CpuGraphRunner(variant, cores, max_rows)
-        self._weights_arena: Arena | SharedWeights = self.graph_runner.arena
+    def __init__(self, graph_runner: CpuGraphRunner, quantization: str = "none") -> None:
+        """A model and its draft model each have a back end, and share the graph runner's threads."""
+        self.graph_runner, self._quantization = graph_runner, quantization
+        self.name, library = f"native {graph_runner.variant}", graph_runner.library
+        self._packer = Packer(library, graph_runner.arena)
         # Cached because a call into C releases the GIL, which the event loop would keep while the step waits.
-        self._sample_scratch_bytes = cache(lambda size: abi.load(variant).sample_scratch_bytes(size))
+        self._sample_scratch_bytes = cache(lambda size: library.sample_scratch_bytes(size))
 
     def share_weights(self, description: str, weight_bytes: int) -> SharedWeights:
         """The matrices that are made from now on go into the host's file for this description."""
-        self._weights_arena = SharedWeights(self.graph_runner.library, description, weight_bytes)
-        self.graph_runner.used_by_threads.append(self._weights_arena)
-        return self._weights_arena
+        library = self.graph_runner.library
+        shared = SharedWeights(library, f"{description} {self._quantization}", weight_bytes)
+        self._packer = Packer(library, shared)
+        self.graph_runner.used_by_threads.append(shared)
+        return shared
 
     @property
     def cores_wanted(self) -> bool:
         return self.graph_runner.cores_wanted
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return PackedMatrix(self.graph_runner, self._weights_arena, [weights], bias, self._int8)
+    def matrix(
+        self, weights: Tensor | GroupedWeights, bias: Tensor | None = None, sensitive: bool = False
+    ) -> PackedMatrix:
+        return PackedMatrix(self.graph_runner, self._pack([weights], sensitive), bias)
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
-        return PackedMatrix(self.graph_runner, self._weights_arena, [gate, up], None, self._int8)
+    def gated_matrix(self, gate: Tensor | GroupedWeights, up: Tensor | GroupedWeights) -> PackedMatrix:
+        return PackedMatrix(self.graph_runner, self._pack([gate, up], sensitive=False), None)
 
     def kv_cache(self, shape: CacheShape) -> NativeKvCache:
         return NativeKvCache(self.graph_runner, shape)
@@ -218,3 +176,16 @@ class NativeBackend(CpuBackendMixin):
         )
         self.wait()
         return StepOutput(tokens.tolist(), logprobs.tolist())
+
+    def _pack(self, parts: list[Tensor | GroupedWeights], sensitive: bool) -> abi.CMatrix:
+        """Parts that are quantized already are packed as they are."""
+        plain = [part for part in parts if isinstance(part, Tensor)]
+        grouped = [part for part in parts if isinstance(part, GroupedWeights)]
+        if plain and (format := group_format(self._quantization, sensitive)):
+            library, scales = self.graph_runner.library, None if sensitive else find_input_scales(plain[-1])
+            grouped = [quantize_groups(library, part, format, scales) for part in plain]
+        return (
+            self._packer.grouped(grouped)
+            if grouped
+            else self._packer.plain(plain, self._quantization == "int8")
+        )

@@ -35,7 +35,7 @@ class CpuGraphRunner:
     def __init__(self, variant: str, cores: RankCores, max_rows: int) -> None:
         """Starts a thread for each core of the table, which runs whenever this rank may use that core."""
         self.library, self._kernels = abi.load(variant), abi.kernel_addresses(variant)
-        self.arena, self.max_rows = Arena(), max_rows
+        self.variant, self.arena, self.max_rows = variant, Arena(), max_rows
         self.cores_wanted = False  # whether another rank had a prompt for our cores, when the last run ended
         table, threads = cores.table, len(cores.rights)
         addresses = (array.ctypes.data for array in (table.cpus, table.leases, cores.rights))
@@ -136,6 +136,7 @@ class CpuGraphRunner:
             len(batch.start_positions),
             batch.block_size,
             batch.urgent,
+            batch.has_prompt,
         )
         scratch = self._scratch.data_ptr(), self._scratch.shape[1]
         self.cores_wanted = bool(self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch))

@@ -49,7 +49,7 @@ class StaticBackend:
         self.device, self.limits = device, limits
         self._sample_buckets = buckets(limits.samples, growth=4)
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None) -> StaticMatrix:
+    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> StaticMatrix:
         upload = self.device.upload
         return StaticMatrix(self.device, upload(weights), None if bias is None else upload(bias))
 

@@ -35,6 +35,8 @@ int64_t attention_scratch_bytes(int64_t positions, int64_t head_size) {
     return (int64_t)sizeof(float) * floats + (int64_t)sizeof(int64_t) * offsets;
 }
 
+INLINE float kv_factor(const task *t) { return t->a->cache.type == F8 ? F8_FACTOR : 1; }
+
 INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64_t token) {
     if (type == I8) return;  // a KV cache is never I8, so generate no code for it
     columns keys = {.stride = PAGE_TOKENS * word_bytes(type)}, ahead = keys;
@@ -86,7 +88,7 @@ INLINE float softmax_weights(dtype type, const task *t, int64_t query) {
     EACH_VEC(v) maxima[0] = vec_max(maxima[v], maxima[0]);
 
     const float highest = vec_reduce_max(maxima[0]);
-    const float scale = (float)M_LOG2E / sqrtf((float)t->a->cache.head_size);
+    const float scale = kv_factor(t) * (float)M_LOG2E / sqrtf((float)t->a->cache.head_size);
     vec total = {0};
     for (int64_t i = 0; i < tokens; i += PANEL) {
         vec weights[TILE_VECS];
@@ -209,7 +211,7 @@ static void compute(const task *t) {
     for (int64_t query = 0; query < t->queries; query++)
         for (int64_t i = 0; i < cache->head_size; i += LANES) {
             vec sums = vec_load(t->sums + query * t->row_stride + i);
-            vec_store_part(t->out[query] + i, sums * (1.0f / totals[query]), cache->head_size - i);
+            vec_store_part(t->out[query] + i, sums * (kv_factor(t) / totals[query]), cache->head_size - i);
         }
 }
 

@@ -9,7 +9,8 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-typedef enum { F32, F16, BF16, I8 } dtype;  // I8 is only for weights
+// I8 and GROUPED are only for weights. F8, which is e4m3, is only for KV.
+typedef enum { F32, F16, BF16, I8, F8, GROUPED } dtype;
 
 enum {
     PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
@@ -23,7 +24,7 @@ typedef struct {
     const int32_t *table_starts;     // [chunks] where its block table starts in `block_tables`
     const int32_t *block_tables;
     int64_t chunks, block_size;
-    int64_t urgent;  // cores.h
+    int64_t urgent, has_prompt;  // cores.h
 } batch;
 
 typedef struct pool pool;
@@ -63,6 +64,8 @@ enum { PLANES = 2 };  // on Zen 5, decoding is an eighth slower with 8
 enum { PLANES = 8 };
 #endif
 
+enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
+
 // Packed weights, laid out as weights[plane][panel][round][column][depth].
 //   column  one output channel.
 //   panel   the PANEL adjacent columns that one register tile computes (tile.h).
@@ -72,20 +75,27 @@ enum { PLANES = 8 };
 //   plane   a separate region of memory. Step s is stored in plane s % PLANES.
 //   round   PLANES consecutive steps, one from each plane.
 // A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
+//
+// GROUPED weights are unsigned integers, which stand for (value - zero) * scale. A word is then 32 bits of
+// them, with the first in the lowest bits, and there are GROUP_PLANES planes.
 typedef struct {
     const char *weights;
     const float *bias;    // in packed column order, or NULL
     const float *scales;  // I8 only: each column's quantization scale, in the same order
+    const uint16_t *group_params;  // GROUPED only: float16 [panel][group][scale, zero][column]
+    const int32_t *order;          // GROUPED only: the input that each weight of a column is for, or NULL
+    const float *input_scales;     // GROUPED only: a further factor for each input's weights, or NULL
     int64_t type, inputs, outputs;
     int64_t gated;  // a panel is half gate, half up, and yields silu(gate) * up
     int64_t plane_bytes;
+    int64_t bits, group_size, activation_bits, padded_inputs;  // GROUPED only. The padding fills a group.
 } matrix;
 
 typedef struct {
     matrix matrix;
     const float *x;     // [rows, inputs]
     const float *norm;  // RMS normalisation to apply to x first, or NULL
-    float *operand;     // [rows, round_up(inputs, 16) + 16] of scratch that all threads share
+    float *operand;     // [rows, operand_floats(&matrix)] of scratch that all threads share
     float *out;         // [rows, outputs]
     int64_t accumulate;
     double eps;
@@ -174,6 +184,7 @@ EXPORT void make_read_only(char *start, int64_t bytes);
 EXPORT int panel_columns(void);
 EXPORT int weight_planes(void);
 EXPORT int word_depth(dtype);
+EXPORT int64_t operand_floats(const matrix *);
 EXPORT int64_t linear_scratch_bytes(void);
 EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
@@ -182,6 +193,10 @@ EXPORT extern const kernel lookup, copy_rows, sample;
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
 EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
 EXPORT extern const kernel publish_part, wait_for_parts, add_up_parts;  // and an all-reduce
+
+// Rounds each `size` consecutive weights to `bits`, with a float16 scale and zero point, on the calling thread.
+EXPORT void quantize_groups(const float *weights, int64_t groups, int64_t size, int bits, uint8_t *values,
+                            uint16_t *scales, uint16_t *zeros);
 
 // Copies between the cache and wire[layer][K, V][token][head][channel], on the calling thread.
 EXPORT void kv_copy(const kv_cache *, char *wire, int to_cache, const int32_t *slots, int64_t tokens,

@@ -21,7 +21,8 @@ static void copy_head(const kv_cache *cache, char *pages, int kind, int64_t slot
     char *page = pages + page_offset(cache, slot);
     if (kind == KEYS) {
         if (word == 4) copy_strided(row, page + token * 4, to_cache, channels / depth, 4, PAGE_TOKENS * 4);
-        else copy_strided(row, page + token * 2, to_cache, channels, 2, PAGE_TOKENS * 2);
+        else if (word == 2) copy_strided(row, page + token * 2, to_cache, channels, 2, PAGE_TOKENS * 2);
+        else copy_strided(row, page + token, to_cache, channels, 1, PAGE_TOKENS);
     } else if (depth == 2) {
         copy_strided(row, page + token / 2 * channels * 4 + token % 2 * 2, to_cache, channels, 2, 4);
     } else {
@@ -77,7 +78,7 @@ void kv_copy(const kv_cache *cache, char *wire, int to_cache, const int32_t *slo
 // an infinity left there by one request would turn into NaN for the next.
 static void store_head(const attention_arguments *a, int kind, int64_t head, int64_t slot, const float *x) {
     const kv_cache *cache = &a->cache;
-    const vec limit = vec_all(cache->type == F16 ? 65504.0f : 0x1.fep127f);
+    const vec limit = vec_all(cache->type == F8 ? 448.0f : cache->type == F16 ? 65504.0f : 0x1.fep127f);
     char row[MAX_HEAD_SIZE * sizeof(float)];
     for (int64_t i = 0; i < cache->head_size; i += LANES) {
         vec v = vec_min(vec_max(vec_load_part(x + i, cache->head_size - i, 0), -limit), limit);

@@ -1,13 +1,10 @@
 // Matrix products with packed weights, fused with the RMS norm before them and with the bias, gated
 // activation or residual add after them. kernels.h defines panel, plane, round, step and word.
 #include "amx.h"
-#include "pool.h"
-#include "tile.h"
+#include "linear.h"
 
 enum {
-    BLOCK_ROWS = 44 * TILE_ROWS,   // the most rows that share one pass over the weights
     INPUT_BLOCK_BYTES = 96 << 10,  // a panel is multiplied in blocks of this size, prefetching the next
-    WIDE_STEPS = 192,              // the steps in an input block that is first widened to F32
     AMX_ROUNDS = 18,               // in an input block on AMX: half a panel of it fits the L1 cache
     AMX_FEW_ROUNDS = 4,            // the same for a single tile, which waits for memory
 };
@@ -25,9 +22,8 @@ static float *quant_scale_of(const linear_arguments *a, int64_t row) {
     return a->operand + (row + 1) * operand_stride(&a->matrix) - 1;
 }
 
-INLINE vec normalised(const linear_arguments *a, const float *x, float scale, int64_t i, int64_t left) {
-    vec v = vec_load_part(x + i, left, 0);
-    return a->norm ? v * scale * vec_load_part(a->norm + i, left, 0) : v;
+int64_t operand_floats(const matrix *m) {
+    return m->type == GROUPED ? grouped_operand_floats(m) : operand_stride(m);
 }
 
 // Quantizes a row of activations to int16, with the finest scale at which the values fit in int16 and any sum
@@ -38,7 +34,7 @@ static void quantize_row(const linear_arguments *a, int64_t row, float scale) {
     const float *x = a->x + row * n;
     vec largest = {0}, total = {0};
     EACH_PART(i, left, n, {
-        vec size = (vec)((ivec)normalised(a, x, scale, i, left) & 0x7fffffff);
+        vec size = vec_abs(normalised(a, x, scale, i, left));
         largest = vec_max(size, largest);
         total += size;
     });
@@ -58,8 +54,9 @@ static void prepare_row(const linear_arguments *a, int64_t row) {
     const int64_t n = a->matrix.inputs;
     const dtype type = a->matrix.type;
     const float *x = a->x + row * n;
-    float *operand = a->operand + row * operand_stride(&a->matrix);
     float scale = a->norm ? inverse_rms(x, n, (float)a->eps) : 1;
+    if (type == GROUPED) return prepare_grouped_row(a, row, scale);
+    float *operand = a->operand + row * operand_stride(&a->matrix);
     memset(operand + (rounds_of(&a->matrix) - 1) * PLANES, 0, PLANES * sizeof(float));  // the padding
     if (type == I8) quantize_row(a, row, scale);
     else EACH_PART(i, left, n, store_operand(type, operand, i, normalised(a, x, scale, i, left)));
@@ -87,6 +84,7 @@ INLINE void add_rounds(int rows, dtype type, const input_block *s, int prefetche
 }
 
 INLINE void multiply_tile(int rows, dtype type, const input_block *s) {
+    if (type == F8) return;  // weights are never F8, so generate no code for it
     if (s->ahead_stride > 64) add_rounds(rows, type, s, (int)ceil_div(PANEL * word_bytes(type), 64));
     else add_rounds(rows, type, s, 1);
 }
@@ -170,6 +168,7 @@ static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span
 #endif
 
 static void compute_sums(const linear_arguments *a, int64_t panel, span block, float *sums) {
+    if (a->matrix.type == GROUPED) return multiply_grouped_panel(a, panel, block, sums);
 #if defined(__AMX_BF16__)
     if (a->matrix.type == BF16) return multiply_panel_on_amx(a, panel, block, sums);
 #endif
@@ -272,6 +271,10 @@ static int look_up_rows(const context *c, const void *arguments, int64_t task) {
         float *out = a->out + row * m->inputs;
         if (token < 0 || token >= m->outputs) {
             memset(out, 0, (size_t)m->inputs * sizeof(float));
+            continue;
+        }
+        if (m->type == GROUPED) {
+            look_up_grouped(m, token, out);
             continue;
         }
         const char *column = m->weights + (token / PANEL * rounds_of(m) * PANEL + token % PANEL) * word;

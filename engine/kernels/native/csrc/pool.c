@@ -252,7 +252,7 @@ int pool_run(pool *p, const segment *segments, int64_t count, const batch *b, ch
     p->next_call = 0;
     p->scratch_bytes = scratch_bytes_per_thread;
     p->shared = (context){.batch = b, .scratch = scratch};
-    p->has_prompt = b && b->row_starts[b->chunks] > b->chunks;
+    p->has_prompt = b && b->has_prompt;
     if (b) p->urgent = (int)b->urgent;
     p->state = RUNNING;
     if (start_next_kernel(p, p->num_threads)) {

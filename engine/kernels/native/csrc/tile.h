@@ -68,6 +68,7 @@ INLINE void widen_columns(dtype type, columns from, int64_t steps, float *to) {
     case F32: function(rows, F32, __VA_ARGS__); break;         \
     case F16: function(rows, F16, __VA_ARGS__); break;         \
     case I8: function(rows, I8, __VA_ARGS__); break;           \
+    case F8: function(rows, F8, __VA_ARGS__); break;           \
     default: function(rows, BF16, __VA_ARGS__); break;         \
     }
 

@@ -27,6 +27,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+typedef uint8_t bvec __attribute__((vector_size(LANES)));
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -64,6 +65,11 @@ INLINE void vec_store_part(float *to, vec v, int64_t n) {
         const int64_t left = (n) - i;                                                    \
         if (left > 0) { __VA_ARGS__; }                                                   \
     } while (0)
+
+INLINE vec vec_abs(vec v) { return (vec)((ivec)v & 0x7fffffff); }
+
+// To the nearest whole number, for values under 2^22 in size.
+INLINE vec vec_round(vec v) { return v + 0x1.8p23f - 0x1.8p23f; }
 
 INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
@@ -113,32 +119,60 @@ INLINE hvec to_f16(vec v) {
 }
 #endif
 
-// int8 weights are multiplied by int16 activations, two to a lane. The int32 sums are exact, and a tile
-// stores their bits in its float vectors.
+// Integer products. `add_pairs` takes two int16 from each lane of `w` and of `x`. The int32 sums are exact.
+// For I8 weights, a tile stores their bits in its float vectors.
 #if defined(__AVX512F__)
 INLINE ivec widen_pairs(hvec h) { return (ivec)_mm512_cvtepi8_epi16((__m256i)h); }
-#if defined(__AVX512VNNI__)
-INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
-    return (ivec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
-}
-#else
-INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
-    return sum + (ivec)_mm512_madd_epi16((__m512i)w, (__m512i)x);
-}
-#endif
 #elif defined(__AVX2__)
 INLINE ivec widen_pairs(hvec h) { return (ivec)_mm256_cvtepi8_epi16((__m128i)h); }
-INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
-    return sum + (ivec)_mm256_madd_epi16((__m256i)w, (__m256i)x);
-}
 #else
-INLINE ivec widen_pairs(hvec h) { return (ivec)widen(h); }
-
-INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
-    ivec low = (ivec)((uvec)w << 24) >> 24, high = (ivec)((uvec)w << 16) >> 24;
-    return sum + low * ((ivec)((uvec)x << 16) >> 16) + high * (x >> 16);
+INLINE ivec widen_pairs(hvec h) {
+    const uvec both = widen(h);
+    return (ivec)((uvec)((ivec)(both << 24) >> 8) >> 16 | ((uvec)((ivec)(both << 16) >> 8) & 0xffff0000));
 }
 #endif
+
+// `add_quads` takes four uint8 from each lane of `w`, and four int8 from `x`. `quad_sums` ends a run of them.
+// Without VNNI its sums have 16 bits, which are enough only for 4-bit weights and NARROW_INPUTS inputs.
+//
+// These are in assembly because, with intrinsics, GCC copies each sum to another register and back.
+enum { NO_QUADS, NARROW_QUADS, WIDE_QUADS, NARROW_INPUTS = 32 };
+#if defined(__AVX512VNNI__)
+enum { QUADS = WIDE_QUADS };
+INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+}
+
+INLINE ivec add_quads(ivec w, ivec x, ivec sum) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+}
+#elif defined(__AVX2__)
+enum { QUADS = NARROW_QUADS };
+INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
+    ivec products;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(w), "v"(x));
+    return sum;
+}
+
+INLINE ivec add_quads(ivec w, ivec x, ivec sum) {
+    ivec products;
+    __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(w), "v"(x));
+    return sum;
+}
+#else
+enum { QUADS = NO_QUADS };
+INLINE ivec add_pairs(ivec w, ivec x, ivec sum) {
+    return sum + ((ivec)((uvec)w << 16) >> 16) * ((ivec)((uvec)x << 16) >> 16) + (w >> 16) * (x >> 16);
+}
+
+#define add_quads(w, x, sum) (__builtin_trap(), sum)
+#endif
+
+INLINE ivec quad_sums(ivec sum) {
+    return (int)QUADS == NARROW_QUADS ? add_pairs(sum, 0x10001 + (ivec){0}, (ivec){0}) : sum;
+}
 
 INLINE int32_t load_pair(const float *x) {
     int32_t pair;
@@ -174,16 +208,44 @@ INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
 }
 
 // A word is what one lane takes in one step of a product: depth_of(type) elements.
-INLINE int element_bytes(dtype type) { return type == F32 ? 4 : type == I8 ? 1 : 2; }
+INLINE int element_bytes(dtype type) { return type == F32 ? 4 : type == I8 || type == F8 ? 1 : 2; }
 INLINE int word_bytes(dtype type) { return element_bytes(type) * depth_of(type); }
 
 INLINE void copy_word(char *to, const char *from, int bytes) {
     if (bytes == 4) memcpy(to, from, 4);
-    else memcpy(to, from, 2);
+    else if (bytes == 2) memcpy(to, from, 2);
+    else *to = *from;
+}
+
+// F8's bits are moved to their places in a float16, whose exponent has another bias. So they are read as
+// 1 / F8_FACTOR of their value, and attention corrects its results for that.
+enum { F8_FACTOR = 256 };
+
+INLINE vec load_f8(const void *from) {
+#if defined(__AVX512F__)
+    const hvec h = (hvec)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+#elif defined(__AVX2__)
+    const hvec h = (hvec)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
+#else
+    hvec h;
+    for (int i = 0; i < LANES; i++) h[i] = (uint16_t)((const int8_t *)from)[i];
+#endif
+    return from_f16(h << 7 & 0xbf80);
+}
+
+// For values up to 448 in size. It rounds to the nearest, and ties to even.
+INLINE bvec to_f8(vec v) {
+    uvec size = (uvec)v & 0x7fffffff;
+    uvec normal = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+    // After adding 2^14, a float32's last bit is worth 2^-9, which is the spacing of F8's subnormals.
+    uvec subnormal = (uvec)((vec)size + 0x1p14f) - (uvec)vec_all(0x1p14f);
+    uvec bits = (uvec)vec_select((vec)size < 0x1p-6f, (vec)subnormal, (vec)normal);
+    return __builtin_convertvector(bits | ((uvec)v >> 24 & 0x80), bvec);
 }
 
 INLINE vec load_elements(dtype type, const void *from) {
     if (type == F32) return vec_load(from);
+    if (type == F8) return load_f8(from);
     hvec h;
     memcpy(&h, from, sizeof h);
     return type == F16 ? from_f16(h) : (vec)(widen(h) << 16);
@@ -192,6 +254,9 @@ INLINE vec load_elements(dtype type, const void *from) {
 INLINE void store_elements(dtype type, void *to, vec v) {
     if (type == F32) {
         vec_store(to, v);
+    } else if (type == F8) {
+        bvec b = to_f8(v);
+        memcpy(to, &b, sizeof b);
     } else {
         hvec h = type == F16 ? to_f16(v) : to_bf16(v);
         memcpy(to, &h, sizeof h);

@@ -1,0 +1,81 @@
+"""Runs passes of the draft model, and keeps track of its KV.
+
+That KV is in a second cache, in the same blocks as the sequence's own. It is never handed off, so the draft
+model must first catch up with the prompt. Wrong KV there could only spoil drafts.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+
+from kvbaton.engine.core.batching import prepare_draft_input
+from kvbaton.engine.core.cost_model import StepCostModel, StepSize
+from kvbaton.engine.core.sequence import Draft, Sequence
+from kvbaton.engine.core.step_builder import Chunk, size_of
+from kvbaton.engine.kv.manager import KvManager
+from kvbaton.engine.step import StepInput, StepOutput
+
+MIN_PASS_TOKENS = 32  # that a pass may have, however long they take
+
+
+class DraftModel:
+    def __init__(
+        self, run: Callable[[StepInput], Awaitable[StepOutput]], kv: KvManager, max_batch_tokens: int
+    ) -> None:
+        self._run, self._kv, self._max_batch_tokens = run, kv, max_batch_tokens
+        self.cost_model = StepCostModel()
+        self._hash_in_block: dict[int, bytes] = {}  # of the full blocks whose draft KV has been computed
+
+    def catch_up_seconds(self, sequence: Sequence) -> float:
+        """The time to compute the KV that it lacks, beyond that of a usual pass."""
+        start = self._first_missing(sequence)
+        missing = StepSize().plus(start, len(sequence.tokens) - 1 - start)
+        return self.cost_model.seconds(missing) - self.cost_model.seconds(StepSize())
+
+    async def next_tokens(
+        self, drafts: dict[Sequence, list[int]], max_seconds: float
+    ) -> dict[Sequence, tuple[int, float]]:
+        """One pass. Gives the token that continues each draft, and the draft model's probability for it.
+
+        A sequence gets none if it has no room, or if it is still catching up after `max_seconds`.
+        """
+        most = self.cost_model.tokens_within(max_seconds, StepSize(), 0, self._max_batch_tokens)
+        tokens_left, chunks = min(max(most, MIN_PASS_TOKENS, len(drafts)), self._max_batch_tokens), []
+        for sequence in sorted(drafts, key=lambda s: len(s.tokens) - s.num_draft_computed):
+            draft = drafts[sequence]
+            end = len(sequence.tokens) + len(draft)
+            if tokens_left and sequence.is_decoding and self._kv.grow(sequence, end + 1):
+                start = end - 1 if draft else self._first_missing(sequence)
+                stop = min(end, start + tokens_left)
+                choices = tuple(sequence.choices) if stop == end else ()
+                chunks.append(Chunk(sequence, start, stop, choices, draft=Draft(tuple(draft[-1:]))))
+                tokens_left -= stop - start
+        if not chunks:
+            return {}
+        output = await self._run_pass(chunks)
+        sampled = (chunk.sequence for chunk in chunks if chunk.choices)
+        tokens = zip(output.tokens, map(math.exp, output.logprobs), strict=True)
+        return dict(zip(sampled, tokens, strict=True))
+
+    async def _run_pass(self, chunks: list[Chunk]) -> StepOutput:
+        kv = self._kv
+        for chunk in chunks:
+            kv.pin(chunk.sequence)
+        output = await self._run(prepare_draft_input(chunks, kv.block_size))
+        self.cost_model.observe(size_of(chunks), output.seconds)
+        for chunk in chunks:
+            s = chunk.sequence
+            if not chunk.draft.tokens:
+                s.num_draft_computed = chunk.stop
+                recent = slice(max(chunk.start // kv.block_size - 1, 0), chunk.stop // kv.block_size)
+                self._hash_in_block.update(zip(s.blocks[recent], s.block_hashes[recent], strict=False))
+            kv.unpin(s)
+        return output
+
+    def _first_missing(self, sequence: Sequence) -> int:
+        """The last token always counts as missing, because a pass samples from its row."""
+        if not sequence.num_draft_computed:  # blocks from the prefix cache may have their draft KV already
+            for block, block_hash in zip(sequence.blocks, sequence.block_hashes, strict=False):
+                if self._hash_in_block.get(block) != block_hash:
+                    break
+                sequence.num_draft_computed += self._kv.block_size
+        return min(sequence.num_draft_computed, len(sequence.tokens) - 1)

@@ -1,0 +1,65 @@
+"""Loads a rank's shard of one model, with its KV cache and its runner."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.engine.distributed.process_groups import ProcessGroups
+from kvbaton.engine.kernels.interface import Backend, CacheShape, KvCache, torch_dtype
+from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.models.checkpoint import Checkpoint
+from kvbaton.engine.models.loader import Loader
+from kvbaton.engine.models.runner import ModelRunner
+from kvbaton.engine.planning.sizing import EngineSizes
+from kvbaton.engine.sharding import Shard
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: ModelRunner
+    cache: KvCache
+    all_reduce: str  # the name of its communicator, if it has one
+    bytes_read: int
+
+
+def load_model(
+    files: ModelFiles, backend: Backend, sizes: EngineSizes, process_groups: ProcessGroups
+) -> LoadedModel:
+    shard, dtype = process_groups.shard, torch_dtype(sizes.dtype)
+    communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
+    with _shared_weights(backend, checkpoint, shard, dtype) as already_packed:
+        loader = Loader(shard, checkpoint, backend, dtype, communicator, shapes_only=already_packed)
+        decoder = loader.decoder(sizes.max_model_len)
+    slots, kv_dtype = sizes.num_blocks * sizes.block_size, torch_dtype(sizes.kv_dtype)
+    heads = len(shard.kv_heads), shard.config.head_size
+    cache = backend.kv_cache(
+        CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.queries_per_kv)
+    )
+    runner = ModelRunner(
+        backend,
+        decoder,
+        cache,
+        process_groups,
+        shard.is_sampler,
+        compile=communicator is None or communicator.compilable,
+        defer=shard.layout.ranks == 1,
+    )
+    return LoadedModel(runner, cache, communicator.name if communicator else "", checkpoint.bytes_read)
+
+
+@contextmanager
+def _shared_weights(
+    backend: Backend, checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype
+) -> Iterator[bool]:
+    """Load the weights inside it. Yields whether this host has them packed already."""
+    if not isinstance(backend, NativeBackend):
+        yield False
+        return
+    shared = backend.share_weights(
+        repr((checkpoint.version, shard, dtype)), shard.parameters * dtype.itemsize
+    )
+    yield shared.was_complete
+    shared.finish()

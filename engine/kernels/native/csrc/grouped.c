@@ -1,0 +1,249 @@
+// Matrix products with GROUPED weights. kernels.h has their layout.
+//
+// Activations are quantized too, in runs of consecutive inputs, so that a channel with huge values spoils only
+// its own run. A run's products are summed exactly, as integers. Each run's sum is then scaled and added to a
+// float total, in the order of the runs. So a row's result does not depend on the other rows.
+//
+// One instruction multiplies `depth` weights of each lane: 2 by int16 activations, or 4 by int8 ones. A word
+// may hold more weights than that. It is then taken in `parts`, each of which is a shift and a mask. So part
+// p has the weights p, p + parts and so on, and the activations are stored in that order.
+#include "linear.h"
+
+enum {
+    BLOCK_STEPS = 128,  // multiplications of each lane in an input block: whole groups, within WIDE_STEPS
+    STEP_BYTES = PANEL * 4,
+};
+
+static int product_depth(const matrix *m) {
+    const int has_quads = (int)QUADS == WIDE_QUADS || ((int)QUADS == NARROW_QUADS && m->bits == 4);
+    return m->activation_bits == 8 && has_quads ? 4 : 2;
+}
+
+static int64_t run_inputs(const matrix *m) {
+    return product_depth(m) == 4 && (int)QUADS == NARROW_QUADS ? NARROW_INPUTS : m->group_size;
+}
+
+// In the operand, a run is its activations, their scale, and minus their sum.
+static int64_t run_floats(const matrix *m) { return run_inputs(m) / product_depth(m) + 2; }
+
+int64_t grouped_operand_floats(const matrix *m) { return m->padded_inputs / run_inputs(m) * run_floats(m); }
+
+static int64_t rounds_in(const matrix *m, int64_t inputs) { return inputs * m->bits / (32 * GROUP_PLANES); }
+
+static const uint16_t *params_of(const matrix *m, int64_t panel, int64_t input) {
+    return m->group_params + (panel * m->padded_inputs + input) / m->group_size * 2 * PANEL;
+}
+
+INLINE void store_run(int parts, int depth, const int32_t *restrict values, int64_t count, void *restrict to) {
+    for (int64_t word = 0; word < count; word += parts * depth)
+#pragma GCC unroll 8
+        for (int i = 0; i < parts * depth; i++) {
+            const int32_t value = values[word + i % depth * parts + i / depth];
+            if (depth == 2) ((int16_t *)to)[word + i] = (int16_t)value;
+            else ((int8_t *)to)[word + i] = (int8_t)value;
+        }
+}
+
+static void quantize_run(const matrix *m, const float *x, int64_t count, float *to) {
+    vec largest = {0}, total = {0};
+    for (int64_t i = 0; i < count; i += LANES) largest = vec_max(vec_abs(vec_load(x + i)), largest);
+    const float scale = MAX(vec_reduce_max(largest) / (m->activation_bits == 8 ? 127 : 32767), 0x1p-100f);
+    int32_t values[MAX_GROUP_SIZE];
+    for (int64_t i = 0; i < count; i += LANES) {
+        const vec rounded = vec_round(vec_load(x + i) * (1 / scale));
+        vec_store(values + i, (vec)__builtin_convertvector(rounded, ivec));
+        total += rounded;
+    }
+    const int depth = product_depth(m);
+    if (m->bits == 4) depth == 2 ? store_run(4, 2, values, count, to) : store_run(2, 4, values, count, to);
+    else depth == 2 ? store_run(2, 2, values, count, to) : store_run(1, 4, values, count, to);
+    to[count / depth] = scale;
+    to[count / depth + 1] = -vec_sum(total);
+}
+
+INLINE vec activations(const linear_arguments *a, const float *x, float scale, int64_t i, int64_t left) {
+    const vec v = normalised(a, x, scale, i, left);
+    return a->matrix.input_scales ? v * vec_load_part(a->matrix.input_scales + i, left, 0) : v;
+}
+
+void prepare_grouped_row(const linear_arguments *a, int64_t row, float scale) {
+    const matrix *m = &a->matrix;
+    const int64_t count = run_inputs(m);
+    const float *x = a->x + row * m->inputs;
+    float *to = a->operand + row * grouped_operand_floats(m), run[MAX_GROUP_SIZE];
+    for (int64_t start = 0; start < m->padded_inputs; start += count, to += run_floats(m)) {
+        if (m->order)
+            for (int64_t i = start; i < start + count; i++)
+                run[i - start] = i < m->inputs ? activations(a, x, scale, m->order[i], 1)[0] : 0;
+        else
+            for (int64_t i = start; i < start + count; i += LANES)
+                vec_store(run + i - start, activations(a, x, scale, i, m->inputs - i));
+        quantize_run(m, run, count, to);
+    }
+}
+
+INLINE ivec part_of(int parts, int depth, const char *words, int part) {
+    const int bits = 32 / (parts * depth);
+    const uint32_t mask = ((1u << bits) - 1) * (depth == 2 ? 0x10001 : 0x1010101);
+    return parts == 1 ? (ivec)vec_load(words) : (ivec)((uvec)vec_load(words) >> bits * part & mask);
+}
+
+// Some consecutive runs of a panel, with one tile's activations and totals.
+typedef struct {
+    const float *x;
+    float *totals;
+    const char *weights;
+    const uint16_t *params;
+    int64_t runs, rounds_per_run, runs_per_group, x_stride;
+    int64_t plane_bytes;  // 0 if `weights` is the unpacked copy, whose steps are consecutive
+} input_block;
+
+typedef struct {
+    ivec sums[TILE_ROWS][TILE_VECS];
+} integer_tile;
+
+INLINE void add_step(int rows, int parts, int depth, integer_tile *t, const char *words, const float *x,
+                     int64_t x_stride) {
+#pragma GCC unroll 4
+    for (int part = 0; part < parts; part++) {
+        ivec w[TILE_VECS];
+        EACH_VEC(v) w[v] = part_of(parts, depth, words + v * sizeof(vec), part);
+        EACH_ROW(r) EACH_VEC(v) {
+            const ivec both = load_pair(x + r * x_stride + part) + (ivec){0};
+            t->sums[r][v] = depth == 2 ? add_pairs(w[v], both, t->sums[r][v]) : add_quads(w[v], both, t->sums[r][v]);
+        }
+    }
+}
+
+// `x` is at the run's scale.
+INLINE void add_to_totals(int rows, int depth, const integer_tile *t, const uint16_t *params, const float *x,
+                          int64_t x_stride, float *totals) {
+    EACH_VEC(v) {
+        const vec scale = load_elements(F16, params + v * LANES);
+        const vec zero = load_elements(F16, params + PANEL + v * LANES);
+        EACH_ROW(r) {
+            vec sum = __builtin_convertvector(depth == 4 ? quad_sums(t->sums[r][v]) : t->sums[r][v], vec);
+            sum = vec_fma(zero, vec_all(x[r * x_stride + 1]), sum) * scale;
+            float *total = totals + r * PANEL + v * LANES;
+            vec_store(total, vec_fma(sum, vec_all(x[r * x_stride]), vec_load(total)));
+        }
+    }
+}
+
+INLINE void add_runs(int rows, int parts, int depth, const input_block *block) {
+    const input_block s = *block;
+    const int is_packed = parts > 1 || (depth == 4 && s.plane_bytes);
+    const char *weights = s.weights;
+    const uint16_t *params = s.params;
+    const float *x = s.x;
+    for (int64_t run = 0, in_group = 0; run < s.runs; run++, x += 2) {
+        integer_tile t;
+        EACH_ROW(r) EACH_VEC(v) t.sums[r][v] = (ivec){0};
+        if (!is_packed) {
+#pragma GCC unroll 1  // or GCC runs out of registers
+            for (const float *end = x + s.rounds_per_run * GROUP_PLANES; x < end; x++, weights += STEP_BYTES)
+                add_step(rows, 1, depth, &t, weights, x, s.x_stride);
+        }
+        for (int64_t round = 0; is_packed && round < s.rounds_per_run; round++, weights += STEP_BYTES) {
+            const char *words = weights;
+#pragma GCC unroll 1
+            for (int plane = 0; plane < GROUP_PLANES; plane++, x += parts, words += s.plane_bytes) {
+                for (int at = 0; at < STEP_BYTES; at += 64) __builtin_prefetch(words + 1024 + at, 0, 2);
+                add_step(rows, parts, depth, &t, words, x, s.x_stride);
+            }
+        }
+        for (int at = 0; at < STEP_BYTES; at += 64) __builtin_prefetch((const char *)params + 1024 + at, 0, 2);
+        add_to_totals(rows, depth, &t, params, x, s.x_stride, s.totals);
+        if (++in_group == s.runs_per_group) in_group = 0, params += 2 * PANEL;
+    }
+}
+
+// Calls `function(parts, depth, ...)` with both as constants.
+#define WITH_PARTS(function, parts, depth, ...)                                    \
+    if (depth == 2 && parts == 4) function(4, 2, __VA_ARGS__);                     \
+    else if (depth == 2 && parts == 2) function(2, 2, __VA_ARGS__);                \
+    else if (depth == 2 || (int)QUADS == NO_QUADS) function(1, 2, __VA_ARGS__);    \
+    else if (parts == 2) function(2, 4, __VA_ARGS__);                              \
+    else function(1, 4, __VA_ARGS__)
+
+INLINE void multiply_tile(int parts, int depth, int64_t rows, const input_block *s) {
+    switch (rows) {
+    case 1: return add_runs(1, parts, depth, s);
+    case 2: return add_runs(2, parts, depth, s);
+    case 3: return add_runs(3, parts, depth, s);
+    case 4: return add_runs(4, parts, depth, s);
+    case 5: return add_runs(5, parts, depth, s);
+    default: return add_runs(6, parts, depth, s);
+    }
+}
+
+// Gives each part a word of its own, so that several tiles share the shifts and masks.
+INLINE void unpack(int parts, int depth, input_block *s, float *to) {
+    const char *weights = s->weights;
+    s->weights = (const char *)to;
+    for (int64_t round = 0; round < s->runs * s->rounds_per_run; round++, weights += STEP_BYTES)
+        for (int plane = 0; plane < GROUP_PLANES; plane++)
+            for (int part = 0; part < parts; part++, to += PANEL)
+                EACH_VEC(v) {
+                    const char *words = weights + plane * s->plane_bytes + v * sizeof(vec);
+                    vec_store(to + v * LANES, (vec)part_of(parts, depth, words, part));
+                }
+    s->rounds_per_run *= parts;
+    s->plane_bytes = 0;
+}
+
+static void prefetch_rounds(const matrix *m, const char *weights, span rounds) {
+    for (int64_t at = rounds.start * STEP_BYTES; at < rounds.stop * STEP_BYTES; at += 64)
+        for (int plane = 0; plane < GROUP_PLANES; plane++)
+            __builtin_prefetch(weights + plane * m->plane_bytes + at, 0, 2);
+}
+
+void multiply_grouped_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
+    const matrix *m = &a->matrix;
+    const int depth = product_depth(m), parts = 32 / ((int)m->bits * depth);
+    const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS), run = run_inputs(m);
+    const int64_t block_inputs = tiles > 1 ? BLOCK_STEPS * depth : m->padded_inputs;
+    const int unpacks = tiles > 2;
+    memset(sums, 0, (size_t)rows * PANEL * sizeof(float));
+    for (int64_t start = 0; start < m->padded_inputs; start += block_inputs) {
+        const int64_t inputs = MIN(block_inputs, m->padded_inputs - start), rounds = rounds_in(m, inputs);
+        input_block s = {
+            .weights = m->weights + rounds_in(m, panel * m->padded_inputs + start) * STEP_BYTES,
+            .params = params_of(m, panel, start),
+            .runs = inputs / run,
+            .rounds_per_run = rounds_in(m, run),
+            .runs_per_group = m->group_size / run,
+            .x_stride = grouped_operand_floats(m),
+            .plane_bytes = m->plane_bytes,
+        };
+        const char *next = s.weights + rounds * STEP_BYTES;
+        const float *x = a->operand + block.start * s.x_stride + start / run * run_floats(m);
+        if (unpacks) { WITH_PARTS(unpack, parts, depth, &s, sums + BLOCK_ROWS * PANEL); }
+        const int tile_parts = unpacks ? 1 : parts;
+        for (int64_t first = 0, prefetched = 0, pace = ceil_div(rounds, tiles); first < rows;) {
+            const int64_t left = rows - first, count = left > 2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? left / 2 : left;
+            if (unpacks) prefetch_rounds(m, next, (span){prefetched, MIN(prefetched + pace, rounds)});
+            s.x = x + first * s.x_stride;
+            s.totals = sums + first * PANEL;
+            WITH_PARTS(multiply_tile, tile_parts, depth, count, &s);
+            first += count, prefetched += pace;
+        }
+    }
+}
+
+void look_up_grouped(const matrix *m, int64_t output, float *to) {
+    const int64_t panel = output / PANEL, column = output % PANEL, per_word = 32 / m->bits;
+    const char *words = m->weights + rounds_in(m, panel * m->padded_inputs) * STEP_BYTES + column * 4;
+    for (int64_t i = 0, step = 0; i < m->inputs; step++) {
+        const uint16_t *params = params_of(m, panel, i) + column;
+        const vec scale_and_zero = from_f16((hvec){params[0], params[PANEL]});
+        uint32_t word;
+        memcpy(&word, words + step % GROUP_PLANES * m->plane_bytes + step / GROUP_PLANES * STEP_BYTES, 4);
+        for (const int64_t stop = MIN(i + per_word, m->inputs); i < stop; i++, word >>= m->bits) {
+            const float value = (float)(word & ((1u << m->bits) - 1));
+            const int64_t input = m->order ? m->order[i] : i;
+            to[input] = (value - scale_and_zero[1]) * scale_and_zero[0];
+            if (m->input_scales) to[input] *= m->input_scales[input];
+        }
+    }
+}

@@ -1,0 +1,22 @@
+// What linear.c shares with grouped.c, which has its parts for GROUPED weights.
+#pragma once
+
+#include "pool.h"
+#include "tile.h"
+
+enum {
+    BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
+    WIDE_STEPS = 192,             // the scratch after the sums holds this many steps of a panel, at 32 bits
+};
+
+// `scale` is the row's inverse RMS.
+INLINE vec normalised(const linear_arguments *a, const float *x, float scale, int64_t i, int64_t left) {
+    vec v = vec_load_part(x + i, left, 0);
+    return a->norm ? v * scale * vec_load_part(a->norm + i, left, 0) : v;
+}
+
+int64_t grouped_operand_floats(const matrix *);
+void prepare_grouped_row(const linear_arguments *, int64_t row, float scale);
+// Computes sums[row][column] for one panel and one block of rows.
+void multiply_grouped_panel(const linear_arguments *, int64_t panel, span block, float *sums);
+void look_up_grouped(const matrix *, int64_t output, float *to);

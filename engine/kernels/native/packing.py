@@ -1,0 +1,97 @@
+"""Packs weights into the layout of planes, panels and rounds that csrc/kernels.h describes.
+
+`parts` is one matrix, or a gate and an up projection, which each fill half of every panel. If they are on
+torch's meta device, which has shapes but no data, the arena has them packed already.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvbaton.engine.kernels.native import abi
+from kvbaton.engine.kernels.native.arena import Arena
+from kvbaton.engine.kernels.native.shared_weights import SharedWeights
+from kvbaton.engine.kernels.native.weights import GroupedWeights, quantize_rows
+
+TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.float8_e4m3fn: 4}
+_GROUPED_TYPE = 5
+_PLANE_GAP = 288  # words between planes, so that they do not map to the same CPU cache sets
+
+
+def pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
+    """Pads with zeros to a multiple of `rows` rows and of `columns` columns."""
+    extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
+    return F.pad(tensor, extra) if any(extra) else tensor.contiguous()
+
+
+@dataclass(frozen=True)
+class Packer:
+    library: ctypes.CDLL
+    arena: Arena | SharedWeights
+
+    def plain(self, parts: Sequence[Tensor], int8: bool) -> abi.CMatrix:
+        (outputs, inputs), dtype = parts[0].shape, torch.int8 if int8 else parts[0].dtype
+        depth, planes = self.library.word_depth(TYPES[dtype]), self.library.weight_planes()
+        word = torch.int32 if depth * dtype.itemsize == 4 else torch.int16
+        matrix = abi.CMatrix(type=TYPES[dtype], inputs=inputs, outputs=outputs, gated=len(parts) == 2)
+        packed = self._allocate_words(matrix, planes, -(-inputs // (depth * planes)), word)
+        _, panels, _, _, width = packed.shape
+        if int8:
+            all_scales = self.arena.zeros(panels, len(parts), width)
+            matrix.scales = all_scales.data_ptr()
+        for index, part in enumerate([] if parts[0].is_meta else parts):
+            if int8:
+                part, scales = quantize_rows(part)
+                all_scales[:, index] = pad(scales, width).view(panels, width)
+            _store_words(packed, index, pad(part, width, depth * planes).view(word))
+        return matrix
+
+    def grouped(self, parts: Sequence[GroupedWeights]) -> abi.CMatrix:
+        """The parts must have the same format, order and input scales."""
+        first, format = parts[0], parts[0].format
+        outputs, size = len(first.values), min(format.group_size, abi.MAX_GROUP_SIZE)
+        matrix = abi.CMatrix(type=_GROUPED_TYPE, inputs=first.inputs, outputs=outputs, gated=len(parts) == 2)
+        matrix.bits, matrix.group_size, matrix.activation_bits = format.bits, size, format.activation_bits
+        columns = matrix.padded_inputs = first.inputs + -first.inputs % size
+        rounds = columns * format.bits // (32 * abi.GROUP_PLANES)
+        packed = self._allocate_words(matrix, abi.GROUP_PLANES, rounds, torch.int32)
+        _, panels, _, _, width = packed.shape
+        group_params = self.arena.zeros(panels, columns // size, 2, len(parts), width, dtype=torch.float16)
+        matrix.group_params = group_params.data_ptr()
+        matrix.order, matrix.input_scales = self._store(first.order), self._store(first.input_scales)
+        for index, part in enumerate([] if first.values.is_meta else parts):
+            values = pad(part.values[:, :columns], width)
+            if format.bits == 4:  # two to a byte, with the first in the low bits
+                pairs = values.view(torch.int16)
+                values = (pairs | pairs >> 4).to(torch.uint8)
+            _store_words(packed, index, values.view(torch.int32))
+            for kind, each in enumerate((part.scales, part.zeros)):
+                each = each.repeat_interleave(format.group_size // size, 1)[:, : columns // size]
+                group_params[:, :, kind, index] = pad(each, width).view(panels, width, -1).transpose(1, 2)
+        return matrix
+
+    def _store(self, tensor: Tensor | None) -> int | None:
+        if tensor is None:
+            return None
+        stored = self.arena.zeros(*tensor.shape, dtype=tensor.dtype)
+        return (stored if tensor.is_meta else stored.copy_(tensor)).data_ptr()
+
+    def _allocate_words(self, matrix: abi.CMatrix, planes: int, rounds: int, word: torch.dtype) -> Tensor:
+        """Gives the matrix its weights, and returns them as [plane, panel, round, part, column]."""
+        parts = 1 + matrix.gated
+        width = self.library.panel_columns() // parts
+        panels = -(-matrix.outputs // width)
+        plane = panels * rounds * parts * width
+        words = self.arena.zeros(planes, plane + _PLANE_GAP, dtype=word)
+        matrix.weights, matrix.plane_bytes = words.data_ptr(), words[0].nbytes
+        return torch.unflatten(words[:, :plane], 1, (panels, rounds, parts, width))
+
+
+def _store_words(packed: Tensor, index: int, words: Tensor) -> None:
+    """`words` is one part, as [output, step]."""
+    planes, panels, rounds, _, width = packed.shape
+    packed[:, :, :, index].copy_(words.view(panels, width, rounds, planes).permute(3, 0, 2, 1))

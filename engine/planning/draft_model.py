@@ -1,0 +1,25 @@
+"""Opens a group's draft model, and checks that it suits the model."""
+
+from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import EngineSettings
+
+
+def open_draft_model(settings: EngineSettings) -> ModelFiles | None:
+    try:
+        return ModelFiles.open(settings.draft_model) if settings.draft_model else None
+    except KvbatonError as error:
+        raise KvbatonError(f"--draft-model: {error.message}", error.code) from None
+
+
+def check_draft_model(files: ModelFiles, settings: EngineSettings) -> None:
+    """Added tokens may differ, as they do among the sizes of a family. That only spoils a few drafts."""
+    if (draft := open_draft_model(settings)) and _vocabulary(draft) != _vocabulary(files):
+        raise KvbatonError(
+            f"--draft-model {settings.draft_model} has another tokenizer than "
+            f"{files.repository or files.folder}. Give a smaller model of the same family."
+        )
+
+
+def _vocabulary(files: ModelFiles) -> object:
+    return files.json("tokenizer.json").get("model", {}).get("vocab")

@@ -1,0 +1,34 @@
+"""The formats in which each --quantization stores a model's matrices."""
+
+from dataclasses import dataclass
+
+from kvbaton.common.model_config import DTYPE_BYTES
+
+
+@dataclass(frozen=True)
+class GroupFormat:
+    """Each group of consecutive inputs of one output has a scale and a zero point, both in float16."""
+
+    bits: int  # 4 or 8
+    group_size: int
+    activation_bits: int  # 8 or 16
+
+
+_GROUP_FORMATS = {
+    "int4": GroupFormat(4, 64, 16),
+    "w4a8": GroupFormat(4, 64, 8),
+    "w8a8": GroupFormat(8, 64, 8),
+}
+_FOR_SENSITIVE = GroupFormat(8, 128, 16)
+
+
+def group_format(quantization: str, sensitive: bool) -> GroupFormat | None:
+    """None for `none`, and for `int8`, which has one scale for each output."""
+    usual = _GROUP_FORMATS.get(quantization)
+    return _FOR_SENSITIVE if usual and sensitive else usual
+
+
+def bytes_per_weight(quantization: str, dtype: str, sensitive: bool) -> float:
+    if grouped := group_format(quantization, sensitive):
+        return grouped.bits / 8 + 4 / grouped.group_size
+    return 1 if quantization == "int8" else DTYPE_BYTES[dtype]
