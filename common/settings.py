@@ -202,7 +202,9 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
         "Default: 16 on the native CPU kernels or with --draft-model, else 0.",
     )
     draft_model: str | None = setting(None, "A small model with the same tokenizer, to make drafts.")
-    draft_quantization: Quantization = setting("none", "--quantization for the draft model.")
+    draft_quantization: Quantization | None = setting(
+        None, "--quantization for the draft model. Default: int8 on the native CPU kernels, else none."
+    )
     kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = (
         setting("auto", "CPU kernels; auto picks the fastest that this CPU supports.")
     )
@@ -239,9 +241,11 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
     @property
     def native_formats(self) -> list[str]:
         """Those of its flags, with their values, that only the native CPU kernels support."""
-        formats = {"--quantization": self.quantization}
-        formats |= {"--draft-quantization": self.draft_quantization} if self.draft_model else {}
-        return [f"{flag} {value}" for flag, value in formats.items() if value != "none"]
+        formats = {
+            "--quantization": self.quantization,
+            "--draft-quantization": self.draft_model and self.draft_quantization,
+        }
+        return [f"{flag} {value}" for flag, value in formats.items() if value not in (None, "none")]
 
     def for_role(self, role: RoleName) -> Self:
         """A prefill group samples only first tokens, so it makes no drafts and loads no draft model."""

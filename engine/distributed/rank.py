@@ -52,7 +52,7 @@ class Rank:
         self._draft_model = None
         if shard.is_sampler and (draft := open_draft_model(settings)):
             if isinstance(backend, NativeBackend):
-                backend = NativeBackend(backend.graph_runner, settings.draft_quantization)
+                backend = NativeBackend(backend.graph_runner, settings.draft_quantization or "int8")
             self._draft_model = load_model(draft, backend, sizes, ProcessGroups(Shard(draft.config)))
         self._last_token_id = files.config.vocabulary - 1
         runtime.init_thread()

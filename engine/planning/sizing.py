@@ -93,7 +93,7 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
     def needs(shard: Shard) -> RankNeeds:
         models = [(shard, settings.quantization)]
         if draft and shard.is_sampler:
-            models.append((Shard(draft.config), settings.draft_quantization))
+            models.append((Shard(draft.config), settings.draft_quantization or "none"))  # at most
         return RankNeeds(tuple(weight_bytes(*m) for m in models), sum(block_bytes(s) for s, _ in models))
 
     return list(map(needs, shards(config, Layout(settings.tp, settings.pp))))

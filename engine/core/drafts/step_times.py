@@ -38,5 +38,13 @@ class DecodeTimes:
         linear = self._cost_model.seconds(size)
         if not self._by_rows:
             return linear
-        nearest = self._by_rows[min(self._by_rows, key=lambda rows: (abs(rows - size.tokens), rows))]
-        return max(linear + nearest.seconds - self._cost_model.seconds(nearest.size), linear / 2)
+        nearest = min(self._by_rows, key=lambda rows: (abs(rows - size.tokens), rows))
+        error = self._error(nearest)
+        if size.tokens > nearest and (fewest := min(self._by_rows)) < nearest:
+            # Where rows have cost less than predicted, so may the next. Else it would never be tried.
+            error += min(error - self._error(fewest), 0) / (nearest - fewest)
+        return max(linear + error, linear / 2)
+
+    def _error(self, rows: int) -> float:
+        measured = self._by_rows[rows]
+        return measured.seconds - self._cost_model.seconds(measured.size)
