@@ -17,7 +17,7 @@ class GroupFormat:
 _GROUP_FORMATS = {
     "int4": GroupFormat(4, 64, 16),
     "w4a8": GroupFormat(4, 64, 8),
-    "w8a8": GroupFormat(8, 64, 8),
+    "w8a8": GroupFormat(8, 128, 8),
 }
 _FOR_SENSITIVE = GroupFormat(8, 128, 16)
 

@@ -66,8 +66,9 @@ def test_grouped_products_match_the_dequantized_weights(
     backend, format = make_backend(variant, 3), GroupFormat(bits, group_size, activation_bits)
     order = torch.randperm(inputs, dtype=torch.int32) if reordered else None
     gate, up = (random_grouped(format, outputs, inputs, order) for _ in range(2))
-    # These activations fit 8 bits exactly, also after the norm, since each run of 32 has the largest value.
-    x, bias = torch.randint(-127, 128, (rows, inputs)) / 127, torch.randn(outputs)
+    limit = 64 if (bits, activation_bits) == (8, 8) and variant in ("avx2", "avx512") else 127
+    # These activations are quantized exactly, also after the norm, since each run has the largest value.
+    x, bias = torch.randint(-limit, limit + 1, (rows, inputs)) / limit, torch.randn(outputs)
     x[:, order[::32] if reordered else slice(0, None, 32)] = -1
     x[1:2] = 1  # with the first output, the largest possible sum
     norm = RmsNorm(torch.randn(inputs).sign() / 2, 1e-5)
@@ -95,7 +96,7 @@ def test_a_row_has_the_same_grouped_product_in_a_batch_of_any_size(variant, quan
 @pytest.mark.parametrize("variant", NATIVE)
 def test_a_huge_activation_spoils_only_its_own_group(variant):
     weights, x = torch.randn(50, 1024), torch.randn(1, 1024)
-    weights[:, :64], x[0, 5] = 0, 1e5
+    weights[:, :128], x[0, 5] = 0, 1e5
     ours = make_backend(variant, 1, "w8a8").matrix(weights).project(x)
     assert (ours - x @ weights.T).norm() < 0.02 * ours.norm()
 

@@ -30,7 +30,7 @@ def test_quantized_weights_are_counted_with_their_scales():
         (rank,) = rank_needs(LLAMA_8B, EngineSettings(model="m", quantization=quantization))
         return round(sum(rank.weights) / 1e9, 1)
 
-    assert list(map(gigabytes, ["none", "int8", "w8a8", "int4", "w4a8"])) == [16.1, 8.0, 8.5, 5.0, 5.0]
+    assert list(map(gigabytes, ["none", "int8", "w8a8", "int4", "w4a8"])) == [16.1, 8.0, 8.3, 5.0, 5.0]
 
 
 def test_the_draft_model_counts_on_the_rank_that_samples(tiny):

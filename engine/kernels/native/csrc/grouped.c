@@ -14,17 +14,21 @@ enum {
     STEP_BYTES = PANEL * 4,
 };
 
-static int product_depth(const matrix *m) {
-    const int has_quads = (int)QUADS == WIDE_QUADS || ((int)QUADS == NARROW_QUADS && m->bits == 4);
-    return m->activation_bits == 8 && has_quads ? 4 : 2;
+static product product_of(const matrix *m) {
+    if (m->activation_bits == 16 || !QUAD_LIMIT) return PAIRS;
+    return HAS_NARROW_QUADS && m->bits == 4 ? NARROW_QUADS : QUADS;
 }
 
-static int64_t run_inputs(const matrix *m) {
-    return product_depth(m) == 4 && (int)QUADS == NARROW_QUADS ? NARROW_INPUTS : m->group_size;
+INLINE int product_depth(product kind) { return kind == PAIRS ? 2 : 4; }
+
+static float largest_activation(const matrix *m) {
+    return m->activation_bits == 16 ? 32767 : product_of(m) == QUADS ? QUAD_LIMIT : 127;
 }
+
+static int64_t run_inputs(const matrix *m) { return product_of(m) == NARROW_QUADS ? NARROW_INPUTS : m->group_size; }
 
 // In the operand, a run is its activations, their scale, and minus their sum.
-static int64_t run_floats(const matrix *m) { return run_inputs(m) / product_depth(m) + 2; }
+static int64_t run_floats(const matrix *m) { return run_inputs(m) / product_depth(product_of(m)) + 2; }
 
 int64_t grouped_operand_floats(const matrix *m) { return m->padded_inputs / run_inputs(m) * run_floats(m); }
 
@@ -47,14 +51,14 @@ INLINE void store_run(int parts, int depth, const int32_t *restrict values, int6
 static void quantize_run(const matrix *m, const float *x, int64_t count, float *to) {
     vec largest = {0}, total = {0};
     for (int64_t i = 0; i < count; i += LANES) largest = vec_max(vec_abs(vec_load(x + i)), largest);
-    const float scale = MAX(vec_reduce_max(largest) / (m->activation_bits == 8 ? 127 : 32767), 0x1p-100f);
+    const float scale = MAX(vec_reduce_max(largest) / largest_activation(m), 0x1p-100f);
     int32_t values[MAX_GROUP_SIZE];
     for (int64_t i = 0; i < count; i += LANES) {
         const vec rounded = vec_round(vec_load(x + i) * (1 / scale));
         vec_store(values + i, (vec)__builtin_convertvector(rounded, ivec));
         total += rounded;
     }
-    const int depth = product_depth(m);
+    const int depth = product_depth(product_of(m));
     if (m->bits == 4) depth == 2 ? store_run(4, 2, values, count, to) : store_run(2, 4, values, count, to);
     else depth == 2 ? store_run(2, 2, values, count, to) : store_run(1, 4, values, count, to);
     to[count / depth] = scale;
@@ -82,9 +86,9 @@ void prepare_grouped_row(const linear_arguments *a, int64_t row, float scale) {
     }
 }
 
-INLINE ivec part_of(int parts, int depth, const char *words, int part) {
-    const int bits = 32 / (parts * depth);
-    const uint32_t mask = ((1u << bits) - 1) * (depth == 2 ? 0x10001 : 0x1010101);
+INLINE ivec part_of(int parts, product kind, const char *words, int part) {
+    const int bits = 32 / (parts * product_depth(kind));
+    const uint32_t mask = ((1u << bits) - 1) * (kind == PAIRS ? 0x10001 : 0x1010101);
     return parts == 1 ? (ivec)vec_load(words) : (ivec)((uvec)vec_load(words) >> bits * part & mask);
 }
 
@@ -102,27 +106,31 @@ typedef struct {
     ivec sums[TILE_ROWS][TILE_VECS];
 } integer_tile;
 
-INLINE void add_step(int rows, int parts, int depth, integer_tile *t, const char *words, const float *x,
+INLINE void prefetch_ahead_of(const void *step) {
+    for (int at = 0; at < STEP_BYTES; at += 64) __builtin_prefetch((const char *)step + 1024 + at, 0, 2);
+}
+
+INLINE void add_step(int rows, int parts, product kind, integer_tile *t, const char *words, const float *x,
                      int64_t x_stride) {
 #pragma GCC unroll 4
     for (int part = 0; part < parts; part++) {
         ivec w[TILE_VECS];
-        EACH_VEC(v) w[v] = part_of(parts, depth, words + v * sizeof(vec), part);
+        EACH_VEC(v) w[v] = part_of(parts, kind, words + v * sizeof(vec), part);
         EACH_ROW(r) EACH_VEC(v) {
-            const ivec both = load_pair(x + r * x_stride + part) + (ivec){0};
-            t->sums[r][v] = depth == 2 ? add_pairs(w[v], both, t->sums[r][v]) : add_quads(w[v], both, t->sums[r][v]);
+            const ivec in_every_lane = load_pair(x + r * x_stride + part) + (ivec){0};
+            t->sums[r][v] = add_integers(kind, w[v], in_every_lane, t->sums[r][v]);
         }
     }
 }
 
 // `x` is at the run's scale.
-INLINE void add_to_totals(int rows, int depth, const integer_tile *t, const uint16_t *params, const float *x,
-                          int64_t x_stride, float *totals) {
+INLINE void add_to_totals(int rows, product kind, const integer_tile *t, const uint16_t *params,
+                          const float *x, int64_t x_stride, float *totals) {
     EACH_VEC(v) {
         const vec scale = load_elements(F16, params + v * LANES);
         const vec zero = load_elements(F16, params + PANEL + v * LANES);
         EACH_ROW(r) {
-            vec sum = __builtin_convertvector(depth == 4 ? quad_sums(t->sums[r][v]) : t->sums[r][v], vec);
+            vec sum = __builtin_convertvector(int32_sums(kind, t->sums[r][v]), vec);
             sum = vec_fma(zero, vec_all(x[r * x_stride + 1]), sum) * scale;
             float *total = totals + r * PANEL + v * LANES;
             vec_store(total, vec_fma(sum, vec_all(x[r * x_stride]), vec_load(total)));
@@ -130,55 +138,56 @@ INLINE void add_to_totals(int rows, int depth, const integer_tile *t, const uint
     }
 }
 
-INLINE void add_runs(int rows, int parts, int depth, const input_block *block) {
+// Its loops over steps are not unrolled, because GCC would then run out of registers.
+INLINE void add_runs(int rows, int parts, product kind, const input_block *block) {
     const input_block s = *block;
-    const int is_packed = parts > 1 || (depth == 4 && s.plane_bytes);
+    const int is_packed = parts > 1 || (kind == QUADS && s.plane_bytes);
     const char *weights = s.weights;
     const uint16_t *params = s.params;
     const float *x = s.x;
     for (int64_t run = 0, in_group = 0; run < s.runs; run++, x += 2) {
+        const float *end = x + s.rounds_per_run * GROUP_PLANES * parts;
         integer_tile t;
         EACH_ROW(r) EACH_VEC(v) t.sums[r][v] = (ivec){0};
-        if (!is_packed) {
-#pragma GCC unroll 1  // or GCC runs out of registers
-            for (const float *end = x + s.rounds_per_run * GROUP_PLANES; x < end; x++, weights += STEP_BYTES)
-                add_step(rows, 1, depth, &t, weights, x, s.x_stride);
-        }
-        for (int64_t round = 0; is_packed && round < s.rounds_per_run; round++, weights += STEP_BYTES) {
-            const char *words = weights;
+        if (is_packed) {
+            for (; x < end; weights += STEP_BYTES)
 #pragma GCC unroll 1
-            for (int plane = 0; plane < GROUP_PLANES; plane++, x += parts, words += s.plane_bytes) {
-                for (int at = 0; at < STEP_BYTES; at += 64) __builtin_prefetch(words + 1024 + at, 0, 2);
-                add_step(rows, parts, depth, &t, words, x, s.x_stride);
-            }
+                for (int plane = 0; plane < GROUP_PLANES; plane++, x += parts) {
+                    prefetch_ahead_of(weights + plane * s.plane_bytes);
+                    add_step(rows, parts, kind, &t, weights + plane * s.plane_bytes, x, s.x_stride);
+                }
+        } else {
+#pragma GCC unroll 1
+            for (; x < end; x++, weights += STEP_BYTES) add_step(rows, 1, kind, &t, weights, x, s.x_stride);
         }
-        for (int at = 0; at < STEP_BYTES; at += 64) __builtin_prefetch((const char *)params + 1024 + at, 0, 2);
-        add_to_totals(rows, depth, &t, params, x, s.x_stride, s.totals);
+        prefetch_ahead_of(params);
+        add_to_totals(rows, kind, &t, params, x, s.x_stride, s.totals);
         if (++in_group == s.runs_per_group) in_group = 0, params += 2 * PANEL;
     }
 }
 
-// Calls `function(parts, depth, ...)` with both as constants.
-#define WITH_PARTS(function, parts, depth, ...)                                    \
-    if (depth == 2 && parts == 4) function(4, 2, __VA_ARGS__);                     \
-    else if (depth == 2 && parts == 2) function(2, 2, __VA_ARGS__);                \
-    else if (depth == 2 || (int)QUADS == NO_QUADS) function(1, 2, __VA_ARGS__);    \
-    else if (parts == 2) function(2, 4, __VA_ARGS__);                              \
-    else function(1, 4, __VA_ARGS__)
+// Calls `function(parts, kind, ...)` with both as constants, for the combinations that this variant has.
+#define WITH_PARTS(function, parts, kind, ...)                                                   \
+    if (kind == PAIRS && parts == 4) function(4, PAIRS, __VA_ARGS__);                            \
+    else if (kind == PAIRS && parts == 2) function(2, PAIRS, __VA_ARGS__);                       \
+    else if (kind == PAIRS || !QUAD_LIMIT) function(1, PAIRS, __VA_ARGS__);                      \
+    else if (parts == 2) function(2, HAS_NARROW_QUADS ? NARROW_QUADS : QUADS, __VA_ARGS__);      \
+    else if (HAS_NARROW_QUADS && kind == NARROW_QUADS) function(1, NARROW_QUADS, __VA_ARGS__);   \
+    else function(1, QUADS, __VA_ARGS__)
 
-INLINE void multiply_tile(int parts, int depth, int64_t rows, const input_block *s) {
+INLINE void multiply_tile(int parts, product kind, int64_t rows, const input_block *s) {
     switch (rows) {
-    case 1: return add_runs(1, parts, depth, s);
-    case 2: return add_runs(2, parts, depth, s);
-    case 3: return add_runs(3, parts, depth, s);
-    case 4: return add_runs(4, parts, depth, s);
-    case 5: return add_runs(5, parts, depth, s);
-    default: return add_runs(6, parts, depth, s);
+    case 1: return add_runs(1, parts, kind, s);
+    case 2: return add_runs(2, parts, kind, s);
+    case 3: return add_runs(3, parts, kind, s);
+    case 4: return add_runs(4, parts, kind, s);
+    case 5: return add_runs(5, parts, kind, s);
+    default: return add_runs(6, parts, kind, s);
     }
 }
 
 // Gives each part a word of its own, so that several tiles share the shifts and masks.
-INLINE void unpack(int parts, int depth, input_block *s, float *to) {
+INLINE void unpack(int parts, product kind, input_block *s, float *to) {
     const char *weights = s->weights;
     s->weights = (const char *)to;
     for (int64_t round = 0; round < s->runs * s->rounds_per_run; round++, weights += STEP_BYTES)
@@ -186,7 +195,7 @@ INLINE void unpack(int parts, int depth, input_block *s, float *to) {
             for (int part = 0; part < parts; part++, to += PANEL)
                 EACH_VEC(v) {
                     const char *words = weights + plane * s->plane_bytes + v * sizeof(vec);
-                    vec_store(to + v * LANES, (vec)part_of(parts, depth, words, part));
+                    vec_store(to + v * LANES, (vec)part_of(parts, kind, words, part));
                 }
     s->rounds_per_run *= parts;
     s->plane_bytes = 0;
@@ -198,12 +207,18 @@ static void prefetch_rounds(const matrix *m, const char *weights, span rounds) {
             __builtin_prefetch(weights + plane * m->plane_bytes + at, 0, 2);
 }
 
+// Full tiles, except that the last two share their rows equally.
+static int64_t next_tile_rows(int64_t left) {
+    return left > 2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? left / 2 : left;
+}
+
 void multiply_grouped_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
     const matrix *m = &a->matrix;
-    const int depth = product_depth(m), parts = 32 / ((int)m->bits * depth);
+    const product kind = product_of(m);
     const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS), run = run_inputs(m);
-    const int64_t block_inputs = tiles > 1 ? BLOCK_STEPS * depth : m->padded_inputs;
-    const int unpacks = tiles > 2;
+    const int64_t block_inputs = tiles > 1 ? BLOCK_STEPS * product_depth(kind) : m->padded_inputs;
+    const int parts = 32 / ((int)m->bits * product_depth(kind)), unpacks = tiles > 2;
+    const int tile_parts = unpacks ? 1 : parts;
     memset(sums, 0, (size_t)rows * PANEL * sizeof(float));
     for (int64_t start = 0; start < m->padded_inputs; start += block_inputs) {
         const int64_t inputs = MIN(block_inputs, m->padded_inputs - start), rounds = rounds_in(m, inputs);
@@ -218,14 +233,13 @@ void multiply_grouped_panel(const linear_arguments *a, int64_t panel, span block
         };
         const char *next = s.weights + rounds * STEP_BYTES;
         const float *x = a->operand + block.start * s.x_stride + start / run * run_floats(m);
-        if (unpacks) { WITH_PARTS(unpack, parts, depth, &s, sums + BLOCK_ROWS * PANEL); }
-        const int tile_parts = unpacks ? 1 : parts;
+        if (unpacks) { WITH_PARTS(unpack, parts, kind, &s, sums + BLOCK_ROWS * PANEL); }
         for (int64_t first = 0, prefetched = 0, pace = ceil_div(rounds, tiles); first < rows;) {
-            const int64_t left = rows - first, count = left > 2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? left / 2 : left;
+            const int64_t count = next_tile_rows(rows - first);
             if (unpacks) prefetch_rounds(m, next, (span){prefetched, MIN(prefetched + pace, rounds)});
             s.x = x + first * s.x_stride;
             s.totals = sums + first * PANEL;
-            WITH_PARTS(multiply_tile, tile_parts, depth, count, &s);
+            WITH_PARTS(multiply_tile, tile_parts, kind, count, &s);
             first += count, prefetched += pace;
         }
     }
