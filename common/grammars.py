@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 
-MAX_DRAFT_SECONDS = 0.01  # of CPU time. Once a call has taken this long, it cuts the remaining drafts short.
+MAX_DRAFT_SECONDS = 0.002  # of CPU time. Once a call has taken this long, it cuts the drafts short.
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ class Grammars:
                 _consume(matcher, token)
             masks[choice] = [next_mask(matcher)]
         for choice, draft in drafts.items():
+            if time.thread_time() > deadline:
+                break
             matcher, own = self._matchers[choice].deep_copy(), masks[choice]
             with suppress(KvbatonError):  # the request fails only if it really gets that far
                 for token in draft:

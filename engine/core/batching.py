@@ -77,11 +77,28 @@ def _forward_batch(chunks: list[Chunk], block_size: int, urgent: bool, has_promp
     )
 
 
-def _draw(s: Sampling, choice: int, position: int, wants_logprob: bool, *more: int) -> SampleParams:
-    """`more` are the remaining fields of `SampleParams`."""
+def _draw(
+    s: Sampling,
+    choice: int,
+    position: int,
+    wants_logprob: bool,
+    first_adjustment: int = 0,
+    num_adjustments: int = 0,
+    mask_index: int = -1,
+) -> SampleParams:
     temperature = 0 if s.temperature < MIN_TEMPERATURE or s.top_k == 1 else s.temperature
     number = uniform(s.seed, choice, position)
-    return SampleParams(temperature, s.top_p, s.min_p, number, s.top_k, wants_logprob, *more)
+    return SampleParams(
+        temperature,
+        s.top_p,
+        s.min_p,
+        number,
+        s.top_k,
+        wants_logprob,
+        first_adjustment,
+        num_adjustments,
+        mask_index,
+    )
 
 
 def _sampling_batch(chunks: list[Chunk], row_starts: list[int]) -> SamplingBatch:

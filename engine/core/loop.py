@@ -106,12 +106,11 @@ class Engine:
             settings.tpot_target,
             settings.ttft_target,
         )
-        kv = KvManager(sizes.num_blocks, sizes.block_size)
-        self.scheduler = Scheduler(kv, policy)
+        self.scheduler = Scheduler(KvManager(sizes.num_blocks, sizes.block_size), policy)
         self.metrics, self.load_meter = WorkerMetrics(self.scheduler), LoadMeter(self.scheduler)
-        self.draft_tokens = _max_draft_length(settings, ranks)
-        model = DraftModel(self._run_now, kv, sizes.max_batch_tokens) if settings.draft_model else None
-        self._drafter = Drafter(self.scheduler, self.draft_tokens, model, clock)
+        self.max_draft_tokens = _max_draft_length(settings, ranks)
+        model = DraftModel(self._run_now, self.scheduler) if settings.draft_model else None
+        self._drafter = Drafter(self.scheduler, self.max_draft_tokens, model, clock)
         self._masks = GrammarMasks(grammars, self.wake)
         self._woken = asyncio.Event()
         self._in_flight: deque[_StepInFlight] = deque()
@@ -160,17 +159,20 @@ class Engine:
         steps = self._in_flight
         while not (steps and self.clock() - steps[0].start_time > MAX_STEP_SECONDS):  # noqa: ASYNC110
             await asyncio.sleep(1)
-        raise KvbatonError(f"A step has not ended in {MAX_STEP_SECONDS} s.", Code.UNAVAILABLE)
+        raise _hung_step()
 
     async def _run_now(self, step: StepInput) -> StepOutput:
-        return await within(MAX_STEP_SECONDS, self.ranks.run(step))
+        try:
+            return await within(MAX_STEP_SECONDS, self.ranks.run(step))
+        except TimeoutError:
+            raise _hung_step() from None
 
     async def _update_drafts(self, listener: EngineListener) -> None:
         depth, num_in_flight = self.ranks.pipeline_depth, len(self._in_flight)
         if self._drafter.model:  # the last step's tokens must not wait for its passes
             self._report(listener)
         if num_in_flight < depth or depth == 1:
-            await self._drafter.update(self._cores_wanted, step_is_running=num_in_flight >= depth)
+            await self._drafter.update(self._cores_wanted, num_in_flight)
 
     async def _start_steps(self, listener: EngineListener) -> None:
         scheduler, in_flight, depth = self.scheduler, self._in_flight, self.ranks.pipeline_depth
@@ -218,7 +220,7 @@ class Engine:
         if step.is_urgent:
             self._urgency.observe(seconds, now)
         self.load_meter.observe_step(step.chunks, seconds)
-        if self.draft_tokens and not step.is_urgent and all(chunk.is_decode for chunk in step.chunks):
+        if self.max_draft_tokens and not step.is_urgent and all(chunk.is_decode for chunk in step.chunks):
             self._drafter.decode_times.observe(size, seconds)
         self.scheduler.policy.cost_model.observe(size, seconds)
         outputs = self.scheduler.update(step.chunks, output)
@@ -241,6 +243,10 @@ class Engine:
         for sequence in self.scheduler.take_preempted_receivers():
             listener.on_receiver_preempted(sequence.request)
         listener.flush_reports()
+
+
+def _hung_step() -> KvbatonError:
+    return KvbatonError(f"A step has not ended in {MAX_STEP_SECONDS} s.", Code.UNAVAILABLE)
 
 
 def _max_draft_length(settings: EngineSettings, ranks: Ranks) -> int:

@@ -134,6 +134,14 @@ class Scheduler:
             self._mark_computed(sequence, len(sequence.tokens) - (0 if first_tokens else 1))
         self._append(sequence, first_tokens)
 
+    def grow_for_draft(self, sequence: Sequence, num_tokens: int) -> bool:
+        """It leaves a free block for each other sequence, so that a draft never causes a preemption."""
+        missing, spare = (
+            self.kv.blocks_for(num_tokens) - len(sequence.blocks),
+            self.kv.pool.free - len(self.running) + 1,
+        )
+        return missing <= max(spare, 0) and self.kv.grow(sequence, num_tokens)
+
     def take_allocated(self) -> list[Sequence]:
         """The first sequence of each request that has got blocks since the last call."""
         allocated, self._newly_allocated = self._newly_allocated, []
@@ -231,7 +239,7 @@ class Scheduler:
             return False
         if chunk.is_decode and sequence.draft.tokens:
             longer = step.with_draft(chunk)
-            chunk = longer if self.kv.grow(sequence, longer.stop) else chunk  # a draft preempts nobody
+            chunk = longer if self.grow_for_draft(sequence, longer.stop) else chunk
         sequence.num_scheduled = chunk.stop
         self.kv.pin(sequence)
         step.add(chunk)

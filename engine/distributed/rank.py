@@ -18,7 +18,7 @@ from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import Runtime, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
-from kvbaton.engine.planning.draft_model import open_draft_model
+from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Ints, StepInput, StepOutput
@@ -52,7 +52,9 @@ class Rank:
         self._draft_model = None
         if shard.is_sampler and (draft := open_draft_model(settings)):
             if isinstance(backend, NativeBackend):
-                backend = NativeBackend(backend.graph_runner, settings.draft_quantization or "int8")
+                backend = NativeBackend(
+                    backend.graph_runner, draft_quantization(settings, on_native_kernels=True)
+                )
             self._draft_model = load_model(draft, backend, sizes, ProcessGroups(Shard(draft.config)))
         self._last_token_id = files.config.vocabulary - 1
         runtime.init_thread()

@@ -12,13 +12,23 @@ def open_draft_model(settings: EngineSettings) -> ModelFiles | None:
         raise KvbatonError(f"--draft-model: {error.message}", error.code) from None
 
 
-def check_draft_model(files: ModelFiles, settings: EngineSettings) -> None:
-    """Added tokens may differ, as they do among the sizes of a family. That only spoils a few drafts."""
-    if (draft := open_draft_model(settings)) and _vocabulary(draft) != _vocabulary(files):
+def check_draft_model(files: ModelFiles, settings: EngineSettings) -> str | None:
+    """Returns the name by which a rank in any working directory can open it.
+
+    Added tokens may differ, as they do among the sizes of a family. That only spoils a few drafts.
+    """
+    if (draft := open_draft_model(settings)) is None:
+        return None
+    if _vocabulary(draft) != _vocabulary(files):
         raise KvbatonError(
             f"--draft-model {settings.draft_model} has another tokenizer than "
             f"{files.repository or files.folder}. Give a smaller model of the same family."
         )
+    return draft.repository or str(draft.folder)
+
+
+def draft_quantization(settings: EngineSettings, on_native_kernels: bool) -> str:
+    return settings.draft_quantization or ("int8" if on_native_kernels else "none")
 
 
 def _vocabulary(files: ModelFiles) -> object:

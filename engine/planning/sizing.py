@@ -8,7 +8,7 @@ from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.tpu import check_page_table, padded_kv_shape
-from kvbaton.engine.planning.draft_model import open_draft_model
+from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
 from kvbaton.engine.quantization import bytes_per_weight
 from kvbaton.engine.sharding import Layout, Shard, shards
 
@@ -49,7 +49,8 @@ def plan_sizes(
     if spare < block:
         raise KvbatonError(
             f"A rank needs {gib(weights + PROCESS_BYTES)} before any KV, {gib(weights)} of it for {stored} "
-            f"weights, but has {gib(memory)}. Run fewer groups (--prefill 0 is one), spread the "
+            f"weights{' and the --draft-model' if settings.draft_model else ''}, but has {gib(memory)}. "
+            "Run fewer groups (--prefill 0 is one), spread the "
             "model over more devices or hosts with --tp or --pp, or on CPUs use --quantization int8 or int4.",
             Code.RESOURCE_EXHAUSTED,
         )
@@ -79,11 +80,11 @@ def plan_sizes(
 
 def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu") -> list[RankNeeds]:
     dtype, _, kv_dtype = _resolve_dtypes(config, settings)
-    draft = open_draft_model(settings)
+    draft, is_native = open_draft_model(settings), kind == "cpu" and settings.kernels != "torch"
 
     def weight_bytes(shard: Shard, quantization: str) -> int:
-        counts = {True: shard.sensitive_parameters, False: shard.parameters - shard.sensitive_parameters}
-        return int(sum(n * bytes_per_weight(quantization, dtype, kept) for kept, n in counts.items()))
+        usual, sensitive = (bytes_per_weight(quantization, dtype, each) for each in (False, True))
+        return int(usual * shard.parameters + (sensitive - usual) * shard.sensitive_parameters)
 
     def block_bytes(shard: Shard) -> int:
         head, size = (len(shard.kv_heads), shard.config.head_size), DTYPE_BYTES[kv_dtype]
@@ -91,9 +92,9 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
         return settings.block_size * len(shard.layers) * 2 * channels * size
 
     def needs(shard: Shard) -> RankNeeds:
-        models = [(shard, settings.quantization)]
+        models: list[tuple[Shard, str]] = [(shard, settings.quantization)]
         if draft and shard.is_sampler:
-            models.append((Shard(draft.config), settings.draft_quantization or "none"))  # at most
+            models.append((Shard(draft.config), draft_quantization(settings, is_native)))
         return RankNeeds(tuple(weight_bytes(*m) for m in models), sum(block_bytes(s) for s, _ in models))
 
     return list(map(needs, shards(config, Layout(settings.tp, settings.pp))))

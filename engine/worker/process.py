@@ -68,10 +68,10 @@ async def _report_threads(role: RoleService, ranks: list[RankCores]) -> None:
 
 class Worker:
     def __init__(self, group_id: str, role: type[RoleService], settings: WorkerSettings) -> None:
-        self._role_class, self._settings, self._credentials = role, settings, settings.credentials()
+        self._role_class, self._credentials = role, settings.credentials()
         self._role: RoleService | None = None
         self._files = ModelFiles.open(settings.model)
-        check_draft_model(self._files, settings)
+        self._settings = settings.model_copy(update={"draft_model": check_draft_model(self._files, settings)})
         self._info = GroupInfo(id=group_id, role=role.kind)
 
     def drain(self) -> bool:

@@ -73,7 +73,7 @@ class RoleService(ABC):
         self._routers: list[RouterConnection] = []
         self._router_of: dict[EngineRequest, RouterConnection] = {}
         self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
-        worker.info.draft_tokens = worker.engine.draft_tokens
+        worker.info.max_draft_tokens = worker.engine.max_draft_tokens
         worker.info.draft_model = worker.settings.draft_model or ""
         self.engine.metrics.requests.set_function(lambda: len(self.requests))
 

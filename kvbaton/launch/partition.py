@@ -98,7 +98,10 @@ def _divide_memory(
         )
 
     def sized(group: WorkerSettings, own: dict[Hashable, int]) -> WorkerSettings:
-        total = max(for_kv + group.tp * group.pp * PROCESS_BYTES + sum(own.values()), 1)
+        # A group divides its memory equally among its ranks, of which only one has the draft model.
+        ranks = rank_needs(config, group)
+        for_equal_parts = (len(ranks) - 1) * sum(sum(rank.weights[1:]) for rank in ranks)
+        total = max(for_kv + len(ranks) * PROCESS_BYTES + sum(own.values()) + for_equal_parts, 1)
         return group.model_copy(update={"memory": total if own else None})
 
     return [(role, sized(group, own)) for (role, group), own in zip(groups, copies, strict=True)]

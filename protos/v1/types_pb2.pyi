@@ -330,7 +330,7 @@ class GroupInfo(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     CORE_TABLE_ID_FIELD_NUMBER: _builtins.int
-    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
@@ -351,7 +351,7 @@ class GroupInfo(_message.Message):
     max_sequences: _builtins.int
     core_table_id: _builtins.str
     """Equal for groups that lend each other cores. Empty for a group that lends none."""
-    draft_tokens: _builtins.int
+    max_draft_tokens: _builtins.int
     """The longest draft that it gives a sequence. 0 if it makes no drafts."""
     draft_model: _builtins.str
     """Empty if its only drafts are n-grams."""
@@ -390,12 +390,12 @@ class GroupInfo(_message.Message):
         ranks: _abc.Iterable[Global___RankInfo] | None = ...,
         max_sequences: _builtins.int = ...,
         core_table_id: _builtins.str = ...,
-        draft_tokens: _builtins.int = ...,
+        max_draft_tokens: _builtins.int = ...,
         draft_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "draft_tokens", b"draft_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,6 +6,7 @@ None is a test.
 import asyncio
 import itertools
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -152,9 +153,7 @@ def seven_billion(quantization="int4"):
         )
         shutil.copy(ModelFiles.open(REAL_MODEL).folder / "tokenizer.json", folder)
         started = time.perf_counter()
-        with Mesh(
-            folder, "--kv-blocks", 32, "--quantization", quantization, "--draft-tokens", 0, start_timeout=900
-        ) as mesh:
+        with Mesh(folder, "--kv-blocks", 32, "--quantization", quantization, start_timeout=900) as mesh:
             ready, timing = (
                 time.perf_counter() - started,
                 with_server(mesh, lambda s: s.complete(random_prompt(256), 32)),
@@ -171,6 +170,7 @@ def seven_billion(quantization="int4"):
 
 
 if __name__ == "__main__":
+    os.environ["KVBATON_DRAFT_TOKENS"] = "0"  # these figures are of the kernels and the front
     {each.__name__: each for each in (front, growth, constrained, trace, seven_billion)}[sys.argv[1]](
         *sys.argv[2:]
     )

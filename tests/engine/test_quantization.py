@@ -107,9 +107,10 @@ def test_rounding_to_groups_loses_little(variant, bits, error):
     torch.manual_seed(0)
     weights = torch.randn(300, 1000) * 0.02
     weights[0], weights[1], weights[2] = 0, -3, weights[2] * 1e-9
+    weights[3] = 0.01 - torch.rand(1000) / 8000  # all of a group round to the same value
     rounded = dequantized(quantize_groups(abi.load(variant), weights, GroupFormat(bits, 64, 16)))
-    assert (rounded - weights)[3:].norm() < error * weights[3:].norm()
-    torch.testing.assert_close(rounded[:3], weights[:3], atol=1e-6, rtol=0.02)
+    assert (rounded - weights)[4:].norm() < error * weights[4:].norm()
+    torch.testing.assert_close(rounded[:4], weights[:4], atol=1e-6, rtol=0.02)
 
 
 @pytest.mark.parametrize("variant", NATIVE)

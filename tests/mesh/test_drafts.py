@@ -35,16 +35,11 @@ def test_a_draft_model_changes_no_token_with_tp_pp_and_a_failover(tiny):
     with Mesh(*flags, "--draft-tokens", 0) as plain:
         expected = [plain.client.generate(prompt, **each).choices for each in [*requests, long]]
         assert not accepted(plain)
-    draft = [
-        "--draft-model",
-        tiny("qwen3", num_hidden_layers=1, vocab_size=300),
-        "--draft-quantization",
-        "int8",
-    ]
-    with Mesh(*flags, *draft, "--decode-pp", 2) as mesh:
+    draft = tiny("qwen3", num_hidden_layers=1, vocab_size=300)
+    with Mesh(*flags, "--draft-model", f"./{draft.name}", "--decode-pp", 2, cwd=draft.parent) as mesh:
         assert [mesh.client.generate(prompt, **each).choices for each in requests] == expected[:-1]
         assert accepted(mesh) > 0
-        assert [bool(mesh.group(role)["draft_model"]) for role in ("prefill", "decode")] == [False, True]
+        assert [mesh.group(role)["draft_model"] for role in ("prefill", "decode")] == ["", str(draft)]
         stream, events = start_stream(mesh.client, prompt, **long)
         with signalled(mesh.group("decode")["pids"][0], signal.SIGKILL):
             events += stream

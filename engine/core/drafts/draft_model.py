@@ -9,19 +9,18 @@ from collections.abc import Awaitable, Callable
 
 from kvbaton.engine.core.batching import prepare_draft_input
 from kvbaton.engine.core.cost_model import StepCostModel, StepSize
+from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Draft, Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
-from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.step import StepInput, StepOutput
 
 MIN_PASS_TOKENS = 32  # that a pass may have, however long they take
 
 
 class DraftModel:
-    def __init__(
-        self, run: Callable[[StepInput], Awaitable[StepOutput]], kv: KvManager, max_batch_tokens: int
-    ) -> None:
-        self._run, self._kv, self._max_batch_tokens = run, kv, max_batch_tokens
+    def __init__(self, run: Callable[[StepInput], Awaitable[StepOutput]], scheduler: Scheduler) -> None:
+        self._run, self._scheduler, self._kv = run, scheduler, scheduler.kv
+        self._max_batch_tokens = scheduler.policy.max_batch_tokens
         self.cost_model = StepCostModel()
         self._hash_in_block: dict[int, bytes] = {}  # of the full blocks whose draft KV has been computed
 
@@ -43,11 +42,12 @@ class DraftModel:
         for sequence in sorted(drafts, key=lambda s: len(s.tokens) - s.num_draft_computed):
             draft = drafts[sequence]
             end = len(sequence.tokens) + len(draft)
-            if tokens_left and sequence.is_decoding and self._kv.grow(sequence, end + 1):
+            if tokens_left and sequence.is_decoding and self._scheduler.grow_for_draft(sequence, end + 1):
                 start = end - 1 if draft else self._first_missing(sequence)
                 stop = min(end, start + tokens_left)
                 choices = tuple(sequence.choices) if stop == end else ()
-                chunks.append(Chunk(sequence, start, stop, choices, draft=Draft(tuple(draft[-1:]))))
+                last_drafted = Draft(tuple(draft[-1:]))  # after the first pass, the chunk is this one token
+                chunks.append(Chunk(sequence, start, stop, choices, draft=last_drafted))
                 tokens_left -= stop - start
         if not chunks:
             return {}
@@ -66,6 +66,7 @@ class DraftModel:
             s = chunk.sequence
             if not chunk.draft.tokens:
                 s.num_draft_computed = chunk.stop
+                # A block's hash may become known only after its pass, so the block before is included.
                 recent = slice(max(chunk.start // kv.block_size - 1, 0), chunk.stop // kv.block_size)
                 self._hash_in_block.update(zip(s.blocks[recent], s.block_hashes[recent], strict=False))
             kv.unpin(s)

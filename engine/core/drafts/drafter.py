@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.drafts.acceptance import Acceptance
+from kvbaton.engine.core.drafts.decode_times import DecodeTimes
 from kvbaton.engine.core.drafts.draft_model import DraftModel
-from kvbaton.engine.core.drafts.guesses import ANY_MODEL, Guess
-from kvbaton.engine.core.drafts.lengths import DraftCosts, choose_lengths
-from kvbaton.engine.core.drafts.step_times import DecodeTimes
+from kvbaton.engine.core.drafts.lengths import MAX_SLOWDOWN, DraftCosts, choose_lengths
+from kvbaton.engine.core.drafts.proposer import ANY_MODEL, Proposer
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Draft, Sequence, SequenceState
 from kvbaton.engine.core.step_builder import max_samples
@@ -26,42 +26,46 @@ class Drafter:
         self.decode_times = DecodeTimes(scheduler.policy.cost_model)
         self.drafts_pay = False  # if so, no step is scheduled ahead, because a draft needs the last token
         self._acceptance = Acceptance()
-        self._guesses: dict[Sequence, Guess] = {}
+        self._proposers: dict[Sequence, Proposer] = {}
 
-    async def update(self, cores_wanted: bool, step_is_running: bool) -> None:
-        """If `step_is_running`, no other can start, and it only finds out whether drafts would pay."""
+    async def update(self, cores_wanted: bool, steps_in_flight: int) -> None:
+        """While every pipeline stage has a step, it only finds out whether drafts would pay."""
+        step_is_running = steps_in_flight >= self._scheduler.policy.pipeline_depth
         if not self._max_length:
             return
         decoding = [s for s in self._scheduler.running if s.is_decoding and not s.num_tokens_to_isolate]
-        self._guesses = {s: self._guesses.get(s) or Guess(s, self._acceptance) for s in decoding}
-        if cores_wanted or not self._has_time_and_room(len(decoding)):
+        self._proposers = {s: self._proposers.get(s) or Proposer(s, self._acceptance) for s in decoding}
+        if cores_wanted or not self._has_spare_time(len(decoding)):
             self.drafts_pay = False
             return
-        due = (self._guesses[s] for s in decoding if s.num_unscheduled or step_is_running)
-        if not (guesses := [guess for guess in due if guess.start < len(guess.sequence.tokens)]):
+        due = (p for s, p in self._proposers.items() if s.num_unscheduled or step_is_running)
+        if not (proposers := [p for p in due if p.start < len(p.sequence.tokens)]):
             return
-        step_seconds = self._step_seconds(guesses)
-        for guess in guesses:
-            guess.renew(self._max_length, self._model_pays(guess.sequence, step_seconds(0) / len(guesses)))
-        lengths = self._choose_lengths(guesses, step_seconds, spent=0)
+        step_seconds = self._step_seconds(proposers)
+        # A pass would wait behind a step in flight, and leave the other pipeline stages idle.
+        model_is_free = step_is_running or not steps_in_flight
+        for proposer in proposers:
+            pays = model_is_free and self._model_pays(proposer.sequence, step_seconds(0) / len(proposers))
+            proposer.renew(self._max_length, may_use_model=pays)
+        lengths = self._choose_lengths(proposers, step_seconds, spent=0)
         self.drafts_pay = any(lengths)
         if self.model and not self.drafts_pay:
-            for acceptance in (self._acceptance, *(guess.acceptance for guess in guesses)):
+            for acceptance in (self._acceptance, *(proposer.acceptance for proposer in proposers)):
                 acceptance.fade(ANY_MODEL, FADE)
         if self.drafts_pay and not step_is_running:
-            lengths = await self._run_model(guesses, lengths, step_seconds)
-            for guess, length in zip(guesses, lengths, strict=True):
-                guess.sequence.draft = Draft(tuple(guess.tokens[:length]))
+            lengths = await self._run_model(proposers, lengths, step_seconds)
+            for proposer, length in zip(proposers, lengths, strict=True):
+                proposer.sequence.draft = Draft(tuple(proposer.tokens[:length]))
 
-    def _has_time_and_room(self, num_decoding: int) -> bool:
+    def _has_spare_time(self, num_decoding: int) -> bool:
         """Drafts spend arithmetic to save time, so they would slow any prompt that waits."""
         scheduler = self._scheduler
         num_running = sum(s.state is SequenceState.RUNNING for s in scheduler.running)
-        return not scheduler.waiting and num_decoding == num_running <= scheduler.kv.pool.free
+        return not scheduler.waiting and num_decoding == num_running
 
-    def _step_seconds(self, guesses: list[Guess]) -> Callable[[int], float]:
+    def _step_seconds(self, proposers: list[Proposer]) -> Callable[[int], float]:
         """The time of their next step, by the number of draft tokens in it."""
-        count, context = len(guesses), sum(len(guess.sequence.tokens) for guess in guesses)
+        count, context = len(proposers), sum(len(proposer.sequence.tokens) for proposer in proposers)
         return lambda extra: self.decode_times.seconds(
             StepSize(count + extra, context, (count + extra) * context // count)
         )
@@ -74,26 +78,30 @@ class Drafter:
         return self.model.catch_up_seconds(sequence) <= LIKELY_SAVING * tokens_left * seconds_per_token
 
     def _choose_lengths(
-        self, guesses: list[Guess], step_seconds: Callable[[int], float], spent: float
+        self, proposers: list[Proposer], step_seconds: Callable[[int], float], spent: float
     ) -> list[int]:
-        policy, context = self._scheduler.policy, sum(guess.start for guess in guesses)
-        a_pass = self.model.cost_model.seconds(StepSize(len(guesses), context, context)) if self.model else 0
-        max_rows = min(policy.max_batch_tokens, max_samples(policy.max_sequences))
-        costs = DraftCosts(step_seconds, a_pass, spent, HEADROOM * policy.tpot_target)
-        return choose_lengths([guess.offer() for guess in guesses], costs, max_rows - len(self._guesses))
+        policy, context = self._scheduler.policy, sum(p.start for p in proposers)
+        size = StepSize(len(proposers), context, context)
+        pass_seconds = self.model.cost_model.seconds(size) if self.model else 0
+        spare_rows = min(policy.max_batch_tokens, max_samples(policy.max_sequences)) - len(self._proposers)
+        costs = DraftCosts(step_seconds, pass_seconds, spent, HEADROOM * policy.tpot_target)
+        return choose_lengths([p.offer() for p in proposers], costs, spare_rows)
 
     async def _run_model(
-        self, guesses: list[Guess], lengths: list[int], step_seconds: Callable[[int], float]
+        self, proposers: list[Proposer], lengths: list[int], step_seconds: Callable[[int], float]
     ) -> list[int]:
-        """Runs passes until each guess has its length, which is chosen again as its tokens become known."""
-        start_time = self._clock()
-        while short := [g for g, length in zip(guesses, lengths, strict=True) if len(g.tokens) < length]:
+        """Runs passes until each draft has its length, which is chosen again as its tokens become known."""
+        start_time, catch_up_seconds = self._clock(), step_seconds(0)
+        if len(self._proposers) > 1:  # one sequence's long prompt must not make the others late
+            spare = HEADROOM * self._scheduler.policy.tpot_target - step_seconds(0)
+            catch_up_seconds = min(catch_up_seconds, max(spare, (MAX_SLOWDOWN - 1) * step_seconds(0)))
+        while short := [p for p, length in zip(proposers, lengths, strict=True) if len(p.tokens) < length]:
             assert self.model
-            sampled = await self.model.next_tokens({g.sequence: g.tokens for g in short}, step_seconds(0))
-            for guess in short:
-                if guess.sequence in sampled:
-                    guess.add_from_model(*sampled[guess.sequence])
+            sampled = await self.model.next_tokens({p.sequence: p.tokens for p in short}, catch_up_seconds)
+            for proposer in short:
+                if proposer.sequence in sampled:
+                    proposer.add_from_model(*sampled[proposer.sequence])
                 else:
-                    guess.stop_growing()
-            lengths = self._choose_lengths(guesses, step_seconds, self._clock() - start_time)
+                    proposer.stop_growing()
+            lengths = self._choose_lengths(proposers, step_seconds, self._clock() - start_time)
         return lengths

@@ -35,7 +35,7 @@ def find_input_scales(weights: Tensor) -> Tensor:
 
     An input whose activations are huge tends to have tiny weights, which plain rounding would ruin. That
     shows most in the V and up projections, which are the last rows of their fused matrices. The factor is
-    the size of those weights to the power of 3/4, which did best on SmolLM2. It is computed with square
+    the RMS of those weights to the power of 3/4, which did best on SmolLM2. It is computed with square
     roots, which are exactly rounded, so that every host gets the same bits.
     """
     if weights.is_meta:

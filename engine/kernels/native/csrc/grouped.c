@@ -1,8 +1,9 @@
 // Matrix products with GROUPED weights. kernels.h has their layout.
 //
-// Activations are quantized too, in runs of consecutive inputs, so that a channel with huge values spoils only
-// its own run. A run's products are summed exactly, as integers. Each run's sum is then scaled and added to a
-// float total, in the order of the runs. So a row's result does not depend on the other rows.
+// Activations are quantized too. Here a "run" is the consecutive inputs that share an activation scale: a
+// group, or an equal part of one. So a channel with huge values spoils only its own run. A run's products are
+// summed exactly, as integers. Each run's sum is then scaled and added to a float total, in the order of the
+// runs. So a row's result does not depend on the other rows.
 //
 // One instruction multiplies `depth` weights of each lane: 2 by int16 activations, or 4 by int8 ones. A word
 // may hold more weights than that. It is then taken in `parts`, each of which is a shift and a mask. So part
@@ -25,7 +26,9 @@ static float largest_activation(const matrix *m) {
     return m->activation_bits == 16 ? 32767 : product_of(m) == QUADS ? QUAD_LIMIT : 127;
 }
 
-static int64_t run_inputs(const matrix *m) { return product_of(m) == NARROW_QUADS ? NARROW_INPUTS : m->group_size; }
+static int64_t run_inputs(const matrix *m) {
+    return product_of(m) == NARROW_QUADS ? NARROW_INPUTS : m->group_size;
+}
 
 // In the operand, a run is its activations, their scale, and minus their sum.
 static int64_t run_floats(const matrix *m) { return run_inputs(m) / product_depth(product_of(m)) + 2; }

@@ -33,7 +33,7 @@ static grid best_grid(const float *weights, int64_t size, grid full, float highe
         }
         const float sum = vec_sum(values), covariance = vec_sum(products);
         const float slope = covariance / (vec_sum(squares) - sum * sum / (float)size);
-        if (slope < 2 * full.scale && slope * covariance > most_explained) {  // false for NaN
+        if (slope > 0 && slope < 2 * full.scale && slope * covariance > most_explained) {
             most_explained = slope * covariance;
             best = (grid){slope, mean - slope * sum / (float)size};
         }

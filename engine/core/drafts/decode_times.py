@@ -41,7 +41,7 @@ class DecodeTimes:
         nearest = min(self._by_rows, key=lambda rows: (abs(rows - size.tokens), rows))
         error = self._error(nearest)
         if size.tokens > nearest and (fewest := min(self._by_rows)) < nearest:
-            # Where rows have cost less than predicted, so may the next. Else it would never be tried.
+            # Assume that one more row is as cheap as the measured ones, so that a longer draft is tried.
             error += min(error - self._error(fewest), 0) / (nearest - fewest)
         return max(linear + error, linear / 2)
 

@@ -1,4 +1,4 @@
-"""One sequence's guess at its next tokens, and how right its earlier guesses were."""
+"""Proposes one sequence's draft tokens, and measures how many of its earlier ones were right."""
 
 from bisect import bisect
 from collections.abc import Hashable
@@ -15,10 +15,10 @@ PROBABILITY_RANGES = (0.15, 0.4, 0.7, 0.9)
 NGRAM_PREFERENCE = 0.1  # n-grams cost nothing, so they are used even if they are this much less often right
 
 
-class Guess:
+class Proposer:
     def __init__(self, sequence: Sequence, group_acceptance: Acceptance) -> None:
         self.sequence, self.acceptance = sequence, Acceptance(group_acceptance)
-        self.start = 0  # the position of its first token
+        self.start = 0  # the position of the first of `tokens`
         self.tokens: list[int] = []
         self._kinds: list[Hashable] = []
         self._lookup = NgramLookup()
@@ -26,7 +26,7 @@ class Guess:
         self._from_model = False
 
     def renew(self, max_length: int, may_use_model: bool) -> None:
-        """Call when the sequence has gained tokens. It guesses from n-grams, or leaves that to the model."""
+        """Call when the sequence has gained tokens. It takes n-grams, or waits for the draft model."""
         self._score()
         s, rate = self.sequence, self.acceptance.rate
         self.start, self.tokens, self._kinds = len(s.tokens), [], []
@@ -53,7 +53,7 @@ class Guess:
         self._max_length = len(self.tokens)
 
     def _score(self) -> None:
-        """Compares it with the tokens that came. That teaches the rates even if no step has checked it."""
+        """Compares its tokens with those that came. So the rates are known even while no step has drafts."""
         s, num_right = self.sequence, 0
         for guessed, kind, token in zip(self.tokens, self._kinds, s.tokens[self.start :], strict=False):
             self.acceptance.observe(kind, guessed == token)
@@ -63,7 +63,8 @@ class Guess:
                 break
             num_right += 1
         if self._from_model and self.tokens and s.num_draft_computed == self.start:
-            s.num_draft_computed += min(num_right, len(self.tokens) - 1)  # no pass had the last as its input
+            # The draft model has computed the KV of each token that it proposed, except the last.
+            s.num_draft_computed += min(num_right, len(self.tokens) - 1)
 
 
 def _ngram_kind(match_length: int) -> Hashable:
