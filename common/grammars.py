@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.tokenizer_files import tokenizer_json
 
 MAX_DRAFT_SECONDS = 0.002  # of CPU time. Once a call has taken this long, it cuts the drafts short.
 
@@ -28,8 +29,7 @@ class Vocabulary:
 
     @classmethod
     def read(cls, files: ModelFiles) -> Self:
-        tokenizer_json = (files.folder / "tokenizer.json").read_bytes()
-        return cls(tokenizer_json, files.config.vocabulary, frozenset(files.eos_ids()))
+        return cls(tokenizer_json(files), files.config.vocabulary, frozenset(files.eos_ids()))
 
 
 class Grammars:

@@ -3,44 +3,22 @@
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from kvbaton.common.errors import KvbatonError, first_validation_error, one_of
+from kvbaton.common.families import FAMILIES, MULTIMODAL, Family
+from kvbaton.common.rope_config import Rope, parse_rope
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
+Activation = Literal["silu", "gelu_pytorch_tanh"]
 MAX_HEAD_SIZE = 256
 
 
 @dataclass(frozen=True)
-class Family:
-    architecture: str
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    head_size: int | None = None  # used if the config has no head_dim; None means hidden size / heads
-    sliding_window: Literal["never", "always", "if enabled"] = "never"
-
-
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM", sliding_window="always"),
-    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, sliding_window="if enabled"),
-    "qwen3": Family("Qwen3ForCausalLM", qk_norm=True, head_size=128, sliding_window="if enabled"),
-}
-
-
-class Rope(BaseModel, frozen=True):
-    type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
-    theta: PositiveFloat = Field(10000.0, validation_alias="rope_theta")
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
-    partial_rotary_factor: float = 1.0
-
-
-@dataclass(frozen=True)
 class ModelConfig:
+    """A new field needs a default that keeps the old behaviour: see fingerprint.py."""
+
     family: str
     vocabulary: int
     hidden: int
@@ -58,6 +36,15 @@ class ModelConfig:
     qk_norm: bool
     tied_embeddings: bool
     dtype: Dtype
+    activation: Activation = "silu"
+    sliding_rope: Rope | None = None  # for the layers that have a window, if it differs
+    layers_without_rope: tuple[int, ...] = ()
+    post_norms: bool = False  # each block's output is normalised before it is added to the residual
+    norm_offset: float = 0.0  # added to every norm's weights
+    embedding_multiplier: float = 1.0
+    score_multiplier: float = 1.0  # on attention scores, beyond the usual 1 / sqrt(head size)
+    residual_multiplier: float = 1.0  # on each block's output
+    logits_divisor: float = 1.0
 
     def resolve_max_model_len(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.context:
@@ -84,6 +71,7 @@ class _ConfigJson(BaseModel):
     rms_norm_eps: PositiveFloat = 1e-6
     max_position_embeddings: PositiveInt = 2048
     hidden_act: str = "silu"
+    hidden_activation: str | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
@@ -97,31 +85,56 @@ class _ConfigJson(BaseModel):
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    # Granite's
+    embedding_multiplier: PositiveFloat = 1.0
+    attention_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
+    # Gemma's
+    query_pre_attn_scalar: PositiveFloat = 1.0
+    rope_local_base_freq: PositiveFloat = 10000.0
+    sliding_window_pattern: PositiveInt = 6
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    use_bidirectional_attention: bool | None = False
+    # SmolLM3's
+    no_rope_layers: list[int] | None = None  # 1 for each layer that does have RoPE
+    no_rope_layer_interval: PositiveInt = 4
 
 
-def parse_config(raw: dict[str, Any]) -> ModelConfig:
-    family = _family(raw)
+def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> ModelConfig:
+    """`max_model_len` matters only to LongRoPE."""
+    raw = _text_config(raw)
+    family = FAMILIES[raw["model_type"]]
     try:
-        config = _ConfigJson.model_validate(raw)
-        legacy_rope = {"rope_theta": config.rope_theta, "partial_rotary_factor": config.partial_rotary_factor}
-        rope = Rope.model_validate(legacy_rope | (config.rope_scaling or config.rope_parameters or {}))
+        config = _ConfigJson.model_validate({**family.defaults, **raw})
+        rope = _rope(config, "full_attention", max_model_len)
+        sliding_rope = _rope(config, "sliding_attention", max_model_len) if family.gemma_layers else None
     except ValidationError as error:
         raise KvbatonError("config.json: {}: {}.".format(*first_validation_error(error))) from None
 
     kv_heads = config.num_key_value_heads or config.num_attention_heads
-    head_size = config.head_dim or family.head_size or config.hidden_size // config.num_attention_heads
+    head_size = config.head_dim or config.hidden_size // config.num_attention_heads
     dtype = config.dtype or config.torch_dtype or "float32"
-    _require("hidden_act", config.hidden_act, "silu")
-    _require("mlp_bias", config.mlp_bias, False)
-    _require("the RoPE type", rope.type, "default", "linear", "llama3")
-    _require("partial_rotary_factor", rope.partial_rotary_factor, 1.0)
+    activation = config.hidden_activation if family.gemma_layers else config.hidden_act
+    _require("the activation", activation, *get_args(Activation))
     _require("dtype", dtype, *get_args(Dtype))
+    _require("mlp_bias", config.mlp_bias, False)
+    _require("attn_logit_softcapping", config.attn_logit_softcapping, None)
+    _require("final_logit_softcapping", config.final_logit_softcapping, None)
+    _require("use_bidirectional_attention", bool(config.use_bidirectional_attention), False)
     if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
         raise KvbatonError(f"A head size of {head_size} is not supported: only even ones to {MAX_HEAD_SIZE}.")
     if config.num_attention_heads % kv_heads:
         raise KvbatonError(
             f"config.json: {kv_heads} KV heads do not divide {config.num_attention_heads} heads."
         )
+    for each in filter(None, (rope, sliding_rope)):
+        _check_rope(each, family, head_size)
+    # A config that was extended with YaRN often keeps its original max_position_embeddings.
+    extended = int(rope.factor * rope.original_max_position_embeddings) if rope.type == "yarn" else 0
+    without_rope = _layers_without_rope(config) if family.skips_rope else ()
     return ModelConfig(
         family=raw["model_type"],
         vocabulary=config.vocab_size,
@@ -132,26 +145,39 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         kv_heads=kv_heads,
         head_size=head_size,
         norm_eps=config.rms_norm_eps,
-        context=config.max_position_embeddings,
+        context=max(config.max_position_embeddings, extended),
         rope=rope,
-        windows=_windows(family, config),
+        windows=_windows(family, config, without_rope),
         qkv_bias=family.qkv_bias or config.attention_bias,
         output_bias=config.attention_bias and not family.qkv_bias,
         qk_norm=family.qk_norm,
         tied_embeddings=config.tie_word_embeddings,
         dtype=dtype,  # type: ignore[arg-type]
+        activation=activation,  # type: ignore[arg-type]
+        sliding_rope=sliding_rope,
+        layers_without_rope=without_rope,
+        **_scaling(family, config, head_size),
     )
 
 
-def _family(raw: dict[str, Any]) -> Family:
-    _require("model_type", raw.get("model_type"), *FAMILIES)
-    family = FAMILIES[raw["model_type"]]
-    if raw.get("architectures") and family.architecture not in raw["architectures"]:
-        _require("the architecture", raw["architectures"][0], family.architecture)
+def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """Checks the kind of model. For a multimodal one, returns the config of its text model."""
+    kind = raw.get("model_type")
+    _require("model_type", kind, *FAMILIES, *MULTIMODAL)
+    architecture, text_kind = MULTIMODAL.get(str(kind)) or (FAMILIES[str(kind)].architecture, kind)
+    if raw.get("architectures") and architecture not in raw["architectures"]:
+        _require("the architecture", raw["architectures"][0], architecture)
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method", "quantized")
         raise KvbatonError(f"{method} checkpoints are not supported. Use the model's unquantized weights.")
-    return family
+    if kind == text_kind:
+        return raw
+    if not isinstance(raw.get("text_config"), dict):
+        raise KvbatonError(f"config.json: a {kind} model needs a text_config.")
+    outer = {
+        key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(key) is not None
+    }
+    return {**raw["text_config"], **outer, "model_type": text_kind}
 
 
 def _require(what: str, value: object, *supported: object) -> None:
@@ -159,16 +185,72 @@ def _require(what: str, value: object, *supported: object) -> None:
         raise KvbatonError(f"config.json: {what} {value} is not supported, only {one_of(supported)}.")
 
 
-def _windows(family: Family, config: _ConfigJson) -> tuple[int | None, ...]:
-    layers = range(config.num_hidden_layers)
-    if family.sliding_window == "always":
-        return tuple(config.sliding_window for _ in layers)
-    if family.sliding_window == "never" or not config.use_sliding_window:
-        return tuple(None for _ in layers)
-    if config.layer_types is None:
-        return tuple(config.sliding_window if i >= config.max_window_layers else None for i in layers)
-    if len(config.layer_types) != len(layers):
-        raise KvbatonError(f"config.json: layer_types has {len(config.layer_types)} of {len(layers)} layers.")
-    return tuple(
-        config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types
-    )
+def _rope(config: _ConfigJson, layer_type: str, max_model_len: int | None) -> Rope:
+    """New configs have all in rope_parameters, perhaps by layer type. Old ones have keys at the top level."""
+    given, theta = config.rope_scaling or config.rope_parameters or {}, config.rope_theta
+    if layer_type == "sliding_attention":
+        given, theta = (config.rope_parameters or {}).get(layer_type, {}), config.rope_local_base_freq
+    if not isinstance(given := given.get(layer_type, given) if isinstance(given, dict) else None, dict):
+        raise KvbatonError(f"config.json: the RoPE parameters of {layer_type} must be an object.")
+    parameters = {"rope_theta": theta, "partial_rotary_factor": config.partial_rotary_factor} | given
+    if config.original_max_position_embeddings and {"long_factor", "short_factor"} & given.keys():
+        parameters["original_max_position_embeddings"] = config.original_max_position_embeddings
+    return parse_rope(parameters, config.max_position_embeddings, max_model_len)
+
+
+def _check_rope(rope: Rope, family: Family, head_size: int) -> None:
+    if not family.partial_rope:
+        _require("partial_rotary_factor", rope.partial_rotary_factor, 1.0)
+    if (rotated := rope.rotated_channels(head_size)) % 2 or not rotated:
+        raise KvbatonError(
+            f"config.json: partial_rotary_factor leaves {rotated} channels, not pairs of them."
+        )
+    if rope.type == "longrope" and len(rope.frequency_factors) != rotated // 2:
+        raise KvbatonError(f"config.json: short_factor and long_factor must each have {rotated // 2} values.")
+
+
+def _layers_without_rope(config: _ConfigJson) -> tuple[int, ...]:
+    layers, listed = range(config.num_hidden_layers), config.no_rope_layers
+    if listed is None:
+        return tuple(i for i in layers if (i + 1) % config.no_rope_layer_interval == 0)
+    if len(listed) < len(layers):
+        raise KvbatonError(f"config.json: no_rope_layers has {len(listed)} of {len(layers)} layers.")
+    return tuple(i for i in layers if not listed[i])
+
+
+def _windows(family: Family, config: _ConfigJson, without_rope: tuple[int, ...]) -> tuple[int | None, ...]:
+    layers, rule = range(config.num_hidden_layers), family.sliding_window
+    if rule == "always":
+        sliding = [True for _ in layers]
+    elif rule == "never" or not config.use_sliding_window:
+        sliding = [False for _ in layers]
+    elif config.layer_types is not None:
+        sliding = [kind == "sliding_attention" for kind in config.layer_types]
+    elif rule == "last layers":
+        sliding = [i >= config.max_window_layers for i in layers]
+    elif rule == "most layers":
+        sliding = [(i + 1) % config.sliding_window_pattern > 0 for i in layers]
+    else:
+        sliding = [i in without_rope for i in layers]
+    if len(sliding) != len(layers):
+        raise KvbatonError(f"config.json: layer_types has {len(sliding)} of {len(layers)} layers.")
+    return tuple(config.sliding_window if each else None for each in sliding)
+
+
+def _scaling(family: Family, config: _ConfigJson, head_size: int) -> dict[str, Any]:
+    """The fields of `ModelConfig` that scale or normalise a part of the model."""
+    if family.multipliers:
+        return {
+            "embedding_multiplier": config.embedding_multiplier,
+            "score_multiplier": config.attention_multiplier * head_size**0.5,
+            "residual_multiplier": config.residual_multiplier,
+            "logits_divisor": config.logits_scaling,
+        }
+    if family.gemma_layers:
+        return {
+            "post_norms": True,
+            "norm_offset": 1.0,
+            "embedding_multiplier": config.hidden_size**0.5,
+            "score_multiplier": (head_size / config.query_pre_attn_scalar) ** 0.5,
+        }
+    return {}

@@ -164,6 +164,7 @@ class DrainSettings(Settings):
 
 class ModelSettings(Settings):
     model: str = Field(description="A name on the Hugging Face hub, or a folder.")
+    revision: str | None = setting(None, "A branch, tag or commit of the model on the hub. Default: main.")
     max_model_len: Annotated[int, Field(ge=2)] | None = setting(
         None, "Maximum tokens of prompt plus output. Default: the model's context length."
     )
@@ -278,6 +279,9 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     admin_key: Key | None = setting(None, "The key for `kvbaton drain`, `scale` and `update`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
+    generation_config: Literal["none", "auto"] = setting(
+        "none", "auto takes the defaults for sampling from the model's generation_config.json."
+    )
     remote_prefill: Literal["auto", "always"] = setting(
         "auto", "auto lets a decode group compute short prompts, and help when prefill falls behind."
     )

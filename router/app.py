@@ -18,6 +18,7 @@ from kvbaton.protos.v1.launcher_pb2 import MESH_PHASE_STOPPING, MeshPhase
 from kvbaton.protos.v1.relay_pb2_grpc import add_RelayServicer_to_server
 from kvbaton.protos.v1.router_pb2 import RouterStatus, StatusResponse
 from kvbaton.protos.v1.router_pb2_grpc import add_AdminServicer_to_server, add_RouterServicer_to_server
+from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.api.admin import AdminService
 from kvbaton.router.api.relay import RelayService
 from kvbaton.router.api.router import RouterService
@@ -48,6 +49,7 @@ class Router:
         store: RedisStore | None = None,
         launcher: LauncherClient | None = None,
         clock: Callable[[], float] = time.monotonic,
+        sampling_defaults: Sampling | None = None,
     ) -> None:
         self._me, self.registry, self._store = me, registry, store
         self.metrics = new_registry()
@@ -70,7 +72,7 @@ class Router:
         self.manager = RequestManager(
             QueueLimit(settings.max_queue, registry.decode, self._request_metrics.queue_refusals.inc),
             limits_by_tenant(settings, clock),
-            Admission(settings, tokenizer, sandbox, registry.decode),
+            Admission(settings, tokenizer, sandbox, registry.decode, sampling_defaults),
             self._journal,
             self.dispatcher,
             self._request_metrics,

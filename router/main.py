@@ -13,12 +13,13 @@ from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.sandbox.process import ForkServer
-from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
+from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.router.app import Router
+from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults, sampling_defaults
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tokenizers_api import use_one_thread
 from kvbaton.router.workers.launcher_client import open_launcher
@@ -43,7 +44,7 @@ def run_router(settings: RouterSettings) -> None:
         terminated.set()
         return is_first and bool(settings.launcher_address)
 
-    run_until_signalled(serve_router(settings, ModelFiles.open(settings.model), me, terminated), on_sigterm)
+    run_until_signalled(serve_router(settings, ModelFiles.of(settings), me, terminated), on_sigterm)
 
 
 async def serve_router(
@@ -53,13 +54,20 @@ async def serve_router(
     tokenizer = Tokenizer.open(
         files, files.config.resolve_max_model_len(settings.max_model_len), settings.chat_template
     )
+    defaults = sampling_defaults(files, settings.generation_config)
+    if not settings.launcher_address and (
+        note := note_on_ignored_defaults(files, settings.generation_config)
+    ):
+        log.info(note)  # `serve` says it for its own routers
     tokenizer.grammars.preload()  # logprobs need it. Loading it holds the GIL, and would pause all streams.
     async with (
         open_store(settings.redis_url) as store,
         open_launcher(settings.launcher_address, dialer) as launcher,
     ):
         sandbox = Sandbox[Tokenizer](ForkServer(partial(Tokenizer.preloaded, tokenizer.spec)))
-        router = Router(settings, me, tokenizer, sandbox, registry, dialer, store, launcher)
+        router = Router(
+            settings, me, tokenizer, sandbox, registry, dialer, store, launcher, sampling_defaults=defaults
+        )
         with (
             closing(sandbox),
             serve_metrics(router.metrics, settings.host, settings.metrics_port) as metrics_port,

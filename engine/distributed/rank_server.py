@@ -10,6 +10,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import grpc
@@ -18,7 +19,7 @@ import numpy as np
 from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, fingerprint
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model_files import ModelFiles, has_weights
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
@@ -127,10 +128,10 @@ class RankServer:
         set_variables({**prepare.environment, **dict.fromkeys(prepare.unset)})
         self._prepare, self._settings = prepare, WorkerSettings.from_json(prepare.settings)
         bind_to_cores(self._settings)
-        model = self._settings.model
-        self._files = await asyncio.to_thread(
-            ModelFiles.open, model if os.path.isdir(model) else prepare.repository or model
-        )
+        s = self._settings
+        # On another host, the group's folder may be missing, or be a download that was cut short.
+        model = s.model if has_weights(Path(s.model)) else prepare.repository or s.model
+        self._files = await asyncio.to_thread(ModelFiles.open, model, s.revision, s.max_model_len)
         digests = await asyncio.to_thread(
             fingerprint if prepare.check_weights else config_fingerprint, self._files
         )

@@ -74,7 +74,7 @@ class _StartUp:
     async def compare_installs(self, files: ModelFiles, fingerprint: Mapping[str, str]) -> None:
         interface = self._settings.collective_interface or os.environ.get("GLOO_SOCKET_IFNAME")
         settings = self._settings.model_copy(
-            update={"model": str(files.folder), "collective_interface": interface}
+            update={"model": str(files.folder), "revision": files.commit, "collective_interface": interface}
         )
         inherited = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
         checked_hosts, commands = {host_id()}, []

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.limits import MAX_TOP_LOGPROBS
+from kvbaton.common.model_config import Activation
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 ForwardFn = Callable[[Tensor, ForwardBatch], Tensor]  # runs hidden states through all of a stage's layers
@@ -76,7 +78,7 @@ class Matrix(Protocol):
         """Embedding lookup: the weights' row for each token id, or zeros if the id is out of range."""
 
     def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
-        """norm(x) @ weights.T + bias; or for a gated matrix, silu(gate) * up."""
+        """norm(x) @ weights.T + bias; or for a gated matrix, activation(gate) * up."""
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """residual + project(x). It may overwrite `residual`."""
@@ -125,7 +127,13 @@ class Backend(Protocol):
     def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> Matrix:
         """A back end that quantizes keeps more bits of a `sensitive` matrix."""
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix: ...
+    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Matrix: ...
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """x * factor, in float32. A buffer is reused only for the same factor."""
+
+    def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
+        """residual + norm(x) * factor. It may overwrite `residual`."""
 
     def kv_cache(self, shape: CacheShape) -> KvCache: ...
 
@@ -204,6 +212,11 @@ def top_logits(logits: Tensor, tokens: Tensor) -> Tensor:
     """
     top = logits.float().topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
     return torch.stack([top.indices.float(), top.values - logits.gather(1, tokens[:, None].long())])
+
+
+def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvbaton.common.model_config import Activation
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
     CpuBackendMixin,
     ForwardFn,
     RmsNorm,
+    activate_and_multiply,
     saturate,
 )
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
@@ -26,7 +28,7 @@ def _rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
 class TorchMatrix:
     weights: Tensor
     bias: Tensor | None = None
-    gated: bool = False
+    activation: Activation | None = None  # if set, the weights are a gate and then an up projection
 
     def lookup(self, tokens: Ints) -> Tensor:
         ids = torch.tensor(tokens)
@@ -35,10 +37,7 @@ class TorchMatrix:
 
     def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
         out = F.linear(saturate(_rms_norm(x, norm), self.weights.dtype), self.weights, self.bias).float()
-        if self.gated:
-            gate, up = out.chunk(2, dim=-1)
-            return F.silu(gate) * up
-        return out
+        return activate_and_multiply(out, self.activation) if self.activation else out
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual + self.project(x)
@@ -100,8 +99,14 @@ class TorchBackend(CpuBackendMixin):
     def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> TorchMatrix:
         return TorchMatrix(weights.clone(), None if bias is None else bias.to(weights.dtype, copy=True))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> TorchMatrix:
-        return TorchMatrix(torch.cat([gate, up]), gated=True)
+    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> TorchMatrix:
+        return TorchMatrix(torch.cat([gate, up]), activation=activation)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
+        return residual + _rms_norm(x, norm) * factor
 
     def kv_cache(self, shape: CacheShape) -> TorchKvCache:
         return TorchKvCache(shape)

@@ -1,5 +1,6 @@
 """Reads slices of tensors by name from safetensors files."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -8,33 +9,52 @@ from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
 
+# A multimodal checkpoint has its text model under one of two prefixes.
+_TEXT_MODEL_PREFIX = re.compile(r"(^|(?<=^model\.))language_model\.")
+COMPARED_ROWS = 4096  # at a time
+
 
 class Checkpoint:
     def __init__(self, paths: list[Path]) -> None:
         self.bytes_read = 0
         # It changes whenever a file is written or replaced, also while it is being read.
         self.version = [(s.st_dev, s.st_ino, s.st_ctime_ns) for s in map(Path.stat, paths)]
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    self._paths |= dict.fromkeys(file.keys(), path)
+                    names = file.keys()
+                    self._places |= {_TEXT_MODEL_PREFIX.sub("", name): (path, name) for name in names}
             except SafetensorError as error:
                 raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
+        parts = (
+            range(start, min(start + COMPARED_ROWS, shape[0])) for start in range(0, shape[0], COMPARED_ROWS)
+        )
+        return all(self._slice(first, shape, rows).equal(self._slice(second, shape, rows)) for rows in parts)
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *part: range, device: str = "cpu"
     ) -> Tensor:
         """Reads a slice. `shape` is the full tensor's, and `part` has a range for each leading axis."""
-        if name not in self._paths:
-            raise KvbatonError(f"The weights lack {name}, which config.json calls for.")
-        # Reopened for each tensor, so that the file's pages do not stay mapped next to the packed weights.
-        with safe_open(self._paths[name], "pt") as file:
-            full = file.get_slice(name)
-            if (stored := tuple(full.get_shape())) != shape:
-                raise KvbatonError(f"{name} has the shape {stored}, but config.json implies {shape}.")
-            tensor: Tensor = full[tuple(slice(axis.start, axis.stop) for axis in part)]
+        tensor = self._slice(name, shape, *part)
         self.bytes_read += tensor.nbytes
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise KvbatonError(f"{name} is {tensor.dtype}. Quantized checkpoints are not supported.")
         return tensor.to(device, dtype)
+
+    def _slice(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
+        if name not in self._places:
+            raise KvbatonError(f"The weights lack {name}, which config.json calls for.")
+        # Reopened for each tensor, so that the file's pages do not stay mapped next to the packed weights.
+        path, stored_name = self._places[name]
+        with safe_open(path, "pt") as file:
+            full = file.get_slice(stored_name)
+            if (stored := tuple(full.get_shape())) != shape:
+                raise KvbatonError(f"{name} has the shape {stored}, but config.json implies {shape}.")
+            tensor: Tensor = full[tuple(slice(axis.start, axis.stop) for axis in part)]
+        return tensor

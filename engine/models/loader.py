@@ -1,17 +1,30 @@
 """Builds one rank's decoder from its slice of a checkpoint that has transformers' tensor names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvbaton.common.families import FAMILIES
+from kvbaton.common.rope_config import Rope
 from kvbaton.engine.kernels.interface import AttentionSpec, Backend, Communicator, Matrix, RmsNorm
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.decoder import AddTo, Decoder, Layer
 from kvbaton.engine.models.parallel import RowParallelMatrix, VocabParallelMatrix
-from kvbaton.engine.models.rope import cos_sin_table
+from kvbaton.engine.models.rope import channel_order, cos_sin_table
 from kvbaton.engine.sharding import Shard
+from kvbaton.engine.step import Ints
+
+
+class Outputs(NamedTuple):
+    """A projection's output channels."""
+
+    width: int  # in the whole model
+    local: range  # those of this rank
 
 
 @dataclass(frozen=True)
@@ -25,49 +38,93 @@ class Loader:
 
     def decoder(self, context: int) -> Decoder:
         s, c = self.shard, self.shard.config
-        cos_sin = cos_sin_table(c.rope, c.head_size, context)
-        layers = [self._layer(index, cos_sin) for index in s.layers]
-        tied_head = s.has_lm_head and c.tied_embeddings
-        embedding = self._vocab_matrix("model.embed_tokens") if s.has_embedding or tied_head else None
-        lm_head = self._vocab_matrix("lm_head") if s.has_lm_head and not tied_head else embedding
-        return Decoder(
-            embedding.lookup if embedding and s.has_embedding else None,
-            layers,
-            partial(lm_head.project, norm=self._norm("model.norm", c.hidden))
-            if lm_head and s.has_lm_head
-            else None,
-        )
+        cos_sin_for = cache(lambda rope: cos_sin_table(rope, c.head_size, context, c.score_multiplier))
+        layers = [self._layer(index, cos_sin_for(self._rope_of(index))) for index in s.layers]
+        (embedding, lm_head), vocab_matrix = self._vocab_names(), cache(self._vocab_matrix)
+        embed = self._embed(vocab_matrix(embedding)) if s.has_embedding else None
+        if not s.has_lm_head:
+            return Decoder(embed, layers, None)
+        norm = self._norm("model.norm", c.hidden)
+        norm = replace(norm, weight=norm.weight / c.logits_divisor)
+        return Decoder(embed, layers, partial(vocab_matrix(lm_head).project, norm=norm))
 
     def _layer(self, index: int, cos_sin: Tensor) -> Layer:
         s, c = self.shard, self.shard.config
         layer = f"model.layers.{index}"
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        # Each pair is a projection's full width, and this rank's range of its channels.
-        queries = c.query_heads * c.head_size, self._channels(s.query_heads)
-        keys = c.kv_heads * c.head_size, self._channels(s.kv_heads)
-        intermediate = c.intermediate, s.intermediate
-        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+        queries = Outputs(c.query_heads * c.head_size, self._channels(s.query_heads))
+        keys = Outputs(c.kv_heads * c.head_size, self._channels(s.kv_heads))
+        intermediate = Outputs(c.intermediate, s.intermediate)
+        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        biases = [self._bias(f"{attn}.{name}", *part) for name, part in qkv.items() if c.qkv_bias]
+        # Where each block has a norm after it, the name post_attention_layernorm means that one.
+        names = ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
+        norms = [self._norm(f"{layer}.{name}", c.hidden) for name in names[: 3 if c.post_norms else 1]]
+        after_attention, mlp_norm, after_mlp = norms if c.post_norms else (None, norms[0], None)
         return Layer(
             attention_norm=self._norm(f"{layer}.input_layernorm", c.hidden),
             qkv=self.backend.matrix(
-                torch.cat([self._column_parallel_weights(name, *part) for name, part in qkv.items()]),
-                torch.cat([self._bias(name, *part) for name, part in qkv.items()]) if c.qkv_bias else None,
+                self._join_qkv(*self._column_parallel(attn, "qkv_proj", qkv)),
+                self._join_qkv(*biases) if biases else None,
             ),
             attention=AttentionSpec(
                 layer=index - s.layers.start,
                 head_starts=s.head_starts,
                 cos_sin=cos_sin,
                 window=c.windows[index],
-                q_norm=self._norm(f"{attn}.q_norm", c.head_size) if c.qk_norm else None,
-                k_norm=self._norm(f"{attn}.k_norm", c.head_size) if c.qk_norm else None,
+                q_norm=self._head_norm(f"{attn}.q_norm"),
+                k_norm=self._head_norm(f"{attn}.k_norm"),
             ),
-            add_o_proj=self._row_parallel(f"{attn}.o_proj", *queries, bias=c.output_bias),
-            mlp_norm=self._norm(f"{layer}.post_attention_layernorm", c.hidden),
-            gate_up=self.backend.gated_matrix(
-                self._column_parallel_weights(f"{mlp}.gate_proj", *intermediate),
-                self._column_parallel_weights(f"{mlp}.up_proj", *intermediate),
-            ),
-            add_down_proj=self._row_parallel(f"{mlp}.down_proj", *intermediate, bias=False),
+            add_o_proj=self._row_parallel(f"{attn}.o_proj", *queries, c.output_bias, after_attention),
+            mlp_norm=mlp_norm,
+            gate_up=self._gate_up(mlp, intermediate),
+            add_down_proj=self._row_parallel(f"{mlp}.down_proj", *intermediate, False, after_mlp),
+        )
+
+    def _rope_of(self, layer: int) -> Rope | None:
+        c = self.shard.config
+        if layer in c.layers_without_rope:
+            return None
+        return c.sliding_rope if c.sliding_rope and c.windows[layer] else c.rope
+
+    def _join_qkv(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.cat([self._in_rope_order(q), self._in_rope_order(k), v])
+
+    def _in_rope_order(self, channels: Tensor) -> Tensor:
+        """Its first axis is the channels of some heads."""
+        c = self.shard.config
+        order = channel_order(c.rope, c.head_size)
+        return (
+            channels
+            if order is None
+            else torch.unflatten(channels, 0, (-1, c.head_size))[:, order].flatten(0, 1)
+        )
+
+    def _head_norm(self, name: str) -> RmsNorm | None:
+        if not self.shard.config.qk_norm:
+            return None
+        norm = self._norm(name, self.shard.config.head_size)
+        return replace(norm, weight=self._in_rope_order(norm.weight))
+
+    def _gate_up(self, mlp: str, outputs: Outputs) -> Matrix:
+        gate, up = self._column_parallel(mlp, "gate_up_proj", {"gate_proj": outputs, "up_proj": outputs})
+        return self.backend.gated_matrix(gate, up, self.shard.config.activation)
+
+    def _vocab_names(self) -> tuple[str, str]:
+        """Of the embeddings and the LM head. As in transformers, stored ones that differ are not tied."""
+        c, names = self.shard.config, ("model.embed_tokens", "lm_head")
+        stored = [name for name in names if f"{name}.weight" in self.checkpoint]
+        if not (c.tied_embeddings and stored):
+            return names
+        first, last = (f"{name}.weight" for name in (stored[0], stored[-1]))
+        differ = first != last and not self.checkpoint.are_equal(first, last, (c.vocabulary, c.hidden))
+        return names if differ else (stored[0], stored[0])
+
+    def _embed(self, matrix: Matrix | VocabParallelMatrix) -> Callable[[Ints], Tensor]:
+        # Rounded as in transformers, because Gemma was trained with the rounded value.
+        factor = float(torch.tensor(self.shard.config.embedding_multiplier).to(self.dtype))
+        return (
+            matrix.lookup if factor == 1 else lambda tokens: self.backend.scale(matrix.lookup(tokens), factor)
         )
 
     def _channels(self, heads: range) -> range:
@@ -76,22 +133,38 @@ class Loader:
 
     def _vocab_matrix(self, name: str) -> Matrix | VocabParallelMatrix:
         tokens = self.shard.vocabulary
-        weights = self._column_parallel_weights(name, self.shard.config.vocabulary, tokens)
+        weights = self._weights(name, (self.shard.config.vocabulary, self.shard.config.hidden), tokens)
         local = self.backend.matrix(weights, sensitive=True)
         if self.communicator is None:
             return local
         widths = tuple(len(replace(self.shard, tp_rank=i).vocabulary) for i in range(self.shard.layout.tp))
         return VocabParallelMatrix(local, tokens.start, widths, self.communicator, self.backend.upload)
 
-    def _column_parallel_weights(self, name: str, width: int, local: range) -> Tensor:
-        return self._weights(name, (width, self.shard.config.hidden), local)
-
-    def _row_parallel(self, name: str, width: int, local: range, bias: bool) -> AddTo:
+    def _column_parallel(self, block: str, fused_name: str, parts: dict[str, Outputs]) -> list[Tensor]:
+        """This rank's rows of each projection. Some families store them in the one tensor `fused_name`."""
         hidden = self.shard.config.hidden
+        if not FAMILIES[self.shard.config.family].fused_projections:
+            return [self._weights(f"{block}.{name}", (p.width, hidden), p.local) for name, p in parts.items()]
+        *starts, total = accumulate((part.width for part in parts.values()), initial=0)
+        rows = (
+            range(at + p.local.start, at + p.local.stop) for at, p in zip(starts, parts.values(), strict=True)
+        )
+        return [self._weights(f"{block}.{fused_name}", (total, hidden), each) for each in rows]
+
+    def _row_parallel(self, name: str, width: int, local: range, bias: bool, norm: RmsNorm | None) -> AddTo:
+        """`norm` is applied to the projection's result."""
+        backend, hidden, factor = (
+            self.backend,
+            self.shard.config.hidden,
+            self.shard.config.residual_multiplier,
+        )
         weights = self._weights(name, (hidden, width), range(hidden), local)
         adds_bias = bias and self.shard.tp_rank == 0  # or the all-reduce would add it once for each rank
-        matrix = self.backend.matrix(weights, self._bias(name, hidden, range(hidden)) if adds_bias else None)
-        return (RowParallelMatrix(matrix, self.communicator) if self.communicator else matrix).add_to
+        matrix = backend.matrix(weights, self._bias(name, hidden, range(hidden)) if adds_bias else None)
+        whole = RowParallelMatrix(matrix, self.communicator, backend.scale) if self.communicator else matrix
+        if norm is None and factor == 1:
+            return whole.add_to
+        return lambda residual, x: backend.add_scaled(residual, whole.project(x), factor, norm)
 
     def _weights(self, name: str, shape: tuple[int, int], *part: range) -> Tensor:
         device = "meta" if self.shapes_only else "cpu"
@@ -102,4 +175,4 @@ class Loader:
 
     def _norm(self, name: str, width: int) -> RmsNorm:
         weight = self.checkpoint.read(f"{name}.weight", (width,), torch.float32, range(width))
-        return RmsNorm(weight.clone(), self.shard.config.norm_eps)
+        return RmsNorm(weight + self.shard.config.norm_offset, self.shard.config.norm_eps)

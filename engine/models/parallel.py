@@ -16,6 +16,11 @@ class RowParallelMatrix:
 
     local: Matrix
     communicator: Communicator
+    scale: Callable[[Tensor, float], Tensor]  # the back end's
+
+    def project(self, x: Tensor) -> Tensor:
+        part = self.local.project(x)
+        return self.communicator.add_to(self.scale(part, 0), part)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return self.communicator.add_to(residual, self.local.project(x))

@@ -7,7 +7,11 @@ from kvbaton.common.settings import EngineSettings
 
 def open_draft_model(settings: EngineSettings) -> ModelFiles | None:
     try:
-        return ModelFiles.open(settings.draft_model) if settings.draft_model else None
+        return (
+            ModelFiles.open(settings.draft_model, None, settings.max_model_len)
+            if settings.draft_model
+            else None
+        )
     except KvbatonError as error:
         raise KvbatonError(f"--draft-model: {error.message}", error.code) from None
 

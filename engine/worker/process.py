@@ -70,7 +70,7 @@ class Worker:
     def __init__(self, group_id: str, role: type[RoleService], settings: WorkerSettings) -> None:
         self._role_class, self._credentials = role, settings.credentials()
         self._role: RoleService | None = None
-        self._files = ModelFiles.open(settings.model)
+        self._files = ModelFiles.of(settings)
         self._settings = settings.model_copy(update={"draft_model": check_draft_model(self._files, settings)})
         self._info = GroupInfo(id=group_id, role=role.kind)
 

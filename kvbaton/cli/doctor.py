@@ -69,6 +69,12 @@ def _print_report(report: dict[str, Any]) -> None:
             )
             print(f"          slice: {size}; megacore: {'yes' if tpu['megacore'] else 'no'}")
     print(f"\nDevice: {report['device']}, {report['count']} usable.")
+    if model := report["model"]:
+        weights = (f"{name} {size / 2**30:,.2f} GiB" for name, size in model["weight_bytes"].items())
+        kv = (f"{name} {size / 2**10:,.1f} KiB" for name, size in model["kv_bytes_per_token"].items())
+        print(f"The model is supported: {model['family']}, {model['parameters'] / 1e6:,.0f}M parameters.")
+        print(f"  weights by --quantization:  {', '.join(weights)}")
+        print(f"  a token's KV by --kv-dtype: {', '.join(kv)}")
     if plan := report["plan"]:
         print(f"{plan['summary']}\n")
         columns = ["rank", "stage", "node", "device", "local rank", "layers", "heads", "KV heads"]

@@ -7,6 +7,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, differences
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
+from kvbaton.common.tokenizer_files import special_tokens
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.core_table import UNPINNED
@@ -15,7 +16,8 @@ from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
 from kvbaton.launch.core_rights import CoreRights
 from kvbaton.launch.partition import memory_for_groups, on_native_kernels, plan_group_settings, weight_copies
 from kvbaton.launch.reconcile import Capacity, GroupSpec
-from kvbaton.router.text.chat_template import ChatTemplate, read_template, special_tokens
+from kvbaton.router.requests.sampling_defaults import sampling_defaults
+from kvbaton.router.text.chat_template import read_templates
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class GroupSpecBuilder:
         Routers are not restarted by an update, so everything that they read from the model must stay the
         same.
         """
-        files = ModelFiles.open(model)
+        files = ModelFiles.open(model, None, self._settings.max_model_len)
         if changed := differences(self._description, self._describe(files)):
             raise KvbatonError(
                 f"{model} differs from the served model in {', '.join(changed)}, and an update changes only "
@@ -72,14 +74,17 @@ class GroupSpecBuilder:
     def _describe(self, files: ModelFiles) -> dict[str, str]:
         return config_fingerprint(files) | {
             "context length": str(files.config.resolve_max_model_len(self._settings.max_model_len)),
-            "chat template": ChatTemplate(read_template(files, self._settings.chat_template), {}).source,
+            "chat template": repr(read_templates(files, self._settings.chat_template)),
+            "sampling defaults": repr(sampling_defaults(files, self._settings.generation_config)),
             "special tokens": repr((sorted(files.eos_ids()), sorted(special_tokens(files).items()))),
         }
 
     def _spec(self, role: RoleName, settings: WorkerSettings, desired: DesiredState) -> GroupSpec:
         # Given the hub name, the new group downloads the weights itself while the old groups keep serving.
         if desired.weights_version and desired.files.repository:
-            settings = settings.model_copy(update={"model": desired.files.repository})
+            settings = settings.model_copy(
+                update={"model": desired.files.repository, "revision": desired.files.commit}
+            )
         spec = GroupSpec(next(self._numbers), role, desired.weights_version, settings)
         if settings.ray_address:
             return replace(spec, ray_share=settings.ray_share)

@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_config import DTYPE_BYTES
+from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.settings import WorkerSettings
+from kvbaton.common.settings import Quantization, WorkerSettings
 from kvbaton.engine.devices import diagnostics, host
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DeviceKind, Node
@@ -16,7 +16,7 @@ from kvbaton.engine.devices.placement import choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
 from kvbaton.engine.planning.group_plan import plan_group
-from kvbaton.engine.planning.sizing import gib
+from kvbaton.engine.planning.sizing import RankNeeds, gib, rank_needs
 from kvbaton.engine.sharding import Layout, shards
 from kvbaton.launch.private_ray import require_ray
 from kvbaton.launch.private_redis import find_redis
@@ -27,14 +27,16 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
     nodes, problems = (
         _inspect_ray_cluster(settings.ray_address, root) if settings.ray_address else ([this_host(root)], [])
     )
-    kind, plan = choose_kind(settings.device, nodes), None
+    kind, plan, model = choose_kind(settings.device, nodes), None, None
     problems += diagnostics.problems(nodes) + [NOT_BUILT] * (kind == "cpu" and not usable_variants())
     notes = diagnostics.notes(nodes)
     if not (settings.redis_url or find_redis()):
         notes.append("Redis is not installed here. Install redis-server, or give `serve` a --redis-url.")
     try:
-        if nodes and settings.model:
-            plan = _plan(settings, nodes, kind)
+        config = ModelFiles.of(settings).config if settings.model else None
+        model = config and _describe_model(config, settings)
+        if nodes and config:
+            plan = _plan(config, settings, nodes, kind)
         elif nodes and (settings.device != "auto" or settings.tp * settings.pp > 1):
             place(nodes, Layout(settings.tp, settings.pp), kind)
     except KvbatonError as error:
@@ -49,6 +51,7 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
         "problems": problems,
         "notes": notes,
         "nodes": [{"name": str(n), **asdict(n.hardware), "ray_resources": n.resources} for n in nodes],
+        "model": model,
         "plan": plan,
     }
 
@@ -65,8 +68,27 @@ def _inspect_ray_cluster(address: str, root: Path | None) -> tuple[list[Node], l
         return [], [error.message]
 
 
-def _plan(settings: WorkerSettings, nodes: list[Node], kind: DeviceKind) -> dict[str, Any]:
-    config, layout = ModelFiles.open(settings.model).config, Layout(settings.tp, settings.pp)
+def _describe_model(config: ModelConfig, settings: WorkerSettings) -> dict[str, Any]:
+    """The bytes that the whole model needs with each --quantization and --kv-dtype."""
+
+    def needs(**format: str) -> RankNeeds:
+        whole = settings.model_copy(update={"tp": 1, "pp": 1, "draft_model": None, **format})
+        return rank_needs(config, whole)[0]
+
+    return {
+        "family": config.family,
+        "parameters": config.parameters,
+        "weight_bytes": {each: needs(quantization=each).weights[0] for each in get_args(Quantization)},
+        "kv_bytes_per_token": {
+            each: needs(kv_dtype=each).block // settings.block_size for each in ("auto", "fp8")
+        },
+    }
+
+
+def _plan(
+    config: ModelConfig, settings: WorkerSettings, nodes: list[Node], kind: DeviceKind
+) -> dict[str, Any]:
+    layout = Layout(settings.tp, settings.pp)
     group_plan = plan_group(config, settings, nodes)
     ranks = [
         {

@@ -37,7 +37,12 @@ def plan_group_settings(settings: ServeSettings, files: ModelFiles, node: Node) 
             Layout(group.tp, group.pp).check(files.config)
         model, ranks = files.repository or str(files.folder), sum(s.tp * s.pp for _, s in undivided)
         return [
-            (role, s.model_copy(update={"model": model, "ray_share": s.tp * s.pp / ranks}))
+            (
+                role,
+                s.model_copy(
+                    update={"model": model, "revision": files.commit, "ray_share": s.tp * s.pp / ranks}
+                ),
+            )
             for role, s in undivided
         ]
     groups = divide_host(settings, files, node)

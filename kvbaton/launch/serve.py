@@ -35,6 +35,7 @@ from kvbaton.launch.progress import Progress
 from kvbaton.launch.reconcile import count_ranks
 from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
 from kvbaton.protos.v1.launcher_pb2_grpc import add_LauncherServicer_to_server
+from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults
 
 JOIN_TIMEOUT_SECONDS = 30
 
@@ -52,8 +53,10 @@ def serve(settings: ServeSettings) -> None:
         rpc.bind(settings.host, settings.grpc_port, "--grpc-port"),
     ):
         pass
-    files = ModelFiles.open(settings.model)
+    files = ModelFiles.of(settings)
     progress.model(settings.model, files.config)
+    if note := note_on_ignored_defaults(files, settings.generation_config):
+        progress.report("sampling", note)
     # Created first, so that groups that do not fit are reported before the weights are downloaded.
     launcher = Launcher(settings, files, progress)
     files.weights()

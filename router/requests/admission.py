@@ -9,6 +9,7 @@ from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1 import router_pb2 as pb
+from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.requests.preparation import LengthLimits, Prepared, Preparer
 from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.requests.timings import RequestTimes
@@ -26,7 +27,9 @@ class Admission:
         tokenizer: Tokenizer,
         sandbox: Sandbox[Tokenizer],
         decode_pool: WorkerPool,
+        sampling_defaults: Sampling | None = None,
     ) -> None:
+        self._sampling_defaults = sampling_defaults or Sampling()
         self._settings, self._decode_pool = settings, decode_pool
         self.model = settings.served_model_name or settings.model
         self.tokenizer, self.preparer = tokenizer, Preparer(tokenizer, sandbox)
@@ -68,6 +71,10 @@ class Admission:
             raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
         if not call.sampling.HasField("max_tokens"):
             await self._wait_for_a_kv_pool()
+        given = {field.name for field, _ in call.sampling.ListFields()}
+        for field, value in self._sampling_defaults.ListFields():
+            if field.name not in given:
+                setattr(call.sampling, field.name, value)
         limits = LengthLimits(self.max_model_len(), frozenset(self._decode_pool.max_model_lens), num_received)
         return await self.preparer.prepare(tenant, call, limits)
 

@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -36,33 +36,40 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
 
 
-def special_tokens(files: ModelFiles) -> dict[str, str]:
-    """bos_token, eos_token and the like, which the files give as strings or as objects."""
-    entries = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
-    texts = {
-        k: v.get("content") if isinstance(v, dict) else v for k, v in entries.items() if k.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
+class Templates(NamedTuple):
+    """Each is empty if the model has none."""
+
+    default: str
+    tool_use: str = ""
 
 
-def read_template(files: ModelFiles, override: str | None = None) -> str:
-    """Empty if the model has none. `override` is a file to use instead of the model's own."""
-    path = Path(override).expanduser() if override else files.folder / "chat_template.jinja"
+def read_templates(files: ModelFiles, override: str | None = None) -> Templates:
+    """`override` is a file to use instead. As in transformers, template files win over the config."""
+    if override:
+        return Templates(_read(Path(override).expanduser()))
+    paths = [files.folder / "chat_template.jinja", files.folder / "additional_chat_templates/tool_use.jinja"]
+    if any(path.is_file() for path in paths):
+        return Templates(*(_read(path) if path.is_file() else "" for path in paths))
+    source = files.json("tokenizer_config.json").get("chat_template")
+    if isinstance(source, list):
+        source = {named["name"]: named["template"] for named in source}
+    if isinstance(source, dict):
+        return Templates(source.get("default", ""), source.get("tool_use", ""))
+    return Templates(source or "")
+
+
+def _read(path: Path) -> str:
     try:
-        if override or path.is_file():
-            return path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise KvbatonError(
             f"The chat template cannot be read: {error}. Give --chat-template a UTF-8 file."
         ) from None
-    source = files.json("tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        source = next((named["template"] for named in source if named["name"] == "default"), None)
-    return source or ""
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], tool_use: str = "") -> None:
+        """`tool_use` is a template for chats with tools. It is ignored if its calls cannot be parsed."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -76,16 +83,21 @@ class ChatTemplate:
             self._template = environment.from_string(source) if source else None
         except jinja2.TemplateSyntaxError as error:
             raise KvbatonError(f"The chat template is broken at line {error.lineno}: {error}") from None
-        self.source = source
         self._has_developer_role = any(quoted in source for quoted in ("'developer'", '"developer"'))
         detected = (name for name, format in TOOL_CALL_FORMATS.items() if format.template_marker in source)
-        self._native_format = next(detected, None)  # None if the template has no support for tools
-        self.tool_call_format = self._native_format or "qwen"
+        self._native_format: str | None = next(
+            detected, None
+        )  # None if the template has no support for tools
+        second = ChatTemplate(tool_use, special_tokens) if tool_use else None
+        self._for_tools: ChatTemplate | None = second if second and second._native_format else None
+        self.tool_call_format: str = (self._for_tools or self)._native_format or "qwen"
         self.supports_reasoning = THINK_START in source
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]], template_kwargs: dict[str, Any]
     ) -> str:
+        if tools and self._for_tools:
+            return self._for_tools.render(messages, tools, template_kwargs)
         if self._template is None:
             raise KvbatonError(
                 "This model has no chat template. Send a text prompt, or serve it with --chat-template.",

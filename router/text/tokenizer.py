@@ -10,10 +10,11 @@ import tokenizers
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.grammars import Grammars, Vocabulary
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.tokenizer_files import special_tokens
 from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
 from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api
-from kvbaton.router.text.chat_template import ChatTemplate, read_template, special_tokens
+from kvbaton.router.text.chat_template import ChatTemplate, Templates, read_templates
 from kvbaton.router.text.conversation import messages_of, template_kwargs_of
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
 from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
@@ -25,7 +26,7 @@ class TokenizerSpec:
     """All that a `Tokenizer` is built from, so that the sandbox can build an equal one."""
 
     vocabulary: Vocabulary
-    template: str
+    templates: Templates
     special_tokens: dict[str, str]
     max_model_len: int
 
@@ -33,8 +34,8 @@ class TokenizerSpec:
 class Tokenizer:
     @classmethod
     def open(cls, files: ModelFiles, max_model_len: int, chat_template: str | None = None) -> Self:
-        template = read_template(files, chat_template)
-        return cls(TokenizerSpec(Vocabulary.read(files), template, special_tokens(files), max_model_len))
+        templates = read_templates(files, chat_template)
+        return cls(TokenizerSpec(Vocabulary.read(files), templates, special_tokens(files), max_model_len))
 
     @classmethod
     def preloaded(cls, spec: TokenizerSpec) -> Self:
@@ -52,7 +53,7 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise KvbatonError(f"The model's tokenizer.json cannot be read: {error}") from None
         self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
-        self.template = ChatTemplate(spec.template, spec.special_tokens)
+        self.template = ChatTemplate(spec.templates.default, spec.special_tokens, spec.templates.tool_use)
         self.grammars = Grammars(spec.vocabulary)
         added = tokenizers_api.added_tokens(self._tokenizer)
         self._escaper = SpecialTokenEscaper(definition, added)

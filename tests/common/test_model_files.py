@@ -1,11 +1,12 @@
 import json
 import shutil
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.fingerprint import differences, fingerprint
+from kvbaton.common.fingerprint import config_fingerprint, differences, fingerprint
 from kvbaton.common.model_config import parse_config
 from kvbaton.common.model_files import ModelFiles
 from tests.support.tiny import END_OF_TURN, EOS, LLAMA3_ROPE, REAL_MODEL
@@ -41,10 +42,14 @@ def test_sliding_windows(config, windows):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2 is not supported, only llama, mistral, qwen2 or qwen3"),
+        ({"model_type": "gpt2"}, "gpt2 is not supported, only llama, mistral, qwen2, qwen3, phi3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "longrope", "long_factor": [1]}}, "must each have 4 values"),
+        ({"model_type": "gemma3"}, "text_config"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "1 of 3 layers"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"mlp_bias": True}, "mlp_bias"),
@@ -98,7 +103,7 @@ def test_the_fingerprint_names_what_differs(tiny, folder):
 @pytest.mark.slow
 def test_a_download_is_of_the_commit_that_served_config_json(tiny, tmp_path, monkeypatch):
     snapshot = shutil.copytree(tiny(), tmp_path / ("1" * 40))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: str(snapshot / name))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: str(snapshot / name))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, revision, **__: tmp_path / revision)
     assert ModelFiles.open("owner/mirrored").folder == snapshot
 
@@ -108,3 +113,60 @@ def test_a_copy_of_a_hub_model_has_its_fingerprint(tmp_path):
     assert fingerprint(cached) == fingerprint(
         ModelFiles.open(str(shutil.copytree(cached.folder, tmp_path / "copy")))
     )
+
+
+@pytest.mark.parametrize(
+    ("config", "digests"),
+    [
+        ({}, ("5373843baa2b6f4b", "657ac4adc9c439ba")),
+        ({"model_type": "mistral"}, ("6312f81b66eb7af9", "657ac4adc9c439ba")),
+        ({"model_type": "qwen3", "rope_parameters": LLAMA3_ROPE}, ("4baa65d2ecfb0445", "3913fc05f117114e")),
+    ],
+)
+def test_a_model_keeps_the_fingerprint_that_the_first_release_gave_it(tiny, config, digests):
+    ours = config_fingerprint(replace(ModelFiles.open(str(tiny())), config=parse_config(CONFIG | config)))
+    assert (ours["config"], ours["rope"]) == digests
+
+
+def test_newer_settings_are_part_of_the_fingerprint(tiny):
+    def of(model, max_model_len=None):
+        return config_fingerprint(ModelFiles.open(str(model), None, max_model_len))
+
+    assert differences(of(tiny("granite")), of(tiny("granite", residual_multiplier=0.5))) == ["config"]
+    assert differences(of(tiny("phi4")), of(tiny("phi4"), 5)) == []
+    assert differences(of(tiny("phi4")), of(tiny("phi4"), 4)) == ["rope"]  # LongRoPE's short factors
+
+
+def test_yarn_extends_a_context_that_the_config_left_as_it_was():
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert parse_config(CONFIG | {"max_position_embeddings": 32768, "rope_scaling": yarn}).context == 131072
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_adapter_is_never_ignored(folder, alone):
+    (folder / "adapter_config.json").write_text("{}")
+    if alone:
+        (folder / "config.json").unlink()
+    with pytest.raises(KvbatonError, match="PEFT adapter"):
+        ModelFiles.open(str(folder))
+
+
+def test_a_revision_is_resolved_to_one_commit_and_a_cut_download_is_finished(tiny, tmp_path, monkeypatch):
+    source, snapshot, asked = tiny("qwen2"), tmp_path / ("2" * 40), []
+    shutil.copytree(source, snapshot, ignore=shutil.ignore_patterns("model-00002*"))
+
+    def config_at(_, name, revision):
+        asked.append(revision)
+        return str(snapshot / name)
+
+    def download(_, revision, allow_patterns):
+        for name in allow_patterns:
+            if (source / name).is_file():
+                shutil.copy(source / name, tmp_path / revision)
+        return tmp_path / revision
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", config_at)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    files = ModelFiles.open("owner/pinned", "v2")
+    assert all(path.is_file() for path in files.weights())
+    assert (asked[0], set(asked[1:]), files.commit) == ("v2", {snapshot.name}, snapshot.name)

@@ -15,7 +15,10 @@ def test_a_plain_host_has_no_problems_and_shows_where_each_rank_would_go(tiny, t
 
 
 def test_a_fit_is_not_claimed_for_devices_of_unknown_memory(tiny, tmp_path):
-    plan = json.loads(run("doctor", tiny(), "--json", "--root", cuda_host(tmp_path, 1)).stdout)["plan"]
+    report = json.loads(run("doctor", tiny(), "--json", "--root", cuda_host(tmp_path, 1)).stdout)
+    plan, model = report["plan"], report["model"]
+    assert model["weight_bytes"]["none"] == 4 * model["parameters"] > 6 * model["weight_bytes"]["int4"]
+    assert model["kv_bytes_per_token"] == {"auto": 640, "fp8": 160}
     assert ("No local file gives their memory" in plan["summary"], plan["kv_tokens"]) == (True, None)
 
 

@@ -6,7 +6,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from kvbaton.common.model_config import Rope
+from kvbaton.common.rope_config import Rope
 from kvbaton.engine.kernels.cuda.backend import CudaBackend
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
 from kvbaton.engine.models.rope import cos_sin_table

@@ -22,7 +22,7 @@ def test_the_triton_kernels_compile_for_ampere_and_hopper(tmp_path):
     command = [sys.executable, "-m", "tests.engine.compile_kernels"]
     done = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    kernels = ["rms_norm", "silu_and_mul", "rotate_and_store", "attend", "merge"]
+    kernels = ["rms_norm", "activation", "rotate_and_store", "attend", "merge"]
     assert set(done.stdout.splitlines()) == {f"{k}_kernel sm_{sm}" for k in kernels for sm in (80, 90)}
 
 

@@ -30,7 +30,7 @@ def test_parity_with_transformers(tiny, kind, kernels):
 
 
 @pytest.mark.parametrize("kernels", DEVICES)
-@pytest.mark.parametrize("kind", ["llama2", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama2", "qwen2", "qwen3", "phi4", "gemma3"])
 def test_accelerator_parity_as_sequences_join_and_leave_the_batch(tiny, kind, kernels):
     """Covers decode-only steps, which are padded and replayed from a graph, and steps mixed with prefill."""
     requests = [(fresh_prompt(n), {"max_tokens": m, "temperature": 0}) for n, m in [(5, 7), (70, 4), (1, 6)]]

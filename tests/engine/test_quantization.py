@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvbaton.common.model_config import Rope
+from kvbaton.common.rope_config import Rope
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, saturate
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.weights import GroupedWeights, quantize_groups, quantize_rows

@@ -105,3 +105,32 @@ def test_a_message_cannot_forge_a_turn_of_the_real_model():
     assert (
         ids.count(1) == expected(REAL_MODEL, CHAT[1:2]).count(1) == expected(REAL_MODEL, forged).count(1) - 1
     )
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_special_token_that_only_the_tokenizer_config_has(tiny, tmp_path, listed):
+    folder = shutil.copytree(tiny(vocab_size=300), tmp_path / "model")
+    config, (text, id) = json.loads((folder / "tokenizer_config.json").read_text()), ("<|end|>", 259)
+    if listed:
+        config["added_tokens_decoder"] = {str(id): {"content": text, "special": True}}
+    else:
+        definition, id = json.loads((folder / "tokenizer.json").read_text()), 255
+        definition["model"]["vocab"] = {
+            text if i == id else t: i for t, i in definition["model"]["vocab"].items()
+        }
+        (folder / "tokenizer.json").write_text(json.dumps(definition))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"eos_token": text}))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder).encode(f"a{text}")
+    assert encode(folder, f"a{text}") == theirs == [BOS, ord("a"), id]
+    assert id in Tokenizer.open(ModelFiles.open(str(folder)), 8192).eos_ids
+
+
+@pytest.mark.parametrize("in_files", [True, False])
+def test_the_tool_use_template_is_chosen_when_there_are_tools(tiny, tmp_path, in_files):
+    theirs = transformers.AutoTokenizer.from_pretrained(tiny())
+    theirs.chat_template = {"default": "plain", "tool_use": "{{ tools[0].function.name }} <tool_call>"}
+    folder = shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
+    theirs.save_pretrained(folder, save_jinja_files=in_files)
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+    assert bytes(encode(folder, CHAT)) == b"plain"
+    assert encode(folder, CHAT, tools=tools) == theirs.apply_chat_template(CHAT, tools, return_dict=False)

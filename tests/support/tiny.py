@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers, and transformers as the oracle for them."""
 
+import copy
 import functools
 
 import torch
@@ -20,6 +21,10 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 512}
+# The original context is shorter than the tests' sequences, so that transformers uses the long factors too.
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, "factor": 2.0}
+LONG_ROPE |= {"short_factor": [1.0] * 3, "long_factor": [1.5, 4.0, 9.0]}
 KINDS = {
     "llama2": (
         "llama",
@@ -32,6 +37,40 @@ KINDS = {
     "mistral": ("mistral", {"sliding_window": 24}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 3}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "yarn": ("qwen2", {"rope_parameters": YARN, "head_dim": 32}),
+    "phi3": ("phi3", {"sliding_window": 50, "pad_token_id": None}),
+    "phi4": (
+        "phi3",
+        {
+            "rope_parameters": LONG_ROPE,
+            "original_max_position_embeddings": 4,
+            "pad_token_id": None,
+        },
+    ),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 6,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 2,
+        },
+    ),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 30, "pad_token_id": None},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "head_dim": 16,
+            "query_pre_attn_scalar": 24,
+            "sliding_window": 20,
+            "sliding_window_pattern": 2,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "pad_token_id": None,
+        },
+    ),
 }
 
 
@@ -55,13 +94,13 @@ def write_model(folder, kind, seed=0, **overrides):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 5}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 8192}
     config = transformers.AutoConfig.for_model(
-        family, bos_token_id=BOS, eos_token_id=EOS, **sizes | extra | overrides
+        family, bos_token_id=BOS, eos_token_id=EOS, **sizes | copy.deepcopy(extra) | overrides
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weights in model.named_parameters():
-            weights.normal_(1 if "norm" in name else 0, 0.15)
+            weights.normal_(1 if "norm" in name and family != "gemma3_text" else 0, 0.15)
     model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.save_pretrained(folder, max_shard_size="200KB" if family.startswith("qwen") else "1GB")
     transformers.PreTrainedTokenizerFast(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvbaton.common.model_config import Activation
 from kvbaton.engine.kernels.cuda import fused
 from kvbaton.engine.kernels.cuda.cache import CudaKvCache, graph_sizes, is_decode_only
 from kvbaton.engine.kernels.cuda.device import CudaDevice
@@ -23,7 +24,7 @@ class CudaMatrix(StaticMatrix):
             normalised = torch.empty_like(x, dtype=self.weights.dtype)
             x = fused.rms_norm(x, self.device.constant_on_device(norm.weight), norm.eps, normalised)
         out = F.linear(x.to(self.weights.dtype), self.weights, self.bias)
-        return fused.silu_and_mul(out) if self.gated else out
+        return fused.activate_and_multiply(out, self.activation != "silu") if self.activation else out
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual.add_(self.project(x))
@@ -42,8 +43,8 @@ class CudaBackend(StaticBackend):
             device, device.upload(weights), None if bias is None else device.upload(bias.to(weights.dtype))
         )
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> CudaMatrix:
-        return CudaMatrix(self._cuda, self._cuda.upload(torch.cat([gate, up])), gated=True)
+    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> CudaMatrix:
+        return CudaMatrix(self._cuda, self._cuda.upload(torch.cat([gate, up])), activation=activation)
 
     def kv_cache(self, shape: CacheShape) -> CudaKvCache:
         return CudaKvCache(self._cuda, shape, self.limits)

@@ -17,10 +17,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
     return out
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
+def activate_and_multiply(gate_up: Tensor, gelu: bool) -> Tensor:
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-    silu_and_mul_kernel[(triton.cdiv(out.numel(), PROGRAM_ELEMENTS),)](
-        gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, num_warps=8
+    activation_kernel[(triton.cdiv(out.numel(), PROGRAM_ELEMENTS),)](
+        gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, gelu, num_warps=8
     )
     return out
 
@@ -44,13 +44,20 @@ def rms_norm_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def silu_and_mul_kernel(
-    gate_up: tl.tensor, out: tl.tensor, rows: tl.int32, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def activation_kernel(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, source = at < rows * WIDTH, gate_up + at + at // WIDTH * WIDTH
     gate, up = tl.load(source, inside).to(tl.float32), tl.load(source + WIDTH, inside).to(tl.float32)
-    tl.store(out + at, gate / (1 + tl.exp(tl.minimum(-gate, 88.0))) * up, inside)
+    # Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic.
+    inner = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate
+    tl.store(out + at, gate / (1 + tl.exp(tl.minimum(-inner, 88.0))) * up, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -49,7 +49,7 @@ class CSegment(Structure):
 
 class CMatrix(Structure):
     _fields_ = _fields(c_void_p, "weights bias scales group_params order input_scales") + _fields(
-        c_int64, "type inputs outputs gated plane_bytes bits group_size activation_bits padded_inputs"
+        c_int64, "type inputs outputs gated gelu plane_bytes bits group_size activation_bits padded_inputs"
     )
 
 
@@ -68,6 +68,14 @@ class LookupArguments(Structure):
 
 class CopyRowsArguments(Structure):
     _fields_ = (*_fields(c_void_p, "source indices out"), ("width", c_int64))
+
+
+class ScaleArguments(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x norm out"),
+        *_fields(c_int64, "width accumulate"),
+        *_fields(c_double, "factor eps"),
+    )
 
 
 class CKvCache(Structure):
@@ -168,5 +176,5 @@ def load(variant: str) -> ctypes.CDLL:
 
 
 def kernel_addresses(variant: str) -> dict[str, int]:
-    names = ("lookup", "copy_rows", "sample", *LINEAR, *ATTENTION, *ALL_REDUCE)
+    names = ("lookup", "copy_rows", "scale_rows", "sample", *LINEAR, *ATTENTION, *ALL_REDUCE)
     return {name: ctypes.addressof(c_int.in_dll(load(variant), name)) for name in names}

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
+from kvbaton.common.model_config import Activation
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
@@ -145,8 +146,20 @@ class NativeBackend(CpuBackendMixin):
     ) -> PackedMatrix:
         return PackedMatrix(self.graph_runner, self._pack([weights], sensitive), bias)
 
-    def gated_matrix(self, gate: Tensor | GroupedWeights, up: Tensor | GroupedWeights) -> PackedMatrix:
-        return PackedMatrix(self.graph_runner, self._pack([gate, up], sensitive=False), None)
+    def gated_matrix(
+        self, gate: Tensor | GroupedWeights, up: Tensor | GroupedWeights, activation: Activation = "silu"
+    ) -> PackedMatrix:
+        matrix = self._pack([gate, up], sensitive=False)
+        matrix.gelu = activation != "silu"
+        return PackedMatrix(self.graph_runner, matrix, None)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._scale(
+            x, factor, None, self.graph_runner.buffer(("scale", factor), *x.shape), accumulate=False
+        )
+
+    def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
+        return self._scale(x, factor, norm, residual, accumulate=True)
 
     def kv_cache(self, shape: CacheShape) -> NativeKvCache:
         return NativeKvCache(self.graph_runner, shape)
@@ -176,6 +189,14 @@ class NativeBackend(CpuBackendMixin):
         )
         self.wait()
         return StepOutput(tokens.tolist(), logprobs.tolist())
+
+    def _scale(self, x: Tensor, factor: float, norm: RmsNorm | None, out: Tensor, accumulate: bool) -> Tensor:
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
+        arguments = abi.ScaleArguments(
+            *map(address_of, (x, weight, out)), x.shape[1], accumulate, factor, eps
+        )
+        self.graph_runner.call(["scale_rows"], arguments, len(x))
+        return out
 
     def _pack(self, parts: list[Tensor | GroupedWeights], sensitive: bool) -> abi.CMatrix:
         """Parts that are quantized already are packed as they are."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvbaton.common.model_config import Activation
 from kvbaton.engine.kernels.interface import (
     CacheShape,
     ForwardFn,
@@ -14,6 +15,7 @@ from kvbaton.engine.kernels.interface import (
     RmsNorm,
     StepLimits,
     WarmupShape,
+    activate_and_multiply,
     top_logits,
 )
 from kvbaton.engine.kernels.static.attention import PlainKvCache
@@ -28,14 +30,14 @@ class StaticMatrix:
     device: TorchDevice
     weights: Tensor
     bias: Tensor | None = None
-    gated: bool = False
+    activation: Activation | None = None  # if set, the weights are a gate and then an up projection
 
     def lookup(self, tokens: Ints) -> Tensor:
         return self.device.jit(_lookup)(self.weights, self.device.upload(tokens))
 
     def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
         weight, eps = (self.device.constant_on_device(norm.weight), norm.eps) if norm else (None, 0)
-        return self.device.jit(_project)(x, self.weights, self.bias, weight, eps, self.gated)
+        return self.device.jit(_project)(x, self.weights, self.bias, weight, eps, self.activation)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return self.device.jit(_add_to)(residual, x, self.weights, self.bias)
@@ -53,8 +55,15 @@ class StaticBackend:
         upload = self.device.upload
         return StaticMatrix(self.device, upload(weights), None if bias is None else upload(bias))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> StaticMatrix:
-        return StaticMatrix(self.device, self.device.upload(torch.cat([gate, up])), gated=True)
+    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> StaticMatrix:
+        return StaticMatrix(self.device, self.device.upload(torch.cat([gate, up])), activation=activation)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self.device.jit(_scale)(x, factor)
+
+    def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
+        weight, eps = (self.device.constant_on_device(norm.weight), norm.eps) if norm else (None, 0)
+        return self.device.jit(_add_scaled)(residual, x, factor, weight, eps)
 
     def kv_cache(self, shape: CacheShape) -> KvCache:
         return PlainKvCache(self.device, shape, self.limits)
@@ -95,17 +104,29 @@ def _lookup(weights: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _project(
-    x: Tensor, weights: Tensor, bias: Tensor | None, norm: Tensor | None, eps: float, gated: bool
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    norm: Tensor | None,
+    eps: float,
+    activation: Activation | None,
 ) -> Tensor:
     if weights.dtype == torch.float16 and weights.device.type == "xla":  # XLA would accumulate in float16 too
         weights = weights.float()
     limit = torch.finfo(weights.dtype).max
     out = F.linear(rms_norm(x, norm, eps).clamp(-limit, limit).to(weights.dtype), weights).float()
-    if gated:
-        gate, up = out.chunk(2, dim=-1)
-        return F.silu(gate) * up
+    if activation:
+        return activate_and_multiply(out, activation)
     return out if bias is None else out + bias
 
 
 def _add_to(residual: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
-    return residual + _project(x, weights, bias, None, 0, False)
+    return residual + _project(x, weights, bias, None, 0, None)
+
+
+def _scale(x: Tensor, factor: float) -> Tensor:
+    return x.float() * factor
+
+
+def _add_scaled(residual: Tensor, x: Tensor, factor: float, norm: Tensor | None, eps: float) -> Tensor:
+    return residual + rms_norm(x.float(), norm, eps) * factor

@@ -87,6 +87,7 @@ typedef struct {
     const float *input_scales;     // GROUPED only: a further factor for each input's weights, or NULL
     int64_t type, inputs, outputs;
     int64_t gated;  // a panel is half gate, half up, and yields silu(gate) * up
+    int64_t gelu;   // in place of silu, in its tanh form
     int64_t plane_bytes;
     int64_t bits, group_size, activation_bits, padded_inputs;  // GROUPED only. The padding fills a group.
 } matrix;
@@ -113,6 +114,13 @@ typedef struct {
     float *out;
     int64_t width;
 } copy_rows_arguments;
+
+typedef struct {
+    const float *x, *norm;  // as in linear_arguments
+    float *out;             // gets norm(x) * factor, which is added to it if `accumulate`
+    int64_t width, accumulate;
+    double factor, eps;
+} scale_arguments;
 
 // Laid out as data[slab][layer][K, V][head][page]. Attention thus reads long contiguous runs, while a cache
 // that fills from the front touches only one more slab at a time. Inside a page, K is
@@ -189,7 +197,7 @@ EXPORT int64_t linear_scratch_bytes(void);
 EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
 
-EXPORT extern const kernel lookup, copy_rows, sample;
+EXPORT extern const kernel lookup, copy_rows, scale_rows, sample;
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
 EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
 EXPORT extern const kernel publish_part, wait_for_parts, add_up_parts;  // and an all-reduce

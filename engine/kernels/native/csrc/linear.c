@@ -186,16 +186,22 @@ static void dequantize_sums(const linear_arguments *a, int64_t panel, span block
     }
 }
 
+// Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic.
+INLINE vec activated(vec gate, int gelu) {
+    return gate / (1.0f + vec_exp(gelu ? -gate * (1.5957691216f + 0.0713548163f * gate * gate) : -gate));
+}
+
 INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, const float *sums, int gated,
                         int64_t count) {
     const int64_t width = gated ? PANEL / 2 : PANEL, outputs = a->matrix.outputs, accumulate = a->accumulate;
     const float *bias = a->matrix.bias;
+    const int gelu = (int)a->matrix.gelu;
     float *out = a->out + block.start * outputs + panel * width;
     for (int64_t row = block.start; row < block.stop; row++, sums += PANEL, out += outputs)
         EACH_PART(i, left, count, {
             vec v = vec_load(sums + i);
             if (bias) v += vec_load(bias + panel * PANEL + i);
-            if (gated) v = v / (1.0f + vec_exp(-v)) * vec_load(sums + width + i);
+            if (gated) v = activated(v, gelu) * vec_load(sums + width + i);
             if (accumulate) v += vec_load_part(out + i, left, 0);
             vec_store_part(out + i, v, left);
         });
@@ -248,17 +254,6 @@ static int run_product(const context *c, const void *arguments, int64_t task) {
 }
 
 const kernel multiply = {count_products, run_product};
-
-static int copy_some_rows(const context *c, const void *arguments, int64_t task) {
-    const copy_rows_arguments *a = arguments;
-    const span rows = rows_of_task(c, task);
-    for (int64_t row = rows.start; row < rows.stop; row++)
-        memcpy(a->out + row * a->width, a->source + (a->indices ? a->indices[row] : row) * a->width,
-               (size_t)a->width * sizeof(float));
-    return 1;
-}
-
-const kernel copy_rows = {count_light_tasks, copy_some_rows};
 
 // Reads embeddings out of a packed matrix, so that a tied LM head and embedding table are stored once.
 static int look_up_rows(const context *c, const void *arguments, int64_t task) {

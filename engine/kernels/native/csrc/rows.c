@@ -1,0 +1,36 @@
+// Kernels that copy or scale rows of activations.
+#include "pool.h"
+#include "vector.h"
+
+static int64_t count_tasks(const context *c, const void *arguments) {
+    return (void)arguments, count_row_tasks(c, 16);
+}
+
+static int copy_some_rows(const context *c, const void *arguments, int64_t task) {
+    const copy_rows_arguments *a = arguments;
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++)
+        memcpy(a->out + row * a->width, a->source + (a->indices ? a->indices[row] : row) * a->width,
+               (size_t)a->width * sizeof(float));
+    return 1;
+}
+
+const kernel copy_rows = {count_tasks, copy_some_rows};
+
+static int scale_some_rows(const context *c, const void *arguments, int64_t task) {
+    const scale_arguments *a = arguments;
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++) {
+        const float *x = a->x + row * a->width;
+        const float factor = (float)a->factor * (a->norm ? inverse_rms(x, a->width, (float)a->eps) : 1);
+        float *out = a->out + row * a->width;
+        EACH_PART(i, left, a->width, {
+            vec v = vec_load_part(x + i, left, 0) * factor;
+            if (a->norm) v *= vec_load_part(a->norm + i, left, 0);
+            vec_store_part(out + i, a->accumulate ? v + vec_load_part(out + i, left, 0) : v, left);
+        });
+    }
+    return 1;
+}
+
+const kernel scale_rows = {count_tasks, scale_some_rows};
