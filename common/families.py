@@ -6,6 +6,20 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
+class ExpertNames:
+    """The tensors of a mixture of experts, within a layer. `{}` is the expert's number.
+
+    Names without it are of tensors that stack all the experts. If `gate` and `up` are the same, the gate
+    projection is its first half.
+    """
+
+    router: str
+    gate: str
+    up: str
+    down: str
+
+
+@dataclass(frozen=True)
 class Family:
     architecture: str
     defaults: Mapping[str, object] = field(default_factory=dict)  # where transformers' differ from Llama's
@@ -19,7 +33,10 @@ class Family:
     gemma_layers: bool = False
     skips_rope: bool = False  # some layers have no position embedding
     # Which layers have the sliding window, unless the config lists them in layer_types.
-    sliding_window: Literal["never", "always", "last layers", "most layers", "layers without RoPE"] = "never"
+    sliding_window: Literal[
+        "never", "always", "if enabled", "last layers", "most layers", "layers without RoPE"
+    ] = "never"
+    experts: ExpertNames | None = None
 
 
 FAMILIES = {
@@ -69,6 +86,46 @@ FAMILIES = {
         qk_norm=True,
         gemma_layers=True,
         sliding_window="most layers",
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        {
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "sliding_window": None,
+        },
+        sliding_window="always",
+        experts=ExpertNames(
+            "block_sparse_moe.gate", *(f"block_sparse_moe.experts.{{}}.w{i}" for i in (1, 3, 2))
+        ),
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        {
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 32768,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+        },
+        qk_norm=True,
+        sliding_window="if enabled",
+        experts=ExpertNames(
+            "mlp.gate", *(f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
+        ),
+    ),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM",
+        multipliers=True,
+        experts=ExpertNames(
+            *(
+                f"block_sparse_moe.{name}"
+                for name in ("router.layer", "input_linear", "input_linear", "output_linear")
+            )
+        ),
     ),
 }
 # Of these, the text model is served. Each has its architecture, and the model_type of that text model.

@@ -12,7 +12,7 @@ from kvbaton.common.rope_config import Rope, parse_rope
 Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
 Activation = Literal["silu", "gelu_pytorch_tanh"]
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE, MAX_EXPERTS = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class ModelConfig:
     score_multiplier: float = 1.0  # on attention scores, beyond the usual 1 / sqrt(head size)
     residual_multiplier: float = 1.0  # on each block's output
     logits_divisor: float = 1.0
+    routed_layers: tuple[int, ...] = ()  # those whose feed-forward block is a mixture of experts
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_intermediate: int = 0
+    renormalize_experts: bool = True  # the weights of a token's experts are scaled to add up to 1
 
     def resolve_max_model_len(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.context:
@@ -55,7 +60,9 @@ class ModelConfig:
     def parameters(self) -> int:
         attention = 2 * (self.query_heads + self.kv_heads) * self.head_size
         embedding_rows = self.vocabulary * (1 if self.tied_embeddings else 2)
-        return self.hidden * (self.layers * (attention + 3 * self.intermediate) + embedding_rows)
+        num_routed, routed = len(self.routed_layers), self.experts * (3 * self.expert_intermediate + 1)
+        feed_forward = (self.layers - num_routed) * 3 * self.intermediate + num_routed * routed
+        return self.hidden * (self.layers * attention + feed_forward + embedding_rows)
 
 
 class _ConfigJson(BaseModel):
@@ -98,6 +105,14 @@ class _ConfigJson(BaseModel):
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
     use_bidirectional_attention: bool | None = False
+    # Of a mixture of experts
+    num_experts: PositiveInt | None = None
+    num_local_experts: PositiveInt = 8
+    num_experts_per_tok: PositiveInt = 2
+    moe_intermediate_size: PositiveInt | None = None
+    norm_topk_prob: bool = True
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
     # SmolLM3's
     no_rope_layers: list[int] | None = None  # 1 for each layer that does have RoPE
     no_rope_layer_interval: PositiveInt = 4
@@ -157,6 +172,7 @@ def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> Model
         sliding_rope=sliding_rope,
         layers_without_rope=without_rope,
         **_scaling(family, config, head_size),
+        **(_experts(config) if family.experts else {}),
     )
 
 
@@ -220,7 +236,7 @@ def _layers_without_rope(config: _ConfigJson) -> tuple[int, ...]:
 
 def _windows(family: Family, config: _ConfigJson, without_rope: tuple[int, ...]) -> tuple[int | None, ...]:
     layers, rule = range(config.num_hidden_layers), family.sliding_window
-    if rule == "always":
+    if rule == "always" or (rule == "if enabled" and config.use_sliding_window):
         sliding = [True for _ in layers]
     elif rule == "never" or not config.use_sliding_window:
         sliding = [False for _ in layers]
@@ -254,3 +270,18 @@ def _scaling(family: Family, config: _ConfigJson, head_size: int) -> dict[str, A
             "score_multiplier": (head_size / config.query_pre_attn_scalar) ** 0.5,
         }
     return {}
+
+
+def _experts(config: _ConfigJson) -> dict[str, Any]:
+    count, per_token = config.num_experts or config.num_local_experts, config.num_experts_per_tok
+    if not per_token <= count <= MAX_EXPERTS:
+        limits = f"from num_experts_per_tok ({per_token}) to {MAX_EXPERTS}"
+        raise KvbatonError(f"config.json: {count} experts are not supported, only {limits}.")
+    step, dense = config.decoder_sparse_step, config.mlp_only_layers or ()
+    return {
+        "routed_layers": tuple(i for i in range(step - 1, config.num_hidden_layers, step) if i not in dense),
+        "experts": count,
+        "experts_per_token": per_token,
+        "expert_intermediate": config.moe_intermediate_size or config.intermediate_size,
+        "renormalize_experts": config.norm_topk_prob,
+    }

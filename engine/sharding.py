@@ -72,6 +72,11 @@ class Shard:
         return self._local_range(self.config.intermediate)
 
     @property
+    def expert_intermediate(self) -> range:
+        """Every rank has a part of every expert, so that all have equal work whichever experts are chosen."""
+        return self._local_range(self.config.expert_intermediate)
+
+    @property
     def vocabulary(self) -> range:
         return self._local_range(self.config.vocabulary)
 
@@ -113,8 +118,9 @@ class Shard:
     def parameters(self) -> int:
         c = self.config
         attention = 2 * (len(self.query_heads) + len(self.kv_heads)) * c.head_size
-        layer = attention + 3 * len(self.intermediate)
-        return c.hidden * len(self.layers) * layer + self.sensitive_parameters
+        dense, routed = 3 * len(self.intermediate), c.experts * (3 * len(self.expert_intermediate) + 1)
+        layers = sum(attention + (routed if index in c.routed_layers else dense) for index in self.layers)
+        return c.hidden * layers + self.sensitive_parameters
 
     @property
     def sensitive_parameters(self) -> int:

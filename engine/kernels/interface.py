@@ -5,10 +5,10 @@ may return a buffer that it reuses: the result is valid until the next call of t
 the same shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,22 @@ class AttentionSpec:
     window: int | None  # the sliding window in tokens; None for full attention
     q_norm: RmsNorm | None = None
     k_norm: RmsNorm | None = None
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """How a mixture of experts picks each token's experts. Their weights are a softmax of its logits."""
+
+    norm: RmsNorm  # applied to the input of the router and of the experts
+    weights: Tensor  # [experts, hidden size]; never quantized
+    top_k: int
+    renormalize: bool  # the softmax is over the chosen experts alone
+
+
+class ExpertWeights(NamedTuple):
+    gate: Tensor
+    up: Tensor
+    down: Tensor
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,15 @@ class Matrix(Protocol):
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """residual + project(x). It may overwrite `residual`."""
+
+
+class Projection(Protocol):
+    """What gives a block's output: its last matrix, or a whole mixture of experts."""
+
+    def project(self, x: Tensor) -> Tensor: ...
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """residual + project(x). It may overwrite `residual`, even if that is `x`."""
 
 
 class KvCache(Protocol):
@@ -128,6 +153,10 @@ class Backend(Protocol):
         """A back end that quantizes keeps more bits of a `sensitive` matrix."""
 
     def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Matrix: ...
+
+    def experts(
+        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+    ) -> Projection: ...
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """x * factor, in float32. A buffer is reused only for the same factor."""

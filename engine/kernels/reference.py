@@ -1,5 +1,6 @@
 """Every kernel in plain torch: the tests' reference, and the CPU fallback if no C kernels were built."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.model_config import Activation
+from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
     CpuBackendMixin,
+    ExpertWeights,
     ForwardFn,
     RmsNorm,
+    RouterSpec,
     activate_and_multiply,
     saturate,
 )
@@ -101,6 +105,11 @@ class TorchBackend(CpuBackendMixin):
 
     def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> TorchMatrix:
         return TorchMatrix(torch.cat([gate, up]), activation=activation)
+
+    def experts(
+        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+    ) -> DenseExperts:
+        return DenseExperts(self, router, experts, activation)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor

@@ -12,14 +12,23 @@ AddTo = Callable[[Tensor, Tensor], Tensor]  # (residual, x) -> residual + a proj
 
 
 @dataclass(frozen=True)
+class DenseMlp:
+    norm: RmsNorm
+    gate_up: Matrix
+    add_down_proj: AddTo
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        activated = self.gate_up.project(x, self.norm)  # [rows, intermediate size]
+        return self.add_down_proj(residual, activated)
+
+
+@dataclass(frozen=True)
 class Layer:
     attention_norm: RmsNorm
     qkv: Matrix
     attention: AttentionSpec
     add_o_proj: AddTo
-    mlp_norm: RmsNorm
-    gate_up: Matrix
-    add_down_proj: AddTo
+    add_feed_forward: AddTo  # a dense MLP or a mixture of experts, with its norm
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,5 @@ class Decoder:
             qkv = layer.qkv.project(hidden, layer.attention_norm)  # [rows, (query + 2 KV heads) * head size]
             attended = cache.attend(qkv, layer.attention, batch)  # [rows, query heads * head size]
             hidden = layer.add_o_proj(hidden, attended)
-            activated = layer.gate_up.project(hidden, layer.mlp_norm)  # [rows, intermediate size]
-            hidden = layer.add_down_proj(hidden, activated)
+            hidden = layer.add_feed_forward(hidden, hidden)
         return hidden

@@ -11,9 +11,18 @@ from torch import Tensor
 
 from kvbaton.common.families import FAMILIES
 from kvbaton.common.rope_config import Rope
-from kvbaton.engine.kernels.interface import AttentionSpec, Backend, Communicator, Matrix, RmsNorm
+from kvbaton.engine.kernels.interface import (
+    AttentionSpec,
+    Backend,
+    Communicator,
+    ExpertWeights,
+    Matrix,
+    Projection,
+    RmsNorm,
+    RouterSpec,
+)
 from kvbaton.engine.models.checkpoint import Checkpoint
-from kvbaton.engine.models.decoder import AddTo, Decoder, Layer
+from kvbaton.engine.models.decoder import AddTo, Decoder, DenseMlp, Layer
 from kvbaton.engine.models.parallel import RowParallelMatrix, VocabParallelMatrix
 from kvbaton.engine.models.rope import channel_order, cos_sin_table
 from kvbaton.engine.sharding import Shard
@@ -51,16 +60,16 @@ class Loader:
     def _layer(self, index: int, cos_sin: Tensor) -> Layer:
         s, c = self.shard, self.shard.config
         layer = f"model.layers.{index}"
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        attn = f"{layer}.self_attn"
         queries = Outputs(c.query_heads * c.head_size, self._channels(s.query_heads))
         keys = Outputs(c.kv_heads * c.head_size, self._channels(s.kv_heads))
-        intermediate = Outputs(c.intermediate, s.intermediate)
         qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         biases = [self._bias(f"{attn}.{name}", *part) for name, part in qkv.items() if c.qkv_bias]
         # Where each block has a norm after it, the name post_attention_layernorm means that one.
         names = ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
         norms = [self._norm(f"{layer}.{name}", c.hidden) for name in names[: 3 if c.post_norms else 1]]
         after_attention, mlp_norm, after_mlp = norms if c.post_norms else (None, norms[0], None)
+        feed_forward = self._experts if index in c.routed_layers else self._dense_mlp
         return Layer(
             attention_norm=self._norm(f"{layer}.input_layernorm", c.hidden),
             qkv=self.backend.matrix(
@@ -76,9 +85,7 @@ class Loader:
                 k_norm=self._head_norm(f"{attn}.k_norm"),
             ),
             add_o_proj=self._row_parallel(f"{attn}.o_proj", *queries, c.output_bias, after_attention),
-            mlp_norm=mlp_norm,
-            gate_up=self._gate_up(mlp, intermediate),
-            add_down_proj=self._row_parallel(f"{mlp}.down_proj", *intermediate, False, after_mlp),
+            add_feed_forward=feed_forward(layer, mlp_norm, after_mlp),
         )
 
     def _rope_of(self, layer: int) -> Rope | None:
@@ -93,12 +100,9 @@ class Loader:
     def _in_rope_order(self, channels: Tensor) -> Tensor:
         """Its first axis is the channels of some heads."""
         c = self.shard.config
-        order = channel_order(c.rope, c.head_size)
-        return (
-            channels
-            if order is None
-            else torch.unflatten(channels, 0, (-1, c.head_size))[:, order].flatten(0, 1)
-        )
+        if (order := channel_order(c.rope, c.head_size)) is None:
+            return channels
+        return torch.unflatten(channels, 0, (-1, c.head_size))[:, order].flatten(0, 1)
 
     def _head_norm(self, name: str) -> RmsNorm | None:
         if not self.shard.config.qk_norm:
@@ -106,9 +110,38 @@ class Loader:
         norm = self._norm(name, self.shard.config.head_size)
         return replace(norm, weight=self._in_rope_order(norm.weight))
 
-    def _gate_up(self, mlp: str, outputs: Outputs) -> Matrix:
+    def _dense_mlp(self, layer: str, norm: RmsNorm, after: RmsNorm | None) -> AddTo:
+        c, mlp = self.shard.config, f"{layer}.mlp"
+        outputs = Outputs(c.intermediate, self.shard.intermediate)
         gate, up = self._column_parallel(mlp, "gate_up_proj", {"gate_proj": outputs, "up_proj": outputs})
-        return self.backend.gated_matrix(gate, up, self.shard.config.activation)
+        gate_up = self.backend.gated_matrix(gate, up, c.activation)
+        return DenseMlp(norm, gate_up, self._row_parallel(f"{mlp}.down_proj", *outputs, False, after)).add_to
+
+    def _experts(self, layer: str, norm: RmsNorm, after: RmsNorm | None) -> AddTo:
+        c, names = self.shard.config, FAMILIES[self.shard.config.family].experts
+        assert names
+        local, width, hidden = self.shard.expert_intermediate, c.expert_intermediate, range(c.hidden)
+
+        def read(name: str, expert: int, shape: tuple[int, int], *part: range) -> Tensor:
+            if "{}" in name:
+                return self._weights(f"{layer}.{name.format(expert)}", shape, *part)
+            return self._weights(f"{layer}.{name}", (c.experts, *shape), range(expert, expert + 1), *part)[0]
+
+        def weights_of(expert: int) -> ExpertWeights:
+            up_start = width if names.up == names.gate else 0
+            shape, up_rows = (
+                (up_start + width, c.hidden),
+                range(up_start + local.start, up_start + local.stop),
+            )
+            down = read(names.down, expert, (c.hidden, width), hidden, local)
+            return ExpertWeights(
+                read(names.gate, expert, shape, local), read(names.up, expert, shape, up_rows), down
+            )
+
+        logits = self._weights(f"{layer}.{names.router}", (c.experts, c.hidden), range(c.experts))
+        router = RouterSpec(norm, logits, c.experts_per_token, c.renormalize_experts)
+        experts = self.backend.experts(router, map(weights_of, range(c.experts)), c.activation)
+        return self._add_to_residual(experts, after)
 
     def _vocab_names(self) -> tuple[str, str]:
         """Of the embeddings and the LM head. As in transformers, stored ones that differ are not tied."""
@@ -123,9 +156,9 @@ class Loader:
     def _embed(self, matrix: Matrix | VocabParallelMatrix) -> Callable[[Ints], Tensor]:
         # Rounded as in transformers, because Gemma was trained with the rounded value.
         factor = float(torch.tensor(self.shard.config.embedding_multiplier).to(self.dtype))
-        return (
-            matrix.lookup if factor == 1 else lambda tokens: self.backend.scale(matrix.lookup(tokens), factor)
-        )
+        if factor == 1:
+            return matrix.lookup
+        return lambda tokens: self.backend.scale(matrix.lookup(tokens), factor)
 
     def _channels(self, heads: range) -> range:
         size = self.shard.config.head_size
@@ -152,21 +185,21 @@ class Loader:
         return [self._weights(f"{block}.{fused_name}", (total, hidden), each) for each in rows]
 
     def _row_parallel(self, name: str, width: int, local: range, bias: bool, norm: RmsNorm | None) -> AddTo:
-        """`norm` is applied to the projection's result."""
-        backend, hidden, factor = (
-            self.backend,
-            self.shard.config.hidden,
-            self.shard.config.residual_multiplier,
-        )
+        hidden = self.shard.config.hidden
         weights = self._weights(name, (hidden, width), range(hidden), local)
         adds_bias = bias and self.shard.tp_rank == 0  # or the all-reduce would add it once for each rank
-        matrix = backend.matrix(weights, self._bias(name, hidden, range(hidden)) if adds_bias else None)
-        whole = RowParallelMatrix(matrix, self.communicator, backend.scale) if self.communicator else matrix
+        matrix = self.backend.matrix(weights, self._bias(name, hidden, range(hidden)) if adds_bias else None)
+        return self._add_to_residual(matrix, norm)
+
+    def _add_to_residual(self, local: Projection, norm: RmsNorm | None) -> AddTo:
+        """Sums a block's output over the ranks, and then applies `norm` and the residual multiplier."""
+        backend, factor = self.backend, self.shard.config.residual_multiplier
+        whole = RowParallelMatrix(local, self.communicator, backend.scale) if self.communicator else local
         if norm is None and factor == 1:
             return whole.add_to
         return lambda residual, x: backend.add_scaled(residual, whole.project(x), factor, norm)
 
-    def _weights(self, name: str, shape: tuple[int, int], *part: range) -> Tensor:
+    def _weights(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         device = "meta" if self.shapes_only else "cpu"
         return self.checkpoint.read(f"{name}.weight", shape, self.dtype, *part, device=device)
 

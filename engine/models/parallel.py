@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Communicator, Matrix, RmsNorm
+from kvbaton.engine.kernels.interface import Communicator, Matrix, Projection, RmsNorm
 from kvbaton.engine.step import Ints
 
 
@@ -14,7 +14,7 @@ from kvbaton.engine.step import Ints
 class RowParallelMatrix:
     """Each rank multiplies its share of the input channels, and an all-reduce sums the products."""
 
-    local: Matrix
+    local: Projection
     communicator: Communicator
     scale: Callable[[Tensor, float], Tensor]  # the back end's
 

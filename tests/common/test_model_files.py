@@ -47,6 +47,7 @@ def test_sliding_windows(config, windows):
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "longrope", "long_factor": [1]}}, "must each have 4 values"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "8 experts"),
         ({"model_type": "gemma3"}, "text_config"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "1 of 3 layers"),

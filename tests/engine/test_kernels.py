@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.common.rope_config import Rope
 from kvbaton.engine.devices import host
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, RmsNorm, RouterSpec
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.abi import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table
@@ -89,6 +89,21 @@ def test_matrix_products(backend, dtype, rows, inputs, outputs):
     assert_close(ours.add_to(backend.upload(residual.clone()), device_x), plain.add_to(residual, x))
     ours, plain = backend.gated_matrix(gate, up), reference.gated_matrix(gate.float(), up.float())
     assert_close(ours.project(device_x, norm), plain.project(x, norm))
+
+
+@pytest.mark.parametrize("variant", NATIVE)
+@pytest.mark.parametrize(("quantization", "error"), [("none", 1e-5), ("int8", 0.02), ("w4a8", 0.2)])
+@pytest.mark.parametrize(("rows", "count", "top_k"), [(1, 70, 9), (600, 3, 2)])
+def test_experts(variant, quantization, error, rows, count, top_k):
+    torch.manual_seed(0)
+    router = RouterSpec(RmsNorm(torch.rand(100) + 0.5, 1e-5), torch.randn(count, 100) / 9, top_k, rows > 1)
+    experts = [ExpertWeights(*torch.randn(2, 70, 100) / 9, torch.randn(100, 70)) for _ in range(count)]
+    ours, plain = (
+        b.experts(router, experts, "silu") for b in (make_backend(variant, 3, quantization), reference)
+    )
+    expected = plain.project(x := torch.randn(rows, 100))
+    assert (ours.project(x) - expected).norm() < error * expected.norm()
+    assert ours.project(x * torch.nan).shape == x.shape  # it still picks experts that exist
 
 
 def test_the_activation_is_correct_for_extreme_inputs(backend):

@@ -30,7 +30,7 @@ def test_parity_with_transformers(tiny, kind, kernels):
 
 
 @pytest.mark.parametrize("kernels", DEVICES)
-@pytest.mark.parametrize("kind", ["llama2", "qwen2", "qwen3", "phi4", "gemma3"])
+@pytest.mark.parametrize("kind", ["llama2", "qwen2", "qwen3", "phi4", "gemma3", "qwen3_moe"])
 def test_accelerator_parity_as_sequences_join_and_leave_the_batch(tiny, kind, kernels):
     """Covers decode-only steps, which are padded and replayed from a graph, and steps mixed with prefill."""
     requests = [(fresh_prompt(n), {"max_tokens": m, "temperature": 0}) for n, m in [(5, 7), (70, 4), (1, 6)]]
@@ -97,6 +97,12 @@ def assert_batch_invariant(model, kernels, dtype, tokens):
 @pytest.mark.parametrize("kind", ["mistral", "qwen3"])
 def test_results_are_bit_identical_whatever_the_batch_chunk_block_or_threads(tiny, kind, dtype, kernels):
     assert_batch_invariant(tiny(kind), kernels, dtype, tokens=40)
+
+
+@pytest.mark.parametrize("kernels", NATIVE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, "int8", "int4"])
+def test_experts_are_bit_identical_too(tiny, dtype, kernels):
+    assert_batch_invariant(tiny("qwen3_moe"), kernels, dtype, tokens=40)
 
 
 @pytest.mark.slow

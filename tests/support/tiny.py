@@ -37,6 +37,21 @@ KINDS = {
     "mistral": ("mistral", {"sliding_window": 24}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 3}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "head_dim": 16,
+            "num_experts": 11,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 40,
+            "mlp_only_layers": [0],
+        },
+    ),
+    "granitemoe": (
+        "granitemoe",
+        {"num_local_experts": 5, "attention_multiplier": 0.3, "residual_multiplier": 0.7},
+    ),
     "yarn": ("qwen2", {"rope_parameters": YARN, "head_dim": 32}),
     "phi3": ("phi3", {"sliding_window": 50, "pad_token_id": None}),
     "phi4": (

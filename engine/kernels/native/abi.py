@@ -62,6 +62,29 @@ class LinearArguments(Structure):
     )
 
 
+class CRouting(Structure):
+    _fields_ = _fields(c_void_p, "logits weights places rows blocks") + _fields(
+        c_int64, "experts top_k renormalize"
+    )
+
+
+class ExpertArguments(Structure):
+    _fields_ = (
+        ("routing", CRouting),
+        ("linear", LinearArguments),
+        ("matrices", c_void_p),
+        ("gathers", c_int64),
+    )
+
+
+class CombineArguments(Structure):
+    _fields_ = (
+        ("routing", CRouting),
+        *_fields(c_void_p, "results out"),
+        *_fields(c_int64, "width accumulate"),
+    )
+
+
 class LookupArguments(Structure):
     _fields_ = (("matrix", CMatrix), *_fields(c_void_p, "tokens out"))
 
@@ -125,6 +148,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
 }
 
 LINEAR = ("prepare_operand", "multiply")
+EXPERT_LINEAR = ("prepare_pairs", "multiply_pairs")
 ATTENTION = ("rotate_and_store", "attend")
 ALL_REDUCE = ("publish_part", "wait_for_parts", "add_up_parts")
 
@@ -176,5 +200,16 @@ def load(variant: str) -> ctypes.CDLL:
 
 
 def kernel_addresses(variant: str) -> dict[str, int]:
-    names = ("lookup", "copy_rows", "scale_rows", "sample", *LINEAR, *ATTENTION, *ALL_REDUCE)
+    names = (
+        "lookup",
+        "copy_rows",
+        "scale_rows",
+        "sample",
+        "route",
+        "combine",
+        *LINEAR,
+        *EXPERT_LINEAR,
+        *ATTENTION,
+        *ALL_REDUCE,
+    )
     return {name: ctypes.addressof(c_int.in_dll(load(variant), name)) for name in names}

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 
@@ -13,10 +14,13 @@ from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
     CpuBackendMixin,
+    ExpertWeights,
     ForwardFn,
     RmsNorm,
+    RouterSpec,
 )
 from kvbaton.engine.kernels.native import abi
+from kvbaton.engine.kernels.native.experts import NativeExperts
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_of
 from kvbaton.engine.kernels.native.packing import TYPES, Packer, pad
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
@@ -149,9 +153,14 @@ class NativeBackend(CpuBackendMixin):
     def gated_matrix(
         self, gate: Tensor | GroupedWeights, up: Tensor | GroupedWeights, activation: Activation = "silu"
     ) -> PackedMatrix:
-        matrix = self._pack([gate, up], sensitive=False)
-        matrix.gelu = activation != "silu"
-        return PackedMatrix(self.graph_runner, matrix, None)
+        return PackedMatrix(self.graph_runner, self._pack_gated(gate, up, activation), None)
+
+    def experts(
+        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+    ) -> NativeExperts:
+        logits = PackedMatrix(self.graph_runner, self._packer.plain([router.weights], int8=False), None)
+        packed = [(self._pack_gated(gate, up, activation), self._pack([down])) for gate, up, down in experts]
+        return NativeExperts(self.graph_runner, router, logits, packed)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._scale(
@@ -198,7 +207,14 @@ class NativeBackend(CpuBackendMixin):
         self.graph_runner.call(["scale_rows"], arguments, len(x))
         return out
 
-    def _pack(self, parts: list[Tensor | GroupedWeights], sensitive: bool) -> abi.CMatrix:
+    def _pack_gated(
+        self, gate: Tensor | GroupedWeights, up: Tensor | GroupedWeights, activation: Activation
+    ) -> abi.CMatrix:
+        matrix = self._pack([gate, up])
+        matrix.gelu = activation != "silu"
+        return matrix
+
+    def _pack(self, parts: list[Tensor | GroupedWeights], sensitive: bool = False) -> abi.CMatrix:
         """Parts that are quantized already are packed as they are."""
         plain = [part for part in parts if isinstance(part, Tensor)]
         grouped = [part for part in parts if isinstance(part, GroupedWeights)]

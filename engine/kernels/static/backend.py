@@ -1,5 +1,6 @@
 """The back end whose tensor shapes are padded to buckets."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -8,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.model_config import Activation
+from kvbaton.engine.kernels.dense_experts import DenseExperts, weigh_by_expert
 from kvbaton.engine.kernels.interface import (
     CacheShape,
+    ExpertWeights,
     ForwardFn,
     KvCache,
     RmsNorm,
+    RouterSpec,
     StepLimits,
     WarmupShape,
     activate_and_multiply,
@@ -57,6 +61,11 @@ class StaticBackend:
 
     def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> StaticMatrix:
         return StaticMatrix(self.device, self.device.upload(torch.cat([gate, up])), activation=activation)
+
+    def experts(
+        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+    ) -> DenseExperts:
+        return DenseExperts(self, router, experts, activation, self.device.jit(weigh_by_expert))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.device.jit(_scale)(x, factor)

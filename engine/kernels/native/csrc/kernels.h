@@ -102,6 +102,33 @@ typedef struct {
     double eps;
 } linear_arguments;
 
+enum { MAX_EXPERTS = 1024 };
+
+// A pair is a row and one of its experts. Pairs are stored sorted by expert, and a pair's place is its index
+// in that order. The kernel `route` fills in all the arrays but `logits`.
+typedef struct {
+    const float *logits;  // [rows, experts]
+    float *weights;       // [rows, top_k]
+    int32_t *places;      // [rows, top_k]
+    int32_t *rows;        // the row at each place
+    int32_t *blocks;      // their number, and then each one's expert, first place and end
+    int64_t experts, top_k, renormalize;
+} routing;
+
+typedef struct {
+    routing routing;
+    linear_arguments linear;  // without its matrix. `operand` and `out` have a row for each place.
+    const matrix *matrices;   // [experts]
+    int64_t gathers;          // `linear.x` has the step's rows, and not one for each place
+} expert_arguments;
+
+typedef struct {
+    routing routing;
+    const float *results;  // [place, width]
+    float *out;            // [rows, width]
+    int64_t width, accumulate;
+} combine_arguments;
+
 typedef struct {
     matrix matrix;
     const int32_t *tokens;  // an id outside the matrix gives zeros
@@ -198,6 +225,7 @@ EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
 
 EXPORT extern const kernel lookup, copy_rows, scale_rows, sample;
+EXPORT extern const kernel route, prepare_pairs, multiply_pairs, combine;  // experts.c
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
 EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
 EXPORT extern const kernel publish_part, wait_for_parts, add_up_parts;  // and an all-reduce

@@ -50,7 +50,7 @@ static void quantize_row(const linear_arguments *a, int64_t row, float scale) {
     *quant_scale_of(a, row) = quant_scale;
 }
 
-static void prepare_row(const linear_arguments *a, int64_t row) {
+void prepare_row(const linear_arguments *a, int64_t row) {
     const int64_t n = a->matrix.inputs;
     const dtype type = a->matrix.type;
     const float *x = a->x + row * n;
@@ -227,7 +227,15 @@ static int prepare_rows(const context *c, const void *arguments, int64_t task) {
 
 const kernel prepare_operand = {count_light_tasks, prepare_rows};
 
-static int64_t count_panels(const matrix *m) { return ceil_div(m->outputs, m->gated ? PANEL / 2 : PANEL); }
+int multiply_block(const context *c, const linear_arguments *a, int64_t panel, span block) {
+    float *sums = (float *)c->scratch;
+    offer_task(c);
+    compute_sums(a, panel, block, sums);
+    if (!keep_task(c)) return 0;
+    if (a->matrix.type == I8) dequantize_sums(a, panel, block, sums);
+    finish_panel(a, panel, block, sums);
+    return 1;
+}
 
 // A task is one panel for one block of rows. Smaller tasks balance the threads better. Each extra block reads
 // the weights again, so blocks keep enough rows to hide that cost.
@@ -243,14 +251,7 @@ static int run_product(const context *c, const void *arguments, int64_t task) {
     const linear_arguments a = *(const linear_arguments *)arguments;  // a copy, as offer_task requires
     const int64_t panels = count_panels(&a.matrix), blocks = c->tasks / panels;
     const int64_t index = task / panels, panel = task % panels;
-    const span block = {c->rows * index / blocks, c->rows * (index + 1) / blocks};
-    float *sums = (float *)c->scratch;
-    offer_task(c);
-    compute_sums(&a, panel, block, sums);
-    if (!keep_task(c)) return 0;
-    if (a.matrix.type == I8) dequantize_sums(&a, panel, block, sums);
-    finish_panel(&a, panel, block, sums);
-    return 1;
+    return multiply_block(c, &a, panel, (span){c->rows * index / blocks, c->rows * (index + 1) / blocks});
 }
 
 const kernel multiply = {count_products, run_product};

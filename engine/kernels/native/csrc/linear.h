@@ -1,4 +1,4 @@
-// What linear.c shares with grouped.c, which has its parts for GROUPED weights.
+// What linear.c shares with experts.c, and with grouped.c, which has its parts for GROUPED weights.
 #pragma once
 
 #include "pool.h"
@@ -14,6 +14,13 @@ INLINE vec normalised(const linear_arguments *a, const float *x, float scale, in
     vec v = vec_load_part(x + i, left, 0);
     return a->norm ? v * scale * vec_load_part(a->norm + i, left, 0) : v;
 }
+
+INLINE int64_t count_panels(const matrix *m) { return ceil_div(m->outputs, m->gated ? PANEL / 2 : PANEL); }
+
+// Normalises a row of `x`, and stores it in the operand in the form that the weights' type needs.
+void prepare_row(const linear_arguments *, int64_t row);
+// One task: a panel's outputs for a block of rows. The arguments must be on the stack (pool.h).
+int multiply_block(const context *, const linear_arguments *, int64_t panel, span block);
 
 int64_t grouped_operand_floats(const matrix *);
 void prepare_grouped_row(const linear_arguments *, int64_t row, float scale);

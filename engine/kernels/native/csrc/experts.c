@@ -1,0 +1,122 @@
+// A mixture of experts. `route` picks each row's experts and sorts the pairs by expert (kernels.h). Each of
+// the experts' two matrices is then `prepare_pairs` and `multiply_pairs`, which read only the experts that have
+// pairs, once for a block of them. `combine` adds up each row's results, in the order of their logits.
+#include "linear.h"
+
+typedef struct {
+    int32_t expert, start, stop;
+} pair_block;
+
+static const pair_block *blocks_of(const routing *r) { return (const pair_block *)(r->blocks + 1); }
+
+// Fills in the row's experts, most likely first, and their weights. Of equal logits, the first wins.
+static void choose_experts(const routing *r, int64_t row, int32_t *chosen) {
+    const float *logits = r->logits + row * r->experts;
+    float *weights = r->weights + row * r->top_k, total = 0;
+    char is_chosen[MAX_EXPERTS];
+    memset(is_chosen, 0, (size_t)r->experts);
+    for (int64_t i = 0; i < r->top_k; i++) {
+        int32_t best = -1;
+        for (int32_t expert = 0; expert < r->experts; expert++)
+            if (!is_chosen[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
+        is_chosen[chosen[i] = best] = 1;
+        total += weights[i] = vec_exp(vec_all(logits[best] - logits[chosen[0]]))[0];
+    }
+    if (!r->renormalize) {
+        vec all = {0};
+        EACH_PART(i, left, r->experts, {
+            all += vec_exp(vec_load_part(logits + i, left, -INFINITY) - logits[chosen[0]]);
+        });
+        total = vec_sum(all);
+    }
+    for (int64_t i = 0; i < r->top_k; i++) weights[i] /= total;
+}
+
+static int64_t one_task(const context *c, const void *arguments) { return (void)c, (void)arguments, 1; }
+
+static int route_rows(const context *c, const void *arguments, int64_t task) {
+    const routing *r = arguments;
+    const int64_t pairs = c->rows * r->top_k;
+    int32_t next_place[MAX_EXPERTS] = {0}, num_blocks = 0;
+    (void)task;
+    // Until the last loop, `places` has each pair's expert.
+    for (int64_t row = 0; row < c->rows; row++) choose_experts(r, row, r->places + row * r->top_k);
+    for (int64_t pair = 0; pair < pairs; pair++) next_place[r->places[pair]]++;
+    pair_block *blocks = (pair_block *)(r->blocks + 1);
+    for (int32_t expert = 0, start = 0; expert < r->experts; expert++) {
+        const int32_t stop = start + next_place[expert];
+        for (next_place[expert] = start; start < stop; start = blocks[num_blocks++].stop)
+            blocks[num_blocks] = (pair_block){expert, start, MIN(start + BLOCK_ROWS, stop)};
+    }
+    r->blocks[0] = num_blocks;
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        r->places[pair] = next_place[r->places[pair]]++;
+        r->rows[r->places[pair]] = (int32_t)(pair / r->top_k);
+    }
+    return 1;
+}
+
+const kernel route = {one_task, route_rows};
+
+// A few rows are one task, because waking the other threads would take longer.
+static int64_t count_prepare_tasks(const context *c, const void *arguments) {
+    return c->rows > 2 ? ((const expert_arguments *)arguments)->routing.blocks[0] : 1;
+}
+
+static int prepare_blocks(const context *c, const void *arguments, int64_t task) {
+    const expert_arguments *a = arguments;
+    const pair_block *blocks = blocks_of(&a->routing);
+    const int64_t count = a->routing.blocks[0];
+    for (int64_t i = count * task / c->tasks; i < count * (task + 1) / c->tasks; i++) {
+        linear_arguments one_row = a->linear;
+        one_row.matrix = a->matrices[blocks[i].expert];
+        for (int64_t place = blocks[i].start; place < blocks[i].stop; place++) {
+            one_row.x = a->linear.x + (a->gathers ? a->routing.rows[place] : place) * one_row.matrix.inputs;
+            one_row.operand = a->linear.operand + place * operand_floats(&one_row.matrix);
+            prepare_row(&one_row, 0);
+        }
+    }
+    return 1;
+}
+
+const kernel prepare_pairs = {count_prepare_tasks, prepare_blocks};
+
+static int64_t count_products(const context *c, const void *arguments) {
+    const expert_arguments *a = arguments;
+    return (void)c, a->routing.blocks[0] * count_panels(a->matrices);
+}
+
+static int run_product(const context *c, const void *arguments, int64_t task) {
+    const expert_arguments *a = arguments;
+    const int64_t panels = count_panels(a->matrices);
+    const pair_block block = blocks_of(&a->routing)[task / panels];
+    linear_arguments linear = a->linear;
+    linear.matrix = a->matrices[block.expert];
+    return multiply_block(c, &linear, task % panels, (span){block.start, block.stop});
+}
+
+const kernel multiply_pairs = {count_products, run_product};
+
+static int64_t count_combine_tasks(const context *c, const void *arguments) {
+    return (void)arguments, count_row_tasks(c, 8);
+}
+
+static int combine_rows(const context *c, const void *arguments, int64_t task) {
+    const combine_arguments *a = arguments;
+    const routing *r = &a->routing;
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++) {
+        float *out = a->out + row * a->width;
+        EACH_PART(i, left, a->width, {
+            vec sum = {0};
+            for (int64_t pair = row * r->top_k; pair < (row + 1) * r->top_k; pair++) {
+                const vec result = vec_load_part(a->results + r->places[pair] * a->width + i, left, 0);
+                sum = vec_fma(result, vec_all(r->weights[pair]), sum);
+            }
+            vec_store_part(out + i, a->accumulate ? sum + vec_load_part(out + i, left, 0) : sum, left);
+        });
+    }
+    return 1;
+}
+
+const kernel combine = {count_combine_tasks, combine_rows};
