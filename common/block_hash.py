@@ -2,14 +2,18 @@
 
 from array import array
 from collections.abc import Container, Sequence
+from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], block_size: int, salt: str = "") -> list[bytes]:
+def extend_hashes(
+    hashes: list[bytes], tokens: Sequence[int], block_size: int, salt: str = "", adapter_digest: str = ""
+) -> list[bytes]:
     """Appends a hash for each full block of `tokens` that `hashes` does not cover yet."""
     # `person` separates salt hashes from block hashes, so no salt can imitate another prompt's prefix.
-    last = hashes[-1] if hashes else blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+    seed = partial(blake2b, salt.encode(), digest_size=16, person=b"salt", salt=adapter_digest.encode())
+    last = hashes[-1] if hashes else seed().digest()
     content, step = array("i", tokens[len(hashes) * block_size :]).tobytes(), 4 * block_size
     for stop in range(step, len(content) + 1, step):
         # With 128 bits, nobody can craft a prompt that collides with another one and reads its KV.

@@ -73,6 +73,13 @@ def crashes_routers_error() -> KvbatonError:
     return KvbatonError(f"{message} Do not send it again.", Code.INTERNAL)
 
 
+def unknown_model(name: str, served: list[str]) -> KvbatonError:
+    names = ", ".join(served[:8]) + (" and more" if len(served) > 8 else "")
+    return KvbatonError(
+        f"The model {excerpt(name)} does not exist. This mesh serves {names}.", Code.NOT_FOUND, "model"
+    )
+
+
 def too_many_logprobs() -> KvbatonError:
     most = f"A request may give {MAX_LOGPROBS:,} logprobs, alternatives and echoed tokens included."
     return KvbatonError(f"{most} Ask for fewer prompts, choices, tokens or alternatives.", param="logprobs")

@@ -33,12 +33,12 @@ def config_fingerprint(files: ModelFiles) -> dict[str, str]:
         "protocol": PROTOCOL,
         "config": _digest(repr(shape)),
         "rope": _digest("".join(_describe(rope) for rope in (config.rope, config.sliding_rope) if rope)),
-        "tokenizer": _file_digest(files.folder / "tokenizer.json")[:16],
+        "tokenizer": file_digest(files.folder / "tokenizer.json")[:16],
     }
 
 
 def fingerprint(files: ModelFiles) -> dict[str, str]:
-    return config_fingerprint(files) | {"weights": _digest("".join(map(_file_digest, files.weights())))}
+    return config_fingerprint(files) | {"weights": _digest("".join(map(file_digest, files.weights())))}
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
@@ -54,7 +54,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     blob = path.resolve()
     if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
         return blob.name  # the hub's cache names a large file by its SHA-256

@@ -29,4 +29,6 @@ MAX_UPLOAD_BYTES = 256 << 20  # of all the bodies that a gateway is reading or h
 MAX_CONNECTIONS = 16_384  # to a gateway or a router
 MAX_ISOLATED_CRASHES = 2  # of groups, or of routers, before their cause is given up
 ISOLATED_TURN_SECONDS = 10  # the longest that a router starts no other request that may crash it
+MAX_ADAPTERS = 256
+MAX_LORA_RANK = 1024
 MAX_GROUPS = 1000  # in a pool that `serve` runs

@@ -7,6 +7,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from kvbaton.common.errors import KvbatonError, first_validation_error, one_of
 from kvbaton.common.families import FAMILIES, MULTIMODAL, Family
+from kvbaton.common.quantized_config import StoredFormat, parse_quantization
 from kvbaton.common.rope_config import Rope, parse_rope
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -50,6 +51,7 @@ class ModelConfig:
     experts_per_token: int = 0
     expert_intermediate: int = 0
     renormalize_experts: bool = True  # the weights of a token's experts are scaled to add up to 1
+    stored_format: StoredFormat | None = None  # of a quantized checkpoint
 
     def resolve_max_model_len(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.context:
@@ -171,6 +173,7 @@ def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> Model
         activation=activation,  # type: ignore[arg-type]
         sliding_rope=sliding_rope,
         layers_without_rope=without_rope,
+        stored_format=parse_quantization(raw.get("quantization_config") or raw.get("compression_config")),
         **_scaling(family, config, head_size),
         **(_experts(config) if family.experts else {}),
     )
@@ -183,16 +186,12 @@ def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
     architecture, text_kind = MULTIMODAL.get(str(kind)) or (FAMILIES[str(kind)].architecture, kind)
     if raw.get("architectures") and architecture not in raw["architectures"]:
         _require("the architecture", raw["architectures"][0], architecture)
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method", "quantized")
-        raise KvbatonError(f"{method} checkpoints are not supported. Use the model's unquantized weights.")
     if kind == text_kind:
         return raw
     if not isinstance(raw.get("text_config"), dict):
         raise KvbatonError(f"config.json: a {kind} model needs a text_config.")
-    outer = {
-        key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(key) is not None
-    }
+    shared = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
+    outer = {key: raw[key] for key in shared if raw.get(key) is not None}
     return {**raw["text_config"], **outer, "model_type": text_kind}
 
 
@@ -209,7 +208,8 @@ def _rope(config: _ConfigJson, layer_type: str, max_model_len: int | None) -> Ro
     if not isinstance(given := given.get(layer_type, given) if isinstance(given, dict) else None, dict):
         raise KvbatonError(f"config.json: the RoPE parameters of {layer_type} must be an object.")
     parameters = {"rope_theta": theta, "partial_rotary_factor": config.partial_rotary_factor} | given
-    if config.original_max_position_embeddings and {"long_factor", "short_factor"} & given.keys():
+    extends = "long_factor" in given or given.get("rope_type", given.get("type")) == "yarn"
+    if config.original_max_position_embeddings and extends:
         parameters["original_max_position_embeddings"] = config.original_max_position_embeddings
     return parse_rope(parameters, config.max_position_embeddings, max_model_len)
 

@@ -1,6 +1,7 @@
 """Every setting. Each has a flag and an environment variable: --kv-dtype is KVBATON_KV_DTYPE."""
 
 import json
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,7 +19,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvbaton.common.credentials import Authenticator, Credentials, Tls, is_valid_key
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.limits import MAX_GROUPS
+from kvbaton.common.limits import MAX_ADAPTERS, MAX_GROUPS
 from kvbaton.common.model_config import Dtype
 from kvbaton.common.rpc import is_loopback
 
@@ -55,12 +56,28 @@ def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _split_adapters(value: Any) -> Any:
+    """In an environment variable they are joined by commas, which a path may have too."""
+    return re.split(r", *(?=[^\s,=]+=)", value) if isinstance(value, str) else value
+
+
+def _check_adapters(adapters: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"[^\s,=]{1,128}=.+", each) and each.isprintable() for each in adapters):
+        raise ValueError("must be NAME=PATH, with a name of up to 128 characters and no space or comma")
+    if len({each.partition("=")[0] for each in adapters}) < len(adapters):
+        raise ValueError("must give each adapter a name of its own")
+    return adapters
+
+
 Key = Annotated[str, AfterValidator(_check_key)]
 Keys = Annotated[tuple[Key, ...], NoDecode, BeforeValidator(_split_commas)]
 KeyNames = Annotated[
     tuple[Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")], ...], NoDecode, BeforeValidator(_split_commas)
 ]
 KeyLimit = Annotated[tuple[NonNegativeInt, ...], NoDecode, BeforeValidator(_split_commas)]
+Adapters = Annotated[
+    tuple[str, ...], NoDecode, BeforeValidator(_split_adapters), AfterValidator(_check_adapters)
+]
 BlockSize = Annotated[int, AfterValidator(_check_block_size)]
 RedisUrl = Annotated[str, AfterValidator(_check_redis_url)]
 
@@ -196,6 +213,11 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
     dtype: DtypeOrAuto = setting("auto", "Type of the weights; auto follows the checkpoint.")
     quantization: Quantization = setting(
         "none", "Quantize the weights as they are loaded. w8a8 and w4a8 have 8-bit activations too."
+    )
+    lora: Adapters = setting(
+        (),
+        "A LoRA adapter, as NAME=PATH: a folder or a hub name. A request's model picks it. Repeatable.",
+        max_length=MAX_ADAPTERS,
     )
     draft_tokens: Annotated[int, Field(ge=0, le=64)] | None = setting(
         None,

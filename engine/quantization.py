@@ -1,8 +1,9 @@
-"""The formats in which each --quantization stores a model's matrices."""
+"""The formats in which each --quantization stores a model's matrices, and the memory that they take."""
 
 from dataclasses import dataclass
 
 from kvbaton.common.model_config import DTYPE_BYTES
+from kvbaton.common.quantized_config import StoredFormat
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,8 @@ def bytes_per_weight(quantization: str, dtype: str, sensitive: bool) -> float:
     if grouped := group_format(quantization, sensitive):
         return grouped.bits / 8 + 4 / grouped.group_size
     return 1 if quantization == "int8" else DTYPE_BYTES[dtype]
+
+
+def bytes_per_stored_weight(format: StoredFormat, checkpoint_dtype: str) -> float:
+    """For a checkpoint's integers, with scales and zero points in its dtype for groups of up to 128."""
+    return format.bits / 8 + 2 * DTYPE_BYTES[checkpoint_dtype] / min(format.block_inputs or 128, 128)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+NO_ADAPTERS: Ints = np.empty(0, np.int32)
 
 
 class SampleParams(NamedTuple):
@@ -43,8 +44,16 @@ class ForwardBatch:
     table_starts: Ints  # [chunks + 1] where each chunk's block table starts in `block_tables`
     block_tables: Ints  # the block tables of all chunks, concatenated
     block_size: int
+    # [chunks] each chunk's LoRA adapter, from 1, or 0 for the base model. Empty if no chunk has one.
+    adapters: Ints = field(default_factory=lambda: NO_ADAPTERS, kw_only=True)
     urgent: bool = field(default=False, kw_only=True)  # it may take the cores of this host's prefill ranks
     has_prompt: bool = field(default=False, kw_only=True)  # it asks decode ranks to lend their slack
+
+    def row_adapters(self) -> Ints:
+        """[rows] each row's adapter."""
+        if not len(self.adapters):
+            return np.zeros(self.row_starts[-1], np.int32)
+        return np.repeat(self.adapters, np.diff(self.row_starts))
 
     def tiles(self, selected: NDArray[np.bool_], height: int) -> Ints:
         """Splits the selected chunks into tiles of up to `height` rows.

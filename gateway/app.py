@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.errors import Code, KvbatonError, excerpt, unknown_model
 from kvbaton.common.metrics import new_registry
 from kvbaton.gateway.middleware import ObservabilityMiddleware
 from kvbaton.gateway.page import add_page
@@ -42,10 +42,16 @@ def create_app(upstream: Upstream, shutdown: Shutdown) -> FastAPI:
         model = body.model or await upstream.model(client)
         return GenerationResponse(client, body, formatter, model, request_id, shutdown)
 
-    async def model_card(request: Request) -> Json:
+    async def model_cards(request: Request) -> dict[str, Json]:
         status = await upstream.status(client_of(request))
-        card = {"id": status["model"], "object": "model", "created": started, "owned_by": "kvbaton"}
-        return card | {"max_model_len": status["max_model_len"]}
+        card = {
+            "object": "model",
+            "created": started,
+            "owned_by": "kvbaton",
+            "max_model_len": status["max_model_len"],
+        }
+        parents = {status["model"]: None} | dict.fromkeys(status["adapters"], status["model"])
+        return {name: {"id": name, **card, "parent": parent} for name, parent in parents.items()}
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -73,15 +79,13 @@ def create_app(upstream: Upstream, shutdown: Shutdown) -> FastAPI:
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [await model_card(request)]})
+        return JSONResponse({"object": "list", "data": list((await model_cards(request)).values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        card = await model_card(request)
-        if name != card["id"]:
-            message = f"The model {excerpt(name)} does not exist. This mesh serves {card['id']}."
-            raise KvbatonError(message, Code.NOT_FOUND, "model")
-        return JSONResponse(card)
+        if name not in (cards := await model_cards(request)):
+            raise unknown_model(name, list(cards))
+        return JSONResponse(cards[name])
 
     @app.get("/health")
     async def health() -> Response:

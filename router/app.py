@@ -116,6 +116,7 @@ class Router:
                 await within(0.2, self._discovery.refresh_routers())
         return StatusResponse(
             model=admission.model,
+            adapters=admission.adapters,
             max_model_len=admission.max_model_len(),
             ready=self.ready,
             groups=self.registry.status(),

@@ -14,7 +14,7 @@ import transformers
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.sandbox.process import ForkServer
 from tests.support.mesh import Mesh, Process, free_port
-from tests.support.tiny import write_model
+from tests.support.tiny import write_adapter, write_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -42,6 +42,12 @@ def tiny(tmp_path_factory):
         return write_model(tmp_path_factory.mktemp(kind), kind, **overrides)
 
     return make
+
+
+@pytest.fixture
+def adapter(tmp_path_factory):
+    """adapter(model) is the folder of a random LoRA adapter for it."""
+    return lambda model, **options: write_adapter(tmp_path_factory.mktemp("lora"), model, **options)
 
 
 @pytest.fixture(scope="session")

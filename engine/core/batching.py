@@ -15,8 +15,10 @@ from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.step import (
     LOGIT_ADJUSTMENT,
+    NO_ADAPTERS,
     SAMPLING_PARAMS,
     ForwardBatch,
+    Ints,
     SampleParams,
     SamplingBatch,
     StepInput,
@@ -30,7 +32,10 @@ _NO_ADJUSTMENTS = np.empty(0, LOGIT_ADJUSTMENT)
 
 def prepare_input(chunks: list[Chunk], block_size: int, urgent: bool = False) -> StepInput:
     has_prompt = any(not chunk.is_decode and chunk.stop - chunk.start > 1 for chunk in chunks)
-    batch = _forward_batch(chunks, block_size, urgent, has_prompt)
+    ids = [chunk.sequence.request.adapter_id for chunk in chunks]
+    batch = _forward_batch(
+        chunks, block_size, np.array(ids, np.int32) if any(ids) else NO_ADAPTERS, urgent, has_prompt
+    )
     row_starts = batch.row_starts.tolist()
     pending = [
         (row, c.pending_sample)
@@ -45,7 +50,7 @@ def prepare_draft_input(chunks: list[Chunk], block_size: int) -> StepInput:
 
     It has no penalties, biases or masks, since its vocabulary may be padded to another size.
     """
-    batch = _forward_batch(chunks, block_size, urgent=False, has_prompt=False)
+    batch = _forward_batch(chunks, block_size, NO_ADAPTERS, urgent=False, has_prompt=False)
     params = [
         _draw(chunk.sequence.request.sampling, choice, chunk.stop, wants_logprob=True)
         for chunk in chunks
@@ -62,7 +67,9 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _forward_batch(chunks: list[Chunk], block_size: int, urgent: bool, has_prompt: bool) -> ForwardBatch:
+def _forward_batch(
+    chunks: list[Chunk], block_size: int, adapters: Ints, urgent: bool, has_prompt: bool
+) -> ForwardBatch:
     # A pending token is past the end of its sequence's tokens. The runner fills it in.
     tokens = ([*c.sequence.tokens[c.start : c.stop], *c.draft.tokens] or [0] for c in chunks)
     return ForwardBatch(
@@ -72,6 +79,7 @@ def _forward_batch(chunks: list[Chunk], block_size: int, urgent: bool, has_promp
         table_starts=np.array([0, *accumulate(len(chunk.sequence.blocks) for chunk in chunks)], np.int32),
         block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32),
         block_size=block_size,
+        adapters=adapters,
         urgent=urgent,
         has_prompt=has_prompt,
     )

@@ -23,6 +23,8 @@ class EngineRequest:
     hand_off: bool = False
     span: Span = UNTRACED
     tenant: str = ""
+    adapter_id: int = 0  # as in a step: from 1, or 0 for the base model
+    adapter_digest: str = ""
 
     # The scheduler keeps these current.
     sequences: list["Sequence"] = field(default_factory=list)  # the unfinished ones

@@ -13,7 +13,7 @@ from kvbaton.engine.core.outputs import ChunkOutput, split_output
 from kvbaton.engine.core.policy import SchedulingPolicy
 from kvbaton.engine.core.sequence import NO_DRAFT, TRANSITIONS, Sequence
 from kvbaton.engine.core.sequence import SequenceState as State
-from kvbaton.engine.core.step_builder import Chunk, StepBuilder, max_samples
+from kvbaton.engine.core.step_builder import Chunk, StepBuilder, by_adapter, max_samples
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.step import StepOutput
 from kvbaton.protos.v1.worker_pb2 import SampledToken
@@ -62,7 +62,7 @@ class Scheduler:
         self._last_step_was_isolated = self.isolated is not None
         self._steps_in_flight += bool(chunks)
         self._num_steps += 1
-        return chunks
+        return by_adapter(chunks)
 
     def schedule_ahead(self, in_flight: list[Chunk], now: float = 0.0) -> list[Chunk]:
         """The step after the only one in flight, so that it can start without waiting for the scheduler.
@@ -91,7 +91,7 @@ class Scheduler:
         self.policy.set_time_limit(chunks, now)
         self._steps_in_flight += bool(chunks)
         self._num_steps += 1
-        return chunks
+        return by_adapter(chunks)
 
     def update(self, chunks: list[Chunk], output: StepOutput) -> list[ChunkOutput]:
         """Appends a step's tokens to their sequences. Returns the outputs of those not aborted meanwhile."""

@@ -116,3 +116,7 @@ class Sequence:
     @property
     def cache_salt(self) -> str:
         return self.request.sampling.cache_salt
+
+    @property
+    def adapter_digest(self) -> str:
+        return self.request.adapter_digest

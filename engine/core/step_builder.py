@@ -30,6 +30,11 @@ def size_of(chunks: Iterable[Chunk]) -> StepSize:
     return size
 
 
+def by_adapter(chunks: list[Chunk]) -> list[Chunk]:
+    """Puts the chunks of each adapter next to each other, so that a kernel reads its weights once."""
+    return sorted(chunks, key=lambda chunk: chunk.sequence.request.adapter_id)
+
+
 def max_samples(max_sequences: int) -> int:
     """The most that one step takes. Each needs a row of logits, and all choices of a prompt must fit."""
     return max(max_sequences, MAX_CHOICES)

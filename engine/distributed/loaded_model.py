@@ -1,20 +1,24 @@
 """Loads a rank's shard of one model, with its KV cache and its runner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
+from kvbaton.common.adapters import Adapter
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import Backend, CacheShape, KvCache, torch_dtype
 from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
+
+MAX_ADAPTER_PADDING = 64  # the factor by which packing enlarges an adapter of rank 1
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,24 @@ class LoadedModel:
 
 
 def load_model(
-    files: ModelFiles, backend: Backend, sizes: EngineSizes, process_groups: ProcessGroups
+    files: ModelFiles,
+    backend: Backend,
+    sizes: EngineSizes,
+    process_groups: ProcessGroups,
+    adapters: Sequence[Adapter] = (),
 ) -> LoadedModel:
     shard, dtype = process_groups.shard, torch_dtype(sizes.dtype)
     communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
-    with _shared_weights(backend, checkpoint, shard, dtype) as already_packed:
-        loader = Loader(shard, checkpoint, backend, dtype, communicator, shapes_only=already_packed)
+    with _shared_weights(backend, checkpoint, shard, dtype, adapters) as already_packed:
+        loader = Loader(
+            shard,
+            checkpoint,
+            backend,
+            dtype,
+            communicator,
+            already_packed,
+            [AdapterReader(each) for each in adapters],
+        )
         decoder = loader.decoder(sizes.max_model_len)
     slots, kv_dtype = sizes.num_blocks * sizes.block_size, torch_dtype(sizes.kv_dtype)
     heads = len(shard.kv_heads), shard.config.head_size
@@ -52,14 +68,14 @@ def load_model(
 
 @contextmanager
 def _shared_weights(
-    backend: Backend, checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype
+    backend: Backend, checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype, adapters: Sequence[Adapter]
 ) -> Iterator[bool]:
     """Load the weights inside it. Yields whether this host has them packed already."""
     if not isinstance(backend, NativeBackend):
         yield False
         return
-    shared = backend.share_weights(
-        repr((checkpoint.version, shard, dtype)), shard.parameters * dtype.itemsize
-    )
+    description = repr((checkpoint.version, shard, dtype, [adapter.digest for adapter in adapters]))
+    parameters = shard.parameters + MAX_ADAPTER_PADDING * sum(adapter.parameters for adapter in adapters)
+    shared = backend.share_weights(description, parameters * dtype.itemsize)
     yield shared.was_complete
     shared.finish()

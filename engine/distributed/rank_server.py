@@ -17,6 +17,7 @@ import grpc
 import numpy as np
 
 from kvbaton.common import rpc
+from kvbaton.common.adapters import adapter_digests, open_adapters
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, fingerprint
 from kvbaton.common.model_files import ModelFiles, has_weights
@@ -135,6 +136,7 @@ class RankServer:
         digests = await asyncio.to_thread(
             fingerprint if prepare.check_weights else config_fingerprint, self._files
         )
+        digests |= await asyncio.to_thread(lambda: adapter_digests(open_adapters(s, self._files.config)))
         install = describe_install() | digests
         if self._settings.device == "cpu":
             install["kernels"] = choose_kernels(self._settings.kernels)

@@ -5,7 +5,7 @@ import numpy as np
 from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, ForwardBatch, SamplingBatch, StepInput
 from kvbaton.protos.v1.rank_pb2 import RunStep
 
-_BATCH_ARRAYS = ("tokens", "row_starts", "start_positions", "table_starts", "block_tables")
+_BATCH_ARRAYS = ("tokens", "row_starts", "start_positions", "table_starts", "block_tables", "adapters")
 
 
 def pack(step: StepInput) -> RunStep:

@@ -5,7 +5,7 @@ may return a buffer that it reuses: the result is valid until the next call of t
 the same shape.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -16,9 +16,12 @@ from torch import Tensor
 
 from kvbaton.common.limits import MAX_TOP_LOGPROBS
 from kvbaton.common.model_config import Activation
+from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 ForwardFn = Callable[[Tensor, ForwardBatch], Tensor]  # runs hidden states through all of a stage's layers
+# Compiles a function of tensors for the device. Call it at each use, since it may then be within a program.
+Jit = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,16 @@ class RouterSpec:
 
 
 class ExpertWeights(NamedTuple):
-    gate: Tensor
-    up: Tensor
-    down: Tensor
+    gate: Weights
+    up: Weights
+    down: Weights
+
+
+class LoraWeights(NamedTuple):
+    """An adapter adds b @ a to a matrix's weights."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]; for a gated matrix, the gate's outputs and then the up projection's
 
 
 @dataclass(frozen=True)
@@ -87,25 +97,32 @@ class WarmupShape:
     samples: int
 
 
-class Matrix(Protocol):
+class Linear(Protocol):
+    """A matrix, with or without adapters. Only one with adapters needs the `batch`, to know each row's."""
+
+    def project(self, x: Tensor, norm: RmsNorm | None = None, *, batch: ForwardBatch | None = None) -> Tensor:
+        """norm(x) @ weights.T + bias; or for a gated matrix, activation(gate) * up."""
+
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
+        """residual + project(x). It may overwrite `residual`."""
+
+
+class Matrix(Linear, Protocol):
     """Weights of [outputs, inputs], in the form that the back end multiplies fastest."""
 
     def lookup(self, tokens: Ints) -> Tensor:
         """Embedding lookup: the weights' row for each token id, or zeros if the id is out of range."""
 
-    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
-        """norm(x) @ weights.T + bias; or for a gated matrix, activation(gate) * up."""
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        """residual + project(x). It may overwrite `residual`."""
+    def with_adapters(self, adapters: Sequence[LoraWeights | None]) -> Linear:
+        """The first is adapter 1. None is for an adapter that leaves this matrix as it is."""
 
 
 class Projection(Protocol):
     """What gives a block's output: its last matrix, or a whole mixture of experts."""
 
-    def project(self, x: Tensor) -> Tensor: ...
+    def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor: ...
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         """residual + project(x). It may overwrite `residual`, even if that is `x`."""
 
 
@@ -149,10 +166,10 @@ class Backend(Protocol):
     def cores_wanted(self) -> bool:
         """Whether another group on this host has a prompt that it could compute on this rank's cores."""
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> Matrix:
-        """A back end that quantizes keeps more bits of a `sensitive` matrix."""
+    def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> Matrix:
+        """A back end that quantizes keeps more bits of a `sensitive` matrix. Any other widens integers."""
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> Matrix: ...
+    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> Matrix: ...
 
     def experts(
         self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation

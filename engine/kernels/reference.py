@@ -1,7 +1,7 @@
 """Every kernel in plain torch: the tests' reference, and the CPU fallback if no C kernels were built."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.model_config import Activation
+from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
 from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
@@ -16,11 +17,13 @@ from kvbaton.engine.kernels.interface import (
     CpuBackendMixin,
     ExpertWeights,
     ForwardFn,
+    LoraWeights,
     RmsNorm,
     RouterSpec,
     activate_and_multiply,
     saturate,
 )
+from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 
@@ -39,12 +42,17 @@ class TorchMatrix:
         inside = (ids >= 0) & (ids < len(self.weights))
         return self.weights[ids * inside].float() * inside[:, None]
 
-    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
+    def project(self, x: Tensor, norm: RmsNorm | None = None, *, batch: ForwardBatch | None = None) -> Tensor:
         out = F.linear(saturate(_rms_norm(x, norm), self.weights.dtype), self.weights, self.bias).float()
         return activate_and_multiply(out, self.activation) if self.activation else out
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         return residual + self.project(x)
+
+    def with_adapters(self, adapters: Sequence[LoraWeights | None]) -> DenseAdapters:
+        a, b, owners = stack_adapters(adapters)
+        matrices = replace(self, activation=None), self.activation, TorchMatrix(a), TorchMatrix(b)
+        return DenseAdapters(*matrices, owners, lambda batch: torch.from_numpy(batch.row_adapters()))
 
 
 class TorchKvCache:
@@ -100,11 +108,13 @@ def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
 class TorchBackend(CpuBackendMixin):
     name = "torch"
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> TorchMatrix:
-        return TorchMatrix(weights.clone(), None if bias is None else bias.to(weights.dtype, copy=True))
+    def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> TorchMatrix:
+        return TorchMatrix(
+            widen(weights).clone(), None if bias is None else bias.to(weights.dtype, copy=True)
+        )
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> TorchMatrix:
-        return TorchMatrix(torch.cat([gate, up]), activation=activation)
+    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> TorchMatrix:
+        return TorchMatrix(torch.cat([widen(gate), widen(up)]), activation=activation)
 
     def experts(
         self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation

@@ -18,6 +18,9 @@ class BlockOwner(Protocol):
     def cache_salt(self) -> str: ...
 
     @property
+    def adapter_digest(self) -> str: ...
+
+    @property
     def may_use_cache(self) -> bool: ...
 
 
@@ -94,4 +97,5 @@ class KvManager:
         return self.blocks_for(len(sequence.tokens)) - reused, sequence.block_hashes[:reused]
 
     def _hashes(self, sequence: BlockOwner) -> list[bytes]:
-        return extend_hashes(sequence.block_hashes, sequence.tokens, self.block_size, sequence.cache_salt)
+        s = sequence
+        return extend_hashes(s.block_hashes, s.tokens, self.block_size, s.cache_salt, s.adapter_digest)

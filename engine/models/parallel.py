@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.kernels.interface import Communicator, Matrix, Projection, RmsNorm
-from kvbaton.engine.step import Ints
+from kvbaton.engine.step import ForwardBatch, Ints
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,13 @@ class RowParallelMatrix:
     communicator: Communicator
     scale: Callable[[Tensor, float], Tensor]  # the back end's
 
-    def project(self, x: Tensor) -> Tensor:
-        part = self.local.project(x)
-        return self.communicator.add_to(self.scale(part, 0), part)
+    def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
+        part = self.local.project(x, batch=batch)
+        zeros = self.scale(part, 0)  # made by a kernel, so that a replayed step makes them again
+        return self.communicator.add_to(zeros, part)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return self.communicator.add_to(residual, self.local.project(x))
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
+        return self.communicator.add_to(residual, self.local.project(x, batch=batch))
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from kvbaton.common.adapters import open_adapters
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.tpu import check_page_table, padded_kv_shape
+from kvbaton.engine.kernels.native.abi import built_variants
 from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
-from kvbaton.engine.quantization import bytes_per_weight
+from kvbaton.engine.quantization import bytes_per_stored_weight, bytes_per_weight
 from kvbaton.engine.sharding import Layout, Shard, shards
 
 PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
@@ -32,7 +34,7 @@ class EngineSizes:
 class RankNeeds:
     """Bytes."""
 
-    weights: tuple[int, ...]  # of the model, and of the draft model if this rank has one
+    weights: tuple[int, ...]  # of the model with its adapters, and of the draft model if this rank has one
     block: int  # of one KV block, for both
 
 
@@ -40,15 +42,18 @@ def plan_sizes(
     config: ModelConfig, settings: EngineSettings, memory: int, kind: DeviceKind = "cpu"
 ) -> EngineSizes:
     """`memory` is the bytes for each rank. All ranks get as many blocks as the most constrained can hold."""
-    dtype, stored, kv_dtype = _resolve_dtypes(config, settings)
+    dtype, kv_dtype = _resolve_dtypes(config, settings)
     context = config.resolve_max_model_len(settings.max_model_len)
     fraction, batch_tokens = CPU_DEFAULTS if kind == "cpu" else DEVICE_DEFAULTS
+    batch_tokens = settings.max_batch_tokens or batch_tokens
+    overhead = PROCESS_BYTES + _dense_expert_bytes(config, settings, kind) * batch_tokens
     needs = [(sum(rank.weights), rank.block) for rank in rank_needs(config, settings, kind)]
-    weights, block = min(needs, key=lambda need: (memory - need[0] - PROCESS_BYTES) / need[1])
-    spare = memory - weights - PROCESS_BYTES
+    weights, block = min(needs, key=lambda need: (memory - need[0] - overhead) / need[1])
+    spare = memory - weights - overhead
     if spare < block:
+        stored = _format_in_memory(config, settings, kind)
         raise KvbatonError(
-            f"A rank needs {gib(weights + PROCESS_BYTES)} before any KV, {gib(weights)} of it for {stored} "
+            f"A rank needs {gib(weights + overhead)} before any KV, {gib(weights)} of it for {stored} "
             f"weights{' and the --draft-model' if settings.draft_model else ''}, but has {gib(memory)}. "
             "Run fewer groups (--prefill 0 is one), spread the "
             "model over more devices or hosts with --tp or --pp, or on CPUs use --quantization int8 or int4.",
@@ -73,17 +78,19 @@ def plan_sizes(
     context = min(context, blocks * settings.block_size)
     if kind == "xla":
         check_page_table(settings.max_sequences, context, settings.block_size)
-    return EngineSizes(
-        dtype, kv_dtype, settings.block_size, blocks, context, settings.max_batch_tokens or batch_tokens
-    )
+    return EngineSizes(dtype, kv_dtype, settings.block_size, blocks, context, batch_tokens)
 
 
 def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu") -> list[RankNeeds]:
-    dtype, _, kv_dtype = _resolve_dtypes(config, settings)
-    draft, is_native = open_draft_model(settings), kind == "cpu" and settings.kernels != "torch"
+    dtype, kv_dtype = _resolve_dtypes(config, settings)
+    draft, is_native = open_draft_model(settings), _is_native(settings, kind)
+    # A fused matrix's B has zeros between the adapter's parts, which makes an adapter up to twice as large.
+    adapter_parameters = 2 * sum(adapter.parameters for adapter in open_adapters(settings, config))
 
     def weight_bytes(shard: Shard, quantization: str) -> int:
         usual, sensitive = (bytes_per_weight(quantization, dtype, each) for each in (False, True))
+        if (stored := shard.config.stored_format) and stored.is_integer and is_native:
+            usual = bytes_per_stored_weight(stored, shard.config.dtype)
         return int(usual * shard.parameters + (sensitive - usual) * shard.sensitive_parameters)
 
     def block_bytes(shard: Shard) -> int:
@@ -95,16 +102,46 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
         models: list[tuple[Shard, str]] = [(shard, settings.quantization)]
         if draft and shard.is_sampler:
             models.append((Shard(draft.config), draft_quantization(settings, is_native)))
-        return RankNeeds(tuple(weight_bytes(*m) for m in models), sum(block_bytes(s) for s, _ in models))
+        weights = [weight_bytes(*model) for model in models]
+        weights[0] += adapter_parameters * DTYPE_BYTES[dtype] * len(shard.layers) // config.layers
+        return RankNeeds(tuple(weights), sum(block_bytes(s) for s, _ in models))
 
     return list(map(needs, shards(config, Layout(settings.tp, settings.pp))))
 
 
-def _resolve_dtypes(config: ModelConfig, settings: EngineSettings) -> tuple[str, str, str]:
-    """The dtypes of the activations, of the stored weights and of the KV cache."""
+def note_on_widening(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> str | None:
+    """What a quantized checkpoint takes in memory, if the device has no kernel for its format."""
+    stored, used = config.stored_format, _format_in_memory(config, settings, kind)
+    if stored is None or used == str(stored):
+        return None
+    whole = settings.model_copy(update={"tp": 1, "pp": 1, "draft_model": None})
+    size = rank_needs(config, whole, kind)[0].weights[0]
+    cause = f"This device has no kernel for {stored} weights."
+    return f"{cause} They are converted to {used}, which takes {gib(size)}."
+
+
+def _is_native(settings: EngineSettings, kind: DeviceKind) -> bool:
+    on_cpu = kind == "cpu" and settings.device in ("auto", "cpu")
+    return on_cpu and settings.kernels != "torch" and bool(built_variants())
+
+
+def _format_in_memory(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> str:
+    if (stored := config.stored_format) and stored.is_integer and _is_native(settings, kind):
+        return str(stored)
+    return _resolve_dtypes(config, settings)[0] if settings.quantization == "none" else settings.quantization
+
+
+def _dense_expert_bytes(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> int:
+    """A token's activations where every expert is computed: about four float32 values for each channel."""
+    return (
+        0 if _is_native(settings, kind) else 16 * config.experts * config.expert_intermediate // settings.tp
+    )
+
+
+def _resolve_dtypes(config: ModelConfig, settings: EngineSettings) -> tuple[str, str]:
+    """The dtypes of unquantized weights and of the KV cache."""
     dtype = config.dtype if settings.dtype == "auto" else settings.dtype
-    stored = dtype if settings.quantization == "none" else settings.quantization
-    return dtype, stored, dtype if settings.kv_dtype == "auto" else settings.kv_dtype
+    return dtype, dtype if settings.kv_dtype == "auto" else settings.kv_dtype
 
 
 def gib(size: int) -> str:

@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 
 from kvbaton.common import rpc
+from kvbaton.common.adapters import adapter_digests, open_adapters
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import fingerprint
 from kvbaton.common.grammars import Grammars, Vocabulary
@@ -30,6 +31,7 @@ from kvbaton.engine.distributed.start_up import bind_to_cores, own_settings, sta
 from kvbaton.engine.kernels.native.abi import NOT_BUILT
 from kvbaton.engine.planning.draft_model import check_draft_model
 from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
+from kvbaton.engine.planning.sizing import note_on_widening
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
 from kvbaton.protos.v1.types_pb2 import GroupInfo
@@ -71,8 +73,13 @@ class Worker:
         self._role_class, self._credentials = role, settings.credentials()
         self._role: RoleService | None = None
         self._files = ModelFiles.of(settings)
-        self._settings = settings.model_copy(update={"draft_model": check_draft_model(self._files, settings)})
-        self._info = GroupInfo(id=group_id, role=role.kind)
+        self._adapters = adapters = open_adapters(settings, self._files.config)
+        # With these names, a rank finds them from any working directory.
+        lora = tuple(f"{adapter.name}={adapter.source}" for adapter in adapters)
+        self._settings = settings.model_copy(
+            update={"draft_model": check_draft_model(self._files, settings), "lora": lora}
+        )
+        self._info = GroupInfo(id=group_id, role=role.kind, adapters={a.name: a.digest for a in adapters})
 
     def drain(self) -> bool:
         """False if the group is not serving yet, or is already draining."""
@@ -84,6 +91,8 @@ class Worker:
     def plan(self, nodes: Sequence[Node]) -> GroupPlan:
         group_plan = plan_group(self._files.config, self._settings, nodes)
         group_plan.check_runtime()
+        if note := note_on_widening(self._files.config, self._settings, group_plan.kind):
+            log.warning(note)
         return group_plan
 
     def load_local_rank(self, group_plan: GroupPlan) -> Ranks:
@@ -105,7 +114,7 @@ class Worker:
 
     async def serve_with_remote_ranks(self, executor: Executor) -> None:
         async with executor.launch(self.plan) as (group_plan, processes):
-            digests = self._fingerprint()
+            digests = self._fingerprint() | adapter_digests(self._adapters)
             async with start_ranks(group_plan, processes, self._files, digests, self._settings) as ranks:
                 await self.serve(group_plan, ranks)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kvbaton.common import rpc
-from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.service import log
 from kvbaton.common.settings import RoleName, WorkerSettings
@@ -73,6 +73,7 @@ class RoleService(ABC):
         self._routers: list[RouterConnection] = []
         self._router_of: dict[EngineRequest, RouterConnection] = {}
         self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
+        self._adapter_ids = {name: id for id, name in enumerate(sorted(worker.info.adapters), 1)}
         worker.info.max_draft_tokens = worker.engine.max_draft_tokens
         worker.info.draft_model = worker.settings.draft_model or ""
         self.engine.metrics.requests.set_function(lambda: len(self.requests))
@@ -157,6 +158,9 @@ class RoleService(ABC):
         request = EngineRequest(
             attempt_id, prompt, add.sampling, add.request_key, add.epoch, add.hand_off, span, add.tenant
         )
+        if add.adapter:
+            request.adapter_id = self._adapter_ids[add.adapter]
+            request.adapter_digest = self.worker.info.adapters[add.adapter]
         self.requests[attempt_id], self._router_of[request] = request, router
         sequence = Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
         self.scheduler.add(sequence, receives_kv=add.hand_off and self.kind == types_pb2.ROLE_DECODE)
@@ -168,6 +172,8 @@ class RoleService(ABC):
         check_token_ids("The request", ids, self.worker.vocabulary)
         if not (add.prompt_token_ids and len(add.prompt_token_ids) + sampling.max_tokens <= info.max_tokens):
             raise KvbatonError(f"The request is empty, or longer than this group's {info.max_tokens} tokens.")
+        if add.adapter and add.adapter not in self._adapter_ids:
+            raise KvbatonError(f"This group has no adapter {excerpt(add.adapter)}.")
         has_work = 0 < len(add.choices) <= sampling.n and len(add.output_token_ids) < sampling.max_tokens
         if attempt_id in self.requests or not has_work:
             raise KvbatonError("The attempt has already started, or has nothing left to generate.")

@@ -41,13 +41,15 @@ def scale(
 def update(
     settings: AdminSettings,
     model: Annotated[str, typer.Argument(help="A hub name, or a folder on the host of `serve`.")],
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit on the hub. Default: main.")
+    ] = None,
     wait: Wait = True,
 ) -> None:
     """Roll a running `kvbaton serve` over to other weights, one group at a time."""
     with client_of(settings, settings.admin_key) as client:
-        _report_rollout(
-            client, client.update(os.path.abspath(model) if os.path.isdir(model) else model), wait
-        )
+        model = os.path.abspath(model) if os.path.isdir(model) else model
+        _report_rollout(client, client.update(model, revision), wait)
 
 
 def _report_rollout(client: Client, rollout: dict[str, Any], wait: bool) -> None:

@@ -72,7 +72,8 @@ def _print_report(report: dict[str, Any]) -> None:
     if model := report["model"]:
         weights = (f"{name} {size / 2**30:,.2f} GiB" for name, size in model["weight_bytes"].items())
         kv = (f"{name} {size / 2**10:,.1f} KiB" for name, size in model["kv_bytes_per_token"].items())
-        print(f"The model is supported: {model['family']}, {model['parameters'] / 1e6:,.0f}M parameters.")
+        size = f"{model['parameters'] / 1e6:,.0f}M parameters, stored as {model['stored_as']}"
+        print(f"The model is supported: {model['family']}, {size}.")
         print(f"  weights by --quantization:  {', '.join(weights)}")
         print(f"  a token's KV by --kv-dtype: {', '.join(kv)}")
     if plan := report["plan"]:

@@ -115,8 +115,10 @@ class AsyncClient:
         request = requests.scale_request(prefill, decode)
         return messages.rollout_json(await self._call(AdminStub, "Scale", request))
 
-    async def update(self, model: str) -> dict[str, Any]:
-        return messages.rollout_json(await self._call(AdminStub, "Update", requests.update_request(model)))
+    async def update(self, model: str, revision: str | None = None) -> dict[str, Any]:
+        return messages.rollout_json(
+            await self._call(AdminStub, "Update", requests.update_request(model, revision))
+        )
 
     async def _events(self, request: ResumableRequest) -> AsyncGenerator[Event]:
         async with aclosing(self._events_with_failover(request)) as stream:

@@ -98,9 +98,11 @@ class Client:
         """Sets the pools' sizes, and returns the `Rollout` at once. With no size, it changes nothing."""
         return messages.rollout_json(self._call(AdminStub, "Scale", requests.scale_request(prefill, decode)))
 
-    def update(self, model: str) -> dict[str, Any]:
+    def update(self, model: str, revision: str | None = None) -> dict[str, Any]:
         """Begins a rolling update to other weights. `scale()` tells when it is done."""
-        return messages.rollout_json(self._call(AdminStub, "Update", requests.update_request(model)))
+        return messages.rollout_json(
+            self._call(AdminStub, "Update", requests.update_request(model, revision))
+        )
 
     def _events(self, request: ResumableRequest) -> Generator[Event]:
         while not request.finished:

@@ -221,12 +221,12 @@ def status_json(status: pb.StatusResponse) -> dict[str, Any]:
             "problem": group.problem,
         }
         | {"pids": list(group.info.pids), "fingerprint": dict(group.info.fingerprint)}
-        | {"ranks": [_fields(rank) for rank in group.info.ranks]}
+        | {"adapters": dict(group.info.adapters), "ranks": [_fields(rank) for rank in group.info.ranks]}
         for group in status.groups
     ]
     routers = [_fields(r) | {"median": _fields(r.median), "p95": _fields(r.p95)} for r in status.routers]
     pools = {"prefill": _fields(status.prefill), "decode": _fields(status.decode)}
-    return _fields(status) | pools | {"groups": groups, "routers": routers}
+    return _fields(status) | pools | {"adapters": status.adapters[:], "groups": groups, "routers": routers}
 
 
 def rollout_json(rollout: pb.Rollout) -> dict[str, Any]:

@@ -60,9 +60,10 @@ def scale_request(prefill: int | None, decode: int | None) -> pb.ScaleRequest:
     return request
 
 
-def update_request(model: str) -> pb.UpdateRequest:
+def update_request(model: str, revision: str | None) -> pb.UpdateRequest:
     request = pb.UpdateRequest()
     _merge(request, "model", lambda name: {"model": name}, model)
+    _merge(request, "revision", lambda name: {"revision": name}, revision)
     return request
 
 

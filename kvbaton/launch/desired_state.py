@@ -1,13 +1,14 @@
 """The pool sizes and the model that an operator asks for, and their translation into group specs."""
 
 import itertools
+import json
 from dataclasses import dataclass, replace
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, differences
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
-from kvbaton.common.tokenizer_files import special_tokens
+from kvbaton.common.tokenizer_files import special_tokens, tokenizer_json
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.core_table import UNPINNED
@@ -53,13 +54,13 @@ class GroupSpecBuilder:
             specs.append(replace(self._spec(role, group, desired), core_shares=owned, lends=lends))
         return specs
 
-    def open_update(self, model: str) -> ModelFiles:
+    def open_update(self, model: str, revision: str | None) -> ModelFiles:
         """Opens the model for a rolling update, and checks that only its weights differ.
 
         Routers are not restarted by an update, so everything that they read from the model must stay the
         same.
         """
-        files = ModelFiles.open(model, None, self._settings.max_model_len)
+        files = ModelFiles.open(model, revision, self._settings.max_model_len)
         if changed := differences(self._description, self._describe(files)):
             raise KvbatonError(
                 f"{model} differs from the served model in {', '.join(changed)}, and an update changes only "
@@ -76,6 +77,7 @@ class GroupSpecBuilder:
             "context length": str(files.config.resolve_max_model_len(self._settings.max_model_len)),
             "chat template": repr(read_templates(files, self._settings.chat_template)),
             "sampling defaults": repr(sampling_defaults(files, self._settings.generation_config)),
+            "added tokens": repr(json.loads(tokenizer_json(files)).get("added_tokens")),
             "special tokens": repr((sorted(files.eos_ids()), sorted(special_tokens(files).items()))),
         }
 

@@ -16,7 +16,7 @@ from kvbaton.engine.devices.placement import choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
 from kvbaton.engine.planning.group_plan import plan_group
-from kvbaton.engine.planning.sizing import RankNeeds, gib, rank_needs
+from kvbaton.engine.planning.sizing import RankNeeds, gib, note_on_widening, rank_needs
 from kvbaton.engine.sharding import Layout, shards
 from kvbaton.launch.private_ray import require_ray
 from kvbaton.launch.private_redis import find_redis
@@ -34,7 +34,9 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
         notes.append("Redis is not installed here. Install redis-server, or give `serve` a --redis-url.")
     try:
         config = ModelFiles.of(settings).config if settings.model else None
-        model = config and _describe_model(config, settings)
+        model = config and _describe_model(config, settings, kind)
+        if config and (note := note_on_widening(config, settings, kind)):
+            notes.append(note)
         if nodes and config:
             plan = _plan(config, settings, nodes, kind)
         elif nodes and (settings.device != "auto" or settings.tp * settings.pp > 1):
@@ -68,20 +70,22 @@ def _inspect_ray_cluster(address: str, root: Path | None) -> tuple[list[Node], l
         return [], [error.message]
 
 
-def _describe_model(config: ModelConfig, settings: WorkerSettings) -> dict[str, Any]:
-    """The bytes that the whole model needs with each --quantization and --kv-dtype."""
+def _describe_model(config: ModelConfig, settings: WorkerSettings, kind: DeviceKind) -> dict[str, Any]:
+    """The bytes that the whole model needs with each --quantization and --kv-dtype that the device has."""
+    quantizations, kv_dtypes = (
+        (get_args(Quantization), ("auto", "fp8")) if kind == "cpu" else (("none",), ("auto",))
+    )
 
     def needs(**format: str) -> RankNeeds:
         whole = settings.model_copy(update={"tp": 1, "pp": 1, "draft_model": None, **format})
-        return rank_needs(config, whole)[0]
+        return rank_needs(config, whole, kind)[0]
 
     return {
         "family": config.family,
         "parameters": config.parameters,
-        "weight_bytes": {each: needs(quantization=each).weights[0] for each in get_args(Quantization)},
-        "kv_bytes_per_token": {
-            each: needs(kv_dtype=each).block // settings.block_size for each in ("auto", "fp8")
-        },
+        "stored_as": str(config.stored_format or config.dtype),
+        "weight_bytes": {each: needs(quantization=each).weights[0] for each in quantizations},
+        "kv_bytes_per_token": {each: needs(kv_dtype=each).block // settings.block_size for each in kv_dtypes},
     }
 
 

@@ -24,7 +24,7 @@ class LauncherService:
         return await self._apply_and_reply(self._scale_manually(sizes), context)
 
     async def Update(self, request: UpdateRequest, context: rpc.Context) -> Rollout:
-        return await self._apply_and_reply(self._update(request.model), context)
+        return await self._apply_and_reply(self._update(request.model, request.revision or None), context)
 
     async def Watch(self, request: WatchRequest, context: rpc.Context) -> None:
         pools = self._pools
@@ -50,11 +50,11 @@ class LauncherService:
         if sizes:
             await self.scale(sizes)
 
-    async def _update(self, model: str) -> None:
+    async def _update(self, model: str, revision: str | None) -> None:
         if not 0 < len(model.encode()) < 1024 or not model.isprintable():
             raise KvbatonError("Name a model on the hub, or a folder.", param="model")
         try:
-            files = await asyncio.to_thread(self._spec_builder.open_update, model)
+            files = await asyncio.to_thread(self._spec_builder.open_update, model, revision)
         except OSError as error:
             raise KvbatonError(f"The model cannot be read: {error}", param="model") from None
         async with self._lock:

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
+from kvbaton.common.adapters import note_on_other_base, open_adapters
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import run_until_signalled, set_up_logging
@@ -57,12 +58,22 @@ def serve(settings: ServeSettings) -> None:
     progress.model(settings.model, files.config)
     if note := note_on_ignored_defaults(files, settings.generation_config):
         progress.report("sampling", note)
+    _check_adapters(settings, files, progress)
     # Created first, so that groups that do not fit are reported before the weights are downloaded.
     launcher = Launcher(settings, files, progress)
     files.weights()
     if draft := open_draft_model(settings.for_role("decode")):
         draft.weights()
     run_until_signalled(launcher.run(), launcher.drain)
+
+
+def _check_adapters(settings: ServeSettings, files: ModelFiles, progress: Progress) -> None:
+    for adapter in open_adapters(settings, files.config):
+        if adapter.name == (settings.served_model_name or settings.model):
+            raise KvbatonError(f"--lora {adapter.name} has the base model's name. Give it another.")
+        progress.report("lora", f"{adapter.name}: {adapter.parameters / 1e6:,.1f}M parameters")
+        if note := note_on_other_base(adapter, settings.model):
+            progress.report("lora", note)
 
 
 class Launcher:

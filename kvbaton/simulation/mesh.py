@@ -46,7 +46,9 @@ class SimulatedMesh:
     def __init__(self, settings: ServeSettings, costs: Costs | None = None, seed: int = 0) -> None:
         rng, costs = Random(seed), costs or Costs()
         self.network = Network(rng, costs.latency)
-        tokenizer = _tokenizer(settings.model, settings.max_model_len, settings.chat_template)
+        tokenizer = _tokenizer(
+            settings.model, settings.revision, settings.max_model_len, settings.chat_template
+        )
         environment = Environment(self.network, rng, costs, tokenizer, self._announce_groups)
 
         def pool(role: type[RoleService], size: int) -> list[SimulatedGroup]:
@@ -103,6 +105,8 @@ async def wait_until(condition: Callable[[], object], seconds: float = 60) -> No
 
 
 @lru_cache(4)
-def _tokenizer(model: str, max_model_len: int | None, chat_template: str | None) -> Tokenizer:
-    files = ModelFiles.open(model)
+def _tokenizer(
+    model: str, revision: str | None, max_model_len: int | None, chat_template: str | None
+) -> Tokenizer:
+    files = ModelFiles.open(model, revision)
     return Tokenizer.open(files, files.config.resolve_max_model_len(max_model_len), chat_template)

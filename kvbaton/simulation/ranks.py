@@ -65,12 +65,15 @@ class SimulatedRanks:
         costs: Costs,
         transfer_timeout: float,
         dialer: rpc.Dialer,
-        weights: str,
+        weights: list[str],
         on_step: Callable[[StepInput], None],
     ) -> None:
-        """Other `weights` give other tokens. `on_step` is called as each step ends, to inject a crash."""
+        """`weights` names the base model's, and then each adapter's. Other names give other tokens.
+
+        `on_step` is called as each step ends, to inject a crash.
+        """
         self.sizes, self.pipeline_depth, self.infos = sizes, pipeline_depth, [RankInfo(kernels="simulated")]
-        self._weights, self._on_step = zlib.crc32(weights.encode()), on_step
+        self._weights, self._on_step = [zlib.crc32(each.encode()) for each in weights], on_step
         self._vocabulary, self._costs = vocabulary, costs
         self._kv = _FakeKv(sizes.num_blocks * sizes.block_size, costs)
         self._draft_kv = np.zeros_like(self._kv.values)
@@ -120,8 +123,9 @@ class SimulatedRanks:
             blocks = batch.block_tables[tables[chunk] : tables[chunk + 1]]
             slots = (blocks[:, None] * batch.block_size + self._offsets).ravel()
             context, new = int(kv[slots[:start]].sum()), []
+            weights = self._weights[batch.adapters[chunk] if len(batch.adapters) else 0]
             for token in tokens[rows[chunk] : rows[chunk + 1]]:
-                new.append(hash((self._weights, context, token)) & 0xFFFFFFFF)
+                new.append(hash((weights, context, token)) & 0xFFFFFFFF)
                 contexts.append(context := context + new[-1])
             kv[slots[start : start + len(new)]] = new
         return contexts

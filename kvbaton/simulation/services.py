@@ -134,6 +134,7 @@ class SimulatedGroup(SimulatedService):
         super().__init__(address, environment)
         self.role_class, self._settings = role_class, settings
         self.weights = "simulated"  # what it loads at its next start
+        self.adapters: dict[str, str] = {}  # the same, as each name's digest
         self.crashes_on: Callable[[StepInput], bool] = lambda step: False
 
     def drain(self) -> None:
@@ -160,13 +161,14 @@ class SimulatedGroup(SimulatedService):
             environment.costs,
             s.transfer_timeout,
             dialer,
-            self.weights,
+            [self.weights, *(f"{self.weights} {digest}" for _, digest in sorted(self.adapters.items()))],
             crash_if_faulty,
         )
         self._grammars = Sandbox[Grammars](InlineWorker(tokenizer.grammars))
         engine = Engine(ranks, s, self._grammars, asyncio.get_running_loop().time)
         info = GroupInfo(id=id, role=self.role_class.kind, address=self.address, fingerprint=fingerprint)
         info.MergeFrom(describe_sizes(sizes, s))
+        info.adapters.update(self.adapters)
         endpoints = ranks.endpoints(server, self.address)
         role = self.role_class(WorkerContext(info, engine, endpoints, tokenizer.vocabulary, s, dialer))
         self.role, self.ranks = role, ranks

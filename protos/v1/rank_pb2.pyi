@@ -405,6 +405,7 @@ class RunStep(_message.Message):
     URGENT_FIELD_NUMBER: _builtins.int
     HAS_PROMPT_FIELD_NUMBER: _builtins.int
     ON_DRAFT_MODEL_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     row_starts: _builtins.bytes
     start_positions: _builtins.bytes
@@ -419,6 +420,7 @@ class RunStep(_message.Message):
     urgent: _builtins.bool
     has_prompt: _builtins.bool
     on_draft_model: _builtins.bool
+    adapters: _builtins.bytes
     @_builtins.property
     def grammar_masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -439,10 +441,11 @@ class RunStep(_message.Message):
         urgent: _builtins.bool = ...,
         has_prompt: _builtins.bool = ...,
         on_draft_model: _builtins.bool = ...,
+        adapters: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "has_prompt", b"has_prompt", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "on_draft_model", b"on_draft_model", "pending_tokens", b"pending_tokens", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "table_starts", b"table_starts", "tokens", b"tokens", "urgent", b"urgent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "has_prompt", b"has_prompt", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "on_draft_model", b"on_draft_model", "pending_tokens", b"pending_tokens", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "table_starts", b"table_starts", "tokens", b"tokens", "urgent", b"urgent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -150,16 +150,20 @@ class UpdateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A hub name, or a folder on the host of `serve`. Only its weights may differ from the served model."""
+    revision: _builtins.str
+    """For a hub name: a branch, tag or commit. Default: main."""
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -352,7 +356,7 @@ class GenerateRequest(_message.Message):
     text: _builtins.str
     """Tokenized with the tokenizer's own special tokens, such as BOS."""
     model: _builtins.str
-    """Optional. If set, it must be the served model's name."""
+    """Optional. If set, it must be the name of the served model or of one of its adapters."""
     request_id: _builtins.str
     """Optional: up to 128 letters, digits and `_.:-`. Default: a random one."""
     traceparent: _builtins.str
@@ -787,6 +791,7 @@ class RequestRecord(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
     ISOLATED_CRASHES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     state: Global___RequestState.ValueType
     cached_tokens: _builtins.int
@@ -796,6 +801,8 @@ class RequestRecord(_message.Message):
     """The prompt was a chat, so the output is detokenized by itself, not as a continuation of the prompt."""
     isolated_crashes: _builtins.int
     """Groups that crashed while they ran this request in isolation. At 2 it is given up."""
+    adapter: _builtins.str
+    """The LoRA adapter's name, or empty for the base model."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -820,10 +827,11 @@ class RequestRecord(_message.Message):
         chat: _builtins.bool = ...,
         format: Global___AnswerFormat | None = ...,
         isolated_crashes: _builtins.int = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chat", b"chat", "choices", b"choices", "epoch", b"epoch", "format", b"format", "isolated_crashes", b"isolated_crashes", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cached_tokens", b"cached_tokens", "chat", b"chat", "choices", b"choices", "epoch", b"epoch", "format", b"format", "isolated_crashes", b"isolated_crashes", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1047,6 +1055,7 @@ class StatusResponse(_message.Message):
     REDIS_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_model_len: _builtins.int
     """The longest prompt plus output that can be served now."""
@@ -1062,6 +1071,10 @@ class StatusResponse(_message.Message):
     def prefill(self) -> Global___PoolStatus: ...
     @_builtins.property
     def decode(self) -> Global___PoolStatus: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the LoRA adapters, each of which a request may give as its model."""
+
     def __init__(
         self,
         *,
@@ -1073,10 +1086,11 @@ class StatusResponse(_message.Message):
         redis: _builtins.str = ...,
         prefill: Global___PoolStatus | None = ...,
         decode: Global___PoolStatus | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "groups", b"groups", "max_model_len", b"max_model_len", "model", b"model", "prefill", b"prefill", "ready", b"ready", "redis", b"redis", "routers", b"routers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "decode", b"decode", "groups", b"groups", "max_model_len", b"max_model_len", "model", b"model", "prefill", b"prefill", "ready", b"ready", "redis", b"redis", "routers", b"routers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

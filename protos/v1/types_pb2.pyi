@@ -125,7 +125,7 @@ class Sampling(_message.Message):
     top_p: _builtins.float
     """In [0, 1]. Default 1. The filters apply in the order top_k, top_p, min_p."""
     top_k: _builtins.int
-    """0 or -1 keeps every token."""
+    """0 or -1 keeps every token. With --generation-config auto, 0 means the model's default."""
     min_p: _builtins.float
     """In [0, 1]: drops tokens less likely than this share of the likeliest."""
     seed: _builtins.int
@@ -312,6 +312,26 @@ class GroupInfo(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -332,6 +352,7 @@ class GroupInfo(_message.Message):
     CORE_TABLE_ID_FIELD_NUMBER: _builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_MODEL_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -369,6 +390,10 @@ class GroupInfo(_message.Message):
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankInfo]:
         """Stage by stage, and in the order of their shards."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Each LoRA adapter's name, and a digest of its content."""
+
     def __init__(
         self,
         *,
@@ -392,10 +417,11 @@ class GroupInfo(_message.Message):
         core_table_id: _builtins.str = ...,
         max_draft_tokens: _builtins.int = ...,
         draft_model: _builtins.str = ...,
+        adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

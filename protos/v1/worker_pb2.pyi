@@ -120,6 +120,7 @@ class AddRequest(_message.Message):
     NUM_TOKENS_TO_ISOLATE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
     request_key: _builtins.str
@@ -133,6 +134,8 @@ class AddRequest(_message.Message):
     """The router's span, if the request is traced."""
     tenant: _builtins.str
     """Identifies the API key, for fair scheduling."""
+    adapter: _builtins.str
+    """The name of one of the group's adapters, or empty for the base model."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -160,10 +163,11 @@ class AddRequest(_message.Message):
         num_tokens_to_isolate: _builtins.int = ...,
         traceparent: _builtins.str = ...,
         tenant: _builtins.str = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from contextlib import suppress
 
-from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.errors import Code, KvbatonError, unknown_model
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RoutingSettings
@@ -35,6 +35,10 @@ class Admission:
         self.tokenizer, self.preparer = tokenizer, Preparer(tokenizer, sandbox)
         self._longest_group_limit = 0  # the largest max_model_len of a decode group
 
+    @property
+    def adapters(self) -> list[str]:
+        return sorted(self._decode_pool.adapters.keys() - {self.model})
+
     def max_model_len(self) -> int:
         """The model's context length, or the largest decode group's KV pool if that is smaller.
 
@@ -64,19 +68,23 @@ class Admission:
         return request
 
     async def _prepare(self, tenant: str, call: pb.GenerateRequest, num_received: int = 0) -> Prepared:
-        if call.model and call.model != self.model:
-            message = f"The model {excerpt(call.model)} does not exist. This mesh serves {self.model}."
-            raise KvbatonError(message, Code.NOT_FOUND, "model")
+        if adapter := self._adapter_of(call):
+            await self._wait_for_a_group()
+            if adapter not in self.adapters:
+                raise unknown_model(adapter, [self.model, *self.adapters])
         if call.WhichOneof("prompt") is None:
             raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
         if not call.sampling.HasField("max_tokens"):
-            await self._wait_for_a_kv_pool()
+            await self._wait_for_a_group()
         given = {field.name for field, _ in call.sampling.ListFields()}
         for field, value in self._sampling_defaults.ListFields():
             if field.name not in given:
                 setattr(call.sampling, field.name, value)
         limits = LengthLimits(self.max_model_len(), frozenset(self._decode_pool.max_model_lens), num_received)
-        return await self.preparer.prepare(tenant, call, limits)
+        return (await self.preparer.prepare(tenant, call, limits))._replace(adapter=adapter)
+
+    def _adapter_of(self, call: pb.GenerateRequest) -> str:
+        return "" if call.model == self.model else call.model
 
     def _from_record(self, record: pb.RequestRecord) -> Prepared:
         prompt, tokenizer = record.prompt_token_ids[:], self.tokenizer
@@ -84,7 +92,7 @@ class Admission:
         sampling = validate(
             prompt, record.sampling, vocabulary=tokenizer.vocabulary, max_model_len=tokenizer.max_model_len
         )
-        return Prepared(prompt, sampling, record.format if record.chat else None)
+        return Prepared(prompt, sampling, record.format if record.chat else None, record.adapter)
 
     def _new_request(
         self, tenant: str, request_id: str, prepared: Prepared, times: RequestTimes
@@ -112,8 +120,8 @@ class Admission:
             if len(choice.tokens) < len(given.ids):
                 raise KvbatonError(f"Choice {index} ends before its received tokens do.", param="received")
 
-    async def _wait_for_a_kv_pool(self) -> None:
-        """The default of max_tokens depends on the KV pools, so a new router first waits to see one."""
+    async def _wait_for_a_group(self) -> None:
+        """A new router learns the adapters and the default of max_tokens from its decode groups."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.recovery_timeout):
                 while not (self._decode_pool.max_model_lens or self._longest_group_limit):  # noqa: ASYNC110
@@ -126,6 +134,9 @@ class Admission:
         if call.HasField("request") and not call.epoch:
             limits = LengthLimits(self.tokenizer.max_model_len)
             prepared = await self.preparer.prepare(tenant, call.request, limits)
-            if prepared.prompt != record.prompt_token_ids[:]:
+            if (prepared.prompt, self._adapter_of(call.request)) != (
+                record.prompt_token_ids[:],
+                record.adapter,
+            ):
                 message = f"Another request has the id {call.request_id}."
                 raise KvbatonError(message, Code.ALREADY_EXISTS, "request_id")

@@ -87,10 +87,15 @@ class Attempt:
             num_tokens_to_isolate=request.crashes.num_tokens_to_isolate,
             traceparent=request.span.traceparent,
             tenant=request.tenant,
+            adapter=request.adapter,
         )
         self._add.sampling.max_tokens = max(request.sampling.max_tokens, 1)  # a group always samples a token
         self._selector = GroupSelector(
-            registry, request.prompt + earlier_output, request.sampling.cache_salt, request.share_ahead
+            registry,
+            request.prompt + earlier_output,
+            request.sampling.cache_salt,
+            request.adapter,
+            request.share_ahead,
         )
         self._decode: WorkerGroup | None = None
         self._prefill: WorkerGroup | None = None
@@ -141,7 +146,7 @@ class Attempt:
 
     def on_token(self, group: WorkerGroup, token: SampledToken) -> None:
         request = self._request
-        request.weights_digest = request.weights_digest or group.weights_digest
+        self._keep_to_weights_of(group)
         continues = request.add_token(token)
         if self.state is _S.TRANSFERRING:
             self._move(_S.DECODING)
@@ -159,7 +164,7 @@ class Attempt:
             self._tell_decode(Command(abort=Abort(choice=token.choice)))
 
     def on_prompt_scores(self, group: WorkerGroup, scores: PromptScores) -> None:
-        self._request.weights_digest = self._request.weights_digest or group.weights_digest
+        self._keep_to_weights_of(group)
         self._request.add_prompt_scores(scores)
 
     def on_dropped(self, group: WorkerGroup, dropped: DroppedAttempt) -> None:
@@ -185,6 +190,10 @@ class Attempt:
         else:
             self._move(_S.DECODING)
             self._tell_decode(Command(start_decode=StartDecode()))
+
+    def _keep_to_weights_of(self, group: WorkerGroup) -> None:
+        request = self._request
+        request.weights_digest = request.weights_digest or group.weights_digests[request.adapter]
 
     def _move(self, state: AttemptState) -> None:
         assert state in TRANSITIONS[self.state], (

@@ -24,10 +24,9 @@ def _max_length(request: RouterRequest) -> int:
 
 
 def can_decode(request: RouterRequest, group: WorkerGroup) -> bool:
-    return _max_length(request) <= group.max_model_len and request.weights_digest in (
-        "",
-        group.weights_digest,
-    )
+    weights = group.weights_digests.get(request.adapter)
+    fits = _max_length(request) <= group.max_model_len
+    return fits and weights is not None and request.weights_digest in ("", weights)
 
 
 class Dispatcher:
@@ -99,7 +98,7 @@ class Dispatcher:
     def _start_recovery_timer(self, request: RouterRequest) -> None:
         def give_up() -> None:
             needs = f"room for {_max_length(request)} tokens"
-            needs += " and the request's weights" if request.weights_digest else ""
+            needs += " and the request's weights" if request.weights_digest or request.adapter else ""
             message = f"No decode group with {needs} came in {seconds:g} s. See `kvbaton status`."
             self._fail(request, message, Code.UNAVAILABLE)
 

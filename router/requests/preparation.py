@@ -28,6 +28,7 @@ class Prepared(NamedTuple):
     prompt: list[int]
     sampling: Sampling  # validated
     format: AnswerFormat | None  # None unless the prompt is a chat
+    adapter: str = ""
 
 
 class Preparer:

@@ -12,6 +12,7 @@ def input_record(request: RouterRequest) -> RequestRecord:
         sampling=request.sampling,
         chat=request.format is not None,
         format=request.format,
+        adapter=request.adapter,
     )
 
 

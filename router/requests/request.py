@@ -41,12 +41,14 @@ class RouterRequest:
         prompt: list[int],
         sampling: Sampling,
         format: pb.AnswerFormat | None,
+        adapter: str,
         tokenizer: Tokenizer,
         times: RequestTimes,
     ) -> None:
         """`sampling` has been validated. `format` is None unless the prompt is a chat."""
         self.tenant, self.id, self.key = tenant, request_id, request_key(tenant, request_id)
         self.prompt, self.sampling, self.format = prompt, sampling, format
+        self.adapter = adapter  # its name, or empty for the base model
         self.choices = [
             OutputProcessor(tokenizer, prompt, sampling, format, f"{request_id} {index}")
             for index in range(sampling.n)

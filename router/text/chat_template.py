@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.service import log
 from kvbaton.router.text.conversation import Message, tools_as_plain_text
 from kvbaton.router.text.tool_call_parser import THINK_START
 from kvbaton.router.text.tools import TOOL_CALL_FORMATS
@@ -88,7 +89,11 @@ class ChatTemplate:
         self._native_format: str | None = next(
             detected, None
         )  # None if the template has no support for tools
-        second = ChatTemplate(tool_use, special_tokens) if tool_use else None
+        try:
+            second = ChatTemplate(tool_use, special_tokens) if tool_use else None
+        except KvbatonError as error:
+            log.warning("The template tool_use is ignored. %s", error.message)
+            second = None
         self._for_tools: ChatTemplate | None = second if second and second._native_format else None
         self.tool_call_format: str = (self._for_tools or self)._native_format or "qwen"
         self.supports_reasoning = THINK_START in source

@@ -51,7 +51,9 @@ class WorkerGroup:
     def __init__(self, info: GroupInfo, problem: str) -> None:
         self.info = info
         self.problem = problem  # why the router cannot use it; empty if it can
-        self.weights_digest = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
+        # By adapter, with "" for the base model: a digest of all the weights that would serve a request.
+        base = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
+        self.weights_digests = {"": base} | {name: f"{base} {each}" for name, each in info.adapters.items()}
         # Copied because placement reads them for every candidate, and a message's fields are slow to read.
         self.fingerprint = repr(sorted(info.fingerprint.items()))
         self.block_size, self.max_model_len = info.block_size, info.max_tokens

@@ -17,6 +17,8 @@ class WorkerPool:
         self.ready: list[WorkerGroup] = []
         self.max_model_lens: set[int] = set()  # the longest sequence that each ready group can hold
         self.by_fingerprint: dict[str, WorkerGroup] = {}  # one ready group for each fingerprint
+        # Each adapter's name and digest. With no ready group, they are the last that were seen.
+        self.adapters: dict[str, str] = {}
         self._rng = rng
         self._block_sizes: set[int] = set()
         self._groups_with_block: dict[bytes, dict[WorkerGroup, None]] = {}  # each an ordered set
@@ -26,6 +28,8 @@ class WorkerPool:
         self.ready = [group for group in groups if group.state == "ready"]
         self.max_model_lens = {group.max_model_len for group in self.ready}
         self.by_fingerprint = {group.fingerprint: group for group in self.ready}
+        if self.ready:
+            self.adapters = {name: each for g in self.ready for name, each in g.info.adapters.items()}
         self._block_sizes = {group.block_size for group in self.ready}
 
     def index(self, group: WorkerGroup, cached: Iterable[bytes], evicted: Iterable[bytes]) -> None:

@@ -9,10 +9,10 @@ from kvbaton.router.workers.registry import WorkerRegistry
 
 class GroupSelector:
     def __init__(
-        self, registry: WorkerRegistry, tokens: list[int], cache_salt: str, share_ahead: float
+        self, registry: WorkerRegistry, tokens: list[int], cache_salt: str, adapter: str, share_ahead: float
     ) -> None:
         """`share_ahead` is the share of each group's waiting prompts that would go before this one."""
-        self._share_ahead = share_ahead
+        self._share_ahead, self._adapter = share_ahead, adapter
         self._registry, self._tokens, self._cache_salt = registry, tokens, cache_salt
         self._hashes: dict[int, list[bytes]] = {}  # by block size
 
@@ -26,7 +26,12 @@ class GroupSelector:
         """The best prefill group whose KV `decode` can use, if there is one."""
 
         def eligible(group: WorkerGroup) -> bool:
-            return group.fingerprint == decode.fingerprint and len(self._tokens) < group.max_model_len
+            same_weights = group.weights_digests.get(self._adapter) == decode.weights_digests[self._adapter]
+            return (
+                same_weights
+                and group.fingerprint == decode.fingerprint
+                and len(self._tokens) < group.max_model_len
+            )
 
         groups = self._registry.prefill.shortlist(eligible, self._hashes_for)
         return pick_prefill(self._candidates(groups)) if groups else None
@@ -38,5 +43,6 @@ class GroupSelector:
 
     def _hashes_for(self, block_size: int) -> list[bytes]:
         if block_size not in self._hashes:
-            self._hashes[block_size] = extend_hashes([], self._tokens, block_size, self._cache_salt)
+            digest = self._registry.decode.adapters.get(self._adapter, "")
+            self._hashes[block_size] = extend_hashes([], self._tokens, block_size, self._cache_salt, digest)
         return self._hashes[block_size]

@@ -44,7 +44,7 @@ def test_sliding_windows(config, windows):
     [
         ({"model_type": "gpt2"}, "gpt2 is not supported, only llama, mistral, qwen2, qwen3, phi3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "longrope", "long_factor": [1]}}, "must each have 4 values"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "8 experts"),
@@ -141,6 +141,12 @@ def test_newer_settings_are_part_of_the_fingerprint(tiny):
 def test_yarn_extends_a_context_that_the_config_left_as_it_was():
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert parse_config(CONFIG | {"max_position_embeddings": 32768, "rope_scaling": yarn}).context == 131072
+
+
+def test_yarn_takes_its_original_context_from_the_top_level_too():
+    raw = {"max_position_embeddings": 131072, "original_max_position_embeddings": 32768}
+    config = parse_config(CONFIG | raw | {"rope_scaling": {"type": "yarn", "factor": 4.0}})
+    assert (config.context, config.rope.original_max_position_embeddings) == (131072, 32768)
 
 
 @pytest.mark.parametrize("alone", [False, True])

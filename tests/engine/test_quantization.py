@@ -6,7 +6,8 @@ import torch
 from kvbaton.common.rope_config import Rope
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, saturate
 from kvbaton.engine.kernels.native import abi
-from kvbaton.engine.kernels.native.weights import GroupedWeights, quantize_groups, quantize_rows
+from kvbaton.engine.kernels.native.weights import quantize_groups, quantize_rows, regroup
+from kvbaton.engine.kernels.weights import IntegerWeights, widen
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.quantization import GroupFormat
 from tests.support.backends import FP8, NATIVE, attend, batch_of, ints, make_backend
@@ -15,22 +16,21 @@ reference = make_backend("torch")
 
 
 def dequantized(weights):
-    scales, zeros = (
-        each.float().repeat_interleave(weights.format.group_size, 1)
-        for each in (weights.scales, weights.zeros)
+    """Of what `quantize_groups` returns."""
+    size = weights.format.group_size
+    scales, zeros = (each.float().repeat_interleave(size, 1) for each in (weights.scales, weights.zeros))
+    return ((weights.values - zeros) * scales)[:, : weights.inputs]
+
+
+def random_integers(bits, activation_bits, outputs, groups, scale_dtype):
+    values, shape = (
+        torch.randint(2**bits, (outputs, len(groups)), dtype=torch.uint8),
+        (outputs, groups.max() + 1),
     )
-    plain = ((weights.values - zeros) * scales)[:, : weights.inputs]
-    return plain if weights.order is None else plain[:, weights.order.argsort()]
-
-
-def random_grouped(format, outputs, inputs, order):
-    """As a checkpoint has them, with whole zero points."""
-    groups, levels = -(-inputs // format.group_size), 2**format.bits
-    values = torch.randint(levels, (outputs, groups * format.group_size), dtype=torch.uint8)
-    values[0] = levels - 1
-    scales = (torch.rand(outputs, groups) + 0.5) / levels * inputs**-0.5
-    zeros = torch.randint(levels, (outputs, groups))
-    return GroupedWeights(format, inputs, values, scales.half(), zeros.half(), order)
+    values[0] = 2**bits - 1
+    scales = ((torch.rand(shape) + 0.5) / 2**bits * len(groups) ** -0.5).to(scale_dtype)
+    zeros = torch.randint(2**bits, shape).to(scale_dtype)
+    return IntegerWeights(bits, values, scales, zeros, groups, activation_bits, torch.float32)
 
 
 @pytest.mark.parametrize("variant", NATIVE)
@@ -56,23 +56,32 @@ def test_int8_products_match_the_dequantized_weights(variant, rows, inputs, outp
 @pytest.mark.parametrize("activation_bits", [8, 16])
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "group_size", "reordered"),
-    [(1, 64, 64, 64, False), (5, 33, 259, 32, True), (11, 1300, 70, 1024, False), (300, 700, 100, 128, True)],
+    ("rows", "inputs", "outputs", "group_size", "reordered", "scale_dtype"),
+    [
+        (1, 64, 64, 64, False, torch.float16),
+        (5, 33, 259, 32, True, torch.bfloat16),
+        (11, 1300, 70, 1024, False, torch.float32),
+        (300, 700, 100, 128, True, torch.float16),
+        (7, 200, 40, 48, False, torch.bfloat16),
+    ],
 )
 def test_grouped_products_match_the_dequantized_weights(
-    variant, activation_bits, bits, rows, inputs, outputs, group_size, reordered
+    variant, activation_bits, bits, rows, inputs, outputs, group_size, reordered, scale_dtype
 ):
     torch.manual_seed(0)
-    backend, format = make_backend(variant, 3), GroupFormat(bits, group_size, activation_bits)
-    order = torch.randperm(inputs, dtype=torch.int32) if reordered else None
-    gate, up = (random_grouped(format, outputs, inputs, order) for _ in range(2))
+    backend, groups = (
+        make_backend(variant, 3),
+        (torch.randperm if reordered else torch.arange)(inputs) // group_size,
+    )
+    gate, up = (random_integers(bits, activation_bits, outputs, groups, scale_dtype) for _ in range(2))
+    order = regroup(gate, activation_bits).order
     limit = 64 if (bits, activation_bits) == (8, 8) and variant in ("avx2", "avx512") else 127
     # These activations are quantized exactly, also after the norm, since each run has the largest value.
     x, bias = torch.randint(-limit, limit + 1, (rows, inputs)) / limit, torch.randn(outputs)
-    x[:, order[::32] if reordered else slice(0, None, 32)] = -1
+    x[:, slice(0, None, 32) if order is None else order[::32]] = -1
     x[1:2] = 1  # with the first output, the largest possible sum
     norm = RmsNorm(torch.randn(inputs).sign() / 2, 1e-5)
-    plain_gate, plain_up = dequantized(gate), dequantized(up)
+    plain_gate, plain_up = widen(gate), widen(up)
     for ours, plain in [
         (backend.matrix(gate, bias).project(x) - bias, reference.matrix(plain_gate).project(x)),
         (

@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kvbaton.common.adapters import open_adapters
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
@@ -23,6 +25,7 @@ from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import TorchDevice
+from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
@@ -125,9 +128,20 @@ class Generated:
 
 class OfflineEngine:
     def __init__(
-        self, model, kernels, dtype=torch.float32, threads=2, block_size=16, blocks=256, batch_tokens=256
+        self,
+        model,
+        kernels,
+        dtype=torch.float32,
+        threads=2,
+        block_size=16,
+        blocks=256,
+        batch_tokens=256,
+        lora=(),
     ):
-        """`kernels` is a back end, or the name of one. `dtype` may be a quantization, or "fp8" for KV."""
+        """`kernels` is a back end, or the name of one. `dtype` may be a quantization, or "fp8" for KV.
+
+        `lora` is the folders of adapters 1, 2 and so on, which a request's option `adapter` picks.
+        """
         files, limits = ModelFiles.open(str(model)), StepLimits(max(batch_tokens, 128), 128, 64, 1024)
         quantization = dtype if dtype in QUANTIZATIONS else "none"
         backend = (
@@ -136,7 +150,11 @@ class OfflineEngine:
         kv_dtype = FP8 if dtype == "fp8" else None
         dtype = torch.bfloat16 if isinstance(dtype, str) else dtype
         c = files.config
-        decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype).decoder(1024)
+        settings = EngineSettings.without_env(model="", lora=[f"{i}={path}" for i, path in enumerate(lora)])
+        adapters = list(map(AdapterReader, open_adapters(settings, c)))
+        decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype, adapters=adapters).decoder(
+            1024
+        )
         shape = CacheShape(
             c.layers,
             c.kv_heads,

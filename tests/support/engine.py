@@ -9,8 +9,9 @@ from kvbaton.engine.kv.manager import KvManager
 from kvbaton.protos.v1.types_pb2 import Sampling
 
 
-def new_sequence(prompt, output=(), **sampling):
+def new_sequence(prompt, output=(), adapter=0, **sampling):
     request = EngineRequest(0, list(prompt), with_defaults(Sampling(**{"max_tokens": 1} | sampling)))
+    request.adapter_id, request.adapter_digest = adapter, str(adapter or "")
     return Sequence(request, list(range(request.sampling.n)), [*prompt, *output])
 
 

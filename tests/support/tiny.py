@@ -124,8 +124,27 @@ def write_model(folder, kind, seed=0, **overrides):
     return folder
 
 
+def write_adapter(folder, model, seed=0, **options):
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
+    adapted = peft.get_peft_model(copy.deepcopy(oracle(model)), config)
+    with torch.no_grad():
+        for name, weights in adapted.named_parameters():
+            if "lora_" in name:
+                weights.normal_(0, 0.1)
+    adapted.save_pretrained(folder)
+    return folder
+
+
 @functools.cache
 def oracle(model, dtype=torch.float32):
+    """`model` is a folder or a hub name, or a pair of that and an adapter's folder."""
+    if isinstance(model, tuple):
+        import peft
+
+        return peft.PeftModel.from_pretrained(copy.deepcopy(oracle(model[0], dtype)), model[1])
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
 
 

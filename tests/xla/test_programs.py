@@ -71,17 +71,20 @@ def test_kv_is_updated_in_place(tiny):
     assert addresses() == before
 
 
-def test_all_the_layers_as_one_program_have_parity(tiny):
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3"])
+def test_all_the_layers_as_one_program_have_parity(tiny, adapter, kind):
     """A TPU runs this way, because its ragged attention kernel needs only a few shapes."""
 
     class OneProgramBackend(XlaBackend):
         compile = XlaBackend.as_one_program
 
-    engine = OfflineEngine(tiny("qwen3"), OneProgramBackend(xla_device(), SMALL, None), batch_tokens=32)
-    for prompt in map(fresh_prompt, (20, 25)):
+    model, backend = tiny(kind, num_hidden_layers=2), OneProgramBackend(xla_device(), SMALL, None)
+    lora = adapter(model, target_modules=["q_proj", "o_proj"])
+    engine = OfflineEngine(model, backend, batch_tokens=32, lora=[lora])
+    for id, (prompt, expected) in enumerate([(fresh_prompt(20), model), (fresh_prompt(25), (model, lora))]):
         metrics.clear_all()
-        (generated,) = engine.generate((prompt, {"max_tokens": 10, "temperature": 0}))
-        assert_parity(tiny("qwen3"), prompt, generated)
+        (generated,) = engine.generate((prompt, {"max_tokens": 10, "temperature": 0, "adapter": id}))
+        assert_parity(expected, prompt, generated)
     assert (count("CompileTime"), count("ExecuteTime") < 10 * 8) == (0, True)
 
 

@@ -14,19 +14,20 @@ from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.interface import CacheShape, ForwardFn, RmsNorm, StepLimits, WarmupShape
 from kvbaton.engine.kernels.static.backend import StaticBackend, StaticMatrix
 from kvbaton.engine.kernels.static.cache import DeviceBatch
+from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints
 
 
 @dataclass(frozen=True)
 class CudaMatrix(StaticMatrix):
-    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
+    def project(self, x: Tensor, norm: RmsNorm | None = None, *, batch: ForwardBatch | None = None) -> Tensor:
         if norm:
             normalised = torch.empty_like(x, dtype=self.weights.dtype)
             x = fused.rms_norm(x, self.device.constant_on_device(norm.weight), norm.eps, normalised)
         out = F.linear(x.to(self.weights.dtype), self.weights, self.bias)
         return fused.activate_and_multiply(out, self.activation != "silu") if self.activation else out
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         return residual.add_(self.project(x))
 
 
@@ -37,14 +38,18 @@ class CudaBackend(StaticBackend):
         super().__init__(device, limits)
         self._cuda = device
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> CudaMatrix:
+    def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> CudaMatrix:
         device = self._cuda
         return CudaMatrix(
-            device, device.upload(weights), None if bias is None else device.upload(bias.to(weights.dtype))
+            device,
+            device.upload(widen(weights)),
+            None if bias is None else device.upload(bias.to(weights.dtype)),
         )
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> CudaMatrix:
-        return CudaMatrix(self._cuda, self._cuda.upload(torch.cat([gate, up])), activation=activation)
+    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> CudaMatrix:
+        return CudaMatrix(
+            self._cuda, self._cuda.upload(torch.cat([widen(gate), widen(up)])), activation=activation
+        )
 
     def kv_cache(self, shape: CacheShape) -> CudaKvCache:
         return CudaKvCache(self._cuda, shape, self.limits)

@@ -11,7 +11,7 @@ from kvbaton.engine.kernels.cuda.attention import attend_kernel, merge_kernel
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fused import PROGRAM_ELEMENTS, rotate_and_store_kernel
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
-from kvbaton.engine.kernels.static.cache import DeviceBatch, positions_and_slots
+from kvbaton.engine.kernels.static.cache import DeviceBatch, describe_rows
 from kvbaton.engine.kernels.static.device import padded
 from kvbaton.engine.step import ForwardBatch, Ints
 
@@ -25,7 +25,7 @@ def graph_sizes(limits: StepLimits) -> list[int]:
 
 
 def is_decode_only(batch: DeviceBatch) -> bool:
-    return len(batch.tensors[2]) == len(batch.tokens)
+    return len(batch.tensors[3]) == len(batch.tokens)
 
 
 class CudaKvCache:
@@ -40,11 +40,11 @@ class CudaKvCache:
         self._tile_queries = max(64, triton.next_power_of_2(shape.queries_per_kv))  # in a prefill tile
         # All steps share one buffer, because a CUDA graph reads the addresses that it was captured with.
         max_table_entries = limits.sequences * -(-limits.max_model_len // shape.block_size)
-        self._metadata = device.zeros(6 * limits.rows + 16 + max_table_entries, dtype=torch.int32)
+        self._metadata = device.zeros(7 * limits.rows + 20 + max_table_entries, dtype=torch.int32)
         device.wait()
 
     def prepare(self, batch: ForwardBatch) -> DeviceBatch:
-        """The result's tensors are the positions, slots, decode tiles, prefill tiles and block tables."""
+        """Its tensors are the adapters, positions, slots, decode tiles, prefill tiles and block tables."""
         lengths, rows = np.diff(batch.row_starts), len(batch.tokens)
         decodes = batch.tiles(lengths == 1, 1)
         prefills = batch.tiles(lengths > 1, self._tile_queries // self._shape.queries_per_kv)
@@ -54,7 +54,7 @@ class CudaKvCache:
             rows = next((size for size in self._graph_sizes if size >= rows), rows)
             decodes = padded(decodes, rows)
         parts = [
-            *positions_and_slots(batch, rows, self._shape.slots),
+            *describe_rows(batch, rows, self._shape.slots),
             decodes,
             prefills[::-1],  # a chunk's last tile has the longest context, so it starts first
             batch.block_tables,
@@ -73,7 +73,8 @@ class CudaKvCache:
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
-        a, shape, (positions, slots, decodes, prefills, block_tables) = attention, self._shape, batch.tensors
+        a, shape = attention, self._shape
+        _, positions, slots, decodes, prefills, block_tables = batch.tensors
         layer, heads, size = self._data[a.layer], a.head_starts[-1], shape.head_size
         q = self._rotate_and_store(qkv, a, positions, slots)
         out = torch.empty_like(q)

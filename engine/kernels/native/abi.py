@@ -10,7 +10,8 @@ from kvbaton.engine.devices import host
 
 SLAB_SLOTS = 512  # PAGE_TOKENS * SLAB_PAGES
 COUNTER_BYTES = 128
-GROUP_PLANES, MAX_GROUP_SIZE = 4, 128
+GROUP_PLANES = 4
+ADAPTER_TILE_ROWS = 30  # whole register tiles, within one of AMX's
 NOT_BUILT = (
     "The native kernels were not built, so plain torch serves: it is several times slower, and a seed's "
     "tokens may vary with the load. Install a C compiler and reinstall kvbaton."
@@ -34,9 +35,8 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class CBatch(Structure):
-    _fields_ = _fields(c_void_p, "row_starts start_positions table_starts block_tables") + _fields(
-        c_int64, "chunks block_size urgent has_prompt"
-    )
+    _fields_ = _fields(c_void_p, "row_starts start_positions table_starts block_tables adapter_tiles")
+    _fields_ += _fields(c_int64, "chunks num_adapter_tiles block_size urgent has_prompt")
 
 
 class CCall(Structure):
@@ -48,9 +48,17 @@ class CSegment(Structure):
 
 
 class CMatrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias scales group_params order input_scales") + _fields(
-        c_int64, "type inputs outputs gated gelu plane_bytes bits group_size activation_bits padded_inputs"
-    )
+    _fields_ = _fields(c_void_p, "weights bias scales group_params order input_scales")
+    _fields_ += _fields(c_int64, "type inputs outputs gated gelu plane_bytes")
+    _fields_ += _fields(c_int64, "bits group_size activation_bits padded_inputs param_type")
+
+
+class CAdapter(Structure):
+    _fields_ = (("a", CMatrix), ("b", CMatrix))
+
+
+class CLora(Structure):
+    _fields_ = (*_fields(c_void_p, "adapters buffer"), ("width", c_int64))
 
 
 class LinearArguments(Structure):
@@ -59,6 +67,7 @@ class LinearArguments(Structure):
         *_fields(c_void_p, "x norm operand out"),
         ("accumulate", c_int64),
         ("eps", c_double),
+        ("lora", CLora),
     )
 
 
@@ -73,7 +82,7 @@ class ExpertArguments(Structure):
         ("routing", CRouting),
         ("linear", LinearArguments),
         ("matrices", c_void_p),
-        ("gathers", c_int64),
+        *_fields(c_int64, "gathers operand_width"),
     )
 
 

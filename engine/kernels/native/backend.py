@@ -22,50 +22,16 @@ from kvbaton.engine.kernels.interface import (
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.experts import NativeExperts
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_of
-from kvbaton.engine.kernels.native.packing import TYPES, Packer, pad
+from kvbaton.engine.kernels.native.matrix import PackedMatrix
+from kvbaton.engine.kernels.native.packing import TYPES, Packer
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
-from kvbaton.engine.kernels.native.weights import GroupedWeights, find_input_scales, quantize_groups
+from kvbaton.engine.kernels.native.weights import find_input_scales, quantize_groups, regroup
+from kvbaton.engine.kernels.weights import Weights, as_alike_integers, widen
 from kvbaton.engine.quantization import group_format
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 # How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.
 PREFAULT_BYTES = 256 << 20
-
-
-class PackedMatrix:
-    def __init__(self, graph_runner: CpuGraphRunner, matrix: abi.CMatrix, bias: Tensor | None) -> None:
-        self._graph_runner, self._abi, library = graph_runner, matrix, graph_runner.library
-        self._bias = None if bias is None else pad(bias.float()[:, None], library.panel_columns()).clone()
-        matrix.bias = address_of(self._bias)
-        self._inputs, self._outputs = matrix.inputs, matrix.outputs
-        self._operand_width = library.operand_floats(matrix)
-        self._buffer_key = "project", matrix.inputs, matrix.gated
-        graph_runner.reserve_scratch(library.linear_scratch_bytes())
-
-    def lookup(self, tokens: Ints) -> Tensor:
-        out = self._graph_runner.buffer("lookup", len(tokens), self._inputs)
-        self._graph_runner.call(
-            ["lookup"], abi.LookupArguments(self._abi, tokens.ctypes.data, out.data_ptr()), len(tokens)
-        )
-        return out
-
-    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
-        return self._multiply(
-            x, norm, self._graph_runner.buffer(self._buffer_key, len(x), self._outputs), accumulate=False
-        )
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return self._multiply(x, None, residual, accumulate=True)
-
-    def _multiply(self, x: Tensor, norm: RmsNorm | None, out: Tensor, accumulate: bool) -> Tensor:
-        rows = x.shape[0]
-        operand = self._graph_runner.buffer("operand", rows, self._operand_width)
-        weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
-        arguments = abi.LinearArguments(
-            self._abi, *map(address_of, (x, weight, operand, out)), accumulate, eps
-        )
-        self._graph_runner.call(abi.LINEAR, arguments, rows)
-        return out
 
 
 class NativeKvCache:
@@ -145,20 +111,18 @@ class NativeBackend(CpuBackendMixin):
     def cores_wanted(self) -> bool:
         return self.graph_runner.cores_wanted
 
-    def matrix(
-        self, weights: Tensor | GroupedWeights, bias: Tensor | None = None, sensitive: bool = False
-    ) -> PackedMatrix:
-        return PackedMatrix(self.graph_runner, self._pack([weights], sensitive), bias)
+    def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> PackedMatrix:
+        return PackedMatrix(self.graph_runner, self._packer, self._pack([weights], sensitive), bias)
 
-    def gated_matrix(
-        self, gate: Tensor | GroupedWeights, up: Tensor | GroupedWeights, activation: Activation = "silu"
-    ) -> PackedMatrix:
-        return PackedMatrix(self.graph_runner, self._pack_gated(gate, up, activation), None)
+    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> PackedMatrix:
+        return PackedMatrix(self.graph_runner, self._packer, self._pack_gated(gate, up, activation), None)
 
     def experts(
         self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
     ) -> NativeExperts:
-        logits = PackedMatrix(self.graph_runner, self._packer.plain([router.weights], int8=False), None)
+        logits = PackedMatrix(
+            self.graph_runner, self._packer, self._packer.plain([router.weights], int8=False), None
+        )
         packed = [(self._pack_gated(gate, up, activation), self._pack([down])) for gate, up, down in experts]
         return NativeExperts(self.graph_runner, router, logits, packed)
 
@@ -207,22 +171,19 @@ class NativeBackend(CpuBackendMixin):
         self.graph_runner.call(["scale_rows"], arguments, len(x))
         return out
 
-    def _pack_gated(
-        self, gate: Tensor | GroupedWeights, up: Tensor | GroupedWeights, activation: Activation
-    ) -> abi.CMatrix:
+    def _pack_gated(self, gate: Weights, up: Weights, activation: Activation) -> abi.CMatrix:
         matrix = self._pack([gate, up])
         matrix.gelu = activation != "silu"
         return matrix
 
-    def _pack(self, parts: list[Tensor | GroupedWeights], sensitive: bool = False) -> abi.CMatrix:
-        """Parts that are quantized already are packed as they are."""
-        plain = [part for part in parts if isinstance(part, Tensor)]
-        grouped = [part for part in parts if isinstance(part, GroupedWeights)]
-        if plain and (format := group_format(self._quantization, sensitive)):
-            library, scales = self.graph_runner.library, None if sensitive else find_input_scales(plain[-1])
-            grouped = [quantize_groups(library, part, format, scales) for part in plain]
-        return (
-            self._packer.grouped(grouped)
-            if grouped
-            else self._packer.plain(plain, self._quantization == "int8")
-        )
+    def _pack(self, parts: list[Weights], sensitive: bool = False) -> abi.CMatrix:
+        """--quantization rounds only floats. To a checkpoint's integers it can give 8-bit activations."""
+        format = group_format(self._quantization, sensitive)
+        if integers := as_alike_integers(parts):
+            activation_bits = min(integers[0].activation_bits, format.activation_bits if format else 16)
+            return self._packer.grouped([regroup(part, activation_bits) for part in integers])
+        plain = [widen(part) for part in parts]
+        if format is None:
+            return self._packer.plain(plain, self._quantization == "int8")
+        library, scales = self.graph_runner.library, None if sensitive else find_input_scales(plain[-1])
+        return self._packer.grouped([quantize_groups(library, part, format, scales) for part in plain])

@@ -7,6 +7,7 @@ from torch import Tensor
 from kvbaton.engine.kernels.interface import Matrix, RouterSpec
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_of
+from kvbaton.engine.step import ForwardBatch
 
 
 class NativeExperts:
@@ -23,12 +24,12 @@ class NativeExperts:
         self._gate_ups, self._downs = (
             (abi.CMatrix * len(experts))(*each) for each in zip(*experts, strict=True)
         )
-        self._operand_width = max(map(graph_runner.library.operand_floats, experts[0]))
+        self._operand_width = max(graph_runner.library.operand_floats(m) for pair in experts for m in pair)
 
-    def project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
         return self._run(x, self._graph_runner.buffer("experts", *x.shape), accumulate=False)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         return self._run(x, residual, accumulate=True)
 
     def _run(self, x: Tensor, out: Tensor, accumulate: bool) -> Tensor:
@@ -60,7 +61,9 @@ class NativeExperts:
         down = abi.LinearArguments(x=activated, operand=operand, out=results)
         graph_runner.call(["route"], routing, rows)
         for linear, matrices in ((gate_up, self._gate_ups), (down, self._downs)):
-            arguments = abi.ExpertArguments(routing, linear, ctypes.addressof(matrices), linear is gate_up)
+            arguments = abi.ExpertArguments(
+                routing, linear, ctypes.addressof(matrices), linear is gate_up, self._operand_width
+            )
             graph_runner.call(abi.EXPERT_LINEAR, arguments, rows)
         graph_runner.call(
             ["combine"], abi.CombineArguments(routing, results, address_of(out), hidden, accumulate), rows

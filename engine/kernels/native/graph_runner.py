@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +20,7 @@ from kvbaton.engine.devices.core_table import RankCores
 from kvbaton.engine.kernels.interface import ForwardFn
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.arena import Arena
-from kvbaton.engine.step import ForwardBatch, Ints
+from kvbaton.engine.step import NO_ADAPTERS, ForwardBatch, Ints
 
 _Call = tuple[str, ctypes.Structure]
 
@@ -128,12 +130,15 @@ class CpuGraphRunner:
         segments = (abi.CSegment * len(queued))(
             *(abi.CSegment(c.address, c.count, rows) for c, rows in queued)
         )
+        tiles = _adapter_tiles(batch) if batch and len(batch.adapters) else NO_ADAPTERS
         c_batch = batch and abi.CBatch(
             batch.row_starts.ctypes.data,
             batch.start_positions.ctypes.data,
             batch.table_starts.ctypes.data,
             batch.block_tables.ctypes.data,
+            tiles.ctypes.data,
             len(batch.start_positions),
+            len(tiles),
             batch.block_size,
             batch.urgent,
             batch.has_prompt,
@@ -155,6 +160,17 @@ class _CallList:
             *(abi.CCall(kernels[k], ctypes.addressof(a)) for k, a in calls)
         )
         self.address, self.count = ctypes.addressof(self._array), len(calls)
+
+
+def _adapter_tiles(batch: ForwardBatch) -> Ints:
+    """[tiles, (adapter, first row, end)]: consecutive rows that have the same adapter."""
+    tiles, start, height = [], 0, abi.ADAPTER_TILE_ROWS
+    ends = zip(batch.adapters.tolist(), batch.row_starts[1:].tolist(), strict=True)
+    for adapter, chunks in groupby(ends, lambda chunk: chunk[0]):
+        *_, (_, stop) = chunks
+        tiles += [(adapter, row, min(row + height, stop)) for row in range(start, stop, height) if adapter]
+        start = stop
+    return np.array(tiles, np.int32)
 
 
 def _close(library: ctypes.CDLL, pool: int, _used_by_threads: object) -> None:

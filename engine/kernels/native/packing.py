@@ -25,7 +25,7 @@ _PLANE_GAP = 288  # words between planes, so that they do not map to the same CP
 def pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
     """Pads with zeros to a multiple of `rows` rows and of `columns` columns."""
     extra = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
-    return F.pad(tensor, extra) if any(extra) else tensor.contiguous()
+    return (F.pad(tensor, extra) if any(extra) else tensor).contiguous()
 
 
 @dataclass(frozen=True)
@@ -53,32 +53,34 @@ class Packer:
     def grouped(self, parts: Sequence[GroupedWeights]) -> abi.CMatrix:
         """The parts must have the same format, order and input scales."""
         first, format = parts[0], parts[0].format
-        outputs, size = len(first.values), min(format.group_size, abi.MAX_GROUP_SIZE)
+        (outputs, groups), size, param_type = first.scales.shape, format.group_size, first.scales.dtype
         matrix = abi.CMatrix(type=_GROUPED_TYPE, inputs=first.inputs, outputs=outputs, gated=len(parts) == 2)
         matrix.bits, matrix.group_size, matrix.activation_bits = format.bits, size, format.activation_bits
-        columns = matrix.padded_inputs = first.inputs + -first.inputs % size
-        rounds = columns * format.bits // (32 * abi.GROUP_PLANES)
+        matrix.padded_inputs, matrix.param_type = groups * size, TYPES[param_type]
+        rounds = groups * size * format.bits // (32 * abi.GROUP_PLANES)
         packed = self._allocate_words(matrix, abi.GROUP_PLANES, rounds, torch.int32)
         _, panels, _, _, width = packed.shape
-        group_params = self.arena.zeros(panels, columns // size, 2, len(parts), width, dtype=torch.float16)
+        group_params = self.arena.zeros(panels, groups, 2, len(parts), width, dtype=param_type)
         matrix.group_params = group_params.data_ptr()
-        matrix.order, matrix.input_scales = self._store(first.order), self._store(first.input_scales)
-        for index, part in enumerate([] if first.values.is_meta else parts):
-            values = pad(part.values[:, :columns], width)
+        is_packed = first.values.is_meta
+        matrix.order, matrix.input_scales = (
+            self._store(t, is_packed) for t in (first.order, first.input_scales)
+        )
+        for index, part in enumerate([] if is_packed else parts):
+            values = pad(part.values, width, size)
             if format.bits == 4:  # two to a byte, with the first in the low bits
                 pairs = values.view(torch.int16)
                 values = (pairs | pairs >> 4).to(torch.uint8)
             _store_words(packed, index, values.view(torch.int32))
             for kind, each in enumerate((part.scales, part.zeros)):
-                each = each.repeat_interleave(format.group_size // size, 1)[:, : columns // size]
                 group_params[:, :, kind, index] = pad(each, width).view(panels, width, -1).transpose(1, 2)
         return matrix
 
-    def _store(self, tensor: Tensor | None) -> int | None:
+    def _store(self, tensor: Tensor | None, is_packed: bool) -> int | None:
         if tensor is None:
             return None
         stored = self.arena.zeros(*tensor.shape, dtype=tensor.dtype)
-        return (stored if tensor.is_meta else stored.copy_(tensor)).data_ptr()
+        return (stored if is_packed else stored.copy_(tensor)).data_ptr()
 
     def _allocate_words(self, matrix: abi.CMatrix, planes: int, rounds: int, word: torch.dtype) -> Tensor:
         """Gives the matrix its weights, and returns them as [plane, panel, round, part, column]."""

@@ -19,7 +19,7 @@ from kvbaton.engine.devices import host
 from kvbaton.engine.devices.weight_files import open_weight_file
 from kvbaton.engine.kernels.native.arena import HUGE_PAGE
 
-LAYOUT_VERSION = 1  # raise it when the loader or packing.py changes what is stored, or in which order
+LAYOUT_VERSION = 2  # raise it when the loader or packing.py changes what is stored, or in which order
 _HEADER_BYTES = 64  # its first byte says whether the file is complete
 
 

@@ -1,4 +1,4 @@
-"""Quantized weights, before they are packed, and how a checkpoint's weights are rounded to them."""
+"""Quantized weights before they are packed, made from a checkpoint's floats or from its integers."""
 
 import ctypes
 from dataclasses import dataclass
@@ -7,27 +7,51 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.engine.kernels.weights import SLICE_ROWS, IntegerWeights
 from kvbaton.engine.quantization import GroupFormat
 
-SLICE_ROWS = 256  # converted to float32 at a time, because a whole embedding table would take gigabytes
 SAMPLE_ROWS = 128
 MAX_INPUT_SCALE = 8
+GROUP_SIZES = (128, 64, 32)  # that the kernels have
 
 
 @dataclass(frozen=True)
 class GroupedWeights:
-    """A weight is (value - zero) * scale, with the scale and the zero point of its group.
-
-    That covers AWQ's and GPTQ's formats. The group size may be 32, 64 or any multiple of 128.
-    """
+    """A weight is (value - zero) * scale. Each group is the same number of consecutive columns."""
 
     format: GroupFormat
     inputs: int
-    values: Tensor  # uint8 [outputs, groups * group size]; those past `inputs` are padding
-    scales: Tensor  # float16 [outputs, groups]
+    values: Tensor  # uint8 [outputs, columns]; the last group may be short, or be filled with padding
+    scales: Tensor  # [outputs, groups], in float16, bfloat16 or float32
     zeros: Tensor  # the same
-    order: Tensor | None = None  # int32 [inputs]: the input that each column of `values` is for
+    order: Tensor | None = None  # int32 [columns]: the input that each column is for, or -1 for padding
     input_scales: Tensor | None = None  # float32 [inputs]: a further factor for all the weights of an input
+
+
+def regroup(weights: IntegerWeights, activation_bits: int) -> GroupedWeights:
+    """Sorts the columns by group, and splits or pads each group to a size that the kernels have.
+
+    No weight changes. Of the sizes, it takes the one that needs the least memory.
+    """
+    groups, inputs = weights.groups.numpy(), len(weights.groups)
+    counts, param_bytes = np.bincount(groups), 2 * weights.scales.itemsize
+    size = min(GROUP_SIZES, key=lambda s: (-(-counts // s)).sum() * (s * weights.bits / 8 + param_bytes))
+    pieces = -(-counts // size)  # into which each group is split
+    padding = pieces * size - counts
+    by_group, order = np.argsort(groups, kind="stable"), np.full(pieces.sum() * size, -1, np.int32)
+    order[np.arange(inputs) + (np.cumsum(padding) - padding)[groups[by_group]]] = by_group
+    is_in_order, values = np.array_equal(order[:inputs], np.arange(inputs)), weights.values
+    if not (is_in_order or values.is_meta):
+        values = torch.from_numpy(values.numpy().take(order, 1))
+    group_of_piece = torch.from_numpy(np.repeat(np.arange(len(counts)), pieces))
+    return GroupedWeights(
+        GroupFormat(weights.bits, size, activation_bits),
+        inputs,
+        values,
+        weights.scales[:, group_of_piece],
+        weights.zeros[:, group_of_piece],
+        None if is_in_order else torch.from_numpy(order),
+    )
 
 
 def find_input_scales(weights: Tensor) -> Tensor:

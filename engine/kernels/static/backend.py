@@ -1,20 +1,22 @@
 """The back end whose tensor shapes are padded to buckets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.model_config import Activation
-from kvbaton.engine.kernels.dense_experts import DenseExperts, weigh_by_expert
+from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
+from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (
     CacheShape,
     ExpertWeights,
     ForwardFn,
     KvCache,
+    LoraWeights,
     RmsNorm,
     RouterSpec,
     StepLimits,
@@ -23,10 +25,11 @@ from kvbaton.engine.kernels.interface import (
     top_logits,
 )
 from kvbaton.engine.kernels.static.attention import PlainKvCache
-from kvbaton.engine.kernels.static.cache import rms_norm
+from kvbaton.engine.kernels.static.cache import adapters_on_device, rms_norm
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
 from kvbaton.engine.kernels.static.sampler import sample
-from kvbaton.engine.step import Ints, SamplingBatch, StepOutput
+from kvbaton.engine.kernels.weights import Weights, widen
+from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,22 @@ class StaticMatrix:
     def lookup(self, tokens: Ints) -> Tensor:
         return self.device.jit(_lookup)(self.weights, self.device.upload(tokens))
 
-    def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
+    def project(self, x: Tensor, norm: RmsNorm | None = None, *, batch: ForwardBatch | None = None) -> Tensor:
         weight, eps = (self.device.constant_on_device(norm.weight), norm.eps) if norm else (None, 0)
         return self.device.jit(_project)(x, self.weights, self.bias, weight, eps, self.activation)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         return self.device.jit(_add_to)(residual, x, self.weights, self.bias)
+
+    def with_adapters(self, adapters: Sequence[LoraWeights | None]) -> DenseAdapters:
+        device, (a, b, owners) = self.device, map(self.device.upload, stack_adapters(adapters))
+        matrices = (
+            replace(self, activation=None),
+            self.activation,
+            type(self)(device, a),
+            type(self)(device, b),
+        )
+        return DenseAdapters(*matrices, owners, adapters_on_device, device.jit)
 
 
 class StaticBackend:
@@ -55,17 +68,19 @@ class StaticBackend:
         self.device, self.limits = device, limits
         self._sample_buckets = buckets(limits.samples, growth=4)
 
-    def matrix(self, weights: Tensor, bias: Tensor | None = None, sensitive: bool = False) -> StaticMatrix:
+    def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> StaticMatrix:
         upload = self.device.upload
-        return StaticMatrix(self.device, upload(weights), None if bias is None else upload(bias))
+        return StaticMatrix(self.device, upload(widen(weights)), None if bias is None else upload(bias))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor, activation: Activation = "silu") -> StaticMatrix:
-        return StaticMatrix(self.device, self.device.upload(torch.cat([gate, up])), activation=activation)
+    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> StaticMatrix:
+        return StaticMatrix(
+            self.device, self.device.upload(torch.cat([widen(gate), widen(up)])), activation=activation
+        )
 
     def experts(
         self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
     ) -> DenseExperts:
-        return DenseExperts(self, router, experts, activation, self.device.jit(weigh_by_expert))
+        return DenseExperts(self, router, experts, activation, self.device.jit)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.device.jit(_scale)(x, factor)

@@ -26,7 +26,7 @@ COPY_TOKENS = 64  # tokens that a transfer copies at a time
 class DeviceBatch(ForwardBatch):
     """A batch with its attention metadata on the device. `tokens` is padded to a bucket."""
 
-    tensors: tuple[Tensor, ...]  # each row's position and slot, then whatever its attention needs
+    tensors: tuple[Tensor, ...]  # each row's adapter, position and slot, then whatever its attention needs
 
     @classmethod
     def of(cls, batch: ForwardBatch, rows: int, tensors: tuple[Tensor, ...]) -> "DeviceBatch":
@@ -36,12 +36,18 @@ class DeviceBatch(ForwardBatch):
         )
 
 
-def positions_and_slots(batch: ForwardBatch, rows: int, padding_slot: int) -> Ints:
-    """[(position, slot), rows]. A padding row has position 0 and the slot `padding_slot`."""
+def adapters_on_device(batch: ForwardBatch) -> Tensor:
+    assert isinstance(batch, DeviceBatch)
+    return batch.tensors[0]
+
+
+def describe_rows(batch: ForwardBatch, rows: int, padding_slot: int) -> Ints:
+    """[(adapter, position, slot), rows]. A padding row has position 0 and the slot `padding_slot`."""
     chunk = np.repeat(np.arange(len(batch.start_positions), dtype=np.int32), np.diff(batch.row_starts))
     positions = batch.start_positions[chunk] + np.arange(len(chunk)) - batch.row_starts[chunk]
     slots = slots_at(batch, chunk, positions)
-    return np.stack([padded(positions, rows), padded(slots, rows, padding_slot)]).astype(np.int32)
+    adapters = padded(batch.row_adapters(), rows)
+    return np.stack([adapters, padded(positions, rows), padded(slots, rows, padding_slot)]).astype(np.int32)
 
 
 def slots_at(batch: ForwardBatch, chunk: Ints, positions: Ints) -> Ints:
@@ -78,12 +84,12 @@ class StaticKvCache(ABC):
 
     def prepare(self, batch: ForwardBatch) -> DeviceBatch:
         rows = bucket_of(len(batch.tokens), self._buckets)
-        arrays = [*positions_and_slots(batch, rows, self._shape.slots), *self._metadata(batch, rows)]
+        arrays = [*describe_rows(batch, rows, self._shape.slots), *self._metadata(batch, rows)]
         return DeviceBatch.of(batch, rows, tuple(map(self._device.upload, arrays)))
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
-        a, device, (positions, slots, *metadata) = attention, self._device, batch.tensors
+        a, device, (_, positions, slots, *metadata) = attention, self._device, batch.tensors
         group_index, ungroup_index = map(
             device.constant_on_device, _grouping_indices(a.head_starts, self.layers[0].shape[1] // 2)
         )

@@ -63,17 +63,25 @@ static int64_t count_prepare_tasks(const context *c, const void *arguments) {
     return c->rows > 2 ? ((const expert_arguments *)arguments)->routing.blocks[0] : 1;
 }
 
+// The arguments for one block, with its first place as row 0. Experts may differ in their operands' strides.
+static linear_arguments arguments_for(const expert_arguments *a, pair_block block) {
+    linear_arguments linear = a->linear;
+    linear.matrix = a->matrices[block.expert];
+    linear.operand += block.start * a->operand_width;
+    linear.out += block.start * linear.matrix.outputs;
+    return linear;
+}
+
 static int prepare_blocks(const context *c, const void *arguments, int64_t task) {
     const expert_arguments *a = arguments;
     const pair_block *blocks = blocks_of(&a->routing);
     const int64_t count = a->routing.blocks[0];
     for (int64_t i = count * task / c->tasks; i < count * (task + 1) / c->tasks; i++) {
-        linear_arguments one_row = a->linear;
-        one_row.matrix = a->matrices[blocks[i].expert];
+        linear_arguments one_row = arguments_for(a, blocks[i]);
         for (int64_t place = blocks[i].start; place < blocks[i].stop; place++) {
             one_row.x = a->linear.x + (a->gathers ? a->routing.rows[place] : place) * one_row.matrix.inputs;
-            one_row.operand = a->linear.operand + place * operand_floats(&one_row.matrix);
             prepare_row(&one_row, 0);
+            one_row.operand += operand_floats(&one_row.matrix);
         }
     }
     return 1;
@@ -90,9 +98,8 @@ static int run_product(const context *c, const void *arguments, int64_t task) {
     const expert_arguments *a = arguments;
     const int64_t panels = count_panels(a->matrices);
     const pair_block block = blocks_of(&a->routing)[task / panels];
-    linear_arguments linear = a->linear;
-    linear.matrix = a->matrices[block.expert];
-    return multiply_block(c, &linear, task % panels, (span){block.start, block.stop});
+    const linear_arguments linear = arguments_for(a, block);
+    return multiply_block(c, &linear, task % panels, (span){0, block.stop - block.start});
 }
 
 const kernel multiply_pairs = {count_products, run_product};

@@ -37,8 +37,16 @@ int64_t grouped_operand_floats(const matrix *m) { return m->padded_inputs / run_
 
 static int64_t rounds_in(const matrix *m, int64_t inputs) { return inputs * m->bits / (32 * GROUP_PLANES); }
 
-static const uint16_t *params_of(const matrix *m, int64_t panel, int64_t input) {
-    return m->group_params + (panel * m->padded_inputs + input) / m->group_size * 2 * PANEL;
+INLINE int64_t group_param_bytes(dtype type) { return 2 * PANEL * element_bytes(type); }
+
+static const char *params_of(const matrix *m, int64_t panel, int64_t input) {
+    return m->group_params + (panel * m->padded_inputs + input) / m->group_size * group_param_bytes(m->param_type);
+}
+
+// A group's scales are its vectors 0 to TILE_VECS - 1, and its zero points follow.
+INLINE vec load_params(dtype type, const char *params, int vector) {
+    if (__builtin_expect(type == F16, 1)) return load_elements(F16, params + vector * sizeof(hvec));
+    return type == F32 ? vec_load(params + vector * sizeof(vec)) : load_elements(BF16, params + vector * sizeof(hvec));
 }
 
 INLINE void store_run(int parts, int depth, const int32_t *restrict values, int64_t count, void *restrict to) {
@@ -73,6 +81,11 @@ INLINE vec activations(const linear_arguments *a, const float *x, float scale, i
     return a->matrix.input_scales ? v * vec_load_part(a->matrix.input_scales + i, left, 0) : v;
 }
 
+// Weights that have an order have no input scales.
+INLINE float activation_of(const linear_arguments *a, const float *x, float scale, int32_t input) {
+    return input < 0 ? 0 : a->norm ? x[input] * scale * a->norm[input] : x[input];
+}
+
 void prepare_grouped_row(const linear_arguments *a, int64_t row, float scale) {
     const matrix *m = &a->matrix;
     const int64_t count = run_inputs(m);
@@ -80,8 +93,7 @@ void prepare_grouped_row(const linear_arguments *a, int64_t row, float scale) {
     float *to = a->operand + row * grouped_operand_floats(m), run[MAX_GROUP_SIZE];
     for (int64_t start = 0; start < m->padded_inputs; start += count, to += run_floats(m)) {
         if (m->order)
-            for (int64_t i = start; i < start + count; i++)
-                run[i - start] = i < m->inputs ? activations(a, x, scale, m->order[i], 1)[0] : 0;
+            for (int64_t i = 0; i < count; i++) run[i] = activation_of(a, x, scale, m->order[start + i]);
         else
             for (int64_t i = start; i < start + count; i += LANES)
                 vec_store(run + i - start, activations(a, x, scale, i, m->inputs - i));
@@ -99,8 +111,8 @@ INLINE ivec part_of(int parts, product kind, const char *words, int part) {
 typedef struct {
     const float *x;
     float *totals;
-    const char *weights;
-    const uint16_t *params;
+    const char *weights, *params;
+    dtype param_type;
     int64_t runs, rounds_per_run, runs_per_group, x_stride;
     int64_t plane_bytes;  // 0 if `weights` is the unpacked copy, whose steps are consecutive
 } input_block;
@@ -127,11 +139,11 @@ INLINE void add_step(int rows, int parts, product kind, integer_tile *t, const c
 }
 
 // `x` is at the run's scale.
-INLINE void add_to_totals(int rows, product kind, const integer_tile *t, const uint16_t *params,
+INLINE void add_to_totals(int rows, product kind, const integer_tile *t, dtype param_type, const char *params,
                           const float *x, int64_t x_stride, float *totals) {
     EACH_VEC(v) {
-        const vec scale = load_elements(F16, params + v * LANES);
-        const vec zero = load_elements(F16, params + PANEL + v * LANES);
+        const vec scale = load_params(param_type, params, v);
+        const vec zero = load_params(param_type, params, TILE_VECS + v);
         EACH_ROW(r) {
             vec sum = __builtin_convertvector(int32_sums(kind, t->sums[r][v]), vec);
             sum = vec_fma(zero, vec_all(x[r * x_stride + 1]), sum) * scale;
@@ -145,8 +157,7 @@ INLINE void add_to_totals(int rows, product kind, const integer_tile *t, const u
 INLINE void add_runs(int rows, int parts, product kind, const input_block *block) {
     const input_block s = *block;
     const int is_packed = parts > 1 || (kind == QUADS && s.plane_bytes);
-    const char *weights = s.weights;
-    const uint16_t *params = s.params;
+    const char *weights = s.weights, *params = s.params;
     const float *x = s.x;
     for (int64_t run = 0, in_group = 0; run < s.runs; run++, x += 2) {
         const float *end = x + s.rounds_per_run * GROUP_PLANES * parts;
@@ -164,8 +175,8 @@ INLINE void add_runs(int rows, int parts, product kind, const input_block *block
             for (; x < end; x++, weights += STEP_BYTES) add_step(rows, 1, kind, &t, weights, x, s.x_stride);
         }
         prefetch_ahead_of(params);
-        add_to_totals(rows, kind, &t, params, x, s.x_stride, s.totals);
-        if (++in_group == s.runs_per_group) in_group = 0, params += 2 * PANEL;
+        add_to_totals(rows, kind, &t, s.param_type, params, x, s.x_stride, s.totals);
+        if (++in_group == s.runs_per_group) in_group = 0, params += group_param_bytes(s.param_type);
     }
 }
 
@@ -228,6 +239,7 @@ void multiply_grouped_panel(const linear_arguments *a, int64_t panel, span block
         input_block s = {
             .weights = m->weights + rounds_in(m, panel * m->padded_inputs + start) * STEP_BYTES,
             .params = params_of(m, panel, start),
+            .param_type = m->param_type,
             .runs = inputs / run,
             .rounds_per_run = rounds_in(m, run),
             .runs_per_group = m->group_size / run,
@@ -251,15 +263,17 @@ void multiply_grouped_panel(const linear_arguments *a, int64_t panel, span block
 void look_up_grouped(const matrix *m, int64_t output, float *to) {
     const int64_t panel = output / PANEL, column = output % PANEL, per_word = 32 / m->bits;
     const char *words = m->weights + rounds_in(m, panel * m->padded_inputs) * STEP_BYTES + column * 4;
-    for (int64_t i = 0, step = 0; i < m->inputs; step++) {
-        const uint16_t *params = params_of(m, panel, i) + column;
-        const vec scale_and_zero = from_f16((hvec){params[0], params[PANEL]});
+    for (int64_t i = 0, step = 0; i < m->padded_inputs; step++) {
+        const char *params = params_of(m, panel, i);
+        const float scale = load_params(m->param_type, params, (int)(column / LANES))[column % LANES];
+        const float zero = load_params(m->param_type, params, (int)(TILE_VECS + column / LANES))[column % LANES];
         uint32_t word;
         memcpy(&word, words + step % GROUP_PLANES * m->plane_bytes + step / GROUP_PLANES * STEP_BYTES, 4);
-        for (const int64_t stop = MIN(i + per_word, m->inputs); i < stop; i++, word >>= m->bits) {
+        for (const int64_t stop = i + per_word; i < stop; i++, word >>= m->bits) {
             const float value = (float)(word & ((1u << m->bits) - 1));
             const int64_t input = m->order ? m->order[i] : i;
-            to[input] = (value - scale_and_zero[1]) * scale_and_zero[0];
+            if (input < 0 || input >= m->inputs) continue;
+            to[input] = (value - zero) * scale;
             if (m->input_scales) to[input] *= m->input_scales[input];
         }
     }

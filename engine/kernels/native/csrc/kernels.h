@@ -17,13 +17,19 @@ enum {
     SLAB_PAGES = 32,   // a slab stores this many consecutive pages of each head contiguously
 };
 
+// Consecutive rows that have the same LoRA adapter. The first adapter is 1.
+typedef struct {
+    int32_t adapter, start, stop;
+} adapter_tile;
+
 // One step's tokens, as runs of consecutive positions: a chunk for each sequence.
 typedef struct {
     const int32_t *row_starts;       // [chunks + 1] each chunk's first row
     const int32_t *start_positions;  // [chunks] position of that row in its sequence
     const int32_t *table_starts;     // [chunks] where its block table starts in `block_tables`
     const int32_t *block_tables;
-    int64_t chunks, block_size;
+    const adapter_tile *adapter_tiles;  // the rows of the base model are in none
+    int64_t chunks, num_adapter_tiles, block_size;
     int64_t urgent, has_prompt;  // cores.h
 } batch;
 
@@ -82,15 +88,26 @@ typedef struct {
     const char *weights;
     const float *bias;    // in packed column order, or NULL
     const float *scales;  // I8 only: each column's quantization scale, in the same order
-    const uint16_t *group_params;  // GROUPED only: float16 [panel][group][scale, zero][column]
-    const int32_t *order;          // GROUPED only: the input that each weight of a column is for, or NULL
-    const float *input_scales;     // GROUPED only: a further factor for each input's weights, or NULL
+    const char *group_params;   // GROUPED only: [panel][group][scale, zero][column], of `param_type`
+    const int32_t *order;       // GROUPED only: the input of each weight of a column, or -1 for none; or NULL
+    const float *input_scales;  // GROUPED only: a further factor for each input's weights, or NULL
     int64_t type, inputs, outputs;
     int64_t gated;  // a panel is half gate, half up, and yields silu(gate) * up
     int64_t gelu;   // in place of silu, in its tanh form
     int64_t plane_bytes;
-    int64_t bits, group_size, activation_bits, padded_inputs;  // GROUPED only. The padding fills a group.
+    int64_t bits, group_size, activation_bits, padded_inputs, param_type;  // GROUPED only
 } matrix;
+
+// It adds b @ a to a matrix. `b` has that matrix's columns. Both are zeroed if it leaves the matrix as it is.
+typedef struct {
+    matrix a, b;
+} adapter;
+
+typedef struct {
+    const adapter *adapters;  // NULL if there are none
+    float *buffer;            // [rows, width] of scratch that all threads share
+    int64_t width;
+} lora;
 
 typedef struct {
     matrix matrix;
@@ -100,6 +117,7 @@ typedef struct {
     float *out;         // [rows, outputs]
     int64_t accumulate;
     double eps;
+    lora lora;
 } linear_arguments;
 
 enum { MAX_EXPERTS = 1024 };
@@ -120,6 +138,7 @@ typedef struct {
     linear_arguments linear;  // without its matrix. `operand` and `out` have a row for each place.
     const matrix *matrices;   // [experts]
     int64_t gathers;          // `linear.x` has the step's rows, and not one for each place
+    int64_t operand_width;    // floats for each place: the most that any of the matrices needs
 } expert_arguments;
 
 typedef struct {

@@ -12,7 +12,7 @@ enum {
 int panel_columns(void) { return PANEL; }
 int weight_planes(void) { return PLANES; }
 int word_depth(dtype type) { return depth_of(type); }
-int64_t linear_scratch_bytes(void) { return (BLOCK_ROWS + WIDE_STEPS) * PANEL * sizeof(float); }
+int64_t linear_scratch_bytes(void) { return (2 * BLOCK_ROWS + WIDE_STEPS) * PANEL * sizeof(float); }
 
 static int64_t rounds_of(const matrix *m) { return ceil_div(m->inputs, PLANES * depth_of(m->type)); }
 static int64_t operand_stride(const matrix *m) { return round_up(m->inputs, 16) / depth_of(m->type) + 16; }
@@ -99,8 +99,7 @@ static void widen_input_block(dtype type, input_block *s, float *wide) {
     s->round_stride = PLANES * s->step_stride;
 }
 
-// Computes sums[row][column] for one panel and one block of rows.
-static void multiply_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
+static void multiply_panel(const linear_arguments *a, int64_t panel, span block, float *sums, int adds) {
     const matrix *m = &a->matrix;
     const int64_t rounds = rounds_of(m), step_bytes = PANEL * word_bytes(m->type);
     const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, TILE_ROWS);
@@ -111,7 +110,7 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
         input_block s = {
             .weights = m->weights + (panel * rounds + round) * step_bytes,
             .rounds = MIN(block_rounds, rounds - round),
-            .resume = round > 0,
+            .resume = adds || round > 0,
             .x_stride = operand_stride(m),
             .plane_bytes = m->plane_bytes,
             .step_stride = m->plane_bytes,
@@ -138,7 +137,7 @@ INLINE void prefetch_step(const char *panel, int64_t plane_bytes, uint64_t step)
 }
 
 // The same as multiply_panel. While it multiplies one input block, it prefetches the next at an even pace.
-static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span block, float *sums) {
+static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span block, float *sums, int adds) {
     const matrix *m = &a->matrix;
     const int64_t rounds = rounds_of(m), step_bytes = PANEL * 4, x_stride = operand_stride(m);
     const int64_t rows = block.stop - block.start, tiles = ceil_div(rows, AMX_ROWS);
@@ -154,7 +153,7 @@ static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span
                 const int count = (int)MIN(rows - row, AMX_ROWS);
                 if (count != configured) amx_configure(configured = count, AMX_STEPS);
                 const float *x = a->operand + (block.start + row) * x_stride;
-                amx_start(count, sums + row * PANEL + column, PANEL, first > 0);
+                amx_start(count, sums + row * PANEL + column, PANEL, adds || first > 0);
                 for (int64_t round = first; round < stop; round++) {
                     const char *w = weights + round * step_bytes + column * 4;
                     for (int64_t i = 0; i < pace; i++) prefetch_step(weights, plane_bytes, ahead++);
@@ -167,12 +166,12 @@ static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span
 }
 #endif
 
-static void compute_sums(const linear_arguments *a, int64_t panel, span block, float *sums) {
+void compute_sums(const linear_arguments *a, int64_t panel, span block, float *sums, int adds) {
     if (a->matrix.type == GROUPED) return multiply_grouped_panel(a, panel, block, sums);
 #if defined(__AMX_BF16__)
-    if (a->matrix.type == BF16) return multiply_panel_on_amx(a, panel, block, sums);
+    if (a->matrix.type == BF16) return multiply_panel_on_amx(a, panel, block, sums, adds);
 #endif
-    multiply_panel(a, panel, block, sums);
+    multiply_panel(a, panel, block, sums, adds);
 }
 
 static void dequantize_sums(const linear_arguments *a, int64_t panel, span block, float *sums) {
@@ -207,7 +206,7 @@ INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, co
         });
 }
 
-static void finish_panel(const linear_arguments *a, int64_t panel, span block, const float *sums) {
+void finish_panel(const linear_arguments *a, int64_t panel, span block, const float *sums) {
     const int gated = (int)a->matrix.gated, width = gated ? PANEL / 2 : PANEL;
     const int64_t left = a->matrix.outputs - panel * width;
     if (left < width) finish_rows(a, panel, block, sums, gated, left);
@@ -219,20 +218,29 @@ static int64_t count_light_tasks(const context *c, const void *arguments) {
     return (void)arguments, count_row_tasks(c, 16);
 }
 
+// The adapters' tiles are the first tasks, because they take longer.
+static int64_t count_prepare_tasks(const context *c, const void *arguments) {
+    return count_adapter_tiles(c, arguments) + count_light_tasks(c, arguments);
+}
+
 static int prepare_rows(const context *c, const void *arguments, int64_t task) {
-    for (span rows = rows_of_task(c, task); rows.start < rows.stop; rows.start++)
-        prepare_row(arguments, rows.start);
+    const int64_t tiles = count_adapter_tiles(c, arguments);
+    if (task < tiles) return shrink_tile(c, arguments, task), 1;
+    const int64_t index = task - tiles, count = c->tasks - tiles;
+    for (int64_t row = c->rows * index / count; row < c->rows * (index + 1) / count; row++)
+        prepare_row(arguments, row);
     return 1;
 }
 
-const kernel prepare_operand = {count_light_tasks, prepare_rows};
+const kernel prepare_operand = {count_prepare_tasks, prepare_rows};
 
 int multiply_block(const context *c, const linear_arguments *a, int64_t panel, span block) {
     float *sums = (float *)c->scratch;
     offer_task(c);
-    compute_sums(a, panel, block, sums);
+    compute_sums(a, panel, block, sums, 0);
     if (!keep_task(c)) return 0;
     if (a->matrix.type == I8) dequantize_sums(a, panel, block, sums);
+    if (a->lora.adapters) expand_into_sums(c, a, panel, block, sums);
     finish_panel(a, panel, block, sums);
     return 1;
 }

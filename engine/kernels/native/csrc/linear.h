@@ -1,4 +1,4 @@
-// What linear.c shares with experts.c, and with grouped.c, which has its parts for GROUPED weights.
+// What linear.c shares with experts.c and lora.c, and with grouped.c, which has its parts for GROUPED weights.
 #pragma once
 
 #include "pool.h"
@@ -19,8 +19,17 @@ INLINE int64_t count_panels(const matrix *m) { return ceil_div(m->outputs, m->ga
 
 // Normalises a row of `x`, and stores it in the operand in the form that the weights' type needs.
 void prepare_row(const linear_arguments *, int64_t row);
+// Computes sums[row][column] for one panel and one block of rows. With `adds`, which is only for float weights,
+// it adds to the sums that are there. It may use the scratch from BLOCK_ROWS rows after `sums`.
+void compute_sums(const linear_arguments *, int64_t panel, span block, float *sums, int adds);
+// Applies the bias and the activation to those sums, and stores them in `out`.
+void finish_panel(const linear_arguments *, int64_t panel, span block, const float *sums);
 // One task: a panel's outputs for a block of rows. The arguments must be on the stack (pool.h).
 int multiply_block(const context *, const linear_arguments *, int64_t panel, span block);
+
+int64_t count_adapter_tiles(const context *, const linear_arguments *);
+void shrink_tile(const context *, const linear_arguments *, int64_t index);
+void expand_into_sums(const context *, const linear_arguments *, int64_t panel, span block, float *sums);
 
 int64_t grouped_operand_floats(const matrix *);
 void prepare_grouped_row(const linear_arguments *, int64_t row, float scale);

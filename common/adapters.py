@@ -1,0 +1,214 @@
+"""Opens the LoRA adapters of --lora, which are in PEFT's format, and checks them against the model."""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
+from kvbaton.common.families import FAMILIES
+from kvbaton.common.fingerprint import file_digest
+from kvbaton.common.hub import cached_snapshot, download, local_folder, read_json
+from kvbaton.common.limits import MAX_LORA_RANK
+from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model_files import ADAPTER_CONFIG
+from kvbaton.common.settings import EngineSettings
+
+_WEIGHTS = "adapter_model.safetensors"
+# The groups are the module's name in PEFT, its layer, and its name within the layer.
+_TENSOR = re.compile(r"base_model\.model\.((?:\w+\.)*?layers\.(\d+)\.([\w.]+))\.lora_[AB]\.weight")
+_VISION = re.compile(r"\.(vision_tower|multi_modal_projector)\.")  # which is not served
+# Options that matter only to training. Any other that is set, and that `_LoraConfig` lacks, is refused.
+_IGNORED_OPTIONS = """auto_mapping ensure_weight_tying eva_config fan_in_fan_out inference_mode
+    layers_pattern loftq_config lora_dropout megatron_core peft_version qalora_group_size revision
+    runtime_config task_type"""
+_MERGE = "Merge it into its base with PEFT's merge_and_unload, and serve that."
+
+
+class LoraModule(NamedTuple):
+    """It adds scaling * B @ A to one matrix."""
+
+    stored_name: str  # to which .lora_A.weight and .lora_B.weight are appended
+    rank: int
+    scaling: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    source: str  # its name on the hub, or its folder's absolute path
+    weights: Path
+    modules: Mapping[str, LoraModule]  # by the matrix's name in the model
+    parameters: int
+    base: str  # the model that it was trained on, if it says
+
+    @cached_property
+    def digest(self) -> str:
+        content = file_digest(self.weights), sorted(self.modules.items())
+        return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+
+
+class _LoraConfig(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    peft_type: str = "LORA"
+    base_model_name_or_path: str | None = None
+    r: int = Field(8, ge=1, le=MAX_LORA_RANK)
+    lora_alpha: FiniteFloat = 8
+    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
+    use_rslora: bool = False
+    bias: str = "none"
+    init_lora_weights: bool | str = True
+    target_modules: list[str] | str | None = None
+    exclude_modules: Any = None
+    layers_to_transform: Any = None
+
+    def module(self, name: str) -> LoraModule:
+        def first_match(patterns: Mapping[re.Pattern[str], float] | None, default: float) -> float:
+            matches = (
+                v for key, v in (patterns or {}).items() if re.match(rf"(.*\.)?({key.pattern})$", name)
+            )
+            return next(matches, default)
+
+        rank, alpha = (
+            int(first_match(self.rank_pattern, self.r)),
+            first_match(self.alpha_pattern, self.lora_alpha),
+        )
+        scaling = alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        return LoraModule(f"base_model.model.{name}", rank, scaling)
+
+    @property
+    def targets_every_layer(self) -> bool:
+        by_name = isinstance(self.target_modules, list) and all(map(str.isidentifier, self.target_modules))
+        return by_name and not self.exclude_modules and self.layers_to_transform is None
+
+
+def open_adapters(settings: EngineSettings, config: ModelConfig) -> list[Adapter]:
+    """In the order of their names. In a step, the first is adapter 1, and 0 is the base model."""
+    adapters = []
+    for name, _, source in sorted(each.partition("=") for each in settings.lora):
+        try:
+            adapters.append(_open(name, source, config))
+        except KvbatonError as error:
+            raise KvbatonError(f"--lora {name}: {error.message}", error.code) from None
+    return adapters
+
+
+def _open(name: str, source: str, config: ModelConfig) -> Adapter:
+    local, files = local_folder(source), [ADAPTER_CONFIG, _WEIGHTS]
+    folder = local or cached_snapshot(source, None, files) or download(source, None, files)
+    for file in files:
+        if not (folder and (folder / file).is_file()):
+            raise KvbatonError(f"{source} has no {file}. PEFT's save_pretrained writes it.")
+    assert folder
+    lora, shapes = _read_config(folder / ADAPTER_CONFIG), _read_shapes(folder / _WEIGHTS)
+    modules = _find_modules(lora, shapes, config)
+    parameters = sum(map(math.prod, shapes.values()))
+    base = lora.base_model_name_or_path or ""
+    return Adapter(name, str(local or source), folder / _WEIGHTS, modules, parameters, base)
+
+
+def _read_config(path: Path) -> _LoraConfig:
+    try:
+        lora = _LoraConfig.model_validate(read_json(path))
+    except ValidationError as error:
+        raise KvbatonError("{}: {}: {}.".format(path.name, *first_validation_error(error))) from None
+    if lora.peft_type != "LORA":
+        raise KvbatonError(f"peft_type {excerpt(lora.peft_type)} is not supported, only LORA.")
+    refused = {
+        key: v for key, v in (lora.model_extra or {}).items() if v and key not in _IGNORED_OPTIONS.split()
+    }
+    if lora.bias != "none":
+        refused["bias"] = lora.bias
+    if lora.init_lora_weights not in (
+        True,
+        False,
+        "gaussian",
+        "eva",
+        "orthogonal",
+    ):  # the others change the base
+        refused["init_lora_weights"] = lora.init_lora_weights
+    for option, value in refused.items():
+        raise KvbatonError(f"{option}: {excerpt(value)} is not supported. {_MERGE}")
+    return lora
+
+
+def _read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {n: tuple(file.get_slice(n).get_shape()) for n in names if not _VISION.search(n)}
+    except SafetensorError as error:
+        raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
+
+
+def _find_modules(
+    lora: _LoraConfig, shapes: Mapping[str, tuple[int, ...]], config: ModelConfig
+) -> dict[str, LoraModule]:
+    def wrong_base(cause: str) -> KvbatonError:
+        base = lora.base_model_name_or_path
+        return KvbatonError(
+            f"It is for another model: {cause}. Serve it with {base or 'its own base model'}."
+        )
+
+    modules, layers = {}, set()
+    for tensor in shapes:
+        parts = _TENSOR.fullmatch(tensor)
+        layer = int(parts[2]) if parts else 0
+        if layer >= config.layers:
+            raise wrong_base(f"it has a layer {layer}, and this model has {config.layers} layers")
+        matrices = _matrices_of(config, layer)
+        if not (parts and parts[3] in matrices):
+            names = one_of(name.partition(".")[2] for name in matrices)
+            raise KvbatonError(f"{tensor} is not supported, only LoRA on {names}. {_MERGE}")
+        module, (outputs, inputs) = lora.module(parts[1]), matrices[parts[3]]
+        for kind, expected in (("A", (module.rank, inputs)), ("B", (outputs, module.rank))):
+            if (stored := f"{module.stored_name}.lora_{kind}.weight") not in shapes:
+                raise KvbatonError(f"{_WEIGHTS} lacks {stored}. Save the adapter again.")
+            if shapes[stored] != expected:
+                raise wrong_base(
+                    f"{stored} is {shapes[stored]}, but its rank and this model imply {expected}"
+                )
+        modules[f"model.layers.{layer}.{parts[3]}"] = module
+        layers.add(layer)
+    if not modules:
+        raise KvbatonError(f"{_WEIGHTS} has no weights for the text model. Save the adapter again.")
+    if lora.targets_every_layer and max(layers) + 1 < config.layers:
+        raise wrong_base(f"it has {max(layers) + 1} layers, and this model has {config.layers}")
+    return modules
+
+
+def _matrices_of(c: ModelConfig, layer: int) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each matrix that an adapter may change."""
+    queries, keys = c.query_heads * c.head_size, c.kv_heads * c.head_size
+    if FAMILIES[c.family].fused_projections:
+        attention, mlp = {"qkv_proj": queries + 2 * keys}, {"gate_up_proj": 2 * c.intermediate}
+    else:
+        attention = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        mlp = {"gate_proj": c.intermediate, "up_proj": c.intermediate}
+    matrices = {f"self_attn.{name}": (outputs, c.hidden) for name, outputs in attention.items()}
+    matrices["self_attn.o_proj"] = c.hidden, queries
+    if layer not in c.routed_layers:
+        matrices |= {f"mlp.{name}": (outputs, c.hidden) for name, outputs in mlp.items()}
+        matrices["mlp.down_proj"] = c.hidden, c.intermediate
+    return matrices
+
+
+def adapter_digests(adapters: list[Adapter]) -> dict[str, str]:
+    """For the comparison of a group's ranks."""
+    return {f"adapter {adapter.name}": adapter.digest for adapter in adapters}
+
+
+def note_on_other_base(adapter: Adapter, model: str) -> str | None:
+    """A fine-tuned or quantized copy has another name too, so a name alone is no reason to refuse it."""
+    if not adapter.base or Path(adapter.base).name.lower() in model.lower():
+        return None
+    return f"--lora {adapter.name} was trained on {excerpt(adapter.base)}. Check that this is the same model."

@@ -1,0 +1,63 @@
+"""A matrix's weights as the loader gives them to a back end: floats, or a checkpoint's own integers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+SLICE_ROWS = 256  # converted to float32 at a time, because a whole embedding table would take gigabytes
+
+
+@dataclass(frozen=True)
+class IntegerWeights:
+    """A weight is (value - zero) * scale, with the scale and the zero point of its output and group."""
+
+    bits: int
+    values: Tensor  # uint8 [outputs, inputs]
+    scales: Tensor  # [outputs, groups], in the checkpoint's own dtype
+    zeros: Tensor  # the same
+    groups: Tensor  # int64 [inputs]: each input's group. With GPTQ's activation order they are shuffled.
+    activation_bits: int
+    dtype: torch.dtype  # for a back end that has to widen them
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=self.zeros[rows])
+
+
+Weights = Tensor | IntegerWeights  # [outputs, inputs]
+
+
+def widen(weights: Weights) -> Tensor:
+    if isinstance(weights, Tensor):
+        return weights
+    wide = torch.empty_like(weights.values, dtype=weights.dtype)
+    for start in range(0, 0 if wide.is_meta else len(wide), SLICE_ROWS):
+        rows = slice(start, start + SLICE_ROWS)
+        scales, zeros = (each[rows].float()[:, weights.groups] for each in (weights.scales, weights.zeros))
+        wide[rows] = (weights.values[rows] - zeros) * scales
+    return wide
+
+
+def as_alike_integers(parts: Sequence[Weights]) -> list[IntegerWeights]:
+    """The parts of a fused matrix, if all are integers with the same groups. Otherwise it is empty."""
+    integers = [part for part in parts if isinstance(part, IntegerWeights)]
+    alike = all(
+        p.groups.equal(integers[0].groups) and p.scales.dtype == integers[0].scales.dtype for p in integers
+    )
+    return integers if alike and len(integers) == len(parts) else []
+
+
+def join_rows(parts: Sequence[Weights]) -> Weights:
+    if not (integers := as_alike_integers(parts)):
+        return torch.cat([widen(part) for part in parts])
+    return replace(
+        integers[0],
+        values=torch.cat([part.values for part in integers]),
+        scales=torch.cat([part.scales for part in integers]),
+        zeros=torch.cat([part.zeros for part in integers]),
+    )

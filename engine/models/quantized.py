@@ -1,0 +1,166 @@
+"""Reads a slice of a matrix from a quantized checkpoint, in each library's layout.
+
+Layout          Values                                  Scales              Zero points
+awq             qweight [inputs, packed outputs]        [groups, outputs]   [groups, packed outputs]
+gptq_v2         qweight [packed inputs, outputs]        the same            the same
+gptq            the same                                the same            the same, but stored minus 1
+pack-quantized  weight_packed [outputs, packed inputs]  [outputs, groups]   [packed outputs, groups]
+int-quantized   weight [outputs, inputs], signed        the same            [outputs, groups], signed
+fp8             weight [outputs, inputs]                one for each block  none
+
+A packed axis has several unsigned values in each int32, with the first in the lowest bits.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvbaton.common.errors import KvbatonError
+from kvbaton.common.quantized_config import StoredFormat
+from kvbaton.engine.kernels.weights import SLICE_ROWS, IntegerWeights, Weights
+from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
+
+_AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in an int32, AWQ has the even outputs and then the odd
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+def is_quantized(checkpoint: Checkpoint, module: str) -> bool:
+    if (name := f"{module}.weight") in checkpoint:
+        return checkpoint.describe(name)[1] not in _FLOATS
+    return f"{module}.qweight" in checkpoint or f"{module}.weight_packed" in checkpoint
+
+
+@dataclass(frozen=True)
+class QuantizedReader:
+    checkpoint: Checkpoint
+    format: StoredFormat
+    part: MatrixSlice
+
+    def read(self, dtype: torch.dtype, shapes_only: bool) -> Weights:
+        """No back end has a kernel for FP8 weights, so those are widened to `dtype`."""
+        format, (_, _, rows, columns) = self.format, self.part
+        unread = (
+            torch.empty(len(rows), len(columns), dtype=torch.uint8, device="meta") if shapes_only else None
+        )
+        if not format.is_integer:
+            return self._widened_fp8(dtype) if unread is None else unread.to(dtype)
+        scales = self._scales()
+        values, zeros = self._values() if unread is None else unread, self._zeros().to(scales.dtype)
+        return IntegerWeights(
+            format.bits, values, scales, zeros, self._groups(), format.activation_bits, dtype
+        )
+
+    def _widened_fp8(self, dtype: torch.dtype) -> Tensor:
+        _, shape, rows, columns = self.part
+        values = self._stored("weight", shape, rows, columns, dtypes=(torch.float8_e4m3fn, torch.float8_e5m2))
+        scales, groups, wide = self._scales().float(), self._groups(), torch.empty(values.shape, dtype=dtype)
+        for into, part, scale in zip(
+            *(each.split(SLICE_ROWS) for each in (wide, values, scales)), strict=True
+        ):
+            into.copy_(part.float() * scale[:, groups])
+        return wide
+
+    def _values(self) -> Tensor:
+        """uint8 [rows, columns]."""
+        (_, (outputs, inputs), rows, columns), layout = self.part, self.format.layout
+        if layout == "int-quantized":
+            signed = self._stored("weight", (outputs, inputs), rows, columns, dtypes=(torch.int8,))
+            return signed.view(torch.uint8) + self._middle  # it wraps around
+        if layout == "pack-quantized":
+            return self._unpack("weight_packed", (outputs, inputs), (rows, columns), packed_axis=1)
+        if layout == "awq":
+            return self._unpack_awq("qweight", inputs, columns)
+        return self._unpack("qweight", (inputs, outputs), (columns, rows), packed_axis=0)
+
+    def _scales(self) -> Tensor:
+        """[rows, groups]."""
+        floats = torch.float16, torch.bfloat16, torch.float32
+        if self.format.layout in ("awq", "gptq", "gptq_v2"):
+            shape = self._blocks[::-1]
+            return self._stored("scales", shape, range(shape[0]), self.part.rows, dtypes=floats).T
+        name = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"  # both are factors
+        return self._for_each_row(name, (*floats, torch.float8_e8m0fnu))
+
+    def _zeros(self) -> Tensor:
+        """[rows, groups]."""
+        (outputs, groups), rows, format = self._blocks, self.part.rows, self.format
+        if not format.has_zero_points:
+            return torch.tensor(self._middle).expand(len(rows), groups)
+        if format.layout == "awq":
+            return self._unpack_awq("qzeros", groups, range(groups))
+        if format.layout in ("gptq", "gptq_v2"):
+            zeros = self._unpack("qzeros", (groups, outputs), (range(groups), rows), packed_axis=1).T
+            return (zeros + int(format.layout == "gptq")) & ((1 << format.bits) - 1)
+        if format.layout == "pack-quantized" and format.block_outputs == 1:
+            return self._unpack("weight_zero_point", self._blocks, (rows, range(groups)), packed_axis=0).T
+        return self._for_each_row("weight_zero_point", (torch.int8,)).int() + self._middle
+
+    def _groups(self) -> Tensor:
+        """The group of each of the slice's inputs."""
+        module, (_, inputs), _, columns = self.part
+        for name in filter(self._has, ("g_idx", "weight_g_idx")):
+            groups = self._stored(name, (inputs,), columns, dtypes=(torch.int32, torch.int64)).long()
+            if groups.max() >= self._blocks[1] or groups.min() < 0 <= groups.max():
+                raise KvbatonError(
+                    f"{module}.{name} names groups that have no scale. The weights are damaged."
+                )
+            if groups.min() >= 0:  # compressed-tensors fills it with -1 if the inputs are in order
+                return groups
+        return torch.arange(columns.start, columns.stop) // (self.format.block_inputs or inputs)
+
+    @property
+    def _blocks(self) -> tuple[int, int]:
+        """How many scales the whole matrix has along its outputs and its inputs."""
+        (outputs, inputs), format = self.part.shape, self.format
+        return -(-outputs // (format.block_outputs or outputs)), -(-inputs // (format.block_inputs or inputs))
+
+    @property
+    def _middle(self) -> int:
+        """What is added to a signed value to make it unsigned."""
+        return 1 << (self.format.bits - 1)
+
+    def _for_each_row(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        """Reads a tensor that has an element for each block. Its axes of size 1 may be left out."""
+        module, (outputs, _), rows, _ = self.part
+        shape, _ = self.checkpoint.describe(f"{module}.{name}")
+        fits = len(shape) < 2 and math.prod(shape) == math.prod(self._blocks)
+        blocks = self._stored(name, shape if fits else self._blocks, dtypes=dtypes).view(self._blocks)
+        blocks = blocks.float() if blocks.dtype == torch.float8_e8m0fnu else blocks
+        return blocks[torch.arange(rows.start, rows.stop) // (self.format.block_outputs or outputs)]
+
+    def _unpack_awq(self, name: str, height: int, lines: range) -> Tensor:
+        """uint8 [rows, lines], from a tensor of [height, packed outputs]."""
+        _, (outputs, _), rows, _ = self.part
+        whole_words = range(rows.start // 8 * 8, rows.stop + -rows.stop % 8)
+        values = self._unpack(name, (height, outputs), (lines, whole_words), packed_axis=1).T.contiguous()
+        wanted = torch.arange(rows.start, rows.stop) - whole_words.start
+        return values[wanted // 8 * 8 + _AWQ_PLACES[wanted % 8]]
+
+    def _unpack(
+        self, name: str, shape: tuple[int, int], part: tuple[range, range], packed_axis: int
+    ) -> Tensor:
+        """`shape` and `part` count values, not words. In the uint8 result, the packed axis is the last."""
+        per_word, packed = 32 // self.format.bits, part[packed_axis]
+        stored_shape, stored_part = list(shape), list(part)
+        stored_shape[packed_axis] = -(-shape[packed_axis] // per_word)
+        stored_part[packed_axis] = range(packed.start // per_word, -(-packed.stop // per_word))
+        words = self._stored(name, tuple(stored_shape), *stored_part, dtypes=(torch.int32,))
+        words = words if packed_axis else words.T
+        values = words.new_empty(words.shape).copy_(words).view(torch.uint8)
+        if self.format.bits == 4:
+            wide = values.short()
+            values = ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+        return values[:, packed.start % per_word :][:, : len(packed)]
+
+    def _has(self, name: str) -> bool:
+        return f"{self.part.module}.{name}" in self.checkpoint
+
+    def _stored(
+        self, name: str, shape: tuple[int, ...], *part: range, dtypes: tuple[torch.dtype, ...]
+    ) -> Tensor:
+        name = f"{self.part.module}.{name}"
+        if (tensor := self.checkpoint.read_as_stored(name, shape, *part)).dtype not in dtypes:
+            raise KvbatonError(f"{name} is {tensor.dtype}, but config.json implies {dtypes[0]}.")
+        return tensor

@@ -1,0 +1,159 @@
+"""Checkpoints in AWQ's, GPTQ's, FP8's and compressed-tensors' formats."""
+
+import pytest
+import torch
+
+from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.quantized_config import parse_quantization
+from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.kernels.weights import IntegerWeights, widen
+from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
+from kvbaton.engine.models.quantized import QuantizedReader
+from kvbaton.engine.planning.sizing import note_on_widening, rank_needs
+from tests.support.backends import DEVICES, NATIVE, OfflineEngine
+from tests.support.quantized import (
+    assert_integer_parity,
+    pack_awq,
+    pack_gptq,
+    read_weights,
+    write_compressed,
+    write_copy,
+    write_fp8,
+    write_grouped,
+)
+from tests.support.tiny import assert_parity
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+SIZES = {"intermediate_size": 128, "num_hidden_layers": 2}
+FORMATS = {
+    "awq": (write_grouped, {"config": AWQ}),
+    "gptq": (write_grouped, {"config": GPTQ}),
+    "gptq 8-bit": (write_grouped, {"config": GPTQ | {"bits": 8, "group_size": -1, "desc_act": False}}),
+    "gptq_v2": (write_grouped, {"config": GPTQ | {"group_size": 48, "checkpoint_format": "gptq_v2"}}),
+    "gptq in part": (write_grouped, {"config": GPTQ, "skip": ["k_proj", "o_proj"], "same_order": False}),
+    "fp8 blocks": (write_fp8, {"block": (16, 32)}),
+    "fp8 tensors": (write_fp8, {"block": None}),
+    "W4A16": (write_compressed, {"preset": "W4A16", "group_size": 32}),
+    "W4A16 asymmetric": (write_compressed, {"preset": "W4A16_ASYM", "group_size": 64}),
+    "W8A16": (write_compressed, {"preset": "W8A16", "group_size": None, "strategy": "channel"}),
+    "W8A8": (write_compressed, {"preset": "W8A8"}),
+    "W8A8 asymmetric": (write_compressed, {"preset": "W8A8", "symmetric": False}),
+    "FP8": (write_compressed, {"preset": "FP8"}),
+    "FP8 by channel": (write_compressed, {"preset": "FP8_DYNAMIC"}),
+    "FP8 by block": (write_compressed, {"preset": "FP8_BLOCK", "block_structure": [16, 32]}),
+}
+PROMPT, GREEDY = list(range(0, 250, 5)), {"max_tokens": 50, "temperature": 0}
+
+
+def write(tiny, folder, format, kind="llama2", **overrides):
+    writer, options = FORMATS[format]
+    return writer(tiny(kind, **SIZES | overrides), folder, **options)
+
+
+def test_the_tests_pack_as_the_libraries_do():
+    """The words are those that AutoAWQ 0.2.7 and AutoGPTQ 0.7.1 give for these values."""
+    values, zeros = (torch.arange(1024).view(32, 32) * 7) // 5 % 16, torch.arange(32).view(32, 1) % 15 + 1
+    awq, gptq = (f(values, zeros, zeros, zeros, 4) for f in (pack_awq, pack_gptq))
+    assert awq["qweight"][3].tolist() == [-727640108, 1243053386, -1585589087, 399788567]
+    assert awq["qzeros"][0].tolist() == [-2042464975, 516619705, -1756133822, 802889418]
+    assert gptq["qweight"][:, 3].tolist() == [249342326, -1165536207, 1697783788, 285067928]
+    assert gptq["qzeros"][0].tolist() == [1985229328, 249346712, -2023406815, 284019625]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_slice_has_exactly_the_stored_weights(tiny, tmp_path, format):
+    quantized, plain = write(tiny, tmp_path, format)
+    files, module = ModelFiles.open(str(quantized)), "model.layers.1.mlp.down_proj"
+    expected = read_weights(plain)[f"{module}.weight"]
+    for rows, columns in [(range(64), range(128)), (range(3, 22), range(43, 86)), (range(63, 64), range(1))]:
+        part = MatrixSlice(module, (64, 128), rows, columns)
+        reader = QuantizedReader(Checkpoint(files.weights()), files.config.stored_format, part)
+        weights = reader.read(torch.float32, shapes_only=False)
+        assert isinstance(weights, IntegerWeights) == ("fp8" not in format.lower())
+        assert widen(weights).equal(expected[rows][:, columns])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_parity_with_transformers(tiny, tmp_path, format):
+    quantized, plain = write(tiny, tmp_path, format)
+    assert_parity(plain, PROMPT, *OfflineEngine(quantized, "torch").generate((PROMPT, GREEDY)))
+    for kernels in NATIVE:
+        (generated,) = OfflineEngine(quantized, kernels).generate((PROMPT, GREEDY))
+        if "fp8" in format.lower():
+            assert_parity(plain, PROMPT, generated)
+        else:
+            assert_integer_parity(plain, PROMPT, generated, 7 if "A8" in format else 16)
+
+
+@pytest.mark.parametrize("kind", ["phi4", "qwen3_moe", "mixtral", "gemma3"])
+@pytest.mark.parametrize("format", ["awq", "gptq"])
+def test_fused_projections_partial_rope_and_experts(tiny, tmp_path, format, kind):
+    quantized, plain = write(tiny, tmp_path, format, kind)
+    assert_integer_parity(plain, PROMPT, *OfflineEngine(quantized, NATIVE[0]).generate((PROMPT, GREEDY)))
+
+
+@pytest.mark.parametrize("kernels", DEVICES)
+def test_accelerators_widen_the_weights(tiny, tmp_path, kernels):
+    (quantized, plain), prompt = write(tiny, tmp_path, "gptq", "qwen3_moe"), PROMPT[:9]
+    assert_parity(
+        plain, prompt, *OfflineEngine(quantized, kernels).generate((prompt, GREEDY | {"max_tokens": 3}))
+    )
+
+
+@pytest.mark.parametrize("format", ["awq", "fp8 blocks"])
+def test_widening_is_planned_for_and_reported(tiny, tmp_path, format):
+    config = ModelFiles.open(str(write(tiny, tmp_path, format)[0])).config
+    settings = EngineSettings.without_env(model="m", dtype="bfloat16")
+    native, widened = (rank_needs(config, settings, kind)[0].weights[0] for kind in ("cpu", "cuda"))
+    assert widened == 2 * config.parameters
+    assert "converted to bfloat16" in note_on_widening(config, settings, "cuda")
+    assert (native < 0.7 * widened, not note_on_widening(config, settings, "cpu")) == (format == "awq",) * 2
+
+
+def compressed(format="pack-quantized", **weights):
+    groups = {"group_0": {"weights": {"num_bits": 4, "group_size": 128} | weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ("awq", "quant_method"),
+        (AWQ | {"version": "gemv"}, "gemv"),
+        (AWQ | {"group_size": 0}, "group_size"),
+        (GPTQ | {"bits": 3}, "bits 3"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "dynamic"),
+        (compressed("nvfp4-pack-quantized"), "nvfp4"),
+        (compressed(strategy="tensor_group"), "tensor_group"),
+        (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (
+            compressed() | {"config_groups": {"a": {"weights": {"num_bits": 4}}, "b": {"weights": {}}}},
+            "different formats",
+        ),
+    ],
+)
+def test_another_format_is_refused_by_name(config, named):
+    with pytest.raises(KvbatonError, match=named):
+        parse_quantization(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "named"),
+    [
+        (GPTQ | {"group_size": 64}, {}, "scales has the shape"),
+        (GPTQ | {"bits": 8}, {}, "has the shape"),
+        (None, {}, "lack .*q_proj.weight"),
+        (GPTQ, {"model.layers.0.mlp.up_proj.g_idx": torch.arange(64).int()}, "groups that have no scale"),
+    ],
+)
+def test_weights_that_contradict_the_config_are_refused(tiny, tmp_path, config, change, named):
+    quantized, plain = write(tiny, tmp_path, "gptq")
+    with pytest.raises(KvbatonError, match=named):
+        OfflineEngine(
+            write_copy(plain, tmp_path / "bad", read_weights(quantized) | change, config), NATIVE[0]
+        )

@@ -1,0 +1,151 @@
+"""Quantized copies of the tiny models. Each comes with an unquantized folder of the same weights."""
+
+import copy
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny import chosen, oracle, oracle_logprobs
+
+
+def pack(values, bits):
+    """Along the last axis, with the first value in the lowest bits."""
+    words = (values.long().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1)
+    return words.int().contiguous()
+
+
+def pack_awq(values, scales, zeros, groups, bits):
+    def interleaved(rows):
+        return pack(rows.T.unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1), bits)
+
+    return {"qweight": interleaved(values), "qzeros": interleaved(zeros), "scales": scales.T}
+
+
+def pack_gptq(values, scales, zeros, groups, bits, offset=1):
+    qzeros = pack((zeros.T - offset) % 2**bits, bits)
+    return {"qweight": pack(values, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups.int()}
+
+
+def read_weights(folder):
+    return {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+
+
+def write_copy(source, folder, weights, quantization_config=None):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    weights = {name: each.contiguous() for name, each in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((source / "config.json").read_text())
+    extra = {"quantization_config": quantization_config} if quantization_config else {}
+    (folder / "config.json").write_text(json.dumps(config | extra))
+    return folder
+
+
+def convert(source, folder, config, quantize, skip=()):
+    """`quantize` gives a matrix's stored tensors, and the weights that they stand for."""
+    stored, plain = read_weights(source), read_weights(source)
+    for name, weights in plain.items():
+        module = name.removesuffix(".weight")
+        is_router = module.endswith(".gate")
+        if weights.ndim == 2 and ".layers." in name and not is_router and not module.endswith(tuple(skip)):
+            tensors, plain[name] = quantize(stored.pop(name))
+            stored |= {f"{module}.{key}": each for key, each in tensors.items()}
+    return write_copy(source, folder / "quantized", stored, config), write_copy(
+        source, folder / "plain", plain
+    )
+
+
+def write_grouped(source, folder, config, skip=(), same_order=True):
+    """AWQ or GPTQ. Without `same_order`, the parts of a fused matrix differ in their activation order."""
+    bits, generator = config["bits"], torch.Generator()
+
+    def quantize(weights):
+        inputs = weights.shape[1]
+        size = inputs if config["group_size"] < 0 else config["group_size"]
+        generator.manual_seed(0 if same_order else generator.initial_seed() + 1)
+        groups = (
+            torch.randperm(inputs, generator=generator) if config.get("desc_act") else torch.arange(inputs)
+        ) // size
+        of_group = [weights[:, groups == group] for group in range(-(-inputs // size))]
+        largest = torch.stack([each.abs().amax(1) for each in of_group], 1)
+        scales = (largest / (2 ** (bits - 1) - 3)).half()
+        zeros = 2 ** (bits - 1) + torch.randint(-2, 3, scales.shape, generator=generator)
+        values = (weights / scales[:, groups]).round().long() + zeros[:, groups]
+        options = {"offset": 0} if config.get("checkpoint_format") == "gptq_v2" else {}
+        packer = pack_awq if config["quant_method"] == "awq" else pack_gptq
+        plain = (values - zeros[:, groups]) * scales[:, groups].float()
+        return packer(values, scales, zeros, groups, bits, **options), plain
+
+    return convert(source, folder, config, quantize, skip)
+
+
+def write_fp8(source, folder, block):
+    """By transformers' own quantizer. Without a block, the scale has the name that AutoFP8 gives it."""
+    from types import SimpleNamespace
+
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    quantizer = Fp8Quantize(
+        SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block))
+    )
+
+    def quantize(weights):
+        values, scales = quantizer.convert({"m.weight": weights}).values()
+        plain = values.float() * torch.kron(scales, torch.ones(block or weights.shape))
+        named = {"weight_scale_inv": scales} if block else {"weight_scale": scales.squeeze()}
+        return {"weight": values, **named}, plain
+
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+    return convert(source, folder, config, quantize)
+
+
+def write_compressed(source, folder, preset, **changes):
+    """By compressed-tensors itself, which also says what weights the stored tensors stand for."""
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import (
+        QuantizationConfig,
+        apply_quantization_config,
+        preset_name_to_scheme,
+    )
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model, scheme = copy.deepcopy(oracle(source)), preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=changes)
+    config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    apply_quantization_config(model, config)
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            high, wide = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
+            blocks = module.weight.data.unflatten(1, (wide, -1)).unflatten(0, (high, -1))
+            scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+            module.weight_scale.data = scales.view_as(module.weight_scale)
+            if hasattr(module, "weight_zero_point"):
+                module.weight_zero_point.data = zeros.view_as(module.weight_zero_point)
+    compressor, names = ModelCompressor.from_pretrained_model(model), read_weights(source).keys()
+    compressor.compress_model(model)
+    stored = {name: each for name, each in model.state_dict().items() if name in names or ".layers." in name}
+    quantized = write_copy(source, folder / "quantized", stored)
+    compressor.update_config(quantized)
+    compressor.decompress_model(model)
+    return quantized, write_copy(source, folder / "plain", {name: model.state_dict()[name] for name in names})
+
+
+def assert_integer_parity(plain, prompt, choice, activation_bits=16):
+    """The error may be twice that of transformers when it rounds each token's activations to so many bits."""
+
+    def round_activations(module, arguments):
+        (x,) = arguments
+        step = x.abs().amax(-1, keepdim=True) / 2 ** (activation_bits - 1)
+        return (x / step).round() * step
+
+    tokens = choice.token_ids
+    exact = chosen(oracle_logprobs(plain, prompt, tokens), tokens)
+    linears = [m for name, m in oracle(plain, torch.float32).named_modules() if name.endswith("_proj")]
+    hooks = [linear.register_forward_pre_hook(round_activations) for linear in linears]
+    rounded = chosen(oracle_logprobs(plain, prompt, tokens), tokens)
+    for hook in hooks:
+        hook.remove()
+    ours, theirs = (float((each - exact).abs().mean()) for each in (torch.tensor(choice.logprobs), rounded))
+    assert ours <= 2 * theirs + 1e-5, (ours, theirs)
