@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
@@ -26,9 +26,12 @@ _WEIGHTS = "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.((?:\w+\.)*?layers\.(\d+)\.([\w.]+))\.lora_[AB]\.weight")
 _VISION = re.compile(r"\.(vision_tower|multi_modal_projector)\.")  # which is not served
 # Options that matter only to training. Any other that is set, and that `_LoraConfig` lacks, is refused.
-_IGNORED_OPTIONS = """auto_mapping ensure_weight_tying eva_config fan_in_fan_out inference_mode
-    layers_pattern loftq_config lora_dropout megatron_core peft_version qalora_group_size revision
-    runtime_config task_type"""
+_IGNORED_OPTIONS = """astra_config auto_mapping corda_config ensure_weight_tying eva_config fan_in_fan_out
+    inference_mode layers_pattern loftq_config lora_dropout lora_ga_config megatron_core peft_version
+    qalora_group_size revision runtime_config task_type"""
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora")
+_Rank = Annotated[int, Field(ge=1, le=MAX_LORA_RANK)]
+_PADDED_RANK = 48  # on average, the widest CPU kernels pad a small rank to this
 _MERGE = "Merge it into its base with PEFT's merge_and_unload, and serve that."
 
 
@@ -47,10 +50,19 @@ class Adapter:
     weights: Path
     modules: Mapping[str, LoraModule]  # by the matrix's name in the model
     parameters: int
+    padded_parameters: int  # about how many it has once a back end has fused and padded its matrices
     base: str  # the model that it was trained on, if it says
 
     @cached_property
     def digest(self) -> str:
+        return self._current_digest()
+
+    def check_unchanged(self) -> None:
+        """Call after loading it, since a trainer may have saved it again meanwhile."""
+        if self.digest != self._current_digest():
+            raise KvbatonError(f"--lora {self.name} changed while it was being loaded. Start again.")
+
+    def _current_digest(self) -> str:
         content = file_digest(self.weights), sorted(self.modules.items())
         return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
@@ -60,9 +72,9 @@ class _LoraConfig(BaseModel):
 
     peft_type: str = "LORA"
     base_model_name_or_path: str | None = None
-    r: int = Field(8, ge=1, le=MAX_LORA_RANK)
+    r: _Rank = 8
     lora_alpha: FiniteFloat = 8
-    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    rank_pattern: dict[re.Pattern[str], _Rank] | None = None
     alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
     use_rslora: bool = False
     bias: str = "none"
@@ -112,8 +124,9 @@ def _open(name: str, source: str, config: ModelConfig) -> Adapter:
     lora, shapes = _read_config(folder / ADAPTER_CONFIG), _read_shapes(folder / _WEIGHTS)
     modules = _find_modules(lora, shapes, config)
     parameters = sum(map(math.prod, shapes.values()))
+    padded = sum(max(shape) * max(2 * min(shape), _PADDED_RANK) for shape in shapes.values())
     base = lora.base_model_name_or_path or ""
-    return Adapter(name, str(local or source), folder / _WEIGHTS, modules, parameters, base)
+    return Adapter(name, str(local or source), folder / _WEIGHTS, modules, parameters, padded, base)
 
 
 def _read_config(path: Path) -> _LoraConfig:
@@ -128,13 +141,7 @@ def _read_config(path: Path) -> _LoraConfig:
     }
     if lora.bias != "none":
         refused["bias"] = lora.bias
-    if lora.init_lora_weights not in (
-        True,
-        False,
-        "gaussian",
-        "eva",
-        "orthogonal",
-    ):  # the others change the base
+    if lora.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
         refused["init_lora_weights"] = lora.init_lora_weights
     for option, value in refused.items():
         raise KvbatonError(f"{option}: {excerpt(value)} is not supported. {_MERGE}")
@@ -208,7 +215,7 @@ def adapter_digests(adapters: list[Adapter]) -> dict[str, str]:
 
 
 def note_on_other_base(adapter: Adapter, model: str) -> str | None:
-    """A fine-tuned or quantized copy has another name too, so a name alone is no reason to refuse it."""
-    if not adapter.base or Path(adapter.base).name.lower() in model.lower():
+    """A local or quantized copy has another name too, so a name alone is no reason to refuse it."""
+    if not adapter.base or Path(adapter.base).name.lower() == Path(model).name.lower():
         return None
     return f"--lora {adapter.name} was trained on {excerpt(adapter.base)}. Check that this is the same model."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
 
@@ -91,6 +91,11 @@ class _Arguments(BaseModel):
     strategy: str | None = None
     group_size: PositiveInt | Literal[-1] | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
+
+    @field_validator("block_structure", mode="before")
+    @classmethod
+    def _split_old_form(cls, value: Any) -> Any:
+        return value.split("x") if isinstance(value, str) else value
 
     def block(self) -> tuple[int | None, int | None]:
         implied = {None: "tensor", -1: "channel"}.get(self.group_size, "group")

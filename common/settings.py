@@ -57,8 +57,14 @@ def _split_commas(value: Any) -> Any:
 
 
 def _split_adapters(value: Any) -> Any:
-    """In an environment variable they are joined by commas, which a path may have too."""
-    return re.split(r", *(?=[^\s,=]+=)", value) if isinstance(value, str) else value
+    return value.splitlines() if isinstance(value, str) and "\n" in value else _split_commas(value)
+
+
+def _to_variable(value: object) -> str:
+    """A list is joined by commas. If an item has one, as a path may, each item is a line."""
+    items = list(map(str, value)) if isinstance(value, tuple) else [str(value)]
+    in_lines = isinstance(value, tuple) and any("," in item for item in items)
+    return "".join(f"{item}\n" for item in items) if in_lines else ",".join(items)
 
 
 def _check_adapters(adapters: tuple[str, ...]) -> tuple[str, ...]:
@@ -108,10 +114,7 @@ class Settings(BaseSettings):
     def environment(self) -> dict[str, str]:
         """The environment variables that pass these settings to another process."""
         given = {name: value for name, value in self.model_dump().items() if value is not None}
-        return {
-            f"KVBATON_{k.upper()}": ",".join(map(str, v)) if isinstance(v, tuple) else str(v)
-            for k, v in given.items()
-        }
+        return {f"KVBATON_{name.upper()}": _to_variable(value) for name, value in given.items()}
 
 
 class TlsSettings(Settings):

@@ -18,8 +18,6 @@ from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
 
-MAX_ADAPTER_PADDING = 64  # the factor by which packing enlarges an adapter of rank 1
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -39,16 +37,11 @@ def load_model(
     shard, dtype = process_groups.shard, torch_dtype(sizes.dtype)
     communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
     with _shared_weights(backend, checkpoint, shard, dtype, adapters) as already_packed:
-        loader = Loader(
-            shard,
-            checkpoint,
-            backend,
-            dtype,
-            communicator,
-            already_packed,
-            [AdapterReader(each) for each in adapters],
-        )
+        readers = list(map(AdapterReader, adapters))
+        loader = Loader(shard, checkpoint, backend, dtype, communicator, already_packed, readers)
         decoder = loader.decoder(sizes.max_model_len)
+        for adapter in adapters:
+            adapter.check_unchanged()
     slots, kv_dtype = sizes.num_blocks * sizes.block_size, torch_dtype(sizes.kv_dtype)
     heads = len(shard.kv_heads), shard.config.head_size
     cache = backend.kv_cache(
@@ -75,7 +68,8 @@ def _shared_weights(
         yield False
         return
     description = repr((checkpoint.version, shard, dtype, [adapter.digest for adapter in adapters]))
-    parameters = shard.parameters + MAX_ADAPTER_PADDING * sum(adapter.parameters for adapter in adapters)
+    # This only bounds the file's size, so the adapters get a wide margin.
+    parameters = shard.parameters + 4 * sum(adapter.padded_parameters for adapter in adapters)
     shared = backend.share_weights(description, parameters * dtype.itemsize)
     yield shared.was_complete
     shared.finish()

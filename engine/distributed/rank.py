@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from kvbaton.common import rpc
-from kvbaton.common.adapters import open_adapters
+from kvbaton.common.adapters import Adapter
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
@@ -39,6 +39,7 @@ class Rank:
     def __init__(
         self,
         files: ModelFiles,
+        adapters: list[Adapter],
         settings: WorkerSettings,
         sizes: EngineSizes,
         process_groups: ProcessGroups,
@@ -49,7 +50,6 @@ class Rank:
         backend = runtime.backend(
             StepLimits(sizes.max_batch_tokens, max_samples(sequences), sequences, sizes.max_model_len)
         )
-        adapters = open_adapters(settings, files.config)
         self._model = model = load_model(files, backend, sizes, process_groups, adapters)
         self._draft_model = None
         if shard.is_sampler and (draft := open_draft_model(settings)):

@@ -17,7 +17,7 @@ import grpc
 import numpy as np
 
 from kvbaton.common import rpc
-from kvbaton.common.adapters import adapter_digests, open_adapters
+from kvbaton.common.adapters import Adapter, adapter_digests, open_adapters
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, fingerprint
 from kvbaton.common.model_files import ModelFiles, has_weights
@@ -60,6 +60,7 @@ class RankServer:
     _prepare: pb.Prepare
     _settings: WorkerSettings
     _files: ModelFiles
+    _adapters: list[Adapter]
     _runtime: "Runtime"
     _process_groups: "ProcessGroups"
     _rank: "Rank"
@@ -136,7 +137,8 @@ class RankServer:
         digests = await asyncio.to_thread(
             fingerprint if prepare.check_weights else config_fingerprint, self._files
         )
-        digests |= await asyncio.to_thread(lambda: adapter_digests(open_adapters(s, self._files.config)))
+        self._adapters = await asyncio.to_thread(open_adapters, s, self._files.config)
+        digests |= await asyncio.to_thread(adapter_digests, self._adapters)
         install = describe_install() | digests
         if self._settings.device == "cpu":
             install["kernels"] = choose_kernels(self._settings.kernels)
@@ -163,7 +165,7 @@ class RankServer:
 
         sizes = EngineSizes(**{field.name: getattr(load, field.name) for field in fields(EngineSizes)})
         self._rank = await asyncio.to_thread(
-            Rank, self._files, self._settings, sizes, self._process_groups, self._runtime
+            Rank, self._files, self._adapters, self._settings, sizes, self._process_groups, self._runtime
         )
         server = await self._stack.enter_async_context(
             rpc.listen(self._host, 0, self._settings.credentials())

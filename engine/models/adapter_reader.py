@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.adapters import Adapter
+from kvbaton.common.errors import KvbatonError
 from kvbaton.engine.kernels.interface import LoraWeights
 from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
 
 
 class AdapterReader:
     def __init__(self, adapter: Adapter) -> None:
-        self._modules, self._checkpoint = adapter.modules, Checkpoint([adapter.weights])
+        self._name, self._modules = adapter.name, adapter.modules
+        self._checkpoint = Checkpoint([adapter.weights])
 
     def read(
         self, parts: Sequence[MatrixSlice], join: Callable[[list[Tensor]], Tensor], dtype: torch.dtype
@@ -29,7 +31,12 @@ class AdapterReader:
             zeros = {module: torch.zeros(len(part.rows), len(a)) for module, a in a_of.items()}
             return torch.cat([self._b(part) if m == part.module else z for m, z in zeros.items()], 1)
 
-        return LoraWeights(torch.cat(list(a_of.values())).to(dtype), join(list(map(b_of, parts))).to(dtype))
+        a, b = torch.cat(list(a_of.values())).to(dtype), join(list(map(b_of, parts))).to(dtype)
+        if not (a.isfinite().all() and b.isfinite().all()):  # with fixed shapes, that would spoil every row
+            raise KvbatonError(
+                f"--lora {self._name}: its weights for {next(iter(a_of))} are not finite in {dtype}."
+            )
+        return LoraWeights(a, b)
 
     def _a(self, part: MatrixSlice) -> Tensor:
         name, rank, _ = self._modules[part.module]

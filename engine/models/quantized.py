@@ -91,8 +91,9 @@ class QuantizedReader:
         if format.layout == "awq":
             return self._unpack_awq("qzeros", groups, range(groups))
         if format.layout in ("gptq", "gptq_v2"):
-            zeros = self._unpack("qzeros", (groups, outputs), (range(groups), rows), packed_axis=1).T
-            return (zeros + int(format.layout == "gptq")) & ((1 << format.bits) - 1)
+            # As in GPTQModel, the ones are added to a whole word, so a stored -1 carries into the next value.
+            ones = 0 if format.layout == "gptq_v2" else 0x11111111 if format.bits == 4 else 0x01010101
+            return self._unpack("qzeros", (groups, outputs), (range(groups), rows), packed_axis=1, add=ones).T
         if format.layout == "pack-quantized" and format.block_outputs == 1:
             return self._unpack("weight_zero_point", self._blocks, (rows, range(groups)), packed_axis=0).T
         return self._for_each_row("weight_zero_point", (torch.int8,)).int() + self._middle
@@ -101,13 +102,16 @@ class QuantizedReader:
         """The group of each of the slice's inputs."""
         module, (_, inputs), _, columns = self.part
         for name in filter(self._has, ("g_idx", "weight_g_idx")):
-            groups = self._stored(name, (inputs,), columns, dtypes=(torch.int32, torch.int64)).long()
-            if groups.max() >= self._blocks[1] or groups.min() < 0 <= groups.max():
+            groups = self._stored(name, (inputs,), dtypes=(torch.int32, torch.int64)).long()
+            if (
+                groups.max() <= 0
+            ):  # all 0 in GPTQ, or all -1 in compressed-tensors, means that they are in order
+                break
+            if groups.min() < 0 or groups.max() >= self._blocks[1]:
                 raise KvbatonError(
                     f"{module}.{name} names groups that have no scale. The weights are damaged."
                 )
-            if groups.min() >= 0:  # compressed-tensors fills it with -1 if the inputs are in order
-                return groups
+            return groups[columns.start : columns.stop]
         return torch.arange(columns.start, columns.stop) // (self.format.block_inputs or inputs)
 
     @property
@@ -139,7 +143,7 @@ class QuantizedReader:
         return values[wanted // 8 * 8 + _AWQ_PLACES[wanted % 8]]
 
     def _unpack(
-        self, name: str, shape: tuple[int, int], part: tuple[range, range], packed_axis: int
+        self, name: str, shape: tuple[int, int], part: tuple[range, range], packed_axis: int, add: int = 0
     ) -> Tensor:
         """`shape` and `part` count values, not words. In the uint8 result, the packed axis is the last."""
         per_word, packed = 32 // self.format.bits, part[packed_axis]
@@ -148,10 +152,10 @@ class QuantizedReader:
         stored_part[packed_axis] = range(packed.start // per_word, -(-packed.stop // per_word))
         words = self._stored(name, tuple(stored_shape), *stored_part, dtypes=(torch.int32,))
         words = words if packed_axis else words.T
-        values = words.new_empty(words.shape).copy_(words).view(torch.uint8)
+        values = words.new_empty(words.shape).copy_(words).add_(add).view(torch.uint8)
         if self.format.bits == 4:
-            wide = values.short()
-            values = ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+            pairs = values.short()
+            values = ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
         return values[:, packed.start % per_word :][:, : len(packed)]
 
     def _has(self, name: str) -> bool:

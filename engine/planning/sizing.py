@@ -84,8 +84,7 @@ def plan_sizes(
 def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu") -> list[RankNeeds]:
     dtype, kv_dtype = _resolve_dtypes(config, settings)
     draft, is_native = open_draft_model(settings), _is_native(settings, kind)
-    # A fused matrix's B has zeros between the adapter's parts, which makes an adapter up to twice as large.
-    adapter_parameters = 2 * sum(adapter.parameters for adapter in open_adapters(settings, config))
+    adapter_parameters = sum(adapter.padded_parameters for adapter in open_adapters(settings, config))
 
     def weight_bytes(shard: Shard, quantization: str) -> int:
         usual, sensitive = (bytes_per_weight(quantization, dtype, each) for each in (False, True))

@@ -108,7 +108,7 @@ class Worker:
 
         runtime = open_runtime(settings)
         sizes = group_plan.sizes_for_free_memory(runtime.free_memory(), files.config, settings)
-        rank = Rank(files, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
+        rank = Rank(files, self._adapters, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
         rank.infos[0].node = str(placement.node)
         return rank
 

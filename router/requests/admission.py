@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from contextlib import suppress
 
-from kvbaton.common.errors import Code, KvbatonError, unknown_model
+from kvbaton.common.errors import Code, KvbatonError, excerpt, unknown_model
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RoutingSettings
@@ -70,6 +70,9 @@ class Admission:
     async def _prepare(self, tenant: str, call: pb.GenerateRequest, num_received: int = 0) -> Prepared:
         if adapter := self._adapter_of(call):
             await self._wait_for_a_group()
+            if not self._has_seen_a_group:
+                message = f"No decode group is ready to serve {excerpt(adapter)}. See `kvbaton status`."
+                raise KvbatonError(message, Code.UNAVAILABLE)
             if adapter not in self.adapters:
                 raise unknown_model(adapter, [self.model, *self.adapters])
         if call.WhichOneof("prompt") is None:
@@ -120,11 +123,15 @@ class Admission:
             if len(choice.tokens) < len(given.ids):
                 raise KvbatonError(f"Choice {index} ends before its received tokens do.", param="received")
 
+    @property
+    def _has_seen_a_group(self) -> bool:
+        return bool(self._decode_pool.max_model_lens or self._longest_group_limit)
+
     async def _wait_for_a_group(self) -> None:
         """A new router learns the adapters and the default of max_tokens from its decode groups."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.recovery_timeout):
-                while not (self._decode_pool.max_model_lens or self._longest_group_limit):  # noqa: ASYNC110
+                while not self._has_seen_a_group:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
 
     async def _check_is_same_request(

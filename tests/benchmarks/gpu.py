@@ -27,6 +27,11 @@ LLAMA_8B = SimpleNamespace(sizes=(128256, 4096, 14336, 32, 32, 8), prompt=2048, 
 TINY = SimpleNamespace(sizes=(259, 64, 96, 2, 4, 2), prompt=32, tokens=6, sequences=2)
 
 
+class CheckpointInMemory(dict):
+    def read(self, name, shape, dtype, *part, **_):
+        return self[name].to("cpu", dtype)
+
+
 @torch.no_grad()
 def measure(workload):
     """Raises if our logprobs' error against float32 is over twice that of transformers in bfloat16."""
@@ -48,8 +53,7 @@ def measure(workload):
         return median([once() for _ in range(repeats + 1)][1:])
 
     weights, c = model.state_dict(), parse_config(raw.to_dict())
-    checkpoint = SimpleNamespace(read=lambda name, shape, dtype, *part, **_: weights[name].to("cpu", dtype))
-    decoder = Loader(Shard(c), checkpoint, backend, torch.bfloat16).decoder(context)
+    decoder = Loader(Shard(c), CheckpointInMemory(weights), backend, torch.bfloat16).decoder(context)
     shape = CacheShape(
         c.layers,
         c.kv_heads,

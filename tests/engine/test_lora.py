@@ -134,6 +134,16 @@ def test_an_adapter_of_a_multimodal_model_changes_its_text_model(tiny, adapter):
     assert open_one(model, folder).modules.keys() == expected.modules.keys()
 
 
+def test_weights_that_change_or_are_not_finite_are_refused(tiny, adapter):
+    opened = open_one(tiny(), folder := adapter(tiny()))
+    assert opened.digest
+    save_file({name: each / 0 for name, each in load_file(opened.weights).items()}, opened.weights)
+    with pytest.raises(KvbatonError, match="changed while"):
+        opened.check_unchanged()
+    with pytest.raises(KvbatonError, match="q_proj are not finite"):
+        OfflineEngine(tiny(), "torch", lora=[folder])
+
+
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
 def test_a_missing_or_damaged_file_is_named(tiny, adapter, file):
     (path := adapter(tiny()) / file).write_bytes(b"{cut")
@@ -145,7 +155,7 @@ def test_a_missing_or_damaged_file_is_named(tiny, adapter, file):
 
 
 def test_the_flag_passes_through_the_environment(monkeypatch):
-    given = parse(EngineSettings, {"model": "m", "lora": ["a/b=/my adapters/1,2", "c=owner/name"]})
+    given = parse(EngineSettings, {"model": "m", "lora": ["a/b=/my adapters/lr=1,r=2", "c=owner/name"]})
     monkeypatch.setenv("KVBATON_LORA", given.environment()["KVBATON_LORA"])
     assert EngineSettings(model="m").lora == given.lora
     for wrong in (["/a/path"], ["a=1", "a=2"], ["=1"]):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
@@ -73,6 +74,19 @@ def test_any_slice_has_exactly_the_stored_weights(tiny, tmp_path, format):
         weights = reader.read(torch.float32, shapes_only=False)
         assert isinstance(weights, IntegerWeights) == ("fp8" not in format.lower())
         assert widen(weights).equal(expected[rows][:, columns])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_with_zero_points_of_0_and_an_unset_order(tmp_path, bits):
+    zeros, scales = torch.arange(32).view(16, 2) % 3, torch.ones(16, 2).half()
+    stored = pack_gptq(torch.zeros(16, 64), scales, zeros, torch.zeros(64), bits)
+    save_file({f"m.{name}": each.contiguous() for name, each in stored.items()}, path := tmp_path / "weights")
+    part, format = (
+        MatrixSlice("m", (16, 64), range(1, 16), range(64)),
+        parse_quantization(GPTQ | {"bits": bits}),
+    )
+    weights = QuantizedReader(Checkpoint([path]), format, part).read(torch.float32, shapes_only=False)
+    assert widen(weights).equal(-zeros[1:].repeat_interleave(32, 1).float())
 
 
 @pytest.mark.parametrize("format", FORMATS)

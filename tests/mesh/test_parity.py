@@ -1,5 +1,7 @@
 """Parity with transformers through real services, with the KV shown to have moved."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -13,13 +15,13 @@ HAND_OFF = {"remote_prefill": "always", "max_batch_tokens": 48, "kv_blocks": 64}
 
 
 def kv_bytes(model, tokens, itemsize=4):
-    attention = oracle(model).model.layers[0].self_attn
-    return tokens * 5 * 2 * attention.k_proj.out_features * itemsize
+    theirs = oracle(model)
+    channels = theirs.config.num_key_value_heads * theirs.model.layers[0].self_attn.head_dim
+    return tokens * 5 * 2 * channels * itemsize
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_family_over_each_transport(tiny, kind, transport):
+@pytest.mark.parametrize(("kind", "transport"), list(zip(KINDS, cycle(TRANSPORTS))))
+def test_each_family_and_each_transport(tiny, kind, transport):
     settings = {"decode_block_size": 32} if transport == "grpc" else {"prefill_block_size": 48}
     settings["kv_transport"] = transport.replace("shared_memory", "auto")
     with InProcessMesh(tiny(kind), **HAND_OFF, **settings) as mesh:

@@ -24,7 +24,7 @@ def pack_awq(values, scales, zeros, groups, bits):
 
 
 def pack_gptq(values, scales, zeros, groups, bits, offset=1):
-    qzeros = pack((zeros.T - offset) % 2**bits, bits)
+    qzeros = pack(zeros.T - offset, bits)  # a zero point of 0 borrows from its neighbour, as in GPTQModel
     return {"qweight": pack(values, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": groups.int()}
 
 
