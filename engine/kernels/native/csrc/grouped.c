@@ -40,13 +40,26 @@ static int64_t rounds_in(const matrix *m, int64_t inputs) { return inputs * m->b
 INLINE int64_t group_param_bytes(dtype type) { return 2 * PANEL * element_bytes(type); }
 
 static const char *params_of(const matrix *m, int64_t panel, int64_t input) {
-    return m->group_params + (panel * m->padded_inputs + input) / m->group_size * group_param_bytes(m->param_type);
+    const int64_t group = (panel * m->padded_inputs + input) / m->group_size;
+    return m->group_params + group * group_param_bytes(m->param_type);
 }
 
-// A group's scales are its vectors 0 to TILE_VECS - 1, and its zero points follow.
-INLINE vec load_params(dtype type, const char *params, int vector) {
-    if (__builtin_expect(type == F16, 1)) return load_elements(F16, params + vector * sizeof(hvec));
-    return type == F32 ? vec_load(params + vector * sizeof(vec)) : load_elements(BF16, params + vector * sizeof(hvec));
+typedef struct {
+    vec scales[TILE_VECS], zeros[TILE_VECS];
+} group_params;
+
+INLINE group_params load_params_of_type(dtype type, const char *from) {
+    group_params p;
+    EACH_VEC(v) {
+        p.scales[v] = load_elements(type, from + v * LANES * element_bytes(type));
+        p.zeros[v] = load_elements(type, from + (PANEL + v * LANES) * element_bytes(type));
+    }
+    return p;
+}
+
+INLINE group_params load_params(dtype type, const char *from) {
+    if (__builtin_expect(type == F16, 1)) return load_params_of_type(F16, from);
+    return type == F32 ? load_params_of_type(F32, from) : load_params_of_type(BF16, from);
 }
 
 INLINE void store_run(int parts, int depth, const int32_t *restrict values, int64_t count, void *restrict to) {
@@ -113,7 +126,7 @@ typedef struct {
     float *totals;
     const char *weights, *params;
     dtype param_type;
-    int64_t runs, rounds_per_run, runs_per_group, x_stride;
+    int64_t runs, rounds_per_run, runs_per_group, x_stride, param_bytes;
     int64_t plane_bytes;  // 0 if `weights` is the unpacked copy, whose steps are consecutive
 } input_block;
 
@@ -139,14 +152,12 @@ INLINE void add_step(int rows, int parts, product kind, integer_tile *t, const c
 }
 
 // `x` is at the run's scale.
-INLINE void add_to_totals(int rows, product kind, const integer_tile *t, dtype param_type, const char *params,
-                          const float *x, int64_t x_stride, float *totals) {
+INLINE void add_to_totals(int rows, product kind, const integer_tile *t, group_params p, const float *x,
+                          int64_t x_stride, float *totals) {
     EACH_VEC(v) {
-        const vec scale = load_params(param_type, params, v);
-        const vec zero = load_params(param_type, params, TILE_VECS + v);
         EACH_ROW(r) {
             vec sum = __builtin_convertvector(int32_sums(kind, t->sums[r][v]), vec);
-            sum = vec_fma(zero, vec_all(x[r * x_stride + 1]), sum) * scale;
+            sum = vec_fma(p.zeros[v], vec_all(x[r * x_stride + 1]), sum) * p.scales[v];
             float *total = totals + r * PANEL + v * LANES;
             vec_store(total, vec_fma(sum, vec_all(x[r * x_stride]), vec_load(total)));
         }
@@ -175,8 +186,8 @@ INLINE void add_runs(int rows, int parts, product kind, const input_block *block
             for (; x < end; x++, weights += STEP_BYTES) add_step(rows, 1, kind, &t, weights, x, s.x_stride);
         }
         prefetch_ahead_of(params);
-        add_to_totals(rows, kind, &t, s.param_type, params, x, s.x_stride, s.totals);
-        if (++in_group == s.runs_per_group) in_group = 0, params += group_param_bytes(s.param_type);
+        add_to_totals(rows, kind, &t, load_params(s.param_type, params), x, s.x_stride, s.totals);
+        if (++in_group == s.runs_per_group) in_group = 0, params += s.param_bytes;
     }
 }
 
@@ -240,6 +251,7 @@ void multiply_grouped_panel(const linear_arguments *a, int64_t panel, span block
             .weights = m->weights + rounds_in(m, panel * m->padded_inputs + start) * STEP_BYTES,
             .params = params_of(m, panel, start),
             .param_type = m->param_type,
+            .param_bytes = group_param_bytes(m->param_type),
             .runs = inputs / run,
             .rounds_per_run = rounds_in(m, run),
             .runs_per_group = m->group_size / run,
@@ -264,9 +276,9 @@ void look_up_grouped(const matrix *m, int64_t output, float *to) {
     const int64_t panel = output / PANEL, column = output % PANEL, per_word = 32 / m->bits;
     const char *words = m->weights + rounds_in(m, panel * m->padded_inputs) * STEP_BYTES + column * 4;
     for (int64_t i = 0, step = 0; i < m->padded_inputs; step++) {
-        const char *params = params_of(m, panel, i);
-        const float scale = load_params(m->param_type, params, (int)(column / LANES))[column % LANES];
-        const float zero = load_params(m->param_type, params, (int)(TILE_VECS + column / LANES))[column % LANES];
+        const group_params p = load_params(m->param_type, params_of(m, panel, i));
+        const float scale = p.scales[column / LANES][column % LANES];
+        const float zero = p.zeros[column / LANES][column % LANES];
         uint32_t word;
         memcpy(&word, words + step % GROUP_PLANES * m->plane_bytes + step / GROUP_PLANES * STEP_BYTES, 4);
         for (const int64_t stop = i + per_word; i < stop; i++, word >>= m->bits) {
