@@ -1,4 +1,8 @@
-"""A matrix's weights as the loader gives them to a back end: floats, or a checkpoint's own integers."""
+"""A matrix's weights as the loader gives them to a back end: floats, or a checkpoint's own integers.
+
+They are on torch's meta device, which has shapes but no data, if the back end has them packed already.
+Many operations on that device first import torch's compiler, which takes seconds. These functions avoid them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +29,10 @@ class IntegerWeights:
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def is_meta(self) -> bool:
+        return self.values.is_meta
+
     def __getitem__(self, rows: Tensor) -> Self:
         return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=self.zeros[rows])
 
@@ -35,7 +43,7 @@ Weights = Tensor | IntegerWeights  # [outputs, inputs]
 def widen(weights: Weights) -> Tensor:
     if isinstance(weights, Tensor):
         return weights
-    wide = torch.empty_like(weights.values, dtype=weights.dtype)
+    wide = torch.empty(weights.values.shape, dtype=weights.dtype, device=weights.values.device)
     for start in range(0, 0 if wide.is_meta else len(wide), SLICE_ROWS):
         rows = slice(start, start + SLICE_ROWS)
         scales, zeros = (each[rows].float()[:, weights.groups] for each in (weights.scales, weights.zeros))
@@ -54,10 +62,16 @@ def as_alike_integers(parts: Sequence[Weights]) -> list[IntegerWeights]:
 
 def join_rows(parts: Sequence[Weights]) -> Weights:
     if not (integers := as_alike_integers(parts)):
-        return torch.cat([widen(part) for part in parts])
+        return _concatenate([widen(part) for part in parts])
     return replace(
         integers[0],
-        values=torch.cat([part.values for part in integers]),
+        values=_concatenate([part.values for part in integers]),
         scales=torch.cat([part.scales for part in integers]),
         zeros=torch.cat([part.zeros for part in integers]),
     )
+
+
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    if parts[0].is_meta:
+        return torch.empty(sum(map(len, parts)), parts[0].shape[1], dtype=parts[0].dtype, device="meta")
+    return torch.cat(parts)

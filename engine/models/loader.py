@@ -123,7 +123,7 @@ class Loader:
     def _in_rope_order(self, channels: Rows) -> Rows:
         """Its first axis is the channels of some heads."""
         c = self.shard.config
-        if (order := channel_order(c.rope, c.head_size)) is None:
+        if channels.is_meta or (order := channel_order(c.rope, c.head_size)) is None:
             return channels
         return cast(Rows, channels[torch.arange(len(channels)).view(-1, c.head_size)[:, order].flatten()])
 

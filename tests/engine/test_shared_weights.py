@@ -1,6 +1,8 @@
 import gc
 import os
 import secrets
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 from kvbaton.engine.devices.weight_files import hold_weight_files
 from tests.support.backends import NATIVE, make_backend
 from tests.support.mesh import weight_files_of
+from tests.support.quantized import write_fp8, write_grouped
 
 WEIGHTS, X = torch.randn(2, 300, 200).bfloat16(), torch.randn(3, 200)
 
@@ -59,3 +62,41 @@ def test_the_weights_last_as_long_as_somebody_holds_them(description):
     for file in held:
         file.close()
     assert not was_packed()
+
+
+ATTACH = """
+import sys, torch
+from kvbaton.common.adapters import open_adapters
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.devices.core_table import UNPINNED, RankCores
+from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.models.adapter_reader import AdapterReader
+from kvbaton.engine.models.checkpoint import Checkpoint
+from kvbaton.engine.models.loader import Loader
+from kvbaton.engine.sharding import Shard
+
+graph_runner = CpuGraphRunner(sys.argv[1], RankCores.unshared([UNPINNED]), 8)
+for model, *lora in (argument.split() for argument in sys.argv[2:]):
+    files = ModelFiles.open(model)
+    adapters = list(map(AdapterReader, open_adapters(EngineSettings(model=model, lora=lora), files.config)))
+    for quantization in ("none", "int8", "int4"):
+        backend, checkpoint = NativeBackend(graph_runner, quantization), Checkpoint(files.weights())
+        Loader(Shard(files.config), checkpoint, backend, torch.bfloat16, None, True, adapters).decoder(8)
+assert "sympy" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_using_packed_weights_does_not_import_torchs_compiler(tiny, adapter, tmp_path):
+    """That import would double the time that a group takes to restart."""
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    models = [
+        f"{tiny('phi4')} a={adapter(tiny('phi4'))}",
+        tiny("granitemoe"),
+        write_grouped(tiny("phi4"), tmp_path / "a", gptq)[0],
+        write_grouped(tiny("qwen3_moe"), tmp_path / "b", gptq, same_order=False)[0],
+        write_fp8(tiny(), tmp_path / "c", None)[0],
+    ]
+    subprocess.run([sys.executable, "-c", ATTACH, NATIVE[0], *map(str, models)], check=True)
