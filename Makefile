@@ -10,7 +10,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis tools serve test test-mesh test-rest test-installs test-xla quick chaos lint protos clean
+.PHONY: install redis tools serve test test-launch test-mesh test-rest test-installs test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -37,19 +37,23 @@ tools: .venv/installed
 serve: install
 	@exec $(BIN)/kvbaton serve $(MODEL) $(ARGS)
 
-# Three jobs run side by side, because most tests spend much of their time waiting.
+# Three jobs run at a time, because most tests spend much of their time waiting.
 # The tests that start Ray and those that watch /dev/shm must stay in the same job.
-MESH_TESTS := tests/launch tests/mesh
+LAUNCH_TESTS := tests/launch tests/mesh/test_layouts.py tests/mesh/test_ranks.py
 INSTALL_TESTS := tests/launch/test_install.py
+MESH_TESTS := tests/faults tests/mesh
 
 test: lint tools
-	$(MAKE) -j3 test-mesh test-rest test-installs
+	$(MAKE) -j3 test-launch test-mesh test-installs test-rest
+
+test-launch: install tools
+	$(BIN)/pytest -q $(LAUNCH_TESTS) --ignore=$(INSTALL_TESTS) $(ARGS)
 
 test-mesh: install tools
-	$(BIN)/pytest -q $(MESH_TESTS) --ignore=$(INSTALL_TESTS) $(ARGS)
+	$(BIN)/pytest -q $(MESH_TESTS) $(addprefix --ignore=,$(LAUNCH_TESTS)) $(ARGS)
 
 test-rest: install tools
-	$(BIN)/pytest -q $(addprefix --ignore=,$(MESH_TESTS)) $(ARGS)
+	$(BIN)/pytest -q $(addprefix --ignore=,$(LAUNCH_TESTS) $(MESH_TESTS)) $(ARGS)
 
 test-installs: install tools
 	$(BIN)/pytest -q $(INSTALL_TESTS) $(ARGS)

@@ -16,7 +16,13 @@ def test_a_plain_host_has_no_problems_and_shows_where_each_rank_would_go(tiny, t
 
 def test_a_fit_is_not_claimed_for_devices_of_unknown_memory(tiny, tmp_path):
     report = json.loads(run("doctor", tiny(), "--json", "--root", cuda_host(tmp_path, 1)).stdout)
-    plan, model = report["plan"], report["model"]
+    plan, model = (
+        report["plan"],
+        json.loads(run("doctor", tiny(), "--json", "--device", "cpu").stdout)["model"],
+    )
+    assert report["model"]["weight_bytes"] == {
+        "none": model["weight_bytes"]["none"]
+    }  # a GPU has no other format
     assert model["weight_bytes"]["none"] == 4 * model["parameters"] > 6 * model["weight_bytes"]["int4"]
     assert model["kv_bytes_per_token"] == {"auto": 640, "fp8": 160}
     assert ("No local file gives their memory" in plan["summary"], plan["kv_tokens"]) == (True, None)

@@ -28,12 +28,12 @@ def test_the_triton_kernels_compile_for_ampere_and_hopper(tmp_path):
 
 def test_warm_up_captures_every_graph_that_decoding_needs(tiny):
     backend = make_backend("triton", limits=StepLimits(rows=16, samples=4, sequences=4, max_model_len=64))
-    engine = OfflineEngine(tiny(), backend, batch_tokens=16)
+    engine = OfflineEngine(model := tiny(num_hidden_layers=2), backend, batch_tokens=16)
     engine.runner.warm_up(16, lambda *_: None)
     backend.device.capture_graph = None
     requests = [(fresh_prompt(4), {"max_tokens": tokens, "temperature": 0}) for tokens in (2, 3, 4)]
     for (prompt, _), generated in zip(requests, engine.generate(*requests), strict=True):
-        assert_parity(tiny(), prompt, generated)
+        assert_parity(model, prompt, generated)
 
 
 def test_the_gpu_benchmark_passes_at_a_tiny_shape(capsys):

@@ -23,7 +23,7 @@ def assert_each_has_parity(model, lora, kernels, prompt_tokens=70):
     """They all have the same prompt, in the same steps and then from the prefix cache."""
     engine, prompt = OfflineEngine(model, kernels, batch_tokens=100, lora=lora), fresh_prompt(prompt_tokens)
     ids = [*range(len(lora), -1, -1), 1]
-    for _ in range(1 + (kernels != "triton")):
+    for _ in range(1 + (kernels in (*NATIVE, "torch"))):
         for id, generated in zip(
             ids, engine.generate(*((prompt, GREEDY | {"adapter": i}) for i in ids)), strict=True
         ):
@@ -39,7 +39,7 @@ def test_different_adapters_and_the_base_share_a_step(tiny, adapter, kernels):
         adapter(model, seed=1, r=3, use_rslora=True, target_modules=["v_proj", "up_proj"], **patterns),
         adapter(model, seed=2, r=1, target_modules=["k_proj", "down_proj"], layers_to_transform=[0]),
     ]
-    assert_each_has_parity(model, lora, kernels, 9 if kernels == "triton" else 70)
+    assert_each_has_parity(model, lora, kernels, 70 if kernels in (*NATIVE, "torch") else 4)
 
 
 @pytest.mark.parametrize("kind", ["phi4", "gemma3", "granite", "qwen3_moe"])

@@ -32,7 +32,7 @@ def assert_scales_and_updates(mesh, new_model, run):
         wait_until(lambda: len(answers) >= seen + 8, "more answers", 90)
         return mesh.groups()
 
-    with steady_load(request, 4) as answers:
+    with steady_load(request, 4, pause=0.7) as answers:
         grown = change("scale", "--prefill", 2, "--decode", 2)
         assert [group["role"] for group in grown] == ["prefill"] * 2 + ["decode"] * 2
         wait_until(lambda: all(g["prompt_seconds"] or g["kv_bytes_received"] for g in mesh.groups()), "work")
