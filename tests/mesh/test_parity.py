@@ -1,6 +1,6 @@
 """Parity with transformers through real services, with the KV shown to have moved."""
 
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -20,8 +20,12 @@ def kv_bytes(model, tokens, itemsize=4):
     return tokens * 5 * 2 * channels * itemsize
 
 
-@pytest.mark.parametrize(("kind", "transport"), list(zip(KINDS, cycle(TRANSPORTS))))
+@pytest.mark.parametrize(
+    ("kind", "transport"),
+    [*product(list(KINDS)[:5], TRANSPORTS), *zip(list(KINDS)[5:], cycle(TRANSPORTS))],
+)
 def test_each_family_and_each_transport(tiny, kind, transport):
+    """The first five families run over every transport. To save time, the others take one each in turn."""
     settings = {"decode_block_size": 32} if transport == "grpc" else {"prefill_block_size": 48}
     settings["kv_transport"] = transport.replace("shared_memory", "auto")
     with InProcessMesh(tiny(kind), **HAND_OFF, **settings) as mesh:
