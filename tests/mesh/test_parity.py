@@ -29,7 +29,8 @@ def test_each_family_and_each_transport(tiny, kind, transport):
     settings = {"decode_block_size": 32} if transport == "grpc" else {"prefill_block_size": 48}
     settings["kv_transport"] = transport.replace("shared_memory", "auto")
     with InProcessMesh(tiny(kind), **HAND_OFF, **settings) as mesh:
-        for prompt in map(fresh_prompt, (3, 150)):
+        # Not random: if two experts' logits tie within rounding, transformers may pick the other one.
+        for prompt in ([7, 8, 9], list(range(150))):
             assert_parity(mesh.model, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
         assert mesh.received(transport=transport) == mesh.received() == kv_bytes(mesh.model, 153)
         assert mesh.computed("decode") == 2 * 23
