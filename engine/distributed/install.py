@@ -23,7 +23,7 @@ def describe_install() -> dict[str, str]:
 
 
 def set_variables(variables: Mapping[str, str | None]) -> None:
-    """Sets a rank's environment variables; None unsets one. Call it before torch is imported."""
+    """Sets a rank's environment variables; None unsets one. Call it before a device is opened."""
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or a broken device plugin can fail `import torch`
     for name, value in variables.items():
         if value is None:

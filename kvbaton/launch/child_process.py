@@ -9,37 +9,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from kvbaton.common.watchdog import within
+from kvbaton.launch.fork_server import ForkedProcess
 
 GRACE_SECONDS = 3
 
 
-def python_command(module: str, *arguments: str) -> list[str]:
-    # -P keeps the working directory off the path, so that the child runs this very install.
-    return [sys.executable, "-P", "-m", module, *arguments]
+def spawn(
+    command: Sequence[str], environment: Mapping[str, str], pass_fds: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """Call it on the main thread: the kernel kills the child when the thread that started it exits."""
+    wrapper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("parent_death.py")), str(os.getpid())]
+    # In a session of its own it does not get Ctrl-C, so the parent can stop its children in order.
+    return subprocess.Popen(
+        [*wrapper, *command],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        pass_fds=pass_fds,
+        start_new_session=True,
+    )
 
 
 class ChildProcess:
-    def __init__(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], pass_fds: Sequence[int] = ()
-    ) -> None:
-        """Call it on the main thread: the kernel kills the child when the thread that started it exits."""
-        self.name = name
-        wrapper = [
-            sys.executable,
-            "-I",
-            "-S",
-            str(Path(__file__).with_name("parent_death.py")),
-            str(os.getpid()),
-        ]
-        # In a session of its own it does not get Ctrl-C, so the parent can stop its children in order.
-        self._process = subprocess.Popen(
-            [*wrapper, *command],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            pass_fds=pass_fds,
-            start_new_session=True,
-        )
-        self.pid = self._process.pid
+    def __init__(self, name: str, process: subprocess.Popen[bytes] | ForkedProcess) -> None:
+        self.name, self._process, self.pid = name, process, process.pid
 
     @property
     def running(self) -> bool:
@@ -48,9 +40,8 @@ class ChildProcess:
     async def wait(self) -> str:
         """Waits for the process to exit. Returns how it did, as a phrase for a message."""
         interval = 0.01
-        while self.running:  # noqa: ASYNC110 (a pidfd would need Linux 5.3)
+        while (code := self._process.poll()) is None:  # noqa: ASYNC110 (a pidfd would need Linux 5.3)
             await asyncio.sleep(interval := min(1.2 * interval, 0.25))
-        code = self._process.returncode
         if code >= 0:
             return f"exited with status {code}"
         hint = " (out of memory, perhaps)" if -code == signal.SIGKILL else ""

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
 from kvbaton.common import rpc
@@ -11,6 +11,7 @@ from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.distributed.executor import Executor, PlanGroupFn, RankProcess
 from kvbaton.engine.planning.group_plan import GroupPlan
+from kvbaton.launch.fork_server import RANK_MODULES, ServiceForkServer
 from kvbaton.launch.private_ray import private_ray, require_ray
 from kvbaton.launch.service_process import ServiceProcess
 
@@ -22,12 +23,17 @@ def executor_for(settings: WorkerSettings) -> Executor | None:
     if settings.on_ray:
         require_ray()
         return RayExecutor(settings)
-    return LocalExecutor(settings) if settings.tp * settings.pp > 1 else None
+    return (
+        LocalExecutor(settings, ServiceForkServer.start(RANK_MODULES))
+        if settings.tp * settings.pp > 1
+        else None
+    )
 
 
 @dataclass(frozen=True)
 class LocalExecutor:
     settings: WorkerSettings
+    fork_server: ServiceForkServer
 
     @asynccontextmanager
     async def launch(self, plan: PlanGroupFn) -> AsyncIterator[Launched]:
@@ -35,10 +41,12 @@ class LocalExecutor:
         group_plan = plan([this_host(cores=s.cores, devices=s.devices)])
         (advertised_host, _) = rpc.advertised(s.host, 0, s.advertise_address)
         rank_settings = ServiceSettings.without_env(**s.subset(ServiceSettings))
-        ranks = [
-            ServiceProcess(f"rank {index}", "rank", rank_settings)
-            for index in range(len(group_plan.placements))
-        ]
+        with closing(self.fork_server):
+            await self.fork_server.wait_until_ready()
+            ranks = [
+                ServiceProcess(f"rank {index}", "rank", rank_settings, self.fork_server)
+                for index in range(len(group_plan.placements))
+            ]
         try:
             addresses = await asyncio.gather(*(rank.address() for rank in ranks))
             yield (

@@ -8,11 +8,17 @@ import os
 import signal
 import sys
 
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def set_parent_death_signal(signum: signal.Signals) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signum)
+
+
+def set_child_subreaper(enabled: bool) -> None:
+    """While it is set, a descendant whose parent exits becomes a child of this process."""
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, int(enabled)):
+        raise OSError(ctypes.get_errno(), "prctl")
 
 
 if __name__ == "__main__":

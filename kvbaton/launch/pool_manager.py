@@ -12,6 +12,7 @@ from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.devices.weight_files import hold_weight_files
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
+from kvbaton.launch.fork_server import ServiceForkServer
 from kvbaton.launch.reconcile import (
     Capacity,
     GroupSpec,
@@ -40,9 +41,11 @@ class PoolManager:
         spec_builder: GroupSpecBuilder,
         desired: DesiredState,
         common_settings: dict[str, object],
+        fork_server: ServiceForkServer,
     ) -> None:
         """`common_settings` are applied to every group."""
         self._spec_builder, self._common_settings = spec_builder, common_settings
+        self._fork_server = fork_server
         self._heartbeat_timeout = FROZEN_AFTER_TIMEOUTS * settings.liveness_timeout
         # The launcher does not know an external Ray cluster's capacity. Only a group that tries to start
         # finds out.
@@ -207,7 +210,8 @@ class PoolManager:
         (core_rights := self._spec_builder.core_rights).update([*self._running_specs(), spec])
         own = {"weights_digest": digest, "core_table": core_rights.setting_for(spec)}
         settings = spec.settings.model_copy(update=self._common_settings | own)
-        group = self._groups[spec.number] = _ManagedGroup(spec, SupervisedService(name, spec.role, settings))
+        service = SupervisedService(name, spec.role, settings, self._fork_server)
+        group = self._groups[spec.number] = _ManagedGroup(spec, service)
         group.address = await group.service.address()
         await self._notify_watchers()
         return group

@@ -54,9 +54,8 @@ async def private_ray(ranks: int) -> AsyncIterator[str]:
     with private_folder() as folder:
         shared, cluster_only = isolated_environments(Path(folder))
         os.environ.update(shared)
-        head = ServiceProcess(
-            "Ray", "ray-head", HeadSettings(cpus=2 * max(len(host.usable_cores()), ranks)), cluster_only
-        )
+        settings = HeadSettings(cpus=2 * max(len(host.usable_cores()), ranks))
+        head = ServiceProcess("Ray", "ray-head", settings, variables=cluster_only)
         try:
             yield await head.address()
         finally:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.launch.child_process import ChildProcess, stop
+from kvbaton.launch.child_process import ChildProcess, spawn, stop
 from kvbaton.launch.private_folder import private_folder
 from kvbaton.launch.supervisor import restart_forever
 
@@ -40,7 +40,7 @@ async def private_redis(program: str) -> AsyncIterator[str]:
 
         async def start() -> None:
             socket.unlink(missing_ok=True)
-            latest[:] = [ChildProcess("Redis", [program, *flags], os.environ)]
+            latest[:] = [ChildProcess("Redis", spawn([program, *flags], os.environ))]
             for _ in range(START_TIMEOUT_SECONDS * 100):
                 if socket.exists() or not latest[0].running:
                     break

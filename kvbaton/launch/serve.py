@@ -5,7 +5,7 @@ import secrets
 import signal
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
@@ -28,6 +28,7 @@ from kvbaton.launch.autoscaler import DEFAULT_MAX_GROWTH, autoscale, pool_bounds
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.drain import drain_mesh
+from kvbaton.launch.fork_server import FRONTEND_MODULES, GROUP_MODULES, RANK_MODULES, ServiceForkServer
 from kvbaton.launch.launcher_service import LauncherService
 from kvbaton.launch.pool_manager import PoolManager
 from kvbaton.launch.private_ray import private_ray
@@ -41,7 +42,17 @@ from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults
 JOIN_TIMEOUT_SECONDS = 30
 
 
+class ForkServers(NamedTuple):
+    groups: ServiceForkServer
+    frontends: ServiceForkServer  # apart, so that the routers and the gateway do not hold torch
+
+
 def serve(settings: ServeSettings) -> None:
+    # These come first, while this process has no threads. They import while the model is checked and fetched.
+    fork_servers = ForkServers(
+        groups=ServiceForkServer.start(GROUP_MODULES + ([] if settings.on_ray else RANK_MODULES)),
+        frontends=ServiceForkServer.start(FRONTEND_MODULES),
+    )
     set_up_logging("serve", settings.log_level)
     progress = Progress()
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
@@ -60,7 +71,7 @@ def serve(settings: ServeSettings) -> None:
         progress.report("sampling", note)
     _check_adapters(settings, files, progress)
     # Created first, so that groups that do not fit are reported before the weights are downloaded.
-    launcher = Launcher(settings, files, progress)
+    launcher = Launcher(settings, files, progress, fork_servers)
     files.weights()
     if draft := open_draft_model(settings.for_role("decode")):
         draft.weights()
@@ -77,12 +88,15 @@ def _check_adapters(settings: ServeSettings, files: ModelFiles, progress: Progre
 
 
 class Launcher:
-    def __init__(self, settings: ServeSettings, files: ModelFiles, progress: Progress) -> None:
+    def __init__(
+        self, settings: ServeSettings, files: ModelFiles, progress: Progress, fork_servers: ForkServers
+    ) -> None:
         if not settings.mesh_token and (settings.api_key or settings.admin_key or settings.ray_address):
             # Without a token, a client could bypass the keys by calling the groups directly.
             token = secrets.token_hex(32)
             settings = settings.model_copy(update={"mesh_token": token})
         self._settings, self._files, self._progress = settings, files, progress
+        self._fork_servers = fork_servers
         self._common_settings = settings.subset(ServiceSettings)
         del self._common_settings["host"]
         self._spec_builder = GroupSpecBuilder(settings, files)
@@ -104,6 +118,8 @@ class Launcher:
     async def run(self) -> None:
         s = self._settings
         async with AsyncExitStack() as stack:
+            for fork_server in self._fork_servers:
+                stack.callback(fork_server.close)
             self._common_settings["redis_url"] = await self._set_up_redis(stack)
             pools = await self._start_pools(stack)
             launcher_service = LauncherService(pools, self._spec_builder, s.autoscale)
@@ -113,6 +129,7 @@ class Launcher:
             # The routers and the gateway are stopped before the groups, so that the groups have no requests
             # to drain. SIGINT, unlike SIGTERM, stops the gateway without draining.
             stack.push_async_callback(lambda: stop([each.process for each in self._frontends], signal.SIGINT))
+            await self._fork_servers.frontends.wait_until_ready()
             routers = await self._start_routers(rpc.join_address(server.host, server.port))
             gateway = GatewaySettings.without_env(
                 host=s.host,
@@ -174,11 +191,12 @@ class Launcher:
             ranks = DEFAULT_MAX_GROWTH * count_ranks(self._specs)
             common["ray_address"] = await stack.enter_async_context(private_ray(ranks))
             self._progress.report("ray", f"private, at {common['ray_address']}")
-        pools = PoolManager(s, self._spec_builder, self._desired, common)
+        pools = PoolManager(s, self._spec_builder, self._desired, common, self._fork_servers.groups)
         stack.push_async_callback(pools.stop)
         for spec in self._specs:
             cores = spec.settings.cores
             self._progress.report(spec.role, f"loading, on cores {cores}" if cores else "loading, on Ray")
+        await self._fork_servers.groups.wait_until_ready()
         await pools.start(self._specs)
         self._progress.report("loaded", "starting the router and the gateway")
         return pools
@@ -199,7 +217,8 @@ class Launcher:
         return [rpc.local_address(task.result()) for task in started]
 
     async def _start_frontend(self, name: str, command: str, settings: ServiceSettings) -> str:
-        service = SupervisedService(name, command, settings.model_copy(update=self._common_settings))
+        settings = settings.model_copy(update=self._common_settings)
+        service = SupervisedService(name, command, settings, self._fork_servers.frontends)
         self._frontends.append(service)
         return await service.address()
 

@@ -7,20 +7,27 @@ writes "!CODE message" instead. common/service.py has the child's side.
 import asyncio
 import os
 import signal
+import sys
 from collections.abc import Mapping
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import READY_FD
 from kvbaton.common.settings import Settings
 from kvbaton.common.watchdog import Watchdog
-from kvbaton.launch.child_process import ChildProcess, python_command
+from kvbaton.launch.child_process import ChildProcess, spawn
+from kvbaton.launch.fork_server import ServiceForkServer
 
 START_TIMEOUT_SECONDS = 2 * 3600  # a large model may have to be fetched on several hosts
 
 
 class ServiceProcess(ChildProcess):
     def __init__(
-        self, name: str, command: str, settings: Settings, variables: Mapping[str, str] = {}
+        self,
+        name: str,
+        command: str,
+        settings: Settings,
+        fork_server: ServiceForkServer | None = None,
+        variables: Mapping[str, str] = {},
     ) -> None:
         read_end, write_end = os.pipe()
         # Settings go in the environment, since other users can read a command line and a URL may hold a
@@ -28,8 +35,11 @@ class ServiceProcess(ChildProcess):
         environment = {
             k: v for k, v in os.environ.items() if k == "KVBATON_ROOT" or not k.upper().startswith("KVBATON_")
         }
-        environment |= settings.environment() | {**variables, READY_FD: str(write_end)}
-        super().__init__(name, python_command("kvbaton", command), environment, [write_end])
+        environment |= settings.environment() | dict(variables)
+        forked = fork_server.fork([command], environment, {READY_FD: write_end}) if fork_server else None
+        # -P keeps the working directory off the path, so that the child runs this very install.
+        python = [sys.executable, "-P", "-m", "kvbaton", command]
+        super().__init__(name, forked or spawn(python, environment | {READY_FD: str(write_end)}, [write_end]))
         os.close(write_end)
         self._pipe = os.fdopen(read_end, "rb", buffering=0)
         self.start_error: KvbatonError | None = None  # the error that it reported on the pipe, if any

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import Settings
+from kvbaton.launch.fork_server import ServiceForkServer
 from kvbaton.launch.service_process import ServiceProcess
 
 STABLE_SECONDS = 5  # a process that has been up this long resets the backoff
@@ -42,9 +43,10 @@ async def restart_forever(
 class SupervisedService:
     """One of a mesh's services, which is restarted whenever it exits or freezes."""
 
-    def __init__(self, name: str, command: str, settings: Settings) -> None:
+    def __init__(self, name: str, command: str, settings: Settings, fork_server: ServiceForkServer) -> None:
         self.name, self.command, self._settings = name, command, settings
-        self.process = ServiceProcess(name, command, settings)
+        self._fork_server = fork_server
+        self.process = ServiceProcess(name, command, settings, fork_server)
         self.down = False  # True from an exit until the restarted process is ready
         self._restart_timeout = 0.0  # seconds; derived from how long the first start took
 
@@ -69,6 +71,6 @@ class SupervisedService:
         await restart_forever(self.name, wait_for_exit, self._restart)
 
     async def _restart(self) -> None:
-        self.process = ServiceProcess(self.name, self.command, self._settings)
+        self.process = ServiceProcess(self.name, self.command, self._settings, self._fork_server)
         await self.process.address(self._restart_timeout)
         self.down = False

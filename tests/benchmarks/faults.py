@@ -18,7 +18,7 @@ import uvloop
 from kvbaton import Client, KvbatonError
 from kvbaton.bench.client import CompletionsClient, random_prompt
 from tests.support.faults import busy_group, signalled
-from tests.support.mesh import Mesh
+from tests.support.mesh import Mesh, command_of
 from tests.support.tiny import REAL_MODEL
 
 SAMPLING = {"ignore_eos": True, "top_k": 40}
@@ -114,7 +114,7 @@ def memory():
     with Mesh(REAL_MODEL, "--kv-blocks", 1024) as mesh:
         before, after = load(1000), load(5000)
         for process, size in before.items():
-            name = process.cmdline()[-1] if process.name() != "redis-server" else "redis"
+            name = command_of(process.pid) if process.name() != "redis-server" else "redis"
             report(name, before_mb=size, after_mb=after[process], growth=after[process] / size - 1)
         report("all", growth=sum(after.values()) / sum(before.values()) - 1)
 

@@ -20,7 +20,7 @@ from kvbaton import KvbatonError
 from kvbaton.bench.client import CompletionsClient, random_prompt
 from tests.benchmarks.faults import closed_loop, report
 from tests.support.costly import SLOW_REGEX, chained_schema, half_sent
-from tests.support.mesh import Mesh
+from tests.support.mesh import Mesh, command_of
 from tests.support.tiny import REAL_MODEL
 
 SECONDS = 12  # after which the costly caller leaves
@@ -137,7 +137,7 @@ def costly(*names):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Mesh(REAL_MODEL) as mesh:
         services = mesh.services()
-        (gateway,) = (pid for pid in services if psutil.Process(pid).cmdline()[-1] == "gateway")
+        (gateway,) = (pid for pid in services if command_of(pid) == "gateway")
         resource.prlimit(gateway, resource.RLIMIT_NOFILE, (1024, 1024))
         mesh.client.generate(random_prompt(99), choice=["yes", "no"])  # starts the sandboxes
         for name, requests in costly_inputs().items():

@@ -21,14 +21,14 @@ from tests.support.faults import (
     signalled,
     start_stream,
 )
-from tests.support.mesh import Mesh, Process, code_of, fresh_prompt, http, wait_until
+from tests.support.mesh import KVBATON, Mesh, Process, code_of, fresh_prompt, http, wait_until
 
 pytestmark = pytest.mark.slow
 RESUMED = "kvbaton_resumed_requests_total"
 
 CRASH_ON_POISON = """
 import os, sys
-if "router" in sys.orig_argv:
+if "serve" in sys.orig_argv:  # the routers are its forks
     from kvbaton.router.requests.dispatcher import Dispatcher
     add = Dispatcher.add
     Dispatcher.add = lambda self, request: os._exit(70) if request.prompt == [66] else add(self, request)
@@ -172,7 +172,9 @@ def test_a_constraint_and_its_tool_calls_go_on_where_they_were(spare, lost):
 
 def test_a_request_that_crashes_routers_is_given_up_and_nobody_sends_it_again(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CRASH_ON_POISON)
-    with Mesh(tiny(), "--prefill", 0, "--routers", 2, env={"PYTHONPATH": str(tmp_path)}) as mesh:
+    with Mesh(
+        tiny(), "--prefill", 0, "--routers", 2, command=KVBATON, env={"PYTHONPATH": str(tmp_path)}
+    ) as mesh:
         stream, events = start_stream(mesh.client, [1], **LONG)
         with pytest.raises(openai.InternalServerError, match="crashed 2 routers") as caught:
             mesh.openai.with_options(max_retries=2).completions.create(model="tiny", prompt=[66])

@@ -13,12 +13,12 @@ import pytest
 from kvbaton import Code
 from kvbaton.launch.supervisor import next_backoff
 from tests.support.faults import LONG, SAMPLED, assert_undisturbed, busy_group, signalled, start_stream
-from tests.support.mesh import Mesh, alive, code_of, fresh_prompt, frozen, metric, run, wait_until
+from tests.support.mesh import KVBATON, Mesh, alive, code_of, fresh_prompt, frozen, metric, run, wait_until
 
 RECOVERIES = "kvbaton_recoveries_total"
 CRASH_ON_POISON = """
 import os, sys
-if {"prefill", "decode"} & set(sys.orig_argv):
+if "serve" in sys.orig_argv:  # the groups are its forks
     from kvbaton.engine.models.runner import ModelRunner
     run = ModelRunner.run
     ModelRunner.run = lambda self, step: os._exit(70) if 66 in step.batch.tokens else run(self, step)
@@ -132,7 +132,9 @@ def test_a_service_that_stays_frozen_is_replaced_and_a_request_without_a_limit_w
 @pytest.mark.slow
 def test_a_request_that_crashes_groups_is_tried_alone_and_fails_alone(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CRASH_ON_POISON)
-    with Mesh(tiny(), "--prefill", 0, "--decode", 2, env={"PYTHONPATH": str(tmp_path)}) as mesh:
+    with Mesh(
+        tiny(), "--prefill", 0, "--decode", 2, command=KVBATON, env={"PYTHONPATH": str(tmp_path)}
+    ) as mesh:
         options = LONG | {"logit_bias": {66: -100}}
         bystanders = [start_stream(mesh.client, [token], **options) for token in (1, 2)]
         with pytest.raises(openai.InternalServerError, match="crashed 2 groups that ran it alone") as caught:

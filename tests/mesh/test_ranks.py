@@ -7,7 +7,6 @@ import signal
 from contextlib import ExitStack
 from dataclasses import replace
 
-import psutil
 import pytest
 
 from kvbaton.common.fingerprint import fingerprint
@@ -21,14 +20,14 @@ from kvbaton.engine.distributed.start_up import start_ranks
 from kvbaton.engine.planning.group_plan import plan_group
 from tests.support.backends import Generated
 from tests.support.engine import new_sequence
-from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, http, run, wait_until
+from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, http, run, services_of, wait_until
 from tests.support.namespaces import OWN_PIDS, UNSHARE, needs_namespaces
 from tests.support.tiny import assert_parity
 
 pytestmark = pytest.mark.slow
 
 
-async def generate_on_ranks(model, prompt, ordinals, pp, command_prefix=()):
+async def generate_on_ranks(model, prompt, ordinals, pp, command=None):
     """Starts rank processes whose collective numbers them as `ordinals` says."""
     files = ModelFiles.open(str(model))
     settings = WorkerSettings(model="", tp=len(ordinals) // pp, pp=pp, kv_blocks=8)
@@ -40,9 +39,7 @@ async def generate_on_ranks(model, prompt, ordinals, pp, command_prefix=()):
     sequence = new_sequence(prompt, max_tokens=10, temperature=0, logprobs=True)
     sequence.blocks, generated = list(range(8)), Generated()
     with ExitStack() as stack:
-        ranks = [
-            stack.enter_context(Process("rank", command=[*command_prefix, *KVBATON])) for _ in placements
-        ]
+        ranks = [stack.enter_context(Process("rank", command=command)) for _ in placements]
         processes = [
             RankProcess(r.wait_for(r"ready at (\S+)")[1], "127.0.0.1", asyncio.Event().wait) for r in ranks
         ]
@@ -70,7 +67,9 @@ async def test_shards_follow_the_collectives_order_and_not_the_launchers(tiny):
 async def test_ranks_that_share_no_memory_sum_over_gloo_to_the_same_bits(tiny):
     prompt, ordinals = fresh_prompt(40), random.Random(0).sample(range(3), 3)
     together, shared, _ = await generate_on_ranks(tiny(), prompt, ordinals, 1)
-    apart, networked, _ = await generate_on_ranks(tiny(), prompt, ordinals, 1, [*UNSHARE, *OWN_PIDS])
+    apart, networked, _ = await generate_on_ranks(
+        tiny(), prompt, ordinals, 1, [*UNSHARE, *OWN_PIDS, *KVBATON]
+    )
     assert (shared[0].all_reduce, networked[0].all_reduce, apart) == ("shared memory", "gloo", together)
 
 
@@ -84,13 +83,11 @@ def test_a_collective_on_the_wrong_interface_names_the_setting(tiny):
 def test_ranks_do_not_outlive_a_killed_parent(tiny, when):
     shared_memory = set(os.listdir("/dev/shm"))
     with Process("decode", tiny(), "--tp", 2) as group:
-        ranks = wait_until(lambda: (c := psutil.Process(group.process.pid).children())[1:] and c, "the ranks")
-        if when == "loading":
-            wait_until(lambda: any("torch" in m.path for m in ranks[0].memory_maps()), "torch")
-        else:
+        ranks = wait_until(lambda: (pids := services_of(group.process.pid))[1:] and pids, "the ranks")
+        if when == "serving":
             group.wait_for("ready at")
         group.process.kill()
-        wait_until(lambda: not any(alive(rank.pid) for rank in ranks), "the ranks to die", 10)
+        wait_until(lambda: not any(map(alive, ranks)), "the ranks to die", 10)
     assert set(os.listdir("/dev/shm")) <= shared_memory
 
 

@@ -21,6 +21,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvbaton
+from tests.support.forks import fork_kvbaton
 
 KVBATON = [sys.executable, "-m", "kvbaton"]
 EXACT = {"temperature": 0, "ignore_eos": True, "logprobs": True}
@@ -92,6 +93,17 @@ def alive(pid):
     return False
 
 
+def command_of(pid):
+    """The last word of its command line, such as "gateway"; empty once it has exited."""
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(psutil.Process(pid).cmdline()).strip().rpartition(" ")[2]
+    return ""
+
+
+def services_of(pid):
+    return [child.pid for child in psutil.Process(pid).children() if command_of(child.pid) != "fork-server"]
+
+
 def weight_files_of(pid):
     """The inodes of the files of packed weights that it has mapped."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
@@ -116,16 +128,17 @@ def frozen(*pids):
 class Process:
     stop_signal = signal.SIGTERM
 
-    def __init__(self, *arguments, command=KVBATON, env=None, cwd=None):
+    def __init__(self, *arguments, command=None, env=None, cwd=None):
+        """With no `command` it is kvbaton. A test forks it, and a benchmark starts it as users do."""
         self._log = tempfile.NamedTemporaryFile(prefix="test-log-")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, *map(str, arguments)],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-            start_new_session=True,
-        )
+        arguments, env = list(map(str, arguments)), os.environ | (env or {})
+        if command or "PYTEST_CURRENT_TEST" not in env:
+            output = {"stdout": self._log, "stderr": subprocess.STDOUT}
+            self.process = subprocess.Popen(
+                [*(command or KVBATON), *arguments], env=env, cwd=cwd, start_new_session=True, **output
+            )
+        else:
+            self.process = fork_kvbaton(arguments, env, self._log)
 
     def __enter__(self):
         return self
@@ -228,8 +241,11 @@ class Mesh(Process, MeshStatus):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
 
     def services(self):
-        """The pids of the processes that `serve` itself has started."""
-        return {child.pid for child in psutil.Process(self.process.pid).children()}
+        """The pids of the services that `serve` itself has started."""
+        return set(services_of(self.process.pid))
+
+    def fork_servers(self):
+        return [pid for pid in self.descendants() if command_of(pid) == "fork-server"]
 
     def routers(self):
         """The live routers, beginning with the one that the client uses."""
