@@ -133,11 +133,6 @@ def test_lookup(backend, dtype):
     ],
 )
 def test_attention(backend, dtype, head_starts, head_size, block_size, window, normed):
-    interpreted = backend.name == "triton" and not torch.cuda.is_available()
-    if interpreted and dtype != {64: torch.bfloat16, 128: torch.float16, 80: torch.float32}.get(
-        head_size, dtype
-    ):
-        pytest.skip("Triton's interpreter is slow, so each large shape runs in one dtype")
     heads, per_sequence = len(head_starts) - 1, -(-330 // block_size)
     norms = [RmsNorm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)] if normed else []
     attention = AttentionSpec(1, head_starts, cos_sin_table(Rope(), head_size, 330), window, *norms)

@@ -81,9 +81,9 @@ def native_backend(variant, cores, max_rows, quantization="none"):
 def make_backend(name, threads=2, quantization="none", limits=LIMITS):
     if name == "triton":
         from kvbaton.engine.kernels.cuda.backend import CudaBackend
-        from tests.support.interpreter import patch_bfloat16
+        from tests.support.interpreter import patch_interpreter
 
-        patch_bfloat16()
+        patch_interpreter()
         return CudaBackend(CudaDevice(0) if torch.cuda.is_available() else InterpretedCudaDevice(), limits)
     if name == "xla":
         from kvbaton.engine.kernels.xla.backend import XlaBackend
