@@ -10,7 +10,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis tools serve test test-launch test-mesh test-rest test-installs test-xla quick chaos lint protos clean
+.PHONY: install redis tools system-packages serve test test-launch test-mesh test-rest test-installs test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -31,7 +31,7 @@ install: .venv/installed redis
 redis:
 	@command -v redis-server >/dev/null || sh deploy/install-redis.sh
 
-tools: .venv/installed
+tools:
 	@sh tests/install-tools.sh
 
 serve: install
@@ -43,8 +43,13 @@ LAUNCH_TESTS := tests/launch tests/mesh/test_layouts.py tests/mesh/test_ranks.py
 INSTALL_TESTS := tests/launch/test_install.py
 MESH_TESTS := tests/faults tests/mesh
 
-test: lint tools
-	$(MAKE) -j3 test-launch test-mesh test-installs test-rest
+test:
+	$(MAKE) -j2 .venv/installed system-packages
+	$(MAKE) -j3 test-launch test-mesh test-installs lint test-rest
+
+# One after the other, since both may call apt.
+system-packages: redis
+	$(MAKE) tools
 
 test-launch: install tools
 	$(BIN)/pytest -q $(LAUNCH_TESTS) --ignore=$(INSTALL_TESTS) $(ARGS)

@@ -17,9 +17,9 @@ from tests.support.tiny import BOS, END_OF_TURN, assert_parity
 
 pytestmark = pytest.mark.timeout(900)
 ROOT = Path(__file__).parents[2]
-OLD_COMPILER = """#!/bin/sh
-case "$*" in *-mavx*) exit 1 ;; *) exec cc "$@" ;; esac
-"""
+# The other tests run the optimized kernels. These only need them built, and -O0 is three times as fast.
+QUICK_COMPILER = 'exec cc "$@" -O0'
+OLD_COMPILER = f'case "$*" in *-mavx*) exit 1 ;; *) {QUICK_COMPILER} ;; esac'
 
 
 def sh(*command, **options):
@@ -54,6 +54,12 @@ def venv(tmp_path_factory):
                 if not (packages / top).exists():
                     (packages / top).symlink_to(package.locate_file(top))
     return folder
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o700)
+    return path
 
 
 def install(venv, requirement, compiler="cc"):
@@ -92,7 +98,8 @@ def test_every_dependency_has_a_lowest_version_and_a_cap():
 
 @pytest.mark.slow
 def test_a_wheel_built_from_the_sdist(tiny, repository, venv, tmp_path):
-    sh(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
+    compiler = script(tmp_path / "quick-cc", QUICK_COMPILER)
+    sh("env", f"CC={compiler}", sys.executable, "-m", "build", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"kvbaton"}
     install(venv, wheel)
@@ -103,9 +110,7 @@ def test_a_wheel_built_from_the_sdist(tiny, repository, venv, tmp_path):
 
 @pytest.mark.slow
 def test_a_git_url_with_a_compiler_that_builds_only_the_portable_kernels(tiny, repository, venv, tmp_path):
-    (compiler := tmp_path / "old-cc").write_text(OLD_COMPILER)
-    compiler.chmod(0o700)
-    install(venv, f"git+file://{repository}", compiler)
+    install(venv, f"git+file://{repository}", script(tmp_path / "old-cc", OLD_COMPILER))
     assert serve_across_a_hand_off(venv, tiny(), tmp_path / "app")[0] == "native portable"
 
 
