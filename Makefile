@@ -10,7 +10,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis tools system-packages serve test test-launch test-mesh test-rest test-installs test-xla quick chaos lint protos clean
+.PHONY: install redis tools system-packages serve test test-launch test-mesh test-engine test-rest test-installs test-xla quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -18,7 +18,7 @@ install: .venv/installed redis
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "kvbaton needs Python 3.11 or later: make install PYTHON=python3.12"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 # torch_xla needs an older torch. The kernels are already built in place, so no compiler is offered.
@@ -45,7 +45,7 @@ MESH_TESTS := tests/faults tests/mesh
 
 test:
 	$(MAKE) -j2 .venv/installed system-packages
-	$(MAKE) -j3 test-launch test-mesh test-installs lint test-rest
+	$(MAKE) -j3 test-launch test-mesh test-installs test-engine test-rest lint
 
 # One after the other, since both may call apt.
 system-packages: redis
@@ -57,8 +57,11 @@ test-launch: install tools
 test-mesh: install tools
 	$(BIN)/pytest -q $(MESH_TESTS) $(addprefix --ignore=,$(LAUNCH_TESTS)) $(ARGS)
 
+test-engine: install
+	$(BIN)/pytest -q tests/engine $(ARGS)
+
 test-rest: install tools
-	$(BIN)/pytest -q $(addprefix --ignore=,$(LAUNCH_TESTS) $(MESH_TESTS)) $(ARGS)
+	$(BIN)/pytest -q $(addprefix --ignore=,$(LAUNCH_TESTS) $(MESH_TESTS) tests/engine) $(ARGS)
 
 test-installs: install tools
 	$(BIN)/pytest -q $(INSTALL_TESTS) $(ARGS)

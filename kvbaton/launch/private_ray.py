@@ -41,6 +41,7 @@ def isolated_environments(folder: Path) -> tuple[dict[str, str], dict[str, str]]
     home = {"HOME": str(folder), "HF_HOME": os.environ.get("HF_HOME") or str(cache / "huggingface")}
     # Otherwise Ray starts an idle worker process for each CPU.
     home["RAY_enable_worker_prestart"] = home["RAY_prestart_worker_first_driver"] = "0"
+    home["RAY_worker_niceness"] = "0"  # by default a rank would yield to every other process of the host
     return shared, home | {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(Path.home() / ".local")}
 
 

@@ -129,10 +129,10 @@ class Process:
     stop_signal = signal.SIGTERM
 
     def __init__(self, *arguments, command=None, env=None, cwd=None):
-        """With no `command` it is kvbaton. A test forks it, and a benchmark starts it as users do."""
+        """With no `command` it is kvbaton. Most tests fork it; a benchmark starts it as users do."""
         self._log = tempfile.NamedTemporaryFile(prefix="test-log-")  # noqa: SIM115
         arguments, env = list(map(str, arguments)), os.environ | (env or {})
-        if command or "PYTEST_CURRENT_TEST" not in env:
+        if command or cwd or "PYTEST_CURRENT_TEST" not in env:
             output = {"stdout": self._log, "stderr": subprocess.STDOUT}
             self.process = subprocess.Popen(
                 [*(command or KVBATON), *arguments], env=env, cwd=cwd, start_new_session=True, **output
