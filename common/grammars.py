@@ -4,6 +4,7 @@ llguidance can crash on a grammar, or work on it for minutes. So all but `tokeni
 """
 
 import json
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -109,6 +110,10 @@ def next_mask(matcher: LLMatcher) -> bytes:
     """A bitmask of the tokens that may come next. Token 0 is the lowest bit of the first byte."""
     mask = matcher.compute_bitmask()
     if matcher.is_error():
-        cause = " ".join(matcher.get_error().partition("<state>")[0].split())[:300]
-        raise KvbatonError(f"The constraint cannot be used: {cause}")
+        raise KvbatonError(f"The constraint cannot be used: {cause_in(matcher.get_error())}")
     return mask
+
+
+def cause_in(error: str) -> str:
+    """llguidance's error in one line, without the state or the lines of the grammar that follow it."""
+    return " ".join(re.split(r"<state>|\n *\d+ \| ", error)[0].split())[:300]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import ssl
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -27,6 +28,18 @@ RoleName = Literal["prefill", "decode"]
 DtypeOrAuto = Literal["auto", Dtype]
 KvDtype = Literal["auto", Dtype, "fp8"]
 Quantization = Literal["none", "int8", "int4", "w8a8", "w4a8"]
+ToolCallParser = Literal[
+    "auto",
+    "hermes",
+    "qwen3_json",
+    "qwen3_coder",
+    "qwen3_xml",
+    "mistral",
+    "llama3_json",
+    "llama4_json",
+    "deepseek_v3",
+    "granite",
+]
 DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
 ParallelSize = Annotated[int, Field(ge=1, le=1024)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -56,7 +69,7 @@ def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-def _split_adapters(value: Any) -> Any:
+def _split_lines_or_commas(value: Any) -> Any:
     return value.splitlines() if isinstance(value, str) and "\n" in value else _split_commas(value)
 
 
@@ -75,6 +88,29 @@ def _check_adapters(adapters: tuple[str, ...]) -> tuple[str, ...]:
     return adapters
 
 
+def _check_origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^\s/*,]+/?", origin):
+        raise ValueError("must be * or an origin, such as https://app.example.com")
+    return origin.removesuffix("/")
+
+
+def _split_origins(value: Any) -> Any:
+    """Takes origins with commas between them, or vLLM's JSON list."""
+    text = ",".join(value) if isinstance(value, list | tuple) else value
+    return re.findall(r'(?:\[[\da-f:]+\]|[^\s,\[\]"\'])+', text)
+
+
+def _check_json_object(text: str) -> str:
+    if not isinstance(json.loads(text), dict):
+        raise ValueError("must be a JSON object")
+    return text
+
+
+Origins = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_origin)], ...], NoDecode, BeforeValidator(_split_origins)
+]
+Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_lines_or_commas)]
+JsonObject = Annotated[str, AfterValidator(_check_json_object)]
 Key = Annotated[str, AfterValidator(_check_key)]
 Keys = Annotated[tuple[Key, ...], NoDecode, BeforeValidator(_split_commas)]
 KeyNames = Annotated[
@@ -82,7 +118,7 @@ KeyNames = Annotated[
 ]
 KeyLimit = Annotated[tuple[NonNegativeInt, ...], NoDecode, BeforeValidator(_split_commas)]
 Adapters = Annotated[
-    tuple[str, ...], NoDecode, BeforeValidator(_split_adapters), AfterValidator(_check_adapters)
+    tuple[str, ...], NoDecode, BeforeValidator(_split_lines_or_commas), AfterValidator(_check_adapters)
 ]
 BlockSize = Annotated[int, AfterValidator(_check_block_size)]
 RedisUrl = Annotated[str, AfterValidator(_check_redis_url)]
@@ -303,7 +339,14 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
 class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     admin_key: Key | None = setting(None, "The key for `kvbaton drain`, `scale` and `update`.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
+    model_alias: Names = setting((), "A further name for the model in the API. Repeatable.")
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
+    default_chat_template_kwargs: JsonObject | None = setting(
+        None, "A JSON object of variables for the chat template. A request's own override them."
+    )
+    tool_call_parser: ToolCallParser = setting(
+        "auto", "The format of the model's tool calls; auto takes it from the chat template."
+    )
     generation_config: Literal["none", "auto"] = setting(
         "none", "auto takes the defaults for sampling from the model's generation_config.json."
     )
@@ -348,8 +391,30 @@ class RouterSettings(RoutingSettings, GrpcServiceSettings):
     )
 
 
-class GatewaySettings(ServiceSettings, KeySettings, DrainSettings):
+class HttpSettings(Settings):
     port: Port = setting(8000, "HTTP port; 0 takes a free one.")
+    allowed_origins: Origins = setting(
+        (), "An origin whose web pages may call the API (CORS), or * for all. Repeatable."
+    )
+    ssl_certfile: str | None = setting(None, "PEM file of the gateway's certificate, for HTTPS.")
+    ssl_keyfile: str | None = setting(None, "PEM file of its private key, unless that is in the same file.")
+    response_ttl: PositiveInt = setting(
+        3600, "Seconds for which Redis keeps a reply of /v1/responses.", le=10**9
+    )
+
+    def check_certificate(self) -> None:
+        if self.ssl_certfile or self.ssl_keyfile:
+            try:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(self.ssl_certfile or "", self.ssl_keyfile, password="")
+            except OSError as error:
+                raise KvbatonError(
+                    f"--ssl-certfile or --ssl-keyfile cannot be used: {error}. Give PEM files: a certificate "
+                    "and its own key, unencrypted."
+                ) from None
+
+
+class GatewaySettings(HttpSettings, ServiceSettings, KeySettings, DrainSettings):
     address: str | None = setting(
         None, "Routers' gRPC addresses, comma-separated. Default: those in Redis, else 127.0.0.1:50051."
     )
@@ -364,9 +429,8 @@ class AdminSettings(ClientSettings):
     admin_key: Key | None = setting(None, "The router's --admin-key.")
 
 
-class ServeSettings(EngineSettings, RoutingSettings, ServiceSettings):
+class ServeSettings(EngineSettings, RoutingSettings, HttpSettings, ServiceSettings):
     redis_url: RedisUrl | None = setting(None, "A Redis for request state. Default: start a private one.")
-    port: Port = setting(8000, "HTTP port; 0 takes a free one.")
     grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
     prefill: PrefillSize | None = setting(
         None, "Prefill groups; with 0, decode groups compute the prompts. Default: 1, if devices suffice."

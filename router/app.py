@@ -117,6 +117,7 @@ class Router:
         return StatusResponse(
             model=admission.model,
             adapters=admission.adapters,
+            aliases=admission.aliases,
             max_model_len=admission.max_model_len(),
             ready=self.ready,
             groups=self.registry.status(),

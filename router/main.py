@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 from contextlib import closing, suppress
 from functools import partial
@@ -52,7 +53,11 @@ async def serve_router(
 ) -> None:
     dialer, registry = rpc.Dialer(settings.credentials()), WorkerRegistry(config_fingerprint(files))
     tokenizer = Tokenizer.open(
-        files, files.config.resolve_max_model_len(settings.max_model_len), settings.chat_template
+        files,
+        files.config.resolve_max_model_len(settings.max_model_len),
+        settings.chat_template,
+        tool_call_parser=settings.tool_call_parser,
+        template_kwargs=json.loads(settings.default_chat_template_kwargs or "{}"),
     )
     defaults = sampling_defaults(files, settings.generation_config)
     if not settings.launcher_address and (

@@ -29,14 +29,17 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: str | Json | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Json | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
 
 
 class Options(ChatOptions, total=False):
-    """The fields of `Sampling`, three of `GenerateRequest`, and a deadline. None means the default."""
+    """The fields of `Sampling`, four of `GenerateRequest`, and a deadline. None means the default."""
 
     model: str | None
     request_id: str | None
     traceparent: str | None
+    add_special_tokens: bool | None
     n: int | None
     max_tokens: int | None
     min_tokens: int | None
@@ -51,6 +54,8 @@ class Options(ChatOptions, total=False):
     logit_bias: Mapping[int, float] | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
     ignore_eos: bool | None
     logprobs: bool | None
     cache_salt: str | None
@@ -70,6 +75,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +137,7 @@ class Event:
     tokens: Sequence[Token] = ()  # with logprobs
     echo: Echo | None = None  # if asked for, in each choice's first event
     prompt_tokens: int = 0
+    stop_string: str = ""  # with the finish reason, if a stop string ended the choice
 
     @classmethod
     def of(cls, event: pb.Event, first: pb.Event, with_tokens: bool = True) -> Self:
@@ -147,7 +154,7 @@ class Event:
             text=event.text,
             logprobs=event.logprobs[:],
             finish_reason=_FINISH_REASONS.get(event.finish_reason),
-            usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if usage else None,
+            usage=Usage(**_fields(usage)) if usage else None,
             timings=_fields(event.timings) if usage and event.HasField("timings") else None,
             reasoning=event.reasoning,
             tool_calls=merge_tool_call_deltas(ToolCall(**_fields(c)) for c in event.tool_calls)
@@ -156,6 +163,7 @@ class Event:
             tokens=tokens(event.tokens) if event.tokens else (),
             echo=Echo(event.echo.text, tokens(event.echo.tokens)) if event.HasField("echo") else None,
             prompt_tokens=first.prompt_tokens,
+            stop_string=event.stop_string,
         )
 
 
@@ -169,12 +177,13 @@ class Choice:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     echo: Echo | None = None
+    stop_string: str = ""
 
     def add(self, event: Event) -> None:
         self.text += event.text
         self.token_ids += event.token_ids
         self.logprobs += event.logprobs
-        self.finish_reason = event.finish_reason
+        self.finish_reason, self.stop_string = event.finish_reason, event.stop_string
         self.reasoning += event.reasoning
         self.tokens += event.tokens
         self.echo = self.echo or event.echo
@@ -226,7 +235,8 @@ def status_json(status: pb.StatusResponse) -> dict[str, Any]:
     ]
     routers = [_fields(r) | {"median": _fields(r.median), "p95": _fields(r.p95)} for r in status.routers]
     pools = {"prefill": _fields(status.prefill), "decode": _fields(status.decode)}
-    return _fields(status) | pools | {"adapters": status.adapters[:], "groups": groups, "routers": routers}
+    names = {"adapters": status.adapters[:], "aliases": status.aliases[:]}
+    return _fields(status) | pools | names | {"groups": groups, "routers": routers}
 
 
 def rollout_json(rollout: pb.Rollout) -> dict[str, Any]:

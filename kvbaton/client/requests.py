@@ -21,6 +21,7 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "tool_choice": lambda c: (
         {"tool_choice": c} if isinstance(c, str) else {"tool_name": c["function"]["name"]}
     ),
+    "add_special_tokens": lambda add: {"bare": not add},
     "chat_template_kwargs": lambda variables: {"template_kwargs": json.dumps(variables)},
 }
 
@@ -72,7 +73,7 @@ def _set(request: Any, name: str, value: object) -> None:
         return
     if name in ChatOptions.__annotations__ and not request.HasField("chat"):
         raise KvbatonError(f"{name} is for chats. Give messages as the prompt.", param=name)
-    is_top_level = name in ("model", "request_id", "traceparent")
+    is_top_level = name in ("model", "request_id", "traceparent", "add_special_tokens")
     into = (
         request if is_top_level else request.chat if name in ChatOptions.__annotations__ else request.sampling
     )

@@ -288,19 +288,25 @@ class Chat(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     tool_choice: _builtins.str
-    """"auto", which is the default, "none" or "required"."""
+    """"auto", which is the default, "none" or "required". With "none" the prompt leaves the tools out."""
     tool_name: _builtins.str
     """If set, the output is exactly one call of this tool."""
     parallel_tool_calls: _builtins.bool
     """Default true."""
     template_kwargs: _builtins.str
     """A JSON object of variables for the chat template, such as {"enable_thinking": false}."""
+    add_generation_prompt: _builtins.bool
+    """Whether the prompt ends with the start of an assistant's turn. Default: true, unless the next is set."""
+    continue_final_message: _builtins.bool
+    """The prompt ends inside the last message, and the output continues that message."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Each is JSON: {"type": "function", "function": {"name", "description", "parameters"}}."""
+        """Each is JSON: {"type": "function", "function": {"name", "description", "parameters", "strict"}}."""
 
     def __init__(
         self,
@@ -311,13 +317,20 @@ class Chat(_message.Message):
         tool_name: _builtins.str = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
         template_kwargs: _builtins.str = ...,
+        add_generation_prompt: _builtins.bool | None = ...,
+        continue_final_message: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "parallel_tool_calls", b"parallel_tool_calls"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "template_kwargs", b"template_kwargs", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "template_kwargs", b"template_kwargs", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
+    _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
 
 Global___Chat: _TypeAlias = Chat  # noqa: Y015
@@ -353,6 +366,7 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    BARE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Tokenized with the tokenizer's own special tokens, such as BOS."""
     model: _builtins.str
@@ -361,6 +375,8 @@ class GenerateRequest(_message.Message):
     """Optional: up to 128 letters, digits and `_.:-`. Default: a random one."""
     traceparent: _builtins.str
     """Optional: the caller's span, as a W3C traceparent. The call's metadata may have it instead."""
+    bare: _builtins.bool
+    """Do not add the tokenizer's special tokens, such as BOS, to a text."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """Rendered by the model's chat template."""
@@ -381,10 +397,11 @@ class GenerateRequest(_message.Message):
         model: _builtins.str = ...,
         request_id: _builtins.str = ...,
         traceparent: _builtins.str = ...,
+        bare: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "text", b"text", "tokens", b"tokens", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare", b"bare", "chat", b"chat", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "text", b"text", "tokens", b"tokens", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "tokens"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
@@ -460,6 +477,7 @@ class Event(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     ECHO_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     seed: _builtins.int
     choice: _builtins.int
@@ -475,6 +493,8 @@ class Event(_message.Message):
     reasoning: _builtins.str
     """The model's reasoning before its answer. It is not part of text."""
     prompt_tokens: _builtins.int
+    stop_string: _builtins.str
+    """With the finish reason: the stop string that ended the choice, if one did."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Usually one; more when the reader has fallen behind."""
@@ -524,10 +544,11 @@ class Event(_message.Message):
         tokens: _abc.Iterable[Global___TokenReport] | None = ...,
         echo: Global___Echo | None = ...,
         prompt_tokens: _builtins.int = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["echo", b"echo", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "echo", b"echo", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "echo", b"echo", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -637,21 +658,25 @@ class Usage(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     """Over all choices."""
     cached_tokens: _builtins.int
     """Prompt tokens that came from a prefix cache and were not computed. Transferred KV is not counted."""
+    reasoning_tokens: _builtins.int
+    """Those of the completion tokens that are reasoning."""
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -750,15 +775,29 @@ class AnswerFormat(_message.Message):
     DIALECT_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     ONE_CALL_FIELD_NUMBER: _builtins.int
+    PARAMETER_TYPES_FIELD_NUMBER: _builtins.int
+    CONTINUES_FIELD_NUMBER: _builtins.int
     thinking: _builtins.bool
     """The output may begin with <think>."""
     thinking_begun: _builtins.bool
     """The prompt ends with <think>, so the output begins with reasoning."""
     dialect: _builtins.str
-    """The tool call format: "qwen", "llama" or "mistral". Empty if no tool may be called."""
+    """The tool call format: "qwen", "qwen_xml", "llama", "mistral", "mistral_args", "deepseek" or "granite".
+    Empty if the chat has no tools.
+    """
     one_call: _builtins.bool
+    continues: _builtins.bool
+    """The output continues the prompt's last message."""
     @_builtins.property
-    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tools that may be called. If there are none, a call ends the output and is dropped."""
+
+    @_builtins.property
+    def parameter_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a format that writes values without their types: for each of tools, a JSON object that maps each
+        parameter to its JSON types. "text" stands for a string that is never quoted.
+        """
+
     def __init__(
         self,
         *,
@@ -767,10 +806,12 @@ class AnswerFormat(_message.Message):
         dialect: _builtins.str = ...,
         tools: _abc.Iterable[_builtins.str] | None = ...,
         one_call: _builtins.bool = ...,
+        parameter_types: _abc.Iterable[_builtins.str] | None = ...,
+        continues: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dialect", b"dialect", "one_call", b"one_call", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues", b"continues", "dialect", b"dialect", "one_call", b"one_call", "parameter_types", b"parameter_types", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1056,6 +1097,7 @@ class StatusResponse(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_model_len: _builtins.int
     """The longest prompt plus output that can be served now."""
@@ -1075,6 +1117,10 @@ class StatusResponse(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the LoRA adapters, each of which a request may give as its model."""
 
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Further names for the base model."""
+
     def __init__(
         self,
         *,
@@ -1087,10 +1133,11 @@ class StatusResponse(_message.Message):
         prefill: Global___PoolStatus | None = ...,
         decode: Global___PoolStatus | None = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "decode", b"decode", "groups", b"groups", "max_model_len", b"max_model_len", "model", b"model", "prefill", b"prefill", "ready", b"ready", "redis", b"redis", "routers", b"routers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "decode", b"decode", "groups", b"groups", "max_model_len", b"max_model_len", "model", b"model", "prefill", b"prefill", "ready", b"ready", "redis", b"redis", "routers", b"routers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

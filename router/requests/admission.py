@@ -32,12 +32,13 @@ class Admission:
         self._sampling_defaults = sampling_defaults or Sampling()
         self._settings, self._decode_pool = settings, decode_pool
         self.model = settings.served_model_name or settings.model
+        self.aliases = settings.model_alias
         self.tokenizer, self.preparer = tokenizer, Preparer(tokenizer, sandbox)
         self._longest_group_limit = 0  # the largest max_model_len of a decode group
 
     @property
     def adapters(self) -> list[str]:
-        return sorted(self._decode_pool.adapters.keys() - {self.model})
+        return sorted(self._decode_pool.adapters.keys() - {self.model, *self.aliases})
 
     def max_model_len(self) -> int:
         """The model's context length, or the largest decode group's KV pool if that is smaller.
@@ -74,7 +75,7 @@ class Admission:
                 message = f"No decode group is ready to serve {excerpt(adapter)}. See `kvbaton status`."
                 raise KvbatonError(message, Code.UNAVAILABLE)
             if adapter not in self.adapters:
-                raise unknown_model(adapter, [self.model, *self.adapters])
+                raise unknown_model(adapter, [self.model, *self.aliases, *self.adapters])
         if call.WhichOneof("prompt") is None:
             raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
         if not call.sampling.HasField("max_tokens"):
@@ -87,7 +88,7 @@ class Admission:
         return (await self.preparer.prepare(tenant, call, limits))._replace(adapter=adapter)
 
     def _adapter_of(self, call: pb.GenerateRequest) -> str:
-        return "" if call.model == self.model else call.model
+        return "" if call.model == self.model or call.model in self.aliases else call.model
 
     def _from_record(self, record: pb.RequestRecord) -> Prepared:
         prompt, tokenizer = record.prompt_token_ids[:], self.tokenizer

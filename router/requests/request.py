@@ -151,7 +151,10 @@ class RouterRequest:
         if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:  # a Resume that lacks only the usage
             first = self.choices[0]
             self._unsent[0] = pb.Event(
-                request_id=self.id, offset=len(first.tokens), finish_reason=first.finish_reason
+                request_id=self.id,
+                offset=len(first.tokens),
+                finish_reason=first.finish_reason,
+                stop_string=first.stop_string,
             )
         weights_sent = False
         while self._unsent or self.running:
@@ -169,6 +172,7 @@ class RouterRequest:
                 event.usage.prompt_tokens = len(self.prompt)
                 event.usage.completion_tokens = self.completion_tokens
                 event.usage.cached_tokens = self.cached_tokens
+                event.usage.reasoning_tokens = sum(choice.reasoning_tokens for choice in self.choices)
                 if self.epoch == 1:
                     event.timings.CopyFrom(self.times.timings())
             yield event

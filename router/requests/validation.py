@@ -110,9 +110,6 @@ def _check_combinations(s: Sampling, prompt_tokens: int) -> None:
     if len(s.grammar) > limits.MAX_GRAMMAR_LENGTH:
         most = f"{limits.MAX_GRAMMAR_LENGTH:,} characters"
         raise KvbatonError(f"The constraint is over {most}. Give a smaller one.")
-    if s.grammar and s.min_tokens:
-        message = "A constraint decides where the answer ends. Leave min_tokens out."
-        raise KvbatonError(message, param="min_tokens")
     if s.echo and s.n * prompt_tokens * (1 + s.top_logprobs) > limits.MAX_ECHOED_LOGPROBS:
         most = f"{limits.MAX_ECHOED_LOGPROBS:,} tokens, alternatives included"
         raise KvbatonError(f"echo sends back at most {most}. Lower n or logprobs.", param="echo")

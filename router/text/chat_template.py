@@ -1,6 +1,8 @@
 """Renders a conversation with the model's own template, as transformers does, in Jinja's sandbox."""
 
 import json
+import secrets
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -14,9 +16,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
-from kvbaton.router.text.conversation import Message, tools_as_plain_text
+from kvbaton.router.text import tool_history
+from kvbaton.router.text.conversation import Message
 from kvbaton.router.text.tool_call_parser import THINK_START
-from kvbaton.router.text.tools import TOOL_CALL_FORMATS
+from kvbaton.router.text.tool_formats import DEFAULT_FORMAT, detect_format
+from kvbaton.router.text.tool_formats.base import ToolCallFormat
+from kvbaton.router.text.tool_history import Tools
 
 
 class _GenerationTag(Extension):
@@ -68,9 +73,23 @@ def _read(path: Path) -> str:
         ) from None
 
 
+class _ToolSupport(NamedTuple):
+    """What a template can render. The rest is written into the messages as text."""
+
+    tools_variable: str | None = None
+    calls: bool = False
+    null_content: bool = False  # it takes None as the content of a message that has only calls
+    results: bool = False
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], tool_use: str = "") -> None:
-        """`tool_use` is a template for chats with tools. It is ignored if its calls cannot be parsed."""
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], tool_use: str = "", parser: str = "auto"
+    ) -> None:
+        """`tool_use` is a template for chats with tools. It is ignored if its calls cannot be parsed.
+
+        `parser` is --tool-call-parser.
+        """
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -85,24 +104,20 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise KvbatonError(f"The chat template is broken at line {error.lineno}: {error}") from None
         self._has_developer_role = any(quoted in source for quoted in ("'developer'", '"developer"'))
-        detected = (name for name, format in TOOL_CALL_FORMATS.items() if format.template_marker in source)
-        self._native_format: str | None = next(
-            detected, None
-        )  # None if the template has no support for tools
+        self._own_format = detect_format(source, parser)
         try:
-            second = ChatTemplate(tool_use, special_tokens) if tool_use else None
+            second = ChatTemplate(tool_use, special_tokens, parser=parser) if tool_use else None
         except KvbatonError as error:
             log.warning("The template tool_use is ignored. %s", error.message)
             second = None
-        self._for_tools: ChatTemplate | None = second if second and second._native_format else None
-        self.tool_call_format: str = (self._for_tools or self)._native_format or "qwen"
+        self._for_tools: ChatTemplate | None = second if second and second._own_format else None
+        self.tool_call_format: ToolCallFormat = (self._for_tools or self)._own_format or DEFAULT_FORMAT
         self.supports_reasoning = THINK_START in source
+        self._support = self._probe(has_tool_role=any(quoted in source for quoted in ("'tool'", '"tool"')))
 
-    def render(
-        self, messages: list[Message], tools: list[dict[str, Any]], template_kwargs: dict[str, Any]
-    ) -> str:
+    def render(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         if tools and self._for_tools:
-            return self._for_tools.render(messages, tools, template_kwargs)
+            return self._for_tools.render(messages, tools, variables)
         if self._template is None:
             raise KvbatonError(
                 "This model has no chat template. Send a text prompt, or serve it with --chat-template.",
@@ -110,12 +125,84 @@ class ChatTemplate:
             )
         if not self._has_developer_role:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if self._native_format is None:
-            messages, tools = tools_as_plain_text(messages, tools), []
-        reserved = {"messages": messages, "add_generation_prompt": True, "tools": tools or None}
-        try:
-            return self._template.render({"documents": None} | template_kwargs | reserved)
-        except Exception as error:  # a template can raise anything, and the messages are the cause
-            raise KvbatonError(
-                f"The model's chat template refuses these messages: {str(error)[:500]}", param="messages"
-            ) from None
+        causes = []
+        for repaired in tool_history.repairs(messages, tools):
+            try:
+                return self._render(*self._fit(*repaired, variables))
+            except Exception as error:  # a template can raise anything, and the messages are the cause
+                causes.append(str(error)[:500])
+        raise KvbatonError(
+            f"The model's chat template refuses these messages: {causes[-1]}", param="messages"
+        )
+
+    def render_open_ended(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
+        """The prompt up to the end of the last message's text, without what the template writes after it."""
+        *earlier, last = messages
+        mark = secrets.token_hex(16)
+        rendered = self.render([*earlier, last | {"content": f"{last['content']}{mark} "}], tools, variables)
+        before, found, after = rendered.partition(mark)
+        if not found:
+            message = "The chat template leaves out the last message's text, so that cannot be continued."
+            raise KvbatonError(message, param="continue_final_message")
+        return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
+
+    def _fit(
+        self, messages: list[Message], tools: Tools, variables: dict[str, Any]
+    ) -> tuple[list[Message], dict[str, Any]]:
+        support = self._support
+        if not support.calls:
+            messages = tool_history.with_calls_as_text(messages, self.tool_call_format)
+        elif support.null_content:
+            messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
+        if not support.results:
+            messages = tool_history.with_results_as_text(messages)
+        if tools and support.tools_variable:
+            variables = variables | {support.tools_variable: tools}
+        elif tools:
+            messages = tool_history.with_tools_as_text(messages, tools, self.tool_call_format)
+        return messages, variables
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        defaults = {"documents": None, "tools": None, "add_generation_prompt": True}
+        return self._template.render(defaults | variables | {"messages": messages}) if self._template else ""
+
+    def _probe(self, has_tool_role: bool) -> _ToolSupport:
+        """Renders a round of tool use, to see which of its parts appear in the prompt."""
+        schema = {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}}
+        tools = [
+            {"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": schema}}
+        ]
+        call = {
+            "id": "123456789",
+            "type": "function",
+            "function": {"name": "f", "arguments": {"x": "_CALL_"}},
+        }
+        question = {"role": "user", "content": "Hi"}
+        result = {"role": "tool", "content": "_RESULT_", "tool_call_id": call["id"]}
+
+        def rendered(content: str | None = "", variable: str = "tools", turns: int = 3) -> str:
+            chat: list[Message] = [
+                question,
+                {"role": "assistant", "content": content, "tool_calls": [call]},
+                result,
+            ]
+            with suppress(Exception):
+                return self._render(chat[:turns], {variable: tools})
+            return ""
+
+        if not self._own_format:  # the model is asked to write calls in the default format
+            return _ToolSupport(results=has_tool_role and "_RESULT_" in rendered())
+        if not (rendered() or rendered(None)):  # it needs more than this chat has, so nothing can be learnt
+            return _ToolSupport("tools", calls=True, results=True)
+        # SmolLM3's template has a variable of its own.
+        variables = [
+            name
+            for name in ("tools", "xml_tools")
+            if rendered(turns=1, variable=name) != rendered(turns=1, variable="_")
+        ]
+        return _ToolSupport(
+            tools_variable=next(iter(variables), None),
+            calls="_CALL_" in rendered(),
+            null_content="_CALL_" in rendered(None) and "None" not in rendered(None),
+            results="_RESULT_" in rendered(),
+        )

@@ -1,64 +1,64 @@
 """Structured output: builds one llguidance grammar from a request's constraint and its tools."""
 
-import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 from llguidance import regex_to_lark
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1.types_pb2 import Sampling
-from kvbaton.router.text.tools import Tool, ToolCallFormat, parse_json
-
-# JSON whitespace is fixed. If it were flexible, a model that is unsure could write whitespace forever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from kvbaton.router.text.lark import Lark, json_rule, literal
+from kvbaton.router.text.schemas import ANY_OBJECT, enforceable
+from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
+from kvbaton.router.text.tool_formats.base import ToolCallFormat
+from kvbaton.router.text.tools import Tool, parse_json
 
 
 def content_rule(sampling: Sampling) -> str | None:
     """The right-hand side of a Lark rule for the output's text, or None if it is unconstrained."""
     kind = sampling.WhichOneof("constraint")
     if kind == "json_schema":
-        return _json(parse_json(sampling.json_schema, kind), kind)
+        return json_rule(enforceable(parse_json(sampling.json_schema, kind), True, "The schema", kind))
     if kind == "regex":
         return f"/{regex_to_lark(sampling.regex, '')}/" if sampling.regex else '""'
     if kind == "choice":
         if not sampling.choice.texts:
             raise KvbatonError("choice is empty. Give at least one text.", param=kind)
-        return " | ".join(map(_literal, sampling.choice.texts))
+        return " | ".join(map(literal, sampling.choice.texts))
     return None
 
 
-def build_grammar(content: str | None, calls: str | None) -> str:
-    """A grammar that accepts either the content or tool calls. `calls` comes from `tool_call_rules`."""
-    starts = ["content"] * bool(content) + ["calls"] * bool(calls)
-    grammar = f"start: {' | '.join(starts)}\n" + (f"content: {content}\n" if content else "") + (calls or "")
-    return grammar if starts else ""
+def content_grammar(content: str | None) -> str:
+    return f"start: content\ncontent: {content}\n" if content else ""
 
 
-def tool_call_rules(
-    tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, token_id: Callable[[str], int | None]
+def calls_grammar(
+    tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, lark: Lark, content: str | None
 ) -> str:
-    """Lark rules that define `calls`. Added tokens appear by id, as llguidance never matches their text."""
-
-    def terminals(parts: Sequence[str]) -> str:
-        ids = map(token_id, parts)
-        return " ".join(_literal(p) if id is None else f"<[{id}]>" for p, id in zip(parts, ids, strict=True))
-
-    more_calls = f"({terminals(format.separator)} call)*" if parallel else ""
-    rules = [f"calls: {terminals(format.opening)} call {more_calls} {terminals(format.closing)}"]
-    prefixes = (f'{{"name": {_literal(tool.name)}, "{format.arguments_key}": ' for tool in tools)
-    rules.append(
-        "call: " + " | ".join(f'{_literal(prefix)} arguments_{i} "}}"' for i, prefix in enumerate(prefixes))
-    )
-    rules += [f"arguments_{i}: {_json(tool.schema, 'tools')}" for i, tool in enumerate(tools)]
-    return "\n".join(rules) + "\n"
+    """The output is tool calls that fit their schemas, or else the `content`, if that is given."""
+    start = f"start: content | calls\ncontent: {content}" if content else "start: calls"
+    rules = format.rules(list(map(_enforceable, tools)), parallel, lark)
+    return f"{start}\ncalls: {lark.texts(format.opening)} after_opening\n{rules}"
 
 
-def _json(schema: Any, param: str) -> str:
-    if not isinstance(schema, dict):
-        raise KvbatonError("A JSON schema must be an object.", param=param)
-    return f"%json {json.dumps(schema | {'x-guidance': _SPACING})}"
+def strict_calls_grammar(tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, lark: Lark) -> str:
+    """The output is any text, but a call of a strict tool in it fits that tool's schema."""
+    tools = [_enforceable(tool) if tool.strict else replace(tool, schema=ANY_OBJECT) for tool in tools]
+    opening = literal(format.opening)
+    # Text never matches an added token, so those that reasoning needs are listed.
+    thinking = [
+        f"TEXT {lark.texts(marker)}" for marker in (THINK_START, THINK_END) if marker in lark.added_ids
+    ]
+    if not format.opening:
+        start = "start: after_opening TEXT | PLAIN?\nPLAIN: /\\s*[^\\s{](?s:.*)/\nTEXT: /([^{\\s,;][^{]*)?/"
+    elif format.opening in lark.added_ids:
+        parts = " | ".join([f"TEXT {lark.texts(format.opening)} after_opening", *thinking])
+        start = f"start: ({parts})* TEXT\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ {opening} /(?s:.*)/)"
+    else:  # a lazy rule ends at its first match
+        parts = " | ".join(["to_opening after_opening", *thinking])
+        start = f"start: ({parts})* TEXT\nto_opening[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/"
+    return f"{start}\n{format.rules(tools, parallel, lark)}"
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _enforceable(tool: Tool) -> Tool:
+    return replace(tool, schema=enforceable(tool.schema, tool.strict, f"The tool {tool.name}", "tools"))

@@ -1,6 +1,5 @@
 """Converts a chat to the message dicts that chat templates expect, as transformers passes them."""
 
-import json
 from typing import Any
 
 from kvbaton.common import limits
@@ -27,31 +26,6 @@ def template_kwargs_of(chat: Chat) -> dict[str, Any]:
             f"{param} must be an object without {one_of(sorted(_RESERVED_KWARGS))}.", param=param
         )
     return template_kwargs
-
-
-def tools_as_plain_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """For a template without tool support: writes tools, calls and results as text, in Qwen's format."""
-    plain = []
-    for message in messages:
-        calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-        parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-        if message["role"] == "tool":
-            plain.append(
-                {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-            )
-        else:
-            plain.append(
-                {k: v for k, v in message.items() if k != "tool_calls"}
-                | {"content": "\n".join(filter(None, parts))}
-            )
-    if not tools:
-        return plain
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = '<tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
-    instructions = f"These functions can be called:\n{listed}\nTo call one, write:\n{example}"
-    if plain[0]["role"] in ("system", "developer"):
-        return [plain[0] | {"content": f"{plain[0]['content']}\n\n{instructions}"}, *plain[1:]]
-    return [{"role": "system", "content": instructions}, *plain]
 
 
 def _message_dict(message: ChatMessage) -> Message:

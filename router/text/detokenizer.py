@@ -48,7 +48,7 @@ class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = tuple(sorted(stops))
         self._pending = ""  # the longest end of the text that a stop string starts with
-        self.found = False
+        self.found = ""  # the stop string that has matched
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that can no longer be part of a stop string. On a match, the text before it.
@@ -60,8 +60,9 @@ class StopChecker:
         seen, text = len(self._pending), self._pending + text
         for end in range(seen + 1, len(text) + 1) if may_stop else ():
             if text.endswith(self._stops, 0, end):  # the match that ends first, so chunking does not matter
-                self.found, self._pending = True, ""
-                return text[: end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))]
+                self.found = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self._pending = ""
+                return text[: end - len(self.found)]
         safe = next((start for start in range(len(text)) if self._may_become_stop(text[start:])), len(text))
         self._pending = text[safe:]
         return text[:safe]

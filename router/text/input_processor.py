@@ -1,45 +1,64 @@
 """Turns a request into its prompt's token ids, at most one grammar, and how to parse the output."""
 
+import json
+
+from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, GenerateRequest
 from kvbaton.protos.v1.types_pb2 import Sampling
-from kvbaton.router.text.constraints import build_grammar, content_rule, tool_call_rules
+from kvbaton.router.text.constraints import calls_grammar, content_grammar, content_rule, strict_calls_grammar
+from kvbaton.router.text.lark import Lark
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_call_parser import THINK_END
-from kvbaton.router.text.tools import TOOL_CALL_FORMATS, callable_tools, tools_of
+from kvbaton.router.text.tools import callable_tools, tools_of
 
 
 def process_input(
     request: GenerateRequest, tokenizer: Tokenizer
 ) -> tuple[list[int], Sampling, AnswerFormat | None]:
     """The format is None unless the prompt is a chat."""
-    sampling, chat, template = Sampling(), request.chat, tokenizer.template
+    sampling, chat = Sampling(), request.chat
     sampling.CopyFrom(request.sampling)
     content = content_rule(sampling)
+    required = bool(chat.tool_name) or chat.tool_choice == "required"
+    constrained = bool(content or sampling.grammar or required)  # from the first token to the last
+    if constrained and sampling.min_tokens:
+        message = "A constraint decides where the answer ends. Leave min_tokens out."
+        raise KvbatonError(message, param="min_tokens")
     if not request.HasField("chat"):
-        sampling.grammar = sampling.grammar or build_grammar(content, None)
+        sampling.grammar = sampling.grammar or content_grammar(content)
         return tokenizer.encode(request), sampling, None
 
-    tools = callable_tools(chat, tools_of(chat))
-    if tools and sampling.grammar:
-        raise KvbatonError("A grammar leaves no room for tool calls. Leave one of them out.", param="grammar")
-    required = bool(chat.tool_name) or chat.tool_choice == "required"
+    tools, lark = callable_tools(chat, tools_of(chat)), Lark(tokenizer.added_ids)
+    call_format = tokenizer.template.tool_call_format
     one_call = bool(chat.tool_name) or (chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls)
-    calls = None
-    if tools and (required or content):
-        calls = tool_call_rules(
-            tools, TOOL_CALL_FORMATS[template.tool_call_format], not one_call, tokenizer.added_ids.get
+    if not tools:
+        sampling.grammar = sampling.grammar or content_grammar(content)
+    elif sampling.grammar:
+        raise KvbatonError("A grammar leaves no room for tool calls. Leave one of them out.", param="grammar")
+    elif constrained:
+        sampling.grammar = calls_grammar(
+            tools, call_format, not one_call, lark, None if required else content
         )
-    sampling.grammar = sampling.grammar or build_grammar(None if required else content, calls)
+    elif any(tool.strict for tool in tools):
+        sampling.grammar = strict_calls_grammar(tools, call_format, not one_call, lark)
+
+    # With tool_choice "none", a history of calls may still lead the model to begin one.
+    suppress_calls = bool(chat.tools and not tools and not constrained)
+    opening = tokenizer.added_ids.get(call_format.opening, tokenizer.vocabulary)
+    if suppress_calls and opening < tokenizer.vocabulary and len(sampling.logit_bias) < limits.MAX_BIASES:
+        sampling.logit_bias[opening] = -100
 
     prompt, thinking_begun = tokenizer.encode_chat(chat)
-    if sampling.grammar and thinking_begun:  # a grammar applies from the first token, so end the reasoning
+    if constrained and thinking_begun:  # the grammar leaves no room for reasoning, so end that
         prompt += tokenizer.encode_text(f"\n{THINK_END}\n\n")
     format = AnswerFormat(
-        thinking=template.supports_reasoning and not sampling.grammar,
-        thinking_begun=thinking_begun and not sampling.grammar,
-        dialect=template.tool_call_format if tools else "",
+        thinking=tokenizer.template.supports_reasoning and not constrained,
+        thinking_begun=thinking_begun and not constrained,
+        dialect=call_format.name if tools or suppress_calls else "",
         tools=[tool.name for tool in tools],
         one_call=one_call,
+        parameter_types=[json.dumps(t) for t in map(call_format.parameter_types, tools) if t is not None],
+        continues=chat.continue_final_message,
     )
     return prompt, sampling, format

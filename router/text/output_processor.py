@@ -1,6 +1,7 @@
 """Turns one choice's tokens into what its caller receives: text, reasoning, tool calls and logprobs."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from kvbaton.common.sampling import finish_reason
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, ChoiceRecord, Event
@@ -33,13 +34,20 @@ class OutputProcessor:
         self.tokens: list[int] = []
         self.scored = ChoiceRecord()  # only its scores are set. A message is compact, and quick to copy.
         self.finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
+        self.reasoning_tokens = 0
         self._tokenizer, self._sampling = tokenizer, sampling
-        # A completion continues the prompt's text, which decides whether it starts with a space.
-        self._detokenizer = Detokenizer(tokenizer.decode, () if format else prompt)
+        keep_special = sampling.HasField("skip_special_tokens") and not sampling.skip_special_tokens
+        decode = partial(tokenizer.decode, special=True) if keep_special else tokenizer.decode
+        # Output that continues the prompt's text needs that text, which decides if it starts with a space.
+        self._detokenizer = Detokenizer(decode, () if format and not format.continues else prompt)
         self._stops = StopChecker(tuple(sampling.stop))
         needs_parser = format and (format.thinking or format.dialect)
         self._parser = ToolCallParser(format, call_id_seed) if format and needs_parser else None
-        self._markers = tokenizer.parser_markers if needs_parser else {}
+        self._markers = tokenizer.parser_markers if needs_parser and not keep_special else {}
+
+    @property
+    def stop_string(self) -> str:
+        return self._stops.found
 
     def add(self, token: SampledToken, event: Event) -> None:
         """Adds the token to `event`, with any text, reasoning or tool call deltas that it completes."""
@@ -49,7 +57,7 @@ class OutputProcessor:
         else:  # the request only echoes its prompt, and the token that the group had to sample is dropped
             self.finish_reason = FINISH_REASON_LENGTH
         if self.finish_reason:
-            event.finish_reason = self.finish_reason
+            event.finish_reason, event.stop_string = self.finish_reason, self.stop_string
 
     def _record(self, token: SampledToken, event: Event) -> None:
         self.tokens.append(token.id)
@@ -61,15 +69,19 @@ class OutputProcessor:
 
     def _add_text(self, token: int, event: Event) -> FinishReason.ValueType:
         reason = finish_reason(self._sampling, token, len(self.tokens))
-        text = "" if reason == FINISH_REASON_STOP else self._detokenizer.push(token)
+        keep_stop = self._sampling.include_stop_str_in_output
+        text = "" if reason == FINISH_REASON_STOP and not keep_stop else self._detokenizer.push(token)
         if reason or token in self._markers:
             text += self._detokenizer.flush() + self._markers.get(token, "")
         text = self._stops.push(text, may_stop=len(self.tokens) > self._sampling.min_tokens)
         if reason := FINISH_REASON_STOP if self._stops.found else reason:
-            text += self._stops.flush()
+            text += self._stops.flush() + (self._stops.found if keep_stop else "")
         if self._parser is None:
             event.text += text
             return reason
-        self._parser.push(text, bool(reason), event)
-        called = self._parser.complete or (self._parser.num_calls and reason == FINISH_REASON_STOP)
+        parser, was_reasoning = self._parser, self._parser.in_reasoning
+        parser.push(text, bool(reason), event)
+        self.reasoning_tokens += was_reasoning or parser.in_reasoning
+        reason = FINISH_REASON_STOP if parser.complete else reason
+        called = reason == FINISH_REASON_STOP and parser.num_calls and not parser.in_call
         return FINISH_REASON_TOOL_CALLS if called else reason

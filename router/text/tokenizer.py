@@ -1,9 +1,9 @@
 """Encodes prompts and chats to token ids, and decodes token ids to text."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import tokenizers
 
@@ -18,7 +18,8 @@ from kvbaton.router.text.chat_template import ChatTemplate, Templates, read_temp
 from kvbaton.router.text.conversation import messages_of, template_kwargs_of
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
 from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
-from kvbaton.router.text.tools import TOOL_CALL_FORMATS, tools_of
+from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
+from kvbaton.router.text.tools import forbids_calls, tools_of
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,22 @@ class TokenizerSpec:
     templates: Templates
     special_tokens: dict[str, str]
     max_model_len: int
+    tool_call_parser: str = "auto"
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # defaults for every chat
 
 
 class Tokenizer:
     @classmethod
-    def open(cls, files: ModelFiles, max_model_len: int, chat_template: str | None = None) -> Self:
+    def open(
+        cls, files: ModelFiles, max_model_len: int, chat_template: str | None = None, **chat_settings: Any
+    ) -> Self:
+        """`chat_settings` are the optional fields of `TokenizerSpec`."""
         templates = read_templates(files, chat_template)
-        return cls(TokenizerSpec(Vocabulary.read(files), templates, special_tokens(files), max_model_len))
+        return cls(
+            TokenizerSpec(
+                Vocabulary.read(files), templates, special_tokens(files), max_model_len, **chat_settings
+            )
+        )
 
     @classmethod
     def preloaded(cls, spec: TokenizerSpec) -> Self:
@@ -53,18 +63,16 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise KvbatonError(f"The model's tokenizer.json cannot be read: {error}") from None
         self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
-        self.template = ChatTemplate(spec.templates.default, spec.special_tokens, spec.templates.tool_use)
+        self.template = ChatTemplate(
+            spec.templates.default, spec.special_tokens, spec.templates.tool_use, spec.tool_call_parser
+        )
         self.grammars = Grammars(spec.vocabulary)
         added = tokenizers_api.added_tokens(self._tokenizer)
         self._escaper = SpecialTokenEscaper(definition, added)
         self.added_ids = {token.content: id for id, token in added.items()}
         self._special = {id for id, token in added.items() if token.special}
         # Special tokens that `decode` skips, but that the tool call parser must see.
-        marker_texts = {
-            THINK_START,
-            THINK_END,
-            *(part for f in TOOL_CALL_FORMATS.values() for part in (*f.opening, *f.closing)),
-        }
+        marker_texts = {THINK_START, THINK_END}.union(*(f.markers for f in TOOL_CALL_FORMATS.values()))
         self.parser_markers = {
             id: added[id].content for id in self._special if added[id].content in marker_texts
         }
@@ -92,13 +100,22 @@ class Tokenizer:
             return request.tokens.ids[:]
         if request.HasField("chat"):
             return self.encode_chat(request.chat)[0]
-        ids = self.encode_text(request.text, not (isinstance(request, TokenizeRequest) and request.bare))
+        ids = self.encode_text(request.text, not request.bare)
         return ids[1:] if ids[:2] == [self._bos, self._bos] else ids  # the text began with its own BOS
 
     def encode_chat(self, chat: Chat) -> tuple[list[int], bool]:
         """Also returns whether the prompt ends with <think>, so that the output begins with reasoning."""
-        parts = [messages_of(chat), [tool.definition for tool in tools_of(chat)], template_kwargs_of(chat)]
-        text = self.template.render(*self._escaper.escape(parts))
+        continues = chat.continue_final_message
+        starts_turn = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
+        if continues and starts_turn:
+            message = "continue_final_message and add_generation_prompt exclude each other. Set one to false."
+            raise KvbatonError(message, param="continue_final_message")
+        tools = [tool.definition for tool in tools_of(chat) if not forbids_calls(chat)]
+        variables = (
+            self.spec.template_kwargs | template_kwargs_of(chat) | {"add_generation_prompt": starts_turn}
+        )
+        render = self.template.render_open_ended if continues else self.template.render
+        text = render(*self._escaper.escape([messages_of(chat), tools, variables]))
         if self._escaper.has_escapes(text) and len(text) <= self._max_characters:
             ids = self._escaper.encode(text)
         else:

@@ -1,168 +1,96 @@
-"""Splits a choice's text, as it streams, into reasoning, content and tool calls.
-
-The parser is a generator that yields whenever it needs more text, so its code reads as if it had all the
-text at once. The result does not depend on how the text is divided into chunks.
-"""
+"""Splits a choice's text, as it streams, into reasoning, content and tool calls."""
 
 import json
-import re
-from collections.abc import Callable, Generator
-from contextlib import suppress
 from hashlib import blake2b
 
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, Event
-from kvbaton.router.text.detokenizer import partial_match_start
-from kvbaton.router.text.tools import TOOL_CALL_FORMATS
+from kvbaton.router.text.text_reader import Parse, TextReader
+from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
+from kvbaton.router.text.tool_formats.base import ParameterTypes, ToolCallFormat
 
 THINK_START, THINK_END = "<think>", "</think>"
-_WHITESPACE = " \t\r\n"
-_CALL_PREFIX = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-
-_Parse = Generator[None, None, bool]
-_Emit = Callable[[str], None]
 
 
 class ToolCallParser:
     def __init__(self, format: AnswerFormat, call_id_seed: str) -> None:
         """Tool call ids are derived from `call_id_seed`, so they are the same after a Resume."""
         self.num_calls = 0  # including one that is still being parsed
-        self.complete = False  # only one call is allowed, and it has ended
+        self.in_call = False  # the last call's arguments have not ended
+        self.in_reasoning = False
+        self.complete = False  # the output ends here: its one call has ended, or it has begun a forbidden one
         self._format, self._call_id_seed = format, call_id_seed
-        self._buffer, self._ended, self._event = "", False, Event()
+        self._reader, self._event = TextReader(), Event()
         self._parser = self._parse()
 
     def push(self, text: str, last: bool, event: Event) -> None:
-        self._buffer += text
-        self._ended, self._event = last, event
-        next(self._parser, None)
+        self._reader.push(text, last)
+        self._event = event
+        if not self.complete:
+            next(self._parser, None)
 
-    def _parse(self) -> Generator[None]:
-        format = self._format
-        if format.thinking_begun or (format.thinking and (yield from self._accept(THINK_START))):
-            yield from self._skip(_WHITESPACE)
-            yield from self._emit_until(THINK_END, self._emit_reasoning)
-            yield from self._skip(_WHITESPACE)
+    def _parse(self) -> Parse[None]:
+        format, reader = self._format, self._reader
+        if format.thinking_begun or (format.thinking and (yield from reader.accept(THINK_START))):
+            self.in_reasoning = True
+            yield from reader.span()
+            yield from reader.until(THINK_END, self._emit_reasoning)
+            self.in_reasoning = False
+            yield from reader.span()
         if call_format := TOOL_CALL_FORMATS.get(format.dialect):
-            opening = call_format.opening[0] if call_format.opening else ""
             # Text may come before and between the calls, unless the format has no opening marker.
-            while (yield from self._emit_until(opening, self._emit_content)) and (
-                yield from self._parse_calls(opening)
-            ):
+            while (yield from reader.until(call_format.opening, self._emit_content)):
+                found = yield from self._parse_calls(call_format)
                 if self.complete:
                     return
-                if not opening:
+                if not found:
+                    self._emit_content(call_format.opening)
+                if not (found and call_format.opening):
                     break
-        while True:
-            self._emit_content(self._take(len(self._buffer)))
-            yield
+        yield from reader.rest(self._emit_content)
 
-    def _parse_calls(self, opening: str) -> _Parse:
-        """Returns False if what follows is not a tool call. It then stays in the buffer, as content."""
-        found = False
+    def _parse_calls(self, call_format: ToolCallFormat) -> Parse[bool]:
+        """Reads the calls that follow an opening marker. If there are none, it reads nothing."""
+        reader, found = self._reader, False
         while not self.complete:
-            skipped = yield from self._skip(_WHITESPACE + (",;" if found else "[" if opening else ""))
-            if not (self._buffer.startswith("{") and (yield from self._parse_call())):
-                self._buffer = self._buffer if found else opening + skipped + self._buffer
+            start = reader.position
+            if not (yield from call_format.parse_call(reader, self, first=not found)):
+                reader.position = start
                 break
-            found, self.complete = True, self._format.one_call
-        if found and (closing := TOOL_CALL_FORMATS[self._format.dialect].closing):
-            yield from self._accept(closing[-1])
-            yield from self._skip(_WHITESPACE)
+            found, self.complete = True, self.complete or (self._format.one_call and not self.in_call)
+        if found and not self.complete:
+            yield from call_format.parse_closing(reader)
+            yield from reader.span()
         return found
 
-    def _parse_call(self) -> _Parse:
-        """Streams the arguments if the name comes first. Consumes no text unless it is a call."""
-        # `emitted` is the index up to which arguments were emitted: 0 before they begin, -1 after they end.
-        index = depth = emitted = 0
-        in_string = escaped = False
-        while depth or not index:
-            if index == len(self._buffer):
-                if emitted > 0:
-                    emitted = self._emit_arguments(emitted, index)
-                if self._ended:
-                    break
-                yield
-                continue
-            character, index = self._buffer[index], index + 1
-            if in_string:
-                in_string, escaped = escaped or character != '"', not escaped and character == "\\"
-            elif character in "{[":
-                depth += 1
-                if (
-                    depth == 2
-                    and not emitted
-                    and (prefix := _CALL_PREFIX.fullmatch(self._buffer, 0, index))
-                    and self._start_call(prefix[1])
-                ):
-                    emitted = index - 1
-            elif character in "}]":
-                depth -= 1
-                if depth == 1 and emitted > 0:
-                    self._emit_arguments(emitted, index)
-                    emitted = -1
-            else:
-                in_string = character == '"'
-        if emitted or self._parse_complete_call(self._buffer[:index]):
-            self._take(index)
-            return True
-        return False
-
-    def _parse_complete_call(self, text: str) -> bool:
-        with suppress(ValueError, RecursionError):
-            call = json.loads(text)
-            if self._start_call(call.get("name")):
-                arguments = call.get("arguments", call.get("parameters", {}))
-                self._event.tool_calls[-1].arguments = (
-                    arguments if isinstance(arguments, str) else json.dumps(arguments)
-                )
-                return True
-        return False
-
-    def _start_call(self, name: object) -> bool:
-        if name not in self._format.tools[:]:
+    def start_call(self, name: str) -> bool:
+        format = self._format
+        if not format.tools:
+            self.complete = True
+        if name not in format.tools[:]:
             return False
         digest = blake2b(f"{self._call_id_seed} {self.num_calls}".encode(), digest_size=12).hexdigest()
-        # Mistral's chat templates require ids of 9 characters.
-        id = digest[:9] if self._format.dialect == "mistral" else f"call_{digest}"
-        self._event.tool_calls.add(index=self.num_calls, id=id, name=str(name))
-        self.num_calls += 1
+        id = TOOL_CALL_FORMATS[format.dialect].call_id(digest)
+        self._event.tool_calls.add(index=self.num_calls, id=id, name=name)
+        self.num_calls, self.in_call = self.num_calls + 1, True
         return True
 
-    def _emit_arguments(self, start: int, stop: int) -> int:
-        calls = self._event.tool_calls
-        if start < stop:
-            delta = calls[-1] if calls else calls.add(index=self.num_calls - 1)
-            delta.arguments += self._buffer[start:stop]
-        return stop
+    def add_arguments(self, text: str) -> None:
+        self._reader.forget()
+        if text:
+            calls = self._event.tool_calls
+            (calls[-1] if calls else calls.add(index=self.num_calls - 1)).arguments += text
 
-    def _emit_until(self, marker: str, emit: _Emit) -> _Parse:
-        """Emits the text before the marker, less trailing whitespace. False if the marker never comes."""
-        while (index := self._buffer.find(marker)) < 0 and not self._ended:
-            safe = self._buffer[: partial_match_start(self._buffer, marker)].rstrip(_WHITESPACE)
-            emit(self._take(len(safe)))
-            yield
-        emit(self._take(len(self._buffer)) if index < 0 else self._take(index).rstrip(_WHITESPACE))
-        self._take(len(marker))
-        return index >= 0
+    def end_call(self) -> None:
+        self.in_call = False
 
-    def _accept(self, word: str) -> _Parse:
-        while word.startswith(rest := self._buffer.lstrip(_WHITESPACE)) and rest != word and not self._ended:
-            yield
-        if rest.startswith(word):
-            self._buffer = rest[len(word) :]
-        return rest.startswith(word)
-
-    def _skip(self, characters: str) -> Generator[None, None, str]:
-        while not (rest := self._buffer.lstrip(characters)) and not self._ended:
-            yield
-        return self._take(len(self._buffer) - len(rest))
-
-    def _take(self, count: int) -> str:
-        taken, self._buffer = self._buffer[:count], self._buffer[count:]
-        return taken
+    def parameter_types(self, name: str) -> ParameterTypes:
+        types: ParameterTypes = json.loads(self._format.parameter_types[self._format.tools[:].index(name)])
+        return types
 
     def _emit_content(self, text: str) -> None:
+        self._reader.forget()
         self._event.text += text
 
     def _emit_reasoning(self, text: str) -> None:
+        self._reader.forget()
         self._event.reasoning += text

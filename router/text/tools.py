@@ -1,4 +1,4 @@
-"""Validates a chat's tools, and lists the formats in which model families write tool calls."""
+"""Validates a chat's tools."""
 
 import re
 from dataclasses import dataclass
@@ -12,32 +12,10 @@ from kvbaton.protos.v1.router_pb2 import Chat
 
 
 @dataclass(frozen=True)
-class ToolCallFormat:
-    """Each call is a JSON object with a name. The formats differ in the text around those objects.
-
-    That text is split into parts, because a part may be a single added token.
-    """
-
-    template_marker: str  # a chat template that contains this text uses this format
-    opening: tuple[str, ...]  # if empty, the calls are the whole output
-    separator: tuple[str, ...]
-    closing: tuple[str, ...]
-    arguments_key: str = "arguments"
-
-
-_BEGIN, _END = ("<tool_call>", "\n"), ("\n", "</tool_call>")
-# The keys are the values of `AnswerFormat.dialect`, which the journal stores.
-TOOL_CALL_FORMATS = {
-    "qwen": ToolCallFormat("<tool_call>", _BEGIN, (*_END, "\n", *_BEGIN), _END),
-    "mistral": ToolCallFormat("[TOOL_CALLS]", ("[TOOL_CALLS]", "["), (", ",), ("]",)),
-    "llama": ToolCallFormat('"parameters": ', (), ("; ",), (), "parameters"),
-}
-
-
-@dataclass(frozen=True)
 class Tool:
     name: str
     schema: dict[str, Any]
+    strict: bool
     definition: dict[str, Any]  # as it was given, for the template
 
 
@@ -62,7 +40,11 @@ def callable_tools(chat: Chat, tools: list[Tool]) -> list[Tool]:
     chosen = [tool for tool in tools if chat.tool_name in ("", tool.name)]
     if not chosen and (chat.tool_name or chat.tool_choice == "required"):
         raise KvbatonError("tool_choice asks for a tool that is not among the tools.", param="tool_choice")
-    return [] if chat.tool_choice == "none" and not chat.tool_name else chosen
+    return [] if forbids_calls(chat) else chosen
+
+
+def forbids_calls(chat: Chat) -> bool:
+    return chat.tool_choice == "none" and not chat.tool_name
 
 
 def _tool(definition: Any) -> Tool:
@@ -72,7 +54,7 @@ def _tool(definition: Any) -> Tool:
         ):
             schema = rest.get("parameters") or {"properties": {}, "additionalProperties": False}
             if isinstance(schema, dict):
-                return Tool(name, {"type": "object"} | schema, definition)
+                return Tool(name, {"type": "object"} | schema, rest.get("strict") is True, definition)
     form = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
     raise KvbatonError(
         f"Each of tools is {form}, with a name of 1 to 128 letters, digits and _.:-", param="tools"

@@ -54,7 +54,7 @@ def test_no_part_of_a_stop_string_leaks(pieces, stops):
     for piece in pieces:
         sent += "" if checker.found else checker.push(piece)
     matches = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
-    assert checker.found == bool(matches)
+    assert bool(checker.found) == bool(matches)
     assert sent + checker.flush() == (text[: min(matches)[1]] if matches else text)
 
 

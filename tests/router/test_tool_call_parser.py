@@ -11,7 +11,9 @@ from kvbaton.router.text.tool_call_parser import ToolCallParser
 ARGUMENTS = r'{"a": ["}\"", {"b": "\\"}], "c": "</tool_call>"}'
 F, G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
 BOTH = [("f", ARGUMENTS), ("g", "{}")]
-QWEN, LLAMA, MISTRAL = ({"dialect": name} for name in ("qwen", "llama", "mistral"))
+QWEN, LLAMA, MISTRAL, ARGS = ({"dialect": name} for name in ("qwen", "llama", "mistral", "mistral_args"))
+XML = {"dialect": "qwen_xml", "parameter_types": ['{"a": ["text"]}', "{}"]}
+TAGS = "<function=f>\n<parameter=a>\nx\n\n</parameter>\n<parameter=b>\n2\n</parameter>\n</function>"
 CASES = [
     ({"thinking": True}, "\n<think>\nSo.\n</think>\n\nYes <think>", "So.", "Yes <think>", []),
     ({"thinking": True}, " <thin", "", " <thin", []),
@@ -28,6 +30,10 @@ CASES = [
         [],
     ),
     (QWEN, '<tool_call>{"name": "f", "arguments": {"cut', "", "", [("f", '{"cut')]),
+    (QWEN, f"<tool_call>[{F}, {G}]</tool_call>", "", "", BOTH),
+    (ARGS, f"So.[TOOL_CALLS]f[CALL_ID]a1[ARGS]{ARGUMENTS}[TOOL_CALLS]g[ARGS]{{}}", "", "So.", BOTH),
+    (ARGS, "[TOOL_CALLS]h[ARGS]{}", "", "[TOOL_CALLS]h[ARGS]{}", []),
+    (XML, f"<tool_call>\n{TAGS}\n</tool_call> Done", "", "Done", [("f", '{"a": "x\\n", "b": 2}')]),
     (LLAMA, f"{F}; {G}".replace("arguments", "parameters"), "", "", BOTH),
     (LLAMA, ' {"name": 5} or ' + G, "", ' {"name": 5} or ' + G, []),
     (MISTRAL, f'[TOOL_CALLS] [{F}, {G[:-1]}, "id": "123456789"}}]', "", "", BOTH),
@@ -57,9 +63,14 @@ def test_arguments_stream_as_they_come():
 
 
 WORDS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", F, G, *' \n{}[]",;\\a<']
+WORDS += ["f[ARGS]", TAGS, "<tool_call><function=f>", "<parameter=a>", "</parameter>"]
 
 
-@given(st.sampled_from([QWEN, LLAMA, MISTRAL]), st.lists(st.sampled_from(WORDS), min_size=1), st.randoms())
+@given(
+    st.sampled_from([QWEN, LLAMA, MISTRAL, ARGS, XML]),
+    st.lists(st.sampled_from(WORDS), min_size=1),
+    st.randoms(),
+)
 def test_parsing_does_not_depend_on_chunk_boundaries(format, words, rng):
     text, format = "".join(words), format | {"thinking": True}
     cuts = [0, *sorted(rng.choices(range(len(text)), k=8)), len(text)]

@@ -1,0 +1,102 @@
+"""Reads text that is still arriving.
+
+Each method is a generator that yields whenever it needs more text. So a parser that calls them with
+`yield from` reads as if it had all the text at once, and its result does not depend on the chunks.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+from kvbaton.router.text.detokenizer import partial_match_start
+
+T = TypeVar("T")
+Parse: TypeAlias = Generator[None, None, T]
+Emit = Callable[[str], None]
+
+WHITESPACE = " \t\r\n"
+SPACES = re.compile(f"[{WHITESPACE}]*")
+
+
+class TextReader:
+    def __init__(self) -> None:
+        self._text, self._ended = "", False
+        self.position = 0  # a parser may set it back, but not to before the last `forget`
+
+    def push(self, text: str, last: bool) -> None:
+        self._text, self._ended = self._text + text, last
+
+    def forget(self) -> None:
+        """Drops the text that has been read."""
+        self._text, self.position = self._text[self.position :], 0
+
+    def span(self, characters: re.Pattern[str] = SPACES) -> Parse[str]:
+        """Reads a run of characters. The pattern has the form [...]*."""
+        start = self.position
+        while True:
+            self.position = next(characters.finditer(self._text, self.position)).end()
+            if self.position < len(self._text) or self._ended:
+                return self._text[start : self.position]
+            yield
+
+    def sees(self, word: str) -> Parse[bool]:
+        """Whether the word comes next. It reads nothing."""
+        while len(ahead := self._text[self.position : self.position + len(word)]) < len(word):
+            if self._ended or not word.startswith(ahead):
+                break
+            yield
+        return ahead == word
+
+    def accept(self, *words: str) -> Parse[bool]:
+        """Reads the words, each after any whitespace. If one is missing, it reads nothing."""
+        start = self.position
+        for word in words:
+            yield from self.span()
+            if not (yield from self.sees(word)):
+                self.position = start
+                return False
+            self.position += len(word)
+        return True
+
+    def until(self, marker: str, emit: Emit, strip: bool = True) -> Parse[bool]:
+        """Emits the text before the marker, and reads the marker. False if it never comes.
+
+        The text is emitted without its trailing whitespace, or with `strip` off, without one last newline.
+        """
+
+        def trimmed(text: str) -> str:
+            return text.rstrip(WHITESPACE) if strip else text.removesuffix("\n")
+
+        while (index := (rest := self._text[self.position :]).find(marker)) < 0 and not self._ended:
+            emit(self._take(len(trimmed(rest[: partial_match_start(rest, marker)]))))
+            yield
+        emit(self._take(len(rest)) if index < 0 else trimmed(self._take(index)))
+        self._take(len(marker))
+        return index >= 0
+
+    def json(self, emit: Emit, depth: int = 0) -> Parse[bool]:
+        """Emits a JSON object or array, or the rest of one at that depth. False if it never closes."""
+        in_string = escaped = False
+        while True:
+            for length, character in enumerate(self._text[self.position :], 1):
+                if in_string:
+                    in_string, escaped = escaped or character != '"', not escaped and character == "\\"
+                else:
+                    in_string, depth = character == '"', depth + (character in "{[") - (character in "}]")
+                if not depth:
+                    emit(self._take(length))
+                    return True
+            emit(self._take(len(self._text)))
+            if self._ended:
+                return False
+            yield
+
+    def rest(self, emit: Emit) -> Parse[None]:
+        while True:
+            emit(self._take(len(self._text)))
+            yield
+
+    def _take(self, count: int) -> str:
+        taken = self._text[self.position : self.position + count]
+        self.position += len(taken)
+        return taken

@@ -1,0 +1,21 @@
+"""The formats in which model families write tool calls. base.py says what a format's class must do."""
+
+from kvbaton.router.text.tool_formats.base import ToolCallFormat
+from kvbaton.router.text.tool_formats.json_calls import Granite, Hermes, Llama, Mistral
+from kvbaton.router.text.tool_formats.named_calls import DeepSeek, MistralArgs
+from kvbaton.router.text.tool_formats.xml_calls import QwenXml
+
+# By the values of `AnswerFormat.dialect`, which the journal stores. The first that fits a template is used.
+TOOL_CALL_FORMATS: dict[str, ToolCallFormat] = {
+    format.name: format
+    for format in (QwenXml(), Hermes(), MistralArgs(), Mistral(), DeepSeek(), Granite(), Llama())
+}
+DEFAULT_FORMAT = TOOL_CALL_FORMATS[Hermes.name]
+
+
+def detect_format(template: str, parser: str = "auto") -> ToolCallFormat | None:
+    """`parser` is --tool-call-parser. None if that is auto, and the template shows no format."""
+    formats = [f for f in TOOL_CALL_FORMATS.values() if parser in ("auto", *f.parser_names)]
+    return next(
+        (f for f in formats if f.template_marker in template), None if parser == "auto" else formats[-1]
+    )

@@ -1,0 +1,134 @@
+"""Fits tools, calls and results to a chat template that cannot take them as the client sent them."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from hashlib import blake2b
+from typing import Any
+
+from kvbaton.router.text.conversation import Message
+from kvbaton.router.text.tool_formats.base import ToolCallFormat
+
+Tools = list[dict[str, Any]]
+
+_INSTRUCTIONS = """\
+You may use these functions:
+<tools>
+{tools}
+</tools>
+If the user's request needs a function, write only the call:
+{example}
+If it needs none, or you already have the function's result, answer in plain words."""
+_RESULT = "<tool_response>\n{result}\n</tool_response>"
+# Without this, a small model often repeats the call that it has just made.
+_AFTER_RESULTS = "Use this result. If it is enough, answer my question in plain words."
+
+
+def with_tools_as_text(messages: list[Message], tools: Tools, format: ToolCallFormat) -> list[Message]:
+    listed = "\n".join(_dumps(tool["function"]) for tool in tools)
+    example = format.write([("NAME", '{"PARAMETER": "VALUE"}')])
+    instructions = _INSTRUCTIONS.format(tools=listed, example=example)
+    if messages[0]["role"] in ("system", "developer"):
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
+    return [{"role": "system", "content": instructions}, *messages]
+
+
+def with_calls_as_text(messages: list[Message], format: ToolCallFormat) -> list[Message]:
+    def as_text(message: Message) -> Message:
+        functions = (call["function"] for call in message["tool_calls"])
+        calls = format.write([(f["name"], _dumps(f["arguments"])) for f in functions])
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
+
+    return [as_text(message) if "tool_calls" in message else message for message in messages]
+
+
+def with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Results and a user's message after them become one turn, as some templates take no two in a row."""
+    plain: list[Message] = []
+    results: list[str] = []
+    for message in [*messages, {"role": "end"}]:
+        if message["role"] == "tool":
+            results.append(_RESULT.format(result=message["content"]))
+            continue
+        if results and message["role"] == "user":
+            message = message | {"content": "\n".join([*results, message["content"]])}
+        elif results:
+            plain.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
+        plain.append(message)
+        results = []
+    return plain[:-1]
+
+
+def repairs(messages: list[Message], tools: Tools) -> Iterator[tuple[list[Message], Tools]]:
+    """The chat as it is, and then with one more of the changes that some templates need each time."""
+    yield messages, tools
+    if (complete := list(map(_with_all_fields, tools))) != tools:
+        yield messages, complete
+    for repair in (_with_object_arguments, _with_short_ids, _with_one_call_a_turn):
+        if (repaired := repair(messages)) != messages:
+            yield (messages := repaired), complete
+
+
+def _with_all_fields(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    parameters = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+    return tool | {
+        "function": function | {"description": function.get("description") or "", "parameters": parameters}
+    }
+
+
+def _with_object_arguments(messages: list[Message]) -> list[Message]:
+    """The arguments of a call that was cut off are not JSON."""
+
+    def repair(call: dict[str, Any]) -> dict[str, Any]:
+        is_object = isinstance(call["function"]["arguments"], dict)
+        return call if is_object else call | {"function": call["function"] | {"arguments": {}}}
+
+    return _map_calls(repair, messages)
+
+
+def _with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take only ids of nine letters and digits."""
+
+    def short(id: str) -> str:
+        return id if re.fullmatch("[A-Za-z0-9]{9}", id) else blake2b(id.encode()).hexdigest()[:9]
+
+    messages = [
+        m | {"tool_call_id": short(m.get("tool_call_id", ""))} if m["role"] == "tool" else m for m in messages
+    ]
+    return _map_calls(lambda call: call | {"id": short(call["id"])}, messages)
+
+
+def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Llama's templates take one call in a message. Each is then followed by its own result."""
+    turns: list[Message] = []
+    waiting: list[dict[str, Any]] = []  # the last message's calls that have no turn yet
+
+    def add_turns(count: int) -> None:
+        turns.extend({"role": "assistant", "content": "", "tool_calls": [call]} for call in waiting[:count])
+        del waiting[:count]
+
+    for message in messages:
+        ids = [call["id"] for call in waiting]
+        if message["role"] != "tool":
+            add_turns(len(waiting))
+        elif (id := message.get("tool_call_id", "")) in ids:
+            waiting.insert(0, waiting.pop(ids.index(id)))
+            add_turns(1)
+        if len(calls := message.get("tool_calls", ())) > 1:
+            waiting[:] = calls  # the template shows no text beside a call
+        else:
+            turns.append(message)
+    add_turns(len(waiting))
+    return turns
+
+
+def _map_calls(change: Callable[[dict[str, Any]], dict[str, Any]], messages: list[Message]) -> list[Message]:
+    return [
+        m | {"tool_calls": list(map(change, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
+    ]
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
