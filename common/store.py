@@ -1,4 +1,4 @@
-"""Everything kept in Redis: service registrations and the request journal. See docs/redis.md."""
+"""Everything kept in Redis: service registrations, the request journal and responses. See docs/redis.md."""
 
 import asyncio
 import time
@@ -167,6 +167,20 @@ class RedisStore:
             if not change:
                 return int(await self._redis.hget(name, "router_crashes") or 0)
             return int((await batch.hincrby(name, "router_crashes", change).expire(name, ttl).execute())[0])
+
+    async def write_response(self, key: str, parts: dict[str, bytes], ttl: int) -> None:
+        name = f"{PREFIX}:response:{key}"
+        async with self._call(), self._redis.pipeline() as batch:
+            await batch.hset(name, mapping=parts).expire(name, ttl).execute()
+
+    async def read_response(self, key: str, part: str) -> bytes | None:
+        async with self._call():
+            found: bytes | None = await self._redis.hget(f"{PREFIX}:response:{key}", part)
+        return found
+
+    async def delete_response(self, key: str) -> bool:
+        async with self._call():
+            return bool(await self._redis.delete(f"{PREFIX}:response:{key}"))
 
     async def close(self) -> None:
         await self._redis.aclose()

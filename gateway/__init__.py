@@ -1,4 +1,4 @@
-"""The gateway: an OpenAI-compatible HTTP server that translates each request to the router's gRPC API.
+"""The gateway: an HTTP server that translates OpenAI's and Anthropic's requests to the router's gRPC API.
 
-Start at app.py for the routes. serving.py runs a generation request, and protocol/ has the JSON bodies.
+Start at app.py for the routes. serving/ runs a generation request, and protocol/ has the JSON bodies.
 """

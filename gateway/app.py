@@ -1,69 +1,64 @@
-"""The HTTP routes."""
+"""The HTTP application, and its routes that do not generate. generation_routes.py has the others."""
 
 import time
+from collections.abc import Sequence
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
+from kvbaton import __version__
 from kvbaton.common.errors import Code, KvbatonError, excerpt, unknown_model
 from kvbaton.common.metrics import new_registry
+from kvbaton.gateway.errors import error_response
+from kvbaton.gateway.generation_routes import add_generation_routes
+from kvbaton.gateway.ignored_fields import IgnoredFields
 from kvbaton.gateway.middleware import ObservabilityMiddleware
+from kvbaton.gateway.openapi import add_openapi, described
 from kvbaton.gateway.page import add_page
-from kvbaton.gateway.protocol.requests import (
-    ChatCompletionRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    GenerationRequest,
-    TokenizeRequest,
-)
-from kvbaton.gateway.protocol.responses import ChatFormatter, CompletionFormatter, Json
-from kvbaton.gateway.serving import GenerationResponse, error_response
+from kvbaton.gateway.protocol import schemas
+from kvbaton.gateway.protocol.base import Json
+from kvbaton.gateway.protocol.requests import DetokenizeRequest, TokenizeRequest
 from kvbaton.gateway.shutdown import Shutdown
 from kvbaton.gateway.uploads import Uploads
-from kvbaton.gateway.upstream import RouterClient, Upstream
+from kvbaton.gateway.upstream import Upstream
+
+_EXPOSED_HEADERS = ["x-request-id", "request-id", "retry-after", "x-should-retry"]  # to a page's scripts
 
 
-def create_app(upstream: Upstream, shutdown: Shutdown) -> FastAPI:
+def create_app(upstream: Upstream, shutdown: Shutdown, allowed_origins: Sequence[str] = ()) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    registry, started, uploads = new_registry(), int(time.time()), Uploads()
+    registry, started = new_registry(), int(time.time())
+    uploads = Uploads(IgnoredFields(registry))
+    if allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=_EXPOSED_HEADERS,
+        )
     app.add_middleware(ObservabilityMiddleware, registry=registry)
-
-    def client_of(request: Request) -> RouterClient:
-        return upstream.client(request.headers.get("authorization"))
-
-    async def generate(
-        request: Request, request_type: type[GenerationRequest], formatter: type[CompletionFormatter]
-    ) -> Response:
-        client = client_of(request)  # authenticates before the body is read
-        body = await uploads.read(request, request_type)
-        request.scope["request_id"] = request_id = f"{formatter.id_prefix}-{request.scope['request_id']}"
-        model = body.model or await upstream.model(client)
-        return GenerationResponse(client, body, formatter, model, request_id, shutdown)
+    add_generation_routes(app, upstream, uploads, shutdown)
 
     async def model_cards(request: Request) -> dict[str, Json]:
-        status = await upstream.status(client_of(request))
+        status = await upstream.status(upstream.client(request))
         card = {
             "object": "model",
             "created": started,
             "owned_by": "kvbaton",
             "max_model_len": status["max_model_len"],
         }
-        parents = {status["model"]: None} | dict.fromkeys(status["adapters"], status["model"])
+        parents = dict.fromkeys([status["model"], *status["aliases"]]) | dict.fromkeys(
+            status["adapters"], status["model"]
+        )
         return {name: {"id": name, **card, "parent": parent} for name, parent in parents.items()}
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generate(request, ChatCompletionRequest, ChatFormatter)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, CompletionRequest, CompletionFormatter)
-
-    @app.post("/tokenize")
+    @app.post("/tokenize", **described(schemas.Tokens, TokenizeRequest))
     async def tokenize(request: Request) -> Response:
-        client = client_of(request)
+        client = upstream.client(request)
         body = await uploads.read(request, TokenizeRequest)
         tokens = await client.tokenize(
             body.text_or_chat(), body.add_special_tokens is not False, **body.chat_options()
@@ -71,57 +66,63 @@ def create_app(upstream: Upstream, shutdown: Shutdown) -> FastAPI:
         context = (await upstream.status(client))["max_model_len"]
         return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
-    @app.post("/detokenize")
+    @app.post("/detokenize", **described(schemas.Text, DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        client = client_of(request)
+        client = upstream.client(request)
         body = await uploads.read(request, DetokenizeRequest)
         return JSONResponse({"prompt": await client.detokenize(body.tokens)})
 
-    @app.get("/v1/models")
+    @app.get("/v1/models", **described(schemas.Models))
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": list((await model_cards(request)).values())})
 
-    @app.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}", **described(schemas.Model))
     async def model(request: Request, name: str) -> Response:
         if name not in (cards := await model_cards(request)):
             raise unknown_model(name, list(cards))
         return JSONResponse(cards[name])
 
-    @app.get("/health")
-    async def health() -> Response:
+    @app.get("/version", **described(schemas.Version))
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
+
+    @app.get("/health", **described(schemas.Health))
+    async def health(request: Request) -> Response:
         try:
             if await upstream.ready():
                 return JSONResponse({"status": "ok"})
         except KvbatonError as error:
-            return error_response(error, 503)
+            return error_response(error, request.scope, 503)
         raise KvbatonError("No decode group is ready. See /status.", Code.UNAVAILABLE)
 
-    @app.get("/status")
+    @app.get("/status", **described(Json))
     async def status(request: Request) -> Response:
-        return JSONResponse(await upstream.status(client_of(request)))
+        return JSONResponse(await upstream.status(upstream.client(request)))
 
-    @app.get("/metrics")
+    @app.get("/metrics", include_in_schema=False)
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/metrics/targets")
+    @app.get("/metrics/targets", **described(list[schemas.Targets]))
     async def metrics_targets(request: Request) -> Response:
         """Every service's metrics address, in the format of Prometheus's HTTP service discovery."""
-        status = await upstream.status(client_of(request))
+        status = await upstream.status(upstream.client(request))
         services = [*status["groups"], *(router | {"role": "router"} for router in status["routers"])]
         targets = [{"targets": [s["metrics_address"]], "labels": {"component": s["role"]}} for s in services]
-        return JSONResponse([{"targets": [request.url.netloc], "labels": {"component": "gateway"}}, *targets])
+        own = {"component": "gateway"} | ({"__scheme__": "https"} if request.url.scheme == "https" else {})
+        return JSONResponse([{"targets": [request.url.netloc], "labels": own}, *targets])
 
+    add_openapi(app)
     add_page(app)
 
     @app.exception_handler(KvbatonError)
-    async def on_kvbaton_error(_: Request, error: KvbatonError) -> Response:
-        return error_response(error)
+    async def on_kvbaton_error(request: Request, error: KvbatonError) -> Response:
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def on_http_error(request: Request, error: HTTPException) -> Response:
         message = f"{request.method} {excerpt(request.url.path)}: {error.detail}."
         code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_ARGUMENT
-        return error_response(KvbatonError(message, code), error.status_code)
+        return error_response(KvbatonError(message, code), request.scope, error.status_code)
 
     return app

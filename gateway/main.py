@@ -32,6 +32,7 @@ def run_gateway(settings: GatewaySettings) -> None:
     set_up_logging(name := new_id("gateway"), settings.log_level)
     export_traces(settings.otlp_traces_endpoint, name)
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
+    settings.check_certificate()
     draining = asyncio.Event()
 
     def drain() -> bool:
@@ -50,13 +51,15 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
             upstream, shutdown = Upstream(settings, store), Shutdown()
             watching = tasks.create_task(upstream.watch_routers())
             config = uvicorn.Config(
-                create_app(upstream, shutdown),
+                create_app(upstream, shutdown, settings.allowed_origins),
                 lifespan="off",
                 http=LimitedHttpProtocol,
                 ws="none",
                 log_config=None,
                 access_log=False,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                ssl_certfile=settings.ssl_certfile,
+                ssl_keyfile=settings.ssl_keyfile,
             )
             config.load()
             server = _Server(config)

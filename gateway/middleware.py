@@ -10,7 +10,7 @@ from kvbaton.common.metrics import LATENCY_BUCKETS
 from kvbaton.common.service import log
 from kvbaton.common.tracing import UNTRACED, start_span
 
-_TRACED = ("/v1/completions", "/v1/chat/completions")
+_TRACED = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 
 
 class ObservabilityMiddleware:
@@ -41,8 +41,9 @@ class ObservabilityMiddleware:
         async def send_with_request_id(message: Message) -> None:
             nonlocal status
             if "status" in message:
-                status, id_header = message["status"], (b"x-request-id", scope["request_id"].encode())
-                message["headers"] = [*message.get("headers", ()), id_header]
+                status, id = message["status"], scope["request_id"].encode()
+                # OpenAI's clients read the first, and Anthropic's the second.
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", id), (b"request-id", id)]
             await send(message)
 
         try:

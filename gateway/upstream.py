@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any, Unpack
 
+from starlette.requests import Request
+
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.messages import DEFAULT_ADDRESS, Options, Prompt
 from kvbaton.client.resumable import ResumableRequest
@@ -12,6 +14,7 @@ from kvbaton.common.credentials import bearer_key
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import RedisStore
+from kvbaton.gateway.stored_responses import StoredResponses
 from kvbaton.protos.v1.router_pb2 import Event
 
 STATUS_SECONDS = 5
@@ -28,14 +31,20 @@ class RouterClient(AsyncClient):
 class Upstream:
     def __init__(self, settings: GatewaySettings, store: RedisStore | None) -> None:
         self._tls, self._authenticator = settings.subset(TlsSettings), settings.authenticator()
+        self._response_store, self._response_ttl = store, settings.response_ttl
         self._store = None if settings.address else store
         self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
         self._model: str | None = None
 
-    def client(self, authorization: str | None) -> RouterClient:
+    def client(self, request: Request) -> RouterClient:
         """Checks the caller's API key. The returned client forwards it, so the router knows the tenant."""
-        self._authenticator.authenticate(authorization)
+        self._authenticator.authenticate(authorization := _authorization(request))
         return self._any_client().with_key(bearer_key(authorization))
+
+    def responses(self, request: Request) -> StoredResponses:
+        """Checks the caller's API key, and gives the responses that were made with it."""
+        tenant = self._authenticator.authenticate(_authorization(request))
+        return StoredResponses(self._response_store, tenant, self._response_ttl)
 
     async def ready(self) -> bool:
         return await self._any_client().ready()
@@ -68,3 +77,9 @@ class Upstream:
                 "No router is registered in Redis yet. Start `kvbaton router`.", Code.UNAVAILABLE
             )
         return self._client
+
+
+def _authorization(request: Request) -> str | None:
+    """Anthropic's clients send their key in a header of its own."""
+    key = request.headers.get("x-api-key")
+    return request.headers.get("authorization") or (key and f"Bearer {key}")

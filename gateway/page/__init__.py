@@ -22,7 +22,9 @@ _HEADERS = {
 
 def add_page(app: FastAPI) -> None:
     for route, (name, media_type) in _FILES.items():
-        app.get(route)(_static_handler(files(__name__).joinpath(name).read_bytes(), media_type))
+        app.get(route, include_in_schema=False)(
+            _static_handler(files(__name__).joinpath(name).read_bytes(), media_type)
+        )
 
 
 def _static_handler(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:

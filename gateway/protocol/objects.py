@@ -1,86 +1,33 @@
-"""The base class of all request bodies, and the objects that are nested in them."""
+"""The objects that are nested in the bodies of OpenAI's chat and completions requests."""
 
-from typing import Any, ClassVar, Literal, Self
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import from_json
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from kvbaton.common import limits
-from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error
+from kvbaton.common.errors import KvbatonError
+from kvbaton.gateway.protocol.base import Json, RequestModel
+from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
 
-Json = dict[str, Any]
 ANY_OBJECT = {"type": "object"}
+CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}  # every prefix is cached anyway
 
 
-class OpenAIBaseModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    # Unsupported fields, with the no-op values that are accepted anyway because clients send them by default.
-    unsupported_defaults: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls_and_no_ops(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if len(given) > limits.MAX_FIELDS:
-            raise ValueError(f"an object may have at most {limits.MAX_FIELDS} fields")
-
-        def omitted(name: str, value: object) -> bool:
-            no_op_values = cls.unsupported_defaults.get(name, ())
-            return value is None or any(
-                value == n and isinstance(value, bool) == isinstance(n, bool) for n in no_op_values
-            )
-
-        return {name: value for name, value in given.items() if not omitted(name, value)}
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        # Parsing blocks the event loop, for longer the more values there are. Punctuation bounds their count.
-        for characters, limit in limits.MAX_PUNCTUATION.items():
-            if sum(map(body.count, characters.encode())) > limit:
-                raise KvbatonError(
-                    f"The body has more than {limit:,} of the characters {characters} in it. Send less."
-                )
-        try:
-            given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-        except ValueError as error:
-            raise KvbatonError(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(given, dict):
-            raise KvbatonError("The body must be a JSON object.")
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            field, problem = first_validation_error(error)
-            if error.errors()[0]["type"] == "extra_forbidden":
-                raise KvbatonError(
-                    f"{excerpt(field)} is not supported. Leave it out.", param=field[:80]
-                ) from None
-            raise KvbatonError(f"{field[:80]}: {problem}.", param=field[:80]) from None
-
-
-class StreamOptions(OpenAIBaseModel):
-    unsupported_defaults = {"include_obfuscation": (False,)}
+class StreamOptions(RequestModel):
+    no_effect: ClassVar = {"include_obfuscation"}
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(OpenAIBaseModel):
+class JsonSchema(RequestModel):
     schema_: Json = Field(ANY_OBJECT, alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = True  # every schema is enforced
 
 
-class ResponseFormat(OpenAIBaseModel):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -94,58 +41,127 @@ class ResponseFormat(OpenAIBaseModel):
         return ANY_OBJECT if self.type == "json_object" else None
 
 
-class StructuredOutputs(OpenAIBaseModel):
+class StructuredOutputs(RequestModel):
     """vLLM's `structured_outputs` field."""
 
+    no_effect: ClassVar = {"disable_any_whitespace"}  # whitespace is always fixed
+    unsupported_defaults: ClassVar = dict.fromkeys(
+        ["grammar", "structural_tag", "whitespace_pattern"], ()
+    ) | {"disable_additional_properties": (False,)}
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = Field(None, fail_fast=True)
 
 
-class FunctionCall(OpenAIBaseModel):
+class FunctionCall(RequestModel):
+    no_effect: ClassVar = {"parsed_arguments"}  # the openai package's helpers send back what they added
     name: str
     arguments: str = ""
-    parsed_arguments: Any = Field(None, exclude=True)
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
+    @classmethod
+    def _as_text(cls, arguments: Any) -> Any:
+        return json.dumps(arguments) if isinstance(arguments, dict) else arguments
 
 
-class ToolCall(OpenAIBaseModel):
+class ToolCall(RequestModel):
+    no_effect: ClassVar = {"index", "provider_specific_fields", *CACHE_HINTS}
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
-    index: int = Field(0, exclude=True)
 
 
-class NamedToolChoice(OpenAIBaseModel):
+class NamedToolChoice(RequestModel):
     type: Literal["function"]
     function: FunctionCall
 
 
-class ChatMessage(OpenAIBaseModel):
-    unsupported_defaults = {"annotations": ([],)}
+class AllowedTools(RequestModel):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedToolChoice], FAIL_FAST]
+
+
+class AllowedToolsChoice(RequestModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class _Lenient(RequestModel):
+    """For objects in which release 4003285 took any field."""
+
+    refuses_near_misses: ClassVar = False
+
+
+class Function(_Lenient):
+    no_effect: ClassVar = {"defer_loading", *CACHE_HINTS}
+    name: str
+    description: Any = None
+    parameters: Any = Field(None, description="A JSON schema.")
+    strict: Any = Field(None, description="With true, the arguments of every call fit the schema.")
+
+
+class Tool(_Lenient):
+    no_effect: ClassVar = CACHE_HINTS
+    type: Literal["function"]
+    function: Function
+
+
+def _check_tool(tool: Any, info: ValidationInfo) -> Any:
+    """A tool is passed on as it was given, since its fields and their order appear in the prompt."""
+    Tool.model_validate(tool, context=info.context)
+    return tool
+
+
+ToolJson = Annotated[Json, BeforeValidator(_check_tool, json_schema_input_type=Tool)]
+
+
+class TextPart(_Lenient):
+    no_effect: ClassVar = {"annotations", "logprobs", "citations", "parsed", "parsed_output", *CACHE_HINTS}
+    type: Literal["text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+_Part = Annotated[
+    TextPart | str,
+    ByType(dict.fromkeys(["text", "input_text", "output_text", "refusal"], TextPart), string=True),
+]
+
+
+def _as_list(content: Any) -> Any:
+    return [content] if isinstance(content, str) else content
+
+
+# A string, or a list of parts that hold text.
+Content = Annotated[
+    list[_Part], FAIL_FAST, BeforeValidator(_as_list, json_schema_input_type=str | list[TextPart | str])
+]
+
+
+def text_of(content: Content) -> str:
+    return "\n".join(part if isinstance(part, str) else part.text for part in content)
+
+
+class ChatMessage(RequestModel):
+    no_effect: ClassVar = {"id", "annotations", "parsed", "provider_specific_fields", *CACHE_HINTS}
+    unsupported_defaults: ClassVar = {"audio": (), "function_call": (), "tools": ([],)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: Content = Field([])
+    refusal: str = ""
     name: str = ""
     tool_calls: list[ToolCall] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     tool_call_id: str = ""
-    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    parsed: Any = Field(None, exclude=True)  # the openai package's helpers send back what they added
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(
-                    f'a part of type {excerpt(kind)} is not supported, only {{"type": "text", "text": ...}}'
-                )
-        return "\n".join(part["text"] for part in content)
+    reasoning_content: str = ""
+    reasoning: str = ""  # vLLM's newer name
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         return self
+
+    def to_message(self) -> Json:
+        return self.model_dump(include={"role", "name", "tool_calls", "tool_call_id"}) | {
+            "content": text_of(self.content) or self.refusal,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+        }

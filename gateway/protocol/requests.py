@@ -1,32 +1,79 @@
 """OpenAI's request bodies. Only their types are checked here; the router validates the values."""
 
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field, field_validator
 
 from kvbaton.client.messages import ChatOptions, Options, Prompt
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
+from kvbaton.gateway.protocol.base import Json, RequestModel, Unsupported
 from kvbaton.gateway.protocol.objects import (
     ANY_OBJECT,
+    AllowedToolsChoice,
     ChatMessage,
-    Json,
     NamedToolChoice,
-    OpenAIBaseModel,
     ResponseFormat,
     StreamOptions,
     StructuredOutputs,
+    ToolJson,
 )
+from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
 
 _TokenKey = Annotated[int, Field(strict=False)]  # a JSON key is a string
-# Stops at the first bad item. Collecting a million errors would block the event loop, and so every request.
-_FAIL_FAST = Field(fail_fast=True)
 _OPTIONS = set(Options.__annotations__)
+Constraint = tuple[str, str, object]  # its HTTP field, its client option and its value
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class GenerationRequest(OpenAIBaseModel):
-    """The fields that completion and chat requests share."""
+def unsupported(names: str, *no_ops: object) -> Unsupported:
+    return dict.fromkeys(names.split(), no_ops)
 
+
+# Labels, billing, hints for caches and for hosted models, and settings of vLLM's that change no token.
+_NO_EFFECT = """user metadata safety_identifier service_tier prompt_cache_key prompt_cache_options verbosity
+    prompt_cache_retention cache_control prediction request_id session_id stream_interval mm_payload
+    mm_processor_kwargs media_io_kwargs guided_decoding_backend truncation_side
+    spaces_between_special_tokens"""
+_UNSUPPORTED = (
+    unsupported(
+        """audio moderation web_search_options prompt_embeds prompt_logprobs truncate_prompt_tokens
+        allowed_token_ids thinking_token_budget repetition_detection chat_template guided_grammar
+        guided_whitespace_pattern structural_tag"""
+    )
+    | unsupported(
+        """use_beam_search watermarking return_token_ids return_tokens_as_token_ids return_token_offsets
+        return_prompt_text return_mm_kwargs early_stopping""",
+        False,
+    )
+    | unsupported("bad_words logprob_token_ids logits_processors functions", [])
+    | unsupported("kv_transfer_params ec_transfer_params vllm_xargs", {})
+    | unsupported("best_of length_penalty", 1)
+    | unsupported("include_reasoning", True)
+    | unsupported("routed_experts_prompt_start", 0)
+    | unsupported("function_call", "none", "auto")
+    | unsupported("modalities", ["text"])
+    | unsupported("suffix", "")
+)
+# What another route or server calls a field. A route that does not implement the name refuses it.
+_OF_OTHER_ROUTES = (
+    unsupported(
+        """prompt messages input system instructions previous_response_id max_completion_tokens
+        max_output_tokens max_new_tokens repeat_penalty text reasoning_effort"""
+    )
+    | unsupported("tools stop_sequences documents", [])
+    | unsupported("echo logprobs continue_final_message", False)
+    | unsupported("top_logprobs", 0)
+    | unsupported("tool_choice", "none", "auto")
+    | unsupported("chat_template_kwargs", {})
+)
+
+
+class GenerationRequest(RequestModel):
+    """The fields that every route for generation has."""
+
+    no_effect: ClassVar = set(_NO_EFFECT.split())
+    unsupported_defaults: ClassVar = _UNSUPPORTED | _OF_OTHER_ROUTES
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -41,9 +88,11 @@ class GenerationRequest(OpenAIBaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[_TokenKey, float], _FAIL_FAST] | None = None
-    stop: Annotated[list[str], _FAIL_FAST] | None = None
-    stop_token_ids: Annotated[list[int], _FAIL_FAST] | None = None
+    logit_bias: Annotated[dict[_TokenKey, float], FAIL_FAST] | None = None
+    stop: Annotated[list[str], FAIL_FAST] | None = None
+    stop_token_ids: Annotated[list[int], FAIL_FAST] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     priority: int | None = None
@@ -51,18 +100,17 @@ class GenerationRequest(OpenAIBaseModel):
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
-    guided_choice: Annotated[list[str], _FAIL_FAST] | None = None
-    # Labels for the caller's own records. They have no effect on the output at OpenAI either.
-    user: str | None = None
-    metadata: Annotated[dict[str, str], _FAIL_FAST] | None = None
+    guided_choice: Annotated[list[str], FAIL_FAST] | None = None
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _stop_as_list(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        """An empty string is how some clients say that they have none."""
+        stops = [stop] if isinstance(stop, str) else stop
+        return [each for each in stops if each != ""] if isinstance(stops, list) else stops
 
     def options(self) -> Options:
-        options = self.model_dump(include=_OPTIONS, exclude_none=True)
+        options = self.model_dump(include=_OPTIONS - {"tools", "tool_choice"}, exclude_none=True)
         if len(constraints := self._constraints()) > 1:
             names = [field for field, _, _ in constraints]
             raise KvbatonError(f"Give one constraint, not {' and '.join(names)}.", param=names[1])
@@ -72,8 +120,8 @@ class GenerationRequest(OpenAIBaseModel):
         """This request's field for each client option that has another name, for use in errors."""
         return {option: field for field, option, _ in self._constraints()}
 
-    def _constraints(self) -> list[tuple[str, str, object]]:
-        """For each constraint that was given: its HTTP field, its client option and its value."""
+    def _constraints(self) -> list[Constraint]:
+        """Those that were given."""
         vllm = self.structured_outputs or StructuredOutputs.model_construct()
         candidates = [
             ("response_format", "json_schema", self.response_format and self.response_format.to_schema()),
@@ -87,22 +135,20 @@ class GenerationRequest(OpenAIBaseModel):
         ]
         return [candidate for candidate in candidates if candidate[2] is not None]
 
-    def prompts(self) -> list[Prompt]:
-        raise NotImplementedError
-
 
 class CompletionRequest(GenerationRequest):
-    unsupported_defaults: ClassVar = {
-        "best_of": (1,),
-        "logprobs": (False,),
-        "suffix": ("",),
-    }
     prompt: list[Any]
     max_tokens: int = 16
+    add_special_tokens: bool | None = None
     echo: bool | None = None
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)  # the number of alternatives
 
-    @field_validator("prompt", mode="before")
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_as_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
     def _as_batch(cls, prompt: Any) -> Any:
         def is_single_prompt(p: Any) -> bool:
@@ -123,30 +169,70 @@ class CompletionRequest(GenerationRequest):
         return self.prompt
 
 
-class _ChatFields(OpenAIBaseModel):
+def thinking_variables(effort: ReasoningEffort | None) -> Json:
+    """The chat template's variables for a reasoning effort. A template that has neither is not affected."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def only_tools(names: list[str], tools: list[Json]) -> list[Json]:
+    allowed = set(names)
+    return [tool for tool in tools if tool["function"]["name"] in allowed]
+
+
+class _ChatFields(RequestModel):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
-    tools: Annotated[list[Json], _FAIL_FAST] | None = None
+    tools: list[ToolJson] | None = Field(None, max_length=limits.MAX_TOOLS, fail_fast=True)
+    tool_choice: (
+        Annotated[
+            str | NamedToolChoice | AllowedToolsChoice,
+            ByType({"function": NamedToolChoice, "allowed_tools": AllowedToolsChoice}, string=True),
+        ]
+        | None
+    ) = None
+    reasoning_effort: ReasoningEffort | None = None
+    documents: Annotated[list[Json], FAIL_FAST] | None = None
     chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def chat(self) -> list[Json]:
-        return [message.model_dump() for message in self.messages]
+        return [message.to_message() for message in self.messages]
+
+    def chat_options(self) -> ChatOptions:
+        variables = thinking_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
+        variables |= {"documents": self.documents} if self.documents else {}
+        tools, choice = self.tools, cast(str | Json | None, self.tool_choice)
+        if isinstance(self.tool_choice, AllowedToolsChoice):
+            allowed = self.tool_choice.allowed_tools
+            tools, choice = (
+                only_tools([tool.function.name for tool in allowed.tools], tools or []),
+                allowed.mode,
+            )
+        elif isinstance(self.tool_choice, NamedToolChoice):
+            choice = self.tool_choice.model_dump()
+        return {
+            "tools": tools,
+            "tool_choice": choice,
+            "chat_template_kwargs": variables or None,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+        }
 
 
 class ChatCompletionRequest(GenerationRequest, _ChatFields):
-    unsupported_defaults: ClassVar = {
-        "modalities": (["text"],),
-        "store": (False,),
-        "service_tier": ("auto", "default"),
-    }
+    no_effect: ClassVar = GenerationRequest.no_effect | {"store"}
+    # A chat's template adds its special tokens.
+    unsupported_defaults: ClassVar = GenerationRequest.unsupported_defaults | unsupported(
+        "add_special_tokens", False
+    )
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: str | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
 
     def options(self) -> Options:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return super().options() | {"max_tokens": limit}
+        return cast(Options, {**super().options(), **self.chat_options(), "max_tokens": limit})
 
     def prompts(self) -> list[Prompt]:
         return [self.chat()]
@@ -155,7 +241,8 @@ class ChatCompletionRequest(GenerationRequest, _ChatFields):
 class TokenizeRequest(_ChatFields):
     """The body of vLLM's /tokenize."""
 
-    unsupported_defaults: ClassVar = {"add_generation_prompt": (True,), "return_token_strs": (False,)}
+    no_effect: ClassVar = {"mm_processor_kwargs", "media_io_kwargs"}
+    unsupported_defaults: ClassVar = unsupported("chat_template") | unsupported("return_token_strs", False)
     model: str | None = None
     prompt: str | None = None
     messages: list[ChatMessage] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
@@ -169,9 +256,10 @@ class TokenizeRequest(_ChatFields):
         return self.chat() if self.prompt is None else self.prompt
 
     def chat_options(self) -> ChatOptions:
-        return {"tools": self.tools, "chat_template_kwargs": self.chat_template_kwargs}
+        """Clients send add_generation_prompt with a text too, where it means nothing."""
+        return super().chat_options() if self.messages else {"tools": self.tools}
 
 
-class DetokenizeRequest(OpenAIBaseModel):
+class DetokenizeRequest(RequestModel):
     model: str | None = None
-    tokens: Annotated[list[int], _FAIL_FAST]
+    tokens: Annotated[list[int], FAIL_FAST]

@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from pydantic_core import to_json
 
 from kvbaton.client.messages import Choice, Event, ToolCall
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.gateway.protocol.base import Json
 from kvbaton.gateway.protocol.logprobs import EncodedLogprobs, for_chat, for_completion
-
-Json = dict[str, Any]
 
 
 def error_body(error: KvbatonError) -> Json:
@@ -44,7 +42,7 @@ def usage_and_timings(results: Sequence[Event]) -> Json:
 
 
 class CompletionFormatter:
-    id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    response_object, chunk_object = "text_completion", "text_completion"
     logprobs = staticmethod(for_completion)
 
     def __init__(self, request_id: str, model: str) -> None:
@@ -78,7 +76,7 @@ class CompletionFormatter:
 
 
 class ChatFormatter(CompletionFormatter):
-    id_prefix, response_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
     logprobs = staticmethod(for_chat)
 
     def role_chunks(self, choices: int) -> list[Json]:

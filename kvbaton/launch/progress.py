@@ -21,9 +21,7 @@ class Progress:
     def model(self, name: str, config: ModelConfig) -> None:
         self.report("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
 
-    def ready(
-        self, status: dict[str, Any], http: str, grpc: str, can_chat: bool, needs_api_key: bool
-    ) -> None:
+    def ready(self, status: dict[str, Any], url: str, grpc: str, can_chat: bool, needs_api_key: bool) -> None:
         for g in status["groups"]:
             pool = f"KV for {g['kv_blocks_total'] * g['block_size']:,} tokens"
             layout = f", TP={g['tp']} x PP={g['pp']}" if len(g["ranks"]) > 1 else ""
@@ -39,9 +37,9 @@ class Progress:
         data = shlex.quote(json.dumps({"model": status["model"], **body}))
         key = ' -H "Authorization: Bearer $KVBATON_API_KEY"' if needs_api_key else ""
         lines = [
-            f"\n  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n  Live page   http://{http}/",
+            f"\n  OpenAI API  {url}/v1\n  gRPC        {grpc}\n  Live page   {url}/",
             "\nTry it:\n",
-            f"  curl http://{http}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}",
+            f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}",
         ]
         if can_chat:
             # `make serve` does not put its virtual environment on the PATH.

@@ -15,6 +15,7 @@ from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
     GatewaySettings,
+    HttpSettings,
     RouterSettings,
     RoutingSettings,
     ServeSettings,
@@ -56,6 +57,7 @@ def serve(settings: ServeSettings) -> None:
     set_up_logging("serve", settings.log_level)
     progress = Progress()
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
+    settings.check_certificate()
     if tls := settings.credentials().tls:
         tls.for_server()
     if settings.otlp_traces_endpoint:
@@ -80,7 +82,7 @@ def serve(settings: ServeSettings) -> None:
 
 def _check_adapters(settings: ServeSettings, files: ModelFiles, progress: Progress) -> None:
     for adapter in open_adapters(settings, files.config):
-        if adapter.name == (settings.served_model_name or settings.model):
+        if adapter.name in (settings.served_model_name or settings.model, *settings.model_alias):
             raise KvbatonError(f"--lora {adapter.name} has the base model's name. Give it another.")
         progress.report("lora", f"{adapter.name}: {adapter.parameters / 1e6:,.1f}M parameters")
         if note := note_on_other_base(adapter, settings.model):
@@ -133,7 +135,7 @@ class Launcher:
             routers = await self._start_routers(rpc.join_address(server.host, server.port))
             gateway = GatewaySettings.without_env(
                 host=s.host,
-                port=s.port,
+                **s.subset(HttpSettings),
                 address=",".join(routers),
                 api_key=s.api_key,
                 drain_timeout=s.drain_timeout,
@@ -146,7 +148,8 @@ class Launcher:
             pools.on_cpus = all(group["device"] == "cpu" for group in status["groups"])
             pools.pin_weights(status)
             can_chat, self._serving = await self._can_chat(), True
-            self._progress.ready(status, http, routers[0], can_chat, bool(s.api_key))
+            url = f"{'https' if s.ssl_certfile else 'http'}://{http}"
+            self._progress.ready(status, url, routers[0], can_chat, bool(s.api_key))
             await self._supervise(pools, launcher_service)
 
     async def _supervise(self, pools: PoolManager, launcher_service: LauncherService) -> None:

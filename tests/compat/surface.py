@@ -131,7 +131,7 @@ def routes():
 
 def body(owner, model):
     yield owner
-    yield from (f"{owner}.{name}" for name in model.unsupported_defaults)
+    yield from (f"{owner}.{name}" for name in (*model.unsupported_defaults, *getattr(model, "no_effect", ())))
     for attribute, field in model.model_fields.items():
         alias = field.validation_alias or attribute
         for name in getattr(alias, "choices", [alias]):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import anthropic
 import grpc
 import openai
 import pytest
@@ -73,6 +74,25 @@ def test_an_openai_client_notices_nothing(spare, number):
     with signalled(owner(spare), number):
         text += "".join(chunk.choices[0].delta.content for chunk in chunks)
     assert text == spare.openai.chat.completions.create(**request).choices[0].message.content
+
+
+def test_responses_and_messages_go_on_through_the_loss_of_a_router_and_a_group(spare):
+    options = {"seed": 3, "ignore_eos": True, "logit_bias": dict.fromkeys(b"abc", 100)}
+    chat = [{"role": "user", "content": "Hi"}]
+    request = {"model": "tiny", "extra_body": options, "stream": True}
+    with anthropic.Anthropic(base_url=f"http://{spare.http}", api_key="none", max_retries=0) as client:
+        message = client.messages.create(messages=chat, max_tokens=1200, **request)
+        response = spare.openai.responses.create(input=chat, max_output_tokens=1200, **request)
+        for pid in (owner(spare), busy_group(spare, "decode")["pids"][0]):
+            os.kill(pid, signal.SIGKILL)
+        text, events = (
+            "".join(e.delta.text for e in message if e.type == "content_block_delta"),
+            list(response),
+        )
+    assert text == "".join(event.delta for event in events if event.type.endswith("text.delta"))
+    assert text == spare.openai.responses.retrieve(events[0].response.id).output_text
+    assert text == spare.client.generate(chat, max_tokens=1200, **options).text
+    assert spare.client.get_request(events[0].response.id)["epoch"] > 1
 
 
 def test_a_resume_by_id_takes_the_request_from_its_router(spare):

@@ -8,12 +8,14 @@ import grpc
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
+from kvbaton.gateway.protocol.messages_api.request import MessagesRequest
 from kvbaton.gateway.protocol.requests import (
     ChatCompletionRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
+from kvbaton.gateway.protocol.responses_api.request import ResponsesRequest
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.mesh import http
@@ -82,6 +84,8 @@ def test_http(mesh):
             {"messages": [HI], "max_tokens": 4, "tools": [TOOL], "logprobs": True},
         ),
         ("v1/completions", CompletionRequest, {"prompt": "Hi", "echo": True}),
+        ("v1/responses", ResponsesRequest, {"input": [HI], "max_tokens": 4}),
+        ("v1/messages", MessagesRequest, {"messages": [HI], "max_tokens": 4}),
         ("tokenize", TokenizeRequest, {"messages": [HI]}),
         ("detokenize", DetokenizeRequest, {}),
     ]

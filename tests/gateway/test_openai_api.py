@@ -189,7 +189,7 @@ def test_each_parameter_has_an_effect(mesh, option):
         ({"logit_bias": {str(2**70): 1}}, "logit_bias"),
         ({"stop_token_ids": [259]}, "stop_token_ids"),
         ({"stop_token_ids": list(range(259)), "min_tokens": 1}, "stop_token_ids"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": ["a" * 1025]}, "stop"),
         ({"stop": ["a"] * 65}, "stop"),
         ({"seed": 2**80}, "seed"),
         ({"temperature": -1}, "temperature"),

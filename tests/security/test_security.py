@@ -1,8 +1,13 @@
+import json
 import os
+import ssl
 import stat
 import subprocess
+from contextlib import closing
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
+import anthropic
 import grpc
 import pytest
 import redis
@@ -158,3 +163,60 @@ def test_mutual_tls_everywhere_and_a_redis_with_a_password_and_tls(tiny, certifi
                 with Client(mesh.grpc, api_key="k", **given) as client:
                     assert code_of(client.status) is Code.UNAVAILABLE
             assert "p%40ss" not in mesh.output
+
+
+@pytest.mark.slow
+def test_a_response_is_kept_for_its_key_alone_and_x_api_key_is_a_key(mesh_with_keys):
+    url = f"http://{mesh_with_keys.http}"
+    response = json.loads(http(f"{url}/v1/responses", {"input": "Hi", "max_output_tokens": 1}, KEYS[0])[1])
+    reference = {"type": "item_reference", "id": response["output"][0]["id"]}
+    for route, body in [
+        (f"responses/{response['id']}", None),
+        ("responses", {"previous_response_id": response["id"], "max_output_tokens": 1}),
+        ("responses", {"input": [reference], "max_output_tokens": 1}),
+    ]:
+        assert [http(f"{url}/v1/{route}", body, key)[0] for key in (*KEYS[:2], None)] == [200, 404, 401]
+    with redis.Redis.from_url(mesh_with_keys.redis_url) as store:
+        assert all(3500 < store.ttl(key) <= 3600 for key in store.keys("kvbaton:v1:response:*") or ["none"])
+
+    with anthropic.Anthropic(base_url=url, api_key=KEYS[1]) as client:
+        request = {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+        assert client.messages.create(**request).usage.output_tokens == 1
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            client.with_options(api_key="wrong").messages.create(**request)
+
+
+@pytest.mark.slow
+def test_https_and_cors(mesh, tiny, certificates):
+    cert, page = certificates / "mesh.pem", "https://app.example"
+    done = run("serve", tiny(), "--ssl-certfile", cert, "--ssl-keyfile", certificates / "untrusted.key")
+    assert (done.returncode, "--ssl-keyfile cannot be used" in done.stderr) == (1, True)
+
+    def ask(connection, method, origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        with closing(connection):
+            connection.request(
+                method, "/v1/models", headers=headers | {"Access-Control-Request-Headers": "x-api-key"}
+            )
+            return (reply := connection.getresponse()).status, reply.getheader("access-control-allow-origin")
+
+    assert ask(HTTPConnection(mesh.http), "OPTIONS", page) == (405, None)
+    flags = [
+        "--ssl-certfile",
+        cert,
+        "--ssl-keyfile",
+        certificates / "mesh.key",
+        "--allowed-origins",
+        f'["{page}"]',
+    ]
+    with Process("serve", tiny(), "--prefill", 0, "--port", 0, "--grpc-port", 0, *flags) as server:
+        port, trust = (
+            server.wait_for(r"API +https://\S+:(\d+)/v1")[1],
+            ssl.create_default_context(cafile=cert),
+        )
+        for method, origin, expected in [
+            ("OPTIONS", page, (200, page)),
+            ("GET", page, (200, page)),
+            ("OPTIONS", "https://other.example", (400, None)),
+        ]:
+            assert ask(HTTPSConnection("localhost", int(port), context=trust), method, origin) == expected

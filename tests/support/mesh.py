@@ -77,6 +77,14 @@ def chunks_of(mesh, route, body):
     return [json.loads(event) for event in data]
 
 
+def events_of(mesh, route, body):
+    """Of a stream in which each event has its type as its name."""
+    status, text = http(f"http://{mesh.http}/v1/{route}", body | {"stream": True})
+    events = [(name, json.loads(data)) for name, data in re.findall("event: (.*)\ndata: (.*)\n\n", text)]
+    assert (status, all(name == event["type"] for name, event in events)) == (200, True)
+    return [event for _, event in events]
+
+
 def metric(address, name, **labels):
     samples = [
         s

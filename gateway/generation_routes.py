@@ -1,0 +1,93 @@
+"""The routes that generate text: OpenAI's completions, chat and responses, and Anthropic's messages."""
+
+from typing import TypeVar
+
+from fastapi import FastAPI, Request
+from starlette.responses import JSONResponse, Response
+
+from kvbaton.client.messages import Prompt
+from kvbaton.common.errors import KvbatonError
+from kvbaton.gateway.openapi import described
+from kvbaton.gateway.protocol import schemas
+from kvbaton.gateway.protocol.messages_api.reply import MessagesFormatter
+from kvbaton.gateway.protocol.messages_api.request import CountTokensRequest, MessagesRequest
+from kvbaton.gateway.protocol.requests import ChatCompletionRequest, CompletionRequest, GenerationRequest
+from kvbaton.gateway.protocol.responses import ChatFormatter, CompletionFormatter
+from kvbaton.gateway.protocol.responses_api.reply import ResponsesFormatter
+from kvbaton.gateway.protocol.responses_api.request import ResponsesRequest
+from kvbaton.gateway.serving.blocks import BlockResponse
+from kvbaton.gateway.serving.completions import CompletionResponse
+from kvbaton.gateway.serving.generation import Generation
+from kvbaton.gateway.shutdown import Shutdown
+from kvbaton.gateway.uploads import Uploads
+from kvbaton.gateway.upstream import Upstream
+
+Body = TypeVar("Body", bound=GenerationRequest)
+
+
+def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, shutdown: Shutdown) -> None:
+    async def read(request: Request, kind: type[Body]) -> Body:
+        upstream.client(request)  # authenticates before the body is read
+        return await uploads.read(request, kind)
+
+    async def generation_of(
+        request: Request, body: GenerationRequest, prompts: list[Prompt], id_prefix: str
+    ) -> Generation:
+        request.scope["request_id"] = request_id = id_prefix + request.scope["request_id"]
+        client = upstream.client(request)
+        model = body.model or await upstream.model(client)
+        return Generation(
+            request_id, model, prompts, body.options(), body.stream, body.http_params(), client, shutdown
+        )
+
+    @app.post(
+        "/v1/chat/completions", **described(schemas.ChatCompletion, ChatCompletionRequest, streams=True)
+    )
+    async def chat(request: Request) -> Response:
+        body = await read(request, ChatCompletionRequest)
+        generation = await generation_of(request, body, body.prompts(), "chatcmpl-")
+        return CompletionResponse(generation, ChatFormatter, body.stream_options)
+
+    @app.post("/v1/completions", **described(schemas.Completion, CompletionRequest, streams=True))
+    async def completions(request: Request) -> Response:
+        body = await read(request, CompletionRequest)
+        generation = await generation_of(request, body, body.prompts(), "cmpl-")
+        return CompletionResponse(generation, CompletionFormatter, body.stream_options)
+
+    @app.post("/v1/responses", **described(schemas.Response, ResponsesRequest, streams=True))
+    async def create_response(request: Request) -> Response:
+        body, stored = await read(request, ResponsesRequest), upstream.responses(request)
+        if not (messages := body.chat(history := await stored.history(body))):
+            raise KvbatonError("input is empty. Give a text, or a list of items.", param="input")
+        generation = await generation_of(request, body, [messages], "resp_")
+        save = stored.saver(history) if body.store else None
+        return BlockResponse(
+            generation, ResponsesFormatter(generation.id, generation.model, body.settings(), save)
+        )
+
+    @app.get("/v1/responses/{response_id}", **described(schemas.Response))
+    async def retrieve_response(request: Request, response_id: str) -> Response:
+        stored = upstream.responses(request)
+        if request.query_params.get("stream") == "true":
+            raise KvbatonError("A stored response cannot be streamed. Leave stream out.", param="stream")
+        return Response(await stored.response(response_id), media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}", **described(schemas.DeletedResponse))
+    async def delete_response(request: Request, response_id: str) -> Response:
+        await upstream.responses(request).delete(response_id)
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+
+    @app.post("/v1/messages", **described(schemas.Message, MessagesRequest, True, schemas.AnthropicError))
+    async def create_message(request: Request) -> Response:
+        body = await read(request, MessagesRequest)
+        generation = await generation_of(request, body, [body.chat()], "msg_")
+        return BlockResponse(generation, MessagesFormatter(generation.id, generation.model))
+
+    @app.post(
+        "/v1/messages/count_tokens",
+        **described(schemas.TokenCount, CountTokensRequest, error=schemas.AnthropicError),
+    )
+    async def count_tokens(request: Request) -> Response:
+        body = await read(request, CountTokensRequest)
+        tokens = await upstream.client(request).tokenize(body.chat(), **body.chat_options())
+        return JSONResponse({"input_tokens": len(tokens)})

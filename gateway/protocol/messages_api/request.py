@@ -1,0 +1,171 @@
+"""The bodies of POST /v1/messages and /v1/messages/count_tokens."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, cast
+
+from pydantic import Field, field_validator
+
+from kvbaton.client.messages import ChatOptions, Options
+from kvbaton.common import limits
+from kvbaton.gateway.protocol.base import Json, RequestModel
+from kvbaton.gateway.protocol.objects import CACHE_HINTS, Content, TextPart, text_of
+from kvbaton.gateway.protocol.requests import Constraint, GenerationRequest, unsupported
+from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
+
+
+class _Block(RequestModel):
+    no_effect: ClassVar = {"caller", "toolset_name", "signature", "data", "status", *CACHE_HINTS}
+
+
+class ToolUseBlock(_Block):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json = Field({})
+
+
+class ToolResultBlock(_Block):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Content = Field([])
+    is_error: bool = False
+
+
+class ThinkingBlock(_Block):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+_BLOCKS = {"text": TextPart, "tool_use": ToolUseBlock, "tool_result": ToolResultBlock}
+_BLOCKS |= {"thinking": ThinkingBlock, "redacted_thinking": ThinkingBlock}
+Block = Annotated[TextPart | ToolUseBlock | ToolResultBlock | ThinkingBlock, ByType(_BLOCKS)]
+
+
+class InputMessage(RequestModel):
+    no_effect: ClassVar = CACHE_HINTS
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], FAIL_FAST]
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Block])
+    @classmethod
+    def _as_blocks(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _chat_messages(role: str, blocks: list[Block]) -> Iterator[Json]:
+    """One turn. In a chat, each tool result is a message of its own."""
+    results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+    for result in results:
+        text = "Error: " * result.is_error + text_of(result.content)
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+    if len(blocks) > len(results) or not blocks:
+        yield {
+            "role": role,
+            "content": text_of([block for block in blocks if isinstance(block, TextPart)]),
+            "reasoning_content": "".join(b.thinking for b in blocks if isinstance(b, ThinkingBlock)),
+            "tool_calls": [
+                {"id": b.id, "function": {"name": b.name, "arguments": json.dumps(b.input)}}
+                for b in blocks
+                if isinstance(b, ToolUseBlock)
+            ],
+        }
+
+
+class CustomTool(RequestModel):
+    no_effect: ClassVar = {"defer_loading", "eager_input_streaming", *CACHE_HINTS}
+    unsupported_defaults: ClassVar = {"allowed_callers": (["direct"],)}
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: Json = Field(serialization_alias="parameters")
+    input_examples: list[Any] | None = Field(None, serialization_alias="examples")
+    strict: bool | None = None
+
+    def to_chat_tool(self) -> Json:
+        function = self.model_dump(exclude={"type"}, exclude_none=True, by_alias=True)
+        return {"type": "function", "function": function}
+
+
+class ToolChoice(RequestModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def to_chat_choice(self) -> str | Json:
+        if self.type == "tool" and self.name:
+            return {"function": {"name": self.name}}
+        return self.type if self.type in ("auto", "none") else "required"
+
+
+class Thinking(RequestModel):
+    no_effect: ClassVar = {"budget_tokens", "display"}  # only max_tokens limits the reasoning
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputFormat(RequestModel):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class OutputConfig(RequestModel):
+    no_effect: ClassVar = {"effort"}
+    format: OutputFormat | None = None
+
+
+# Routing and accounting at Anthropic, and edits that shorten a long history there.
+_NO_EFFECT = """betas billing_policy context_management diagnostics fallbacks inference_geo speed
+    user_profile_id workspace_id fallback_credit_token server_timeout_minutes"""
+
+
+class CountTokensRequest(GenerationRequest):
+    no_effect: ClassVar = GenerationRequest.no_effect | set(_NO_EFFECT.split())
+    unsupported_defaults: ClassVar = (
+        GenerationRequest.unsupported_defaults
+        | unsupported("container compaction resumption thread")
+        | unsupported("mcp_servers", [])
+    )
+    n: Literal[1] = 1
+    messages: list[InputMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    system: Content = Field([])
+    stop_sequences: Annotated[list[str], FAIL_FAST] = Field([])
+    tools: list[Annotated[CustomTool, ByType({"custom": CustomTool}, missing="custom")]] = Field(
+        [], max_length=limits.MAX_TOOLS, fail_fast=True
+    )
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the older place of output_config.format
+    chat_template_kwargs: Json = Field({})
+
+    def chat(self) -> list[Json]:
+        """Messages of one role that follow each other are one turn, as at Anthropic."""
+        turns: list[tuple[str, list[Block]]] = []
+        for message in self.messages:
+            if not turns or turns[-1][0] != message.role:
+                turns.append((message.role, []))
+            turns[-1][1].extend(message.content)
+        system = [{"role": "system", "content": text}] if (text := text_of(self.system)) else []
+        return [*system, *(message for turn in turns for message in _chat_messages(*turn))]
+
+    def chat_options(self) -> ChatOptions:
+        variables = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        return {
+            "tools": [tool.to_chat_tool() for tool in self.tools],
+            "tool_choice": self.tool_choice.to_chat_choice(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "chat_template_kwargs": variables | self.chat_template_kwargs or None,
+            "continue_final_message": self.messages[-1].role == "assistant",
+        }
+
+
+class MessagesRequest(CountTokensRequest):
+    max_tokens: int
+
+    def options(self) -> Options:
+        stop = [*(self.stop or ()), *self.stop_sequences]
+        return cast(Options, {**super().options(), **self.chat_options(), "stop": stop})
+
+    def _constraints(self) -> list[Constraint]:
+        formats = {"output_config.format": self.output_config.format, "output_format": self.output_format}
+        return super()._constraints() + [(name, "json_schema", f.schema_) for name, f in formats.items() if f]

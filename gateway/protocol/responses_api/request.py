@@ -1,0 +1,150 @@
+"""The body of POST /v1/responses."""
+
+from typing import Annotated, Any, ClassVar, Literal, cast
+
+from pydantic import Field, field_validator
+
+from kvbaton.client.messages import Options
+from kvbaton.common import limits
+from kvbaton.gateway.protocol.base import Json, RequestModel
+from kvbaton.gateway.protocol.objects import ANY_OBJECT, CACHE_HINTS, JsonSchema
+from kvbaton.gateway.protocol.requests import (
+    Constraint,
+    GenerationRequest,
+    ReasoningEffort,
+    only_tools,
+    thinking_variables,
+    unsupported,
+)
+from kvbaton.gateway.protocol.responses_api.items import InputItem
+from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
+
+
+class FunctionTool(RequestModel):
+    no_effect: ClassVar = {"defer_loading", "output_schema", *CACHE_HINTS}
+    unsupported_defaults: ClassVar = {"allowed_callers": (["direct"],), "async": (False,), "function": ()}
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def to_chat_tool(self) -> Json:
+        return {"type": "function", "function": self.model_dump(exclude={"type"}, exclude_none=True)}
+
+
+class FunctionChoice(RequestModel):
+    type: Literal["function"]
+    name: str
+
+
+class AllowedFunctions(RequestModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[FunctionChoice], FAIL_FAST]
+
+
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextOptions(RequestModel):
+    no_effect: ClassVar = {"verbosity"}
+    format: TextFormat = TextFormat()
+
+
+class ReasoningOptions(RequestModel):
+    no_effect: ClassVar = {"summary", "generate_summary", "context", "mode"}  # the reasoning is given whole
+    effort: ReasoningEffort | None = None
+
+
+class ResponsesRequest(GenerationRequest):
+    no_effect: ClassVar = (GenerationRequest.no_effect - {"metadata"}) | {
+        "access_programs",
+        "image",
+        "max_tool_calls",  # it counts only calls of hosted tools
+        "storage_routing",
+    }
+    unsupported_defaults: ClassVar = (
+        GenerationRequest.unsupported_defaults
+        | unsupported("conversation background_options previous_input_messages")
+        | unsupported("background enable_response_messages", False)
+        | unsupported("context_management", [])
+        | unsupported("truncation", "disabled", "auto")  # a prompt that is too long is refused either way
+    )
+    n: Literal[1] = 1
+    input: list[InputItem] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: Json = Field({})
+    include: Annotated[list[str], FAIL_FAST] = Field([])
+    max_output_tokens: int | None = None
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    tools: list[Annotated[FunctionTool, ByType({"function": FunctionTool})]] = Field(
+        [], max_length=limits.MAX_TOOLS, fail_fast=True
+    )
+    tool_choice: Annotated[
+        str | FunctionChoice | AllowedFunctions,
+        ByType({"function": FunctionChoice, "allowed_tools": AllowedFunctions}, string=True),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = Field({})
+
+    @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
+    @classmethod
+    def _as_items(cls, given: Any) -> Any:
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: list[str]) -> list[str]:
+        if "message.output_text.logprobs" in include:
+            raise ValueError("logprobs are not supported here, only by /v1/chat/completions")
+        return include
+
+    def chat(self, history: list[Json]) -> list[Json]:
+        """The instructions join the conversation's own system messages, as templates take only one."""
+        count = next(
+            (i for i, m in enumerate(history) if m["role"] not in ("system", "developer")), len(history)
+        )
+        system = "\n\n".join(filter(None, [self.instructions, *(m["content"] for m in history[:count])]))
+        return [{"role": "system", "content": system}] * bool(system) + history[count:]
+
+    def options(self) -> Options:
+        tools, choice = [tool.to_chat_tool() for tool in self.tools], cast(str | Json, self.tool_choice)
+        if isinstance(self.tool_choice, AllowedFunctions):
+            tools = only_tools([tool.name for tool in self.tool_choice.tools], tools)
+            choice = self.tool_choice.mode
+        elif isinstance(self.tool_choice, FunctionChoice):
+            choice = {"function": {"name": self.tool_choice.name}}
+        return super().options() | {
+            "max_tokens": self.max_tokens if self.max_output_tokens is None else self.max_output_tokens,
+            "tools": tools,
+            "tool_choice": choice,
+            "chat_template_kwargs": thinking_variables(self.reasoning.effort) | self.chat_template_kwargs
+            or None,
+        }
+
+    def http_params(self) -> dict[str, str]:
+        return super().http_params() | {
+            "max_tokens": "max_output_tokens",
+            "messages": "input",
+            "prompt": "input",
+        }
+
+    def settings(self) -> Json:
+        """The fields that a response repeats."""
+        names = (
+            "instructions previous_response_id store metadata max_output_tokens reasoning tools tool_choice"
+        )
+        settings = self.model_dump(include={*names.split(), "parallel_tool_calls", "temperature", "top_p"})
+        format = self.text.format
+        shown = None if format.type == "json_schema" else {"type"}
+        return settings | {"text": {"format": format.model_dump(by_alias=True, include=shown)}}
+
+    def _constraints(self) -> list[Constraint]:
+        format = self.text.format
+        schema = {"json_schema": format.schema_, "json_object": ANY_OBJECT}.get(format.type)
+        return super()._constraints() + [("text.format", "json_schema", schema)] * (schema is not None)

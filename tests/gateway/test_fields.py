@@ -1,0 +1,128 @@
+"""The rule for fields, and the parameters that vLLM's clients send."""
+
+import json
+
+import anthropic.types.beta.message_create_params as anthropic_params
+import pytest
+from openai.types import chat, completion_create_params, responses
+
+from kvbaton.gateway.protocol.messages_api.request import MessagesRequest
+from kvbaton.gateway.protocol.objects import ChatMessage
+from kvbaton.gateway.protocol.requests import ChatCompletionRequest, CompletionRequest
+from kvbaton.gateway.protocol.responses_api.request import ResponsesRequest
+from tests.support.mesh import http, metric
+from tests.support.tiny import BOS, END_OF_TURN
+
+HI = [{"role": "user", "content": "Hi"}]
+CHAT = {"messages": HI, "max_tokens": 6, "seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (ChatCompletionRequest, chat.completion_create_params.CompletionCreateParamsBase),
+        (ChatMessage, chat.ChatCompletionAssistantMessageParam),
+        (CompletionRequest, completion_create_params.CompletionCreateParamsBase),
+        (ResponsesRequest, responses.response_create_params.ResponseCreateParamsBase),
+        (MessagesRequest, anthropic_params.MessageCreateParamsBase),
+    ],
+)
+def test_every_field_of_the_sdks_is_implemented_or_harmless_or_refused(ours, theirs):
+    assert not set(theirs.__annotations__) - {
+        *ours.field_names(),
+        *ours.no_effect,
+        *ours.unsupported_defaults,
+    }
+
+
+def with_message(**fields):
+    return {"messages": [HI[0] | fields]}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt_cache_key": "a", "safety_identifier": "b", "reasoning_effort": "low", "store": True},
+        {"functions": [], "skip_special_tokens": True, "priority": 0, "bad_words": [], "echo": False},
+        {"stop": ""},
+        {"stop": [""]},
+        {"max_tokens": 6.0, "n": 1.0},
+        {"metadata": {"nested": {"a": 1}}, "stream_options": {"include_obfuscation": True}},
+        with_message(id="m1", cache_control={"type": "ephemeral"}, provider_specific_fields={}, refusal=""),
+        with_message(content=[{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]),
+        with_message(content=[{"type": "input_text", "text": "Hi"}]),
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_harmless_fields_change_nothing(mesh, fields):
+    before, (status, reply) = ignored(mesh), mesh.post("chat/completions", CHAT | fields)
+    assert (status, reply.get("choices")) == (200, mesh.post("chat/completions", CHAT)[1]["choices"])
+    assert ignored(mesh) == before
+
+
+def ignored(mesh):
+    return metric(mesh.http, "kvbaton_ignored_fields_total")
+
+
+def test_an_unknown_field_is_counted_and_its_name_logged_once(mesh):
+    before, body = ignored(mesh), CHAT | with_message(colour="red") | {"top_a": 1, "x\nforged": 1}
+    assert [mesh.post("chat/completions", body)[0] for _ in range(2)] == [200, 200]
+    assert (ignored(mesh) - before, mesh.output.count(r"'colour', 'top_a', 'x\nforged'")) == (6, 1)
+    many = {"messages": [HI[0] | {f"own{i}": 1} for i in range(300)]}
+    assert "256 different unknown fields" in mesh.post("chat/completions", many)[1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "hint"),
+    [
+        ({"max_token": 5}, "max_token", "Did you mean max_tokens?"),
+        ({"topP": 0.5}, "topP", "Did you mean top_p?"),
+        ({"messages": [{"role": "user", "contents": "Hi"}]}, "messages.0.contents", "Did you mean content?"),
+        ({"suffix": "a"}, "suffix", "is not supported"),
+        ({"bad_words": ["a"]}, "bad_words", "is not supported"),
+        ({"functions": [{"name": "f"}]}, "functions", "is not supported"),
+        ({"max_new_tokens": 5}, "max_new_tokens", "is not supported"),
+        ({"max_tokens": 6.5}, "max_tokens", "integer"),
+        (with_message(audio={"id": "a"}), "messages.0.audio", "is not supported"),
+        (with_message(content=[{"type": "input_audio"}]), "messages.0.content.0", "'input_audio' is not"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools.0.type", "function"),
+        ({"tool_choice": {"type": "custom"}}, "tool_choice", "'custom' is not supported"),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_refused_by_name(mesh, fields, param, hint):
+    status, reply = mesh.post("chat/completions", CHAT | fields)
+    assert (status, reply["error"]["param"]) == (400, param)
+    assert hint in reply["error"]["message"]
+
+
+def test_special_tokens_and_stop_strings_can_be_kept(mesh):
+    def text(token, **fields):
+        body = {"prompt": "a", "max_tokens": 3, "logit_bias": {token: 100}} | fields
+        return mesh.post("completions", body)[1]["choices"][0]["text"]
+
+    assert (text(BOS), text(BOS, skip_special_tokens=False)) == ("", "<s>" * 3)
+    assert (text(97, stop="aa"), text(97, stop="aa", include_stop_str_in_output=True)) == ("", "aa")
+    assert text(END_OF_TURN, skip_special_tokens=False) == ""
+    assert text(END_OF_TURN, skip_special_tokens=False, include_stop_str_in_output=True) == "<eot>"
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({"add_generation_prompt": False}, "assistant: It <eot>"),
+        ({"continue_final_message": True}, "assistant: It "),
+        ({"continue_final_message": True, "add_generation_prompt": False}, "assistant: It "),
+    ],
+)
+def test_where_a_chats_prompt_ends(mesh, fields, ending):
+    body = {"messages": [*HI, {"role": "assistant", "content": "It "}]} | fields
+    tokens = json.loads(http(f"http://{mesh.http}/tokenize", body)[1])["tokens"]
+    assert mesh.client.detokenize(tokens) == f"<s>user: Hi<eot>{ending}"
+    assert mesh.post("chat/completions", body | {"max_tokens": 1})[1]["usage"]["prompt_tokens"] == len(tokens)
+    both = {"continue_final_message": True, "add_generation_prompt": True}
+    assert mesh.post("chat/completions", body | both)[1]["error"]["param"] == "continue_final_message"
+
+
+def test_a_text_prompt_can_go_without_bos(mesh):
+    body = {"prompt": "a", "max_tokens": 1, "add_special_tokens": False}
+    assert mesh.post("completions", body)[1]["usage"]["prompt_tokens"] == 1
