@@ -9,9 +9,11 @@ import typer
 
 import kvbaton
 from kvbaton.cli.admin import drain, scale, update
+from kvbaton.cli.batch import batch
 from kvbaton.cli.bench import bench
 from kvbaton.cli.doctor import doctor
 from kvbaton.cli.options import client_of, with_settings
+from kvbaton.cli.vllm_args import ServeCommand
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import announce_ready, announce_startup_error, run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
@@ -39,10 +41,13 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
         raise typer.Exit
 
 
-@app.command()
+@app.command(cls=ServeCommand)
 @with_settings(ServeSettings)
 def serve(settings: ServeSettings) -> None:
-    """Run the whole mesh on this host."""
+    """Run the whole mesh on this host.
+
+    It also takes the common flags of `vllm serve`, and `--config FILE` with any flags in YAML.
+    """
     from kvbaton.launch.serve import serve
 
     serve(settings)
@@ -125,7 +130,7 @@ def status(
         print_status(found)
 
 
-for command in (scale, update, drain, doctor, bench):
+for command in (scale, update, drain, doctor, bench, batch):
     app.command()(command)
 
 

@@ -1,0 +1,37 @@
+"""`kvbaton batch`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def batch(
+    input_path: Annotated[
+        Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")
+    ],
+    output_path: Annotated[
+        Path, typer.Option("--output", "-o", help="The results. If it exists, the run goes on from there.")
+    ],
+    url: Annotated[str, typer.Option(help="The gateway's URL.")] = "127.0.0.1:8000",
+    api_key: Annotated[
+        str | None, typer.Option(envvar="KVBATON_API_KEY", help="The API key to send.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests in progress at once.")] = 32,
+    retry_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds to wait for a server that is unavailable, before stopping.")
+    ] = 60,
+) -> None:
+    """Run a file of requests on a running mesh, at low priority."""
+    import uvloop
+
+    from kvbaton.batch.run import Server, run_batch
+
+    server = Server(url, api_key and api_key.partition(",")[0], retry_timeout)
+    try:
+        summary = uvloop.run(run_batch(input_path, output_path, server, concurrency))
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    print(summary, file=sys.stderr)

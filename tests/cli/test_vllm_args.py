@@ -1,0 +1,148 @@
+"""`kvbaton serve` with vLLM's command lines."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from kvbaton import KvbatonError
+from kvbaton.cli.main import app
+from kvbaton.cli.vllm_flags import RULES
+from tests.support.mesh import Mesh
+
+
+@pytest.fixture
+def settings_of(monkeypatch):
+    def parse(line):
+        found = []
+        monkeypatch.setattr("kvbaton.launch.serve.serve", found.append)
+        app(["serve", *shlex.split(line)], standalone_mode=False)
+        return found[0].model_dump(exclude_defaults=True)
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--model m -tp 2 -pp=3 --dtype half", {"tp": 2, "pp": 3, "dtype": "float16"}),
+        (
+            "m --max-model-len 8k --max_num_batched_tokens 2K",
+            {"max_model_len": 8000, "max_batch_tokens": 2048},
+        ),
+        ("m --max-model-len -1 --revision r --tokenizer-revision r", {"revision": "r"}),
+        ("m --gpu-memory-utilization 0.9 --max-num-seqs 4", {"kv_memory_fraction": 0.9, "max_sequences": 4}),
+        ("m --served-model-name a b --port 1", {"served_model_name": "a", "model_alias": ("b",), "port": 1}),
+        ("--served-model-name a m", {"served_model_name": "a"}),
+        ("--api-key k m --api-key=l --insecure", {"api_key": ("k", "l"), "insecure": True}),
+        ("--api-key k l -- m", {"api_key": ("k", "l")}),
+        ("m --tp 2 --tp 4 --autoscale", {"tp": 4, "autoscale": True}),
+        ("m --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
+        (
+            """m --enable-lora --lora-modules a=/x '{"name": "b", "path": "/y"}' --lora c=/z""",
+            {"lora": ("a=/x", "b=/y", "c=/z")},
+        ),
+        (
+            """m --speculative-config '{"model": "d", "num_speculative_tokens": 3}'""",
+            {"draft_model": "d", "draft_tokens": 3},
+        ),
+        ("""m --allowed-origins '["*", "http://[::1]:1/"]'""", {"allowed_origins": ("*", "http://[::1]:1")}),
+        ("m -q int4", {"quantization": "int4"}),
+    ],
+)
+def test_flags_are_mapped(settings_of, line, expected):
+    assert settings_of(line) == {"model": "m"} | expected
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-prefix-caching",
+        "--trust-remote-code",
+        "--seed 0",
+        "--tokenizer m",
+        "--quantization awq",
+        "-O3",
+    ],
+)
+def test_a_flag_that_is_not_needed_gets_a_note(settings_of, capsys, flags):
+    assert settings_of(f"{flags} m") == {"model": "m"}
+    assert re.fullmatch(
+        rf"kvbaton: {flags.split()[0].rstrip('3')} is not needed: .*\.\n", capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--tokenizer other", "in the model's folder"),
+        ("--no-enable-prefix-caching", "cache_salt"),
+        ("--hf-overrides '{}'", "config.json"),
+        ("--cpu-offload-gb 4", "--quantization"),
+        ("--tool-call-parser pythonic", "hermes"),
+        ("--speculative-config {", "not valid JSON"),
+        ("--mamba-cache-dtype auto", "Leave it out"),
+        ("--max-model-length 5", "Did you mean --max-model-len"),
+        ("--port", "needs a value"),
+        ("--config /missing.yaml", "cannot be read"),
+    ],
+)
+def test_a_refusal_says_what_to_do(settings_of, flags, advice):
+    with pytest.raises(KvbatonError, match=advice):
+        settings_of(f"m {flags}")
+
+
+CONFIG = """# vLLM's settings
+model: m
+port: 6379
+tensor_parallel_size: 2
+revision: 0123e45
+served-model-name: [a, b]
+api-key: old
+trust-remote-code: true
+enforce-eager: False
+chat-template:
+default-chat-template-kwargs: {enable_thinking: false}
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file_gives_flags_that_the_command_line_overrides(settings_of, tmp_path, encoding, newline):
+    (path := tmp_path / "config.yaml").write_text(CONFIG, encoding, newline=newline)
+    assert settings_of(f"-tp 4 --config {path} --api-key new key") == {
+        "model": "m",
+        "port": 6379,
+        "tp": 4,
+        "revision": "0123e45",
+        "served_model_name": "a",
+        "model_alias": ("b",),
+        "api_key": ("new", "key"),
+        "default_chat_template_kwargs": '{"enable_thinking": false}',
+    }
+
+
+def test_the_docs_name_only_flags_that_are_known():
+    page = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    first_column = "".join(re.findall(r"(?m)^\| (.*?) \|", page))
+    named = set(re.findall(r"`(--[\w-]+)", first_column))
+    assert len(named) > 30
+    assert named - {"--model", "--config", "--tokenizer", "--tool-call-parser"} <= set(RULES)
+
+
+@pytest.mark.slow
+def test_a_vllm_command_line_serves_under_each_of_its_names(tiny, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ mood }}")
+    flags = ["--served-model-name", "tiny", "b", "--dtype", "half", "--max-model-len", "1k", "--seed", 0]
+    flags += ["--chat-template", template, "--default-chat-template-kwargs", '{"mood": "calm"}']
+    with Mesh(tiny(), *flags, "--enable-prefix-caching") as mesh:
+        assert [(model.id, model.max_model_len) for model in mesh.openai.models.list()] == [
+            ("tiny", 1000),
+            ("b", 1000),
+        ]
+        reply = mesh.openai.chat.completions.create(
+            model="b", messages=[{"role": "user", "content": ""}], max_tokens=1
+        )
+        assert (reply.model, reply.usage.prompt_tokens, mesh.group("decode")["dtype"]) == ("b", 4, "float16")
