@@ -66,10 +66,11 @@ class FunctionCall(RequestModel):
 
 
 class ToolCall(RequestModel):
-    no_effect: ClassVar = {"index", "provider_specific_fields", *CACHE_HINTS}
+    no_effect: ClassVar = {"provider_specific_fields", *CACHE_HINTS}
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
+    index: int = Field(0, exclude=True)
 
 
 class NamedToolChoice(RequestModel):
@@ -84,7 +85,7 @@ class AllowedTools(RequestModel):
 
 class AllowedToolsChoice(RequestModel):
     type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
+    allowed_tools: AllowedTools = AllowedTools(mode="auto", tools=[])
 
 
 class _Lenient(RequestModel):

@@ -1,6 +1,6 @@
 """`python -m tests.benchmarks.agents MODEL [FLAG...]` runs simple agent tasks, each with one tool.
 
-A task is done if the model calls the tool, and then ends with a plain answer that has the tool's result in it.
+A task is done if the model calls the tool, and then ends with a plain answer that has the tool's result.
 """
 
 import sys

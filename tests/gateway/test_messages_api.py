@@ -84,6 +84,22 @@ def test_a_tool_round_trip(mesh, messages):
     assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
 
 
+def test_the_packages_tool_runner_works_without_threads(mesh):
+    naps = []
+
+    @anthropic.beta_tool
+    def nap(long: bool) -> str:
+        """Sleeps."""
+        naps.append(long)
+        return "Slept"
+
+    with anthropic.Anthropic(base_url=f"http://{mesh.http}", api_key="none") as client:
+        client.beta.messages.tool_runner(
+            **CALL | {"tools": [nap]}, max_tokens=99, max_iterations=2
+        ).until_done()
+    assert len(naps) == 2
+
+
 def test_thinking_is_a_template_variable_and_comes_back_as_reasoning():
     thought = [{"type": "thinking", "thinking": "Hm", "signature": ""}, {"type": "text", "text": "So"}]
     turns = [*HI, {"role": "assistant", "content": thought}, *HI, *HI]

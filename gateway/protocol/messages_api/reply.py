@@ -29,7 +29,9 @@ _ERROR_TYPES = {
 
 def error_body(error: KvbatonError, status: int) -> Json:
     kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    # On this code, the anthropic package sends whole conversations instead of leaving them with the server.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if error.param == "thread" else {}
+    return {"type": "error", "error": {"type": kind, "message": error.message, **details}}
 
 
 class MessagesFormatter(BlockFormatter):
