@@ -42,6 +42,7 @@ class StoredResponses:
                     outputs |= {each["id"]: each for each in response["output"]}
                 if item.id not in outputs:
                     raise KvbatonError(f"No item has the id {excerpt(item.id)}.", Code.NOT_FOUND, "input")
+                self._count(len(to_json(outputs[item.id])), "input")
                 item = output_item(outputs[item.id])
             items.append(item)
         return extended(earlier, items)
@@ -65,12 +66,15 @@ class StoredResponses:
     async def _read(self, response_id: str, part: Literal["response", "messages"], param: str) -> bytes:
         if not (found := self._store and await self._store.read_response(self._key(response_id), part)):
             raise self._not_found(response_id, param)
-        self._bytes_read += len(found)
+        self._count(len(found), param)
+        return found
+
+    def _count(self, size: int, param: str) -> None:
+        self._bytes_read += size
         if self._bytes_read > limits.MAX_MESSAGE_BYTES:
             most = f"{limits.MAX_MESSAGE_BYTES >> 20} MiB"
             message = f"The input refers to over {most} of responses. Send the items themselves."
             raise KvbatonError(message, param=param)
-        return found
 
     def _key(self, response_id: str) -> str:
         return f"{self._tenant}/{response_id[:128]}"

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import from_json
 
 from kvbaton.common import limits
@@ -62,8 +62,7 @@ class RequestModel(BaseModel):
     @classmethod
     @cache
     def field_names(cls) -> frozenset[str]:
-        aliases = (info.validation_alias or name for name, info in cls.model_fields.items())
-        return frozenset(str(n) for a in aliases for n in (a.choices if isinstance(a, AliasChoices) else [a]))
+        return frozenset(info.alias or name for name, info in cls.model_fields.items())
 
     @model_validator(mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
@@ -21,6 +21,8 @@ class StreamOptions(RequestModel):
 
 
 class JsonSchema(RequestModel):
+    # A schema in the wrong place must not be ignored.
+    unsupported_defaults: ClassVar = dict.fromkeys(["type", "properties", "json_schema"], ())
     schema_: Json = Field(ANY_OBJECT, alias="schema")
     name: str = ""
     description: str = ""
@@ -28,6 +30,7 @@ class JsonSchema(RequestModel):
 
 
 class ResponseFormat(RequestModel):
+    unsupported_defaults: ClassVar = {"schema": ()}
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -118,9 +121,23 @@ ToolJson = Annotated[Json, BeforeValidator(_check_tool, json_schema_input_type=T
 
 
 class TextPart(_Lenient):
-    no_effect: ClassVar = {"annotations", "logprobs", "citations", "parsed", "parsed_output", *CACHE_HINTS}
+    no_effect: ClassVar = {
+        "annotations",
+        "logprobs",
+        "citations",
+        "parsed",
+        "parsed_output",
+        "refusal",
+        *CACHE_HINTS,
+    }
     type: Literal["text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refusal_as_text(cls, part: Any) -> Any:
+        is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+        return part | {"text": part.get("refusal")} if is_refusal else part
 
 
 _Part = Annotated[

@@ -59,10 +59,11 @@ _UNSUPPORTED = (
 _OF_OTHER_ROUTES = (
     unsupported(
         """prompt messages input system instructions previous_response_id max_completion_tokens
-        max_output_tokens max_new_tokens repeat_penalty text reasoning_effort"""
+        max_output_tokens max_new_tokens repeat_penalty text reasoning_effort output_config output_format"""
     )
     | unsupported("tools stop_sequences documents", [])
     | unsupported("echo logprobs continue_final_message", False)
+    | unsupported("parallel_tool_calls add_generation_prompt", True)
     | unsupported("top_logprobs", 0)
     | unsupported("tool_choice", "none", "auto")
     | unsupported("chat_template_kwargs", {})

@@ -40,10 +40,13 @@ def translate(arguments: list[str], own: Mapping[str, int]) -> Outcome:
     max_values |= dict.fromkeys(["--model", "--config", *SAME_AS], 1)
     max_values |= {flag: rule.max_values for flag, rule in RULES.items()}
     repeated = _REPEATED | {flag for flag, count in own.items() if count == MANY}
-    given, open_list = _read_arguments(arguments, max_values, repeated)
+    given, open_lists = _read_arguments(arguments, max_values, repeated)
     from_file = _read_config(Path(given.pop("--config")[0]), max_values) if "--config" in given else {}
-    if open_list and "--model" not in from_file | given:  # as in `--api-key KEY MODEL`
-        given["--model"] = [given[open_list[0]].pop(open_list[1])]
+    if open_lists and "--model" not in from_file | given:  # as in `--api-key KEY MODEL`
+        if len(open_lists) > 1:
+            raise KvbatonError("It is not clear which word is the model. Put it first, after `serve`.")
+        ((flag, index),) = open_lists
+        given["--model"] = [given[flag].pop(index)]
 
     flags, notes, variables, merged = Flags(), "", dict[str, str](), from_file | given
     for flag in [*(flag for flag in from_file if flag not in given), *given]:  # so the command line wins
@@ -57,9 +60,9 @@ def translate(arguments: list[str], own: Mapping[str, int]) -> Outcome:
 
 def _read_arguments(
     arguments: list[str], max_values: Mapping[str, int], repeated: set[str]
-) -> tuple[Flags, tuple[str, int] | None]:
-    """Also returns the flag and the index of the last value that could be the model instead."""
-    flags, words, open_list = Flags(), list(arguments), None
+) -> tuple[Flags, list[tuple[str, int]]]:
+    """Also returns the flag and the index of each value that could be the model instead."""
+    flags, words, open_lists = Flags(), list(arguments), []
     while words:
         if (word := words.pop(0)) == "--" or not word.startswith("-"):
             models = [words.pop(0) for _ in range(len(words))] if word == "--" else [word]
@@ -67,14 +70,16 @@ def _read_arguments(
             continue
         name, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
         flag = _known(name, max_values)
+        if flag == "--hf-token" and not equals and (not words or words[0].startswith("-")):
+            equals, value = "=", "true"  # the only flag whose value is optional
         values = [value] if equals else [words.pop(0)] if words and max_values[flag] else []
         if bool(values) != bool(max_values[flag]) and not (equals and flag in RULES):
             raise KvbatonError(f"{flag} {'needs a' if max_values[flag] else 'takes no'} value.")
         while not equals and words and len(values) < max_values[flag] and not words[0].startswith("-"):
             values.append(words.pop(0))
         flags[flag] = flags.pop(flag, []) * (flag in repeated) + values
-        open_list = (flag, len(flags[flag]) - 1) if len(values) > 1 else open_list
-    return flags, open_list
+        open_lists += [(flag, len(flags[flag]) - 1)] * (len(values) > 1)
+    return flags, open_lists
 
 
 def _read_config(path: Path, max_values: Mapping[str, int]) -> Flags:
@@ -93,9 +98,11 @@ def _read_config(path: Path, max_values: Mapping[str, int]) -> Flags:
         word = value.lower() if isinstance(value, str) else None
         if word in ("", "~", "null") or value == []:
             continue
-        if not max_values[flag] and word in ("false", "no", "off"):
+        if not max_values[flag] and word in ("false", "no", "off", "0"):
             flags |= {opposite: []} if (opposite := f"--no-{flag[2:]}") in max_values else {}
         elif not max_values[flag]:
+            if word not in ("true", "yes", "on", "1") and flag not in RULES:
+                raise KvbatonError(f"--config {path}: {name} must be true or false.")
             flags[flag] = []
         else:
             flags[flag] = [_as_argument(item) for item in (value if isinstance(value, list) else [value])]

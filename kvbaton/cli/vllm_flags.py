@@ -102,8 +102,10 @@ def _speculative_config(values: list[str]) -> Outcome:
     return Outcome(flags, "gives only the draft model and the longest draft. The rest is chosen as it runs")
 
 
-def _variable(name: str) -> Rule:
-    return Rule(lambda values: Outcome(variables={name: values[0]}))
+def _hf_token(values: list[str]) -> Outcome:
+    if values[0].lower() in ("true", "false"):
+        return Outcome(note="is not needed: the token of `hf auth login` is always used")
+    return Outcome(variables={"HF_TOKEN": values[0]})
 
 
 _ON_RAY = _refused("Ranks on several hosts are placed by Ray: give --ray-address")
@@ -140,8 +142,8 @@ _RULES = {
     "--speculative-config -sc": Rule(_speculative_config),
     "--speculative-model --spec-model": _becomes("--draft-model"),
     "--num-speculative-tokens --spec-tokens": _becomes("--draft-tokens"),
-    "--download-dir": _variable("HF_HUB_CACHE"),
-    "--hf-token": _variable("HF_TOKEN"),
+    "--download-dir": Rule(lambda values: Outcome(variables={"HF_HUB_CACHE": values[0]})),
+    "--hf-token": Rule(_hf_token),
     "--trust-remote-code --no-trust-remote-code": _not_needed("no code of a checkpoint is ever run", 0),
     "--enable-prefix-caching --enable-chunked-prefill --async-scheduling --enable-auto-tool-choice "
     "--enable-reasoning --enable-prompt-tokens-details --enable-request-id-headers": _not_needed(
@@ -166,7 +168,7 @@ _RULES = {
     "--disable-uvicorn-access-log": _not_needed(_LOGS, 0),
     "--uvicorn-log-level --max-log-len": _not_needed(_LOGS),
     "--disable-fastapi-docs --disable-frontend-multiprocessing": _not_needed("there is no such part", 0),
-    "--enable-lora --fully-sharded-loras": _not_needed(_ADAPTERS, 0),
+    "--enable-lora --no-enable-lora --fully-sharded-loras": _not_needed(_ADAPTERS, 0),
     "--max-loras --max-lora-rank --max-cpu-loras --lora-dtype": _not_needed(_ADAPTERS),
     "--language-model-only": _not_needed(_TEXT_ONLY, 0),
     "--limit-mm-per-prompt --mm-processor-cache-gb": _not_needed(_TEXT_ONLY),

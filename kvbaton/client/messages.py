@@ -34,12 +34,13 @@ class ChatOptions(TypedDict, total=False):
 
 
 class Options(ChatOptions, total=False):
-    """The fields of `Sampling`, four of `GenerateRequest`, and a deadline. None means the default."""
+    """The fields of `Sampling`, five of `GenerateRequest`, and a deadline. None means the default."""
 
     model: str | None
     request_id: str | None
     traceparent: str | None
     add_special_tokens: bool | None
+    fit_max_tokens: bool | None
     n: int | None
     max_tokens: int | None
     min_tokens: int | None

@@ -73,7 +73,7 @@ def _set(request: Any, name: str, value: object) -> None:
         return
     if name in ChatOptions.__annotations__ and not request.HasField("chat"):
         raise KvbatonError(f"{name} is for chats. Give messages as the prompt.", param=name)
-    is_top_level = name in ("model", "request_id", "traceparent", "add_special_tokens")
+    is_top_level = name in ("model", "request_id", "traceparent", "add_special_tokens", "fit_max_tokens")
     into = (
         request if is_top_level else request.chat if name in ChatOptions.__annotations__ else request.sampling
     )

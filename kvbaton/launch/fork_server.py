@@ -21,6 +21,7 @@ from typing import NoReturn, Self
 
 from setproctitle import setproctitle
 
+from kvbaton.common.service import log
 from kvbaton.engine.distributed.install import set_variables
 from kvbaton.launch.parent_death import set_child_subreaper, set_parent_death_signal
 
@@ -100,6 +101,8 @@ class ServiceForkServer:
                 (pid,) = PID.unpack(self._control.recv(PID.size))
                 ours.sendall(SIGNAL)  # without it the child exits, so a timeout leaves no second service
         except (OSError, struct.error):
+            if self._control.fileno() >= 0:
+                log.warning("A fork server does not answer. Its services will take longer to start.")
             self.close()
             return None
         return ForkedProcess(pid)

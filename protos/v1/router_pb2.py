@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/router.proto\x12\nkvbaton.v1\x1a\x1dkvbaton/protos/v1/types.proto\" \n\x0c\x44rainRequest\x12\x10\n\x08group_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05H\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"0\n\rUpdateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\"X\n\x07Rollout\x12\x0f\n\x07prefill\x18\x01 \x01(\x05\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x12\x0f\n\x07problem\x18\x05 \x01(\t\"\x95\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\x12\x19\n\x11reasoning_content\x18\x05 \x01(\t\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x99\x02\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvbaton.v1.ChatMessage\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x13\n\x0btool_choice\x18\x03 \x01(\t\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\x0ftemplate_kwargs\x18\x06 \x01(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x42\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xe3\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.TokenIdsH\x00\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0c\n\x04\x62\x61re\x18\x08 \x01(\x08\x42\x08\n\x06prompt\"\x99\x01\n\rResumeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x08received\x18\x02 \x03(\x0b\x32\x14.kvbaton.v1.TokenIds\x12,\n\x07request\x18\x03 \x01(\x0b\x32\x1b.kvbaton.v1.GenerateRequest\x12\r\n\x05\x65poch\x18\x04 \x01(\x05\x12\x0f\n\x07weights\x18\x05 \x01(\t\"\xd8\x03\n\x05\x45vent\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x05\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x10\n\x08logprobs\x18\x07 \x03(\x02\x12/\n\rfinish_reason\x18\x08 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12 \n\x05usage\x18\t \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12\r\n\x05\x65poch\x18\n \x01(\x05\x12\x0f\n\x07routers\x18\x0b \x03(\t\x12\x0f\n\x07weights\x18\x0c \x01(\t\x12$\n\x07timings\x18\r \x01(\x0b\x32\x13.kvbaton.v1.Timings\x12\x11\n\treasoning\x18\x0e \x01(\t\x12(\n\ntool_calls\x18\x0f \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\x12\'\n\x06tokens\x18\x10 \x03(\x0b\x32\x17.kvbaton.v1.TokenReport\x12\x1e\n\x04\x65\x63ho\x18\x11 \x01(\x0b\x32\x10.kvbaton.v1.Echo\x12\x15\n\rprompt_tokens\x18\x12 \x01(\x05\x12\x13\n\x0bstop_string\x18\x13 \x01(\t\"\x81\x01\n\x0bTokenReport\x12\n\n\x02id\x18\x01 \x01(\x05\x12\r\n\x05\x62ytes\x18\x02 \x01(\x0c\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.TokenReport\x12\x0f\n\x07special\x18\x05 \x01(\x08\x42\n\n\x08_logprob\"=\n\x04\x45\x63ho\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\'\n\x06tokens\x18\x02 \x03(\x0b\x32\x17.kvbaton.v1.TokenReport\"K\n\x07Timings\x12\r\n\x05queue\x18\x01 \x01(\x02\x12\x0f\n\x07prefill\x18\x02 \x01(\x02\x12\x10\n\x08transfer\x18\x03 \x01(\x02\x12\x0e\n\x06\x64\x65\x63ode\x18\x04 \x01(\x02\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x05\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x10\n\x0e\x43\x61ncelResponse\"\'\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"u\n\x0c\x43hoiceRecord\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12!\n\x06scores\x18\x03 \x03(\x0b\x32\x11.kvbaton.v1.Score\"\x96\x01\n\x0c\x41nswerFormat\x12\x10\n\x08thinking\x18\x01 \x01(\x08\x12\x16\n\x0ethinking_begun\x18\x02 \x01(\x08\x12\x0f\n\x07\x64ialect\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x10\n\x08one_call\x18\x05 \x01(\x08\x12\x17\n\x0fparameter_types\x18\x06 \x03(\t\x12\x11\n\tcontinues\x18\x07 \x01(\x08\"\xd3\x02\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.RequestState\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12)\n\x07\x63hoices\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.ChoiceRecord\x12\x15\n\rcached_tokens\x18\x06 \x01(\x05\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x0f\n\x07weights\x18\x08 \x01(\t\x12\x0c\n\x04\x63hat\x18\t \x01(\x08\x12(\n\x06\x66ormat\x18\n \x01(\x0b\x32\x18.kvbaton.v1.AnswerFormat\x12\x18\n\x10isolated_crashes\x18\x0b \x01(\x05\x12\x0f\n\x07\x61\x64\x61pter\x18\x0c \x01(\t\"[\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x12\x0c\n\x04\x62\x61re\x18\x03 \x01(\x08\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"r\n\x0bGroupStatus\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\xb9\x01\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x04 \x01(\t\x12\x0f\n\x07running\x18\x05 \x01(\x05\x12\x0e\n\x06queued\x18\x06 \x01(\x05\x12#\n\x06median\x18\x07 \x01(\x0b\x32\x13.kvbaton.v1.Timings\x12 \n\x03p95\x18\x08 \x01(\x0b\x32\x13.kvbaton.v1.Timings\"+\n\nPoolStatus\x12\r\n\x05ready\x18\x01 \x01(\x05\x12\x0e\n\x06wanted\x18\x02 \x01(\x05\"\x9c\x02\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\'\n\x06groups\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.GroupStatus\x12)\n\x07routers\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.RouterStatus\x12\r\n\x05redis\x18\x06 \x01(\t\x12\'\n\x07prefill\x18\x07 \x01(\x0b\x32\x16.kvbaton.v1.PoolStatus\x12&\n\x06\x64\x65\x63ode\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.PoolStatus\x12\x10\n\x08\x61\x64\x61pters\x18\t \x03(\t\x12\x0f\n\x07\x61liases\x18\n \x03(\t*\xbb\x01\n\x0cRequestState\x12\x1d\n\x19REQUEST_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REQUEST_STATE_RUNNING\x10\x01\x12\x1a\n\x16REQUEST_STATE_FINISHED\x10\x02\x12\x1b\n\x17REQUEST_STATE_CANCELLED\x10\x03\x12\x1e\n\x1aREQUEST_STATE_DISCONNECTED\x10\x04\x12\x18\n\x14REQUEST_STATE_FAILED\x10\x05\x32\xde\x03\n\x06Router\x12<\n\x08Generate\x12\x1b.kvbaton.v1.GenerateRequest\x1a\x11.kvbaton.v1.Event0\x01\x12\x38\n\x06Resume\x12\x19.kvbaton.v1.ResumeRequest\x1a\x11.kvbaton.v1.Event0\x01\x12?\n\x06\x43\x61ncel\x12\x19.kvbaton.v1.CancelRequest\x1a\x1a.kvbaton.v1.CancelResponse\x12\x46\n\nGetRequest\x12\x1d.kvbaton.v1.GetRequestRequest\x1a\x19.kvbaton.v1.RequestRecord\x12\x45\n\x08Tokenize\x12\x1b.kvbaton.v1.TokenizeRequest\x1a\x1c.kvbaton.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.kvbaton.v1.DetokenizeRequest\x1a\x1e.kvbaton.v1.DetokenizeResponse\x12?\n\x06Status\x12\x19.kvbaton.v1.StatusRequest\x1a\x1a.kvbaton.v1.StatusResponse2\xb7\x01\n\x05\x41\x64min\x12<\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x19.kvbaton.v1.DrainResponse\x12\x36\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x13.kvbaton.v1.Rollout\x12\x38\n\x06Update\x12\x19.kvbaton.v1.UpdateRequest\x1a\x13.kvbaton.v1.Rolloutb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/router.proto\x12\nkvbaton.v1\x1a\x1dkvbaton/protos/v1/types.proto\" \n\x0c\x44rainRequest\x12\x10\n\x08group_id\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05H\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"0\n\rUpdateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\"X\n\x07Rollout\x12\x0f\n\x07prefill\x18\x01 \x01(\x05\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x01(\x05\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x12\x0f\n\x07problem\x18\x05 \x01(\t\"\x95\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\x12\x19\n\x11reasoning_content\x18\x05 \x01(\t\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x99\x02\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvbaton.v1.ChatMessage\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x13\n\x0btool_choice\x18\x03 \x01(\t\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\x0ftemplate_kwargs\x18\x06 \x01(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x42\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xfb\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.TokenIdsH\x00\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0c\n\x04\x62\x61re\x18\x08 \x01(\x08\x12\x16\n\x0e\x66it_max_tokens\x18\t \x01(\x08\x42\x08\n\x06prompt\"\x99\x01\n\rResumeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12&\n\x08received\x18\x02 \x03(\x0b\x32\x14.kvbaton.v1.TokenIds\x12,\n\x07request\x18\x03 \x01(\x0b\x32\x1b.kvbaton.v1.GenerateRequest\x12\r\n\x05\x65poch\x18\x04 \x01(\x05\x12\x0f\n\x07weights\x18\x05 \x01(\t\"\xd8\x03\n\x05\x45vent\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x05\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x10\n\x08logprobs\x18\x07 \x03(\x02\x12/\n\rfinish_reason\x18\x08 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12 \n\x05usage\x18\t \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12\r\n\x05\x65poch\x18\n \x01(\x05\x12\x0f\n\x07routers\x18\x0b \x03(\t\x12\x0f\n\x07weights\x18\x0c \x01(\t\x12$\n\x07timings\x18\r \x01(\x0b\x32\x13.kvbaton.v1.Timings\x12\x11\n\treasoning\x18\x0e \x01(\t\x12(\n\ntool_calls\x18\x0f \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\x12\'\n\x06tokens\x18\x10 \x03(\x0b\x32\x17.kvbaton.v1.TokenReport\x12\x1e\n\x04\x65\x63ho\x18\x11 \x01(\x0b\x32\x10.kvbaton.v1.Echo\x12\x15\n\rprompt_tokens\x18\x12 \x01(\x05\x12\x13\n\x0bstop_string\x18\x13 \x01(\t\"\x81\x01\n\x0bTokenReport\x12\n\n\x02id\x18\x01 \x01(\x05\x12\r\n\x05\x62ytes\x18\x02 \x01(\x0c\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.TokenReport\x12\x0f\n\x07special\x18\x05 \x01(\x08\x42\n\n\x08_logprob\"=\n\x04\x45\x63ho\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\'\n\x06tokens\x18\x02 \x03(\x0b\x32\x17.kvbaton.v1.TokenReport\"K\n\x07Timings\x12\r\n\x05queue\x18\x01 \x01(\x02\x12\x0f\n\x07prefill\x18\x02 \x01(\x02\x12\x10\n\x08transfer\x18\x03 \x01(\x02\x12\x0e\n\x06\x64\x65\x63ode\x18\x04 \x01(\x02\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x05\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x10\n\x0e\x43\x61ncelResponse\"\'\n\x11GetRequestRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"u\n\x0c\x43hoiceRecord\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12!\n\x06scores\x18\x03 \x03(\x0b\x32\x11.kvbaton.v1.Score\"\xaf\x01\n\x0c\x41nswerFormat\x12\x10\n\x08thinking\x18\x01 \x01(\x08\x12\x16\n\x0ethinking_begun\x18\x02 \x01(\x08\x12\x0f\n\x07\x64ialect\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x10\n\x08one_call\x18\x05 \x01(\x08\x12\x17\n\x0fparameter_types\x18\x06 \x03(\t\x12\x11\n\tcontinues\x18\x07 \x01(\x08\x12\x17\n\x0f\x63\x61lls_forbidden\x18\x08 \x01(\x08\"\xd3\x02\n\rRequestRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.kvbaton.v1.RequestState\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12)\n\x07\x63hoices\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.ChoiceRecord\x12\x15\n\rcached_tokens\x18\x06 \x01(\x05\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x0f\n\x07weights\x18\x08 \x01(\t\x12\x0c\n\x04\x63hat\x18\t \x01(\x08\x12(\n\x06\x66ormat\x18\n \x01(\x0b\x32\x18.kvbaton.v1.AnswerFormat\x12\x18\n\x10isolated_crashes\x18\x0b \x01(\x05\x12\x0f\n\x07\x61\x64\x61pter\x18\x0c \x01(\t\"[\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.ChatH\x00\x12\x0c\n\x04\x62\x61re\x18\x03 \x01(\x08\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"r\n\x0bGroupStatus\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\xb9\x01\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x04 \x01(\t\x12\x0f\n\x07running\x18\x05 \x01(\x05\x12\x0e\n\x06queued\x18\x06 \x01(\x05\x12#\n\x06median\x18\x07 \x01(\x0b\x32\x13.kvbaton.v1.Timings\x12 \n\x03p95\x18\x08 \x01(\x0b\x32\x13.kvbaton.v1.Timings\"+\n\nPoolStatus\x12\r\n\x05ready\x18\x01 \x01(\x05\x12\x0e\n\x06wanted\x18\x02 \x01(\x05\"\x9c\x02\n\x0eStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\'\n\x06groups\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.GroupStatus\x12)\n\x07routers\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.RouterStatus\x12\r\n\x05redis\x18\x06 \x01(\t\x12\'\n\x07prefill\x18\x07 \x01(\x0b\x32\x16.kvbaton.v1.PoolStatus\x12&\n\x06\x64\x65\x63ode\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.PoolStatus\x12\x10\n\x08\x61\x64\x61pters\x18\t \x03(\t\x12\x0f\n\x07\x61liases\x18\n \x03(\t*\xbb\x01\n\x0cRequestState\x12\x1d\n\x19REQUEST_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15REQUEST_STATE_RUNNING\x10\x01\x12\x1a\n\x16REQUEST_STATE_FINISHED\x10\x02\x12\x1b\n\x17REQUEST_STATE_CANCELLED\x10\x03\x12\x1e\n\x1aREQUEST_STATE_DISCONNECTED\x10\x04\x12\x18\n\x14REQUEST_STATE_FAILED\x10\x05\x32\xde\x03\n\x06Router\x12<\n\x08Generate\x12\x1b.kvbaton.v1.GenerateRequest\x1a\x11.kvbaton.v1.Event0\x01\x12\x38\n\x06Resume\x12\x19.kvbaton.v1.ResumeRequest\x1a\x11.kvbaton.v1.Event0\x01\x12?\n\x06\x43\x61ncel\x12\x19.kvbaton.v1.CancelRequest\x1a\x1a.kvbaton.v1.CancelResponse\x12\x46\n\nGetRequest\x12\x1d.kvbaton.v1.GetRequestRequest\x1a\x19.kvbaton.v1.RequestRecord\x12\x45\n\x08Tokenize\x12\x1b.kvbaton.v1.TokenizeRequest\x1a\x1c.kvbaton.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.kvbaton.v1.DetokenizeRequest\x1a\x1e.kvbaton.v1.DetokenizeResponse\x12?\n\x06Status\x12\x19.kvbaton.v1.StatusRequest\x1a\x1a.kvbaton.v1.StatusResponse2\xb7\x01\n\x05\x41\x64min\x12<\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x19.kvbaton.v1.DrainResponse\x12\x36\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x13.kvbaton.v1.Rollout\x12\x38\n\x06Update\x12\x19.kvbaton.v1.UpdateRequest\x1a\x13.kvbaton.v1.Rolloutb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.protos.v1.router_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REQUESTSTATE']._serialized_start=3696
-  _globals['_REQUESTSTATE']._serialized_end=3883
+  _globals['_REQUESTSTATE']._serialized_start=3745
+  _globals['_REQUESTSTATE']._serialized_end=3932
   _globals['_DRAINREQUEST']._serialized_start=77
   _globals['_DRAINREQUEST']._serialized_end=109
   _globals['_DRAINRESPONSE']._serialized_start=111
@@ -53,51 +53,51 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIDS']._serialized_start=858
   _globals['_TOKENIDS']._serialized_end=881
   _globals['_GENERATEREQUEST']._serialized_start=884
-  _globals['_GENERATEREQUEST']._serialized_end=1111
-  _globals['_RESUMEREQUEST']._serialized_start=1114
-  _globals['_RESUMEREQUEST']._serialized_end=1267
-  _globals['_EVENT']._serialized_start=1270
-  _globals['_EVENT']._serialized_end=1742
-  _globals['_TOKENREPORT']._serialized_start=1745
-  _globals['_TOKENREPORT']._serialized_end=1874
-  _globals['_ECHO']._serialized_start=1876
-  _globals['_ECHO']._serialized_end=1937
-  _globals['_TIMINGS']._serialized_start=1939
-  _globals['_TIMINGS']._serialized_end=2014
-  _globals['_USAGE']._serialized_start=2016
-  _globals['_USAGE']._serialized_end=2122
-  _globals['_CANCELREQUEST']._serialized_start=2124
-  _globals['_CANCELREQUEST']._serialized_end=2159
-  _globals['_CANCELRESPONSE']._serialized_start=2161
-  _globals['_CANCELRESPONSE']._serialized_end=2177
-  _globals['_GETREQUESTREQUEST']._serialized_start=2179
-  _globals['_GETREQUESTREQUEST']._serialized_end=2218
-  _globals['_CHOICERECORD']._serialized_start=2220
-  _globals['_CHOICERECORD']._serialized_end=2337
-  _globals['_ANSWERFORMAT']._serialized_start=2340
-  _globals['_ANSWERFORMAT']._serialized_end=2490
-  _globals['_REQUESTRECORD']._serialized_start=2493
-  _globals['_REQUESTRECORD']._serialized_end=2832
-  _globals['_TOKENIZEREQUEST']._serialized_start=2834
-  _globals['_TOKENIZEREQUEST']._serialized_end=2925
-  _globals['_TOKENIZERESPONSE']._serialized_start=2927
-  _globals['_TOKENIZERESPONSE']._serialized_end=2964
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2966
-  _globals['_DETOKENIZEREQUEST']._serialized_end=3004
-  _globals['_DETOKENIZERESPONSE']._serialized_start=3006
-  _globals['_DETOKENIZERESPONSE']._serialized_end=3040
-  _globals['_STATUSREQUEST']._serialized_start=3042
-  _globals['_STATUSREQUEST']._serialized_end=3057
-  _globals['_GROUPSTATUS']._serialized_start=3059
-  _globals['_GROUPSTATUS']._serialized_end=3173
-  _globals['_ROUTERSTATUS']._serialized_start=3176
-  _globals['_ROUTERSTATUS']._serialized_end=3361
-  _globals['_POOLSTATUS']._serialized_start=3363
-  _globals['_POOLSTATUS']._serialized_end=3406
-  _globals['_STATUSRESPONSE']._serialized_start=3409
-  _globals['_STATUSRESPONSE']._serialized_end=3693
-  _globals['_ROUTER']._serialized_start=3886
-  _globals['_ROUTER']._serialized_end=4364
-  _globals['_ADMIN']._serialized_start=4367
-  _globals['_ADMIN']._serialized_end=4550
+  _globals['_GENERATEREQUEST']._serialized_end=1135
+  _globals['_RESUMEREQUEST']._serialized_start=1138
+  _globals['_RESUMEREQUEST']._serialized_end=1291
+  _globals['_EVENT']._serialized_start=1294
+  _globals['_EVENT']._serialized_end=1766
+  _globals['_TOKENREPORT']._serialized_start=1769
+  _globals['_TOKENREPORT']._serialized_end=1898
+  _globals['_ECHO']._serialized_start=1900
+  _globals['_ECHO']._serialized_end=1961
+  _globals['_TIMINGS']._serialized_start=1963
+  _globals['_TIMINGS']._serialized_end=2038
+  _globals['_USAGE']._serialized_start=2040
+  _globals['_USAGE']._serialized_end=2146
+  _globals['_CANCELREQUEST']._serialized_start=2148
+  _globals['_CANCELREQUEST']._serialized_end=2183
+  _globals['_CANCELRESPONSE']._serialized_start=2185
+  _globals['_CANCELRESPONSE']._serialized_end=2201
+  _globals['_GETREQUESTREQUEST']._serialized_start=2203
+  _globals['_GETREQUESTREQUEST']._serialized_end=2242
+  _globals['_CHOICERECORD']._serialized_start=2244
+  _globals['_CHOICERECORD']._serialized_end=2361
+  _globals['_ANSWERFORMAT']._serialized_start=2364
+  _globals['_ANSWERFORMAT']._serialized_end=2539
+  _globals['_REQUESTRECORD']._serialized_start=2542
+  _globals['_REQUESTRECORD']._serialized_end=2881
+  _globals['_TOKENIZEREQUEST']._serialized_start=2883
+  _globals['_TOKENIZEREQUEST']._serialized_end=2974
+  _globals['_TOKENIZERESPONSE']._serialized_start=2976
+  _globals['_TOKENIZERESPONSE']._serialized_end=3013
+  _globals['_DETOKENIZEREQUEST']._serialized_start=3015
+  _globals['_DETOKENIZEREQUEST']._serialized_end=3053
+  _globals['_DETOKENIZERESPONSE']._serialized_start=3055
+  _globals['_DETOKENIZERESPONSE']._serialized_end=3089
+  _globals['_STATUSREQUEST']._serialized_start=3091
+  _globals['_STATUSREQUEST']._serialized_end=3106
+  _globals['_GROUPSTATUS']._serialized_start=3108
+  _globals['_GROUPSTATUS']._serialized_end=3222
+  _globals['_ROUTERSTATUS']._serialized_start=3225
+  _globals['_ROUTERSTATUS']._serialized_end=3410
+  _globals['_POOLSTATUS']._serialized_start=3412
+  _globals['_POOLSTATUS']._serialized_end=3455
+  _globals['_STATUSRESPONSE']._serialized_start=3458
+  _globals['_STATUSRESPONSE']._serialized_end=3742
+  _globals['_ROUTER']._serialized_start=3935
+  _globals['_ROUTER']._serialized_end=4413
+  _globals['_ADMIN']._serialized_start=4416
+  _globals['_ADMIN']._serialized_end=4599
 # @@protoc_insertion_point(module_scope)

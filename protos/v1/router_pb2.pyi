@@ -367,6 +367,7 @@ class GenerateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     BARE_FIELD_NUMBER: _builtins.int
+    FIT_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Tokenized with the tokenizer's own special tokens, such as BOS."""
     model: _builtins.str
@@ -377,6 +378,8 @@ class GenerateRequest(_message.Message):
     """Optional: the caller's span, as a W3C traceparent. The call's metadata may have it instead."""
     bare: _builtins.bool
     """Do not add the tokenizer's special tokens, such as BOS, to a text."""
+    fit_max_tokens: _builtins.bool
+    """Lower max_tokens to what the context has room for, instead of refusing the request."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """Rendered by the model's chat template."""
@@ -398,10 +401,11 @@ class GenerateRequest(_message.Message):
         request_id: _builtins.str = ...,
         traceparent: _builtins.str = ...,
         bare: _builtins.bool = ...,
+        fit_max_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare", b"bare", "chat", b"chat", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "text", b"text", "tokens", b"tokens", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare", b"bare", "chat", b"chat", "fit_max_tokens", b"fit_max_tokens", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "text", b"text", "tokens", b"tokens", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "tokens"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
@@ -777,6 +781,7 @@ class AnswerFormat(_message.Message):
     ONE_CALL_FIELD_NUMBER: _builtins.int
     PARAMETER_TYPES_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
+    CALLS_FORBIDDEN_FIELD_NUMBER: _builtins.int
     thinking: _builtins.bool
     """The output may begin with <think>."""
     thinking_begun: _builtins.bool
@@ -788,14 +793,15 @@ class AnswerFormat(_message.Message):
     one_call: _builtins.bool
     continues: _builtins.bool
     """The output continues the prompt's last message."""
+    calls_forbidden: _builtins.bool
+    """A call ends the output, and is dropped."""
     @_builtins.property
-    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The tools that may be called. If there are none, a call ends the output and is dropped."""
-
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def parameter_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For a format that writes values without their types: for each of tools, a JSON object that maps each
-        parameter to its JSON types. "text" stands for a string that is never quoted.
+        parameter to its JSON types. "text" stands for a string that is never quoted, and "json" for any value
+        that a grammar makes JSON.
         """
 
     def __init__(
@@ -808,10 +814,11 @@ class AnswerFormat(_message.Message):
         one_call: _builtins.bool = ...,
         parameter_types: _abc.Iterable[_builtins.str] | None = ...,
         continues: _builtins.bool = ...,
+        calls_forbidden: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues", b"continues", "dialect", b"dialect", "one_call", b"one_call", "parameter_types", b"parameter_types", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_forbidden", b"calls_forbidden", "continues", b"continues", "dialect", b"dialect", "one_call", b"one_call", "parameter_types", b"parameter_types", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

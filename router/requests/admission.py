@@ -78,7 +78,7 @@ class Admission:
                 raise unknown_model(adapter, [self.model, *self.aliases, *self.adapters])
         if call.WhichOneof("prompt") is None:
             raise KvbatonError("The request has no prompt. Set text, chat or tokens.", param="prompt")
-        if not call.sampling.HasField("max_tokens"):
+        if call.fit_max_tokens or not call.sampling.HasField("max_tokens"):
             await self._wait_for_a_group()
         given = {field.name for field, _ in call.sampling.ListFields()}
         for field, value in self._sampling_defaults.ListFields():

@@ -70,6 +70,8 @@ class Preparer:
 def _prepare(tokenizer: Tokenizer, call: GenerateRequest, limits: LengthLimits) -> Prepared:
     prompt, given, format = process_input(call, tokenizer)
     max_model_len = limits.max_model_len
+    if call.fit_max_tokens and given.max_tokens > max_model_len - len(prompt):
+        given.max_tokens = max_model_len - len(prompt)
     if not given.HasField("max_tokens"):
         # If the default filled the largest KV pool, all such requests would have to go to that group.
         needed = len(prompt) + max(len(prompt), limits.num_received)

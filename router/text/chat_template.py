@@ -127,10 +127,11 @@ class ChatTemplate:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         causes = []
         for repaired in tool_history.repairs(messages, tools):
-            try:
-                return self._render(*self._fit(*repaired, variables))
-            except Exception as error:  # a template can raise anything, and the messages are the cause
-                causes.append(str(error)[:500])
+            for no_tools in (None,) if tools else (None, list[Any]()):  # a template for tool use needs a list
+                try:
+                    return self._render(*self._fit(*repaired, {"tools": no_tools} | variables))
+                except Exception as error:  # a template can raise anything, and the messages are the cause
+                    causes.append(str(error)[:500])
         raise KvbatonError(
             f"The model's chat template refuses these messages: {causes[-1]}", param="messages"
         )

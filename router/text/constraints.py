@@ -37,13 +37,13 @@ def calls_grammar(
 ) -> str:
     """The output is tool calls that fit their schemas, or else the `content`, if that is given."""
     start = f"start: content | calls\ncontent: {content}" if content else "start: calls"
-    rules = format.rules(list(map(_enforceable, tools)), parallel, lark)
+    rules = format.rules(tools, parallel, lark)
     return f"{start}\ncalls: {lark.texts(format.opening)} after_opening\n{rules}"
 
 
 def strict_calls_grammar(tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, lark: Lark) -> str:
-    """The output is any text, but a call of a strict tool in it fits that tool's schema."""
-    tools = [_enforceable(tool) if tool.strict else replace(tool, schema=ANY_OBJECT) for tool in tools]
+    """The output is any text, but a call of an enforced tool in it fits that tool's schema."""
+    tools = [tool if tool.enforced else replace(tool, schema=ANY_OBJECT) for tool in tools]
     opening = literal(format.opening)
     # Text never matches an added token, so those that reasoning needs are listed.
     thinking = [
@@ -60,5 +60,6 @@ def strict_calls_grammar(tools: Sequence[Tool], format: ToolCallFormat, parallel
     return f"{start}\n{format.rules(tools, parallel, lark)}"
 
 
-def _enforceable(tool: Tool) -> Tool:
-    return replace(tool, schema=enforceable(tool.schema, tool.strict, f"The tool {tool.name}", "tools"))
+def enforced(tool: Tool) -> Tool:
+    schema = enforceable(tool.schema, tool.strict, f"The tool {tool.name}", "tools")
+    return replace(tool, schema=schema, enforced=True)

@@ -6,7 +6,13 @@ from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, GenerateRequest
 from kvbaton.protos.v1.types_pb2 import Sampling
-from kvbaton.router.text.constraints import calls_grammar, content_grammar, content_rule, strict_calls_grammar
+from kvbaton.router.text.constraints import (
+    calls_grammar,
+    content_grammar,
+    content_rule,
+    enforced,
+    strict_calls_grammar,
+)
 from kvbaton.router.text.lark import Lark
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_call_parser import THINK_END
@@ -29,7 +35,8 @@ def process_input(
         sampling.grammar = sampling.grammar or content_grammar(content)
         return tokenizer.encode(request), sampling, None
 
-    tools, lark = callable_tools(chat, tools_of(chat)), Lark(tokenizer.added_ids)
+    given, lark = tools_of(chat), Lark(tokenizer.added_ids)
+    tools = [enforced(tool) if constrained or tool.strict else tool for tool in callable_tools(chat, given)]
     call_format = tokenizer.template.tool_call_format
     one_call = bool(chat.tool_name) or (chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls)
     if not tools:
@@ -56,7 +63,8 @@ def process_input(
         thinking=tokenizer.template.supports_reasoning and not constrained,
         thinking_begun=thinking_begun and not constrained,
         dialect=call_format.name if tools or suppress_calls else "",
-        tools=[tool.name for tool in tools],
+        tools=[tool.name for tool in (given if suppress_calls else tools)],
+        calls_forbidden=suppress_calls,
         one_call=one_call,
         parameter_types=[json.dumps(t) for t in map(call_format.parameter_types, tools) if t is not None],
         continues=chat.continue_final_message,

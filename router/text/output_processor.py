@@ -80,7 +80,7 @@ class OutputProcessor:
             event.text += text
             return reason
         parser, was_reasoning = self._parser, self._parser.in_reasoning
-        parser.push(text, bool(reason), event)
+        parser.push(text, bool(reason), event, is_cut=reason == FINISH_REASON_LENGTH)
         self.reasoning_tokens += was_reasoning or parser.in_reasoning
         reason = FINISH_REASON_STOP if parser.complete else reason
         called = reason == FINISH_REASON_STOP and parser.num_calls and not parser.in_call

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
@@ -42,6 +42,8 @@ _NO_OPS: dict[str, tuple[Any, ...]] = {
     "dependentSchemas": ({},),
     "dependencies": ({},),
 }
+_ZODS_EMAIL_LOOKAHEADS = r"^(?!\.)(?!.*\.\.)"  # the format rules out the same dots
+_MAX_BOUND = 2**53 - 1  # a wider range is narrowed to this, which llguidance takes
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -103,7 +105,7 @@ def _rewrite(node: Any, change: Callable[[Schema, str], Any], path: str = "#") -
 
 
 def _simplify(root: Schema, node: Schema, _: str) -> Schema | bool:
-    """The same constraints, without the keywords that add none."""
+    """A schema that takes no other values than this one, without the keywords that constrain nothing."""
     if node.get("not") in ({}, True):  # zod writes this for `undefined` and `never`
         return False
     match node:
@@ -114,6 +116,12 @@ def _simplify(root: Schema, node: Schema, _: str) -> Schema | bool:
             node |= {"anyOf": node.pop("oneOf"), "required": [tag]}
         case {"oneOf": list(options)} if _differ_in_a_tag(options, root):
             node["anyOf"] = node.pop("oneOf")
+    if node.get("format") == "email" and isinstance(pattern := node.get("pattern"), str):
+        node["pattern"] = pattern.replace(_ZODS_EMAIL_LOOKAHEADS, "^")
+    for keyword in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
+        sign, bound = -1 if "inimum" in keyword else 1, node.get(keyword)
+        if isinstance(bound, int | float) and sign * bound > _MAX_BOUND:  # such as the range of an int64
+            node[keyword] = sign * _MAX_BOUND
     unused = ANNOTATIONS | ({"then", "else"} if "if" not in node else set())
     if not _is_known_format(str(node.get("format", "date"))):
         unused |= {"format"}  # JSON Schema calls a format that a validator lacks an annotation
@@ -143,6 +151,9 @@ def _alone(keyword: str, node: Schema, root: Schema) -> Schema:
     value = node[keyword]
     if keyword == "oneOf":  # it is supported if its options cannot overlap
         return {keyword: value} | {name: root[name] for name in ("$defs", "definitions") if name in root}
+    if keyword in ("minProperties", "maxProperties"):  # these are supported only beside required properties
+        named = dict.fromkeys(found, True) if isinstance(found := node.get("properties"), dict) else {}
+        return {keyword: value, "properties": named, "required": node.get("required", [])}
     if keyword == "$ref":
         return {} if _resolve(value, root) is not None else {keyword: value}
     if keyword in _LIST and isinstance(value, list):
@@ -175,8 +186,10 @@ def json_types(schema: Any, root: Schema, depth: int = 8) -> list[str]:
             types = [_TYPES.get(type(value), "null") for value in values]
         case {"$ref": reference}:
             types = json_types(_resolve(reference, root), root, depth - 1)
+        case {"allOf": [only]}:
+            types = json_types(only, root, depth - 1)
         case {"anyOf": list(options)} | {"oneOf": list(options)}:
-            each = [json_types(option, root, depth // 2) for option in options]
+            each = [json_types(o, root, depth // 2) for o in options if o not in (False, {"not": {}})]
             types = [name for names in each for name in names] if all(each) else []
         case _:
             types = []
@@ -184,15 +197,18 @@ def json_types(schema: Any, root: Schema, depth: int = 8) -> list[str]:
 
 
 def property_schema(root: Schema, name: str) -> Schema:
-    """The schema of one of the root's properties, with all that it refers to."""
+    """The schema of one of the root's properties, with a copy of each schema that it refers to."""
+    numbers: dict[str, int] = {}  # by reference
+    waiting: list[str] = []
 
     def moved(node: Schema, _: str) -> Schema:
-        if str(node.get("$ref")).startswith("#"):
-            node["$ref"] = f"#/$defs/root{node['$ref'][1:]}"
-        return {keyword: value for keyword, value in node.items() if keyword not in ("$id", "$schema")}
+        if _resolve(reference := node.get("$ref"), root) is not None and isinstance(reference, str):
+            waiting.extend([reference] * (reference not in numbers))
+            node["$ref"] = f"#/$defs/{numbers.setdefault(reference, len(numbers))}"
+        return {k: v for k, v in node.items() if k not in ("$id", "$defs", "definitions", *ANNOTATIONS)}
 
-    own = root["properties"][name]
-    if isinstance(own, dict) and '"$ref"' not in json.dumps(own):
-        return own
-    pointer = quote(name.replace("~", "~0").replace("/", "~1"))
-    return {"$ref": f"#/$defs/root/properties/{pointer}", "$defs": {"root": _rewrite(root, moved)}}
+    own, definitions = _rewrite(root["properties"][name], moved), {}
+    while waiting:
+        reference = waiting.pop()
+        definitions[str(numbers[reference])] = _rewrite(_resolve(reference, root), moved)
+    return {"allOf": [own], "$defs": definitions}

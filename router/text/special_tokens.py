@@ -29,14 +29,23 @@ class SpecialTokenEscaper:
         if isinstance(value, str):
             return self._pattern.sub(lambda match: f"{self._placeholder}{self._ids[match[0]]}x", value)
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            escaped = {self._escape_name(key): self.escape(item) for key, item in value.items()}
+            return escaped | (
+                {"name": self._escape_name(name)} if isinstance(name := value.get("name"), str) else {}
+            )
         return list(map(self.escape, value)) if isinstance(value, list) else value
+
+    def _escape_name(self, name: str) -> str:
+        """A template may write ">" or "]" right after a key or a name, which could complete a special token.
+        A placeholder without a number stands for no text, and keeps the two apart."""
+        return str(self.escape(name)) + f"{self._placeholder}x" * ("<" in name or "[" in name)
 
     def has_escapes(self, rendered: str) -> bool:
         return self._placeholder in rendered
 
     def encode(self, rendered: str) -> list[int]:
         text = self._pattern.sub(lambda match: f"{self._alias}{self._ids[match[0]]}x", rendered)
+        text = text.replace(f"{self._placeholder}x", "")
         text = re.sub(rf"{self._placeholder}(\d+)x", lambda match: self._added[int(match[1])].content, text)
         tokenizer, original_ids = self.alias_tokenizer
         return [original_ids.get(id, id) for id in tokenizers_api.encode(tokenizer, text)]

@@ -22,6 +22,7 @@ class TextReader:
     def __init__(self) -> None:
         self._text, self._ended = "", False
         self.position = 0  # a parser may set it back, but not to before the last `forget`
+        self.ran_out = False  # the text has ended where a method needed more
 
     def push(self, text: str, last: bool) -> None:
         self._text, self._ended = self._text + text, last
@@ -35,17 +36,19 @@ class TextReader:
         start = self.position
         while True:
             self.position = next(characters.finditer(self._text, self.position)).end()
-            if self.position < len(self._text) or self._ended:
+            if self.position < len(self._text) or self._gives_up():
                 return self._text[start : self.position]
             yield
 
     def sees(self, word: str) -> Parse[bool]:
         """Whether the word comes next. It reads nothing."""
-        while len(ahead := self._text[self.position : self.position + len(word)]) < len(word):
-            if self._ended or not word.startswith(ahead):
-                break
+        while (ahead := self._text[self.position : self.position + len(word)]) != word:
+            if self._ended:  # the end may have cut a character
+                ahead = ahead.removesuffix("\N{REPLACEMENT CHARACTER}")
+            if not word.startswith(ahead) or self._gives_up():
+                return False
             yield
-        return ahead == word
+        return True
 
     def accept(self, *words: str) -> Parse[bool]:
         """Reads the words, each after any whitespace. If one is missing, it reads nothing."""
@@ -67,9 +70,13 @@ class TextReader:
         def trimmed(text: str) -> str:
             return text.rstrip(WHITESPACE) if strip else text.removesuffix("\n")
 
-        while (index := (rest := self._text[self.position :]).find(marker)) < 0 and not self._ended:
+        while (index := (rest := self._text[self.position :]).find(marker)) < 0 and not self._gives_up():
             emit(self._take(len(trimmed(rest[: partial_match_start(rest, marker)]))))
+            seen = len(self._text)
             yield
+            while strip and not (self._text[seen:].strip(WHITESPACE) or self._ended):  # it would only be held
+                seen = len(self._text)
+                yield
         emit(self._take(len(rest)) if index < 0 else trimmed(self._take(index)))
         self._take(len(marker))
         return index >= 0
@@ -87,7 +94,7 @@ class TextReader:
                     emit(self._take(length))
                     return True
             emit(self._take(len(self._text)))
-            if self._ended:
+            if self._gives_up():
                 return False
             yield
 
@@ -95,6 +102,14 @@ class TextReader:
         while True:
             emit(self._take(len(self._text)))
             yield
+
+    def skip_rest(self) -> None:
+        self.position = len(self._text)
+
+    def _gives_up(self) -> bool:
+        """Call it only when more text is needed."""
+        self.ran_out = self._ended
+        return self._ended
 
     def _take(self, count: int) -> str:
         taken = self._text[self.position : self.position + count]

@@ -19,12 +19,13 @@ class ToolCallParser:
         self.in_reasoning = False
         self.complete = False  # the output ends here: its one call has ended, or it has begun a forbidden one
         self._format, self._call_id_seed = format, call_id_seed
-        self._reader, self._event = TextReader(), Event()
+        self._reader, self._event, self._is_cut = TextReader(), Event(), False
         self._parser = self._parse()
 
-    def push(self, text: str, last: bool, event: Event) -> None:
+    def push(self, text: str, last: bool, event: Event, is_cut: bool = False) -> None:
+        """`is_cut` says that a limit has ended the text. The start of a call is then not taken for text."""
         self._reader.push(text, last)
-        self._event = event
+        self._event, self._is_cut = event, is_cut
         if not self.complete:
             next(self._parser, None)
 
@@ -39,12 +40,15 @@ class ToolCallParser:
         if call_format := TOOL_CALL_FORMATS.get(format.dialect):
             # Text may come before and between the calls, unless the format has no opening marker.
             while (yield from reader.until(call_format.opening, self._emit_content)):
+                self.complete = format.calls_forbidden and bool(call_format.opening)
                 found = yield from self._parse_calls(call_format)
                 if self.complete:
                     return
-                if not found:
+                if self._is_cut and reader.ran_out and (found or call_format.opening):
+                    reader.skip_rest()
+                elif not found:
                     self._emit_content(call_format.opening)
-                if not (found and call_format.opening):
+                if not call_format.opening:
                     break
         yield from reader.rest(self._emit_content)
 
@@ -56,7 +60,7 @@ class ToolCallParser:
             if not (yield from call_format.parse_call(reader, self, first=not found)):
                 reader.position = start
                 break
-            found, self.complete = True, self.complete or (self._format.one_call and not self.in_call)
+            found, self.complete = True, self._format.one_call and not (self.in_call and reader.ran_out)
         if found and not self.complete:
             yield from call_format.parse_closing(reader)
             yield from reader.span()
@@ -64,9 +68,10 @@ class ToolCallParser:
 
     def start_call(self, name: str) -> bool:
         format = self._format
-        if not format.tools:
-            self.complete = True
         if name not in format.tools[:]:
+            return False
+        if format.calls_forbidden:
+            self.complete = True
             return False
         digest = blake2b(f"{self._call_id_seed} {self.num_calls}".encode(), digest_size=12).hexdigest()
         id = TOOL_CALL_FORMATS[format.dialect].call_id(digest)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
+from itertools import groupby
 from typing import Any
 
 from kvbaton.router.text.conversation import Message
@@ -65,7 +66,7 @@ def repairs(messages: list[Message], tools: Tools) -> Iterator[tuple[list[Messag
     yield messages, tools
     if (complete := list(map(_with_all_fields, tools))) != tools:
         yield messages, complete
-    for repair in (_with_object_arguments, _with_short_ids, _with_one_call_a_turn):
+    for repair in (_with_object_arguments, _with_short_ids, _with_one_call_a_turn, _with_alternating_roles):
         if (repaired := repair(messages)) != messages:
             yield (messages := repaired), complete
 
@@ -121,6 +122,26 @@ def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
         else:
             turns.append(message)
     add_turns(len(waiting))
+    return turns
+
+
+def _with_alternating_roles(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take one system message, at the start, and an answer between two of the user's."""
+    turns: list[Message] = []
+    unanswered = False  # the user's last message has had only calls in reply
+    for role, run in groupby(messages, lambda m: "tool" if "tool_calls" in m else m["role"]):
+        if role == "tool":
+            turns += run
+            continue
+        first, *others = run
+        text = "\n\n".join(message["content"] for message in (first, *others))
+        role = "user" if turns and role in ("system", "developer") else role
+        if role == "user" and turns and turns[-1]["role"] == "user":
+            turns[-1]["content"] += f"\n\n{text}"
+        else:
+            turns += [{"role": "assistant", "content": ""}] * (role == "user" and unanswered)
+            turns.append(first | {"role": role, "content": text})
+        unanswered = role == "user"
     return turns
 
 

@@ -17,6 +17,7 @@ class Tool:
     schema: dict[str, Any]
     strict: bool
     definition: dict[str, Any]  # as it was given, for the template
+    enforced: bool = False  # a grammar holds its calls to the schema
 
 
 def parse_json(text: str, param: str) -> Any:

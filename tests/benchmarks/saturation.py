@@ -1,7 +1,7 @@
 """`python -m tests.benchmarks.saturation MODEL PREFILL_RATE` overloads the default mesh and `--prefill 0`.
 
-They take turns on the same requests of the `goodput` workload, which arrive at twice the rate that can be served.
-It is for a model on which a search for goodput would take hours. PREFILL_RATE scales the latency targets.
+They take turns on the same requests, of the `goodput` workload's sizes, at twice the rate they can serve.
+It is for a model on which a search for goodput takes hours. PREFILL_RATE scales the latency targets.
 """
 
 import asyncio

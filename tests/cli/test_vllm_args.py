@@ -48,6 +48,7 @@ def settings_of(monkeypatch):
             {"draft_model": "d", "draft_tokens": 3},
         ),
         ("""m --allowed-origins '["*", "http://[::1]:1/"]'""", {"allowed_origins": ("*", "http://[::1]:1")}),
+        ("m --hf-token --port 1", {"port": 1}),
         ("m -q int4", {"quantization": "int4"}),
     ],
 )
@@ -102,6 +103,7 @@ served-model-name: [a, b]
 api-key: old
 trust-remote-code: true
 enforce-eager: False
+insecure: 0
 chat-template:
 default-chat-template-kwargs: {enable_thinking: false}
 """

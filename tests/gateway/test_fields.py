@@ -50,7 +50,8 @@ def with_message(**fields):
         {"metadata": {"nested": {"a": 1}}, "stream_options": {"include_obfuscation": True}},
         with_message(id="m1", cache_control={"type": "ephemeral"}, provider_specific_fields={}, refusal=""),
         with_message(content=[{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]),
-        with_message(content=[{"type": "input_text", "text": "Hi"}]),
+        with_message(content=[{"type": "input_text", "text": "Hi", "refusal": ""}]),
+        with_message(content=[{"type": "refusal", "refusal": "Hi"}]),
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -78,6 +79,7 @@ def test_an_unknown_field_is_counted_and_its_name_logged_once(mesh):
         ({"max_token": 5}, "max_token", "Did you mean max_tokens?"),
         ({"topP": 0.5}, "topP", "Did you mean top_p?"),
         ({"messages": [{"role": "user", "contents": "Hi"}]}, "messages.0.contents", "Did you mean content?"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema", "is not"),
         ({"suffix": "a"}, "suffix", "is not supported"),
         ({"bad_words": ["a"]}, "bad_words", "is not supported"),
         ({"functions": [{"name": "f"}]}, "functions", "is not supported"),

@@ -59,8 +59,10 @@ def test_a_message_is_the_chats_answer_streamed_or_whole(mesh, messages):
 
 
 def test_a_stop_sequence_is_named_and_a_last_assistant_message_is_continued(mesh, messages):
+    billing = [{"type": "text", "text": "x-anthropic-billing-header: cch=1"}]
+    options = SHORT | {"max_tokens": 20_000, "system": billing}  # more than the context holds
     message = messages.create(
-        messages=[*HI, {"role": "assistant", "content": "It"}], stop_sequences=["z", "b"], **SHORT
+        messages=[*HI, {"role": "assistant", "content": "It"}], stop_sequences=["z", "b", ""], **options
     )
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "b")
     assert prompt_of(mesh, message) == "<s>user: Hi<eot>assistant: It"
@@ -124,7 +126,7 @@ def test_thinking_is_a_template_variable_and_comes_back_as_reasoning():
             "'image'",
         ),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "invalid_request_error", "bash_20250124"),
-        ({"max_tokens": 9000}, "invalid_request_error", "max_tokens"),
+        ({"max_tokens": 0}, "invalid_request_error", "max_tokens"),
     ],
 )
 def test_errors_have_anthropics_shape(messages, fields, kind, named):

@@ -69,7 +69,7 @@ def test_a_tool_round_trip_by_items_by_id_and_by_reference(mesh):
         for history in (
             {"input": [*question, call, result]},
             {"input": [result], "previous_response_id": first.id},
-            {"input": [*question, {"type": "item_reference", "id": call.id}, result]},
+            {"input": [*question, {"id": call.id}, result]},
         )
     }
     (prompt,) = prompts
@@ -99,6 +99,7 @@ def test_a_conversation_outlives_its_earlier_responses_but_not_their_instruction
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0"),
         ({"input": [{"type": "web_search_call"}]}, "input.0"),
         ({"tools": [{"type": "web_search"}]}, "tools.0"),
+        ({"text": {"format": {"schema": {}}}}, "text.format"),
         ({"background": True}, "background"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"max_output_tokens": 9000}, "max_output_tokens"),

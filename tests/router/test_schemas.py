@@ -47,6 +47,12 @@ RECORD = {"type": "object", "propertyNames": {"type": "string"}, "additionalProp
         ({"type": "string", "format": "path", "maxLength": 2}, "/a", "/ab"),
         ({"items": {"anyOf": [{"type": "string", "format": "date"}, RECORD]}}, ["2020-01-02"], ["soon"]),
         ({"type": "array", "uniqueItems": False, "then": False}, [1, 1], {}),
+        (
+            {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@a\.b$"},
+            "a@a.b",
+            "a..a@a.b",
+        ),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64}, 5, -5),
         (PET, {"kind": "dog", "home": "/", "secret": "s"}, {}),
         ({"oneOf": [tagged(1), tagged(2)]}, {"t": 2}, {"t": 3}),
         # Keywords as the names of properties, and as data.
@@ -70,6 +76,7 @@ def test_keywords_that_constrain_nothing_are_dropped_and_the_others_hold(schema,
         ({"not": {"type": "null"}}, "not", 1),
         ({"oneOf": [{"type": "number"}, {"minimum": 1}]}, "oneOf", 0),
         ({"$ref": "#/$defs/Missing"}, "$ref", 0),
+        ({"properties": {"x": {}, "y": {}}, "minProperties": 2}, "minProperties", {}),
         ({"type": "text"}, "type", 0),
     ],
 )

@@ -162,7 +162,7 @@ async def test_with_none_a_call_is_neither_made_nor_shown(tiny, tmp_path, templa
         tokenizer, writes(tokenizer, f"{start}1}}"), tools=TOOLS, tool_choice="none"
     )
     assert (choice.text, choice.tool_calls, choice.finish_reason) == ("", [], "stop")
-    person = '{"name": "Ann", "age": 3}'
+    person = '{"name": "Ann"}'
     assert (
         await generate_choice(tokenizer, writes(tokenizer, person), tools=TOOLS, tool_choice="none")
     ).text == person
@@ -251,3 +251,46 @@ async def test_a_schema_fails_a_request_only_if_its_tool_is_strict(tiny, tmp_pat
     assert choice.tool_calls[0].arguments == '{"x": [1]}'
     with pytest.raises(KvbatonError, match="The tool f has a constraint at #/properties/x/uniqueItems"):
         await generate_choice(tokenizer, model, tools=[tool(schema, strict=True)])
+
+
+@pytest.mark.parametrize(("template", "start"), FORMATS[:-1], ids=range(len(FORMATS) - 1))
+async def test_no_markup_is_returned_as_text_wherever_calls_are_cut(tiny, tmp_path, template, start):
+    tokenizer = tokenizer_with(tiny, tmp_path, template)
+    format = tokenizer.template.tool_call_format
+    text, first = format.write([("f", '{"x": 1}')]), len(tokenizer.encode_text(format.opening))
+    for length in range(first, len(tokenizer.encode_text(text))):
+        choice = await generate_choice(tokenizer, writes(tokenizer, text), tools=TOOLS, max_tokens=length)
+        assert (choice.text, choice.finish_reason) == ("", "length"), length
+
+
+@pytest.mark.parametrize(
+    ("schema", "tags", "arguments"),
+    [
+        ({"properties": {"a": {"type": "array"}}}, '["</parameter>"]', {"a": ["</parameter>"]}),
+        ({"properties": {"a": {"type": "string", "format": "path"}}}, "/x", {"a": "/x"}),
+        ({"properties": {"z": {"minimum": 5, "maximum": 2, "type": "number"}, "a": True}}, "1", {"a": 1}),
+        ({"additionalProperties": {"type": "string"}}, "x", {"a": "x"}),
+    ],
+)
+async def test_xml_calls_under_a_grammar(tiny, tmp_path, schema, tags, arguments):
+    tokenizer = tokenizer_with(tiny, tmp_path, FORMATS[1][0])
+    text = f"<tool_call>\n<function=f>\n<parameter=a>\n{tags}\n</parameter>\n</function>"
+    model = sampler(tokenizer, random.Random(0), text)
+    choice = await generate_choice(tokenizer, model, tools=[tool(schema)], tool_choice=TOOLS[0])
+    assert json.loads(choice.tool_calls[0].arguments) == arguments
+
+
+def test_templates_that_need_a_list_of_tools_or_an_answer_to_every_question(tiny, tmp_path):
+    questions = "messages | selectattr('role', 'eq', 'user') | list | length"
+    answers = "messages | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list | length"
+    template = "[TOOL_CALLS]{{ tools | length }}" + REFUSE % f"{questions} != {answers} + 1" + LOOP % ""
+    tokenizer = tokenizer_with(tiny, tmp_path, template)
+    request = tokenize_request([*HISTORY, *HI, *HI], options={"tools": TOOLS, "tool_choice": "none"})
+    assert tokenizer.decode(tokenizer.encode(request)).endswith("result1||Hi\n\nHi")
+
+
+def test_a_template_cannot_complete_a_special_token_that_an_arguments_name_begins(tiny, tmp_path):
+    tokenizer = tokenizer_with(tiny, tmp_path, "<parameter=" + LOOP % "{{ c.function.arguments | first }}>")
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"</s": 1}'}}
+    ids = tokenizer.encode(tokenize_request([*HI, {"role": "assistant", "tool_calls": [call]}]))
+    assert (EOS in ids, tokenizer.decode(ids).endswith("</s>")) == (False, True)

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 
 from kvbaton.client.messages import ChatOptions, Options
 from kvbaton.common import limits
+from kvbaton.common.errors import KvbatonError
 from kvbaton.gateway.protocol.base import Json, RequestModel
 from kvbaton.gateway.protocol.objects import CACHE_HINTS, Content, TextPart, text_of
 from kvbaton.gateway.protocol.requests import Constraint, GenerationRequest, unsupported
@@ -93,7 +94,9 @@ class ToolChoice(RequestModel):
     disable_parallel_tool_use: bool = False
 
     def to_chat_choice(self) -> str | Json:
-        if self.type == "tool" and self.name:
+        if self.type == "tool":
+            if not self.name:
+                raise KvbatonError("tool_choice of the type tool needs a name.", param="tool_choice")
             return {"function": {"name": self.name}}
         return self.type if self.type in ("auto", "none") else "required"
 
@@ -145,7 +148,9 @@ class CountTokensRequest(GenerationRequest):
             if not turns or turns[-1][0] != message.role:
                 turns.append((message.role, []))
             turns[-1][1].extend(message.content)
-        system = [{"role": "system", "content": text}] if (text := text_of(self.system)) else []
+        # Claude Code's first part differs in every request, and would leave no prefix to cache.
+        parts = [part for part in self.system if not text_of([part]).startswith("x-anthropic-billing-header")]
+        system = [{"role": "system", "content": text}] if (text := text_of(parts)) else []
         return [*system, *(message for turn in turns for message in _chat_messages(*turn))]
 
     def chat_options(self) -> ChatOptions:
@@ -163,8 +168,10 @@ class MessagesRequest(CountTokensRequest):
     max_tokens: int
 
     def options(self) -> Options:
-        stop = [*(self.stop or ()), *self.stop_sequences]
-        return cast(Options, {**super().options(), **self.chat_options(), "stop": stop})
+        stop = [*(self.stop or ()), *filter(None, self.stop_sequences)]
+        return cast(
+            Options, {**super().options(), **self.chat_options(), "stop": stop, "fit_max_tokens": True}
+        )
 
     def _constraints(self) -> list[Constraint]:
         formats = {"output_config.format": self.output_config.format, "output_format": self.output_format}

@@ -70,7 +70,7 @@ def extended(messages: list[Json], items: Iterable[Item]) -> list[Json]:
 
     def assistant(unless_it_has: set[str]) -> Json:
         if not added or added[-1]["role"] != "assistant" or any(map(added[-1].get, unless_it_has)):
-            added.append({"role": "assistant", "content": "", "tool_calls": []})
+            added.append({"role": "assistant", "content": [], "tool_calls": []})
         return added[-1]
 
     for item in items:
@@ -79,13 +79,12 @@ def extended(messages: list[Json], items: Iterable[Item]) -> list[Json]:
                 if text := text_of([*(item.content or item.summary)]):
                     assistant({"content", "tool_calls", "reasoning_content"})["reasoning_content"] = text
             case MessageItem(role="assistant"):
-                message = assistant(set())
-                message["content"] = "\n".join(filter(None, [message["content"], text_of(item.content)]))
+                assistant(set())["content"].extend(item.content)
             case MessageItem():
-                added.append({"role": item.role, "content": text_of(item.content)})
+                added.append({"role": item.role, "content": item.content})
             case FunctionCallItem():
                 function = {"name": item.name, "arguments": item.arguments}
                 assistant(set())["tool_calls"].append({"id": item.call_id, "function": function})
             case FunctionOutputItem():
-                added.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
-    return [*messages, *added]
+                added.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+    return [*messages, *(message | {"content": text_of(message["content"])} for message in added)]

@@ -1,8 +1,8 @@
 """The body of POST /v1/responses."""
 
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from kvbaton.client.messages import Options
 from kvbaton.common import limits
@@ -46,6 +46,12 @@ class AllowedFunctions(RequestModel):
 
 class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
+
+    @model_validator(mode="after")
+    def _has_the_schemas_type(self) -> Self:
+        if "schema_" in self.model_fields_set and self.type != "json_schema":
+            raise ValueError('a schema needs "type": "json_schema"')
+        return self
 
 
 class TextOptions(RequestModel):
@@ -95,7 +101,13 @@ class ResponsesRequest(GenerationRequest):
     @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
     def _as_items(cls, given: Any) -> Any:
-        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+        def typed(item: Any) -> Any:
+            is_reference = isinstance(item, dict) and item.keys() <= {"id", "type"} and not item.get("type")
+            return item | {"type": "item_reference"} if is_reference else item
+
+        if isinstance(given, str):
+            return [{"role": "user", "content": given}]
+        return list(map(typed, given)) if isinstance(given, list) else given
 
     @field_validator("include")
     @classmethod

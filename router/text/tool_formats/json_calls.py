@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar
 
+from pydantic_core import from_json
+
 from kvbaton.router.text.text_reader import SPACES, WHITESPACE, Parse, TextReader
 from kvbaton.router.text.tool_formats.base import NAME, Calls, ToolCallFormat, stream_call
 
@@ -35,19 +37,18 @@ class JsonCalls(ToolCallFormat):
             if (yield from reader.accept('"', ",", key, ":")) and (
                 yield from stream_call(reader, calls, name)
             ):
-                yield from reader.json(lambda _: None, depth=1)
+                if not (yield from reader.accept("}")) and (yield from reader.accept(",")):
+                    yield from reader.json(lambda _: None, depth=1)  # further keys, such as an id
                 return True
         return False
 
     def _parse_whole(self, reader: TextReader, calls: Calls) -> Parse[bool]:
         parts: list[str] = []
         yield from reader.json(parts.append)
-        with suppress(ValueError, RecursionError):
-            call = json.loads("".join(parts))
-            arguments = call.get("arguments", call.get("parameters", {}))
-            # Where no marker announces a call, {"name": "Ann", "age": 3} is an answer.
-            is_call = self.opening or call.keys() & {"arguments", "parameters"} or len(call) == 1
-            if is_call and isinstance(name := call.get("name"), str) and calls.start_call(name):
+        with suppress(ValueError):
+            call = from_json("".join(parts), allow_inf_nan=False)
+            arguments = call.get("arguments") or call.get("parameters") or {}
+            if isinstance(name := call.get("name"), str) and calls.start_call(name):
                 calls.add_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
                 calls.end_call()
                 return True
@@ -85,3 +86,7 @@ class Granite(JsonCalls):
 class Llama(JsonCalls):
     name, parser_names = "llama", ("llama3_json", "llama4_json")
     template_marker, opening, separator, arguments_key = '"parameters": ', "", ("; ",), "parameters"
+
+    def parse_call(self, reader: TextReader, calls: Calls, first: bool) -> Parse[bool]:
+        yield from reader.accept("<|python_tag|>")  # it is in the text only if special tokens are kept
+        return (yield from super().parse_call(reader, calls, first))

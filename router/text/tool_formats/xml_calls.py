@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.router.text.lark import Lark, json_rule, literal
-from kvbaton.router.text.schemas import ANNOTATIONS, json_types, property_schema
+from kvbaton.router.text.schemas import ANNOTATIONS, json_types, problem_of, property_schema
 from kvbaton.router.text.text_reader import Parse, TextReader
 from kvbaton.router.text.tool_formats.base import NAME, Calls, ParameterTypes, ToolCallFormat
 from kvbaton.router.text.tools import Tool
@@ -31,8 +31,9 @@ class QwenXml(ToolCallFormat):
         return [f"<function={name}>\n"], ["</function>"]
 
     def parameter_types(self, tool: Tool) -> ParameterTypes:
+        is_json = tool.enforced and not _unfit_constraint(tool)
         return {
-            key: ["text"] if _is_text(schema) else json_types(schema, tool.schema)
+            key: ["text"] if _is_text(schema) else ["json"] if is_json else json_types(schema, tool.schema)
             for key, schema in _properties(tool).items()
         }
 
@@ -49,32 +50,26 @@ class QwenXml(ToolCallFormat):
         return super().rules(tools, parallel, lark) + text_rule + any_rule
 
     def call_rules(self, rule: str, tool: Tool, lark: Lark) -> str:
-        properties, required = _properties(tool), tool.schema.get("required", [])
-        unfit = sorted(_OF_THE_WHOLE & tool.schema.keys())
-        unfit += [
-            f"properties/{k}"
-            for k in [*properties, *required]
-            if k not in properties or not _KEY.fullmatch(k)
-        ]
+        properties, unfit = _properties(tool), _unfit_constraint(tool)
         if unfit and tool.strict:
-            what = f"The tool {tool.name} has a constraint at #/{unfit[0][:80]}"
+            what = f"The tool {tool.name} has a constraint at #/{unfit[:80]}"
             why = "that cannot be enforced in this model's format of calls"
             raise KvbatonError(f"{what} {why}. Change the schema, or leave strict out.", param="tools")
         tags, rules = [], []
         for index, (key, schema) in enumerate(() if unfit else properties.items()):
-            if schema is False:
+            if problem_of(own := property_schema(tool.schema, key)):  # no value fits this optional one
                 continue
             value, end = f"{rule}_{index}", literal(f"\n{_END}")
             if not _is_text(schema):
                 rules += [f"{value}: {value}_json {end}"]
-                rules += [f"{value}_json: {json_rule(property_schema(tool.schema, key))}"]
+                rules += [f"{value}_json: {json_rule(own)}"]
             elif choices := schema.get("enum"):
                 rules += [f"{value}: " + " | ".join(literal(f"{choice}\n{_END}") for choice in choices)]
             else:
                 rules += [f"{value}: text_value"]
             tag = lark.texts(f"<parameter={key}>\n") + f' {value} "\\n"'
-            tags.append(tag if key in required else f"({tag})?")
-        if unfit or not (properties or "additionalProperties" in tool.schema):
+            tags.append(tag if key in tool.schema.get("required", ()) else f"({tag})?")
+        if unfit or not (properties or tool.schema.get("additionalProperties") is False):
             tags = ["any_parameter*"]
         head, tail = self.around_arguments(tool.name)
         return "\n".join([f"{rule}: {lark.texts(*head)} {' '.join(tags)} {lark.texts(*tail)}", *rules])
@@ -96,7 +91,7 @@ class QwenXml(ToolCallFormat):
             if not (yield from _parse_value(reader, calls, types.get(key, []))):
                 return True
             comma = ", "
-        if (yield from reader.accept("</function>")):
+        if (yield from reader.accept("</function>")) or (yield from reader.accept(self.closing[-1])):
             calls.add_arguments("}")
             calls.end_call()
         return True
@@ -112,7 +107,8 @@ def _parse_value(reader: TextReader, calls: Calls, types: list[str]) -> Parse[bo
         calls.add_arguments('"' * closed)
     else:
         parts: list[str] = []
-        closed = yield from reader.until(_END, parts.append, strip=False)
+        end = f"\n{_END}" if types == ["json"] else _END  # a string in JSON may have the tag, but no newline
+        closed = yield from reader.until(end, parts.append, strip=False)
         calls.add_arguments(_as_json("".join(parts), types) * closed)
     return closed
 
@@ -121,9 +117,25 @@ def _as_json(text: str, types: list[str]) -> str:
     """The text is taken as a string if it is not JSON, or if only a string fits the parameter."""
     with suppress(ValueError):
         value = from_json(written := _PYTHON_CONSTANTS.get(text.strip(), text.strip()), allow_inf_nan=False)
-        if "string" not in types or json_types({"const": value}, {})[0] in types:
+        if "string" not in types or (
+            not isinstance(value, str) and json_types({"const": value}, {})[0] in types
+        ):
             return written
     return _dumps(text)
+
+
+def _unfit_constraint(tool: Tool) -> str:
+    """The path of a constraint that a sequence of tags cannot follow, if there is one."""
+    properties, schema = _properties(tool), tool.schema
+    paths = sorted(_OF_THE_WHOLE & schema.keys())
+    paths += [
+        f"properties/{key}"
+        for key in [*properties, *schema.get("required", ())]
+        if key not in properties or not _KEY.fullmatch(key)
+    ]
+    if not properties and schema.get("additionalProperties") not in (None, True, False, {}):
+        paths.append("additionalProperties")
+    return next(iter(paths), "")
 
 
 def _properties(tool: Tool) -> dict[str, Any]:
