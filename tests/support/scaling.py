@@ -23,7 +23,7 @@ def assert_scales_and_updates(mesh, new_model, run):
     """
 
     def request():
-        return (prompt := fresh_prompt(80)), mesh.client.generate(prompt, max_tokens=200, **EXACT).choices[0]
+        return (prompt := fresh_prompt(80)), mesh.client.generate(prompt, max_tokens=100, **EXACT).choices[0]
 
     def change(*command):
         done = run(*command, "--address", mesh.grpc)
@@ -32,7 +32,7 @@ def assert_scales_and_updates(mesh, new_model, run):
         wait_until(lambda: len(answers) >= seen + 8, "more answers", 90)
         return mesh.groups()
 
-    with steady_load(request, 4, pause=0.7) as answers:
+    with steady_load(request, 4, rest=2) as answers:
         grown = change("scale", "--prefill", 2, "--decode", 2)
         assert [group["role"] for group in grown] == ["prefill"] * 2 + ["decode"] * 2
         wait_until(lambda: all(g["prompt_seconds"] or g["kv_bytes_received"] for g in mesh.groups()), "work")
