@@ -1,0 +1,42 @@
+"""`python -m tests.benchmarks.trial MODEL PREFILL_RATE RATE [FLAG...]` runs one full goodput trial.
+
+It is for a model on which the whole search takes many hours. PREFILL_RATE scales the latency targets, RATE
+is in requests a second, and the flags go to `serve`.
+"""
+
+import asyncio
+import sys
+from contextlib import nullcontext
+from statistics import median
+
+import aiohttp
+
+from kvbaton.bench.client import READ_TIMEOUT_SECONDS, CompletionsClient, random_prompt
+from kvbaton.bench.goodput import LatencyTargets, run_trial
+from tests.benchmarks.faults import report
+from tests.support.mesh import Mesh
+
+
+async def measure(url, targets, rate):
+    timeout = aiohttp.ClientTimeout(sock_read=READ_TIMEOUT_SECONDS)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        server = CompletionsClient(session, url, None, nullcontext)
+        await server.complete(random_prompt(32), 8)
+        report("idle", prefill=512 / (await server.complete(random_prompt(512), 1)).ttft)
+        trial = await run_trial(server, targets, rate, 200)
+    report(
+        f"{rate} requests/s {'passed' if trial.passed else 'failed'}",
+        attainment=trial.attainment,
+        late_first_tokens=sum(t.ttft > targets.ttft for t in trial.timings),
+        median_first_token=median(t.ttft for t in trial.timings),
+        median_pause=median(t.max_gap for t in trial.timings),
+    )
+
+
+if __name__ == "__main__":
+    model, prefill_rate, rate, *flags = sys.argv[1:]
+    targets = LatencyTargets(2, 0.05).scaled_to(float(prefill_rate))
+    flags += ["--ttft-target", targets.ttft, "--tpot-target", targets.tpot, "--draft-tokens", 0]
+    with Mesh(model, *flags) as mesh:
+        asyncio.run(measure(mesh.http, targets, float(rate)))
