@@ -1,6 +1,6 @@
 """Reads the quantization_config of config.json, and refuses the formats that cannot be loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
@@ -19,6 +19,8 @@ class StoredFormat:
     block_inputs: int | None
     has_zero_points: bool = False
     activation_bits: int = 16
+    # GPTQ's activation order. It is not in the repr, of which the model's fingerprint is a digest.
+    reorders_inputs: bool = field(default=False, repr=False, compare=False)
 
     @property
     def is_integer(self) -> bool:
@@ -57,6 +59,7 @@ class _Awq(_Grouped):
 class _Gptq(_Grouped):
     checkpoint_format: str | None = None
     format: str | None = None
+    desc_act: bool | None = False
     is_marlin_format: bool = False
     pack_dtype: str = "int32"
     dynamic: dict[str, Any] | None = None  # a key that starts with "-:" only leaves matrices unquantized
@@ -71,7 +74,12 @@ class _Gptq(_Grouped):
         overrides = [key for key, value in (self.dynamic or {}).items() if value and not key.startswith("-:")]
         _require_unset(dynamic=overrides, adapter=self.adapter, rotation=self.rotation)
         return StoredFormat(
-            "gptq" if layout == "gptq" else "gptq_v2", self.bits, 1, self.block_inputs, has_zero_points=True
+            "gptq" if layout == "gptq" else "gptq_v2",
+            self.bits,
+            1,
+            self.block_inputs,
+            has_zero_points=True,
+            reorders_inputs=bool(self.desc_act),
         )
 
 
@@ -89,6 +97,7 @@ class _Arguments(BaseModel):
     type: str = "int"
     symmetric: bool = True
     strategy: str | None = None
+    actorder: str | bool | None = None
     group_size: PositiveInt | Literal[-1] | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
 
@@ -125,6 +134,7 @@ class _Scheme(BaseModel):
             *weights.block(),
             has_zero_points=not weights.symmetric,
             activation_bits=8 if activations and activations.type == "int" else 16,
+            reorders_inputs=weights.actorder in (True, "group", "dynamic"),
         )
 
 

@@ -301,8 +301,8 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
         return self.executor == "ray" or self.ray_address is not None
 
     @property
-    def native_formats(self) -> list[str]:
-        """Those of its flags, with their values, that only the native CPU kernels support."""
+    def quantization_flags(self) -> list[str]:
+        """Those of its flags, with their values, that quantize weights as they are loaded."""
         formats = {
             "--quantization": self.quantization,
             "--draft-quantization": self.draft_model and self.draft_quantization,

@@ -24,7 +24,8 @@ USER 10001
 
 # torch's own wheels bring CUDA and Triton; the container runtime brings the driver.
 FROM base AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver at /usr/local/nvidia, and does not add it to the library path.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN --mount=target=/src,rw pip install "/src[otel,ray]"
 USER 10001
 

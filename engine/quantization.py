@@ -36,5 +36,5 @@ def bytes_per_weight(quantization: str, dtype: str, sensitive: bool) -> float:
 
 
 def bytes_per_stored_weight(format: StoredFormat, checkpoint_dtype: str) -> float:
-    """For a checkpoint's integers, with scales and zero points in its dtype for groups of up to 128."""
+    """For a checkpoint's own values, with scales and zero points in its dtype for groups of up to 128."""
     return format.bits / 8 + 2 * DTYPE_BYTES[checkpoint_dtype] / min(format.block_inputs or 128, 128)

@@ -21,12 +21,16 @@ hypothesis.settings.load_profile("seeded")
 os.environ["PATH"] += f":{sys.prefix}/tools/bin"  # from `make tools`
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # its threads spin, and are slow beside the other jobs of `make test`
-if not torch.cuda.is_available():
+collect_ignore = []
+if torch.cuda.is_available():
+    os.environ["KVBATON_DEVICE"] = "cpu"  # only the meshes of tests/cuda ask for the GPU
+else:
     os.environ["TRITON_INTERPRET"] = "1"
+    collect_ignore.append("cuda")
 if find_spec("torch_xla"):
     os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 else:
-    collect_ignore = ["xla"]
+    collect_ignore.append("xla")
 
 
 def pytest_collection_finish():

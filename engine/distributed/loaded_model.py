@@ -9,9 +9,10 @@ import torch
 from kvbaton.common.adapters import Adapter
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import Backend, CacheShape, KvCache, torch_dtype
+from kvbaton.engine.kernels.interface import AsyncBackend, Backend, CacheShape, KvCache, torch_dtype
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.models.adapter_reader import AdapterReader
+from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
@@ -47,14 +48,15 @@ def load_model(
     cache = backend.kv_cache(
         CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.queries_per_kv)
     )
-    runner = ModelRunner(
+    is_alone = shard.layout.ranks == 1
+    runner = (AsyncModelRunner if is_alone and isinstance(backend, AsyncBackend) else ModelRunner)(
         backend,
         decoder,
         cache,
         process_groups,
         shard.is_sampler,
         compile=communicator is None or communicator.compilable,
-        defer=shard.layout.ranks == 1,
+        defer=is_alone,
     )
     return LoadedModel(runner, cache, communicator.name if communicator else "", checkpoint.bytes_read)
 

@@ -19,6 +19,7 @@ from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import Runtime, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
+from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
@@ -53,15 +54,17 @@ class Rank:
         self._model = model = load_model(files, backend, sizes, process_groups, adapters)
         self._draft_model = None
         if shard.is_sampler and (draft := open_draft_model(settings)):
-            if isinstance(backend, NativeBackend):
-                backend = NativeBackend(
-                    backend.graph_runner, draft_quantization(settings, on_native_kernels=True)
-                )
+            backend = backend.for_another_model(
+                draft_quantization(settings, isinstance(backend, NativeBackend))
+            )
             self._draft_model = load_model(draft, backend, sizes, ProcessGroups(Shard(draft.config)))
         self._last_token_id = files.config.vocabulary - 1
         runtime.init_thread()
 
         self._thread = ThreadPoolExecutor(1, "step", runtime.init_thread)
+        self._output_thread = ThreadPoolExecutor(
+            1, "output", runtime.init_thread
+        )  # starts only if it is used
         for each in filter(None, (model, self._draft_model)):
             progress = _progress_logger(shard.is_sampler)
             self._thread.submit(each.runner.warm_up, sizes.block_size, progress).result()
@@ -90,8 +93,13 @@ class Rank:
         return [self._source.add_to(server, address)]
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
-        run = self._run_draft_model if step.on_draft_model else self._model.runner.run
-        return asyncio.get_running_loop().run_in_executor(self._thread, run, step)
+        loop, runner = asyncio.get_running_loop(), self._model.runner
+        if step.on_draft_model:
+            return loop.run_in_executor(self._thread, self._run_draft_model, step)
+        if isinstance(runner, AsyncModelRunner):
+            started = self._thread.submit(runner.start, step)
+            return loop.run_in_executor(self._output_thread, lambda: started.result()())
+        return loop.run_in_executor(self._thread, runner.run, step)
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         return await self._puller.pull(location, tokens, into)

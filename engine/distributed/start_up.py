@@ -36,6 +36,14 @@ def own_settings(settings: WorkerSettings, group_plan: GroupPlan, rank: int) -> 
     return settings.model_copy(update=overrides)
 
 
+def inherited_variables(ours: Mapping[str, str], collective_interface: str | None) -> dict[str, str]:
+    """What a group passes to its ranks. Those on Ray have their node's environment, and not the group's."""
+    inherited = {k: v for k, v in ours.items() if k in _HUB_VARIABLES or k.startswith(("NCCL_", "HCCL_"))}
+    if collective_interface:  # without the equals sign, they would take it for a prefix
+        inherited |= dict.fromkeys(("NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"), f"={collective_interface}")
+    return inherited
+
+
 def bind_to_cores(settings: WorkerSettings) -> None:
     """Takes one rank's settings. If it lends and borrows, its Python may run on any core near its memory."""
     nearby = [cpu for cores in open_rows(settings.core_table) for cpu in cores.nearby_cpus]
@@ -76,7 +84,7 @@ class _StartUp:
         settings = self._settings.model_copy(
             update={"model": str(files.folder), "revision": files.commit, "collective_interface": interface}
         )
-        inherited = {name: os.environ[name] for name in _HUB_VARIABLES if name in os.environ}
+        inherited = inherited_variables(os.environ, self._settings.collective_interface)
         checked_hosts, commands = {host_id()}, []
         for rank, placement in enumerate(self._placements):
             prepare = Prepare(

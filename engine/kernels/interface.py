@@ -8,7 +8,7 @@ the same shape.
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 ForwardFn = Callable[[Tensor, ForwardBatch], Tensor]  # runs hidden states through all of a stage's layers
 # Compiles a function of tensors for the device. Call it at each use, since it may then be within a program.
 Jit = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+FIRST_PENDING_TOKEN = 1 << 30  # see `AsyncBackend`
 
 
 @dataclass(frozen=True)
@@ -166,8 +167,11 @@ class Backend(Protocol):
     def cores_wanted(self) -> bool:
         """Whether another group on this host has a prompt that it could compute on this rank's cores."""
 
+    def for_another_model(self, quantization: str) -> "Backend":
+        """A back end on the same device and threads, for a draft model."""
+
     def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> Matrix:
-        """A back end that quantizes keeps more bits of a `sensitive` matrix. Any other widens integers."""
+        """A back end that quantizes keeps more bits of a `sensitive` matrix. Any other widens them all."""
 
     def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> Matrix: ...
 
@@ -204,6 +208,17 @@ class Backend(Protocol):
 
     def compile(self, layers: ForwardFn) -> ForwardFn:
         """The same function with less launch overhead. It may call only this back end's kernels."""
+
+
+@runtime_checkable
+class AsyncBackend(Protocol):
+    """A back end that can be given a step before the last one's tokens have reached the host."""
+
+    def start_sampling(self, logits: Tensor, sampling: SamplingBatch) -> Callable[[], StepOutput]:
+        """`sample`, but only the returned function waits.
+
+        Until it next samples, `lookup` takes the id FIRST_PENDING_TOKEN + i for the token of sample i.
+        """
 
 
 class Runtime(Protocol):

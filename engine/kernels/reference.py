@@ -108,6 +108,9 @@ def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
 class TorchBackend(CpuBackendMixin):
     name = "torch"
 
+    def for_another_model(self, quantization: str) -> "TorchBackend":
+        return self
+
     def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> TorchMatrix:
         return TorchMatrix(
             widen(weights).clone(), None if bias is None else bias.to(weights.dtype, copy=True)

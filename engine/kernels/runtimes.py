@@ -37,7 +37,7 @@ def open_runtime(settings: WorkerSettings, local_rank: int = 0, local_size: int 
         fix = "Install CANN and source its set_env.sh"
         _import_runtime("npu", "torch_npu", fix)  # registers the device and its collectives with torch
         return EagerRuntime("npu", local_rank, "hccl", fix)
-    return CudaRuntime(local_rank) if settings.device == "cuda" else CpuRuntime(settings)
+    return CudaRuntime(local_rank, settings) if settings.device == "cuda" else CpuRuntime(settings)
 
 
 def _import_runtime(kind: DeviceKind, package: str, fix: str) -> None:
@@ -53,7 +53,7 @@ class CpuRuntime:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._kernels, self._threads = choose_kernels(settings.kernels), settings.threads or 1
-        self._quantization, self._native_formats = settings.quantization, settings.native_formats
+        self._quantization, self._format_flags = settings.quantization, settings.quantization_flags
         self._shared_cores = open_rows(settings.core_table)
 
     def init_thread(self) -> None:
@@ -68,7 +68,7 @@ class CpuRuntime:
 
     def backend(self, limits: StepLimits) -> Backend:
         if self._kernels == "torch":
-            if flags := self._native_formats:
+            if flags := self._format_flags:
                 raise KvbatonError(f"{flags[0]} needs the native kernels. Leave it out, or build them.")
             return TorchBackend()
         cpus = host.usable_cores()
@@ -108,7 +108,8 @@ class EagerRuntime:
 
 
 class CudaRuntime(EagerRuntime):
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, settings: WorkerSettings) -> None:
+        self._quantization = settings.quantization
         super().__init__(
             "cuda", index, "nccl", f"Check the driver with `nvidia-smi`, and run `{INSTALL_CUDA}`"
         )
@@ -121,4 +122,4 @@ class CudaRuntime(EagerRuntime):
         from kvbaton.engine.kernels.cuda.device import CudaDevice
 
         self.init_thread()
-        return CudaBackend(CudaDevice(self._device.index), limits)
+        return CudaBackend(CudaDevice(self._device.index), limits, self._quantization)

@@ -1,4 +1,4 @@
-"""A matrix's weights as the loader gives them to a back end: floats, or a checkpoint's own integers.
+"""A matrix's weights as the loader gives them to a back end: floats, or a checkpoint's own quantized values.
 
 They are on torch's meta device, which has shapes but no data, if the back end has them packed already.
 Many operations on that device first import torch's compiler, which takes seconds. These functions avoid them.
@@ -15,7 +15,7 @@ SLICE_ROWS = 256  # converted to float32 at a time, because a whole embedding ta
 
 
 @dataclass(frozen=True)
-class IntegerWeights:
+class QuantizedWeights:
     """A weight is (value - zero) * scale, with the scale and the zero point of its output and group."""
 
     bits: int
@@ -25,6 +25,7 @@ class IntegerWeights:
     groups: Tensor  # int64 [inputs]: each input's group. With GPTQ's activation order they are shuffled.
     activation_bits: int
     dtype: torch.dtype  # for a back end that has to widen them
+    is_fp8: bool = False  # the values are the bytes of e4m3 floats, and the zero points are 0
 
     def __len__(self) -> int:
         return len(self.values)
@@ -37,7 +38,7 @@ class IntegerWeights:
         return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=self.zeros[rows])
 
 
-Weights = Tensor | IntegerWeights  # [outputs, inputs]
+Weights = Tensor | QuantizedWeights  # [outputs, inputs]
 
 
 def widen(weights: Weights) -> Tensor:
@@ -47,27 +48,28 @@ def widen(weights: Weights) -> Tensor:
     for start in range(0, 0 if wide.is_meta else len(wide), SLICE_ROWS):
         rows = slice(start, start + SLICE_ROWS)
         scales, zeros = (each[rows].float()[:, weights.groups] for each in (weights.scales, weights.zeros))
-        wide[rows] = (weights.values[rows] - zeros) * scales
+        values = weights.values[rows]
+        wide[rows] = (values.view(torch.float8_e4m3fn).float() if weights.is_fp8 else values - zeros) * scales
     return wide
 
 
-def as_alike_integers(parts: Sequence[Weights]) -> list[IntegerWeights]:
-    """The parts of a fused matrix, if all are integers with the same groups. Otherwise it is empty."""
-    integers = [part for part in parts if isinstance(part, IntegerWeights)]
+def as_alike_quantized(parts: Sequence[Weights]) -> list[QuantizedWeights]:
+    """The parts of a fused matrix, if all are quantized with the same groups. Otherwise it is empty."""
+    quantized = [part for part in parts if isinstance(part, QuantizedWeights)]
     alike = all(
-        p.groups.equal(integers[0].groups) and p.scales.dtype == integers[0].scales.dtype for p in integers
+        p.groups.equal(quantized[0].groups) and p.scales.dtype == quantized[0].scales.dtype for p in quantized
     )
-    return integers if alike and len(integers) == len(parts) else []
+    return quantized if alike and len(quantized) == len(parts) else []
 
 
 def join_rows(parts: Sequence[Weights]) -> Weights:
-    if not (integers := as_alike_integers(parts)):
+    if not (quantized := as_alike_quantized(parts)):
         return _concatenate([widen(part) for part in parts])
     return replace(
-        integers[0],
-        values=_concatenate([part.values for part in integers]),
-        scales=torch.cat([part.scales for part in integers]),
-        zeros=torch.cat([part.zeros for part in integers]),
+        quantized[0],
+        values=_concatenate([part.values for part in quantized]),
+        scales=torch.cat([part.scales for part in quantized]),
+        zeros=torch.cat([part.zeros for part in quantized]),
     )
 
 

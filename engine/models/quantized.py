@@ -19,7 +19,7 @@ from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.quantized_config import StoredFormat
-from kvbaton.engine.kernels.weights import SLICE_ROWS, IntegerWeights, Weights
+from kvbaton.engine.kernels.weights import SLICE_ROWS, QuantizedWeights, Weights
 from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
 
 _AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in an int32, AWQ has the even outputs and then the odd
@@ -39,22 +39,23 @@ class QuantizedReader:
     part: MatrixSlice
 
     def read(self, dtype: torch.dtype, shapes_only: bool) -> Weights:
-        """No back end has a kernel for FP8 weights, so those are widened to `dtype`."""
-        format, (_, _, rows, columns) = self.format, self.part
+        """No back end has a kernel for e5m2 weights, so those are widened to `dtype`."""
+        format, (module, _, rows, columns) = self.format, self.part
+        is_fp8 = not format.is_integer
         unread = (
             torch.empty(len(rows), len(columns), dtype=torch.uint8, device="meta") if shapes_only else None
         )
-        if not format.is_integer:
-            return self._widened_fp8(dtype) if unread is None else unread.to(dtype)
+        if is_fp8 and self.checkpoint.describe(f"{module}.weight")[1] == "F8_E5M2":
+            return self._widened_e5m2(dtype) if unread is None else unread.to(dtype)
         scales = self._scales()
         values, zeros = self._values() if unread is None else unread, self._zeros().to(scales.dtype)
-        return IntegerWeights(
-            format.bits, values, scales, zeros, self._groups(), format.activation_bits, dtype
+        return QuantizedWeights(
+            format.bits, values, scales, zeros, self._groups(), format.activation_bits, dtype, is_fp8
         )
 
-    def _widened_fp8(self, dtype: torch.dtype) -> Tensor:
+    def _widened_e5m2(self, dtype: torch.dtype) -> Tensor:
         _, shape, rows, columns = self.part
-        values = self._stored("weight", shape, rows, columns, dtypes=(torch.float8_e4m3fn, torch.float8_e5m2))
+        values = self._stored("weight", shape, rows, columns, dtypes=(torch.float8_e5m2,))
         scales, groups, wide = self._scales().float(), self._groups(), torch.empty(values.shape, dtype=dtype)
         for into, part, scale in zip(
             *(each.split(SLICE_ROWS) for each in (wide, values, scales)), strict=True
@@ -65,6 +66,9 @@ class QuantizedReader:
     def _values(self) -> Tensor:
         """uint8 [rows, columns]."""
         (_, (outputs, inputs), rows, columns), layout = self.part, self.format.layout
+        if layout == "fp8":
+            floats = self._stored("weight", (outputs, inputs), rows, columns, dtypes=(torch.float8_e4m3fn,))
+            return floats.view(torch.uint8)
         if layout == "int-quantized":
             signed = self._stored("weight", (outputs, inputs), rows, columns, dtypes=(torch.int8,))
             return signed.view(torch.uint8) + self._middle  # it wraps around
@@ -87,7 +91,7 @@ class QuantizedReader:
         """[rows, groups]."""
         (outputs, groups), rows, format = self._blocks, self.part.rows, self.format
         if not format.has_zero_points:
-            return torch.tensor(self._middle).expand(len(rows), groups)
+            return torch.tensor(self._middle if format.is_integer else 0).expand(len(rows), groups)
         if format.layout == "awq":
             return self._unpack_awq("qzeros", groups, range(groups))
         if format.layout in ("gptq", "gptq_v2"):

@@ -66,11 +66,12 @@ class ModelRunner:
             batch = step.batch_after(self._last_tokens) if self._is_sampler else batch
             batch = replace(batch, tokens=self._others.broadcast_tokens(batch.tokens))
         with self._deferred():
-            output = self._forward_and_sample(self._cache.prepare(batch), step.sampling)
+            output = self._sample(self._forward(self._cache.prepare(batch), step.sampling), step.sampling)
         self._last_tokens = output.tokens
         return replace(output, cores_wanted=self._backend.cores_wanted, seconds=time.monotonic() - start_time)
 
-    def _forward_and_sample(self, batch: ForwardBatch, sampling: SamplingBatch) -> StepOutput:
+    def _forward(self, batch: ForwardBatch, sampling: SamplingBatch) -> Tensor | None:
+        """The logits, if this rank has any to sample from."""
         backend, embed, lm_head = self._backend, self._decoder.embed, self._decoder.lm_head
         hidden = embed(batch.tokens) if embed else backend.upload(self._others.receive(len(batch.tokens)))
         hidden = self._layers(hidden, batch)
@@ -78,10 +79,8 @@ class ModelRunner:
             self._others.send(hidden.cpu())
         elif len(sampling.rows):
             logits = lm_head(backend.select_rows(hidden, sampling.rows))
-            if self._is_sampler:
-                return self._sample(logits, sampling)
-        backend.wait()
-        return StepOutput([], [])
+            return logits if self._is_sampler else None
+        return None
 
     def warm_up(self, block_size: int, progress: Callable[[int, int], object]) -> None:
         """Every rank of a group must call this before its first step. It overwrites KV block 0."""
@@ -90,7 +89,10 @@ class ModelRunner:
             progress(done, len(warmup_shapes))
             self.run(_warmup_step(shape, block_size))
 
-    def _sample(self, logits: Tensor, sampling: SamplingBatch) -> StepOutput:
+    def _sample(self, logits: Tensor | None, sampling: SamplingBatch) -> StepOutput:
+        if logits is None:
+            self._backend.wait()
+            return StepOutput([], [])
         sampled = self._backend.sample(logits, sampling)
         if not sampling.num_top_logprobs:
             return sampled

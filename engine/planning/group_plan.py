@@ -10,9 +10,11 @@ from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import RankPlacement, choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
+from kvbaton.engine.kernels.native.abi import built_variants
 from kvbaton.engine.planning.sizing import EngineSizes, plan_sizes
 from kvbaton.engine.sharding import Layout
 
+CUDA_FORMATS = ("int8", "int4", "fp8")  # of --quantization and --kv-dtype
 UNKNOWN_MEMORY = 1 << 50  # assumed for a device until its runtime reports the free memory
 
 
@@ -38,10 +40,7 @@ class GroupPlan:
 
 def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]) -> GroupPlan:
     kind, threads = choose_kind(settings.device, nodes), settings.threads
-    if kind != "cpu" and (
-        flags := settings.native_formats + ["--kv-dtype fp8"] * (settings.kv_dtype == "fp8")
-    ):
-        raise KvbatonError(f"{flags[0]} is for CPUs, not {kind}. Leave it out, or pass --device cpu.")
+    _check_formats(settings, kind)
     if threads is None and settings.ray_address:
         threads = max(int(settings.ray_share * sum((n.resources or {}).get("CPU", 0) for n in nodes)), 1)
     placements = place(nodes, Layout(settings.tp, settings.pp), kind, threads)
@@ -62,3 +61,13 @@ def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[No
         config, settings, min(map(memory, placements)), kind if placements[0].device else "cpu"
     )
     return GroupPlan(kind, placements, sizes)
+
+
+def _check_formats(settings: WorkerSettings, kind: DeviceKind) -> None:
+    for flag in settings.quantization_flags + ["--kv-dtype fp8"] * (settings.kv_dtype == "fp8"):
+        on_cuda = flag.endswith(CUDA_FORMATS)
+        if kind != "cpu" and not (kind == "cuda" and on_cuda):
+            devices = "CPUs and CUDA" if on_cuda else "CPUs"
+            raise KvbatonError(f"{flag} is for {devices}, not {kind}. Leave it out, or pass --device cpu.")
+        if kind == "cuda" and flag.endswith("int4") and not built_variants():  # they round the weights
+            raise KvbatonError(f"{flag} needs the native kernels. Leave it out, or build them.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kvbaton.common.adapters import open_adapters
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
+from kvbaton.common.quantized_config import StoredFormat
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.tpu import check_page_table, padded_kv_shape
@@ -15,6 +16,7 @@ from kvbaton.engine.quantization import bytes_per_stored_weight, bytes_per_weigh
 from kvbaton.engine.sharding import Layout, Shard, shards
 
 PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
+CUDA_PACKING = 1.06  # on quantized weights, for the padding and the repeated scales of the kernels' layout
 # The defaults of (--kv-memory-fraction, --max-batch-tokens). The fraction is lower on CPUs, since other
 # processes need the host's memory too.
 CPU_DEFAULTS, DEVICE_DEFAULTS = (0.5, 256), (0.85, 2048)
@@ -88,8 +90,10 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
 
     def weight_bytes(shard: Shard, quantization: str) -> int:
         usual, sensitive = (bytes_per_weight(quantization, dtype, each) for each in (False, True))
-        if (stored := shard.config.stored_format) and stored.is_integer and is_native:
+        if stored := _format_kept(shard.config, settings, kind):
             usual = bytes_per_stored_weight(stored, shard.config.dtype)
+        if kind == "cuda" and usual < DTYPE_BYTES[dtype]:
+            usual *= CUDA_PACKING
         return int(usual * shard.parameters + (sensitive - usual) * shard.sensitive_parameters)
 
     def block_bytes(shard: Shard) -> int:
@@ -124,17 +128,26 @@ def _is_native(settings: EngineSettings, kind: DeviceKind) -> bool:
     return on_cpu and settings.kernels != "torch" and bool(built_variants())
 
 
+def _format_kept(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> StoredFormat | None:
+    """The checkpoint's quantized format, if the device multiplies by it as it is stored."""
+    stored = config.stored_format
+    if kind == "cuda" and stored and stored.reorders_inputs and config.experts:
+        return None
+    if stored and stored.is_integer:
+        return stored if kind == "cuda" or _is_native(settings, kind) else None
+    return stored if kind == "cuda" and settings.quantization == "none" else None
+
+
 def _format_in_memory(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> str:
-    if (stored := config.stored_format) and stored.is_integer and _is_native(settings, kind):
+    if stored := _format_kept(config, settings, kind):
         return str(stored)
     return _resolve_dtypes(config, settings)[0] if settings.quantization == "none" else settings.quantization
 
 
 def _dense_expert_bytes(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> int:
     """A token's activations where every expert is computed: about four float32 values for each channel."""
-    return (
-        0 if _is_native(settings, kind) else 16 * config.experts * config.expert_intermediate // settings.tp
-    )
+    is_routed = kind == "cuda" or _is_native(settings, kind)
+    return 0 if is_routed else 16 * config.experts * config.expert_intermediate // settings.tp
 
 
 def _resolve_dtypes(config: ModelConfig, settings: EngineSettings) -> tuple[str, str]:

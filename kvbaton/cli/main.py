@@ -13,6 +13,7 @@ from kvbaton.cli.batch import batch
 from kvbaton.cli.bench import bench
 from kvbaton.cli.doctor import doctor
 from kvbaton.cli.options import client_of, with_settings
+from kvbaton.cli.selftest import selftest
 from kvbaton.cli.vllm_args import ServeCommand
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import announce_ready, announce_startup_error, run_until_signalled, set_up_logging
@@ -130,7 +131,7 @@ def status(
         print_status(found)
 
 
-for command in (scale, update, drain, doctor, bench, batch):
+for command in (scale, update, drain, doctor, selftest, bench, batch):
     app.command()(command)
 
 

@@ -15,7 +15,7 @@ from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
-from kvbaton.engine.planning.group_plan import plan_group
+from kvbaton.engine.planning.group_plan import CUDA_FORMATS, plan_group
 from kvbaton.engine.planning.sizing import RankNeeds, gib, note_on_widening, rank_needs
 from kvbaton.engine.sharding import Layout, shards
 from kvbaton.launch.private_ray import require_ray
@@ -72,9 +72,9 @@ def _inspect_ray_cluster(address: str, root: Path | None) -> tuple[list[Node], l
 
 def _describe_model(config: ModelConfig, settings: WorkerSettings, kind: DeviceKind) -> dict[str, Any]:
     """The bytes that the whole model needs with each --quantization and --kv-dtype that the device has."""
-    quantizations, kv_dtypes = (
-        (get_args(Quantization), ("auto", "fp8")) if kind == "cpu" else (("none",), ("auto",))
-    )
+    has = {"cpu": (*get_args(Quantization), "fp8"), "cuda": CUDA_FORMATS}.get(kind, ())
+    quantizations = [each for each in get_args(Quantization) if each in ("none", *has)]
+    kv_dtypes = ["auto", "fp8"] if "fp8" in has else ["auto"]
 
     def needs(**format: str) -> RankNeeds:
         whole = settings.model_copy(update={"tp": 1, "pp": 1, "draft_model": None, **format})

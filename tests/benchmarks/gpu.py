@@ -1,121 +1,158 @@
-"""Checks and times the CUDA back end at Llama 3 8B's shape: `python -m tests.benchmarks.gpu`.
+"""Measurements on one GPU of 80 GB: `python -m tests.benchmarks.gpu NAME`.
 
-The weights are random, so it needs no network, and it starts no service. It needs a GPU with
-80 GB. `--tiny` takes a small shape, which also runs in Triton's interpreter.
+They add to those of `kvbaton selftest`. The weights are random, so they need no network.
 """
 
+import json
 import sys
+import tempfile
 import time
+from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from kvbaton.common.model_config import parse_config
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.kernels.interface import CacheShape, StepLimits
+from kvbaton.engine.kernels.weights import QuantizedWeights
+from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.loader import Loader
-from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.sharding import Shard
-from tests.support.backends import ints, make_backend
+from kvbaton.selftest.random_model import RandomCheckpoint, config_json, model_config
+from tests.benchmarks.faults import report
+from tests.support.backends import FP8, make_backend
 from tests.support.engine import new_sequence
+from tests.support.mesh import Mesh, run
+from tests.support.tiny import byte_tokenizer
 
-NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-LLAMA_8B = SimpleNamespace(sizes=(128256, 4096, 14336, 32, 32, 8), prompt=2048, tokens=32, sequences=32)
-TINY = SimpleNamespace(sizes=(259, 64, 96, 2, 4, 2), prompt=32, tokens=6, sequences=2)
+QWEN3_30B_A3B = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "head_dim": 128}
+QWEN3_30B_A3B |= {"intermediate_size": 6144, "moe_intermediate_size": 768, "num_hidden_layers": 48}
+QWEN3_30B_A3B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 8192}
+QWEN3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8}
+
+
+class Model:
+    """A runner with KV for `sequences` of `context` tokens each."""
+
+    def __init__(self, config, loader, checkpoint, context, sequences, kv_dtype=torch.bfloat16):
+        c, shard, self.context = config, Shard(config), context
+        backend = make_backend("triton", limits=StepLimits(context, 128, sequences, context))
+        decoder = loader(shard, checkpoint, backend, torch.bfloat16).decoder(context)
+        heads = c.kv_heads, c.head_size
+        shape = CacheShape(c.layers, *heads, sequences * context, kv_dtype, 16, shard.queries_per_kv)
+        self.runner = AsyncModelRunner(backend, decoder, backend.kv_cache(shape), None)
+
+    def step(self, prompts, start, **sampling):
+        chunks, blocks = [], self.context // 16
+        for i, prompt in enumerate(prompts):
+            (sequence := new_sequence(prompt, **sampling)).blocks = [*range(i * blocks, (i + 1) * blocks)]
+            chunks.append(Chunk(sequence, start, len(prompt), (0,)))
+        return prepare_input(chunks, 16)
+
+    def seconds(self, step, repeats=8):
+        """For each step, while the next is queued."""
+        self.runner.run(step)
+        finish, times = self.runner.start(step), []
+        for _ in range(repeats):
+            finish_last, finish = finish, self.runner.start(step)
+            times.append(finish_last().seconds)
+        finish()
+        return median(times)
 
 
 class CheckpointInMemory(dict):
     def read(self, name, shape, dtype, *part, **_):
-        return self[name].to("cpu", dtype)
+        return self[name].to(dtype) if len(shape) > 1 else self[name].to("cpu", dtype)
 
 
 @torch.no_grad()
-def measure(workload):
+def accuracy(shape="8B", prompt=2048, tokens=32):
     """Raises if our logprobs' error against float32 is over twice that of transformers in bfloat16."""
-    context = workload.prompt + 16 * -(-workload.tokens // 16)
-    backend = make_backend("triton", limits=StepLimits(workload.prompt, 128, workload.sequences, context))
-    device, sizes = backend.device.device, dict(zip(NAMES.split(), workload.sizes, strict=True))
-    raw = transformers.LlamaConfig(**sizes, max_position_embeddings=context)
     torch.manual_seed(0)
-    with device:
-        model = transformers.AutoModelForCausalLM.from_config(raw, dtype=torch.bfloat16)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        config = transformers.AutoConfig.for_model(**config_json(shape))
+        theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    ours = Model(model_config(shape), Loader, CheckpointInMemory(theirs.state_dict()), prompt + 32, 1)
+    ids, logprobs = torch.randint(config.vocab_size, (prompt,)).tolist(), []
+    for start in [0, *range(prompt, prompt + tokens - 1)]:
+        sampled = ours.runner.run(ours.step([ids], start, top_k=40, logprobs=True))
+        ids, logprobs = ids + sampled.tokens, logprobs + sampled.logprobs
+    ids = torch.tensor([ids], device=theirs.device)
 
-    def seconds(work, repeats=3):
-        def once():
-            started = time.perf_counter()
-            work()
-            backend.wait()
-            return time.perf_counter() - started
+    def their_logprobs():
+        logits = theirs(ids[:, :-1], logits_to_keep=tokens).logits[0]
+        return logits.float().log_softmax(-1).gather(1, ids[0, prompt:, None])[:, 0].cpu()
 
-        return median([once() for _ in range(repeats + 1)][1:])
+    rounded, exact = their_logprobs(), theirs.float() and their_logprobs()
+    our_error, their_error = (float((x - exact).abs().mean()) for x in (torch.tensor(logprobs), rounded))
+    report("mean error of a logprob", ours=our_error, transformers=their_error)
+    assert our_error <= 2 * their_error
 
-    weights, c = model.state_dict(), parse_config(raw.to_dict())
-    decoder = Loader(Shard(c), CheckpointInMemory(weights), backend, torch.bfloat16).decoder(context)
-    shape = CacheShape(
-        c.layers,
-        c.kv_heads,
-        c.head_size,
-        workload.sequences * context,
-        torch.bfloat16,
-        16,
-        Shard(c).queries_per_kv,
-    )
-    cache = backend.kv_cache(shape)
-    runner = ModelRunner(backend, decoder, cache, None)
-    runner.warm_up(16, lambda *_: None)
 
-    prompt = torch.randint(c.vocabulary, (workload.prompt,)).tolist()
-    sequences = [new_sequence(prompt, top_k=40, logprobs=True) for _ in range(workload.sequences)]
-    blocks_each = context // 16
-    for i, sequence in enumerate(sequences):
-        sequence.blocks = [*range(i * blocks_each, (i + 1) * blocks_each)]
+def loader_for(format):
+    """Makes up each matrix in the GPU's memory. Quantized ones have groups of 128, as AWQ's do."""
 
-    def step(batch, start):
-        return runner.run(prepare_input([Chunk(s, start, len(s.tokens), (0,)) for s in batch], 16))
+    class RandomLoader(Loader):
+        def _weights(self, part):
+            (outputs, inputs), device = part.shape, self.backend.device.device
+            if format == "bfloat16" or not part.module.endswith("_proj"):
+                return torch.empty(part.shape, dtype=self.dtype, device=device).normal_(0, inputs**-0.5)
+            if format == "fp8":
+                values, zero = torch.randn(part.shape, device=device).mul(4).to(FP8).view(torch.uint8), 0
+            else:
+                values, zero = torch.randint(16, part.shape, dtype=torch.uint8, device=device), 7.5
+            scales = torch.full((outputs, inputs // 128), inputs**-0.5 / 4).half()
+            parameters = scales, torch.full_like(scales, zero), torch.arange(inputs) // 128
+            return QuantizedWeights(
+                8 if format == "fp8" else 4, values, *parameters, 16, self.dtype, not zero
+            )
 
-    # The accuracy check decodes from KV that was copied to the host and back, into another sequence's blocks.
-    source, checked = sequences[0], sequences[-1]
-    figures = {"prefill, tokens/s": workload.prompt / seconds(lambda: step([source], 0))}
-    slots, all_kv = ints(range(workload.prompt)), (range(c.layers), range(c.kv_heads))
-    wire = torch.empty(c.layers, 2, workload.prompt, c.kv_heads, c.head_size, dtype=torch.bfloat16)
-    figures["KV out, GB/s"] = wire.nbytes / 1e9 / seconds(lambda: cache.read(slots, *all_kv, wire))
-    into = slots + checked.blocks[0] * 16
-    figures["KV in, GB/s"] = wire.nbytes / 1e9 / seconds(lambda: cache.write(into, *all_kv, wire))
-    figures["batch, tokens/s"] = workload.sequences / seconds(lambda: step(sequences, workload.prompt - 1))
-    figures["single, tokens/s"] = 1 / seconds(lambda: step([checked], workload.prompt - 1), workload.tokens)
-    ours = []
-    for _ in range(workload.tokens):
-        sampled = step([checked], len(checked.tokens) - 1)
-        checked.tokens += sampled.tokens
-        ours += sampled.logprobs
+    return RandomLoader
 
-    ids = torch.tensor([checked.tokens], device=device)
-    fixed_length = {"max_new_tokens": workload.tokens, "min_new_tokens": workload.tokens, "pad_token_id": 0}
-    their_prefill = seconds(lambda: model(ids[:, : workload.prompt], logits_to_keep=1))
-    their_total = seconds(lambda: model.generate(ids[:, : workload.prompt], **fixed_length))
-    figures["transformers prefill, tokens/s"] = workload.prompt / their_prefill
-    figures["transformers single, tokens/s"] = (workload.tokens - 1) / (their_total - their_prefill)
-    table = torch.zeros(c.parameters // 4, dtype=torch.bfloat16, device=device)
-    figures["the GPU reads, GB/s"] = table.nbytes / 1e9 / seconds(table.max)
-    read = 2 * (c.parameters - c.vocabulary * c.hidden) + wire.nbytes
-    figures["single reads, GB/s"] = read / 1e9 * figures["single, tokens/s"]
 
-    def logprobs():
-        logits = model(ids[:, :-1], logits_to_keep=workload.tokens).logits[0]
-        return logits.float().log_softmax(-1).gather(1, ids[0, workload.prompt :, None])[:, 0].cpu()
+def formats(*names):
+    """Tokens a second of a prompt of 2,048, and of one and of 32 greedy streams with such a context."""
+    cases = {name: (model_config("8B"), name, torch.bfloat16) for name in ("bfloat16", "int4", "fp8")}
+    cases["fp8-kv"] = model_config("8B"), "bfloat16", FP8
+    cases["experts"] = parse_config(QWEN3_30B_A3B), "bfloat16", torch.bfloat16
+    for name in names or cases:
+        config, format, kv_dtype = cases[name]
+        model = Model(config, loader_for(format), RandomCheckpoint(), 2048, 32, kv_dtype)
+        prompts, loaded = torch.randint(config.vocabulary, (32, 2048)).tolist(), torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        report(
+            name,
+            prefill=2048 / model.seconds(model.step(prompts[:1], 0, temperature=0), 3),
+            single=1 / model.seconds(model.step(prompts[:1], 2047, temperature=0)),
+            batch=32 / model.seconds(model.step(prompts, 2047, temperature=0)),
+            step_peak_gb=(torch.cuda.max_memory_allocated() - loaded) / 1e9,
+        )
+        del model
 
-    theirs = logprobs()
-    model.float()
-    exact = logprobs()
-    figures["our error"], figures["their error"] = (
-        float((x - exact).abs().mean()) for x in (torch.tensor(ours), theirs)
-    )
-    print(*(f"{name}: {value:,.4g}" for name, value in figures.items()), sep="\n")
-    assert figures["our error"] <= 2 * figures["their error"]
+
+def mesh(shape="8B", *workloads):
+    """`kvbaton bench` against `kvbaton serve` with its default flags."""
+    config, checkpoint = model_config(shape), RandomCheckpoint()
+    Loader(Shard(config), checkpoint, make_backend("torch"), torch.bfloat16, shapes_only=True).decoder(1)
+    tokenizer = json.loads(byte_tokenizer().to_str()) | {"added_tokens": [], "post_processor": None}
+    tokenizer["model"]["vocab"] |= {f"w{id}": id for id in range(256, config.vocabulary)}
+    with tempfile.TemporaryDirectory() as name:
+        folder, files = Path(name), {key: f"{key}.safetensors" for key in checkpoint.tensors}
+        for key, tensor in checkpoint.tensors.items():
+            save_file({key: tensor}, folder / files[key])
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        (folder / "config.json").write_text(json.dumps(config_json(shape) | {"dtype": "bfloat16"}))
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        started = time.perf_counter()
+        with Mesh(folder, start_timeout=300) as served:
+            report("serve", ready_s=time.perf_counter() - started)
+            done = run("bench", *workloads, "--url", served.http)
+            print(done.stderr if done.returncode else done.stdout)
 
 
 if __name__ == "__main__":
-    measure(TINY if "--tiny" in sys.argv else LLAMA_8B)
+    {each.__name__: each for each in (accuracy, formats, mesh)}[sys.argv[1]](*sys.argv[2:])

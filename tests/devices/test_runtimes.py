@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 
 import pytest
 
@@ -12,6 +13,7 @@ from kvbaton.engine.devices.detect import detect, this_host
 from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.devices.tpu import padded_kv_shape
+from kvbaton.engine.distributed.start_up import inherited_variables
 from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
@@ -132,3 +134,18 @@ def test_a_tpu_pads_kv_heads_and_limits_the_page_table(tiny, tmp_path):
         plan_group(config, WorkerSettings(model="m", kv_dtype="fp8"), nodes)
     with pytest.raises(KvbatonError, match="--draft-quantization int4 is for CPUs"):
         plan_group(config, WorkerSettings(model="m", draft_model="d", draft_quantization="int4"), nodes)
+
+
+@pytest.mark.parametrize(("quantization", "refused"), [("int8", False), ("int4", False), ("w8a8", True)])
+def test_cuda_takes_the_formats_that_it_has_kernels_for(tiny, tmp_path, quantization, refused):
+    config, nodes = ModelFiles.open(str(tiny())).config, [this_host(cuda_host(tmp_path, 1))]
+    settings = WorkerSettings(model="m", quantization=quantization, kv_dtype="fp8")
+    with pytest.raises(KvbatonError, match="is for CPUs, not cuda") if refused else nullcontext():
+        assert plan_group(config, settings, nodes).sizes.kv_dtype == "fp8"
+
+
+def test_ranks_get_the_collectives_variables_and_interface():
+    ours = {"NCCL_DEBUG": "INFO", "NCCL_SOCKET_IFNAME": "ib", "HF_TOKEN": "t", "PATH": "/bin"}
+    assert inherited_variables(ours, None) == {name: ours[name] for name in ours if name != "PATH"}
+    chosen = inherited_variables(ours, "eth1")
+    assert chosen["NCCL_SOCKET_IFNAME"] == chosen["HCCL_SOCKET_IFNAME"] == "=eth1"

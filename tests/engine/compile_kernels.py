@@ -1,44 +1,66 @@
 """Compiles the Triton kernels for real GPUs, without needing one. Triton's interpreter must be off."""
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction
 
 from kvbaton.common.rope_config import Rope
 from kvbaton.engine.kernels.cuda.backend import CudaBackend
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, RmsNorm, RouterSpec
 from kvbaton.engine.models.rope import cos_sin_table
-from tests.support.backends import LIMITS, InterpretedCudaDevice, batch_of
+from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, SamplingBatch
+from tests.support.backends import FP8, LIMITS, InterpretedCudaDevice, batch_of, ints
 
-TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int32: "*i32"}
-SHARED_BYTES = 99 << 10  # the smallest shared memory limit of any GPU since sm_80
+CAPABILITIES = (80, 90, 100, 120)
+TYPES = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
+TYPES |= {torch.int32: "*i32", torch.int16: "*i16", torch.uint8: "*u8"}
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}  # sm_86 runs sm_80's code
 
 
-def compile_instead(kernel, *arguments, grid, warmup, **options):
-    given = dict(zip(kernel.arg_names, arguments, strict=True))
-    constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr}
-    tensors = {name: TYPES[value.dtype] for name, value in given.items() if isinstance(value, torch.Tensor)}
-    types = {name: "fp32" if isinstance(value, float) else "i32" for name, value in given.items()}
-    aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in tensors}
-    source = ASTSource(kernel, types | tensors | dict.fromkeys(constants, "constexpr"), constants, aligned)
-    for capability in (80, 90):
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+class CompilingDevice(InterpretedCudaDevice):
+    def __init__(self, capability):
+        super().__init__()
+        self.capability = capability
+
+    def launch(self, kernel, grid, *arguments, **options):
+        given = dict(zip(kernel.arg_names, arguments, strict=True))
+        constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None}
+        tensors = {name: TYPES[each.dtype] for name, each in given.items() if isinstance(each, torch.Tensor)}
+        types = {name: "fp32" if isinstance(value, float) else "i32" for name, value in given.items()}
+        aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in tensors}
+        source = ASTSource(
+            kernel, types | tensors | dict.fromkeys(constants, "constexpr"), constants, aligned
+        )
+        compiled = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
         assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_BYTES, (kernel.__name__, compiled.metadata.shared)
-        print(kernel.__name__, f"sm_{capability}")
+        assert compiled.metadata.shared <= SHARED_BYTES[self.capability], (kernel, compiled.metadata.shared)
+        print(kernel.__name__, f"sm_{self.capability}")
 
 
-if __name__ == "__main__":
-    JITFunction.run = compile_instead
-    backend = CudaBackend(InterpretedCudaDevice(), LIMITS)
-    for dtype, size in [(torch.bfloat16, 128), (torch.float32, 64)]:
-        norm, ones = RmsNorm(torch.ones(size), 1e-6), torch.ones(8, 4096, dtype=dtype)
-        backend.gated_matrix(ones, ones).project(torch.ones(3, 4096), RmsNorm(torch.ones(4096), 1e-6))
-        cache = backend.kv_cache(CacheShape(1, 8, size, 64, dtype, 16, 4))
+def launch_every_kernel(device):
+    plain, int4 = CudaBackend(device, LIMITS), CudaBackend(device, LIMITS, "int4")
+    weights, norm = torch.ones(256, 1024).bfloat16(), RmsNorm(torch.ones(1024), 1e-6)
+    for backend, rows in [(plain, 1), (int4, 32), (int4, 200)]:
+        backend.gated_matrix(weights, weights).project(torch.ones(rows, 1024), norm)
+    plain.matrix(weights).lookup(ints([0]))
+    expert = ExpertWeights(weights, weights, weights.T)
+    plain.experts(RouterSpec(norm, weights[:2], 2, True), [expert] * 2, "silu").project(torch.ones(32, 1024))
+    sampling = SamplingBatch(ints([0]), np.zeros(1, SAMPLING_PARAMS), np.zeros(0, LOGIT_ADJUSTMENT))
+    plain.sample(weights[:1], sampling)
+    for dtype, kv_dtype, size in [(torch.bfloat16, FP8, 128), (torch.float32, torch.float32, 64)]:
+        cache, norm = (
+            plain.kv_cache(CacheShape(1, 8, size, 64, kv_dtype, 16, 4)),
+            RmsNorm(torch.ones(size), 1e-6),
+        )
         attention = AttentionSpec(
             0, tuple(range(0, 33, 4)), cos_sin_table(Rope(), size, 32), None, norm, norm
         )
         batch = cache.prepare(batch_of([(0, 1, [0]), (0, 2, [1])], 16))
         cache.attend(torch.ones(3, 48 * size, dtype=dtype), attention, batch)
+
+
+if __name__ == "__main__":
+    for capability in CAPABILITIES:
+        launch_every_kernel(CompilingDevice(capability))

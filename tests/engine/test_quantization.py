@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from kvbaton.common.rope_config import Rope
+from kvbaton.engine.kernels.grouped import quantize_groups, quantize_rows, regroup
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, saturate
 from kvbaton.engine.kernels.native import abi
-from kvbaton.engine.kernels.native.weights import quantize_groups, quantize_rows, regroup
-from kvbaton.engine.kernels.weights import IntegerWeights, widen
+from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.quantization import GroupFormat
 from tests.support.backends import FP8, NATIVE, attend, batch_of, ints, make_backend
+from tests.support.quantized import random_integers
 
 reference = make_backend("torch")
 
@@ -20,17 +21,6 @@ def dequantized(weights):
     size = weights.format.group_size
     scales, zeros = (each.float().repeat_interleave(size, 1) for each in (weights.scales, weights.zeros))
     return ((weights.values - zeros) * scales)[:, : weights.inputs]
-
-
-def random_integers(bits, activation_bits, outputs, groups, scale_dtype):
-    values, shape = (
-        torch.randint(2**bits, (outputs, len(groups)), dtype=torch.uint8),
-        (outputs, groups.max() + 1),
-    )
-    values[0] = 2**bits - 1
-    scales = ((torch.rand(shape) + 0.5) / 2**bits * len(groups) ** -0.5).to(scale_dtype)
-    zeros = torch.randint(2**bits, shape).to(scale_dtype)
-    return IntegerWeights(bits, values, scales, zeros, groups, activation_bits, torch.float32)
 
 
 @pytest.mark.parametrize("variant", NATIVE)

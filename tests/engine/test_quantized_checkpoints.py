@@ -8,7 +8,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.quantized_config import parse_quantization
 from kvbaton.common.settings import EngineSettings
-from kvbaton.engine.kernels.weights import IntegerWeights, widen
+from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
 from kvbaton.engine.models.quantized import QuantizedReader
 from kvbaton.engine.planning.sizing import note_on_widening, rank_needs
@@ -72,7 +72,7 @@ def test_any_slice_has_exactly_the_stored_weights(tiny, tmp_path, format):
         part = MatrixSlice(module, (64, 128), rows, columns)
         reader = QuantizedReader(Checkpoint(files.weights()), files.config.stored_format, part)
         weights = reader.read(torch.float32, shapes_only=False)
-        assert isinstance(weights, IntegerWeights) == ("fp8" not in format.lower())
+        assert weights.is_fp8 == ("fp8" in format.lower())
         assert widen(weights).equal(expected[rows][:, columns])
 
 
@@ -109,8 +109,11 @@ def test_fused_projections_partial_rope_and_experts(tiny, tmp_path, format, kind
 
 
 @pytest.mark.parametrize("kernels", DEVICES)
-def test_accelerators_widen_the_weights(tiny, tmp_path, kernels):
-    (quantized, plain), prompt = write(tiny, tmp_path, "gptq", "qwen3_moe"), PROMPT[:9]
+@pytest.mark.parametrize(
+    ("format", "kind"), [("gptq", "qwen3_moe"), ("awq", "mixtral"), ("fp8 blocks", "phi4")]
+)
+def test_parity_on_accelerators(tiny, tmp_path, kernels, format, kind):
+    (quantized, plain), prompt = write(tiny, tmp_path, format, kind), PROMPT[:9]
     assert_parity(
         plain, prompt, *OfflineEngine(quantized, kernels).generate((prompt, GREEDY | {"max_tokens": 3}))
     )
@@ -120,10 +123,17 @@ def test_accelerators_widen_the_weights(tiny, tmp_path, kernels):
 def test_widening_is_planned_for_and_reported(tiny, tmp_path, format):
     config = ModelFiles.open(str(write(tiny, tmp_path, format)[0])).config
     settings = EngineSettings.without_env(model="m", dtype="bfloat16")
-    native, widened = (rank_needs(config, settings, kind)[0].weights[0] for kind in ("cpu", "cuda"))
+    native, cuda, widened = (rank_needs(config, settings, k)[0].weights[0] for k in ("cpu", "cuda", "npu"))
+    assert (cuda < 0.8 * widened, note_on_widening(config, settings, "cuda")) == (True, None)
     assert widened == 2 * config.parameters
-    assert "converted to bfloat16" in note_on_widening(config, settings, "cuda")
+    assert "converted to bfloat16" in note_on_widening(config, settings, "npu")
     assert (native < 0.7 * widened, not note_on_widening(config, settings, "cpu")) == (format == "awq",) * 2
+
+
+@pytest.mark.parametrize(("format", "widened"), [("awq", False), ("gptq", True)])
+def test_cuda_plans_to_widen_experts_with_reordered_inputs(tiny, tmp_path, format, widened):
+    config = ModelFiles.open(str(write(tiny, tmp_path, format, "mixtral")[0])).config
+    assert bool(note_on_widening(config, EngineSettings.without_env(model="m"), "cuda")) == widened
 
 
 def compressed(format="pack-quantized", **weights):

@@ -8,10 +8,10 @@ from transformers import generation
 from kvbaton.engine.core.batching import prepare_input, uniform
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.step import SamplingBatch
-from tests.support.backends import DEVICES, NATIVE, make_backend
+from tests.support.backends import DEVICES, INTERPRETED, NATIVE, make_backend
 from tests.support.engine import new_sequence
 
-SAMPLES = 500
+SAMPLES, INTERPRETED_SAMPLES = 500, 25
 
 
 @pytest.fixture(params=[*NATIVE, "torch", *DEVICES])
@@ -20,8 +20,9 @@ def backend(request):
     return make_backend(request.param)
 
 
-def sample(backend, logits, prompt=(0,), output=(), samples=SAMPLES, **options):
+def sample(backend, logits, prompt=(0,), output=(), samples=None, **options):
     """Samples at evenly spaced quantiles, so that each token's frequency equals its probability."""
+    samples = samples or (INTERPRETED_SAMPLES if backend.name == "triton" and INTERPRETED else SAMPLES)
     sequence = new_sequence(prompt, output, max_tokens=100, **options)
     one = prepare_input([Chunk(sequence, 0, len(sequence.tokens), (0,))], 16).sampling
     params = one.params.repeat(samples)
@@ -34,7 +35,7 @@ def sample(backend, logits, prompt=(0,), output=(), samples=SAMPLES, **options):
 
 def assert_distribution(tokens, scores):
     frequencies = torch.bincount(torch.tensor(tokens), minlength=len(scores)) / len(tokens)
-    assert (frequencies.cumsum(0) - scores.softmax(0).cumsum(0)).abs().max() <= 1 / SAMPLES
+    assert (frequencies.cumsum(0) - scores.softmax(0).cumsum(0)).abs().max() <= 1 / len(tokens)
     assert scores[tokens].isfinite().all()
 
 
@@ -75,20 +76,21 @@ def test_penalties_bias_and_bans(backend):
     torch.testing.assert_close(torch.tensor(sampled.logprobs), logits.log_softmax(0)[sampled.tokens])
 
 
-def test_each_sample_of_a_step_has_its_own_params_adjustments_and_mask(backend):
-    logits, rng = torch.randn(5, 3000) * 3, random.Random(0)
+@pytest.mark.parametrize("size", [3000, 20_008])
+def test_each_sample_of_a_step_has_its_own_params_adjustments_and_mask(backend, size):
+    logits, rng = torch.randn(5, size) * 3, random.Random(0)
     options = [{"temperature": 0}, {"top_k": 5}, {"repetition_penalty": 1.5}, {"top_p": 0.3}, {"min_p": 0.1}]
     chunks = []
     for seed, overrides in enumerate(options):
-        prompt = rng.sample(range(3000), 1500)
+        prompt = rng.sample(range(size), 1500)
         sequence = new_sequence(prompt, n=2, max_tokens=9, seed=seed, logit_bias={seed: 4.0}, **overrides)
         chunks.append(Chunk(sequence, 1499, 1500, (0, 1)))
     for chunk in chunks[:4:3]:
-        chunk.sequence.grammar_mask = rng.randbytes(3000 // 8)
+        chunk.sequence.grammar_mask = rng.randbytes(size // 8)
     sampling = prepare_input(chunks, 16).sampling
     expected = make_backend("torch").sample(logits[sampling.rows], sampling)
     assert backend.sample(backend.select_rows(backend.upload(logits), sampling.rows), sampling) == expected
-    assert all(sampling.allowed(3000)[range(10), expected.tokens])
+    assert all(sampling.allowed(size)[range(10), expected.tokens])
     ids, gaps = backend.top_logits(backend.upload(logits), np.arange(5, dtype=np.int32))
     assert torch.equal(ids.long(), logits.topk(20).indices)
     torch.testing.assert_close(gaps, logits.topk(20).values - logits.diagonal()[:, None])

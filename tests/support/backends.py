@@ -18,7 +18,7 @@ from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import CacheShape, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend, CacheShape, StepLimits
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
@@ -26,6 +26,7 @@ from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import TorchDevice
 from kvbaton.engine.models.adapter_reader import AdapterReader
+from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
@@ -36,6 +37,8 @@ from tests.support.engine import new_scheduler, new_sequence
 NATIVE = usable_variants()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FP8, QUANTIZATIONS = torch.float8_e4m3fn, ["int8", "int4", "w8a8", "w4a8"]
+# Triton's interpreter takes milliseconds for each program, so some tests give it less to do.
+INTERPRETED = not torch.cuda.is_available()
 LIMITS = StepLimits(rows=600, samples=600, sequences=64, max_model_len=1024)
 # The accelerator back ends that can run here. Triton's uses a GPU if there is one, or else its interpreter.
 DEVICES = (
@@ -59,6 +62,9 @@ class InterpretedCudaDevice(CudaDevice):
 
     def pinned_like(self, like):
         return torch.empty(like.shape, dtype=like.dtype)
+
+    def start_download(self, values):
+        return values.clone().cpu
 
     def on_copy_stream(self):
         return nullcontext()
@@ -84,7 +90,8 @@ def make_backend(name, threads=2, quantization="none", limits=LIMITS):
         from tests.support.interpreter import patch_interpreter
 
         patch_interpreter()
-        return CudaBackend(CudaDevice(0) if torch.cuda.is_available() else InterpretedCudaDevice(), limits)
+        device = CudaDevice(0) if torch.cuda.is_available() else InterpretedCudaDevice()
+        return CudaBackend(device, limits, quantization)
     if name == "xla":
         from kvbaton.engine.kernels.xla.backend import XlaBackend
 
@@ -165,7 +172,8 @@ class OfflineEngine:
             Shard(c).queries_per_kv,
         )
         self.cache = backend.kv_cache(shape)
-        self.runner = ModelRunner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
+        runner = AsyncModelRunner if isinstance(backend, AsyncBackend) else ModelRunner
+        self.runner = runner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
         self.scheduler = new_scheduler(blocks, block_size, batch_tokens, 64)
 
     def generate(self, *requests, draft_for=lambda sequence: ()):

@@ -7,6 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvbaton.engine.kernels.weights import QuantizedWeights
 from tests.support.tiny import chosen, oracle, oracle_logprobs
 
 
@@ -149,3 +150,14 @@ def assert_integer_parity(plain, prompt, choice, activation_bits=16):
         hook.remove()
     ours, theirs = (float((each - exact).abs().mean()) for each in (torch.tensor(choice.logprobs), rounded))
     assert ours <= 2 * theirs + 1e-5, (ours, theirs)
+
+
+def random_integers(bits, activation_bits, outputs, groups, scale_dtype):
+    values, shape = (
+        torch.randint(2**bits, (outputs, len(groups)), dtype=torch.uint8),
+        (outputs, groups.max() + 1),
+    )
+    values[0] = 2**bits - 1
+    scales = ((torch.rand(shape) + 0.5) / 2**bits * len(groups) ** -0.5).to(scale_dtype)
+    zeros = torch.randint(2**bits, shape).to(scale_dtype)
+    return QuantizedWeights(bits, values, scales, zeros, groups, activation_bits, torch.float32)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.mesh import EXACT, Mesh, fresh_prompt
+from tests.support.mesh import EXACT, Mesh, fresh_prompt, run
 from tests.support.tiny import REAL_MODEL, assert_parity
 
 pytestmark = [pytest.mark.xla, pytest.mark.slow]
@@ -38,3 +38,8 @@ def test_tensor_and_pipeline_parallelism(tiny, layout):
             )
         assert bool(mesh.group("decode")["accepted_tokens"]) == bool(drafts)
         mesh.assert_clean()
+
+
+def test_the_selftest_passes(tmp_path):
+    done = run("selftest", "--device", "xla", "--no-timing", cwd=tmp_path, timeout=280)
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout + done.stderr

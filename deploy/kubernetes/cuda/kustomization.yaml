@@ -18,8 +18,12 @@ patches:
       spec:
         template:
           spec:
+            volumes:
+              - {name: shm, emptyDir: {medium: Memory}} # with TP, NCCL needs more than the default 64 MB
             containers:
               - name: group
                 image: kvbaton:cuda
+                volumeMounts:
+                  - {name: shm, mountPath: /dev/shm}
                 resources:
                   limits: {nvidia.com/gpu: 1, memory: 48Gi}

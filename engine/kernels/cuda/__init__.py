@@ -1,4 +1,4 @@
-"""The CUDA back end: cuBLAS for matrix products, and Triton kernels for the rest. Start at backend.py.
+"""The CUDA back end: cuBLAS for unquantized products, and Triton kernels for the rest. Start at backend.py.
 
 Only this package imports Triton.
 """

@@ -7,6 +7,8 @@ several programs, and a second kernel merges their partial results (as in Flash-
 import triton
 import triton.language as tl
 
+from kvbaton.engine.kernels.cuda.fp8 import from_fp8
+
 
 @triton.jit(do_not_specialize=["window"])
 def attend_kernel(
@@ -50,14 +52,14 @@ def attend_kernel(
         slot = tl.load(table + key // BLOCK_SIZE, key < stop, 0).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
         keys = layer + (slot[:, None] * KV_HEADS + head) * 2 * HEAD_SIZE + channel
         in_range = (key[:, None] < stop) & (channel < HEAD_SIZE)
-        scores = tl.dot(queries, tl.trans(tl.load(keys, in_range, 0.0)), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(_load_kv(keys, in_range, queries.dtype)), input_precision="ieee")
         distance = position + token - key[None, :]
         visible = (distance >= 0) & (distance < window) & (key[None, :] < stop)
         # Scaled by log2(e), so that exp2 can replace exp.
         scores = tl.where(visible, scores * (1.4426950408889634 / HEAD_SIZE**0.5), float("-inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1)[:, None])
         weights, rescale = tl.exp2(scores - new_max), tl.exp2(max_score - new_max)
-        values = tl.load(keys + HEAD_SIZE, in_range, 0.0)
+        values = _load_kv(keys + HEAD_SIZE, in_range, queries.dtype)
         sums = tl.dot(weights.to(values.dtype), values, sums * rescale, input_precision="ieee")
         max_score, total = new_max, total * rescale + tl.sum(weights, 1)[:, None]
 
@@ -90,3 +92,9 @@ def merge_kernel(
         values = tl.load(part + channel[None, :], (split < splits) & (channel[None, :] < HEAD_SIZE), 0.0)
         offsets = out + (tl.load(tiles + 4 * tile + 1) * QUERY_HEADS + head) * HEAD_SIZE + channel
         tl.store(offsets, tl.sum(values * weights, 0) / tl.sum(weights), channel < HEAD_SIZE)
+
+
+@triton.jit
+def _load_kv(at: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    stored = tl.load(at, mask, 0.0)
+    return from_fp8(stored).to(DTYPE) if stored.dtype == tl.uint8 else stored

@@ -1,68 +1,109 @@
 """The CUDA back end. From a norm to the next residual add, activations have the weights' dtype."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.model_config import Activation
 from kvbaton.engine.kernels.cuda import fused
 from kvbaton.engine.kernels.cuda.cache import CudaKvCache, graph_sizes, is_decode_only
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import CacheShape, ForwardFn, RmsNorm, StepLimits, WarmupShape
-from kvbaton.engine.kernels.static.backend import StaticBackend, StaticMatrix
+from kvbaton.engine.kernels.cuda.experts import CudaExperts
+from kvbaton.engine.kernels.cuda.matrix import TILE_ROWS, CudaMatrix
+from kvbaton.engine.kernels.cuda.sampler import start_sampling
+from kvbaton.engine.kernels.cuda.weights import CudaWeights
+from kvbaton.engine.kernels.interface import (
+    CacheShape,
+    ExpertWeights,
+    ForwardFn,
+    RmsNorm,
+    RouterSpec,
+    StepLimits,
+    WarmupShape,
+    top_logits,
+)
 from kvbaton.engine.kernels.static.cache import DeviceBatch
 from kvbaton.engine.kernels.weights import Weights, widen
-from kvbaton.engine.step import ForwardBatch, Ints
+from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 
-@dataclass(frozen=True)
-class CudaMatrix(StaticMatrix):
-    def project(self, x: Tensor, norm: RmsNorm | None = None, *, batch: ForwardBatch | None = None) -> Tensor:
-        if norm:
-            normalised = torch.empty_like(x, dtype=self.weights.dtype)
-            x = fused.rms_norm(x, self.device.constant_on_device(norm.weight), norm.eps, normalised)
-        out = F.linear(x.to(self.weights.dtype), self.weights, self.bias)
-        return fused.activate_and_multiply(out, self.activation != "silu") if self.activation else out
-
-    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
-        return residual.add_(self.project(x))
-
-
-class CudaBackend(StaticBackend):
+class CudaBackend:
     name = "triton"
+    cores_wanted = False
 
-    def __init__(self, device: CudaDevice, limits: StepLimits) -> None:
-        super().__init__(device, limits)
-        self._cuda = device
+    def __init__(self, device: CudaDevice, limits: StepLimits, quantization: str = "none") -> None:
+        self.device, self._limits, self._quantization = device, limits, quantization
+        self._sampled = device.zeros(limits.samples, 2, dtype=torch.int32)
+
+    def for_another_model(self, quantization: str) -> "CudaBackend":
+        return CudaBackend(self.device, self._limits, quantization)
 
     def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> CudaMatrix:
-        device = self._cuda
+        loaded = CudaWeights.load(self.device, [weights], self._quantization, sensitive, is_expert=False)
         return CudaMatrix(
-            device,
-            device.upload(widen(weights)),
-            None if bias is None else device.upload(bias.to(weights.dtype)),
+            self.device, loaded, self._sampled, None if bias is None else self.upload(bias.to(loaded.dtype))
         )
 
     def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> CudaMatrix:
-        return CudaMatrix(
-            self._cuda, self._cuda.upload(torch.cat([widen(gate), widen(up)])), activation=activation
+        loaded = CudaWeights.load(self.device, [gate, up], self._quantization, False, is_expert=False)
+        return CudaMatrix(self.device, loaded, self._sampled, activation=activation)
+
+    def experts(
+        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+    ) -> CudaExperts:
+        device, sampled, all_experts = self.device, self._sampled, list(experts)
+        gate_up = self._load_experts([[gate, up] for gate, up, _ in all_experts])
+        down = self._load_experts([[down] for *_, down in all_experts])
+        logits = CudaWeights.load(device, [router.weights], "none", False, is_expert=False)
+        return CudaExperts(
+            router,
+            CudaMatrix(device, logits, sampled),
+            CudaMatrix(device, gate_up, sampled, activation=activation),
+            CudaMatrix(device, down, sampled),
         )
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.float() * factor
+
+    def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
+        normed = fused.prepare_rows(self.device, x, norm, None, None, torch.float32) if norm else x
+        return residual.add_(normed, alpha=factor)
+
     def kv_cache(self, shape: CacheShape) -> CudaKvCache:
-        return CudaKvCache(self._cuda, shape, self.limits)
+        return CudaKvCache(self.device, shape, self._limits)
+
+    def upload(self, x: Tensor) -> Tensor:
+        return self.device.upload(x)
 
     def select_rows(self, hidden: Tensor, rows: Ints) -> Tensor:
-        return hidden.index_select(0, self._cuda.upload(rows))
+        if np.array_equal(rows, np.arange(len(rows))):  # as in every decode step
+            return hidden[: len(rows)]
+        return hidden.index_select(0, self.device.upload(rows))
+
+    def sample(self, logits: Tensor, sampling: SamplingBatch) -> StepOutput:
+        return self.start_sampling(logits, sampling)()
+
+    def start_sampling(self, logits: Tensor, sampling: SamplingBatch) -> Callable[[], StepOutput]:
+        return start_sampling(self.device, logits, sampling, self._sampled)
+
+    def top_logits(self, logits: Tensor, tokens: Ints) -> Tensor:
+        return top_logits(logits, self.device.upload(tokens)).cpu()
+
+    def wait(self) -> None:
+        self.device.wait()
+
+    def deferred(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def compile(self, layers: ForwardFn) -> ForwardFn:
         """Decode steps replay a CUDA graph.
 
         Launching their few hundred kernels one by one would take longer than running them.
         """
-        sizes, graphs = graph_sizes(self.limits), dict[int, tuple[Tensor, Callable[[], None]]]()
+        sizes, graphs = graph_sizes(self._limits), dict[int, tuple[Tensor, Callable[[], None]]]()
 
         def run(x: Tensor, batch: ForwardBatch) -> Tensor:
             assert isinstance(batch, DeviceBatch)
@@ -70,7 +111,10 @@ class CudaBackend(StaticBackend):
                 return layers(x, batch)
             if len(x) not in graphs:
                 buffer = layers(x.clone(), batch)  # an eager run compiles and uploads, which capture forbids
-                graphs[len(x)] = buffer, self._cuda.capture_graph(lambda: buffer.copy_(layers(buffer, batch)))
+                graphs[len(x)] = (
+                    buffer,
+                    self.device.capture_graph(lambda: buffer.copy_(layers(buffer, batch))),
+                )
             buffer, replay = graphs[len(x)]
             buffer.copy_(x)
             replay()
@@ -79,9 +123,17 @@ class CudaBackend(StaticBackend):
         return run
 
     def warmup_shapes(self) -> list[WarmupShape]:
-        """The largest shape comes first, so that the smaller graphs can reuse its memory."""
-        largest = WarmupShape(self.limits.rows, has_prefill=self.limits.rows > 1, samples=self.limits.samples)
+        """Each tile size, and then each graph. The largest come first, so that others reuse their memory."""
+        limits = self._limits
+        sizes = sorted({(min(n, limits.rows), min(n, limits.samples)) for n in (*TILE_ROWS, 1 << 30)})
         return [
-            largest,
-            *(WarmupShape(size, has_prefill=False, samples=1) for size in reversed(graph_sizes(self.limits))),
+            *(WarmupShape(rows, has_prefill=rows > 1, samples=samples) for rows, samples in reversed(sizes)),
+            *(WarmupShape(size, has_prefill=False, samples=1) for size in reversed(graph_sizes(limits))),
         ]
+
+    def _load_experts(self, experts: Sequence[Sequence[Weights]]) -> CudaWeights:
+        """A checkpoint's experts are widened if their formats differ, since one kernel reads them all."""
+        loaded = [CudaWeights.load(self.device, each, self._quantization, False, True) for each in experts]
+        if len({(w.bits, w.group_size, w.zeros is None, w.values.shape) for w in loaded}) == 1:
+            return CudaWeights.stack(loaded)
+        return self._load_experts([list(map(widen, each)) for each in experts])

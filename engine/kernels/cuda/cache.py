@@ -31,12 +31,14 @@ def is_decode_only(batch: DeviceBatch) -> bool:
 class CudaKvCache:
     def __init__(self, device: CudaDevice, shape: CacheShape, limits: StepLimits) -> None:
         self._device, self._shape, self._graph_sizes = device, shape, graph_sizes(limits)
+        self._is_fp8 = shape.dtype.itemsize == 1
+        stored = torch.uint8 if self._is_fp8 else shape.dtype
         self._data = device.zeros(
-            shape.layers, shape.slots + 1, 2 * shape.heads, shape.head_size, dtype=shape.dtype
+            shape.layers, shape.slots + 1, 2 * shape.heads, shape.head_size, dtype=stored
         )
         self._padded_size = max(triton.next_power_of_2(shape.head_size), 16)
         # Keys in a tile: few enough for two software pipeline stages to fit in shared memory.
-        self._tile_keys = min(max(8192 // (self._padded_size * shape.dtype.itemsize), 16), 64)
+        self._tile_keys = min(max(8192 // (self._padded_size * max(shape.dtype.itemsize, 2)), 16), 64)
         self._tile_queries = max(64, triton.next_power_of_2(shape.queries_per_kv))  # in a prefill tile
         # All steps share one buffer, because a CUDA graph reads the addresses that it was captured with.
         max_table_entries = limits.sequences * -(-limits.max_model_len // shape.block_size)
@@ -83,18 +85,11 @@ class CudaKvCache:
         sizes = (shape.block_size, heads, shape.heads, size, self._padded_size, shape.queries_per_kv)
 
         def launch(tiles: Tensor, into: Tensor, splits: int, queries: int) -> None:
-            attend_kernel[(len(tiles), shape.heads, splits)](
-                q,
-                layer,
-                into,
-                tiles,
-                block_tables,
-                head_starts,
-                window,
-                *sizes,
-                queries,
-                self._tile_keys,
-                into is not out,
+            self._device.launch(
+                attend_kernel,
+                (len(tiles), shape.heads, splits),
+                *(q, layer, into, tiles, block_tables, head_starts, window),
+                *(*sizes, queries, self._tile_keys, into is not out),
             )
 
         if len(prefills):
@@ -103,12 +98,12 @@ class CudaKvCache:
             splits = min(-(-4 * self._device.num_sms // (len(decodes) * shape.heads)), MAX_SPLITS)
             parts = q.new_empty(len(decodes), heads, splits, size + 1, dtype=torch.float32)
             launch(decodes, parts, splits, max(16, triton.next_power_of_2(shape.queries_per_kv)))
-            merge_kernel[(len(decodes), heads)](
-                parts, out, decodes, splits, heads, size, self._padded_size, MAX_SPLITS
-            )
+            arguments = parts, out, decodes, splits, heads, size, self._padded_size, MAX_SPLITS
+            self._device.launch(merge_kernel, (len(decodes), heads), *arguments)
         return out
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        wire = wire.view(self._data.dtype)
         staged = self._device.pinned_like(wire)
         with self._device.on_copy_stream():
             selected = self._wire_view(layers, heads).index_select(2, self._device.upload(slots))
@@ -118,7 +113,7 @@ class CudaKvCache:
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         with self._device.on_copy_stream():
             self._wire_view(layers, heads).index_copy_(
-                2, self._device.upload(slots).long(), self._device.upload(wire)
+                2, self._device.upload(slots).long(), self._device.upload(wire.view(self._data.dtype))
             )
 
     def _wire_view(self, layers: range, heads: range) -> Tensor:
@@ -128,12 +123,15 @@ class CudaKvCache:
 
     def _rotate_and_store(self, qkv: Tensor, a: AttentionSpec, positions: Tensor, slots: Tensor) -> Tensor:
         shape, constant_on_device, half = self._shape, self._device.constant_on_device, self._padded_size // 2
-        q = qkv.new_empty(len(qkv), a.head_starts[-1] * shape.head_size, dtype=shape.dtype)
+        dtype = qkv.dtype if self._is_fp8 else shape.dtype
+        q = qkv.new_empty(len(qkv), a.head_starts[-1] * shape.head_size, dtype=dtype)
         norms = [constant_on_device(norm.weight if norm else a.cos_sin) for norm in (a.q_norm, a.k_norm)]
         heads = PROGRAM_ELEMENTS // 8 // half
-        rotate_and_store_kernel[(triton.cdiv(qkv.numel() // shape.head_size, heads),)](
+        self._device.launch(
+            rotate_and_store_kernel,
+            (triton.cdiv(qkv.numel() // shape.head_size, heads),),
             *(qkv, q, self._data[a.layer], constant_on_device(a.cos_sin), positions, slots, *norms, len(qkv)),
-            *(a.q_norm.eps if a.q_norm else 0.0, torch.finfo(shape.dtype).max),
+            *(a.q_norm.eps if a.q_norm else 0.0, torch.finfo(dtype).max, torch.finfo(shape.dtype).max),
             *(a.head_starts[-1], shape.heads, shape.head_size, half, heads, bool(a.q_norm)),
         )
         return q

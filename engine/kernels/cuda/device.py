@@ -1,5 +1,6 @@
-"""Everything that the CUDA back end needs from the driver: pinned memory, a copy stream and CUDA graphs."""
+"""Everything that the CUDA back end needs from the driver: launches, pinned memory, streams and graphs."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,9 @@ class CudaDevice(TorchDevice):
         self.num_sms = torch.cuda.get_device_properties(index).multi_processor_count
         self._copy_stream, self._graph_pool = torch.cuda.Stream(index), torch.cuda.graph_pool_handle()
 
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+        kernel[grid](*arguments, **options)
+
     def pinned_like(self, like: Tensor) -> Tensor:
         """An empty pinned tensor. torch reuses its memory only after the copies from it have finished."""
         return torch.empty(like.shape, dtype=like.dtype, pin_memory=True)
@@ -28,6 +32,17 @@ class CudaDevice(TorchDevice):
             return values.to(self.device)
         return self.pinned_like(values).copy_(values).to(self.device, non_blocking=True)
 
+    def start_download(self, values: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that waits for this copy, but not for any work that is queued after it."""
+        on_host, copied = self.pinned_like(values).copy_(values, non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return on_host
+
+        return wait
+
     @contextmanager
     def on_copy_stream(self) -> Iterator[None]:
         """Runs the body on a second stream, concurrently with steps, and waits for it on exit."""
@@ -38,6 +53,10 @@ class CudaDevice(TorchDevice):
     def capture_graph(self, work: Callable[[], object]) -> Callable[[], None]:
         """Returns a function that replays the same kernels on the same memory, without running Python."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
-            work()
+        gc.disable()  # freeing another graph would spoil the capture
+        try:
+            with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+                work()
+        finally:
+            gc.enable()
         return graph.replay

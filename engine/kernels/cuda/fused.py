@@ -1,46 +1,74 @@
 """The fused kernels between matrix products. Each makes one pass over memory, and computes in float32."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvbaton.common.model_config import Activation
+from kvbaton.engine.kernels.cuda.device import CudaDevice
+from kvbaton.engine.kernels.cuda.fp8 import to_fp8
+from kvbaton.engine.kernels.interface import RmsNorm
+
 PROGRAM_ELEMENTS = 4096  # roughly how many elements one Triton program handles
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
-    rows, width = x.shape
-    block = triton.next_power_of_2(width)
+def prepare_rows(
+    device: CudaDevice,
+    x: Tensor,
+    norm: RmsNorm | None,
+    order: Tensor | None,
+    input_scales: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Normalises, reorders and scales a matrix's inputs. See `GroupedWeights` for the last two."""
+    (rows, inputs), weight = x.shape, norm and device.constant_on_device(norm.weight)
+    out = x.new_empty(rows, inputs if order is None else len(order), dtype=dtype)
+    block = triton.next_power_of_2(out.shape[1])
     height = max(PROGRAM_ELEMENTS // block, 1)
-    rms_norm_kernel[(triton.cdiv(rows, height),)](
-        x, weight, out, rows, eps, width, block, height, num_warps=8
+    device.launch(
+        prepare_rows_kernel,
+        (triton.cdiv(rows, height),),
+        *(x, weight, order, input_scales, out, rows, norm.eps if norm else 0.0),
+        *(inputs, out.shape[1], block, height),
+        num_warps=8 if block <= 8192 else 16,
     )
     return out
 
 
-def activate_and_multiply(gate_up: Tensor, gelu: bool) -> Tensor:
+def activate_and_multiply(device: CudaDevice, gate_up: Tensor, activation: Activation) -> Tensor:
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-    activation_kernel[(triton.cdiv(out.numel(), PROGRAM_ELEMENTS),)](
-        gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, gelu, num_warps=8
-    )
+    arguments = gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, activation
+    device.launch(activation_kernel, (triton.cdiv(out.numel(), PROGRAM_ELEMENTS),), *arguments, num_warps=8)
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def rms_norm_kernel(
+def prepare_rows_kernel(
     x: tl.tensor,
-    weight: tl.tensor,
+    norm: tl.tensor | None,
+    order: tl.tensor | None,
+    input_scales: tl.tensor | None,
     out: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
+    INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-    tl.store(out + row * WIDTH + column, values * scale * tl.load(weight + column, column < WIDTH), inside)
+    source, exists = column, column < WIDTH
+    if order is not None:
+        source = tl.load(order + column, exists, -1)
+        exists = source >= 0
+    values = tl.load(x + row * INPUTS + source, (row < rows) & exists, 0.0).to(tl.float32)
+    if norm is not None:
+        weight = tl.load(norm + source, exists, 0.0)
+        values = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / INPUTS + eps) * weight
+    if input_scales is not None:
+        values *= tl.load(input_scales + source, exists, 0.0)
+    tl.store(out + row * WIDTH + column, values, (row < rows) & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -50,14 +78,19 @@ def activation_kernel(
     rows: tl.int32,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, source = at < rows * WIDTH, gate_up + at + at // WIDTH * WIDTH
     gate, up = tl.load(source, inside).to(tl.float32), tl.load(source + WIDTH, inside).to(tl.float32)
-    # Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic.
-    inner = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate
-    tl.store(out + at, gate / (1 + tl.exp(tl.minimum(-inner, 88.0))) * up, inside)
+    tl.store(out + at, activate(gate, ACTIVATION) * up, inside)
+
+
+@triton.jit
+def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic."""
+    inner = gate if ACTIVATION == "silu" else gate * (1.5957691216 + 0.0713548163 * gate * gate)
+    return gate / (1 + tl.exp(tl.minimum(-inner, 88.0)))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -72,7 +105,8 @@ def rotate_and_store_kernel(
     k_norm: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
-    LIMIT: tl.constexpr,
+    QUERY_LIMIT: tl.constexpr,  # the largest value of its dtype
+    KV_LIMIT: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -97,17 +131,17 @@ def rotate_and_store_kernel(
         )
     angle = cos_sin + tl.load(positions + row, row < rows, 0) * HEAD_SIZE + channel
     cos, sin = tl.load(angle, inside, 0.0), tl.load(angle + HEAD_SIZE // 2, inside, 0.0)
-    new_low = _clamp_finite(tl.where(is_value, raw_low, low * cos - high * sin), LIMIT)
-    new_high = _clamp_finite(tl.where(is_value, raw_high, high * cos + low * sin), LIMIT)
+    new_low = tl.where(is_value, raw_low, low * cos - high * sin)
+    new_high = tl.where(is_value, raw_high, high * cos + low * sin)
 
     query = q + (row * QUERY_HEADS + head) * HEAD_SIZE + channel
-    tl.store(query, new_low, inside & is_query)
-    tl.store(query + HEAD_SIZE // 2, new_high, inside & is_query)
+    _store_finite(query, new_low, inside & is_query, QUERY_LIMIT)
+    _store_finite(query + HEAD_SIZE // 2, new_high, inside & is_query, QUERY_LIMIT)
     kv_index = tl.where(is_value, 2 * (head - QUERY_HEADS - KV_HEADS) + 1, 2 * (head - QUERY_HEADS))
     slot = tl.load(slots + row, row < rows, 0).to(tl.int64)
     destination = layer + (slot * 2 * KV_HEADS + kv_index) * HEAD_SIZE + channel
-    tl.store(destination, new_low, inside & (head >= QUERY_HEADS))
-    tl.store(destination + HEAD_SIZE // 2, new_high, inside & (head >= QUERY_HEADS))
+    _store_finite(destination, new_low, inside & (head >= QUERY_HEADS), KV_LIMIT)
+    _store_finite(destination + HEAD_SIZE // 2, new_high, inside & (head >= QUERY_HEADS), KV_LIMIT)
 
 
 @triton.jit
@@ -118,5 +152,6 @@ def _load_either(
 
 
 @triton.jit
-def _clamp_finite(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return tl.where(x == x, tl.minimum(tl.maximum(x, -LIMIT), LIMIT), 0.0)
+def _store_finite(into: tl.tensor, x: tl.tensor, mask: tl.tensor, LIMIT: tl.constexpr) -> None:
+    finite = tl.where(x == x, tl.minimum(tl.maximum(x, -LIMIT), LIMIT), 0.0)
+    tl.store(into, to_fp8(finite) if into.dtype.element_ty == tl.uint8 else finite, mask)

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from kvbaton.common.model_config import Activation
+from kvbaton.engine.kernels.grouped import to_groups
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
@@ -25,9 +26,7 @@ from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_o
 from kvbaton.engine.kernels.native.matrix import PackedMatrix
 from kvbaton.engine.kernels.native.packing import TYPES, Packer
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
-from kvbaton.engine.kernels.native.weights import find_input_scales, quantize_groups, regroup
-from kvbaton.engine.kernels.weights import Weights, as_alike_integers, widen
-from kvbaton.engine.quantization import group_format
+from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 # How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.
@@ -92,12 +91,14 @@ class NativeKvCache:
 
 class NativeBackend(CpuBackendMixin):
     def __init__(self, graph_runner: CpuGraphRunner, quantization: str = "none") -> None:
-        """A model and its draft model each have a back end, and share the graph runner's threads."""
         self.graph_runner, self._quantization = graph_runner, quantization
         self.name, library = f"native {graph_runner.variant}", graph_runner.library
         self._packer = Packer(library, graph_runner.arena)
         # Cached because a call into C releases the GIL, which the event loop would keep while the step waits.
         self._sample_scratch_bytes = cache(lambda size: library.sample_scratch_bytes(size))
+
+    def for_another_model(self, quantization: str) -> "NativeBackend":
+        return NativeBackend(self.graph_runner, quantization)
 
     def share_weights(self, description: str, weight_bytes: int) -> SharedWeights:
         """The matrices that are made from now on go into the host's file for this description."""
@@ -177,13 +178,7 @@ class NativeBackend(CpuBackendMixin):
         return matrix
 
     def _pack(self, parts: list[Weights], sensitive: bool = False) -> abi.CMatrix:
-        """--quantization rounds only floats. To a checkpoint's integers it can give 8-bit activations."""
-        format = group_format(self._quantization, sensitive)
-        if integers := as_alike_integers(parts):
-            activation_bits = min(integers[0].activation_bits, format.activation_bits if format else 16)
-            return self._packer.grouped([regroup(part, activation_bits) for part in integers])
-        plain = [widen(part) for part in parts]
-        if format is None:
-            return self._packer.plain(plain, self._quantization == "int8")
-        library, scales = self.graph_runner.library, None if sensitive else find_input_scales(plain[-1])
-        return self._packer.grouped([quantize_groups(library, part, format, scales) for part in plain])
+        library = self.graph_runner.library
+        if groups := to_groups(parts, self._quantization, sensitive, lambda: library, not sensitive):
+            return self._packer.grouped(groups)
+        return self._packer.plain(list(map(widen, parts)), self._quantization == "int8")

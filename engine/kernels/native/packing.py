@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvbaton.engine.kernels.grouped import GroupedWeights, quantize_rows
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.arena import Arena
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
-from kvbaton.engine.kernels.native.weights import GroupedWeights, quantize_rows
 
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.float8_e4m3fn: 4}
 _GROUPED_TYPE = 5

@@ -54,8 +54,8 @@ class StaticMatrix:
         matrices = (
             replace(self, activation=None),
             self.activation,
-            type(self)(device, a),
-            type(self)(device, b),
+            StaticMatrix(device, a),
+            StaticMatrix(device, b),
         )
         return DenseAdapters(*matrices, owners, adapters_on_device, device.jit)
 
@@ -67,6 +67,9 @@ class StaticBackend:
     def __init__(self, device: TorchDevice, limits: StepLimits) -> None:
         self.device, self.limits = device, limits
         self._sample_buckets = buckets(limits.samples, growth=4)
+
+    def for_another_model(self, quantization: str) -> "StaticBackend":
+        return self
 
     def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> StaticMatrix:
         upload = self.device.upload

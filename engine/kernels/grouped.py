@@ -1,14 +1,15 @@
-"""Quantized weights before they are packed, made from a checkpoint's floats or from its integers."""
+"""Quantized weights before they are packed, made from a checkpoint's floats or from its own values."""
 
 import ctypes
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.weights import SLICE_ROWS, IntegerWeights
-from kvbaton.engine.quantization import GroupFormat
+from kvbaton.engine.kernels.weights import SLICE_ROWS, QuantizedWeights, Weights, as_alike_quantized, widen
+from kvbaton.engine.quantization import GroupFormat, group_format
 
 SAMPLE_ROWS = 128
 MAX_INPUT_SCALE = 8
@@ -26,16 +27,48 @@ class GroupedWeights:
     zeros: Tensor  # the same
     order: Tensor | None = None  # int32 [columns]: the input that each column is for, or -1 for padding
     input_scales: Tensor | None = None  # float32 [inputs]: a further factor for all the weights of an input
+    is_fp8: bool = False  # as in `QuantizedWeights`
 
 
-def regroup(weights: IntegerWeights, activation_bits: int) -> GroupedWeights:
+def to_groups(
+    parts: Sequence[Weights],
+    quantization: str,
+    sensitive: bool,
+    library: Callable[[], ctypes.CDLL],
+    scale_inputs: bool,
+    keeps_fp8: bool = False,
+    word_bits: int = 0,
+) -> list[GroupedWeights]:
+    """The parts of a fused matrix. It is empty if they are to be floats, or `int8`, which has no groups.
+
+    --quantization rounds only floats. To a checkpoint's integers it can give 8-bit activations.
+    `word_bits` is for a back end that packs a value of each of several groups into one word.
+    """
+    format, stored = group_format(quantization, sensitive), as_alike_quantized(parts)
+    if stored and (keeps_fp8 or not stored[0].is_fp8):
+        activation_bits = min(stored[0].activation_bits, format.activation_bits if format else 16)
+        return [regroup(part, activation_bits, max(word_bits // part.bits, 1)) for part in stored]
+    if format is None:
+        return []
+    plain = list(map(widen, parts))
+    scales = find_input_scales(plain[-1]) if scale_inputs else None
+    return [quantize_groups(library(), part, format, scales) for part in plain]
+
+
+def regroup(weights: QuantizedWeights, activation_bits: int, multiple: int = 1) -> GroupedWeights:
     """Sorts the columns by group, and splits or pads each group to a size that the kernels have.
 
-    No weight changes. Of the sizes, it takes the one that needs the least memory.
+    No weight changes. Of the sizes, it takes the one that needs the least memory, if the number of groups
+    is then rounded up to a `multiple`.
     """
     groups, inputs = weights.groups.numpy(), len(weights.groups)
     counts, param_bytes = np.bincount(groups), 2 * weights.scales.itemsize
-    size = min(GROUP_SIZES, key=lambda s: (-(-counts // s)).sum() * (s * weights.bits / 8 + param_bytes))
+
+    def memory(size: int) -> float:
+        num_groups = int((-(-counts // size)).sum())
+        return (num_groups + -num_groups % multiple) * (size * weights.bits / 8 + param_bytes)
+
+    size = min(GROUP_SIZES, key=memory)
     pieces = -(-counts // size)  # into which each group is split
     padding = pieces * size - counts
     by_group, order = np.argsort(groups, kind="stable"), np.full(pieces.sum() * size, -1, np.int32)
@@ -51,6 +84,7 @@ def regroup(weights: IntegerWeights, activation_bits: int) -> GroupedWeights:
         weights.scales[:, group_of_piece],
         weights.zeros[:, group_of_piece],
         None if is_in_order else torch.from_numpy(order),
+        is_fp8=weights.is_fp8,
     )
 
 

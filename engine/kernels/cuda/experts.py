@@ -1,0 +1,112 @@
+"""A mixture of experts on a GPU. It reads only the chosen experts, and never waits for the host.
+
+A pair is a row and one of its experts, and has the number row * top_k + k. With few pairs, each gets
+programs of its own. With more, the pairs are first listed by expert, so that each expert is read once.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvbaton.engine.kernels.cuda.matrix import TILE_ROWS, CudaMatrix, Routing, choose_tiles
+from kvbaton.engine.kernels.interface import RouterSpec
+from kvbaton.engine.step import ForwardBatch
+
+MAX_TILE_ROWS = 64  # an expert has only a part of the rows
+BLOCK = 1024  # pairs or channels that a program takes at a time
+
+
+@dataclass(frozen=True)
+class CudaExperts:
+    spec: RouterSpec
+    router: CudaMatrix
+    gate_up: CudaMatrix  # these two have the weights of all the experts
+    down: CudaMatrix
+
+    def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
+        return self.add_to(torch.zeros_like(x), x)
+
+    def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
+        (rows, hidden), top_k = x.shape, self.spec.top_k
+        x = self.router.prepare_input(x, self.spec.norm)
+        routing, items, shares = self._route(x)
+        for matrix in (self.gate_up, self.down):
+            tiles = choose_tiles(min(rows, MAX_TILE_ROWS), matrix.weights, matrix.device.num_sms)
+            x = matrix.launch(x, x.new_empty(rows * top_k, matrix.outputs), tiles, items, rows, routing)
+        grid = (rows, triton.cdiv(hidden, BLOCK))
+        self.router.device.launch(combine_kernel, grid, x, shares, residual, hidden, top_k, BLOCK)
+        return residual
+
+    def _route(self, x: Tensor) -> tuple[Routing, int, Tensor]:
+        """Also returns the number of items in the routing, and each pair's share of its row's result."""
+        launch, rows, count, top_k = self.router.device.launch, len(x), self.router.outputs, self.spec.top_k
+        chosen = x.new_empty(rows * top_k, dtype=torch.int32)
+        shares = x.new_empty(rows * top_k, dtype=torch.float32)
+        sizes = count, triton.next_power_of_2(count), top_k, self.spec.renormalize
+        launch(choose_kernel, (rows,), self.router.project(x), chosen, shares, *sizes, num_warps=1)
+        if len(chosen) <= count and rows <= TILE_ROWS[0]:
+            return Routing(chosen), len(chosen), shares
+        lists, counts = chosen.new_empty(count, rows), chosen.new_empty(count)
+        launch(list_pairs_kernel, (count,), chosen, lists, counts, rows, top_k, BLOCK)
+        return Routing(None, lists, counts), count, shares
+
+
+@triton.jit
+def choose_kernel(
+    logits: tl.tensor,
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+) -> None:
+    row, expert = tl.program_id(0), tl.arange(0, PADDED)
+    scores = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
+    # A row that is not finite must still choose experts that exist.
+    scores = tl.where(scores == scores, tl.minimum(tl.maximum(scores, -1e30), 1e30), 0.0)
+    scores = tl.where(expert < EXPERTS, scores, float("-inf"))
+    weights, place = tl.exp(scores - tl.max(scores)), tl.full((PADDED,), -1, tl.int32)
+    for k in range(TOP_K):
+        place = tl.where(expert == tl.argmax(tl.where(place < 0, scores, float("-inf")), 0), k, place)
+    total = tl.sum(tl.where(place >= 0, weights, 0.0) if RENORMALIZE else weights)
+    tl.store(chosen + row * TOP_K + place, expert, place >= 0)
+    tl.store(shares + row * TOP_K + place, weights / total, place >= 0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def list_pairs_kernel(
+    chosen: tl.tensor,
+    lists: tl.tensor,  # [experts, rows]
+    counts: tl.tensor,
+    rows: tl.int32,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert, count = tl.program_id(0), 0
+    for first in range(0, rows * TOP_K, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        is_own = tl.load(chosen + pair, pair < rows * TOP_K, -1) == expert
+        tl.store(lists + expert * rows + count + tl.cumsum(is_own.to(tl.int32), 0) - 1, pair, is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def combine_kernel(
+    results: tl.tensor,  # [pairs, WIDTH]
+    shares: tl.tensor,
+    residual: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(residual + row * WIDTH + column, column < WIDTH)
+    for k in tl.static_range(TOP_K):
+        result = tl.load(results + (row * TOP_K + k) * WIDTH + column, column < WIDTH)
+        total += result.to(tl.float32) * tl.load(shares + row * TOP_K + k)
+    tl.store(residual + row * WIDTH + column, total, column < WIDTH)

@@ -1,0 +1,166 @@
+"""The Triton kernels that read a matrix's weights, in any format. weights.py describes the formats.
+
+Quantized weights are widened in registers, a tile at a time, so they are read from memory as stored.
+"""
+
+import triton
+import triton.language as tl
+
+from kvbaton.engine.kernels.cuda.fp8 import from_fp8
+from kvbaton.engine.kernels.cuda.fused import activate
+
+
+@triton.jit(do_not_specialize=["rows"])
+def matmul_kernel(
+    x: tl.tensor,  # [rows, INPUTS]
+    out: tl.tensor,  # [rows, OUTPUTS]
+    bias: tl.tensor | None,
+    # These three are for a mixture of experts: see experts.py.
+    chosen: tl.tensor | None,
+    pair_lists: tl.tensor | None,
+    pair_counts: tl.tensor | None,
+    rows: tl.int32,
+    values: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    HEIGHT: tl.constexpr,  # of the weights: OUTPUTS, or twice that with an activation
+    WORDS: tl.constexpr,  # in a row of `values`
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,  # add to `out`, instead of overwriting it
+    PAIRS_PER_ROW: tl.constexpr,  # rows of `out` for each row of `x`
+    TILE_ROWS: tl.constexpr,
+    TILE_HEIGHT: tl.constexpr,
+    TILE_WORDS: tl.constexpr,
+) -> None:
+    """A program multiplies TILE_HEIGHT rows of the weights by a tile of rows, or by all of one expert's."""
+    item, lane = tl.program_id(0), tl.arange(0, TILE_HEIGHT)
+    if pair_counts is not None:
+        expert, start, stop = item, 0, tl.load(pair_counts + item)
+    elif chosen is not None:
+        expert, start, stop = tl.load(chosen + item), item, item + 1
+    else:
+        expert, start, stop = 0, item * TILE_ROWS, tl.minimum(item * TILE_ROWS + TILE_ROWS, rows)
+    # With an activation, the first half of a tile is from the gate, and the second from the up projection.
+    TILE_OUTPUTS: tl.constexpr = TILE_HEIGHT * OUTPUTS // HEIGHT
+    first_output = tl.program_id(1) * TILE_OUTPUTS
+    output_row = first_output + lane % TILE_OUTPUTS + lane // TILE_OUTPUTS * OUTPUTS
+    weight_row = expert * HEIGHT + output_row
+    exists = (first_output + lane % TILE_OUTPUTS < OUTPUTS) | (OUTPUTS % TILE_OUTPUTS == 0)
+    IS_EVEN: tl.constexpr = WORDS * 16 // BITS == INPUTS and WORDS % TILE_WORDS == 0  # no input is padding
+    # On Hopper, the first operand of the fastest instruction may be in registers, but must have 64 rows.
+    WEIGHTS_FIRST: tl.constexpr = TILE_HEIGHT >= 64
+
+    for first_row in range(start, stop, TILE_ROWS):
+        row = first_row + tl.arange(0, TILE_ROWS)
+        in_tile = row < stop
+        if pair_lists is not None:
+            row = tl.load(pair_lists + item * rows + row, in_tile, 0)
+        x_rows = x + (row // PAIRS_PER_ROW).to(tl.int64)[:, None] * INPUTS
+        sums = tl.zeros((TILE_HEIGHT, TILE_ROWS) if WEIGHTS_FIRST else (TILE_ROWS, TILE_HEIGHT), tl.float32)
+        for first in range(0, WORDS, TILE_WORDS):
+            words = _load_words(values, weight_row, exists, first, WORDS, TILE_WORDS)
+            for part in tl.static_range(16 // BITS):
+                weights, first_input = _unpack(
+                    words, part, first, scales, zeros, weight_row, exists, WORDS, BITS, GROUP_SIZE
+                )
+                column = tl.multiple_of(first_input + tl.arange(0, TILE_WORDS), TILE_WORDS)[None, :]
+                inside = in_tile[:, None] & ((column < INPUTS) | IS_EVEN)
+                inputs = tl.load(x_rows + column, inside, 0.0)
+                if WEIGHTS_FIRST:
+                    sums = tl.dot(weights.to(inputs.dtype), tl.trans(inputs), sums, input_precision="ieee")
+                else:
+                    sums = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), sums, input_precision="ieee")
+        if not WEIGHTS_FIRST:
+            sums = tl.trans(sums)
+        if bias is not None:
+            sums += tl.load(bias + output_row, exists, 0.0).to(tl.float32)[:, None]
+        if ACTIVATION is not None:
+            gate, up = tl.split(tl.permute(tl.reshape(sums, (2, TILE_OUTPUTS, TILE_ROWS)), (1, 2, 0)))
+            result = activate(gate, ACTIVATION) * up
+        else:
+            result = sums
+        output = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
+        into = out + row.to(tl.int64)[None, :] * OUTPUTS + output
+        in_output = in_tile[None, :] & (output < OUTPUTS)
+        if ADD:
+            result += tl.load(into, in_output, 0.0)
+        tl.store(into, result, in_output)
+
+
+@triton.jit
+def lookup_kernel(
+    tokens: tl.tensor,
+    sampled: tl.tensor,  # [samples, (token, logprob)] of the last step
+    out: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    HEIGHT: tl.constexpr,
+    WORDS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    FIRST_PENDING_TOKEN: tl.constexpr,
+    TILE_WORDS: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(0), tl.program_id(1) * TILE_WORDS
+    token = tl.load(tokens + row + tl.arange(0, 1))
+    is_pending = token >= FIRST_PENDING_TOKEN
+    token = tl.where(is_pending, tl.load(sampled + 2 * (token - FIRST_PENDING_TOKEN), is_pending, 0), token)
+    exists = (token >= 0) & (token < HEIGHT)
+    words = _load_words(values, token, exists, first, WORDS, TILE_WORDS)
+    for part in tl.static_range(16 // BITS):
+        weights, first_input = _unpack(
+            words, part, first, scales, zeros, token, exists, WORDS, BITS, GROUP_SIZE
+        )
+        column = first_input + tl.arange(0, TILE_WORDS)[None, :]
+        tl.store(out + row * INPUTS + column, weights.to(tl.float32), column < INPUTS)
+
+
+@triton.jit
+def _load_words(
+    values: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,  # for each of `row`
+    first: tl.tensor,
+    WORDS: tl.constexpr,
+    TILE_WORDS: tl.constexpr,
+) -> tl.tensor:
+    word = first + tl.arange(0, TILE_WORDS)[None, :]
+    inside = exists[:, None] & ((word < WORDS) | (WORDS % TILE_WORDS == 0))
+    return tl.load(values + row.to(tl.int64)[:, None] * WORDS + word, inside, 0.0)
+
+
+@triton.jit
+def _unpack(
+    words: tl.tensor,
+    PART: tl.constexpr,
+    first: tl.tensor,  # word
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row: tl.tensor,
+    exists: tl.tensor,
+    WORDS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One part of each word as a weight, and the input that the first is for. They are all in one group."""
+    if scales is None:
+        weights, first_input = words, first
+    else:
+        group = first // GROUP_SIZE * (16 // BITS) + PART
+        first_input = group * GROUP_SIZE + first % GROUP_SIZE
+        at = row * (WORDS * 16 // BITS // GROUP_SIZE) + group
+        scale = tl.load(scales + at, exists, 0.0).to(tl.float32)[:, None]
+        if zeros is None:
+            weights = from_fp8(words >> (PART * BITS)).to(tl.float32) * scale
+        else:
+            # Read as a float, a small integer is itself times 2**-149. A real conversion is much slower.
+            tiny = (words.to(tl.int32) & ((2**BITS - 1) << (PART * BITS))).to(tl.float32, bitcast=True)
+            offset = tl.load(zeros + at, exists, 0.0).to(tl.float32)[:, None] * scale
+            weights = tiny * 2.0**100 * (scale * 2.0 ** (49 - PART * BITS)) - offset
+    return weights, first_input
