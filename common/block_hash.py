@@ -1,10 +1,16 @@
-"""Prefix cache hashes. A block's hash covers its tokens and all earlier ones, in workers and routers."""
+"""Prefix cache hashes. A block's hash covers its tokens and all earlier ones, in workers and routers.
+
+Tokens are hashed in units of 16, and a block has the hash of its last unit. So one pass over a prompt gives
+its hashes for every block size.
+"""
 
 from array import array
 from collections.abc import Container, Sequence
 from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
+
+UNIT = 16  # tokens. Every block size is a multiple of it.
 
 
 def extend_hashes(
@@ -14,11 +20,18 @@ def extend_hashes(
     # `person` separates salt hashes from block hashes, so no salt can imitate another prompt's prefix.
     seed = partial(blake2b, salt.encode(), digest_size=16, person=b"salt", salt=adapter_digest.encode())
     last = hashes[-1] if hashes else seed().digest()
-    content, step = array("i", tokens[len(hashes) * block_size :]).tobytes(), 4 * block_size
+    content = array("i", tokens[len(hashes) * block_size : len(tokens) - len(tokens) % block_size]).tobytes()
+    step = 4 * min(UNIT, block_size)  # bytes. Only tests have smaller blocks.
     for stop in range(step, len(content) + 1, step):
         # With 128 bits, nobody can craft a prompt that collides with another one and reads its KV.
-        hashes.append(last := blake2b(last + content[stop - step : stop], digest_size=16).digest())
+        last = blake2b(last + content[stop - step : stop], digest_size=16).digest()
+        if stop % (4 * block_size) == 0:
+            hashes.append(last)
     return hashes
+
+
+def for_block_size(unit_hashes: list[bytes], block_size: int) -> list[bytes]:
+    return unit_hashes[block_size // UNIT - 1 :: block_size // UNIT]
 
 
 def reusable_blocks(hashes: Sequence[bytes], cached: Container[bytes], tokens: int, block_size: int) -> int:

@@ -1,7 +1,5 @@
 """The Decode service of worker.proto: the receiving side of a hand-off."""
 
-import asyncio
-from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -9,11 +7,10 @@ from weakref import WeakKeyDictionary
 
 from kvbaton.common import rpc
 from kvbaton.common.service import log
-from kvbaton.common.tracing import Span, start_span
-from kvbaton.decode_svc.kv_receiver import KvReceiver
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.worker.kv_receiver import PullResult
 from kvbaton.engine.worker.role import RoleService, WorkerContext
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
@@ -46,7 +43,6 @@ class Decode(RoleService):
         super().__init__(worker)
         self.hand_offs: dict[EngineRequest, HandOff] = {}
         self._failed_pulls: WeakKeyDictionary[EngineRequest, str] = WeakKeyDictionary()
-        self._receiver = KvReceiver(self.engine, worker.settings.transfer_timeout, worker.dialer)
 
     def add_to(self, server: rpc.Server) -> None:
         worker_pb2_grpc.add_DecodeServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
@@ -83,27 +79,13 @@ class Decode(RoleService):
 
     def _start_pull(self, hand_off: HandOff, address: str) -> None:
         hand_off.pull, sequence = PullState.RUNNING, hand_off.sequence
-        span = start_span("pull KV", sequence.request.span.traceparent)
-        pull = asyncio.create_task(self._receiver.pull_prompt(address, sequence))
-        pull.add_done_callback(partial(self._on_pull_ended, hand_off, address, span))
-        # Cancelled only once, because a cancelled pull must still wait for the ranks to stop writing.
-        self.pin_for_transfer(sequence, lambda: pull.cancelling() or pull.cancel())
+        cancel = self.receiver.start(sequence, address, partial(self._on_pull_ended, hand_off))
+        self.pin_for_transfer(sequence, cancel)
 
-    def _on_pull_ended(
-        self, hand_off: HandOff, address: str, span: Span, pull: asyncio.Task[Counter[str]]
-    ) -> None:
-        hand_off.pull, metrics = PullState.FAILED, self.engine.metrics
-        if pull.cancelled():
-            span.end("cancelled", source=address)
-        elif error := pull.exception():
-            self._failed_pulls[hand_off.sequence.request] = f"{address}: {error}"
-            span.end(str(error), source=address)
-        else:
-            hand_off.pull, received = PullState.CONFIRMED, pull.result()
-            span.end(source=address, bytes=received.total(), transport=",".join(received))
-            self.engine.load_meter.kv_bytes_received += received.total()
-            for transport, size in received.items():
-                metrics.received_bytes.labels(transport).inc(size)
+    def _on_pull_ended(self, hand_off: HandOff, result: PullResult) -> None:
+        hand_off.pull = PullState.CONFIRMED if result.num_tokens else PullState.FAILED
+        if result.error:
+            self._failed_pulls[hand_off.sequence.request] = result.error
         self.unpin_after_transfer(hand_off.sequence)
         self._finish_if_complete(hand_off)
 

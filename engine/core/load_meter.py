@@ -5,12 +5,14 @@ In the `Load` message, whose names are public, a "stream" is a sequence that is 
 
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.scheduler import Scheduler
-from kvbaton.engine.core.sequence import RECEIVING_STATES
+from kvbaton.engine.core.sequence import RECEIVING_STATES, Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.protos.v1.types_pb2 import Load
 
 TYPICAL_PROMPT = 512  # tokens: the prompt length for which a group reports its speed
 PREDICTION_SECONDS = 0.25  # how long predictions are reused, unless the number of sequences changes
+PULL_DECAY = 0.9  # each pull multiplies the weight of all earlier ones by this
+PULL_MEMORY_SECONDS = 60  # then a speed is forgotten, or one slow pull could prevent all later ones
 
 
 class LoadMeter:
@@ -18,6 +20,7 @@ class LoadMeter:
         self._scheduler, self._policy = scheduler, scheduler.policy
         self.kv_bytes_received = 0
         self._prompt_seconds = 0.0
+        self._pulled_tokens = self._pull_seconds = self._last_pull = 0.0
         self._drafted_tokens = self._accepted_tokens = 0
         self._predictions, self._predicted_for = Load(), (-1, False, 0.0)
 
@@ -28,6 +31,11 @@ class LoadMeter:
             decode_seconds = self._policy.cost_model.seconds(size_of(decodes)) if decodes else 0
             self._prompt_seconds += max(seconds - decode_seconds, 0) / self._policy.pipeline_depth
 
+    def observe_pull(self, tokens: int, seconds: float, now: float) -> None:
+        weight = PULL_DECAY if self._pull_speed(now) else 0
+        self._pulled_tokens = weight * self._pulled_tokens + tokens
+        self._pull_seconds, self._last_pull = weight * self._pull_seconds + seconds, now
+
     def count_drafts(self, drafted: int, accepted: int) -> None:
         self._drafted_tokens += drafted
         self._accepted_tokens += accepted
@@ -37,13 +45,10 @@ class LoadMeter:
         load = Load(
             running=len(running),
             waiting=len(waiting),
-            pending_tokens=sum(
-                len(s.tokens) - s.num_computed
-                for s in (*running, *waiting)
-                if s.state not in RECEIVING_STATES
-            ),
+            pending_tokens=sum(map(_tokens_to_compute, (*running, *waiting))),
             kv_blocks_in_use=self._scheduler.kv.pool.in_use,
             kv_bytes_received=self.kv_bytes_received,
+            pull_speed=self._pull_speed(now),
             prompt_seconds=self._prompt_seconds,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
@@ -52,6 +57,10 @@ class LoadMeter:
             self._predictions, self._predicted_for = self._predict(), situation
         load.MergeFrom(self._predictions)
         return load
+
+    def _pull_speed(self, now: float) -> float:
+        is_known = self._pull_seconds and now - self._last_pull < PULL_MEMORY_SECONDS
+        return max(self._pulled_tokens, 1) / self._pull_seconds if is_known else 0
 
     def _predict(self) -> Load:
         scheduler, policy, kv = self._scheduler, self._policy, self._scheduler.kv
@@ -68,3 +77,9 @@ class LoadMeter:
             stream_step=policy.cost_model.seconds(step) if streams else 0,
             quickest_step=policy.cost_model.quickest_step,
         )
+
+
+def _tokens_to_compute(s: Sequence) -> int:
+    if s.state not in RECEIVING_STATES:
+        return len(s.tokens) - max(s.num_computed, s.num_cached_at_peer)
+    return len(s.tokens) - s.request.prefix.tokens if s.request.prefix else 0

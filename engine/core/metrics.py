@@ -26,6 +26,9 @@ class WorkerMetrics:
         self.drafted_tokens = Counter("kvbaton_drafted_tokens", "Draft tokens checked", registry=r)
         self.accepted_tokens = Counter("kvbaton_accepted_tokens", "Draft tokens accepted", registry=r)
         self.cached_tokens = Counter("kvbaton_prefix_hit_tokens", "Prompt tokens found cached", registry=r)
+        self.peer_tokens = Counter("kvbaton_peer_hit_tokens", "Prompt tokens from a peer's cache", registry=r)
+        self.peer_bytes = Counter("kvbaton_peer_hit_bytes", "KV from a peer's cache", registry=r)
+        self.peer_misses = Counter("kvbaton_peer_misses", "Prefix pulls that came to nothing", registry=r)
         self.pulled_tokens = Counter(
             "kvbaton_kv_pulled_tokens", "Tokens pulled, confirmed or not", registry=r
         )

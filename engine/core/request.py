@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kvbaton.common.tracing import UNTRACED, Span
 from kvbaton.protos.v1.types_pb2 import Sampling
+from kvbaton.protos.v1.worker_pb2 import PrefixSource
 
 if TYPE_CHECKING:
     from kvbaton.engine.core.sequence import Sequence
@@ -25,10 +26,13 @@ class EngineRequest:
     tenant: str = ""
     adapter_id: int = 0  # as in a step: from 1, or 0 for the base model
     adapter_digest: str = ""
+    prefix: PrefixSource | None = None  # to pull before it computes the rest
 
     # The scheduler keeps these current.
     sequences: list["Sequence"] = field(default_factory=list)  # the unfinished ones
-    num_cached_tokens: int | None = None  # found in the prefix cache; None until it first gets blocks
+    num_cached_tokens: int | None = (
+        None  # found in this group's prefix cache; None until it first gets blocks
+    )
     num_preemptions: int = 0
 
     @cached_property

@@ -18,6 +18,7 @@ from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.step import StepOutput
 from kvbaton.protos.v1.worker_pb2 import SampledToken
 
+MAX_PREFIX_PULLS = 4  # at once. A sequence cannot be preempted while it pulls.
 _WITHOUT_BLOCKS = (State.WAITING, State.WAITING_TO_RECEIVE)
 _WITH_BLOCKS = (State.RUNNING, State.RECEIVING)
 
@@ -134,6 +135,11 @@ class Scheduler:
             self._mark_computed(sequence, len(sequence.tokens) - (0 if first_tokens else 1))
         self._append(sequence, first_tokens)
 
+    def finish_pulling_prefix(self, sequence: Sequence, num_tokens: int) -> None:
+        """Its first `num_tokens` have their KV, or the pull failed and that is 0. It computes the rest."""
+        self._move(sequence, State.RUNNING)
+        self._mark_computed(sequence, max(num_tokens, sequence.num_computed))
+
     def grow_for_draft(self, sequence: Sequence, num_tokens: int) -> bool:
         """It leaves a free block for each other sequence, so that a draft never causes a preemption."""
         missing, spare = (
@@ -248,17 +254,34 @@ class Scheduler:
         return True
 
     def _allocate(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.policy.max_sequences or (cached := self.kv.allocate(sequence)) is None:
+        if len(self.running) >= self.policy.max_sequences or self._waits_for_other_pulls(sequence):
+            return False
+        if (cached := self.kv.allocate(sequence)) is None:
             return False
         sequence.num_computed = sequence.num_scheduled = cached
-        self._move(sequence, State.RUNNING if sequence.state is State.WAITING else State.RECEIVING)
+        is_hand_off = sequence.state is State.WAITING_TO_RECEIVE
+        self._move(
+            sequence,
+            State.RECEIVING if is_hand_off or sequence.num_cached_at_peer > cached else State.RUNNING,
+        )
         self.policy.queues.count_allocation(sequence)
-        if sequence.state is State.RECEIVING:  # a prefill group will now compute its prompt
+        if is_hand_off:  # a prefill group will now compute its prompt
             self.policy.queues.count_tokens(sequence, len(sequence.tokens) - cached)
         if sequence.request.num_cached_tokens is None:
             sequence.request.num_cached_tokens = cached
             self._newly_allocated.append(sequence)
         return True
+
+    def _waits_for_other_pulls(self, sequence: Sequence) -> bool:
+        """A prefix that many want is pulled once, and the others then find it in the cache."""
+        if not sequence.num_cached_at_peer or sequence.num_cached_at_peer <= (
+            cached := self.kv.num_cached(sequence)
+        ):
+            return False
+        pulling = [s for s in self.running if s.state is State.RECEIVING and s.request.prefix]
+        missing = slice(index := cached // self.kv.block_size, index + 1)
+        is_coming = any(s.block_hashes[missing] == sequence.block_hashes[missing] for s in pulling)
+        return is_coming or len(pulling) >= MAX_PREFIX_PULLS
 
     def _grow(self, sequence: Sequence) -> bool:
         """Gets it blocks for all its tokens, preempting others if it must. False if it has to wait."""

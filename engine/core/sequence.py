@@ -12,8 +12,10 @@ class SequenceState(Enum):
 
     NEW = auto()
     WAITING = auto()  # for blocks, so that it can be computed here
-    WAITING_TO_RECEIVE = auto()  # for blocks, into which a prefill group's KV will be pulled
-    RECEIVING = auto()  # it has those blocks, and gets no steps until the hand-off has ended
+    WAITING_TO_RECEIVE = auto()  # for blocks, into which a hand-off's KV will be pulled
+    RECEIVING = (
+        auto()
+    )  # it has blocks, and gets no steps until its hand-off or the pull of a prefix has ended
     RUNNING = auto()
     FINISHED = auto()
 
@@ -21,7 +23,7 @@ class SequenceState(Enum):
 _S = SequenceState
 TRANSITIONS = {
     _S.NEW: {_S.WAITING, _S.WAITING_TO_RECEIVE},
-    _S.WAITING: {_S.RUNNING, _S.FINISHED},
+    _S.WAITING: {_S.RUNNING, _S.RECEIVING, _S.FINISHED},
     _S.WAITING_TO_RECEIVE: {_S.RECEIVING, _S.FINISHED},
     _S.RECEIVING: {_S.RUNNING, _S.FINISHED},
     _S.RUNNING: {_S.WAITING, _S.FINISHED},
@@ -112,6 +114,14 @@ class Sequence:
     def may_use_cache(self) -> bool:
         """A prompt token's log probability needs its logits, which cached KV does not give."""
         return not self.needs_prompt_scores
+
+    @property
+    def num_cached_at_peer(self) -> int:
+        """Leading tokens that it may pull. It does so only when it first gets blocks."""
+        prefix = self.request.prefix
+        return (
+            prefix.tokens if prefix and self.request.num_cached_tokens is None and self.may_use_cache else 0
+        )
 
     @property
     def cache_salt(self) -> str:

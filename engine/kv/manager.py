@@ -1,6 +1,8 @@
 """Gives sequences their KV blocks, reusing those of the prefix cache."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Protocol
 
 from kvbaton.common.block_hash import extend_hashes, reusable_blocks
@@ -49,6 +51,14 @@ class KvManager:
 
     def can_allocate(self, sequence: BlockOwner) -> bool:
         return self.pool.can_take(*self._needs(sequence))
+
+    def take_cached(self, hashes: Iterable[bytes], keep_free: int) -> list[int]:
+        """The blocks of the leading hashes that are cached, for a peer. Release them to the pool afterwards.
+
+        It is empty if that would leave fewer than `keep_free` blocks.
+        """
+        found = list(takewhile(self.pool.cached.__contains__, hashes))
+        return (self.pool.take(0, found) or []) if self.pool.can_take(keep_free, found) else []
 
     def grow(self, sequence: BlockOwner, num_tokens: int) -> bool:
         """Makes its blocks hold `num_tokens`. False if the pool is too full."""

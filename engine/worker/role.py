@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError, excerpt
@@ -15,18 +15,23 @@ from kvbaton.common.service import log
 from kvbaton.common.settings import RoleName, WorkerSettings
 from kvbaton.common.tracing import start_span
 from kvbaton.common.watchdog import Watchdog
+from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
-from kvbaton.engine.core.sequence import Sequence
+from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.planning.sizing import EngineSizes
+from kvbaton.engine.worker.kv_receiver import KvReceiver, PullResult
+from kvbaton.engine.worker.lease_service import LeaseService
 from kvbaton.engine.worker.router_connection import RouterConnection
 from kvbaton.protos.v1 import types_pb2
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import GroupInfo
-from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, Report
+from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, PrefixSource, Report
 
 MAX_REPORT_WAIT_SECONDS = 0.5  # how long a router that reads slowly may hold up an isolated step
+MIN_PREFIX_SECONDS = 1.0  # that a prefix's pull is given. It gets longer if computing it would take longer.
+MOVE_SECONDS = 1.0  # that a draining group waits for the next pull of its moved streams' KV
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,11 @@ class RoleService(ABC):
         self._router_of: dict[EngineRequest, RouterConnection] = {}
         self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
         self._adapter_ids = {name: id for id, name in enumerate(sorted(worker.info.adapters), 1)}
+        info, timeout = worker.info, worker.settings.transfer_timeout
+        pool = KvLocation(endpoints=worker.kv_endpoints, kv_dtype=info.kv_dtype, block_size=info.block_size)
+        self.leases = LeaseService(self.engine, info.id, pool, timeout)
+        self.receiver = KvReceiver(self.engine, timeout, worker.dialer)
+        worker.info.shares_prefixes = True
         worker.info.max_draft_tokens = worker.engine.max_draft_tokens
         worker.info.draft_model = worker.settings.draft_model or ""
         self.engine.metrics.requests.set_function(lambda: len(self.requests))
@@ -115,6 +125,8 @@ class RoleService(ABC):
 
     def handle_command(self, request: EngineRequest, command: Command) -> None:
         if command.HasField("abort"):
+            if self.draining.is_set() and any(s.num_computed for s in request.sequences):
+                self.leases.last_wanted = self.engine.clock()
             self.abort(request, command.abort.choice if command.abort.HasField("choice") else None)
 
     def abort(self, request: EngineRequest, choice: int | None = None) -> None:
@@ -161,6 +173,7 @@ class RoleService(ABC):
         if add.adapter:
             request.adapter_id = self._adapter_ids[add.adapter]
             request.adapter_digest = self.worker.info.adapters[add.adapter]
+        request.prefix = add.prefix if add.HasField("prefix") else None
         self.requests[attempt_id], self._router_of[request] = request, router
         sequence = Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
         self.scheduler.add(sequence, receives_kv=add.hand_off and self.kind == types_pb2.ROLE_DECODE)
@@ -183,6 +196,13 @@ class RoleService(ABC):
     def on_allocated(self, sequence: Sequence) -> None:
         request, cached = sequence.request, sequence.request.num_cached_tokens or 0
         self.engine.metrics.cached_tokens.inc(cached)
+        if request.prefix and sequence.state is SequenceState.RECEIVING:
+            self._pull_prefix(sequence, request.prefix)
+        else:
+            self._report_allocated(sequence, cached)
+
+    def _report_allocated(self, sequence: Sequence, cached: int) -> None:
+        request = sequence.request
         request.span.add_event("has its blocks", cached_tokens=cached)
         self._router_of[request].report.allocated.add(attempt_id=request.attempt_id, cached_tokens=cached)
         if request.hand_off:
@@ -241,6 +261,34 @@ class RoleService(ABC):
 
     # KV transfers
 
+    async def Follow(self, _: Any, context: rpc.Context) -> None:
+        await self.leases.follow(context)
+
+    def _pull_prefix(self, sequence: Sequence, prefix: PrefixSource) -> None:
+        cached, started = sequence.num_computed, self.engine.clock()
+        to_compute = self.scheduler.policy.cost_model.seconds(StepSize().plus(cached, prefix.tokens - cached))
+
+        def on_end(result: PullResult) -> None:
+            deadline.cancel()
+            self.unpin_after_transfer(sequence)
+            if sequence.state is SequenceState.RECEIVING:
+                metrics = self.engine.metrics
+                metrics.peer_tokens.inc(max(result.num_tokens - cached, 0))
+                metrics.peer_bytes.inc(result.num_bytes)
+                metrics.peer_misses.inc(not result.num_tokens)
+                if not result.num_tokens:
+                    log.info(
+                        "A cached prefix did not arrive from %s", result.error or f"{prefix.address} in time"
+                    )
+                    if (seconds := self.engine.clock() - started) > to_compute:  # so that routers stop asking
+                        self.engine.load_meter.observe_pull(0, seconds, self.engine.clock())
+                self.scheduler.finish_pulling_prefix(sequence, result.num_tokens)
+                self._report_allocated(sequence, sequence.num_computed)
+
+        cancel = self.receiver.start(sequence, prefix, on_end)
+        deadline = asyncio.get_running_loop().call_later(max(to_compute, MIN_PREFIX_SECONDS), cancel)
+        self.pin_for_transfer(sequence, cancel)
+
     def pin_for_transfer(self, sequence: Sequence, cancel: Callable[[], object]) -> None:
         """The sequence keeps its blocks until `unpin_after_transfer`. Call that even after `cancel`."""
         self.scheduler.kv.pin(sequence)
@@ -279,5 +327,9 @@ class RoleService(ABC):
         await asyncio.sleep(0.1 if self._routers else 0)  # for requests that are already on their way
         with suppress(TimeoutError):
             async with asyncio.timeout(self.worker.settings.drain_timeout):
-                while self.requests or not all(r.written.is_set() for r in self._routers):  # noqa: ASYNC110
+                while self._has_work():  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
+
+    def _has_work(self) -> bool:
+        is_kv_wanted = len(self.leases) or self.engine.clock() < self.leases.last_wanted + MOVE_SECONDS
+        return bool(self.requests or is_kv_wanted) or not all(r.written.is_set() for r in self._routers)

@@ -16,7 +16,6 @@ from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.planning.sizing import CPU_DEFAULTS, EngineSizes
 from kvbaton.engine.step import StepInput
 from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
-from kvbaton.prefill_svc.service import Prefill
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.router.app import Router
@@ -188,6 +187,6 @@ class SimulatedGroup(SimulatedService):
             "sequences": len(scheduler.running) + len(scheduler.waiting),
             "blocks": scheduler.kv.pool.in_use,
             "grammar sessions": len(self._grammars.sessions),
-            "leases": len(role.leases) if isinstance(role, Prefill) else 0,
+            "leases": len(role.leases),
             "hand-offs": len(role.hand_offs) if isinstance(role, Decode) else 0,
         }

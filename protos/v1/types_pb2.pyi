@@ -365,6 +365,7 @@ class GroupInfo(_message.Message):
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_MODEL_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    SHARES_PREFIXES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -388,6 +389,8 @@ class GroupInfo(_message.Message):
     """The longest draft that it gives a sequence. 0 if it makes no drafts."""
     draft_model: _builtins.str
     """Empty if its only drafts are n-grams."""
+    shares_prefixes: _builtins.bool
+    """It serves its cached blocks to other groups, and can pull theirs."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every process of the group, the main one first. Under Ray, ranks may be on other hosts."""
@@ -430,10 +433,11 @@ class GroupInfo(_message.Message):
         max_draft_tokens: _builtins.int = ...,
         draft_model: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        shares_prefixes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "shares_prefixes", b"shares_prefixes", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -501,6 +505,7 @@ class Load(_message.Message):
     PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    PULL_SPEED_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Sequences that hold blocks."""
     waiting: _builtins.int
@@ -524,6 +529,8 @@ class Load(_message.Message):
     drafted_tokens: _builtins.int
     """Since the group started: the draft tokens that steps have checked, and those that they accepted."""
     accepted_tokens: _builtins.int
+    pull_speed: _builtins.float
+    """Tokens per second of its recent KV pulls. 0 if it has made none lately."""
     def __init__(
         self,
         *,
@@ -540,10 +547,11 @@ class Load(_message.Message):
         prompt_seconds: _builtins.float = ...,
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
+        pull_speed: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_seconds", b"prompt_seconds", "prompt_speed", b"prompt_speed", "quickest_step", b"quickest_step", "running", b"running", "stream_step", b"stream_step", "stream_tokens", b"stream_tokens", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_seconds", b"prompt_seconds", "prompt_speed", b"prompt_speed", "pull_speed", b"pull_speed", "quickest_step", b"quickest_step", "running", b"running", "stream_step", b"stream_step", "stream_tokens", b"stream_tokens", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,6 +15,10 @@ The messages of a hand-off:
   router -> decode   StartPull              decode calls Follow, and pulls each chunk as it is ready
   prefill -> router  the first tokens
   router -> decode   StartDecode            decode continues once the pull has ended
+
+A group that is to compute a prompt may first pull its beginning from any other group's prefix cache:
+  router -> group    AddRequest{prefix}     it takes blocks, calls Follow with the prefix's hashes,
+                                            pulls, and only then answers Allocated
 """
 
 from collections import abc as _abc
@@ -121,6 +125,7 @@ class AddRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
     request_key: _builtins.str
@@ -150,6 +155,10 @@ class AddRequest(_message.Message):
     def output_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """What earlier attempts have generated. If there are any, `choices` has only one index."""
 
+    @_builtins.property
+    def prefix(self) -> Global___PrefixSource:
+        """Another group's cached KV, if pulling it should be sooner than computing it."""
+
     def __init__(
         self,
         *,
@@ -164,14 +173,47 @@ class AddRequest(_message.Message):
         traceparent: _builtins.str = ...,
         tenant: _builtins.str = ...,
         adapter: _builtins.str = ...,
+        prefix: Global___PrefixSource | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prefix", b"prefix", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AddRequest: _TypeAlias = AddRequest  # noqa: Y015
+
+@_typing.final
+class PrefixSource(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    role: _types_pb2.Role.ValueType
+    block_size: _builtins.int
+    tokens: _builtins.int
+    """The leading tokens that it had at its last report."""
+    group_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        role: _types_pb2.Role.ValueType = ...,
+        block_size: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        group_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "group_id", b"group_id", "role", b"role", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefixSource: _TypeAlias = PrefixSource  # noqa: Y015
 
 @_typing.final
 class StartPull(_message.Message):
@@ -325,6 +367,7 @@ class Allocated(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.int
     cached_tokens: _builtins.int
+    """From its own prefix cache or a peer's."""
     def __init__(
         self,
         *,
@@ -440,18 +483,30 @@ class FollowRequest(_message.Message):
 
     ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     PULLED_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    GROUP_ID_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.int
     pulled_tokens: _builtins.int
     """The caller has the KV of this many prompt tokens."""
+    group_id: _builtins.str
+    """With block_hashes: the group that is meant. A later one at its address may have other weights."""
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """In a first request: lease the cached blocks with these hashes, as far as the first that is missing,
+        instead of the attempt's. They are for the source's block size.
+        """
+
     def __init__(
         self,
         *,
         attempt_id: _builtins.int = ...,
         pulled_tokens: _builtins.int = ...,
+        block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        group_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "pulled_tokens", b"pulled_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "block_hashes", b"block_hashes", "group_id", b"group_id", "pulled_tokens", b"pulled_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -56,8 +56,8 @@ class PrefillServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Follow(self, request_iterator, context):
-        """A decode group follows the progress of a lease. It sends a request at the start and after each
-        pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+        """Another group follows the progress of a lease. It sends a request at the start and after each
+        pull. The call ends once it has all that is leased, and only an OK status confirms that the blocks
         were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -157,6 +157,11 @@ class DecodeStub:
                 request_serializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.Command.SerializeToString,
                 response_deserializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.Report.FromString,
                 _registered_method=True)
+        self.Follow = channel.stream_stream(
+                '/kvbaton.v1.Decode/Follow',
+                request_serializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.FollowRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.LeaseProgress.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -168,6 +173,13 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Follow(self, request_iterator, context):
+        """As Prefill.Follow, for cached prefixes alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -175,6 +187,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.Command.FromString,
                     response_serializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.Report.SerializeToString,
+            ),
+            'Follow': grpc.stream_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.FollowRequest.FromString,
+                    response_serializer=kvbaton_dot_protos_dot_v1_dot_worker__pb2.LeaseProgress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -204,6 +221,33 @@ class Decode:
             '/kvbaton.v1.Decode/Attach',
             kvbaton_dot_protos_dot_v1_dot_worker__pb2.Command.SerializeToString,
             kvbaton_dot_protos_dot_v1_dot_worker__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvbaton.v1.Decode/Follow',
+            kvbaton_dot_protos_dot_v1_dot_worker__pb2.FollowRequest.SerializeToString,
+            kvbaton_dot_protos_dot_v1_dot_worker__pb2.LeaseProgress.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,6 +15,10 @@ The messages of a hand-off:
   router -> decode   StartPull              decode calls Follow, and pulls each chunk as it is ready
   prefill -> router  the first tokens
   router -> decode   StartDecode            decode continues once the pull has ended
+
+A group that is to compute a prompt may first pull its beginning from any other group's prefix cache:
+  router -> group    AddRequest{prefix}     it takes blocks, calls Follow with the prefix's hashes,
+                                            pulls, and only then answers Allocated
 """
 
 from collections import abc as _abc
@@ -47,8 +51,8 @@ class PrefillStub:
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]
     Follow: _grpc.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.LeaseProgress]
-    """A decode group follows the progress of a lease. It sends a request at the start and after each
-    pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+    """Another group follows the progress of a lease. It sends a request at the start and after each
+    pull. The call ends once it has all that is leased, and only an OK status confirms that the blocks
     were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
     """
 
@@ -57,8 +61,8 @@ class PrefillAsyncStub(PrefillStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]  # type: ignore[assignment]
     Follow: _aio.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.LeaseProgress]  # type: ignore[assignment]
-    """A decode group follows the progress of a lease. It sends a request at the start and after each
-    pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+    """Another group follows the progress of a lease. It sends a request at the start and after each
+    pull. The call ends once it has all that is leased, and only an OK status confirms that the blocks
     were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
     """
 
@@ -76,8 +80,8 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.FollowRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.LeaseProgress], _abc.AsyncIterator[_worker_pb2.LeaseProgress]]:
-        """A decode group follows the progress of a lease. It sends a request at the start and after each
-        pull. The call ends once it has the whole prompt, and only an OK status confirms that the blocks
+        """Another group follows the progress of a lease. It sends a request at the start and after each
+        pull. The call ends once it has all that is leased, and only an OK status confirms that the blocks
         were held all along. NOT_FOUND and ABORTED mean that the lease has ended: recompute, do not retry.
         """
 
@@ -89,11 +93,15 @@ class DecodeStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]
+    Follow: _grpc.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.LeaseProgress]
+    """As Prefill.Follow, for cached prefixes alone."""
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Report]  # type: ignore[assignment]
+    Follow: _aio.StreamStreamMultiCallable[_worker_pb2.FollowRequest, _worker_pb2.LeaseProgress]  # type: ignore[assignment]
+    """As Prefill.Follow, for cached prefixes alone."""
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -102,5 +110,13 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.Command],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.Report], _abc.AsyncIterator[_worker_pb2.Report]]: ...
+
+    @_abc_1.abstractmethod
+    def Follow(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.FollowRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.LeaseProgress], _abc.AsyncIterator[_worker_pb2.LeaseProgress]]:
+        """As Prefill.Follow, for cached prefixes alone."""
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

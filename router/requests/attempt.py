@@ -96,6 +96,8 @@ class Attempt:
             request.sampling.cache_salt,
             request.adapter,
             request.share_ahead,
+            # A prompt's log probabilities need its logits, which cached KV does not give.
+            may_pull=self._is_continuation or not (request.sampling.echo and request.sampling.logprobs),
         )
         self._decode: WorkerGroup | None = None
         self._prefill: WorkerGroup | None = None
@@ -124,7 +126,7 @@ class Attempt:
             self._move(_S.RESERVING)
             self._add.hand_off = True
             self._decode, self._likely_prefill = self._add_to(decode), prefill.group
-            prefill.group.expected_tokens[self._id] = prefill.uncached
+            prefill.group.expected_tokens[self._id] = prefill.to_compute
 
     def close(self) -> None:
         """Frees whatever the groups still hold for it. It receives nothing from them afterwards."""
@@ -184,6 +186,7 @@ class Attempt:
     def _start_prefill(self, decode: WorkerGroup) -> None:
         """The reservation may have taken long, so the prefill group is chosen again, by the present load."""
         self._forget_likely_prefill()
+        self._selector.find_sources()
         if prefill := self._selector.prefill(decode):
             self._move(_S.PREFILL_QUEUED)
             self._prefill = self._add_to(prefill)
@@ -202,7 +205,7 @@ class Attempt:
         self.state = state
 
     def _add_to(self, candidate: Candidate[WorkerGroup]) -> WorkerGroup:
-        candidate.group.add_request(self._id, self._add, self, candidate.uncached)
+        candidate.group.add_request(self._id, self._add, self, candidate)
         return candidate.group
 
     def _tell_decode(self, command: Command) -> None:

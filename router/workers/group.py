@@ -57,7 +57,8 @@ class WorkerGroup:
         # Copied because placement reads them for every candidate, and a message's fields are slow to read.
         self.fingerprint = repr(sorted(info.fingerprint.items()))
         self.block_size, self.max_model_len = info.block_size, info.max_tokens
-        self.core_table_id = info.core_table_id
+        self.core_table_id, self.shares_prefixes = info.core_table_id, info.shares_prefixes
+        self._dtypes = info.dtype, info.kv_dtype
         self.load = Load()
         self.draining = False
         self.cached: set[bytes] = set()  # the block hashes in its prefix cache
@@ -79,10 +80,21 @@ class WorkerGroup:
         """Seconds of work in its prompts. Each decoding sequence has one pending token, which is left out."""
         return max(self.load.pending_tokens - self.load.streams, 0) / max(self.load.prompt_speed, 1e-3)
 
+    def num_cached(self, num_tokens: int, hashes: list[bytes]) -> int:
+        return self.block_size * reusable_blocks(hashes, self.cached, num_tokens, self.block_size)
+
+    def may_pull_from(self, source: "WorkerGroup", adapter: str) -> bool:
+        """The source must have the same weights, and must not be less precise."""
+        same_weights = source.weights_digests.get(adapter) == self.weights_digests.get(adapter)
+        pairs = zip(source._dtypes, self._dtypes, strict=True)
+        as_precise = all(theirs in (ours, "float32") or ours == "fp8" for theirs, ours in pairs)
+        both_share = self.shares_prefixes and source.shares_prefixes
+        return both_share and same_weights and as_precise and source.fingerprint == self.fingerprint
+
     def candidate(self, num_tokens: int, hashes: list[bytes], share_ahead: float) -> Candidate["WorkerGroup"]:
         size, load = self.block_size, self.load
         queued = load.pending_tokens + sum(self._unreported_tokens) + sum(self.expected_tokens.values())
-        uncached = num_tokens - size * reusable_blocks(hashes, self.cached, num_tokens, size)
+        uncached = num_tokens - self.num_cached(num_tokens, hashes)
         return Candidate(
             group=self,
             uncached=uncached,
@@ -92,14 +104,23 @@ class WorkerGroup:
             placed=self._requests_sent,
             speed=max(load.prompt_speed, 1e-3),
             core_table_id=self.core_table_id,
+            pull_speed=load.pull_speed,
         )
 
-    def add_request(self, attempt_id: int, add: AddRequest, listener: AttemptListener, uncached: int) -> None:
+    def add_request(
+        self, attempt_id: int, add: AddRequest, listener: AttemptListener, placed: Candidate["WorkerGroup"]
+    ) -> None:
         is_prefill = self.info.role == ROLE_PREFILL
+        computes = is_prefill or not add.hand_off
         self.attempts[attempt_id] = listener
         self._requests_sent += 1
-        self._unreported_tokens.append(uncached if is_prefill or not add.hand_off else 0)
+        self._unreported_tokens.append(placed.to_compute if computes else 0)
         command = Command(attempt_id=attempt_id, add_request=add)
+        if computes and placed.source:
+            prefix, source = command.add_request.prefix, placed.source.info
+            prefix.group_id, prefix.address, prefix.role = source.id, source.address, source.role
+            prefix.block_size = source.block_size
+            prefix.tokens = len(add.prompt_token_ids) + len(add.output_token_ids) - placed.to_compute
         if is_prefill:  # it samples one token, so its pool need not fit the answer
             sampling = command.add_request.sampling
             sampling.max_tokens = len(add.output_token_ids) + 1

@@ -25,7 +25,7 @@ from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import Report
-from kvbaton.protos.v1.worker_pb2_grpc import add_DecodeServicer_to_server
+from kvbaton.protos.v1.worker_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import Dispatcher
 from kvbaton.router.requests.timings import RequestTimes
@@ -83,7 +83,7 @@ async def placement():
         report(f"{2 * each} groups", median_ms=median(times), p99_ms=quantiles(times, n=100)[-1])
 
 
-class SimulatedGroup:
+class SimulatedGroup(DecodeServicer):
     """Speaks the worker protocol, and gives each attempt a token a step."""
 
     def __init__(self, info):

@@ -78,3 +78,17 @@ def test_the_real_model_gives_the_unsharded_text(executor):
         assert mesh.received()
         whole = 4 * ModelFiles.open(REAL_MODEL).config.parameters
         assert all(rank["weight_bytes"] < 0.7 * whole for group in mesh.groups() for rank in group["ranks"])
+
+
+def test_a_later_turn_pulls_its_prefix_from_a_decode_group_with_another_layout(tiny):
+    flags = ["--decode-tp", 2, "--decode-block-size", 48, "--kv-blocks", 256, "--remote-prefill", "always"]
+    with Mesh(tiny("qwen2"), *flags, "--prefill-max-batch-tokens", 8) as mesh:  # so that computing is slow
+        prompt = fresh_prompt(20)
+        prompt += mesh.client.generate(prompt, max_tokens=1000, **EXACT).choices[0].token_ids
+        done = mesh.client.generate(prompt, max_tokens=10, **EXACT)
+        assert_parity(mesh.model, prompt, done.choices[0])
+        assert (done.usage.cached_tokens, mesh.total("prefill", "kvbaton_peer_hit_tokens_total")) == (
+            1008,
+            992,
+        )
+        mesh.assert_clean()

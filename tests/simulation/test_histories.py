@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -17,7 +18,7 @@ from kvbaton.engine.kv.manager import KvManager
 from kvbaton.router.requests.attempt import Attempt, AttemptState
 from kvbaton.router.workers.group import WorkerGroup
 from kvbaton.simulation.clock import run_simulation
-from tests.support.simulation import answer, assert_clean, mesh_of
+from tests.support.simulation import COSTS, answer, assert_clean, mesh_of
 
 SEEDS, HISTORIES_PER_SEED = int(os.environ.get("HISTORY_SEEDS", 40)), 50
 KEYS = ("a", "b")
@@ -117,7 +118,8 @@ def random_fault(mesh, rng):
 async def random_histories(model, cases, seed):
     """They run one after another on one mesh, so each starts with the caches that the last one left."""
     rng, messages = random.Random(seed), []
-    async with mesh_of(model, seed, **random_layout(rng)) as mesh:
+    costs = replace(COSTS, token=0.001) if seed % 2 else COSTS  # then even a short prefix is worth pulling
+    async with mesh_of(model, seed, costs, **random_layout(rng)) as mesh:
         for _ in range(HISTORIES_PER_SEED):
             some = rng.sample(cases, rng.choice([1, 1, 2, 3]))
             # Two faults at most: after a third crash, a request may rightly be taken for the cause.

@@ -1,4 +1,4 @@
-"""A lease keeps a prompt's blocks until a decode group has pulled them, or has been silent for too long."""
+"""A lease keeps blocks until another group has pulled them, or has been silent for too long."""
 
 import asyncio
 from collections.abc import Callable
