@@ -274,12 +274,13 @@ class Scheduler:
 
     def _waits_for_other_pulls(self, sequence: Sequence) -> bool:
         """A prefix that many want is pulled once, and the others then find it in the cache."""
-        if not sequence.num_cached_at_peer or sequence.num_cached_at_peer <= (
-            cached := self.kv.num_cached(sequence)
-        ):
+        cached = self.kv.num_cached(sequence) if sequence.num_cached_at_peer else 0
+        if sequence.num_cached_at_peer <= cached:
             return False
         pulling = [s for s in self.running if s.state is State.RECEIVING and s.request.prefix]
-        missing = slice(index := cached // self.kv.block_size, index + 1)
+        missing = slice(
+            cached // self.kv.block_size, cached // self.kv.block_size + 1
+        )  # its first such block
         is_coming = any(s.block_hashes[missing] == sequence.block_hashes[missing] for s in pulling)
         return is_coming or len(pulling) >= MAX_PREFIX_PULLS
 

@@ -15,14 +15,14 @@ from kvbaton.common.service import log
 from kvbaton.common.settings import RoleName, WorkerSettings
 from kvbaton.common.tracing import start_span
 from kvbaton.common.watchdog import Watchdog
-from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.worker.kv_receiver import KvReceiver, PullResult
+from kvbaton.engine.worker.kv_receiver import KvReceiver
 from kvbaton.engine.worker.lease_service import LeaseService
+from kvbaton.engine.worker.prefix_pull import start_prefix_pull
 from kvbaton.engine.worker.router_connection import RouterConnection
 from kvbaton.protos.v1 import types_pb2
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
@@ -30,7 +30,6 @@ from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, PrefixSource, Report
 
 MAX_REPORT_WAIT_SECONDS = 0.5  # how long a router that reads slowly may hold up an isolated step
-MIN_PREFIX_SECONDS = 1.0  # that a prefix's pull is given. It gets longer if computing it would take longer.
 MOVE_SECONDS = 1.0  # that a draining group waits for the next pull of its moved streams' KV
 
 
@@ -265,29 +264,14 @@ class RoleService(ABC):
         await self.leases.follow(context)
 
     def _pull_prefix(self, sequence: Sequence, prefix: PrefixSource) -> None:
-        cached, started = sequence.num_computed, self.engine.clock()
-        to_compute = self.scheduler.policy.cost_model.seconds(StepSize().plus(cached, prefix.tokens - cached))
-
-        def on_end(result: PullResult) -> None:
-            deadline.cancel()
+        def on_end() -> None:
             self.unpin_after_transfer(sequence)
-            if sequence.state is SequenceState.RECEIVING:
-                metrics = self.engine.metrics
-                metrics.peer_tokens.inc(max(result.num_tokens - cached, 0))
-                metrics.peer_bytes.inc(result.num_bytes)
-                metrics.peer_misses.inc(not result.num_tokens)
-                if not result.num_tokens:
-                    log.info(
-                        "A cached prefix did not arrive from %s", result.error or f"{prefix.address} in time"
-                    )
-                    if (seconds := self.engine.clock() - started) > to_compute:  # so that routers stop asking
-                        self.engine.load_meter.observe_pull(0, seconds, self.engine.clock())
-                self.scheduler.finish_pulling_prefix(sequence, result.num_tokens)
+            if sequence.state is SequenceState.RUNNING:
                 self._report_allocated(sequence, sequence.num_computed)
 
-        cancel = self.receiver.start(sequence, prefix, on_end)
-        deadline = asyncio.get_running_loop().call_later(max(to_compute, MIN_PREFIX_SECONDS), cancel)
-        self.pin_for_transfer(sequence, cancel)
+        self.pin_for_transfer(
+            sequence, start_prefix_pull(self.engine, self.receiver, sequence, prefix, on_end)
+        )
 
     def pin_for_transfer(self, sequence: Sequence, cancel: Callable[[], object]) -> None:
         """The sequence keeps its blocks until `unpin_after_transfer`. Call that even after `cancel`."""

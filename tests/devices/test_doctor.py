@@ -20,9 +20,8 @@ def test_a_fit_is_not_claimed_for_devices_of_unknown_memory(tiny, tmp_path):
         report["plan"],
         json.loads(run("doctor", tiny(), "--json", "--device", "cpu").stdout)["model"],
     )
-    assert report["model"]["weight_bytes"] == {
-        "none": model["weight_bytes"]["none"]
-    }  # a GPU has no other format
+    on_gpu = report["model"]["weight_bytes"]
+    assert (list(on_gpu), on_gpu["none"]) == (["none", "int8", "int4"], model["weight_bytes"]["none"])
     assert model["weight_bytes"]["none"] == 4 * model["parameters"] > 6 * model["weight_bytes"]["int4"]
     assert model["kv_bytes_per_token"] == {"auto": 640, "fp8": 160}
     assert ("No local file gives their memory" in plan["summary"], plan["kv_tokens"]) == (True, None)
