@@ -5,7 +5,7 @@ In the `Load` message, whose names are public, a "stream" is a sequence that is 
 
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.scheduler import Scheduler
-from kvbaton.engine.core.sequence import RECEIVING_STATES, Sequence
+from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.protos.v1.types_pb2 import Load
 
@@ -45,7 +45,10 @@ class LoadMeter:
         load = Load(
             running=len(running),
             waiting=len(waiting),
-            pending_tokens=sum(map(_tokens_to_compute, (*running, *waiting))),
+            pending_tokens=sum(
+                len(s.tokens) - s.num_computed if s.state is SequenceState.RUNNING else _tokens_to_come(s)
+                for s in (*running, *waiting)
+            ),
             kv_blocks_in_use=self._scheduler.kv.pool.in_use,
             kv_bytes_received=self.kv_bytes_received,
             pull_speed=self._pull_speed(now),
@@ -79,7 +82,8 @@ class LoadMeter:
         )
 
 
-def _tokens_to_compute(s: Sequence) -> int:
-    if s.state not in RECEIVING_STATES:
-        return len(s.tokens) - max(s.num_computed, s.num_cached_at_peer)
+def _tokens_to_come(s: Sequence) -> int:
+    """What this group will compute of a sequence that waits for blocks, a hand-off or a prefix."""
+    if s.state is SequenceState.WAITING:
+        return len(s.tokens) - s.num_cached_at_peer
     return len(s.tokens) - s.request.prefix.tokens if s.request.prefix else 0

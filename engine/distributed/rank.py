@@ -62,9 +62,8 @@ class Rank:
         runtime.init_thread()
 
         self._thread = ThreadPoolExecutor(1, "step", runtime.init_thread)
-        self._output_thread = ThreadPoolExecutor(
-            1, "output", runtime.init_thread
-        )  # starts only if it is used
+        # It waits for an async runner's outputs. With any other runner it never starts.
+        self._output_thread = ThreadPoolExecutor(1, "output", runtime.init_thread)
         for each in filter(None, (model, self._draft_model)):
             progress = _progress_logger(shard.is_sampler)
             self._thread.submit(each.runner.warm_up, sizes.block_size, progress).result()
