@@ -19,6 +19,7 @@ MAX_TOOLS = 512
 MAX_TOP_LOGPROBS = 20
 MAX_ECHOED_LOGPROBS = 1_000_000  # choices x prompt tokens x (1 + top_logprobs)
 MAX_LOGPROBS = 4_000_000  # in all that a request gives
+MAX_RETURNED_PROMPT_IDS = 4_000_000  # choices x prompt tokens, with return_token_ids
 MAX_ECHOED_TOKENS = 40_000_000  # in all that an HTTP request gives
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 MAX_SALT_LENGTH = 256

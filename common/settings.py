@@ -1,30 +1,45 @@
 """Every setting. Each has a flag and an environment variable: --kv-dtype is KVBATON_KV_DTYPE."""
 
 import json
-import re
 import ssl
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     ByteSize,
     Field,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
     field_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from kvbaton.common.credentials import Authenticator, Credentials, Tls, is_valid_key
+from kvbaton.common.credentials import Authenticator, Credentials, Tls
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.limits import MAX_ADAPTERS, MAX_GROUPS
+from kvbaton.common.limits import MAX_ADAPTERS
 from kvbaton.common.model_config import Dtype
 from kvbaton.common.rpc import is_loopback
+from kvbaton.common.setting_types import (
+    Adapters,
+    BlockSize,
+    DecodeSize,
+    Folder,
+    JsonObject,
+    Key,
+    KeyLimit,
+    KeyNames,
+    Keys,
+    Names,
+    Origins,
+    ParallelSize,
+    Port,
+    PrefillSize,
+    RedisUrl,
+    to_variable,
+)
 
 RoleName = Literal["prefill", "decode"]
+ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 DtypeOrAuto = Literal["auto", Dtype]
 KvDtype = Literal["auto", Dtype, "fp8"]
 Quantization = Literal["none", "int8", "int4", "w8a8", "w4a8"]
@@ -41,87 +56,6 @@ ToolCallParser = Literal[
     "granite",
 ]
 DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
-ParallelSize = Annotated[int, Field(ge=1, le=1024)]
-Port = Annotated[int, Field(ge=0, le=65535)]
-PrefillSize = Annotated[int, Field(ge=0, le=MAX_GROUPS)]
-DecodeSize = Annotated[int, Field(ge=1, le=MAX_GROUPS)]
-
-
-def _check_block_size(size: int) -> int:
-    if size % 16 or not 16 <= size <= 1024:
-        raise ValueError("must be a multiple of 16, from 16 to 1024")
-    return size
-
-
-def _check_redis_url(url: str) -> str:
-    if not url.startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("must start with redis://, rediss:// or unix://")
-    return url
-
-
-def _check_key(key: str) -> str:
-    if not is_valid_key(key):
-        raise ValueError("must have 1 to 1024 ASCII characters, with no space or comma")
-    return key
-
-
-def _split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-def _split_lines_or_commas(value: Any) -> Any:
-    return value.splitlines() if isinstance(value, str) and "\n" in value else _split_commas(value)
-
-
-def _to_variable(value: object) -> str:
-    """A list is joined by commas. If an item has one, as a path may, each item is a line."""
-    items = list(map(str, value)) if isinstance(value, tuple) else [str(value)]
-    in_lines = isinstance(value, tuple) and any("," in item for item in items)
-    return "".join(f"{item}\n" for item in items) if in_lines else ",".join(items)
-
-
-def _check_adapters(adapters: tuple[str, ...]) -> tuple[str, ...]:
-    if not all(re.fullmatch(r"[^\s,=]{1,128}=.+", each) and each.isprintable() for each in adapters):
-        raise ValueError("must be NAME=PATH, with a name of up to 128 characters and no space or comma")
-    if len({each.partition("=")[0] for each in adapters}) < len(adapters):
-        raise ValueError("must give each adapter a name of its own")
-    return adapters
-
-
-def _check_origin(origin: str) -> str:
-    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^\s/*,]+/?", origin):
-        raise ValueError("must be * or an origin, such as https://app.example.com")
-    return origin.removesuffix("/")
-
-
-def _split_origins(value: Any) -> Any:
-    """Takes origins with commas between them, or vLLM's JSON list."""
-    text = ",".join(value) if isinstance(value, list | tuple) else value
-    return re.findall(r'(?:\[[\da-f:]+\]|[^\s,\[\]"\'])+', text)
-
-
-def _check_json_object(text: str) -> str:
-    if not isinstance(json.loads(text), dict):
-        raise ValueError("must be a JSON object")
-    return text
-
-
-Origins = Annotated[
-    tuple[Annotated[str, AfterValidator(_check_origin)], ...], NoDecode, BeforeValidator(_split_origins)
-]
-Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_lines_or_commas)]
-JsonObject = Annotated[str, AfterValidator(_check_json_object)]
-Key = Annotated[str, AfterValidator(_check_key)]
-Keys = Annotated[tuple[Key, ...], NoDecode, BeforeValidator(_split_commas)]
-KeyNames = Annotated[
-    tuple[Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")], ...], NoDecode, BeforeValidator(_split_commas)
-]
-KeyLimit = Annotated[tuple[NonNegativeInt, ...], NoDecode, BeforeValidator(_split_commas)]
-Adapters = Annotated[
-    tuple[str, ...], NoDecode, BeforeValidator(_split_lines_or_commas), AfterValidator(_check_adapters)
-]
-BlockSize = Annotated[int, AfterValidator(_check_block_size)]
-RedisUrl = Annotated[str, AfterValidator(_check_redis_url)]
 
 
 def setting(default: Any, help: str, **checks: Any) -> Any:
@@ -150,7 +84,7 @@ class Settings(BaseSettings):
     def environment(self) -> dict[str, str]:
         """The environment variables that pass these settings to another process."""
         given = {name: value for name, value in self.model_dump().items() if value is not None}
-        return {f"KVBATON_{name.upper()}": _to_variable(value) for name, value in given.items()}
+        return {f"KVBATON_{name.upper()}": to_variable(value) for name, value in given.items()}
 
 
 class TlsSettings(Settings):
@@ -281,8 +215,13 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
         "Cores to compute on, such as 0-3,8. Default: all.",
         pattern=r"^\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*$",
     )
-    kv_transport: Literal["auto", "tcp", "grpc"] = setting(
-        "auto", "How KV moves between groups; auto tries shared memory, then tcp, then grpc."
+    kv_transport: Literal["auto", "nixl", "tcp", "grpc"] = setting(
+        "auto",
+        "How KV moves between groups; auto tries shared memory, then tcp, then grpc. nixl is for RDMA.",
+    )
+    kv_disk: Folder | None = setting(None, "A folder in which cached KV outlives evictions and restarts.")
+    kv_disk_size: ByteSize = setting(
+        ByteSize(16 << 30), "The most bytes that --kv-disk may hold, such as 100GiB.", ge=1 << 20
     )
     transfer_timeout: PositiveFloat = setting(
         10.0, "Seconds without progress after which a KV transfer fails."
@@ -330,6 +269,9 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
     )
     weights_digest: str | None = setting(
         None, "Start only if the weights have this digest. `serve` sets it for its own groups."
+    )
+    kv_disk_salt: str | None = setting(
+        None, "Part of the key of --kv-disk's files. `serve` sets it if its pools round KV differently."
     )
     ray_share: float = setting(
         0.5, "Share of the Ray cluster's CPUs to use if --threads is not set.", gt=0, le=1
@@ -467,8 +409,12 @@ class ServeSettings(EngineSettings, RoutingSettings, HttpSettings, ServiceSettin
     decode_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the decode groups.")
 
     def pool_settings(self, role: RoleName) -> dict[str, Any]:
-        """The engine's settings for one pool."""
-        overrides = {name: getattr(self, f"{role}_{name}") for name in PoolSettings.model_fields}
-        return self.for_role(role).subset(EngineSettings) | {
-            name: value for name, value in overrides.items() if value is not None
-        }
+        """The worker's settings for one pool."""
+        # A pool also caches the other's KV, so a mesh with unlike pools shares files only with its like.
+        rounding = [[self._for_pool(each, name) for name in ("tp", "device", "kv_dtype")] for each in ROLES]
+        salt = repr(rounding) if self.prefill != 0 and rounding[0] != rounding[1] else None
+        own = {name: self._for_pool(role, name) for name in PoolSettings.model_fields}
+        return self.for_role(role).subset(EngineSettings) | own | {"kv_disk_salt": salt}
+
+    def _for_pool(self, role: RoleName, name: str) -> Any:
+        return getattr(self, f"{role}_{name}") or getattr(self, name)

@@ -6,13 +6,14 @@ from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
 from kvbaton.client.messages import Prompt
+from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
 from kvbaton.gateway.openapi import described
 from kvbaton.gateway.protocol import schemas
 from kvbaton.gateway.protocol.messages_api.reply import MessagesFormatter
 from kvbaton.gateway.protocol.messages_api.request import CountTokensRequest, MessagesRequest
 from kvbaton.gateway.protocol.requests import ChatCompletionRequest, CompletionRequest, GenerationRequest
-from kvbaton.gateway.protocol.responses import ChatFormatter, CompletionFormatter
+from kvbaton.gateway.protocol.responses import ChatFormatter, CompletionFormatter, TokenIdsFormatter
 from kvbaton.gateway.protocol.responses_api.reply import ResponsesFormatter
 from kvbaton.gateway.protocol.responses_api.request import ResponsesRequest
 from kvbaton.gateway.serving.blocks import BlockResponse
@@ -20,7 +21,7 @@ from kvbaton.gateway.serving.completions import CompletionResponse
 from kvbaton.gateway.serving.generation import Generation
 from kvbaton.gateway.shutdown import Shutdown
 from kvbaton.gateway.uploads import Uploads
-from kvbaton.gateway.upstream import Upstream
+from kvbaton.gateway.upstream import RouterClient, Upstream
 
 Body = TypeVar("Body", bound=GenerationRequest)
 
@@ -46,13 +47,19 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
     async def chat(request: Request) -> Response:
         body = await read(request, ChatCompletionRequest)
         generation = await generation_of(request, body, body.prompts(), "chatcmpl-")
-        return CompletionResponse(generation, ChatFormatter, body.stream_options)
+        return CompletionResponse(
+            generation, ChatFormatter(generation.id, generation.model), body.stream_options
+        )
 
     @app.post("/v1/completions", **described(schemas.Completion, CompletionRequest, streams=True))
     async def completions(request: Request) -> Response:
         body = await read(request, CompletionRequest)
         generation = await generation_of(request, body, body.prompts(), "cmpl-")
-        return CompletionResponse(generation, CompletionFormatter, body.stream_options)
+        formatter = CompletionFormatter(generation.id, generation.model)
+        if body.return_token_ids:
+            prompts = await _prompt_token_ids(body, generation.client)
+            formatter = TokenIdsFormatter(generation.id, generation.model, prompts, body.n)
+        return CompletionResponse(generation, formatter, body.stream_options)
 
     @app.post("/v1/responses", **described(schemas.Response, ResponsesRequest, streams=True))
     async def create_response(request: Request) -> Response:
@@ -91,3 +98,14 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
         body = await read(request, CountTokensRequest)
         tokens = await upstream.client(request).tokenize(body.chat(), **body.chat_options())
         return JSONResponse({"input_tokens": len(tokens)})
+
+
+async def _prompt_token_ids(body: CompletionRequest, client: RouterClient) -> list[list[int]]:
+    prompts, total = [], 0
+    for prompt in body.prompt:
+        is_text, adds_special = isinstance(prompt, str), body.add_special_tokens is not False
+        prompts.append(await client.tokenize(prompt, adds_special) if is_text else prompt)
+        if (total := total + max(body.n, 1) * len(prompts[-1])) > limits.MAX_RETURNED_PROMPT_IDS:
+            most = f"A reply may have {limits.MAX_RETURNED_PROMPT_IDS:,} prompt ids, counted for each choice."
+            raise KvbatonError(f"{most} Send fewer prompts at a time.", param="return_token_ids")
+    return prompts

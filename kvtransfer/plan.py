@@ -3,7 +3,7 @@
 Layers and heads are numbered as in the whole model, so the two groups may differ in TP and PP size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -62,5 +62,12 @@ def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice
 def slot_mapping(blocks: Sequence[int], block_size: int, tokens: range) -> Slots:
     """The slot mapping: the KV cache slot of each of these token positions, given the block table."""
     index, offset = np.divmod(np.arange(tokens.start, tokens.stop), block_size)
-    slots: Slots = (np.array(blocks)[index] * block_size + offset).astype(np.int32)
+    slots: Slots = (np.array(blocks, np.int64)[index] * block_size + offset).astype(np.int32)
     return slots
+
+
+def split(slots: Slots, token_bytes: int, max_bytes: int, unit: int = 16) -> Iterator[Slots]:
+    """Splits slots into pieces, of a multiple of `unit` tokens if possible. Whole pages copy fastest."""
+    tokens = max(max_bytes // token_bytes, 1)
+    tokens -= tokens % unit if tokens > unit else 0
+    return (slots[start : start + tokens] for start in range(0, len(slots), tokens))

@@ -2,22 +2,26 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 import grpc
+import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
-from kvbaton.kvtransfer.memory import KvMemory, token_bytes
+from kvbaton.kvtransfer.memory import KvMemory, by_token, token_bytes
+from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.peers import Peer, Peers
-from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slot_mapping
+from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slot_mapping, split
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, KvPiece, PullRequest
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
-TRANSPORTS = ("shared_memory", "tcp", "grpc")  # fastest first
+TRANSPORTS = ("nixl", "shared_memory", "tcp", "grpc")  # in the order in which they are tried
 # A timeout is an OSError.
 TRANSFER_ERRORS = (grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError, EOFError)
 
@@ -27,97 +31,126 @@ def transfer_error(failure: BaseException, timeout: float) -> KvbatonError:
     return KvbatonError(cause or f"The source was silent for {timeout} s.", Code.UNAVAILABLE)
 
 
+@dataclass(frozen=True)
+class _Target:
+    """The part of the pulling rank's cache that one source rank fills."""
+
+    memory: KvMemory
+    kv_slice: KvSlice
+    slots: Slots
+    dtype: str  # the source's
+
+    @property
+    def token_bytes(self) -> int:
+        return token_bytes(self.kv_slice, self.memory.head_size, self.dtype)
+
+    async def write(self, slots: Slots, data: memoryview) -> None:
+        await self.memory.write(slots, self.kv_slice, data, self.dtype)
+
+
+# Takes the offset and size of a piece in the source's staging memory, and gives its bytes.
+_StagingReader = Callable[[int, int], AbstractAsyncContextManager[memoryview]]
+
+
 class KvPuller:
     def __init__(
-        self, memory: KvMemory, transport: str, timeout: float, dialer: rpc.Dialer = rpc.Dialer()
+        self,
+        memory: KvMemory,
+        transport: str,
+        timeout: float,
+        dialer: rpc.Dialer = rpc.Dialer(),
+        nixl: NixlAgent | None = None,
     ) -> None:
-        """`transport` is the first to try. The slower ones in TRANSPORTS are its fallbacks."""
-        self._memory, self._transport, self._timeout = memory, transport, timeout
-        self._peers = Peers(dialer)
+        """`transport` is the first to try. The later ones in TRANSPORTS are its fallbacks."""
+        self._memory, self._timeout, self._nixl = memory, timeout, nixl
+        self._transports, self._peers = TRANSPORTS[TRANSPORTS.index(transport) :], Peers(dialer)
 
     async def pull(self, location: KvLocation, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
-        source_slots = slot_mapping(location.blocks, location.block_size, tokens)
-        bytes_by_transport: Counter[str] = Counter()
+        source_slots = slot_mapping(location.blocks, location.block_size, tokens).tolist()
+        sources, bytes_by_transport = [KvSlice.of(each) for each in location.endpoints], Counter[str]()
+
+        async def pull_slice(endpoint: KvEndpoint, kv_slice: KvSlice) -> None:
+            layers, heads = kv_slice.ranges()
+            target = _Target(self._memory, kv_slice, into, location.kv_dtype)
+            request = PullRequest(slots=source_slots, layers=layers, heads=heads)
+            async with self._peers.use(endpoint.address) as peer:
+                transport = await self._pull_by_best_transport(peer, endpoint, request, target)
+            bytes_by_transport[transport] += len(into) * target.token_bytes
+
         try:
             async with asyncio.TaskGroup() as reads:
-                for index, kv_slice in plan(
-                    self._memory.kv_slice, [KvSlice.of(endpoint) for endpoint in location.endpoints]
-                ):
-                    reads.create_task(
-                        self._pull_slice(
-                            location.endpoints[index],
-                            kv_slice,
-                            location.kv_dtype,
-                            source_slots,
-                            into,
-                            bytes_by_transport,
-                        )
-                    )
+                for index, kv_slice in plan(self._memory.kv_slice, sources):
+                    reads.create_task(pull_slice(location.endpoints[index], kv_slice))
         except* TRANSFER_ERRORS as failures:
             raise transfer_error(failures.exceptions[0], self._timeout) from None
         return bytes_by_transport
 
-    async def _pull_slice(
-        self,
-        endpoint: KvEndpoint,
-        kv_slice: KvSlice,
-        dtype: str,
-        source_slots: Slots,
-        target_slots: Slots,
-        bytes_by_transport: Counter[str],
+    async def _pull_by_best_transport(
+        self, peer: Peer, endpoint: KvEndpoint, request: PullRequest, target: _Target
+    ) -> str:
+        if self._nixl and endpoint.HasField("nixl"):
+            await self._pull_by_offsets(peer, request, target, partial(self._nixl.read, endpoint.nixl))
+            return "nixl"
+        if "shared_memory" in self._transports and (shared := peer.shared_memory(endpoint.segment)):
+            await self._pull_by_offsets(
+                peer, request, target, lambda offset, size: nullcontext(shared[offset : offset + size])
+            )
+            return "shared_memory"
+        if "tcp" in self._transports and (
+            connection := await peer.acquire_connection(endpoint, self._timeout)
+        ):
+            await self._pull_by_tcp(connection, request, target, endpoint.piece_bytes)
+            peer.idle_connections.append(connection)
+            return "tcp"
+        await self._pull_by_grpc(peer, request, target)
+        return "grpc"
+
+    async def _pull_by_offsets(
+        self, peer: Peer, request: PullRequest, target: _Target, read: _StagingReader
     ) -> None:
-        layers, heads = kv_slice.ranges()
-        request = PullRequest(slots=source_slots.tolist(), layers=layers, heads=heads)
-        bytes_per_token = token_bytes(kv_slice, self._memory.head_size, dtype)
-        total_bytes = len(target_slots) * bytes_per_token
+        request.shared_memory = True
+        async with aclosing(self._call(peer, request)) as pieces:
+            async for start, piece in pieces:
+                async with read(piece.offset, piece.tokens * target.token_bytes) as data:
+                    await target.write(target.slots[start : start + piece.tokens], data)
 
-        async def write(slots: Slots, data: memoryview) -> None:
-            await self._memory.write(slots, kv_slice, data, dtype)
-
-        async with self._peers.use(endpoint.address) as peer:
-            shared = peer.shared_memory(endpoint.segment) if self._transport == "shared_memory" else None
-            if (
-                not shared
-                and self._transport != "grpc"
-                and (connection := await peer.acquire_connection(endpoint, self._timeout))
-            ):
-                with ExitStack() as on_failure:
-                    on_failure.callback(connection.close)
-                    await connection.send_request(request)
-                    for piece_slots in tcp.split(target_slots, bytes_per_token, tcp.PIECE_BYTES):
-                        await write(piece_slots, await connection.receive(len(piece_slots) * bytes_per_token))
-                    on_failure.pop_all()
-                peer.idle_connections.append(connection)
-                bytes_by_transport["tcp"] += total_bytes
-            else:
-                await self._pull_by_rpc(peer, request, shared, target_slots, bytes_per_token, write)
-                bytes_by_transport["shared_memory" if shared else "grpc"] += total_bytes
-
-    async def _pull_by_rpc(
-        self,
-        peer: Peer,
-        request: PullRequest,
-        shared: memoryview | None,
-        target_slots: Slots,
-        bytes_per_token: int,
-        write: Callable[[Slots, memoryview], Awaitable[None]],
+    async def _pull_by_tcp(
+        self, connection: tcp.Connection, request: PullRequest, target: _Target, piece_bytes: int
     ) -> None:
-        request.shared_memory, done = bool(shared), 0
-        call = KvTransferStub(peer.channel).Pull(metadata=peer.metadata)
+        request.endpoint_pieces = bool(piece_bytes)
+        with ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            await connection.send_request(request)
+            for slots in split(target.slots, target.token_bytes, piece_bytes or tcp.DEFAULT_PIECE_BYTES):
+                await target.write(slots, await connection.receive(len(slots) * target.token_bytes))
+            on_failure.pop_all()
+
+    async def _pull_by_grpc(self, peer: Peer, request: PullRequest, target: _Target) -> None:
+        """Messages are small, so several are joined for one copy into the cache."""
+        parts, written = [], 0
+        async with aclosing(self._call(peer, request)) as pieces:
+            async for start, piece in pieces:
+                parts.append(by_token(piece.data, target.kv_slice, piece.tokens))
+                stop = start + piece.tokens
+                if (
+                    stop == len(target.slots)
+                    or (stop - written) * target.token_bytes >= self._memory.piece_bytes
+                ):
+                    await target.write(target.slots[written:stop], np.concatenate(parts, 1).ravel().data)
+                    parts, written = [], stop
+
+    async def _call(self, peer: Peer, request: PullRequest) -> AsyncGenerator[tuple[int, KvPiece]]:
+        """Yields each piece, after the index of its first token. It ends only if the call ends OK."""
+        call, done = KvTransferStub(peer.channel).Pull(metadata=peer.metadata), 0
         try:
             await within(self._timeout, call.write(request))
             while isinstance(piece := await within(self._timeout, call.read()), KvPiece):
-                data = (
-                    shared[piece.offset :][: piece.tokens * bytes_per_token]
-                    if shared
-                    else memoryview(bytearray(piece.data))
-                )
-                await write(target_slots[done : done + piece.tokens], data)
+                yield done, piece
                 done += piece.tokens
-                if shared:
+                if request.shared_memory:
                     await within(self._timeout, call.write(PullRequest()))
         finally:
             call.cancel()
-        if done != len(target_slots):
-            raise EOFError(f"{done} of {len(target_slots)} tokens arrived")
+        if done != len(request.slots):
+            raise EOFError(f"{done} of {len(request.slots)} tokens arrived")

@@ -5,12 +5,9 @@ size cap of its own, only the same user can open it, and it vanishes with its pr
 they end.
 """
 
-import asyncio
 import mmap
 import os
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 from kvbaton.protos.v1.transfer_pb2 import Segment
 
@@ -51,23 +48,3 @@ def map_segment(segment: Segment) -> memoryview | None:
     except OSError:
         return None
     return mapping[_HEADER_BYTES:] if mapping[: len(segment.nonce)] == segment.nonce else None
-
-
-class StagingBuffers:
-    """A segment divided into equal buffers. The source copies KV into one, and the puller copies it out."""
-
-    def __init__(self, buffer_bytes: int, num_buffers: int) -> None:
-        self.buffer_bytes = buffer_bytes
-        self.segment = SharedSegment(buffer_bytes * num_buffers)
-        self._free: asyncio.LifoQueue[int] = asyncio.LifoQueue()  # LIFO reuses what is in the CPU cache
-        for index in range(num_buffers):
-            self._free.put_nowait(index * buffer_bytes)
-
-    @asynccontextmanager
-    async def acquire(self) -> AsyncIterator[int]:
-        """Waits for a free buffer, and yields its offset in the segment."""
-        offset = await self._free.get()
-        try:
-            yield offset
-        finally:
-            self._free.put_nowait(offset)

@@ -1,40 +1,50 @@
 """The sending side of a transfer: the KvTransfer service, which serves slices of one rank's cache."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
-from kvbaton.kvtransfer.memory import KvMemory, token_bytes
-from kvbaton.kvtransfer.plan import KvSlice, Slots
-from kvbaton.kvtransfer.segment import StagingBuffers
+from kvbaton.kvtransfer.memory import KvMemory, by_token, token_bytes
+from kvbaton.kvtransfer.nixl import NixlAgent
+from kvbaton.kvtransfer.plan import KvSlice, split
+from kvbaton.kvtransfer.segment import SharedSegment
+from kvbaton.kvtransfer.staging import Piece, Staging
 from kvbaton.protos.v1 import transfer_pb2_grpc
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvPiece, PullRequest
 
 SERVICE = "kvbaton.v1.KvTransfer"
 MESSAGE_BYTES = 256 << 10  # Python's gRPC is fastest near this size
-STAGING_BUFFER_BYTES = 4 << 20
 NUM_STAGING_BUFFERS = 16
 
 
 class KvSource:
-    def __init__(self, memory: KvMemory, transport: str, timeout: float) -> None:
-        """`transport` is the fastest one to offer. The slower ones are offered too."""
+    def __init__(
+        self, memory: KvMemory, transport: str, timeout: float, nixl: NixlAgent | None = None
+    ) -> None:
+        """`transport` is the first one to offer. The later ones in TRANSPORTS are offered too."""
         self._memory, self._transport, self._timeout = memory, transport, timeout
-        buffer_bytes = max(STAGING_BUFFER_BYTES, token_bytes(memory.kv_slice, memory.head_size, memory.dtype))
-        self._staging = (
-            StagingBuffers(buffer_bytes, NUM_STAGING_BUFFERS) if transport == "shared_memory" else None
-        )
+        size = max(memory.piece_bytes, token_bytes(memory.kv_slice, memory.head_size, memory.dtype))
+        layers, heads = memory.kv_slice.ranges()
+        self._endpoint, host_memory = KvEndpoint(layers=layers, heads=heads, piece_bytes=size), None
+        if transport in ("nixl", "shared_memory"):
+            segment = SharedSegment(size * NUM_STAGING_BUFFERS)
+            self._endpoint.segment.CopyFrom(segment.description)
+            host_memory = segment.memory
+            if nixl:
+                self._endpoint.nixl.CopyFrom(nixl.expose(host_memory))
+        self._staging = Staging(memory, size, NUM_STAGING_BUFFERS, host_memory, erases=bool(nixl))
 
     def add_to(self, server: rpc.Server, address: str) -> KvEndpoint:
         transfer_pb2_grpc.add_KvTransferServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
-        layers, heads = self._memory.kv_slice.ranges()
-        segment = self._staging.segment.description if self._staging else None
-        endpoint = KvEndpoint(address=address, layers=layers, heads=heads, segment=segment)
+        endpoint = KvEndpoint(address=address)
+        endpoint.MergeFrom(self._endpoint)
         if self._transport != "grpc" and not server.encrypted:
             listener = tcp.Listener(
                 rpc.bind(server.host, 0, "--kv-transport"), self._read_for_tcp, self._timeout
@@ -45,52 +55,44 @@ class KvSource:
 
     async def Pull(self, _: Any, context: rpc.Context) -> None:
         try:
-            async with asyncio.timeout(self._timeout):
-                request = await context.read()
+            request = await within(self._timeout, context.read())
             if not isinstance(request, PullRequest):
                 return
-            slots, kv_slice = self._validate(request)
-            if request.shared_memory and self._staging:
-                await self._send_by_shared_memory(context, slots, kv_slice, self._staging)
-            else:
-                await self._send_by_grpc(context, slots, kv_slice)
+            by_offset = request.shared_memory and self._endpoint.HasField("segment")
+            async with aclosing(self._read(request, self._endpoint.piece_bytes, by_offset)) as pieces:
+                while piece := await within(self._timeout, anext(pieces, None)):
+                    if by_offset:
+                        await self._send_offset(context, piece)
+                    else:
+                        await self._send_data(context, piece, KvSlice.of(request))
         except TimeoutError:
             silent = f"The puller was silent for {self._timeout} s."
             await rpc.abort(context, KvbatonError(silent, Code.DEADLINE_EXCEEDED))
         except KvbatonError as error:
             await rpc.abort(context, error)
 
-    async def _send_by_shared_memory(
-        self, context: rpc.Context, slots: Slots, kv_slice: KvSlice, staging: StagingBuffers
-    ) -> None:
-        for piece_slots, size in self._pieces(slots, kv_slice, staging.buffer_bytes):
-            async with asyncio.timeout(self._timeout), staging.acquire() as offset:
-                await self._memory.read(piece_slots, kv_slice, staging.segment.memory[offset : offset + size])
-                await context.write(KvPiece(tokens=len(piece_slots), offset=offset))
-                if not isinstance(await context.read(), PullRequest):
-                    raise KvbatonError("The puller did not acknowledge a piece.")
+    async def _send_offset(self, context: rpc.Context, piece: Piece) -> None:
+        assert piece.offset is not None
+        async with asyncio.timeout(self._timeout):
+            await context.write(KvPiece(tokens=piece.tokens, offset=piece.offset))
+            if not isinstance(await context.read(), PullRequest):
+                raise KvbatonError("The puller did not acknowledge a piece.")
 
-    async def _send_by_grpc(self, context: rpc.Context, slots: Slots, kv_slice: KvSlice) -> None:
-        for piece_slots, size in self._pieces(slots, kv_slice, MESSAGE_BYTES):
-            data = bytearray(size)
-            await self._memory.read(piece_slots, kv_slice, memoryview(data))
-            async with asyncio.timeout(self._timeout):
-                await context.write(KvPiece(tokens=len(piece_slots), data=bytes(data)))
+    async def _send_data(self, context: rpc.Context, piece: Piece, kv_slice: KvSlice) -> None:
+        tokens = by_token(piece.data, kv_slice, piece.tokens)
+        step = max(MESSAGE_BYTES // tokens[:, 0].size, 1)
+        for part in (tokens[:, start : start + step] for start in range(0, piece.tokens, step)):
+            await within(self._timeout, context.write(KvPiece(tokens=part.shape[1], data=part.tobytes())))
 
-    async def _read_for_tcp(self, request: PullRequest, buffer: tcp.Buffer) -> AsyncIterator[memoryview]:
-        slots, kv_slice = self._validate(request)
-        for piece_slots, size in self._pieces(slots, kv_slice, tcp.PIECE_BYTES):
-            await self._memory.read(piece_slots, kv_slice, buffer.view(size))
-            yield buffer.view(size)
+    def _read_for_tcp(self, request: PullRequest) -> AsyncGenerator[Piece]:
+        size = self._endpoint.piece_bytes if request.endpoint_pieces else tcp.DEFAULT_PIECE_BYTES
+        return self._read(request, size)
 
-    def _validate(self, request: PullRequest) -> tuple[Slots, KvSlice]:
-        slots, kv_slice = np.array(request.slots, np.int32), KvSlice.of(request)
-        if not kv_slice or kv_slice & self._memory.kv_slice != kv_slice:
-            raise KvbatonError(f"This rank holds {self._memory.kv_slice}, not {kv_slice}.")
-        if ((slots < 0) | (slots >= self._memory.slots)).any():
-            raise KvbatonError(f"This pool has only {self._memory.slots} slots.")
-        return slots, kv_slice
-
-    def _pieces(self, slots: Slots, kv_slice: KvSlice, max_bytes: int) -> Iterator[tuple[Slots, int]]:
-        size = token_bytes(kv_slice, self._memory.head_size, self._memory.dtype)
-        return ((piece_slots, len(piece_slots) * size) for piece_slots in tcp.split(slots, size, max_bytes))
+    def _read(self, request: PullRequest, max_bytes: int, by_offset: bool = False) -> AsyncGenerator[Piece]:
+        memory, slots, kv_slice = self._memory, np.array(request.slots, np.int32), KvSlice.of(request)
+        if not kv_slice or kv_slice & memory.kv_slice != kv_slice:
+            raise KvbatonError(f"This rank holds {memory.kv_slice}, not {kv_slice}.")
+        if ((slots < 0) | (slots >= memory.slots)).any():
+            raise KvbatonError(f"This pool has only {memory.slots} slots.")
+        pieces = split(slots, token_bytes(kv_slice, memory.head_size, memory.dtype), max_bytes)
+        return self._staging.read(pieces, kv_slice, by_offset)

@@ -4,39 +4,21 @@ import asyncio
 import hmac
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, closing, suppress
 
 from google.protobuf.message import DecodeError
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.watchdog import within
-from kvbaton.kvtransfer.plan import Slots
+from kvbaton.kvtransfer.staging import Piece
 from kvbaton.protos.v1.transfer_pb2 import PullRequest
 
-PIECE_BYTES = 2 << 20
+DEFAULT_PIECE_BYTES = 2 << 20  # with a peer of release 4003285, which knows no other size
 CONNECT_SECONDS = 1
 _SECRET_BYTES, _MAX_REQUEST_BYTES = 16, 1 << 20
 
-PieceReader = Callable[[PullRequest, "Buffer"], AsyncIterator[memoryview]]
-
-
-def split(slots: Slots, token_bytes: int, max_bytes: int) -> Iterator[Slots]:
-    """Splits slots into pieces, of a multiple of 16 tokens if possible, since whole pages copy fastest."""
-    tokens = max(max_bytes // token_bytes, 1)
-    tokens -= tokens % 16 if tokens > 16 else 0
-    return (slots[start : start + tokens] for start in range(0, len(slots), tokens))
-
-
-class Buffer:
-    def __init__(self) -> None:
-        self._memory = memoryview(bytearray())
-
-    def view(self, size: int) -> memoryview:
-        """Every call reuses the same memory, which grows when needed."""
-        if size > len(self._memory):
-            self._memory = memoryview(bytearray(size))
-        return self._memory[:size]
+PieceReader = Callable[[PullRequest], AsyncGenerator[Piece]]
 
 
 class Connection:
@@ -45,7 +27,7 @@ class Connection:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket, self._timeout, self._loop = sock, timeout, asyncio.get_running_loop()
-        self.buffer = Buffer()
+        self._buffer = memoryview(bytearray())
 
     @classmethod
     async def open(cls, host: str, port: int, tcp_secret: bytes, io_timeout: float) -> "Connection":
@@ -68,7 +50,9 @@ class Connection:
 
     async def receive(self, size: int, wait_forever: bool = False) -> memoryview:
         """The returned memory is valid until the next call."""
-        unfilled = data = self.buffer.view(size)
+        if size > len(self._buffer):
+            self._buffer = memoryview(bytearray(size))
+        unfilled = data = self._buffer[:size]
         async with asyncio.timeout(None if wait_forever else self._timeout):
             while unfilled:
                 if not (count := await self._loop.sock_recv_into(self._socket, unfilled)):
@@ -104,6 +88,6 @@ class Listener:
                 size := int.from_bytes(await connection.receive(4, wait_forever=True), "little")
             ) <= _MAX_REQUEST_BYTES:
                 request = PullRequest.FromString(bytes(await connection.receive(size)))
-                async for piece in self._read_pieces(request, connection.buffer):
-                    await connection.send(piece)
-                    await asyncio.sleep(0)  # a send that does not block never yields to the event loop
+                async with aclosing(self._read_pieces(request)) as pieces:
+                    async for piece in pieces:
+                        await connection.send(piece.data)

@@ -3,6 +3,7 @@
 In the `Load` message, whose names are public, a "stream" is a sequence that is past its first token.
 """
 
+from kvbaton.common.cache_sources import CacheSource, is_as_precise
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Sequence, SequenceState
@@ -18,7 +19,8 @@ PULL_MEMORY_SECONDS = 60  # then a speed is forgotten, or one slow pull could pr
 class LoadMeter:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._policy = scheduler, scheduler.policy
-        self.kv_bytes_received = 0
+        self.kv_bytes_received, self.rounded_kv_dtype = 0, ""
+        self.hits = Load()  # with only the counts of cache hits
         self._prompt_seconds = 0.0
         self._pulled_tokens = self._pull_seconds = self._last_pull = 0.0
         self._drafted_tokens = self._accepted_tokens = 0
@@ -36,6 +38,16 @@ class LoadMeter:
         self._pulled_tokens = weight * self._pulled_tokens + tokens
         self._pull_seconds, self._last_pull = weight * self._pull_seconds + seconds, now
 
+    def observe_kv_dtype(self, theirs: str, ours: str) -> None:
+        """It is about to pull KV in that dtype."""
+        so_far = self.rounded_kv_dtype
+        if not is_as_precise(theirs, so_far or ours):
+            self.rounded_kv_dtype = theirs if is_as_precise(so_far or ours, theirs) else "fp8"
+
+    def count_hit(self, source: CacheSource, tokens: int, num_bytes: int) -> None:
+        for name, count in {f"{source}_hit_tokens": tokens, f"{source}_hit_bytes": num_bytes}.items():
+            setattr(self.hits, name, getattr(self.hits, name) + count)
+
     def count_drafts(self, drafted: int, accepted: int) -> None:
         self._drafted_tokens += drafted
         self._accepted_tokens += accepted
@@ -51,6 +63,7 @@ class LoadMeter:
             ),
             kv_blocks_in_use=self._scheduler.kv.pool.in_use,
             kv_bytes_received=self.kv_bytes_received,
+            rounded_kv_dtype=self.rounded_kv_dtype,
             pull_speed=self._pull_speed(now),
             prompt_seconds=self._prompt_seconds,
             drafted_tokens=self._drafted_tokens,
@@ -59,6 +72,7 @@ class LoadMeter:
         if (situation := (len(running), bool(waiting), now // PREDICTION_SECONDS)) != self._predicted_for:
             self._predictions, self._predicted_for = self._predict(), situation
         load.MergeFrom(self._predictions)
+        load.MergeFrom(self.hits)
         return load
 
     def _pull_speed(self, now: float) -> float:
@@ -85,5 +99,5 @@ class LoadMeter:
 def _tokens_to_come(s: Sequence) -> int:
     """What this group will compute of a sequence that waits for blocks, a hand-off or a prefix."""
     if s.state is SequenceState.WAITING:
-        return len(s.tokens) - s.num_cached_at_peer
-    return len(s.tokens) - s.request.prefix.tokens if s.request.prefix else 0
+        return len(s.tokens) - s.num_to_fetch
+    return len(s.tokens) - s.request.num_prefix_tokens if s.request.num_prefix_tokens else 0

@@ -38,6 +38,7 @@ from kvbaton.engine.core.urgency import Urgency
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
+from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
 
@@ -61,6 +62,9 @@ class Ranks(Protocol):
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         """Returns the bytes by transport. However it ends, no rank writes to the slots `into` afterwards."""
+
+    async def use_disk(self, task: DiskTask) -> list[DiskResult]:
+        """Each rank's result. However it ends, no rank writes to the task's blocks afterwards."""
 
 
 class EngineListener(Protocol):
@@ -107,7 +111,8 @@ class Engine:
             settings.ttft_target,
         )
         self.scheduler = Scheduler(KvManager(sizes.num_blocks, sizes.block_size), policy)
-        self.metrics, self.load_meter = WorkerMetrics(self.scheduler), LoadMeter(self.scheduler)
+        self.load_meter = LoadMeter(self.scheduler)
+        self.metrics = WorkerMetrics(self.scheduler, self.load_meter.hits)
         self.max_draft_tokens = _max_draft_length(settings, ranks)
         model = DraftModel(self._run_now, self.scheduler) if settings.draft_model else None
         self._drafter = Drafter(self.scheduler, self.max_draft_tokens, model, clock)

@@ -5,14 +5,18 @@ from collections.abc import Iterable
 from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from kvbaton.common.cache_sources import CACHE_SOURCES
 from kvbaton.common.metrics import LATENCY_BUCKETS, new_registry
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.kvtransfer.puller import TRANSPORTS
+from kvbaton.protos.v1.types_pb2 import Load
+
+DISK_FAULTS = ("missing", "corrupt", "slow", "error")
 
 
 class WorkerMetrics:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, hits: Load) -> None:
+        self._scheduler, self._hits = scheduler, hits
         self.registry = r = new_registry()
         r.register(self)
         self.requests = Gauge(
@@ -26,9 +30,12 @@ class WorkerMetrics:
         self.drafted_tokens = Counter("kvbaton_drafted_tokens", "Draft tokens checked", registry=r)
         self.accepted_tokens = Counter("kvbaton_accepted_tokens", "Draft tokens accepted", registry=r)
         self.cached_tokens = Counter("kvbaton_prefix_hit_tokens", "Prompt tokens found cached", registry=r)
-        self.peer_tokens = Counter("kvbaton_peer_hit_tokens", "Prompt tokens from a peer's cache", registry=r)
-        self.peer_bytes = Counter("kvbaton_peer_hit_bytes", "KV from a peer's cache", registry=r)
         self.peer_misses = Counter("kvbaton_peer_misses", "Prefix pulls that came to nothing", registry=r)
+        self.disk_written_bytes = Counter("kvbaton_disk_written_bytes", "KV written to disk", registry=r)
+        self.disk_skipped = Counter("kvbaton_disk_skipped_blocks", "Blocks evicted unwritten", registry=r)
+        self.disk_faults = Counter("kvbaton_disk_faults", "Disk tasks that failed", ["fault"], registry=r)
+        for fault in DISK_FAULTS:
+            self.disk_faults.labels(fault)
         self.pulled_tokens = Counter(
             "kvbaton_kv_pulled_tokens", "Tokens pulled, confirmed or not", registry=r
         )
@@ -54,3 +61,10 @@ class WorkerMetrics:
         yield CounterMetricFamily(
             "kvbaton_preemptions", "Sequences that gave up their blocks", s.num_preemptions
         )
+        for unit in ("tokens", "bytes"):
+            hits = CounterMetricFamily(
+                f"kvbaton_cache_hit_{unit}", "KV not computed again", labels=["source"]
+            )
+            for source in CACHE_SOURCES:
+                hits.add_metric([source], getattr(self._hits, f"{source}_hit_{unit}"))
+            yield hits

@@ -26,14 +26,20 @@ class EngineRequest:
     tenant: str = ""
     adapter_id: int = 0  # as in a step: from 1, or 0 for the base model
     adapter_digest: str = ""
-    prefix: PrefixSource | None = None  # to pull before it computes the rest
+
+    # Where it may fetch the KV of its leading tokens, before it computes the rest.
+    peer: PrefixSource | None = None
+    num_disk_tokens: int = 0
+    awaits_disk_look_up: bool = False  # it gets no blocks meanwhile
 
     # The scheduler keeps these current.
     sequences: list["Sequence"] = field(default_factory=list)  # the unfinished ones
-    num_cached_tokens: int | None = (
-        None  # found in this group's prefix cache; None until it first gets blocks
-    )
+    num_cached_tokens: int | None = None  # found in this group's pool; None until it first gets blocks
     num_preemptions: int = 0
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        return max(self.peer.tokens, self.num_disk_tokens) if self.peer else self.num_disk_tokens
 
     @cached_property
     def grammar(self) -> str:

@@ -18,7 +18,7 @@ from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.step import StepOutput
 from kvbaton.protos.v1.worker_pb2 import SampledToken
 
-MAX_PREFIX_PULLS = 4  # at once. A sequence cannot be preempted while it pulls.
+MAX_PREFIX_FETCHES = 4  # at once. A sequence cannot be preempted while it fetches.
 _WITHOUT_BLOCKS = (State.WAITING, State.WAITING_TO_RECEIVE)
 _WITH_BLOCKS = (State.RUNNING, State.RECEIVING)
 
@@ -135,10 +135,13 @@ class Scheduler:
             self._mark_computed(sequence, len(sequence.tokens) - (0 if first_tokens else 1))
         self._append(sequence, first_tokens)
 
-    def finish_pulling_prefix(self, sequence: Sequence, num_tokens: int) -> None:
-        """Its first `num_tokens` have their KV, or the pull failed and that is 0. It computes the rest."""
+    def add_fetched(self, sequence: Sequence, num_tokens: int) -> None:
+        """Its first `num_tokens` now have their KV, from a peer or the disk."""
+        self._mark_computed(sequence, num_tokens)
+
+    def finish_fetching(self, sequence: Sequence) -> None:
+        """It computes whatever has not come."""
         self._move(sequence, State.RUNNING)
-        self._mark_computed(sequence, max(num_tokens, sequence.num_computed))
 
     def grow_for_draft(self, sequence: Sequence, num_tokens: int) -> bool:
         """It leaves a free block for each other sequence, so that a draft never causes a preemption."""
@@ -203,7 +206,7 @@ class Scheduler:
             return
         waiting = (s for s in self._order_prompts(now) if s.is_waiting)
         for needy in shares.without_deferred(waiting, []):
-            if self._has_room(needy):
+            if self._has_room(needy) or needy.request.awaits_disk_look_up:
                 return
             for victim in reversed(keep_order(self.running)):
                 if not self.kv.is_pinned(victim) and shares.goes_before(needy, victim):
@@ -254,16 +257,14 @@ class Scheduler:
         return True
 
     def _allocate(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.policy.max_sequences or self._waits_for_other_pulls(sequence):
+        if len(self.running) >= self.policy.max_sequences or sequence.request.awaits_disk_look_up:
             return False
-        if (cached := self.kv.allocate(sequence)) is None:
+        if self._must_wait_to_fetch(sequence) or (cached := self.kv.allocate(sequence)) is None:
             return False
         sequence.num_computed = sequence.num_scheduled = cached
         is_hand_off = sequence.state is State.WAITING_TO_RECEIVE
-        self._move(
-            sequence,
-            State.RECEIVING if is_hand_off or sequence.num_cached_at_peer > cached else State.RUNNING,
-        )
+        receives = is_hand_off or sequence.num_to_fetch > cached
+        self._move(sequence, State.RECEIVING if receives else State.RUNNING)
         self.policy.queues.count_allocation(sequence)
         if is_hand_off:  # a prefill group will now compute its prompt
             self.policy.queues.count_tokens(sequence, len(sequence.tokens) - cached)
@@ -272,17 +273,17 @@ class Scheduler:
             self._newly_allocated.append(sequence)
         return True
 
-    def _waits_for_other_pulls(self, sequence: Sequence) -> bool:
-        """A prefix that many want is pulled once, and the others then find it in the cache."""
-        cached = self.kv.num_cached(sequence) if sequence.num_cached_at_peer else 0
-        if sequence.num_cached_at_peer <= cached:
+    def _must_wait_to_fetch(self, sequence: Sequence) -> bool:
+        """A prefix that many want is fetched once, and the others then find it in the cache."""
+        cached = self.kv.num_cached(sequence) if sequence.num_to_fetch else 0
+        if sequence.num_to_fetch <= cached:
             return False
-        pulling = [s for s in self.running if s.state is State.RECEIVING and s.request.prefix]
-        missing = slice(
-            cached // self.kv.block_size, cached // self.kv.block_size + 1
-        )  # its first such block
-        is_coming = any(s.block_hashes[missing] == sequence.block_hashes[missing] for s in pulling)
-        return is_coming or len(pulling) >= MAX_PREFIX_PULLS
+        fetching = [s for s in self.running if s.state is State.RECEIVING and s.request.num_prefix_tokens]
+        first_missing = slice(cached // self.kv.block_size, cached // self.kv.block_size + 1)
+        is_coming = any(
+            s.block_hashes[first_missing] == sequence.block_hashes[first_missing] for s in fetching
+        )
+        return is_coming or len(fetching) >= MAX_PREFIX_FETCHES
 
     def _grow(self, sequence: Sequence) -> bool:
         """Gets it blocks for all its tokens, preempting others if it must. False if it has to wait."""

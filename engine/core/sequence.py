@@ -13,9 +13,7 @@ class SequenceState(Enum):
     NEW = auto()
     WAITING = auto()  # for blocks, so that it can be computed here
     WAITING_TO_RECEIVE = auto()  # for blocks, into which a hand-off's KV will be pulled
-    RECEIVING = (
-        auto()
-    )  # it has blocks, and gets no steps until its hand-off or the pull of a prefix has ended
+    RECEIVING = auto()  # it has blocks, and gets no steps until its hand-off's KV or its prefix has come
     RUNNING = auto()
     FINISHED = auto()
 
@@ -116,12 +114,10 @@ class Sequence:
         return not self.needs_prompt_scores
 
     @property
-    def num_cached_at_peer(self) -> int:
-        """Leading tokens that it may pull. It does so only when it first gets blocks."""
-        prefix = self.request.prefix
-        return (
-            prefix.tokens if prefix and self.request.num_cached_tokens is None and self.may_use_cache else 0
-        )
+    def num_to_fetch(self) -> int:
+        """Leading tokens that a peer or the disk has. It fetches them only when it first gets blocks."""
+        is_first = self.request.num_cached_tokens is None
+        return self.request.num_prefix_tokens if is_first and self.may_use_cache else 0
 
     @property
     def cache_salt(self) -> str:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from kvbaton.common import rpc
 from kvbaton.common.adapters import Adapter
@@ -18,14 +19,18 @@ from kvbaton.engine.distributed.loaded_model import load_model
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import Runtime, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
-from kvbaton.engine.kv.transfer_memory import KvCacheMemory
+from kvbaton.engine.kv.disk_files import DiskFiles
+from kvbaton.engine.kv.rank_disk import RankDisk
+from kvbaton.engine.kv.transfer_memory import CPU_PIECE_BYTES, DEVICE_PIECE_BYTES, KvCacheMemory
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Ints, StepInput, StepOutput
+from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
+from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
@@ -47,6 +52,7 @@ class Rank:
         runtime: Runtime,
     ) -> None:
         self.sizes, shard, head_size = sizes, process_groups.shard, files.config.head_size
+        disk_files = DiskFiles(Path(settings.kv_disk), settings.kv_disk_size) if settings.kv_disk else None
         sequences = settings.max_sequences
         backend = runtime.backend(
             StepLimits(sizes.max_batch_tokens, max_samples(sequences), sequences, sizes.max_model_len)
@@ -68,14 +74,15 @@ class Rank:
             progress = _progress_logger(shard.is_sampler)
             self._thread.submit(each.runner.warm_up, sizes.block_size, progress).result()
 
-        copy_thread = None if settings.device == "cpu" else ThreadPoolExecutor(1, "copy", runtime.init_thread)
-        slots = sizes.num_blocks * sizes.block_size
-        memory = KvCacheMemory(model.cache, shard.kv, sizes.kv_dtype, head_size, slots, copy_thread)
-        transport = "shared_memory" if settings.kv_transport == "auto" else settings.kv_transport
-        self._source = KvSource(memory, transport, settings.transfer_timeout)
-        self._puller = KvPuller(
-            memory, transport, settings.transfer_timeout, rpc.Dialer(settings.credentials())
-        )
+        on_cpu, slots = settings.device == "cpu", sizes.num_blocks * sizes.block_size
+        copy_thread = ThreadPoolExecutor(1, "copy", runtime.init_thread)
+
+        def memory(thread: ThreadPoolExecutor | None) -> KvCacheMemory:
+            piece_bytes = CPU_PIECE_BYTES if on_cpu else DEVICE_PIECE_BYTES
+            return KvCacheMemory(model.cache, shard.kv, sizes.kv_dtype, head_size, slots, thread, piece_bytes)
+
+        self._source, self._puller = _open_transfers(memory(None if on_cpu else copy_thread), settings)
+        self._disk = RankDisk(disk_files, memory(copy_thread), sizes.block_size) if disk_files else None
         self.infos = [
             RankInfo(
                 pid=os.getpid(),
@@ -103,11 +110,25 @@ class Rank:
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         return await self._puller.pull(location, tokens, into)
 
+    async def use_disk(self, task: DiskTask) -> list[DiskResult]:
+        assert self._disk
+        return [await self._disk.run(task)]
+
     def _run_draft_model(self, step: StepInput) -> StepOutput:
         """Its vocabulary may be padded further than the model's."""
         assert self._draft_model
         output = self._draft_model.runner.run(step)
         return replace(output, tokens=[min(token, self._last_token_id) for token in output.tokens])
+
+
+def _open_transfers(memory: KvCacheMemory, s: WorkerSettings) -> tuple[KvSource, KvPuller]:
+    transport = "shared_memory" if s.kv_transport == "auto" else s.kv_transport
+    on_one_host = rpc.is_loopback(s.host) and not s.ray_address
+    nixl = NixlAgent(on_one_host, s.transfer_timeout) if transport == "nixl" else None
+    if nixl and s.tls_cert:
+        log.warning("KV is not encrypted, because --kv-transport nixl does not use TLS")
+    source = KvSource(memory, transport, s.transfer_timeout, nixl)
+    return source, KvPuller(memory, transport, s.transfer_timeout, rpc.Dialer(s.credentials()), nixl)
 
 
 def _progress_logger(enabled: bool) -> Callable[[int, int], None]:

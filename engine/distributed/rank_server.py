@@ -100,11 +100,11 @@ class RankServer:
                 async for command in commands:
                     if command.HasField("store_entry"):
                         self._rendezvous.receive(command.store_entry.key, command.store_entry.value)
-                    elif not command.HasField("cancel_pull"):
+                    elif not command.HasField("cancel"):
                         self._tasks[command.id] = tasks.create_task(self._execute(command))
-                    elif pull := self._tasks.get(command.cancel_pull):
+                    elif task := self._tasks.get(command.cancel):
                         # Deferred until the task has started, or it would never send its result.
-                        asyncio.get_running_loop().call_soon(pull.cancel)
+                        asyncio.get_running_loop().call_soon(task.cancel)
                 self.disconnected.set()
         finally:
             self.disconnected.set()
@@ -197,3 +197,8 @@ class RankServer:
             return pb.RankResult(pulled=pb.Pulled(error=error.message))
         except asyncio.CancelledError:
             return pb.RankResult(pulled=pb.Pulled(error="The pull was cancelled."))
+
+    async def _on_disk(self, task: pb.DiskTask) -> pb.RankResult:
+        with suppress(asyncio.CancelledError):
+            return pb.RankResult(disk=(await self._rank.use_disk(task))[0])
+        return pb.RankResult(disk=pb.DiskResult())

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
@@ -10,7 +11,7 @@ from kvbaton.engine.distributed.rank_client import RankClient
 from kvbaton.engine.distributed.wire import pack
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
-from kvbaton.protos.v1.rank_pb2 import Loaded, PullKv, RankCommand, RankResult
+from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask, Loaded, PullKv, RankCommand, RankResult
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Range
 
 
@@ -40,19 +41,27 @@ class RemoteRanks:
         pull = PullKv(
             location=location, tokens=Range(start=tokens.start, stop=tokens.stop), into_slots=into.tolist()
         )
-        commands = {client: RankCommand(pull=pull) for client in self._clients}
-        futures = [client.call(command) for client, command in commands.items()]
-        try:
-            await asyncio.wait(futures)
-        except asyncio.CancelledError:
-            for client, command in commands.items():
-                client.send(RankCommand(cancel_pull=command.id))
-            await asyncio.wait(futures)  # a rank may write to the slots until it has answered
-            raise
-        pulled = [future.result().pulled for future in futures]
+        pulled = [result.pulled for result in await self._call_all(RankCommand(pull=pull), fills_pool=True)]
         if error := next((each.error for each in pulled if each.error), None):
             raise KvbatonError(error, Code.UNAVAILABLE)
         return sum((Counter(dict(each.bytes_by_transport)) for each in pulled), Counter())
+
+    async def use_disk(self, task: DiskTask) -> list[DiskResult]:
+        results = await self._call_all(RankCommand(disk=task), fills_pool=task.kind == DiskTask.KIND_LOAD)
+        return [result.disk for result in results]
+
+    async def _call_all(self, command: RankCommand, fills_pool: bool) -> list[RankResult]:
+        commands = {client: copy(command) for client in self._clients}
+        futures = [client.call(each) for client, each in commands.items()]
+        try:
+            await asyncio.wait(futures)
+        except asyncio.CancelledError:
+            for client, each in commands.items():
+                client.send(RankCommand(cancel=each.id))
+            if fills_pool:  # a rank may do so until it has answered
+                await asyncio.wait(futures)
+            raise
+        return [future.result() for future in futures]
 
 
 async def _step_output(result: asyncio.Future[RankResult]) -> StepOutput:

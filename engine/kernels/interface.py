@@ -147,6 +147,14 @@ class KvCache(Protocol):
         """The reverse of `read`. Both may run concurrently with a step that uses other slots."""
 
 
+@runtime_checkable
+class PinningCache(Protocol):
+    """A KV cache whose device can copy straight into pinned host memory."""
+
+    def pin(self, host: Tensor) -> None:
+        """Pins memory that exists already, for as long as the cache does."""
+
+
 class Communicator(Protocol):
     """The collectives among a stage's ranks. All ranks must make the same calls in the same order."""
 

@@ -1,4 +1,5 @@
 """A group's KV blocks: who holds them, and the prefix cache. Start at manager.py.
 
-The tensors themselves belong to a back end in kernels/. transfer_memory.py exposes them to KV transfers.
+The tensors themselves belong to a back end in kernels/. transfer_memory.py exposes them to KV transfers,
+and to the disk tier in rank_disk.py.
 """

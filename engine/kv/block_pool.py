@@ -10,6 +10,7 @@ class BlockPool:
         self.cached: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._ref_counts = [0] * size
+        self.num_evictions = [0] * size  # of each block. While that stays the same, so does its cached KV.
         # A stack, so that the pool touches no more memory than the load needs.
         self._empty = list(reversed(range(size)))
         # Cached and unused; least recently used first.
@@ -66,5 +67,6 @@ class BlockPool:
         block, _ = self._evictable.popitem(last=False)
         block_hash = self._hash_of.pop(block)
         del self.cached[block_hash]
+        self.num_evictions[block] += 1
         self._changes[block_hash] = False
         return block

@@ -12,8 +12,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import KvCache, saturate, torch_dtype
+from kvbaton.engine.kernels.interface import KvCache, PinningCache, saturate, torch_dtype
 from kvbaton.kvtransfer.plan import KvSlice, Slots
+
+# A CPU copies fastest what stays in its cache. A device pays for each copy with launches and a wait.
+CPU_PIECE_BYTES, DEVICE_PIECE_BYTES = 4 << 20, 16 << 20
 
 
 class KvCacheMemory:
@@ -25,10 +28,15 @@ class KvCacheMemory:
         head_size: int,
         slots: int,
         copy_executor: Executor | None = None,
+        piece_bytes: int = CPU_PIECE_BYTES,
     ) -> None:
         """A device's copies may wait for a step, so they run in `copy_executor` and not on the event loop."""
-        self._cache, self._copy_executor = cache, copy_executor
+        self._cache, self._copy_executor, self.piece_bytes = cache, copy_executor, piece_bytes
         self.kv_slice, self.dtype, self.head_size, self.slots = kv_slice, dtype, head_size, slots
+
+    def pin(self, buffer: memoryview) -> None:
+        if isinstance(self._cache, PinningCache):
+            self._cache.pin(torch.frombuffer(buffer, dtype=torch.uint8))
 
     async def read(self, slots: Slots, kv_slice: KvSlice, into: memoryview) -> None:
         await self._copy(

@@ -13,6 +13,7 @@ from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.kernels.native.abi import built_variants
 from kvbaton.engine.planning.sizing import EngineSizes, plan_sizes
 from kvbaton.engine.sharding import Layout
+from kvbaton.kvtransfer.nixl import require_nixl
 
 CUDA_FORMATS = ("int8", "int4", "fp8")  # of --quantization and --kv-dtype
 UNKNOWN_MEMORY = 1 << 50  # assumed for a device until its runtime reports the free memory
@@ -41,6 +42,8 @@ class GroupPlan:
 def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]) -> GroupPlan:
     kind, threads = choose_kind(settings.device, nodes), settings.threads
     _check_formats(settings, kind)
+    if settings.kv_transport == "nixl":
+        require_nixl()
     if threads is None and settings.ray_address:
         threads = max(int(settings.ray_share * sum((n.resources or {}).get("CPU", 0) for n in nodes)), 1)
     placements = place(nodes, Layout(settings.tp, settings.pp), kind, threads)

@@ -85,6 +85,8 @@ class KvReceiver:
             try:
                 await within(self._timeout, call.write(_first_request(sequence, prefix)))
                 progress = first = await read()
+                if first:
+                    engine.load_meter.observe_kv_dtype(first.location.kv_dtype, engine.ranks.sizes.kv_dtype)
                 total = first.ready_tokens if first and prefix else len(sequence.tokens)
                 while first and progress:
                     while pulled < progress.ready_tokens:

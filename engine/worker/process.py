@@ -34,6 +34,7 @@ from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
 from kvbaton.engine.planning.sizing import note_on_widening
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
+from kvbaton.kvtransfer.memory import token_bytes
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 
@@ -119,7 +120,7 @@ class Worker:
                 await self.serve(group_plan, ranks)
 
     async def serve(self, group_plan: GroupPlan, ranks: Ranks) -> None:
-        s, info = self._settings, self._describe(group_plan, ranks)
+        s, config, info = self._settings, self._files.config, self._describe(group_plan, ranks)
         grammars = Sandbox[Grammars](ForkServer(partial(Grammars.preloaded, Vocabulary.read(self._files))))
         engine = Engine(ranks, s, grammars)
         await engine.warm_up()
@@ -136,13 +137,14 @@ class Worker:
                 name, port = rpc.advertised(s.host, server.port, s.advertise_address)
                 info.address = rpc.join_address(name, port)
                 info.metrics_address = rpc.join_address(name, metrics_port)
-                endpoints, vocabulary = ranks.endpoints(server, info.address), self._files.config.vocabulary
-                context = WorkerContext(info, engine, endpoints, vocabulary, s, rpc.Dialer(self._credentials))
+                endpoints, dialer = ranks.endpoints(server, info.address), rpc.Dialer(self._credentials)
+                size = token_bytes(Shard(config).kv, config.head_size, info.kv_dtype)
+                context = WorkerContext(info, engine, endpoints, config.vocabulary, size, s, dialer)
                 role = self._role = self._role_class(context)
                 role.add_to(server)
                 await server.start(role.service)
                 await server.set_serving(True)
-                loops = [engine.run(role), engine.watch_for_hung_step(), _report_health(server, role)]
+                loops = [role.run(), engine.watch_for_hung_step(), _report_health(server, role)]
                 loops.append(_report_threads(role, open_rows(s.core_table)))
                 loops += [store.stay_registered(info)] if store else []
                 running = list(map(tasks.create_task, loops))

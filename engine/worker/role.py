@@ -20,14 +20,15 @@ from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.planning.sizing import EngineSizes
+from kvbaton.engine.worker.disk_tier import DiskTier, disk_key
 from kvbaton.engine.worker.kv_receiver import KvReceiver
 from kvbaton.engine.worker.lease_service import LeaseService
-from kvbaton.engine.worker.prefix_pull import start_prefix_pull
+from kvbaton.engine.worker.prefix_fetch import PrefixFetch
 from kvbaton.engine.worker.router_connection import RouterConnection
 from kvbaton.protos.v1 import types_pb2
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import GroupInfo
-from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, PrefixSource, Report
+from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, Report
 
 MAX_REPORT_WAIT_SECONDS = 0.5  # how long a router that reads slowly may hold up an isolated step
 MOVE_SECONDS = 1.0  # that a draining group waits for the next pull of its moved streams' KV
@@ -41,6 +42,7 @@ class WorkerContext:
     engine: Engine
     kv_endpoints: list[KvEndpoint]
     vocabulary: int
+    token_bytes: int  # of one token's KV
     settings: WorkerSettings
     dialer: rpc.Dialer
 
@@ -78,10 +80,11 @@ class RoleService(ABC):
         self._router_of: dict[EngineRequest, RouterConnection] = {}
         self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
         self._adapter_ids = {name: id for id, name in enumerate(sorted(worker.info.adapters), 1)}
-        info, timeout = worker.info, worker.settings.transfer_timeout
+        info, s, timeout = worker.info, worker.settings, worker.settings.transfer_timeout
         pool = KvLocation(endpoints=worker.kv_endpoints, kv_dtype=info.kv_dtype, block_size=info.block_size)
         self.leases = LeaseService(self.engine, info.id, pool, timeout)
         self.receiver = KvReceiver(self.engine, timeout, worker.dialer)
+        self._disk = DiskTier(self.engine, disk_key(info, s.kv_disk_salt)) if s.kv_disk else None
         worker.info.shares_prefixes = True
         worker.info.max_draft_tokens = worker.engine.max_draft_tokens
         worker.info.draft_model = worker.settings.draft_model or ""
@@ -93,6 +96,12 @@ class RoleService(ABC):
     @abstractmethod
     def begin_hand_off(self, sequence: Sequence) -> None:
         """The sequence of a request with `hand_off` has got its blocks."""
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.engine.run(self))
+            if self._disk:
+                tasks.create_task(self._disk.write_behind())
 
     # From the routers
 
@@ -172,10 +181,15 @@ class RoleService(ABC):
         if add.adapter:
             request.adapter_id = self._adapter_ids[add.adapter]
             request.adapter_digest = self.worker.info.adapters[add.adapter]
-        request.prefix = add.prefix if add.HasField("prefix") else None
+        request.peer = add.prefix if add.HasField("prefix") else None
         self.requests[attempt_id], self._router_of[request] = request, router
         sequence = Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
-        self.scheduler.add(sequence, receives_kv=add.hand_off and self.kind == types_pb2.ROLE_DECODE)
+        if self._disk and not self._is_handed_kv(request):
+            self._disk.look_up(sequence)
+        self.scheduler.add(sequence, receives_kv=self._is_handed_kv(request))
+
+    def _is_handed_kv(self, request: EngineRequest) -> bool:
+        return request.hand_off and self.kind == types_pb2.ROLE_DECODE
 
     def _check_fits(self, attempt_id: int, add: AddRequest, tokens: list[int]) -> None:
         """The router has validated the request. This guards only the group's own memory and queue."""
@@ -195,8 +209,12 @@ class RoleService(ABC):
     def on_allocated(self, sequence: Sequence) -> None:
         request, cached = sequence.request, sequence.request.num_cached_tokens or 0
         self.engine.metrics.cached_tokens.inc(cached)
-        if request.prefix and sequence.state is SequenceState.RECEIVING:
-            self._pull_prefix(sequence, request.prefix)
+        if not self._is_handed_kv(request):
+            self.engine.load_meter.count_hit("pool", cached, cached * self.worker.token_bytes)
+        if self._disk:
+            self._disk.on_pool_hit(sequence.block_hashes[: cached // self.scheduler.kv.block_size])
+        if request.num_prefix_tokens and sequence.state is SequenceState.RECEIVING:
+            self._fetch_prefix(sequence)
         else:
             self._report_allocated(sequence, cached)
 
@@ -249,6 +267,8 @@ class RoleService(ABC):
             rank_threads=self.rank_threads,
         )
         cache_changes = self.scheduler.kv.pool.take_changes()
+        if self._disk:
+            self._disk.on_cache_changes(cache_changes)
         for router in self._routers:
             router.flush(state, cache_changes)
 
@@ -263,15 +283,14 @@ class RoleService(ABC):
     async def Follow(self, _: Any, context: rpc.Context) -> None:
         await self.leases.follow(context)
 
-    def _pull_prefix(self, sequence: Sequence, prefix: PrefixSource) -> None:
+    def _fetch_prefix(self, sequence: Sequence) -> None:
         def on_end() -> None:
             self.unpin_after_transfer(sequence)
             if sequence.state is SequenceState.RUNNING:
                 self._report_allocated(sequence, sequence.num_computed)
 
-        self.pin_for_transfer(
-            sequence, start_prefix_pull(self.engine, self.receiver, sequence, prefix, on_end)
-        )
+        fetch = PrefixFetch(self.engine, self.receiver, self._disk, sequence, on_end)
+        self.pin_for_transfer(sequence, fetch.cancel)
 
     def pin_for_transfer(self, sequence: Sequence, cancel: Callable[[], object]) -> None:
         """The sequence keeps its blocks until `unpin_after_transfer`. Call that even after `cancel`."""
@@ -313,6 +332,8 @@ class RoleService(ABC):
             async with asyncio.timeout(self.worker.settings.drain_timeout):
                 while self._has_work():  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
+        if self._disk:
+            await self._disk.flush()
 
     def _has_work(self) -> bool:
         is_kv_wanted = len(self.leases) or self.engine.clock() < self.leases.last_wanted + MOVE_SECONDS

@@ -1,6 +1,7 @@
 // Draws /status once a second. Data from the mesh is always added as text, never as markup.
 
 const PHASES = ["queue", "prefill", "transfer", "decode"];
+const CACHE_SOURCES = { pool: "its pool", peer: "peers", disk: "disk" };
 const RATE_SAMPLES = 6; // the transfer rate is averaged over this many status responses
 
 const $ = (id) => document.getElementById(id);
@@ -34,6 +35,13 @@ function transferRate(group) {
   return (group.kv_bytes_received - bytes[group.id]) / Math.max(received.at(-1)[0] - then, 0.5);
 }
 
+function cacheHits(g) {
+  const hits = Object.entries(CACHE_SOURCES)
+    .filter(([source]) => g[`${source}_hit_tokens`])
+    .map(([source, name]) => `${count(g[`${source}_hit_tokens`])} tokens (${megabytes(g[`${source}_hit_bytes`])}) from ${name}`);
+  return hits.length ? line("faint hits", `Cache hits: ${hits.join(" · ")}`) : "";
+}
+
 function groupCard(g) {
   const state = node("span", { className: g.state === "ready" ? "good" : "bad" }, g.state);
   const pulled = g.role === "decode" ? ` · ${megabytes(transferRate(g))}/s in` : "";
@@ -45,6 +53,7 @@ function groupCard(g) {
     line("", `${g.running} running · ${g.waiting} waiting · ${count(g.pending_tokens)} tokens to compute${pulled}`),
     node("progress", { value: g.kv_blocks_in_use / g.kv_blocks_total, ariaLabel: "KV in use" }),
     line("faint", `KV: ${tokens(g.kv_blocks_in_use)} of ${tokens(g.kv_blocks_total)} tokens · weights ${g.fingerprint.weights.slice(0, 8)}`),
+    cacheHits(g),
     ...g.ranks.map((r) => line("faint rank", `rank ${r.stage}.${r.position} on ${r.node} · pid ${r.pid} · ${r.kernels}`)),
     g.problem && line("bad", g.problem),
   );

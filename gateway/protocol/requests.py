@@ -42,7 +42,7 @@ _UNSUPPORTED = (
         guided_whitespace_pattern structural_tag"""
     )
     | unsupported(
-        """use_beam_search watermarking return_token_ids return_tokens_as_token_ids return_token_offsets
+        """use_beam_search watermarking return_tokens_as_token_ids return_token_offsets
         return_prompt_text return_mm_kwargs early_stopping""",
         False,
     )
@@ -62,7 +62,7 @@ _OF_OTHER_ROUTES = (
         max_output_tokens max_new_tokens repeat_penalty text reasoning_effort output_config output_format"""
     )
     | unsupported("tools stop_sequences documents", [])
-    | unsupported("echo logprobs continue_final_message", False)
+    | unsupported("echo logprobs continue_final_message return_token_ids", False)
     | unsupported("parallel_tool_calls add_generation_prompt", True)
     | unsupported("top_logprobs", 0)
     | unsupported("tool_choice", "none", "auto")
@@ -143,6 +143,7 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool | None = None
     echo: bool | None = None
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)  # the number of alternatives
+    return_token_ids: bool = False
 
     @field_validator("logprobs", mode="before")
     @classmethod

@@ -75,6 +75,19 @@ class CompletionFormatter:
         return {"text": output.echo.text + output.text if output.echo else output.text}
 
 
+class TokenIdsFormatter(CompletionFormatter):
+    """For vLLM's `return_token_ids`. In a stream, only a choice's first chunk has the prompt's ids."""
+
+    def __init__(self, request_id: str, model: str, prompts: Sequence[Sequence[int]], n: int) -> None:
+        super().__init__(request_id, model)
+        self._prompts, self._n, self._begun = prompts, n, set[int]()
+
+    def _choice(self, index: int, output: Choice | Event, streaming: bool) -> Json:
+        prompt = {} if index in self._begun else {"prompt_token_ids": self._prompts[index // self._n]}
+        self._begun.add(index)
+        return super()._choice(index, output, streaming) | {"token_ids": output.token_ids} | prompt
+
+
 class ChatFormatter(CompletionFormatter):
     response_object, chunk_object = "chat.completion", "chat.completion.chunk"
     logprobs = staticmethod(for_chat)

@@ -41,6 +41,8 @@ class _Choice(BaseModel):
 
 class TextChoice(_Choice):
     text: str
+    token_ids: list[int] = []
+    prompt_token_ids: list[int] = []
 
 
 class AssistantMessage(BaseModel):

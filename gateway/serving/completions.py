@@ -24,10 +24,10 @@ CHOICES_PER_TURN = 256
 
 class CompletionResponse(GenerationResponse):
     def __init__(
-        self, generation: Generation, formatter: type[CompletionFormatter], stream_options: StreamOptions
+        self, generation: Generation, formatter: CompletionFormatter, stream_options: StreamOptions
     ) -> None:
         super().__init__(generation)
-        self._formatter, self._stream_options = formatter(generation.id, generation.model), stream_options
+        self._formatter, self._stream_options = formatter, stream_options
         self._final_events: list[Event] = []  # of each prompt
 
     async def _read(self, streams: list[Stream], handle: _Handler) -> None:

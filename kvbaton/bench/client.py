@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ class Timing:
     tokens: int
     cached_tokens: int
     phases: Mapping[str, float] = field(default_factory=dict)  # ms in each phase, if the server reports them
+    token_ids: list[int] = field(default_factory=list)  # if they were asked for
 
     @property
     def ttft(self) -> float:
@@ -64,8 +66,8 @@ class CompletionsClient:
                 self._model = str((await response.json())["data"][0]["id"])
         return self._model
 
-    async def complete(self, prompt: list[int], tokens: int, n: int = 1) -> Timing:
-        body = {"prompt": prompt, "max_tokens": tokens, "n": n, "ignore_eos": True}
+    async def complete(self, prompt: list[int], tokens: int, n: int = 1, **options: object) -> Timing:
+        body = {"prompt": prompt, "max_tokens": tokens, "n": n, "ignore_eos": True, **options}
         timing = await self._stream("completions", body | {"temperature": 1, "top_k": 40})
         if timing.tokens != tokens * n:
             raise KvbatonError(
@@ -78,23 +80,21 @@ class CompletionsClient:
             "chat/completions", {"messages": [{"role": "user", "content": question}], **options}
         )
 
-    async def draft_counts(self) -> tuple[int, int]:
-        """The draft tokens that a kvbaton mesh has checked and accepted so far. Zeros from other servers."""
+    async def group_totals(self) -> Counter[str]:
+        """Each count in a kvbaton mesh's status, summed over its groups. Empty for other servers."""
+        totals = Counter[str]()
         with suppress(KvbatonError):
             async with self._request("GET", "../status", None) as response:
-                groups = (await response.json()).get("groups", [])
-                drafted, accepted = (
-                    sum(g.get(f"{kind}_tokens", 0) for g in groups) for kind in ("drafted", "accepted")
-                )
-                return drafted, accepted
-        return 0, 0
+                for group in (await response.json()).get("groups", []):
+                    totals.update({name: count for name, count in group.items() if isinstance(count, int)})
+        return totals
 
     async def _stream(self, route: str, options: Mapping[str, object]) -> Timing:
         body = {"model": await self.find_model(), **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
         server_timings: dict[str, float] = {}
-        sent, chunks = time.perf_counter(), []
+        sent, chunks, token_ids = time.perf_counter(), [], list[int]()
         async with self._request("POST", route, body) as response:
             async for line in response.content:
                 now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
@@ -105,6 +105,7 @@ class CompletionsClient:
                     raise KvbatonError(f"{self.url} broke off: {chunk['error']}", Code.UNAVAILABLE)
                 if chunk.get("choices"):
                     chunks.append(now)
+                    token_ids += chunk["choices"][0].get("token_ids") or []
                 usage, server_timings = chunk.get("usage") or usage, chunk.get("timings") or server_timings
         if not chunks:
             raise KvbatonError(f"{self.url} made no tokens.")
@@ -112,7 +113,7 @@ class CompletionsClient:
         phases = (
             {phase: server_timings[f"{phase}_ms"] for phase in PHASES} if "queue_ms" in server_timings else {}
         )
-        return Timing(sent, chunks, usage.get("completion_tokens", len(chunks)), cached, phases)
+        return Timing(sent, chunks, usage.get("completion_tokens", len(chunks)), cached, phases, token_ids)
 
     @asynccontextmanager
     async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -4,18 +4,18 @@ import asyncio
 import os
 import platform
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import asdict
-from operator import sub
 from statistics import median
 from typing import Any
 
 import aiohttp
 
 from kvbaton.bench.client import READ_TIMEOUT_SECONDS, CompletionsClient, random_prompt
-from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS, WorkloadOptions
+from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS, Measurements, WorkloadOptions
+from kvbaton.common.cache_sources import CACHE_SOURCES
 from kvbaton.common.errors import KvbatonError, excerpt, one_of
 from kvbaton.engine.devices import host
 
@@ -47,11 +47,9 @@ async def compare(
     async def measure(name: str, server: CompletionsClient) -> None:
         for _ in range(repeats if name in SHORT_WORKLOADS else 1):
             async with nullcontext() if name == "goodput" else turn():  # that takes a turn for each trial
-                before = await server.draft_counts()
+                before = await server.group_totals()
                 figures = await workloads[name](server, options)
-                drafted, accepted = map(sub, await server.draft_counts(), before)
-            if drafted > 0:
-                figures["draft tokens accepted, %"] = 100 * accepted / drafted
+                figures |= _mesh_figures(name, await server.group_totals() - before)
             for figure, value in figures.items():
                 runs[name, figure][server.url].append(value)
                 print(f"{name} at {server.url}: {value:,.2f} {figure}", file=sys.stderr)
@@ -95,3 +93,15 @@ async def compare(
         "results": results,
         "attainment": attainment,
     }
+
+
+def _mesh_figures(workload: str, counts: Counter[str]) -> Measurements:
+    """From what a kvbaton mesh's groups have counted during a run."""
+    figures: Measurements = {}
+    if drafted := counts["drafted_tokens"]:
+        figures["draft tokens accepted, %"] = 100 * counts["accepted_tokens"] / drafted
+    for source in CACHE_SOURCES if workload in ("trace", "turns") else ():
+        if tokens := counts[f"{source}_hit_tokens"]:
+            figures[f"{source} hits, tokens"] = tokens
+            figures[f"{source} hits, MB"] = counts[f"{source}_hit_bytes"] / 1e6
+    return figures

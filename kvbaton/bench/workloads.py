@@ -107,6 +107,29 @@ async def trace(server: CompletionsClient, options: WorkloadOptions) -> Measurem
     } | _mean_phases(timings)
 
 
+async def turns(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
+    """Eight conversations at once. Each of six turns resends the history, adds 100 tokens and gets 150."""
+    later_turns: list[Timing] = []
+    resent = 0
+
+    async def converse() -> None:
+        nonlocal resent
+        history: list[int] = []
+        for _ in range(6):
+            timing = await server.complete(prompt := history + random_prompt(100), 150, return_token_ids=True)
+            if len(timing.token_ids) != timing.tokens:
+                raise KvbatonError(f"{server.url} must honour return_token_ids for the turns workload.")
+            later_turns.extend([timing] * bool(history))
+            resent, history = resent + len(history), prompt + timing.token_ids
+
+    await asyncio.gather(*(converse() for _ in range(8)))
+    return {
+        "resent tokens cached, %": 100 * sum(timing.cached_tokens for timing in later_turns) / resent,
+        "later first token median, ms": 1000 * median(timing.ttft for timing in later_turns),
+        "later turn median, s": median(timing.chunk_times[-1] - timing.sent_at for timing in later_turns),
+    } | _mean_phases(later_turns)
+
+
 async def latency(server: CompletionsClient, options: WorkloadOptions) -> Measurements:
     shape = (options.batch_size, options.input_len, options.output_len, options.n)
     seconds = [await _time_batch(server, *shape) for _ in range(options.num_iters)]
@@ -161,4 +184,4 @@ SHORT_WORKLOADS: dict[str, Workload] = {
     "edit": edit,
 }
 # These take many samples in one run, so --repeats does not apply to them.
-LONG_WORKLOADS: dict[str, Workload] = {"goodput": goodput, "trace": trace, "latency": latency}
+LONG_WORKLOADS: dict[str, Workload] = {"goodput": goodput, "trace": trace, "turns": turns, "latency": latency}

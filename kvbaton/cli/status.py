@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvbaton.cli.table import print_table
+from kvbaton.common.cache_sources import CACHE_SOURCES
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -30,6 +31,13 @@ def print_status(status: dict[str, Any]) -> None:
     for g in status["groups"]:
         if drafted := g["drafted_tokens"]:
             print(f"{g['id']} has accepted {g['accepted_tokens'] / drafted:.0%} of {drafted:,} draft tokens.")
+    hits = {source: sum(g[f"{source}_hit_tokens"] for g in status["groups"]) for source in CACHE_SOURCES}
+    if any(hits.values()):
+        print(
+            "Cache hits, in tokens: {pool:,} in own pools, {peer:,} at peers, {disk:,} on disk.".format(
+                **hits
+            )
+        )
     print()
     columns = ["id", "address", "running", "queued"]
     print_table(["router", *columns[1:]], [[r[column] for column in columns] for r in status["routers"]])

@@ -16,7 +16,7 @@ from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import AsyncBackend, CacheShape, Runtime, StepLimits
-from kvbaton.engine.kv.transfer_memory import KvCacheMemory
+from kvbaton.engine.kv.transfer_memory import CPU_PIECE_BYTES, DEVICE_PIECE_BYTES, KvCacheMemory
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.runner import ModelRunner
@@ -109,12 +109,13 @@ class SpeedChecks:
     async def _time_transfer(self) -> float:
         """From one half of the cache to the other, through shared memory, as between two groups."""
         c, prompt, times = self._config, self._workload.prompt, []
+        size = CPU_PIECE_BYTES if self._on_cpu else DEVICE_PIECE_BYTES
         with (
             ThreadPoolExecutor(1, "read", self._runtime.init_thread) as reader,
             ThreadPoolExecutor(1, "write", self._runtime.init_thread) as writer,
         ):
             ours, theirs = (
-                KvCacheMemory(self._cache, Shard(c).kv, "bfloat16", c.head_size, 2 * prompt, thread)
+                KvCacheMemory(self._cache, Shard(c).kv, "bfloat16", c.head_size, 2 * prompt, thread, size)
                 for thread in ((None, None) if self._on_cpu else (writer, reader))
             )
             sender = source.KvSource(theirs, "shared_memory", TRANSFER_TIMEOUT)

@@ -15,14 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.common import rpc
+from kvbaton.engine.kv.disk_files import DiskFiles
+from kvbaton.engine.kv.rank_disk import RankDisk
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import ForwardBatch, Ints, SampleParams, SamplingBatch, StepInput, StepOutput
 from kvbaton.kvtransfer.plan import KvSlice
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
+from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
+TOKEN_BYTES = 8  # of KV
 DECISIVE_BIAS = 50  # if any tokens have a logit bias of at least this, one of them is sampled
 
 
@@ -34,6 +38,7 @@ class Costs:
     token: float = 0.0001  # for each token that a step computes
     draft_model: float = 0.1  # a pass of the draft model, as a share of the model's step
     transfer_token: float = 0.00005  # for each token's KV that is pulled
+    disk_task: float = 0.0005
     latency: tuple[float, float] = (0.0001, 0.001)  # the least and the most, for a message
     restart: float = 0.25  # from a process's end until it starts again
 
@@ -41,17 +46,20 @@ class Costs:
 class _FakeKv:
     """A pool of one 64-bit number for each slot. To a transfer that is one float32 each of K and V."""
 
-    kv_slice, dtype, head_size = KvSlice(range(1), range(1)), "float32", 1
+    kv_slice, dtype, head_size, piece_bytes = KvSlice(range(1), range(1)), "float32", 1, 4096
 
     def __init__(self, slots: int, costs: Costs) -> None:
         self.slots, self.values, self._costs = slots, np.zeros(slots, np.int64), costs
 
+    def pin(self, buffer: memoryview) -> None:
+        """There is no device."""
+
     async def read(self, slots: Ints, kv_slice: KvSlice, into: memoryview) -> None:
         await asyncio.sleep(self._costs.transfer_token * len(slots))
-        into[:] = self.values[slots].tobytes()
+        into[:] = self.values[slots].view(np.int32).reshape(-1, 2).T.tobytes()
 
     async def write(self, slots: Ints, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
-        self.values[slots] = np.frombuffer(data, np.int64)
+        self.values[slots] = np.frombuffer(data, np.int32).reshape(2, -1).T.ravel().view(np.int64)
 
 
 class SimulatedRanks:
@@ -67,6 +75,7 @@ class SimulatedRanks:
         dialer: rpc.Dialer,
         weights: list[str],
         on_step: Callable[[StepInput], None],
+        disk_files: DiskFiles | None,
     ) -> None:
         """`weights` names the base model's, and then each adapter's. Other names give other tokens.
 
@@ -79,6 +88,7 @@ class SimulatedRanks:
         self._draft_kv = np.zeros_like(self._kv.values)
         self._source = KvSource(self._kv, "grpc", transfer_timeout)
         self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
+        self.disk = RankDisk(disk_files, self._kv, sizes.block_size) if disk_files else None
         self.cores_wanted = False  # set it to simulate a prefill group on the same host
         self._offsets = np.arange(sizes.block_size)
         self._last_step_end, self._last_output = 0.0, StepOutput([], [])
@@ -88,6 +98,11 @@ class SimulatedRanks:
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         return await self._puller.pull(location, tokens, into)
+
+    async def use_disk(self, task: DiskTask) -> list[DiskResult]:
+        assert self.disk
+        await asyncio.sleep(self._costs.disk_task)
+        return [await self.disk.run(task)]
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         """The KV is read and written at the step's end, so blocks that were freed too early show."""

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 
 from kvbaton.common import rpc
@@ -13,6 +14,7 @@ from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RouterSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.core.loop import Engine
+from kvbaton.engine.kv.disk_files import DiskFiles
 from kvbaton.engine.planning.sizing import CPU_DEFAULTS, EngineSizes
 from kvbaton.engine.step import StepInput
 from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
@@ -23,7 +25,7 @@ from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.workers.registry import WorkerRegistry
 from kvbaton.simulation.channels import MemoryGrpc
 from kvbaton.simulation.network import Host, Network
-from kvbaton.simulation.ranks import Costs, SimulatedRanks
+from kvbaton.simulation.ranks import TOKEN_BYTES, Costs, SimulatedRanks
 from kvbaton.simulation.sandbox import InlineWorker
 
 DEFAULT_KV_BLOCKS = 1024
@@ -162,6 +164,7 @@ class SimulatedGroup(SimulatedService):
             dialer,
             [self.weights, *(f"{self.weights} {digest}" for _, digest in sorted(self.adapters.items()))],
             crash_if_faulty,
+            DiskFiles(Path(s.kv_disk), s.kv_disk_size) if s.kv_disk else None,
         )
         self._grammars = Sandbox[Grammars](InlineWorker(tokenizer.grammars))
         engine = Engine(ranks, s, self._grammars, asyncio.get_running_loop().time)
@@ -169,13 +172,15 @@ class SimulatedGroup(SimulatedService):
         info.MergeFrom(describe_sizes(sizes, s))
         info.adapters.update(self.adapters)
         endpoints = ranks.endpoints(server, self.address)
-        role = self.role_class(WorkerContext(info, engine, endpoints, tokenizer.vocabulary, s, dialer))
+        role = self.role_class(
+            WorkerContext(info, engine, endpoints, tokenizer.vocabulary, TOKEN_BYTES, s, dialer)
+        )
         self.role, self.ranks = role, ranks
         role.add_to(server)
         await engine.warm_up()
         environment.on_ready()
         async with asyncio.TaskGroup() as tasks:
-            loop = tasks.create_task(engine.run(role))
+            loop = tasks.create_task(role.run())
             await role.draining.wait()
             await role.wait_until_drained()
             loop.cancel()

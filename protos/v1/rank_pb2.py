@@ -26,7 +26,7 @@ from kvbaton.protos.v1 import transfer_pb2 as kvbaton_dot_protos_dot_v1_dot_tran
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvbaton/protos/v1/rank.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xa3\x02\n\x0bRankCommand\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x07prepare\x18\x02 \x01(\x0b\x32\x13.kvbaton.v1.PrepareH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12%\n\x04load\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.LoadShardH\x00\x12#\n\x04step\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.RunStepH\x00\x12\"\n\x04pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.PullKvH\x00\x12\x15\n\x0b\x63\x61ncel_pull\x18\x07 \x01(\x03H\x00\x12-\n\x0bstore_entry\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.StoreEntryH\x00\x42\x08\n\x06\x61\x63tion\"\xae\x02\n\nRankResult\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x12(\n\x08prepared\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.PreparedH\x00\x12$\n\x06joined\x18\x04 \x01(\x0b\x32\x12.kvbaton.v1.JoinedH\x00\x12$\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.kvbaton.v1.LoadedH\x00\x12,\n\x07sampled\x18\x06 \x01(\x0b\x32\x19.kvbaton.v1.SampledTokensH\x00\x12$\n\x06pulled\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.PulledH\x00\x12-\n\x0bstore_entry\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.StoreEntryH\x00\x42\x08\n\x06result\"\xd2\x01\n\x07Prepare\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x39\n\x0b\x65nvironment\x18\x02 \x03(\x0b\x32$.kvbaton.v1.Prepare.EnvironmentEntry\x12\r\n\x05unset\x18\x03 \x03(\t\x12\x12\n\nrepository\x18\x04 \x01(\t\x12\x15\n\rcheck_weights\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"n\n\x08Prepared\x12\x32\n\x07install\x18\x01 \x03(\x0b\x32!.kvbaton.v1.Prepared.InstallEntry\x1a.\n\x0cInstallEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"b\n\x04Join\x12\r\n\x05stage\x18\x01 \x01(\x05\x12\x12\n\nrank_index\x18\x02 \x01(\x05\x12\x0f\n\x07ordinal\x18\x03 \x01(\x05\x12\x12\n\nlocal_rank\x18\x04 \x01(\x05\x12\x12\n\nlocal_size\x18\x05 \x01(\x05\"H\n\x06Joined\x12\x14\n\x0crank_indices\x18\x01 \x03(\x05\x12\x18\n\x0b\x66ree_memory\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_free_memory\"\x9e\x01\n\tLoadShard\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x12\n\nnum_blocks\x18\x04 \x01(\x05\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x17\n\x0f\x61\x64vertised_host\x18\x06 \x01(\t\x12\x18\n\x10max_batch_tokens\x18\x07 \x01(\x05\"Y\n\x06Loaded\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.kvbaton.v1.RankInfo\x12+\n\x0bkv_endpoint\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.KvEndpoint\"\xe6\x02\n\x07RunStep\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x12\n\nrow_starts\x18\x02 \x01(\x0c\x12\x17\n\x0fstart_positions\x18\x03 \x01(\x0c\x12\x14\n\x0ctable_starts\x18\x04 \x01(\x0c\x12\x14\n\x0c\x62lock_tables\x18\x05 \x01(\x0c\x12\x12\n\nblock_size\x18\x06 \x01(\x05\x12\x13\n\x0bsample_rows\x18\x07 \x01(\x0c\x12\x17\n\x0fsampling_params\x18\x08 \x01(\x0c\x12\x19\n\x11logit_adjustments\x18\t \x01(\x0c\x12\x15\n\rgrammar_masks\x18\n \x03(\x0c\x12\x18\n\x10num_top_logprobs\x18\x0b \x01(\x05\x12\x16\n\x0epending_tokens\x18\x0c \x01(\x0c\x12\x0e\n\x06urgent\x18\r \x01(\x08\x12\x12\n\nhas_prompt\x18\x0e \x01(\x08\x12\x16\n\x0eon_draft_model\x18\x0f \x01(\x08\x12\x10\n\x08\x61\x64\x61pters\x18\x10 \x01(\x0c\"\x7f\n\rSampledTokens\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x14\n\x0c\x63ores_wanted\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\"i\n\x06PullKv\x12(\n\x08location\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.KvLocation\x12!\n\x06tokens\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12\x12\n\ninto_slots\x18\x03 \x03(\x05\"\x96\x01\n\x06Pulled\x12\x44\n\x12\x62ytes_by_transport\x18\x01 \x03(\x0b\x32(.kvbaton.v1.Pulled.BytesByTransportEntry\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x1a\x37\n\x15\x42ytesByTransportEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\x46\n\x04Rank\x12>\n\x07\x43ontrol\x12\x17.kvbaton.v1.RankCommand\x1a\x16.kvbaton.v1.RankResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvbaton/protos/v1/rank.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xc4\x02\n\x0bRankCommand\x12\n\n\x02id\x18\x01 \x01(\x03\x12&\n\x07prepare\x18\x02 \x01(\x0b\x32\x13.kvbaton.v1.PrepareH\x00\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12%\n\x04load\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.LoadShardH\x00\x12#\n\x04step\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.RunStepH\x00\x12\"\n\x04pull\x18\x06 \x01(\x0b\x32\x12.kvbaton.v1.PullKvH\x00\x12\x10\n\x06\x63\x61ncel\x18\x07 \x01(\x03H\x00\x12-\n\x0bstore_entry\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.StoreEntryH\x00\x12$\n\x04\x64isk\x18\t \x01(\x0b\x32\x14.kvbaton.v1.DiskTaskH\x00\x42\x08\n\x06\x61\x63tion\"\xd6\x02\n\nRankResult\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x12(\n\x08prepared\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.PreparedH\x00\x12$\n\x06joined\x18\x04 \x01(\x0b\x32\x12.kvbaton.v1.JoinedH\x00\x12$\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.kvbaton.v1.LoadedH\x00\x12,\n\x07sampled\x18\x06 \x01(\x0b\x32\x19.kvbaton.v1.SampledTokensH\x00\x12$\n\x06pulled\x18\x07 \x01(\x0b\x32\x12.kvbaton.v1.PulledH\x00\x12-\n\x0bstore_entry\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.StoreEntryH\x00\x12&\n\x04\x64isk\x18\t \x01(\x0b\x32\x16.kvbaton.v1.DiskResultH\x00\x42\x08\n\x06result\"\xd2\x01\n\x07Prepare\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x39\n\x0b\x65nvironment\x18\x02 \x03(\x0b\x32$.kvbaton.v1.Prepare.EnvironmentEntry\x12\r\n\x05unset\x18\x03 \x03(\t\x12\x12\n\nrepository\x18\x04 \x01(\t\x12\x15\n\rcheck_weights\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"n\n\x08Prepared\x12\x32\n\x07install\x18\x01 \x03(\x0b\x32!.kvbaton.v1.Prepared.InstallEntry\x1a.\n\x0cInstallEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"b\n\x04Join\x12\r\n\x05stage\x18\x01 \x01(\x05\x12\x12\n\nrank_index\x18\x02 \x01(\x05\x12\x0f\n\x07ordinal\x18\x03 \x01(\x05\x12\x12\n\nlocal_rank\x18\x04 \x01(\x05\x12\x12\n\nlocal_size\x18\x05 \x01(\x05\"H\n\x06Joined\x12\x14\n\x0crank_indices\x18\x01 \x03(\x05\x12\x18\n\x0b\x66ree_memory\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_free_memory\"\x9e\x01\n\tLoadShard\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x12\n\nnum_blocks\x18\x04 \x01(\x05\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x17\n\x0f\x61\x64vertised_host\x18\x06 \x01(\t\x12\x18\n\x10max_batch_tokens\x18\x07 \x01(\x05\"Y\n\x06Loaded\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.kvbaton.v1.RankInfo\x12+\n\x0bkv_endpoint\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.KvEndpoint\"\xe6\x02\n\x07RunStep\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x12\n\nrow_starts\x18\x02 \x01(\x0c\x12\x17\n\x0fstart_positions\x18\x03 \x01(\x0c\x12\x14\n\x0ctable_starts\x18\x04 \x01(\x0c\x12\x14\n\x0c\x62lock_tables\x18\x05 \x01(\x0c\x12\x12\n\nblock_size\x18\x06 \x01(\x05\x12\x13\n\x0bsample_rows\x18\x07 \x01(\x0c\x12\x17\n\x0fsampling_params\x18\x08 \x01(\x0c\x12\x19\n\x11logit_adjustments\x18\t \x01(\x0c\x12\x15\n\rgrammar_masks\x18\n \x03(\x0c\x12\x18\n\x10num_top_logprobs\x18\x0b \x01(\x05\x12\x16\n\x0epending_tokens\x18\x0c \x01(\x0c\x12\x0e\n\x06urgent\x18\r \x01(\x08\x12\x12\n\nhas_prompt\x18\x0e \x01(\x08\x12\x16\n\x0eon_draft_model\x18\x0f \x01(\x08\x12\x10\n\x08\x61\x64\x61pters\x18\x10 \x01(\x0c\"\x7f\n\rSampledTokens\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x14\n\x0c\x63ores_wanted\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\"i\n\x06PullKv\x12(\n\x08location\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.KvLocation\x12!\n\x06tokens\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12\x12\n\ninto_slots\x18\x03 \x03(\x05\"\x96\x01\n\x06Pulled\x12\x44\n\x12\x62ytes_by_transport\x18\x01 \x03(\x0b\x32(.kvbaton.v1.Pulled.BytesByTransportEntry\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x1a\x37\n\x15\x42ytesByTransportEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xbb\x01\n\x08\x44iskTask\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.kvbaton.v1.DiskTask.Kind\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x12\x0e\n\x06hashes\x18\x03 \x03(\x0c\x12\x0e\n\x06\x62locks\x18\x04 \x03(\x05\"Y\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_FIND\x10\x01\x12\r\n\tKIND_LOAD\x10\x02\x12\r\n\tKIND_COPY\x10\x03\x12\x0e\n\nKIND_WRITE\x10\x04\"I\n\nDiskResult\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\r\n\x05\x66\x61ult\x18\x03 \x01(\t\x12\r\n\x05\x65rror\x18\x04 \x01(\t2F\n\x04Rank\x12>\n\x07\x43ontrol\x12\x17.kvbaton.v1.RankCommand\x1a\x16.kvbaton.v1.RankResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,37 +40,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PULLED_BYTESBYTRANSPORTENTRY']._loaded_options = None
   _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_options = b'8\001'
   _globals['_RANKCOMMAND']._serialized_start=110
-  _globals['_RANKCOMMAND']._serialized_end=401
-  _globals['_RANKRESULT']._serialized_start=404
-  _globals['_RANKRESULT']._serialized_end=706
-  _globals['_PREPARE']._serialized_start=709
-  _globals['_PREPARE']._serialized_end=919
-  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_start=869
-  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_end=919
-  _globals['_PREPARED']._serialized_start=921
-  _globals['_PREPARED']._serialized_end=1031
-  _globals['_PREPARED_INSTALLENTRY']._serialized_start=985
-  _globals['_PREPARED_INSTALLENTRY']._serialized_end=1031
-  _globals['_STOREENTRY']._serialized_start=1033
-  _globals['_STOREENTRY']._serialized_end=1073
-  _globals['_JOIN']._serialized_start=1075
-  _globals['_JOIN']._serialized_end=1173
-  _globals['_JOINED']._serialized_start=1175
-  _globals['_JOINED']._serialized_end=1247
-  _globals['_LOADSHARD']._serialized_start=1250
-  _globals['_LOADSHARD']._serialized_end=1408
-  _globals['_LOADED']._serialized_start=1410
-  _globals['_LOADED']._serialized_end=1499
-  _globals['_RUNSTEP']._serialized_start=1502
-  _globals['_RUNSTEP']._serialized_end=1860
-  _globals['_SAMPLEDTOKENS']._serialized_start=1862
-  _globals['_SAMPLEDTOKENS']._serialized_end=1989
-  _globals['_PULLKV']._serialized_start=1991
-  _globals['_PULLKV']._serialized_end=2096
-  _globals['_PULLED']._serialized_start=2099
-  _globals['_PULLED']._serialized_end=2249
-  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_start=2194
-  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_end=2249
-  _globals['_RANK']._serialized_start=2251
-  _globals['_RANK']._serialized_end=2321
+  _globals['_RANKCOMMAND']._serialized_end=434
+  _globals['_RANKRESULT']._serialized_start=437
+  _globals['_RANKRESULT']._serialized_end=779
+  _globals['_PREPARE']._serialized_start=782
+  _globals['_PREPARE']._serialized_end=992
+  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_start=942
+  _globals['_PREPARE_ENVIRONMENTENTRY']._serialized_end=992
+  _globals['_PREPARED']._serialized_start=994
+  _globals['_PREPARED']._serialized_end=1104
+  _globals['_PREPARED_INSTALLENTRY']._serialized_start=1058
+  _globals['_PREPARED_INSTALLENTRY']._serialized_end=1104
+  _globals['_STOREENTRY']._serialized_start=1106
+  _globals['_STOREENTRY']._serialized_end=1146
+  _globals['_JOIN']._serialized_start=1148
+  _globals['_JOIN']._serialized_end=1246
+  _globals['_JOINED']._serialized_start=1248
+  _globals['_JOINED']._serialized_end=1320
+  _globals['_LOADSHARD']._serialized_start=1323
+  _globals['_LOADSHARD']._serialized_end=1481
+  _globals['_LOADED']._serialized_start=1483
+  _globals['_LOADED']._serialized_end=1572
+  _globals['_RUNSTEP']._serialized_start=1575
+  _globals['_RUNSTEP']._serialized_end=1933
+  _globals['_SAMPLEDTOKENS']._serialized_start=1935
+  _globals['_SAMPLEDTOKENS']._serialized_end=2062
+  _globals['_PULLKV']._serialized_start=2064
+  _globals['_PULLKV']._serialized_end=2169
+  _globals['_PULLED']._serialized_start=2172
+  _globals['_PULLED']._serialized_end=2322
+  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_start=2267
+  _globals['_PULLED_BYTESBYTRANSPORTENTRY']._serialized_end=2322
+  _globals['_DISKTASK']._serialized_start=2325
+  _globals['_DISKTASK']._serialized_end=2512
+  _globals['_DISKTASK_KIND']._serialized_start=2423
+  _globals['_DISKTASK_KIND']._serialized_end=2512
+  _globals['_DISKRESULT']._serialized_start=2514
+  _globals['_DISKRESULT']._serialized_end=2587
+  _globals['_RANK']._serialized_start=2589
+  _globals['_RANK']._serialized_end=2659
 # @@protoc_insertion_point(module_scope)

@@ -5,13 +5,14 @@ The protocol between a worker group's process and its ranks. It is internal: bot
 install.
 
 A group opens one Control stream to each rank and sends Prepare, Join and LoadShard in that order, then
-steps and KV pulls. The rank exits when the stream ends, and nothing is ever retried.
+steps, KV pulls and disk tasks. The rank exits when the stream ends, and nothing is ever retried.
 """
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvbaton.protos.v1 import transfer_pb2 as _transfer_pb2
 from kvbaton.protos.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
@@ -35,12 +36,13 @@ class RankCommand(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
-    CANCEL_PULL_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
     STORE_ENTRY_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts from 1. The command's result has the same id."""
-    cancel_pull: _builtins.int
-    """Cancels the pull command with this id. That pull still sends its result, once it has stopped."""
+    cancel: _builtins.int
+    """Cancels the pull or the disk task with this id. It still sends its result, once it has stopped."""
     @_builtins.property
     def prepare(self) -> Global___Prepare: ...
     @_builtins.property
@@ -57,6 +59,8 @@ class RankCommand(_message.Message):
     def store_entry(self) -> Global___StoreEntry:
         """An entry that any rank has set, this one included. It has no result."""
 
+    @_builtins.property
+    def disk(self) -> Global___DiskTask: ...
     def __init__(
         self,
         *,
@@ -66,14 +70,15 @@ class RankCommand(_message.Message):
         load: Global___LoadShard | None = ...,
         step: Global___RunStep | None = ...,
         pull: Global___PullKv | None = ...,
-        cancel_pull: _builtins.int = ...,
+        cancel: _builtins.int = ...,
         store_entry: Global___StoreEntry | None = ...,
+        disk: Global___DiskTask | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel_pull", b"cancel_pull", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel_pull", b"cancel_pull", "id", b"id", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "id", b"id", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "cancel_pull", "store_entry"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "cancel", "store_entry", "disk"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
@@ -91,6 +96,7 @@ class RankResult(_message.Message):
     SAMPLED_FIELD_NUMBER: _builtins.int
     PULLED_FIELD_NUMBER: _builtins.int
     STORE_ENTRY_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     failure: _builtins.str
     """An error message. The rank cannot continue after it."""
@@ -108,6 +114,8 @@ class RankResult(_message.Message):
     def store_entry(self) -> Global___StoreEntry:
         """For the group to forward to every rank. The result's id is unset."""
 
+    @_builtins.property
+    def disk(self) -> Global___DiskResult: ...
     def __init__(
         self,
         *,
@@ -119,12 +127,13 @@ class RankResult(_message.Message):
         sampled: Global___SampledTokens | None = ...,
         pulled: Global___Pulled | None = ...,
         store_entry: Global___StoreEntry | None = ...,
+        disk: Global___DiskResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "failure", b"failure", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "failure", b"failure", "id", b"id", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "prepared", "joined", "loaded", "sampled", "pulled", "store_entry"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "prepared", "joined", "loaded", "sampled", "pulled", "store_entry", "disk"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
@@ -562,3 +571,94 @@ class Pulled(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Pulled: _TypeAlias = Pulled  # noqa: Y015
+
+@_typing.final
+class DiskTask(_message.Message):
+    """Each rank has a file for its slice of each block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[DiskTask._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: DiskTask._Kind.ValueType  # 0
+        KIND_FIND: DiskTask._Kind.ValueType  # 1
+        """Counts the leading hashes that have files."""
+        KIND_LOAD: DiskTask._Kind.ValueType  # 2
+        """Reads their files into the blocks, as far as the first that is missing or corrupt."""
+        KIND_COPY: DiskTask._Kind.ValueType  # 3
+        """Copies the blocks that have no files out of the pool."""
+        KIND_WRITE: DiskTask._Kind.ValueType  # 4
+        """Writes the files of those hashes that the last KIND_COPY copied, and discards its other copies."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: DiskTask.Kind.ValueType  # 0
+    KIND_FIND: DiskTask.Kind.ValueType  # 1
+    """Counts the leading hashes that have files."""
+    KIND_LOAD: DiskTask.Kind.ValueType  # 2
+    """Reads their files into the blocks, as far as the first that is missing or corrupt."""
+    KIND_COPY: DiskTask.Kind.ValueType  # 3
+    """Copies the blocks that have no files out of the pool."""
+    KIND_WRITE: DiskTask.Kind.ValueType  # 4
+    """Writes the files of those hashes that the last KIND_COPY copied, and discards its other copies."""
+
+    KIND_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    kind: Global___DiskTask.Kind.ValueType
+    key: _builtins.bytes
+    """A digest of all that decides the bits of the group's KV. It is part of every file's name."""
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        kind: Global___DiskTask.Kind.ValueType = ...,
+        key: _builtins.bytes = ...,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "hashes", b"hashes", "key", b"key", "kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiskTask: _TypeAlias = DiskTask  # noqa: Y015
+
+@_typing.final
+class DiskResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    blocks: _builtins.int
+    """Found, loaded or copied."""
+    bytes: _builtins.int
+    """Loaded or written."""
+    fault: _builtins.str
+    """The label of kvbaton_disk_faults_total, or empty; and the cause."""
+    error: _builtins.str
+    def __init__(
+        self,
+        *,
+        blocks: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+        fault: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bytes", b"bytes", "error", b"error", "fault", b"fault"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiskResult: _TypeAlias = DiskResult  # noqa: Y015

@@ -5,7 +5,7 @@ The protocol between a worker group's process and its ranks. It is internal: bot
 install.
 
 A group opens one Control stream to each rank and sends Prepare, Join and LoadShard in that order, then
-steps and KV pulls. The rank exits when the stream ends, and nothing is ever retried.
+steps, KV pulls and disk tasks. The rank exits when the stream ends, and nothing is ever retried.
 """
 
 from collections import abc as _abc

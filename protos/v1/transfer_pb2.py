@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/transfer.proto\x12\nkvbaton.v1\"$\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\"9\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\x0c\"\xae\x01\n\nKvEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12!\n\x06layers\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05heads\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12$\n\x07segment\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Segment\x12\x10\n\x08tcp_port\x18\x05 \x01(\x05\x12\x12\n\ntcp_secret\x18\x06 \x01(\x0c\"m\n\nKvLocation\x12)\n\tendpoints\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.KvEndpoint\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x03(\x05\"x\n\x0bPullRequest\x12\r\n\x05slots\x18\x01 \x03(\x05\x12!\n\x06layers\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05heads\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12\x15\n\rshared_memory\x18\x04 \x01(\x08\"F\n\x07KvPiece\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x03 \x01(\x03H\x00\x42\t\n\x07payload2F\n\nKvTransfer\x12\x38\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x13.kvbaton.v1.KvPiece(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/transfer.proto\x12\nkvbaton.v1\"$\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\"9\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\x0c\"/\n\nNixlRegion\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\"\xe9\x01\n\nKvEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12!\n\x06layers\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05heads\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12$\n\x07segment\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Segment\x12\x10\n\x08tcp_port\x18\x05 \x01(\x05\x12\x12\n\ntcp_secret\x18\x06 \x01(\x0c\x12\x13\n\x0bpiece_bytes\x18\x07 \x01(\x03\x12$\n\x04nixl\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.NixlRegion\"m\n\nKvLocation\x12)\n\tendpoints\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.KvEndpoint\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x03(\x05\"\x91\x01\n\x0bPullRequest\x12\r\n\x05slots\x18\x01 \x03(\x05\x12!\n\x06layers\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05heads\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12\x15\n\rshared_memory\x18\x04 \x01(\x08\x12\x17\n\x0f\x65ndpoint_pieces\x18\x05 \x01(\x08\"F\n\x07KvPiece\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x03 \x01(\x03H\x00\x42\t\n\x07payload2F\n\nKvTransfer\x12\x38\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x13.kvbaton.v1.KvPiece(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,14 +35,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RANGE']._serialized_end=84
   _globals['_SEGMENT']._serialized_start=86
   _globals['_SEGMENT']._serialized_end=143
-  _globals['_KVENDPOINT']._serialized_start=146
-  _globals['_KVENDPOINT']._serialized_end=320
-  _globals['_KVLOCATION']._serialized_start=322
-  _globals['_KVLOCATION']._serialized_end=431
-  _globals['_PULLREQUEST']._serialized_start=433
-  _globals['_PULLREQUEST']._serialized_end=553
-  _globals['_KVPIECE']._serialized_start=555
-  _globals['_KVPIECE']._serialized_end=625
-  _globals['_KVTRANSFER']._serialized_start=627
-  _globals['_KVTRANSFER']._serialized_end=697
+  _globals['_NIXLREGION']._serialized_start=145
+  _globals['_NIXLREGION']._serialized_end=192
+  _globals['_KVENDPOINT']._serialized_start=195
+  _globals['_KVENDPOINT']._serialized_end=428
+  _globals['_KVLOCATION']._serialized_start=430
+  _globals['_KVLOCATION']._serialized_end=539
+  _globals['_PULLREQUEST']._serialized_start=542
+  _globals['_PULLREQUEST']._serialized_end=687
+  _globals['_KVPIECE']._serialized_start=689
+  _globals['_KVPIECE']._serialized_end=759
+  _globals['_KVTRANSFER']._serialized_start=761
+  _globals['_KVTRANSFER']._serialized_end=831
 # @@protoc_insertion_point(module_scope)

@@ -80,6 +80,31 @@ class Segment(_message.Message):
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
 @_typing.final
+class NixlRegion(_message.Message):
+    """The same staging area, for a caller that reads it through NIXL."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    METADATA_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    metadata: _builtins.bytes
+    """Of the rank's NIXL agent. It names no other memory."""
+    address: _builtins.int
+    def __init__(
+        self,
+        *,
+        metadata: _builtins.bytes = ...,
+        address: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "metadata", b"metadata"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NixlRegion: _TypeAlias = NixlRegion  # noqa: Y015
+
+@_typing.final
 class KvEndpoint(_message.Message):
     """One rank, and the slice of every token's KV that it holds."""
 
@@ -91,11 +116,15 @@ class KvEndpoint(_message.Message):
     SEGMENT_FIELD_NUMBER: _builtins.int
     TCP_PORT_FIELD_NUMBER: _builtins.int
     TCP_SECRET_FIELD_NUMBER: _builtins.int
+    PIECE_BYTES_FIELD_NUMBER: _builtins.int
+    NIXL_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     tcp_port: _builtins.int
     """A port on the host of `address`; 0 if the rank offers no plain TCP."""
     tcp_secret: _builtins.bytes
     """A random secret that a caller must send first on that port."""
+    piece_bytes: _builtins.int
+    """The most bytes in one of its pieces. 0 from release 4003285."""
     @_builtins.property
     def layers(self) -> Global___Range: ...
     @_builtins.property
@@ -103,6 +132,10 @@ class KvEndpoint(_message.Message):
     @_builtins.property
     def segment(self) -> Global___Segment:
         """Unset if the rank offers no shared memory."""
+
+    @_builtins.property
+    def nixl(self) -> Global___NixlRegion:
+        """Unset if the rank offers no NIXL."""
 
     def __init__(
         self,
@@ -113,10 +146,12 @@ class KvEndpoint(_message.Message):
         segment: Global___Segment | None = ...,
         tcp_port: _builtins.int = ...,
         tcp_secret: _builtins.bytes = ...,
+        piece_bytes: _builtins.int = ...,
+        nixl: Global___NixlRegion | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "segment", b"segment"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "nixl", b"nixl", "segment", b"segment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "heads", b"heads", "layers", b"layers", "segment", b"segment", "tcp_port", b"tcp_port", "tcp_secret", b"tcp_secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "heads", b"heads", "layers", b"layers", "nixl", b"nixl", "piece_bytes", b"piece_bytes", "segment", b"segment", "tcp_port", b"tcp_port", "tcp_secret", b"tcp_secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -162,7 +197,11 @@ class PullRequest(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    ENDPOINT_PIECES_FIELD_NUMBER: _builtins.int
     shared_memory: _builtins.bool
+    """Send each piece's offset in the staging area, and not its data."""
+    endpoint_pieces: _builtins.bool
+    """Over TCP: a piece has up to the endpoint's piece_bytes, and not 2 MiB."""
     @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each token's slot in the source's KV cache: block * block size + offset."""
@@ -178,10 +217,11 @@ class PullRequest(_message.Message):
         layers: Global___Range | None = ...,
         heads: Global___Range | None = ...,
         shared_memory: _builtins.bool = ...,
+        endpoint_pieces: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "shared_memory", b"shared_memory", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint_pieces", b"endpoint_pieces", "heads", b"heads", "layers", b"layers", "shared_memory", b"shared_memory", "slots", b"slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -197,7 +237,7 @@ class KvPiece(_message.Message):
     tokens: _builtins.int
     data: _builtins.bytes
     offset: _builtins.int
-    """Where the data starts in the source's shared memory segment."""
+    """Where the data starts in the source's staging area."""
     def __init__(
         self,
         *,

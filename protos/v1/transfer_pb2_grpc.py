@@ -45,8 +45,8 @@ class KvTransferServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Pull(self, request_iterator, context):
-        """The first request says what to read, and the pieces follow in token order. With shared memory, the
-        caller acknowledges each piece with an empty request once it has copied it out. The data is valid
+        """The first request says what to read, and the pieces follow in token order. With shared memory or
+        NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
         only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
         after any failure the caller recomputes the KV.
         """

@@ -40,8 +40,8 @@ class KvTransferStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KvTransferAsyncStub: ...
     Pull: _grpc.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvPiece]
-    """The first request says what to read, and the pieces follow in token order. With shared memory, the
-    caller acknowledges each piece with an empty request once it has copied it out. The data is valid
+    """The first request says what to read, and the pieces follow in token order. With shared memory or
+    NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
     only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
     after any failure the caller recomputes the KV.
     """
@@ -50,8 +50,8 @@ class KvTransferStub:
 class KvTransferAsyncStub(KvTransferStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Pull: _aio.StreamStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.KvPiece]  # type: ignore[assignment]
-    """The first request says what to read, and the pieces follow in token order. With shared memory, the
-    caller acknowledges each piece with an empty request once it has copied it out. The data is valid
+    """The first request says what to read, and the pieces follow in token order. With shared memory or
+    NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
     only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
     after any failure the caller recomputes the KV.
     """
@@ -63,8 +63,8 @@ class KvTransferServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_transfer_pb2.PullRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.KvPiece], _abc.AsyncIterator[_transfer_pb2.KvPiece]]:
-        """The first request says what to read, and the pieces follow in token order. With shared memory, the
-        caller acknowledges each piece with an empty request once it has copied it out. The data is valid
+        """The first request says what to read, and the pieces follow in token order. With shared memory or
+        NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
         only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
         after any failure the caller recomputes the KV.
         """

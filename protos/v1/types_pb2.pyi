@@ -506,6 +506,13 @@ class Load(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     PULL_SPEED_FIELD_NUMBER: _builtins.int
+    POOL_HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    POOL_HIT_BYTES_FIELD_NUMBER: _builtins.int
+    PEER_HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    PEER_HIT_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    DISK_HIT_BYTES_FIELD_NUMBER: _builtins.int
+    ROUNDED_KV_DTYPE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Sequences that hold blocks."""
     waiting: _builtins.int
@@ -531,6 +538,17 @@ class Load(_message.Message):
     accepted_tokens: _builtins.int
     pull_speed: _builtins.float
     """Tokens per second of its recent KV pulls. 0 if it has made none lately."""
+    pool_hit_tokens: _builtins.int
+    """Since the group started: the prompt tokens that it did not have to compute, and the bytes of their KV,
+    by where it found them. A hand-off counts only at its prefill group.
+    """
+    pool_hit_bytes: _builtins.int
+    peer_hit_tokens: _builtins.int
+    peer_hit_bytes: _builtins.int
+    disk_hit_tokens: _builtins.int
+    disk_hit_bytes: _builtins.int
+    rounded_kv_dtype: _builtins.str
+    """If it has been handed KV in a less precise dtype than its own, the least precise such dtype."""
     def __init__(
         self,
         *,
@@ -548,10 +566,17 @@ class Load(_message.Message):
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
         pull_speed: _builtins.float = ...,
+        pool_hit_tokens: _builtins.int = ...,
+        pool_hit_bytes: _builtins.int = ...,
+        peer_hit_tokens: _builtins.int = ...,
+        peer_hit_bytes: _builtins.int = ...,
+        disk_hit_tokens: _builtins.int = ...,
+        disk_hit_bytes: _builtins.int = ...,
+        rounded_kv_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "pending_tokens", b"pending_tokens", "prompt_seconds", b"prompt_seconds", "prompt_speed", b"prompt_speed", "pull_speed", b"pull_speed", "quickest_step", b"quickest_step", "running", b"running", "stream_step", b"stream_step", "stream_tokens", b"stream_tokens", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "disk_hit_bytes", b"disk_hit_bytes", "disk_hit_tokens", b"disk_hit_tokens", "drafted_tokens", b"drafted_tokens", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_bytes_received", b"kv_bytes_received", "peer_hit_bytes", b"peer_hit_bytes", "peer_hit_tokens", b"peer_hit_tokens", "pending_tokens", b"pending_tokens", "pool_hit_bytes", b"pool_hit_bytes", "pool_hit_tokens", b"pool_hit_tokens", "prompt_seconds", b"prompt_seconds", "prompt_speed", b"prompt_speed", "pull_speed", b"pull_speed", "quickest_step", b"quickest_step", "rounded_kv_dtype", b"rounded_kv_dtype", "running", b"running", "stream_step", b"stream_step", "stream_tokens", b"stream_tokens", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

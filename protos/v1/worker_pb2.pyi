@@ -367,7 +367,7 @@ class Allocated(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.int
     cached_tokens: _builtins.int
-    """From its own prefix cache or a peer's."""
+    """From its own prefix cache, a peer's or the disk."""
     def __init__(
         self,
         *,

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from kvbaton.common.block_hash import reusable_blocks
+from kvbaton.common.cache_sources import is_as_precise
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import (
     Abort,
@@ -58,7 +59,7 @@ class WorkerGroup:
         self.fingerprint = repr(sorted(info.fingerprint.items()))
         self.block_size, self.max_model_len = info.block_size, info.max_tokens
         self.core_table_id, self.shares_prefixes = info.core_table_id, info.shares_prefixes
-        self._dtypes = info.dtype, info.kv_dtype
+        self._dtype, self._kv_dtype = info.dtype, info.kv_dtype
         self.load = Load()
         self.draining = False
         self.cached: set[bytes] = set()  # the block hashes in its prefix cache
@@ -86,8 +87,8 @@ class WorkerGroup:
     def may_pull_from(self, source: "WorkerGroup", adapter: str) -> bool:
         """The source must have the same weights, and must not be less precise."""
         same_weights = source.weights_digests.get(adapter) == self.weights_digests.get(adapter)
-        pairs = zip(source._dtypes, self._dtypes, strict=True)
-        as_precise = all(theirs in (ours, "float32") or ours == "fp8" for theirs, ours in pairs)
+        kv_dtype = source.load.rounded_kv_dtype or source._kv_dtype
+        as_precise = is_as_precise(source._dtype, self._dtype) and is_as_precise(kv_dtype, self._kv_dtype)
         both_share = self.shares_prefixes and source.shares_prefixes
         return both_share and same_weights and as_precise and source.fingerprint == self.fingerprint
 

@@ -119,12 +119,21 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
     )
     results = {result["figure"]: result["median"] for result in json.loads(done.stdout)["results"]}
     assert all(0 <= share <= 100 for share in results.pop("draft tokens accepted, %").values())
-    assert len(results) == 14
+    assert results["pool hits, tokens"][urls[0]] == 64
+    assert len(results) == 16
     svg = ElementTree.parse(plot_flags[1]).getroot()
     assert {"a <b>", urls[1]} <= {element.text for element in svg}
     assert len(svg.findall("{*}circle")) >= 2
     assert all(list(by_url) == urls for by_url in results.values())
     assert results["prompt tokens cached, %"][urls[0]] == 32
+
+
+@pytest.mark.slow
+def test_turns_resends_each_answer_and_says_where_its_kv_was_found(mesh):
+    done = run("bench", "turns", "--url", mesh.http, "--json", "-")
+    figures = {result["figure"]: result["median"][mesh.http] for result in json.loads(done.stdout)["results"]}
+    hits, resent = figures["pool hits, tokens"] + figures["peer hits, tokens"], 8 * 250 * sum(range(6))
+    assert figures["resent tokens cached, %"] == pytest.approx(100 * hits / resent)
 
 
 def test_a_missing_server_is_named():

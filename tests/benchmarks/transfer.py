@@ -20,10 +20,12 @@ from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
+from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
 from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
 from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.transfer_pb2 import KvLocation
+from tests.support.namespaces import UNSHARE
 
 TOKENS, TOKENS_PER_PULL = 4096, 512
 THIS_SCRIPT = [sys.executable, "-m", "tests.benchmarks.transfer"]
@@ -41,7 +43,7 @@ def ip(*commands):
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
-async def source():
+async def source(transport):
     ip(
         f"link add here type veth peer name there netns {os.getppid()}",
         "address add 192.0.2.1/24 dev here",
@@ -55,7 +57,8 @@ async def source():
         "bfloat16",
     )
     async with rpc.listen("192.0.2.1", 0) as server:
-        endpoint = KvSource(memory, "shared_memory", 10).add_to(server, f"192.0.2.1:{server.port}")
+        source = KvSource(memory, transport, 10, NixlAgent(False, 10) if transport == "nixl" else None)
+        endpoint = source.add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
         location = KvLocation(
             endpoints=[endpoint], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16)
@@ -64,29 +67,32 @@ async def source():
         await asyncio.to_thread(sys.stdin.read)
 
 
-async def pull():
-    command = ["unshare", "--net", *THIS_SCRIPT, "source"]
+async def pull(transport):
+    command = ["unshare", "--net", *THIS_SCRIPT, "source", transport]
     child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     location, memory = (
         KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode())),
         kv_memory(-1),
     )
     ip("address add 192.0.2.2/24 dev there", "link set there up")
-    for transport in TRANSPORTS:
-        puller, seconds = KvPuller(memory, transport, 10), []
-        for _ in range(5):
-            started = time.perf_counter()
-            for start in range(0, TOKENS, TOKENS_PER_PULL):
-                tokens = range(start, start + TOKENS_PER_PULL)
-                (used,) = await puller.pull(location, tokens, slot_mapping(location.blocks, 16, tokens))
-            seconds.append(time.perf_counter() - started)
-        speed = TOKENS / median(seconds)
-        print(f"{used}: {speed * 2**17 / 1e9:.2f} GB/s, {speed:,.0f} tokens/s")
+    nixl, seconds = NixlAgent(False, 10) if transport == "nixl" else None, []
+    puller = KvPuller(memory, transport, 10, nixl=nixl)
+    for _ in range(5):
+        started = time.perf_counter()
+        for start in range(0, TOKENS, TOKENS_PER_PULL):
+            tokens = range(start, start + TOKENS_PER_PULL)
+            (used,) = await puller.pull(location, tokens, slot_mapping(location.blocks, 16, tokens))
+        seconds.append(time.perf_counter() - started)
+    speed = TOKENS / median(seconds)
+    print(f"{used}: {speed * 2**17 / 1e9:.2f} GB/s, {speed:,.0f} tokens/s")
     child.stdin.close()
     await child.wait()
 
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
-        os.execvp("unshare", ["unshare", "--user", "--map-root-user", "--net", *THIS_SCRIPT, "pull"])
-    uvloop.run({"source": source, "pull": pull}[sys.argv[1]]())
+        for each in TRANSPORTS:  # UCX is kept from the shared memory that two hosts would not have
+            command = [*UNSHARE, "--net", "env", "UCX_TLS=tcp", *THIS_SCRIPT, "pull", each]
+            subprocess.run(command, check=True)
+    else:
+        uvloop.run({"source": source, "pull": pull}[sys.argv[1]](sys.argv[2]))

@@ -40,6 +40,17 @@ def test_one_command_serves_on_the_gpu_with_a_schema_and_a_draft_model(tiny):
         mesh.assert_clean()
 
 
+def test_an_evicted_prefix_comes_back_from_the_disk(tiny, tmp_path):
+    with Mesh(tiny(), "--device", "cuda", "--prefill", 0, "--kv-disk", tmp_path, *SMALL) as mesh:
+        for count, prompt in enumerate(prompts := [fresh_prompt(1500), fresh_prompt(2000)], 1):
+            mesh.client.generate(prompt, max_tokens=1)
+            wait_until(lambda count=count: len([*tmp_path.glob("*/*")]) > 93 * count, "the files")
+        assert_parity(
+            mesh.model, prompts[0], mesh.client.generate(prompts[0], **EXACT, max_tokens=9).choices[0]
+        )
+        assert mesh.group("decode")["disk_hit_tokens"] > 1400
+
+
 def test_a_stream_outlives_its_gpu_group(tiny, redis_url):
     mesh, prompt = MeshStatus(), fresh_prompt(150)
     with ExitStack() as stack:

@@ -54,6 +54,23 @@ def test_responses_match_the_openai_packages_types(mesh):
     )
 
 
+def test_a_completion_returns_token_ids_when_asked_to(mesh):
+    prompts, options = ["Hi there", fresh_prompt(5)], {"max_tokens": 5, "n": 2, "seed": 1, "ignore_eos": True}
+    ids = [mesh.client.tokenize(prompts[0]), prompts[1]]
+    expected = [(each, c.token_ids) for each in ids for c in mesh.client.generate(each, **options).choices]
+    body = {"prompt": prompts, "return_token_ids": True, **options}
+    choices = mesh.post("completions", body)[1]["choices"]
+    assert [(choice["prompt_token_ids"], choice["token_ids"]) for choice in choices] == expected
+    streamed = [([], []) for _ in expected]
+    for (choice,) in (chunk["choices"] for chunk in chunks_of(mesh, "completions", body)):
+        streamed[choice["index"]][0].extend(choice.get("prompt_token_ids", []))
+        streamed[choice["index"]][1].extend(choice["token_ids"])
+    assert streamed == expected
+    assert "token_ids" not in mesh.post("completions", {"prompt": "Hi"})[1]["choices"][0]
+    status, refusal = mesh.post("completions", body | {"prompt": [[1] * 8000] * 20, "n": 100})
+    assert (status, refusal["error"]["param"]) == (400, "return_token_ids")
+
+
 def test_a_usage_chunk_comes_only_when_asked_for(mesh):
     body = {"prompt": [fresh_prompt(40), fresh_prompt(5)], "max_tokens": 3, "ignore_eos": True}
     assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks_of(mesh, "completions", body))

@@ -53,6 +53,9 @@ def test_the_page_shows_the_mesh_only_after_the_key_is_entered(mesh_with_keys, p
 
     mesh_with_keys.client.generate(fresh_prompt(4000), max_tokens=4)
     expect(page.locator("#decode")).to_contain_text(re.compile(r"(0\.[1-9]|[1-9]\.\d) MB/s in"))
+    for prompt in [fresh_prompt(100)] * 2:
+        mesh_with_keys.client.generate(prompt, max_tokens=2)
+    expect(page.locator("#prefill .hits")).to_have_text("Cache hits: 96 tokens (0.1 MB) from its pool")
     expect(page.locator("#routers tr")).to_have_count(5)
     expect(page.locator("#routers")).to_contain_text(re.compile(r"prefill[1-9]"))
     with frozen(mesh_with_keys.routers()[0]["pid"]):

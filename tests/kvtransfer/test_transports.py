@@ -1,9 +1,13 @@
 """The contract that every transport must meet, tested against a real gRPC server."""
 
 import asyncio
+import functools
+import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import grpc
 import numpy as np
@@ -16,17 +20,31 @@ from kvbaton.common.watchdog import within
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.kvtransfer import peers
+from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
-from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
+from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.segment import SharedSegment, map_segment
-from kvbaton.kvtransfer.source import KvSource
+from kvbaton.kvtransfer.source import NUM_STAGING_BUFFERS, KvSource
 from kvbaton.kvtransfer.tcp import Connection
 from kvbaton.protos.v1.transfer_pb2 import KvLocation, PullRequest, Segment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
 from tests.support.mesh import free_port
+from tests.support.namespaces import UNSHARE, needs_namespaces
 
 KV_SLICE, HEAD_SIZE, SLOTS = KvSlice(range(4), range(4)), 64, 2048
+# UCX listens on every interface, so the last test runs NIXL's cases again where there is only loopback.
+HAS_ONLY_LOOPBACK = [name for _, name in socket.if_nameindex()] == ["lo"]
+TRANSPORTS = ["nixl"] * HAS_ONLY_LOOPBACK + ["shared_memory", "tcp", "grpc"]
+
+
+@functools.cache
+def pulling_agent():
+    return NixlAgent(True, 10)
+
+
+def puller_for(kv, transport):
+    return KvPuller(kv, transport, 10, nixl=pulling_agent() if transport == "nixl" else None)
 
 
 def memory(kernels, dtype, kv_slice=KV_SLICE):
@@ -51,9 +69,10 @@ async def contents(kv, slots):
 
 
 @asynccontextmanager
-async def serving(kv, io_timeout=10):
+async def serving(kv, transport="shared_memory", io_timeout=10):
+    nixl = NixlAgent(True, io_timeout) if transport == "nixl" else None
     async with rpc.listen("127.0.0.1", 0) as server:
-        endpoint = KvSource(kv, "shared_memory", io_timeout).add_to(server, f"127.0.0.1:{server.port}")
+        endpoint = KvSource(kv, transport, io_timeout, nixl).add_to(server, f"127.0.0.1:{server.port}")
         await server.start()
         yield KvLocation(
             endpoints=[endpoint],
@@ -71,12 +90,12 @@ async def serving(kv, io_timeout=10):
 async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
     source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, KvSlice(range(1, 4), range(2, 4)))
     tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # several pieces in any transport
-    async with serving(source) as location:
+    async with serving(source, transport) as location:
         await source.write(
             slot_mapping(location.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32"
         )
         into = slot_mapping(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
-        bytes_by_transport = await KvPuller(target, transport, 10).pull(location, tokens, into)
+        bytes_by_transport = await puller_for(target, transport).pull(location, tokens, into)
     assert torch.equal(await contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
     assert bytes_by_transport == {transport: kv[1:, :, :, 2:].numel() * 4}
 
@@ -152,11 +171,8 @@ def test_a_descriptor_that_is_not_a_segment_is_never_opened():
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_a_bad_or_dead_source_is_an_error(transport):
-    puller, into = (
-        KvPuller(memory("torch", "float32"), transport, 10),
-        np.arange(4, dtype=np.int32),
-    )
-    async with serving(memory(NATIVE[0], "float32")) as location:
+    puller, into = puller_for(memory("torch", "float32"), transport), np.arange(4, dtype=np.int32)
+    async with serving(memory(NATIVE[0], "float32"), transport) as location:
         location.blocks[0] = 10**6
         with pytest.raises(KvbatonError, match=r"only 2048 slots|closed the connection"):
             await puller.pull(location, range(4), into)
@@ -173,3 +189,74 @@ async def test_a_silent_puller_loses_its_staging_buffer_and_the_call():
         await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))
         assert (await call.read()).tokens == 1
         assert await within(10, call.code()) == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+async def test_tcp_keeps_its_pieces_with_a_peer_that_names_no_size():
+    """As release 4003285 does, at either end."""
+    source, target, tokens = memory(NATIVE[0], "float32"), memory("torch", "float32"), range(1000)
+    kv, into = torch.randn(4, 2, 1000, 4, HEAD_SIZE), np.arange(1000, dtype=np.int32)
+    async with serving(source) as location:
+        await source.write(slot_mapping(location.blocks, 32, tokens), KV_SLICE, kv.numpy().data, "float32")
+        location.endpoints[0].piece_bytes = 0
+        await puller_for(target, "tcp").pull(location, tokens, into)
+    assert torch.equal(await contents(target, into), kv)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_many_pulls_at_once_and_cancelled_ones_leave_each_other_alone(transport):
+    source, target = memory(NATIVE[0], "float32"), memory(NATIVE[0], "float32")
+    source.piece_bytes, kv = 1 << 17, torch.randn(4, 2, SLOTS, 4, HEAD_SIZE)  # four pieces for each pull
+    puller, slots = puller_for(target, transport), np.arange(SLOTS, dtype=np.int32)
+
+    def pull_all():
+        parts = (range(start, start + 64) for start in range(0, SLOTS, 64))
+        return asyncio.gather(*(puller.pull(location, part, slots[part]) for part in parts))
+
+    async with serving(source, transport) as location:
+        await source.write(
+            slot_mapping(location.blocks, 32, range(SLOTS)), KV_SLICE, kv.numpy().data, "float32"
+        )
+        for seconds in (0, 0.002, 0.01, 0.03):
+            with suppress(TimeoutError):
+                await within(seconds, pull_all())
+        assert {used for each in await pull_all() for used in each} == {transport}
+    assert torch.equal(await contents(target, slots), kv)
+
+
+if HAS_ONLY_LOOPBACK:
+
+    async def test_nixl_exposes_nothing_once_a_pull_has_ended_and_is_not_needed_at_both_ends():
+        source, into = memory("torch", "float32"), np.arange(SLOTS, dtype=np.int32)
+        await source.write(into, KV_SLICE, torch.ones(4, 2, SLOTS, 4, HEAD_SIZE).numpy().data, "float32")
+        nixl, plain = (puller_for(memory("torch", "float32"), each) for each in ("nixl", "tcp"))
+        async with serving(source, "nixl") as location, serving(source, "tcp") as without_nixl:
+            assert [*await nixl.pull(location, range(SLOTS), into)] == ["nixl"]
+            (endpoint,), size = location.endpoints, NUM_STAGING_BUFFERS * source.piece_bytes
+            async with pulling_agent().read(endpoint.nixl, 0, size) as staging:
+                assert not np.frombuffer(staging, np.uint8).any()
+            with pytest.raises(ConnectionError):
+                async with pulling_agent().read(endpoint.nixl, size, 16):
+                    pass
+            assert [*await nixl.pull(location, range(SLOTS), into)] == ["nixl"]
+            assert [*await nixl.pull(without_nixl, range(SLOTS), into)] == ["tcp"]
+            assert [*await plain.pull(location, range(SLOTS), into)] == ["tcp"]
+
+else:
+
+    @pytest.mark.slow
+    @needs_namespaces
+    def test_the_rdma_transport_meets_the_contract_on_loopback():
+        inside = [*UNSHARE, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        command = [
+            *inside,
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-pno:cacheprovider",
+            __file__,
+            "-k",
+            "nixl",
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert (done.returncode, "7 passed" in done.stdout) == (0, True), done.stdout + done.stderr

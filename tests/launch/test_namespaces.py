@@ -25,7 +25,8 @@ print(json.dumps([made.choices[0].token_ids, made.choices[0].logprobs, metrics])
 
 @pytest.mark.slow
 @needs_namespaces
-def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
+@pytest.mark.parametrize(("flag", "transport"), [("auto", "tcp"), ("nixl", "nixl")])
+def test_kv_crosses_between_network_namespaces(tiny, tmp_path, flag, transport):
     with ExitStack() as stack:
 
         def start(command, *arguments, until):
@@ -59,7 +60,7 @@ def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
             pid, inside = network(*hub, "unshare")
             ip(hub, f"link add {role} type veth peer name eth0 netns {pid}", f"link set {role} master hub up")
             ip(inside, f"address add 192.0.2.{number}/24 dev eth0", "link set eth0 up")
-            listen = ["--host", "0.0.0.0", "--advertise-address", f"192.0.2.{number}"]
+            listen = ["--host", "0.0.0.0", "--advertise-address", f"192.0.2.{number}", "--kv-transport", flag]
             start(
                 [*inside, "unshare", *OWN_PIDS, *KVBATON],
                 role,
@@ -76,4 +77,4 @@ def test_kv_crosses_between_network_namespaces(tiny, tmp_path):
             subprocess.run(command, stdout=subprocess.PIPE, timeout=60, check=True).stdout
         )
     assert_parity(tiny(), prompt, Generated(*made))
-    assert f'kvbaton_kv_received_bytes_total{{transport="tcp"}} {100 * 5 * 2 * 16 * 4}.0' in metrics
+    assert f'kvbaton_kv_received_bytes_total{{transport="{transport}"}} {100 * 5 * 2 * 16 * 4}.0' in metrics

@@ -87,8 +87,5 @@ def test_a_later_turn_pulls_its_prefix_from_a_decode_group_with_another_layout(t
         prompt += mesh.client.generate(prompt, max_tokens=1000, **EXACT).choices[0].token_ids
         done = mesh.client.generate(prompt, max_tokens=10, **EXACT)
         assert_parity(mesh.model, prompt, done.choices[0])
-        assert (done.usage.cached_tokens, mesh.total("prefill", "kvbaton_peer_hit_tokens_total")) == (
-            1008,
-            992,
-        )
+        assert (done.usage.cached_tokens, mesh.group("prefill")["peer_hit_tokens"]) == (1008, 992)
         mesh.assert_clean()

@@ -5,12 +5,12 @@ from itertools import cycle, product
 import pytest
 import torch
 
-from kvbaton.kvtransfer.puller import TRANSPORTS
 from tests.support.in_process import InProcessMesh
 from tests.support.mesh import EXACT, fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
 pytestmark = pytest.mark.slow
+TRANSPORTS = ("shared_memory", "tcp", "grpc")  # NIXL runs only in network namespaces: see tests/launch
 HAND_OFF = {"remote_prefill": "always", "max_batch_tokens": 48, "kv_blocks": 64}
 
 

@@ -3,8 +3,10 @@ import random
 import pytest
 
 from kvbaton.common.block_hash import extend_hashes, for_block_size
+from kvbaton.engine.core.load_meter import LoadMeter
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.router.workers.group import WorkerGroup
+from tests.support.engine import new_scheduler
 
 
 def group(weights="w", quantization="none", **info):
@@ -40,3 +42,21 @@ def test_a_block_has_the_hash_of_its_last_unit_however_it_is_extended(block_size
 )
 def test_a_prefix_comes_only_from_the_same_weights_at_no_lower_precision(puller, source, allowed):
     assert group(**puller).may_pull_from(group(**source), "a") == allowed
+
+
+@pytest.mark.parametrize(
+    ("handed", "served"),
+    [
+        (["float32"], ["float32", "bfloat16", "float16", "fp8"]),
+        (["bfloat16", "float32"], ["bfloat16", "fp8"]),
+        (["bfloat16", "float16"], ["fp8"]),
+        (["fp8", "bfloat16"], ["fp8"]),
+    ],
+)
+def test_a_pool_is_only_as_precise_as_what_it_was_handed(handed, served):
+    meter, source = LoadMeter(new_scheduler(1, 16, 1, 1)), group(kv_dtype="float32")
+    for dtype in handed:
+        meter.observe_kv_dtype(dtype, "float32")
+    source.load = meter.read(0)
+    pullers = ["float32", "bfloat16", "float16", "fp8"]
+    assert [each for each in pullers if group(kv_dtype=each).may_pull_from(source, "")] == served

@@ -9,14 +9,10 @@ from kvbaton.simulation.clock import run_simulation
 from kvbaton.simulation.mesh import wait_until
 from kvbaton.simulation.ranks import Costs
 from tests.support.mesh import fresh_prompt
-from tests.support.simulation import answer, assert_clean, mesh_of
+from tests.support.simulation import answer, assert_clean, mesh_of, total
 
 COSTS = Costs(token=0.001, restart=0.02)
 OPTIONS = {"max_tokens": 100, "ignore_eos": True, "seed": 1}
-
-
-def total(groups, name):
-    return sum(g.role.engine.metrics.registry.get_sample_value(f"kvbaton_{name}_total") for g in groups)
 
 
 async def first_turn(mesh, **options):
@@ -43,7 +39,8 @@ def test_a_later_turn_computes_only_what_is_new(tiny, layout, cached):
             done = await mesh.client.generate(prompt, **OPTIONS)
             assert done.usage.cached_tokens == cached
             assert total(mesh.prefill, "computed_tokens") - before == len(prompt) - cached
-            assert total(mesh.prefill, "peer_hit_bytes") == 8 * total(mesh.prefill, "peer_hit_tokens") > 0
+            tokens, size = (total(mesh.prefill, f"cache_hit_{u}", source="peer") for u in ("tokens", "bytes"))
+            assert size == 8 * tokens > 0
             assert done.choices == await answer(mesh, prompt, OPTIONS | {"cache_salt": "computed"})
             await assert_clean(mesh)
 
@@ -55,7 +52,7 @@ def test_another_salt_or_a_scored_prompt_pulls_nothing(tiny, other):
     async def main():
         async with mesh_of(tiny(), costs=COSTS) as mesh:
             done = await mesh.client.generate(await first_turn(mesh), **OPTIONS | other)
-            assert (done.usage.cached_tokens, total(mesh.groups, "peer_hit_tokens")) == (0, 0)
+            assert (done.usage.cached_tokens, total(mesh.groups, "cache_hit_tokens", source="peer")) == (0, 0)
             await assert_clean(mesh)
 
     run_simulation(main())
@@ -66,7 +63,7 @@ def test_a_prefix_that_many_want_is_pulled_once(tiny):
         async with mesh_of(tiny(), costs=COSTS, remote_prefill="always") as mesh:
             prompt = await first_turn(mesh)
             await asyncio.gather(*(answer(mesh, prompt + fresh_prompt(30), OPTIONS) for _ in range(6)))
-            assert total(mesh.prefill, "peer_hit_tokens") == 96
+            assert total(mesh.prefill, "cache_hit_tokens", source="peer") == 96
             await assert_clean(mesh)
 
     run_simulation(main())
@@ -90,7 +87,7 @@ def test_a_group_stops_pulling_once_it_has_measured_that_computing_is_sooner(tin
             pulled = []
             for _ in range(2):
                 await answer(mesh, await first_turn(mesh), OPTIONS)
-                pulled.append(total(mesh.prefill, "peer_hit_tokens"))
+                pulled.append(total(mesh.prefill, "cache_hit_tokens", source="peer"))
             assert pulled == [96, 96]
 
     run_simulation(main())

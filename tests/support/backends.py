@@ -63,6 +63,9 @@ class InterpretedCudaDevice(CudaDevice):
     def pinned_like(self, like):
         return torch.empty(like.shape, dtype=like.dtype)
 
+    def pin(self, host):
+        pass
+
     def start_download(self, values):
         return values.clone().cpu
 

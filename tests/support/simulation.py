@@ -34,3 +34,9 @@ async def assert_clean(mesh):
     with suppress(TimeoutError):
         await wait_until(lambda: mesh.is_whole() and not mesh.leftovers(), 5)
     assert (mesh.leftovers(), mesh.is_whole()) == ({}, True), "something is left behind"
+
+
+def total(groups, name, **labels):
+    return sum(
+        g.role.engine.metrics.registry.get_sample_value(f"kvbaton_{name}_total", labels) for g in groups
+    )

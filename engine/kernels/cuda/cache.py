@@ -102,13 +102,13 @@ class CudaKvCache:
             self._device.launch(merge_kernel, (len(decodes), heads), *arguments)
         return out
 
+    def pin(self, host: Tensor) -> None:
+        self._device.pin(host)
+
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        wire = wire.view(self._data.dtype)
-        staged = self._device.pinned_like(wire)
         with self._device.on_copy_stream():
             selected = self._wire_view(layers, heads).index_select(2, self._device.upload(slots))
-            staged.copy_(selected, non_blocking=True)
-        wire.copy_(staged)
+            wire.view(self._data.dtype).copy_(selected, non_blocking=True)
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         with self._device.on_copy_stream():

@@ -1,8 +1,9 @@
 """Everything that the CUDA back end needs from the driver: launches, pinned memory, streams and graphs."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,15 @@ class CudaDevice(TorchDevice):
     def pinned_like(self, like: Tensor) -> Tensor:
         """An empty pinned tensor. torch reuses its memory only after the copies from it have finished."""
         return torch.empty(like.shape, dtype=like.dtype, pin_memory=True)
+
+    def pin(self, host: Tensor) -> None:
+        """If the driver refuses, copies to it are only slower."""
+        runtime = torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)):
+            with suppress(RuntimeError):  # CUDA reports the error again at the next launch
+                torch.ones(1, device=self.device)
+        else:  # this also keeps the memory mapped for as long as it is pinned
+            weakref.finalize(self, lambda: runtime.cudaHostUnregister(host.data_ptr())).atexit = False
 
     def upload(self, values: Tensor | NDArray[Any]) -> Tensor:
         """Copies through pinned memory, because a copy from pageable memory would wait for the stream."""

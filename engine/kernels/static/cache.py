@@ -19,7 +19,7 @@ from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimi
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
 from kvbaton.engine.step import ForwardBatch, Ints
 
-COPY_TOKENS = 64  # tokens that a transfer copies at a time
+COPY_TOKENS = 128  # tokens that a transfer copies at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,26 +107,26 @@ class StaticKvCache(ABC):
         return device.jit(_ungroup)(attended, ungroup_index, self._shape.head_size)
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        """One program copies every layer and head, whichever are wanted, so that no transfer compiles."""
         for tokens, device_slots in self._slot_batches(slots):
             with self.lock:
-                parts = [self._device.jit(_read)(self.layers[layer], device_slots) for layer in layers]
-            for into, part in zip(wire[:, :, tokens], parts, strict=True):
-                into.copy_(part.cpu()[:, : into.shape[1], heads.start : heads.stop, : into.shape[-1]])
+                whole = self._device.jit(_read)(device_slots, *self.layers)
+            into, wanted = wire[:, :, tokens], whole.cpu()[layers.start : layers.stop]
+            into.copy_(wanted[:, :, : into.shape[2], heads.start : heads.stop, : into.shape[-1]])
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        device, (_, stored, width) = self._device, self.layers[0].shape
-        head_mask = device.upload(np.isin(np.arange(stored) // 2, heads))
+        device, num_layers, (_, stored, width) = self._device, len(self.layers), self.layers[0].shape
+        wanted = np.isin(np.arange(num_layers), layers)[:, None] & np.isin(np.arange(stored) // 2, heads)
+        mask = device.upload(wanted)
         for tokens, device_slots in self._slot_batches(slots):
-            part = wire[:, :, tokens]
-            padding = (0, width - part.shape[-1], heads.start, stored // 2 - heads.stop)
-            full = (
-                F.pad(part, (*padding, 0, COPY_TOKENS - part.shape[2])).permute(0, 2, 3, 1, 4).flatten(2, 3)
-            )
-            for layer, values in zip(layers, map(device.upload, full), strict=True):
-                with self.lock:
-                    self.layers[layer] = device.jit(_write, 1)(
-                        self.layers[layer], device_slots, values, head_mask
-                    )
+            part, values = wire[:, :, tokens], wire.new_zeros(num_layers, COPY_TOKENS, stored // 2, 2, width)
+            into = values[layers.start : layers.stop, : part.shape[2], heads.start : heads.stop]
+            into[..., : part.shape[-1]] = part.permute(0, 2, 3, 1, 4)
+            on_device = device.upload(values.flatten(2, 3))
+            with self.lock:
+                self.layers = list(
+                    device.jit(_write, num_layers)(*self.layers, device_slots, on_device, mask)
+                )
         device.wait()
 
     def _slot_batches(self, slots: Ints) -> Iterator[tuple[slice, Tensor]]:
@@ -187,9 +187,14 @@ def _ungroup(attended: Tensor, ungroup_index: Tensor, head_size: int) -> Tensor:
     return attended.flatten(1, 2).index_select(1, ungroup_index)[:, :, :head_size].flatten(1).float()
 
 
-def _read(layer: Tensor, slots: Tensor) -> Tensor:
-    return torch.unflatten(layer.index_select(0, slots), 1, (-1, 2)).permute(2, 0, 1, 3)
+def _read(slots: Tensor, *layers: Tensor) -> Tensor:
+    selected = torch.stack([layer.index_select(0, slots) for layer in layers])
+    return torch.unflatten(selected, 2, (-1, 2)).permute(0, 3, 1, 2, 4)
 
 
-def _write(layer: Tensor, slots: Tensor, values: Tensor, head_mask: Tensor) -> Tensor:
-    return layer.index_put_((slots,), torch.where(head_mask[:, None], values, layer.index_select(0, slots)))
+def _write(*tensors: Tensor) -> tuple[Tensor, ...]:
+    *layers, slots, values, mask = tensors
+    return tuple(
+        layer.index_put_((slots,), torch.where(wanted[:, None], new, layer.index_select(0, slots)))
+        for layer, new, wanted in zip(layers, values.unbind(), mask.unbind(), strict=True)
+    )
