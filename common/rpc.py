@@ -1,6 +1,7 @@
 """Sets up gRPC servers and channels, and converts between KvbatonError and gRPC status."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 from kvbaton.common import descriptors, limits
 from kvbaton.common.credentials import Credentials, Metadata, Tls
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.request_log import RequestLine
 
 Context = grpc.aio.ServicerContext[Any, Any]
 ISOLATE_HEADER = "kvbaton-isolate"
@@ -132,13 +134,16 @@ class Server:
             [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
         )
         await self.set_serving(False)
-        await self.health.set("live", health_pb2.HealthCheckResponse.SERVING)
+        await self.set_health("live", True)
         await self.grpc.start()
 
     async def set_serving(self, serving: bool) -> None:
-        states = health_pb2.HealthCheckResponse
         for service in ("", *self.services):
-            await self.health.set(service, states.SERVING if serving else states.NOT_SERVING)
+            await self.set_health(service, serving)
+
+    async def set_health(self, name: str, serving: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        await self.health.set(name, states.SERVING if serving else states.NOT_SERVING)
 
 
 # An authentication check. It takes the authorization header, and raises KvbatonError to refuse the call.
@@ -157,15 +162,24 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
         service = handler_call_details.method.split("/")[1]
         try:
             if service.startswith("kvbaton."):
-                authorization = dict(handler_call_details.invocation_metadata).get("authorization")
-                self._auth_checks.get(service, self._default_check)(authorization)
+                headers = dict(handler_call_details.invocation_metadata)
+                self._auth_checks.get(service, self._default_check)(headers.get("authorization"))
         except KvbatonError as error:
+            if service in self._auth_checks:
+                _log_refusal(handler_call_details.method, headers, error)
 
             async def refuse(_: object, context: Context, error: KvbatonError = error) -> None:
                 await abort(context, error)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
+
+
+def _log_refusal(method: str, headers: Mapping[str, str], error: KvbatonError) -> None:
+    line = RequestLine("", method, headers.get("x-request-id", ""))
+    line.set_error(error)
+    is_poll = method.endswith("/Status") and "authorization" not in headers  # a page that waits for its key
+    line.write(0, logging.DEBUG if is_poll else logging.INFO)
 
 
 @asynccontextmanager

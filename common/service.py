@@ -14,6 +14,7 @@ import uvloop
 
 from kvbaton.common import descriptors
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.log_format import LogFormat, formatter_for
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 
 # This variable holds the descriptor of a pipe to the launcher. A service writes its address to the pipe
@@ -29,8 +30,11 @@ def new_id(kind: str) -> str:
     return f"{kind}-{secrets.token_hex(4)}"
 
 
-def set_up_logging(name: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+def set_up_logging(name: str, level: str, format: LogFormat = "text") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter_for(name, format))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(format == "json")
     log.setLevel(level.upper())
 
 

@@ -17,6 +17,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from kvbaton.common.credentials import Authenticator, Credentials, Tls
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.limits import MAX_ADAPTERS
+from kvbaton.common.log_format import LogFormat
 from kvbaton.common.model_config import Dtype
 from kvbaton.common.rpc import is_loopback
 from kvbaton.common.setting_types import (
@@ -105,6 +106,7 @@ class ServiceSettings(TlsSettings):
         None, "The Redis used for service discovery and the request journal."
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting("info", "Lowest severity to log.")
+    log_format: LogFormat = setting("text", "With json, each line of the log is a JSON object.")
     otlp_traces_endpoint: str | None = setting(
         None,
         "An OTLP collector's gRPC URL, such as http://localhost:4317, for traces.",
@@ -127,9 +129,26 @@ class ServiceSettings(TlsSettings):
 
 class KeySettings(Settings):
     api_key: Keys = setting((), "An API key that callers must send. Repeat the flag for several keys.")
+    key_name: KeyNames = setting(
+        (), "A key's name in logs and metrics. Repeat it for each --api-key, in order."
+    )
+
+    @field_validator("key_name", "key_max_requests", "key_tokens_per_minute", check_fields=False)
+    @classmethod
+    def _one_for_each_key(cls, values: tuple[object, ...], info: ValidationInfo) -> tuple[object, ...]:
+        keys = len(info.data.get("api_key", ()))
+        if len(values) not in (0, keys, int(info.field_name != "key_name")):
+            raise ValueError(f"has {len(values)} values for {keys} API keys")
+        return values
 
     def authenticator(self) -> Authenticator:
         return Authenticator(self.api_key, "API key")
+
+    def key_names(self) -> list[tuple[str, str]]:
+        """Each key's tenant and name. With no API keys, all callers are one tenant."""
+        tenants = list(map(self.authenticator().tenants.__getitem__, self.api_key))
+        names = self.key_name or [tenant[:8] for tenant in tenants]
+        return list(zip(tenants, names, strict=True)) or [("", "none")]
 
 
 class TimingSettings(Settings):
@@ -298,7 +317,6 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     max_queue: PositiveInt = setting(
         256, "Maximum choices that wait for their first token at one router, per decode group."
     )
-    key_name: KeyNames = setting((), "A key's name in the metrics. Repeat it for each --api-key, in order.")
     key_max_requests: KeyLimit = setting(
         (), "Maximum requests in progress for each key at one router. Give one value, or one for each key."
     )
@@ -314,14 +332,6 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
         "Seconds over which load is averaged. Scaling up takes 2 such windows, and scaling down 12.",
         ge=0.1,
     )
-
-    @field_validator("key_name", "key_max_requests", "key_tokens_per_minute")
-    @classmethod
-    def _one_for_each_key(cls, values: tuple[object, ...], info: ValidationInfo) -> tuple[object, ...]:
-        keys = len(info.data.get("api_key", ()))
-        if len(values) not in (0, keys, int(info.field_name != "key_name")):
-            raise ValueError(f"has {len(values)} values for {keys} API keys")
-        return values
 
 
 class RouterSettings(RoutingSettings, GrpcServiceSettings):

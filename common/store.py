@@ -1,4 +1,4 @@
-"""Everything kept in Redis: service registrations, the request journal and responses. See docs/redis.md."""
+"""Everything kept in Redis: registrations, the request journal, responses and events. See docs/redis.md."""
 
 import asyncio
 import time
@@ -17,6 +17,8 @@ from kvbaton.common.service import log
 from kvbaton.protos.v1.router_pb2 import (
     REQUEST_STATE_CANCELLED,
     REQUEST_STATE_FINISHED,
+    MeshEvent,
+    MeshEvents,
     RequestRecord,
     RouterStatus,
 )
@@ -24,6 +26,7 @@ from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 PREFIX = "kvbaton:v1"  # the format's version
 REGISTRATION_TTL = 6  # seconds
+EVENTS_TTL = 24 * 3600  # seconds
 TIMEOUT = 1.0
 # A Redis that is nearly full takes some writes and refuses others.
 WRITABLE_AFTER = 10  # seconds with no refused write
@@ -181,6 +184,16 @@ class RedisStore:
     async def delete_response(self, key: str) -> bool:
         async with self._call():
             return bool(await self._redis.delete(f"{PREFIX}:response:{key}"))
+
+    async def write_events(self, events: Sequence[MeshEvent]) -> None:
+        async with self._call():
+            await self._redis.set(
+                f"{PREFIX}:events", MeshEvents(events=events).SerializeToString(), EVENTS_TTL
+            )
+
+    async def read_events(self) -> list[MeshEvent]:
+        async with self._call():
+            return list(MeshEvents.FromString(await self._redis.get(f"{PREFIX}:events") or b"").events)
 
     async def close(self) -> None:
         await self._redis.aclose()

@@ -123,6 +123,8 @@ def create_app(upstream: Upstream, shutdown: Shutdown, allowed_origins: Sequence
     async def on_http_error(request: Request, error: HTTPException) -> Response:
         message = f"{request.method} {excerpt(request.url.path)}: {error.detail}."
         code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_ARGUMENT
-        return error_response(KvbatonError(message, code), request.scope, error.status_code)
+        response = error_response(KvbatonError(message, code), request.scope, error.status_code)
+        request.scope["log_line"].reason = f"{error.detail[:1].upper()}{error.detail[1:]}."
+        return response
 
     return app

@@ -10,6 +10,7 @@ from typing import ClassVar
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvbaton.common import descriptors, limits
+from kvbaton.common.request_log import RequestLine
 from kvbaton.common.service import log
 
 MAX_PIPELINED = 16
@@ -40,7 +41,9 @@ class LimitedHttpProtocol(HttpToolsProtocol):
         self._header_bytes += len(data)
         super().data_received(data)
         if self._header_bytes > limits.MAX_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are over {limits.MAX_HEADER_BYTES >> 10} KiB.")
+            reason = f"The request's headers are over {limits.MAX_HEADER_BYTES >> 10} KiB."
+            RequestLine("", "", status=400, outcome="refused", reason=reason).write(0)
+            self.send_400_response(reason)
         if self.cycle and self.cycle.response_complete:  # new data cancels uvicorn's keep-alive timer
             self._start_header_timer()
 

@@ -1,4 +1,4 @@
-"""An error as an HTTP response, in the shape of the API that was called."""
+"""An error as an HTTP response, in the shape of the API that was called. It goes into the log line too."""
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
@@ -14,7 +14,9 @@ def error_response(error: KvbatonError, scope: Scope, status: int | None = None)
         headers["x-should-retry"] = "false"
     if error.code is Code.UNAUTHENTICATED:
         headers["WWW-Authenticate"] = "Bearer"
-    status = status or error.code.http_status
+    line = scope["log_line"]
+    line.set_error(error)
+    line.status = status = status or error.code.http_status
     if scope["path"].startswith("/v1/messages"):
         return JSONResponse(
             reply.error_body(error, status) | {"request_id": scope["request_id"]}, status, headers

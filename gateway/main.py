@@ -29,7 +29,7 @@ class _Server(uvicorn.Server):
 
 
 def run_gateway(settings: GatewaySettings) -> None:
-    set_up_logging(name := new_id("gateway"), settings.log_level)
+    set_up_logging(name := new_id("gateway"), settings.log_level, settings.log_format)
     export_traces(settings.otlp_traces_endpoint, name)
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
     settings.check_certificate()

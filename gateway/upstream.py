@@ -9,11 +9,12 @@ from starlette.requests import Request
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.messages import DEFAULT_ADDRESS, Options, Prompt
-from kvbaton.client.resumable import ResumableRequest
 from kvbaton.common.credentials import bearer_key
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.request_log import GATEWAY_HEADER, gateway_proof
 from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import RedisStore
+from kvbaton.gateway.progress import TrackedRequest
 from kvbaton.gateway.stored_responses import StoredResponses
 from kvbaton.protos.v1.router_pb2 import Event
 
@@ -21,16 +22,21 @@ STATUS_SECONDS = 5
 
 
 class RouterClient(AsyncClient):
-    def raw_events(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event]:
+    proof = ""  # the value of GATEWAY_HEADER
+
+    def new_request(self, prompt: Prompt, **options: Unpack[Options]) -> TrackedRequest:
+        metadata = (*self._metadata, (GATEWAY_HEADER, self.proof))
+        return TrackedRequest.new(self._routers, metadata, prompt, options)
+
+    def raw_events(self, request: TrackedRequest) -> AsyncGenerator[Event]:
         """`stream`, with the router's own messages. Converting one with many logprobs would take seconds."""
-        return self._events_with_failover(
-            ResumableRequest.new(self._routers, self._metadata, prompt, options)
-        )
+        return self._events_with_failover(request)
 
 
 class Upstream:
     def __init__(self, settings: GatewaySettings, store: RedisStore | None) -> None:
         self._tls, self._authenticator = settings.subset(TlsSettings), settings.authenticator()
+        self._key_names, self._proof = dict(settings.key_names()), gateway_proof(settings.mesh_token)
         self._response_store, self._response_ttl = store, settings.response_ttl
         self._store = None if settings.address else store
         self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
@@ -38,13 +44,12 @@ class Upstream:
 
     def client(self, request: Request) -> RouterClient:
         """Checks the caller's API key. The returned client forwards it, so the router knows the tenant."""
-        self._authenticator.authenticate(authorization := _authorization(request))
-        return self._any_client().with_key(bearer_key(authorization))
+        self._authenticate(request)
+        return self._any_client().with_key(bearer_key(_authorization(request)))
 
     def responses(self, request: Request) -> StoredResponses:
         """Checks the caller's API key, and gives the responses that were made with it."""
-        tenant = self._authenticator.authenticate(_authorization(request))
-        return StoredResponses(self._response_store, tenant, self._response_ttl)
+        return StoredResponses(self._response_store, self._authenticate(request), self._response_ttl)
 
     async def ready(self) -> bool:
         return await self._any_client().ready()
@@ -68,8 +73,15 @@ class Upstream:
                 await self._client.prefer_first_router()
             await asyncio.sleep(0.5)
 
+    def _authenticate(self, request: Request) -> str:
+        tenant = self._authenticator.authenticate(_authorization(request))
+        request.scope["log_line"].key = self._key_names[tenant]
+        return tenant
+
     def _connect(self, addresses: str) -> RouterClient:
-        return RouterClient(addresses, STATUS_SECONDS, relayed=True, **self._tls)
+        client = RouterClient(addresses, STATUS_SECONDS, relayed=True, **self._tls)
+        client.proof = self._proof
+        return client
 
     def _any_client(self) -> RouterClient:
         if self._client is None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from prometheus_client import Gauge
@@ -11,12 +11,12 @@ from kvbaton.common import rpc
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.metrics import new_registry
 from kvbaton.common.sandbox.pool import Sandbox
-from kvbaton.common.settings import RouterSettings
+from kvbaton.common.settings import ROLES, RouterSettings
 from kvbaton.common.store import RedisStore
 from kvbaton.common.watchdog import within
-from kvbaton.protos.v1.launcher_pb2 import MESH_PHASE_STOPPING, MeshPhase
+from kvbaton.protos.v1.launcher_pb2 import MESH_PHASE_STOPPING, MeshState
 from kvbaton.protos.v1.relay_pb2_grpc import add_RelayServicer_to_server
-from kvbaton.protos.v1.router_pb2 import RouterStatus, StatusResponse
+from kvbaton.protos.v1.router_pb2 import PoolStatus, RouterStatus, StatusResponse
 from kvbaton.protos.v1.router_pb2_grpc import add_AdminServicer_to_server, add_RouterServicer_to_server
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.api.admin import AdminService
@@ -33,7 +33,10 @@ from kvbaton.router.scaling.advisor import ScalingAdvisor
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.workers.connector import WorkerConnector, endpoints_at
 from kvbaton.router.workers.discovery import Discovery
+from kvbaton.router.workers.events import EventLog
 from kvbaton.router.workers.launcher_client import LauncherClient
+from kvbaton.router.workers.membership import Membership
+from kvbaton.router.workers.peers import PeerRouters
 from kvbaton.router.workers.registry import WorkerRegistry
 
 
@@ -61,27 +64,33 @@ class Router:
             writable = Gauge("kvbaton_redis_writable", "Whether Redis takes writes", registry=self.metrics)
             writable.set_function(lambda: store.writable)
 
-        self.connector = WorkerConnector(registry, dialer, settings.liveness_timeout)
-        listed = (settings.prefill_addresses, settings.decode_addresses)
-        self.connector.set_endpoints("settings", endpoints_at(*(a.replace(",", " ").split() for a in listed)))
-        self._discovery = Discovery(self.connector, store, launcher, self._on_phase)
+        listed = {
+            role: set(getattr(settings, f"{role}_addresses").replace(",", " ").split()) for role in ROLES
+        }
+        self._events = EventLog()
+        self._membership = Membership(self._events, {role: len(listed[role]) for role in ROLES}, clock)
+        self._peers = PeerRouters(me, dialer, self._events)
+        self.connector = WorkerConnector(registry, self._membership, dialer, settings.liveness_timeout)
+        self.connector.set_endpoints("settings", endpoints_at(listed["prefill"], listed["decode"]))
+        self._discovery = Discovery(self.connector, self._peers, store, launcher, self._on_launcher_state)
         self._advisor = ScalingAdvisor(settings, registry, self.metrics, clock)
 
         self.dispatcher, self._journal = Dispatcher(registry, settings), Journal(store, settings.journal_ttl)
         self._request_metrics = RequestMetrics(self.metrics)
         self.manager = RequestManager(
+            me.id,
             QueueLimit(settings.max_queue, registry.decode, self._request_metrics.queue_refusals.inc),
             limits_by_tenant(settings, clock),
             Admission(settings, tokenizer, sandbox, registry.decode, sampling_defaults),
             self._journal,
             self.dispatcher,
             self._request_metrics,
-            self._other_routers,
+            self._peers.live,
             clock,
         )
 
         authenticator = settings.authenticator()
-        self._service = RouterService(self.manager, authenticator, self.status)
+        self._service = RouterService(self.manager, authenticator, self.status, settings.mesh_token)
         self._admin = AdminService(settings, registry, launcher)
         self.auth_checks: dict[str, rpc.AuthCheck] = {
             "kvbaton.v1.Router": authenticator.authenticate,
@@ -105,6 +114,9 @@ class Router:
             if self._store:
                 tasks.create_task(self._store.stay_registered(self._me))
                 tasks.create_task(self._keep_registration_current())
+                tasks.create_task(self._peers.run())
+                tasks.create_task(self._events.keep_in(self._store))
+                tasks.create_task(self._events.watch_redis(self._store))
             async for _ in self.registry.changes():
                 self.manager.admission.max_model_len()  # so that it has seen the pools before any outage
                 self.dispatcher.on_groups_changed()
@@ -114,6 +126,9 @@ class Router:
         if store and store.reachable:
             with suppress(KvbatonError, TimeoutError):  # the other routers' load, if Redis answers quickly
                 await within(0.2, self._discovery.refresh_routers())
+        pools = {"prefill": self._advisor.prefill(), "decode": self._advisor.decode()}
+        for role in ROLES:
+            pools[role].size = self._membership.size(role, pools[role].ready)
         return StatusResponse(
             model=admission.model,
             adapters=admission.adapters,
@@ -121,16 +136,31 @@ class Router:
             max_model_len=admission.max_model_len(),
             ready=self.ready,
             groups=self.registry.status(),
-            routers=[self._own_status(), *self._other_routers()],
+            routers=[self._own_status(), *self._peers.live()],
             redis="none" if store is None else "connected" if store.reachable else "unreachable",
-            prefill=self._advisor.prefill(),
-            decode=self._advisor.decode(),
+            prefill=pools["prefill"],
+            decode=pools["decode"],
+            events=self._events.recent(),
+            problems=self._problems(pools),
+            time=time.time(),
         )
 
-    def _on_phase(self, phase: MeshPhase.ValueType) -> None:
-        self.manager.draining = bool(phase)
+    def _problems(self, pools: Mapping[str, PoolStatus]) -> Iterator[str]:
+        if self.manager.draining:
+            yield "The mesh is stopping."
+        for role, pool in pools.items():
+            if pool.ready < pool.size:
+                some = f"Only {pool.ready} of {pool.size} {role} groups {'is' if pool.ready == 1 else 'are'}"
+                yield f"{some if pool.ready else f'No {role} group is'} ready."
+        if self._store and not self._store.writable:
+            yield "Redis refuses writes." if self._store.reachable else "Redis is unreachable."
+
+    def _on_launcher_state(self, state: MeshState) -> None:
+        for role in ROLES:
+            self._membership.on_launcher_size(role, state.sizes[role])
+        self.manager.draining = bool(state.phase)
         self.registry.notify()
-        if phase == MESH_PHASE_STOPPING:
+        if state.phase == MESH_PHASE_STOPPING:
             self.manager.end_all()
 
     async def _keep_registration_current(self) -> None:
@@ -142,7 +172,3 @@ class Router:
         self._me.running, self._me.queued = len(self.manager.requests), len(self.manager.queue)
         self._request_metrics.fill_percentiles(self._me)
         return self._me
-
-    def _other_routers(self) -> list[RouterStatus]:
-        """Compared by address, so that a dead router which had this address is left out too."""
-        return [router for router in self._discovery.routers if router.address != self._me.address]

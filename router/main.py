@@ -32,7 +32,7 @@ LAUNCHER_NOTICE_SECONDS = 0.5  # for `serve` to say that it drains
 
 def run_router(settings: RouterSettings) -> None:
     me = RouterStatus(id=new_id("router"), pid=os.getpid())
-    set_up_logging(me.id, settings.log_level)
+    set_up_logging(me.id, settings.log_level, settings.log_format)
     export_traces(settings.otlp_traces_endpoint, me.id)
     settings.check_exposure(settings.host, bool(settings.api_key or settings.tls_mutual), "--api-key")
     if not (settings.redis_url or settings.decode_addresses or settings.launcher_address):
@@ -88,11 +88,14 @@ async def serve_router(
                 me.metrics_address = rpc.join_address(name, metrics_port)
                 router.add_to(server)
                 await server.start(*router.auth_checks)
+                await server.set_health(me.id, True)  # the other routers watch this
                 loops = (router.run(), _report_health(server, router), _warm_up(sandbox))
                 running = list(map(tasks.create_task, loops))
                 gc.freeze()
                 announce_ready(me.address)
-                await _exit_unless_draining(router, terminated)
+                await terminated.wait()
+                await server.set_health(me.id, False)
+                await _exit_unless_draining(router)
                 for task in running:
                     task.cancel()
 
@@ -109,10 +112,9 @@ async def _warm_up(sandbox: Sandbox[Tokenizer]) -> None:
         await sandbox.run("", partial(Tokenizer.encode_text, text=""))
 
 
-async def _exit_unless_draining(router: Router, terminated: asyncio.Event) -> None:
-    """Returns after a SIGTERM, so that the streams move to other routers. But if `serve` has had the signal
-    too, there are no others. The router then goes on until `serve` stops it."""
-    await terminated.wait()
+async def _exit_unless_draining(router: Router) -> None:
+    """Call it after a SIGTERM. It returns, so that the streams move to other routers. But if `serve` has had
+    the signal too, there are no others. The router then goes on until `serve` stops it."""
     await asyncio.sleep(LAUNCHER_NOTICE_SECONDS)
     if router.manager.draining:
         await asyncio.Event().wait()

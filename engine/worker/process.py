@@ -41,7 +41,7 @@ from kvbaton.protos.v1.types_pb2 import GroupInfo
 def run_worker(role: type[RoleService], settings: WorkerSettings, executor: Executor | None) -> None:
     """With no executor, the group's one rank runs in this process."""
     group_id, settings = new_id(role.name), settings.for_role(role.name)
-    set_up_logging(group_id, settings.log_level)
+    set_up_logging(group_id, settings.log_level, settings.log_format)
     export_traces(settings.otlp_traces_endpoint, group_id)
     settings.check_internal_exposure(settings.host)
     # A taken port fails now, not after a long load.

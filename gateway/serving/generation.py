@@ -13,8 +13,10 @@ from kvbaton.client.messages import Options, Prompt
 from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, too_many_logprobs
 from kvbaton.common.pacing import take_turn
+from kvbaton.common.request_log import RequestLine
 from kvbaton.common.service import log
 from kvbaton.gateway.errors import error_response
+from kvbaton.gateway.progress import TrackedRequest
 from kvbaton.gateway.shutdown import Shutdown
 from kvbaton.gateway.upstream import RouterClient
 from kvbaton.protos.v1 import router_pb2 as pb
@@ -48,6 +50,7 @@ class GenerationResponse(Response, ABC):
     def __init__(self, generation: Generation) -> None:
         super().__init__()
         self._generation, self._options = generation, generation.options
+        self._requests: list[TrackedRequest] = []  # one for each prompt that has been sent
         self._n = self._options.get("n") or 1
         self._logprobs_per_token = 1 + (self._options.get("top_logprobs") or 0)
 
@@ -68,14 +71,18 @@ class GenerationResponse(Response, ABC):
                 pass
             responding.cancel()
 
+        line: RequestLine = scope["log_line"]
         async with asyncio.TaskGroup() as tasks:
             responding = tasks.create_task(self._respond(scope, receive, send))
             watching = tasks.create_task(cancel_on_disconnect())
             responding.add_done_callback(lambda _: watching.cancel())
+        if responding.cancelled():
+            line.progress = self._progress()
+            line.set_disconnected()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._options["traceparent"] = scope["traceparent"] or None
-        sse_started = False
+        sse_started, line = False, scope["log_line"]
         try:
             async with self._generation.shutdown.interruptible(), AsyncExitStack() as stack:
                 streams = await self._open_streams(stack)
@@ -84,10 +91,12 @@ class GenerationResponse(Response, ABC):
                     last = await self._send_events(streams, send)
                 else:
                     whole = await self._build_whole(streams)
+            line.progress = self._progress()
         except Exception as failure:
-            error = self._as_error(failure)
+            error, line.progress = self._as_error(failure), self._progress()
             if not sse_started:
                 return await error_response(error, scope)(scope, receive, send)
+            line.set_error(error)
             last = self._error_events(error)
         if sse_started:
             return await send({"type": "http.response.body", "body": last})
@@ -103,7 +112,8 @@ class GenerationResponse(Response, ABC):
         options["batch_id"] = id if len(prompts) > 1 else None
         for index, prompt in enumerate(prompts):
             options["request_id"] = f"{id}-{index}" if options["batch_id"] else id
-            messages = await stack.enter_async_context(aclosing(client.raw_events(prompt, **options)))
+            self._requests.append(request := client.new_request(prompt, **options))
+            messages = await stack.enter_async_context(aclosing(client.raw_events(request)))
             streams.append((first := await anext(messages), messages))
             num_echoed += self._n * first.prompt_tokens if options.get("echo") else 0
             if options.get("logprobs") and num_echoed * self._logprobs_per_token > limits.MAX_LOGPROBS:
@@ -112,6 +122,9 @@ class GenerationResponse(Response, ABC):
                 most = f"A request may echo {limits.MAX_ECHOED_TOKENS:,} tokens."
                 raise KvbatonError(f"{most} Send fewer prompts at a time.", param="echo")
         return streams
+
+    def _progress(self) -> list[pb.Progress]:
+        return [progress for request in self._requests if (progress := request.progress())]
 
     def _as_error(self, failure: Exception) -> KvbatonError:
         cause = failure.exceptions[0] if isinstance(failure, ExceptionGroup) else failure

@@ -16,7 +16,7 @@ from kvbaton.common.errors import Code, KvbatonError
 
 TOKEN_IDS = range(16, 256)  # ids that exist in every vocabulary
 READ_TIMEOUT_SECONDS = 300
-PHASES = ("queue", "prefill", "transfer", "decode")
+PHASES = ("queue", "prefill", "transfer", "decode", "failover")
 
 
 def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
@@ -111,7 +111,9 @@ class CompletionsClient:
             raise KvbatonError(f"{self.url} made no tokens.")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         phases = (
-            {phase: server_timings[f"{phase}_ms"] for phase in PHASES} if "queue_ms" in server_timings else {}
+            {phase: server_timings.get(f"{phase}_ms", 0) for phase in PHASES}
+            if "queue_ms" in server_timings
+            else {}
         )
         return Timing(sent, chunks, usage.get("completion_tokens", len(chunks)), cached, phases, token_ids)
 

@@ -120,7 +120,7 @@ def status(
     settings: ClientSettings,
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON of /status.")] = False,
 ) -> None:
-    """Show a running mesh's groups and routers."""
+    """Show a running mesh's groups, routers and last events."""
     from kvbaton.cli.status import print_status
 
     with client_of(settings) as client:
@@ -140,7 +140,7 @@ for command in (scale, update, drain, doctor, selftest, bench, batch):
 def rank(settings: ServiceSettings) -> None:
     from kvbaton.engine.distributed.rank_server import serve_rank
 
-    set_up_logging("rank", settings.log_level)
+    set_up_logging("rank", settings.log_level, settings.log_format)
     # It ignores SIGTERM, because its group needs it in order to drain.
     run_until_signalled(serve_rank(settings, announce_ready), lambda: True)
 

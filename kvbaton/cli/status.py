@@ -1,16 +1,20 @@
 """`kvbaton status`."""
 
+import time
 from typing import Any
 
 from kvbaton.cli.table import print_table
 from kvbaton.common.cache_sources import CACHE_SOURCES
 
+SHOWN_EVENTS = 10  # and the last loss, if that is older
+
 
 def print_status(status: dict[str, Any]) -> None:
-    state = "ready" if status["ready"] else "not ready: it has no decode group"
+    state = "not ready" if not status["ready"] else "degraded" if status["problems"] else "ready"
     print(
-        f"{status['model']} is {state}. Up to {status['max_model_len']:,} tokens. Redis: {status['redis']}.\n"
+        f"{status['model']} is {state}. Up to {status['max_model_len']:,} tokens. Redis: {status['redis']}."
     )
+    print(*status["problems"], "", sep="\n")
     print_table(
         ["group", "state", "address", "device", "TP x PP", "running", "waiting", "KV blocks", "KV received"],
         [
@@ -47,3 +51,18 @@ def print_status(status: dict[str, Any]) -> None:
     for group in status["groups"]:
         if group["problem"]:
             print(f"{group['id']}: {group['problem']}")
+    if status["events"]:
+        print()
+        _print_events(status["events"])
+
+
+def _print_events(events: list[dict[str, Any]]) -> None:
+    shown = events[-SHOWN_EVENTS:]
+    last_loss = [event for event in events if event["kind"] == "loss"][-1:]
+    print_table(
+        ["time", "event", "what happened"],
+        [
+            [time.strftime("%b %d %H:%M:%S", time.localtime(event["time"])), event["kind"], event["message"]]
+            for event in [loss for loss in last_loss if loss not in shown] + shown
+        ],
+    )

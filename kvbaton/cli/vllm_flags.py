@@ -113,7 +113,7 @@ _EDIT_CONFIG = _refused("Copy the model's folder, and change its config.json")
 _USE_PROXY = _refused("Put a reverse proxy in front of the gateway")
 _OWN_TOKENIZER = "Put the tokenizer's files in the model's folder, and serve that"
 _KERNELS = "the kernels and graphs are chosen for the device"
-_LOGS = "requests are logged only with --log-level debug"
+_LOGS = "each request has one log line, with no prompt; --log-level warning turns that off"
 _ADAPTERS = "every adapter is loaded at the start, whatever its rank"
 _TEXT_ONLY = "only text is served"
 

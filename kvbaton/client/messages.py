@@ -132,7 +132,7 @@ class Event:
     logprobs: list[float]
     finish_reason: FinishReason | None
     usage: Usage | None  # in the last event
-    timings: dict[str, float] | None = None  # with the usage: seconds in queue, prefill, transfer and decode
+    timings: dict[str, float] | None = None  # with the usage: the seconds in each phase
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tokens: Sequence[Token] = ()  # with logprobs
@@ -237,7 +237,8 @@ def status_json(status: pb.StatusResponse) -> dict[str, Any]:
     routers = [_fields(r) | {"median": _fields(r.median), "p95": _fields(r.p95)} for r in status.routers]
     pools = {"prefill": _fields(status.prefill), "decode": _fields(status.decode)}
     names = {"adapters": status.adapters[:], "aliases": status.aliases[:]}
-    return _fields(status) | pools | names | {"groups": groups, "routers": routers}
+    health = {"events": list(map(_fields, status.events)), "problems": status.problems[:]}
+    return _fields(status) | pools | names | health | {"groups": groups, "routers": routers}
 
 
 def rollout_json(rollout: pb.Rollout) -> dict[str, Any]:

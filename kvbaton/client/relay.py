@@ -49,6 +49,8 @@ class MultiplexedCall:
             text = earlier.text + event.text
             reasoning = earlier.reasoning + event.reasoning
             offset = earlier.offset
+            if event.HasField("progress"):
+                earlier.ClearField("progress")
             earlier.MergeFrom(event)
             earlier.text, earlier.reasoning, earlier.offset, event = text, reasoning, offset, earlier
         self._events.append(event)

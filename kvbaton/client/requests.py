@@ -105,5 +105,7 @@ def _errors_of(param: str) -> Iterator[None]:
         yield
     except UnicodeError:
         raise KvbatonError(f"{param} has a lone surrogate, which is not text.", param=param) from None
-    except (TypeError, ValueError, OverflowError, KeyError, AttributeError) as error:
-        raise KvbatonError(f"{param} is not valid: {error!r:.200}", param=param) from None
+    except KeyError as error:
+        raise KvbatonError(f"{param} is not valid: it lacks {error!s:.200}.", param=param) from None
+    except (TypeError, ValueError, OverflowError, AttributeError) as error:
+        raise KvbatonError(f"{param} is not valid: {error!s:.200}", param=param) from None

@@ -5,7 +5,7 @@ The blocking and the asyncio client share this logic, and do the reading and sle
 
 import secrets
 import time
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
@@ -39,9 +39,7 @@ class ResumableRequest:
         self.finished = False
 
     @classmethod
-    def new(
-        cls, routers: Routers, metadata: Metadata, prompt: Prompt, options: Options
-    ) -> "ResumableRequest":
+    def new(cls, routers: Routers, metadata: Metadata, prompt: Prompt, options: Options) -> Self:
         self = cls(routers, metadata, options.pop("timeout", None))
         self._request = generate_request(prompt, options)
         # The client picks the id, so it can resume even if the router dies before sending the first event.

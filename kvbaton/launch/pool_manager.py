@@ -60,7 +60,8 @@ class PoolManager:
         self._weights_digests: dict[int, str] = {}  # by weights version
 
     def state(self) -> MeshState:
-        state = MeshState(phase=self._phase)
+        sizes = {"prefill": self.desired.prefill or 0, "decode": self.desired.decode}
+        state = MeshState(phase=self._phase, sizes=sizes)
         for group in self._groups.values():
             if group.address:
                 getattr(state, group.spec.role).append(group.address)
@@ -97,6 +98,7 @@ class PoolManager:
             # An unwanted group that is still starting is stopped, since it might load for hours.
             if not self._groups[number].address:
                 self._groups[number].service.process.send_signal(signal.SIGTERM)
+        await self._notify_watchers()
 
     async def run(
         self,
@@ -124,6 +126,7 @@ class PoolManager:
                     if desired is self.desired and desired is not self._last_reached:
                         self.desired = self._last_reached
                         self._needs_reconcile.set()
+                        await self._notify_watchers()
                 else:
                     if desired is self.desired:
                         log.info(

@@ -257,7 +257,7 @@ async def _start(actor: Any, placement: RankPlacement, settings: WorkerSettings)
 class _RankActor:
     def start(self, settings_json: str) -> str:
         settings, address = ServiceSettings.from_json(settings_json), Future[str]()
-        set_up_logging("rank", settings.log_level)
+        set_up_logging("rank", settings.log_level, settings.log_format)
         threading.Thread(target=uvloop.run, args=[serve_rank(settings, address.set_result)]).start()
         return address.result()
 

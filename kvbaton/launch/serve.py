@@ -16,6 +16,7 @@ from kvbaton.common.service import run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
     GatewaySettings,
     HttpSettings,
+    KeySettings,
     RouterSettings,
     RoutingSettings,
     ServeSettings,
@@ -54,7 +55,7 @@ def serve(settings: ServeSettings) -> None:
         groups=ServiceForkServer.start(GROUP_MODULES + ([] if settings.on_ray else RANK_MODULES)),
         frontends=ServiceForkServer.start(FRONTEND_MODULES),
     )
-    set_up_logging("serve", settings.log_level)
+    set_up_logging("serve", settings.log_level, settings.log_format)
     progress = Progress()
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
     settings.check_certificate()
@@ -137,7 +138,7 @@ class Launcher:
                 host=s.host,
                 **s.subset(HttpSettings),
                 address=",".join(routers),
-                api_key=s.api_key,
+                **s.subset(KeySettings),
                 drain_timeout=s.drain_timeout,
             )
             http = rpc.local_address(await self._start_frontend("gateway", "gateway", gateway))

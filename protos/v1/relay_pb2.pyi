@@ -7,6 +7,11 @@ In Python, the overhead of a gRPC message is far larger than the cost of the tok
 gateway multiplexes its Generate and Resume calls over one stream for each API key, and the router
 sends all the events of one step in one message. If the stream breaks, each call on it is treated as
 having lost its router.
+
+A gateway writes its requests' log lines. So all its calls, relayed or not, have the metadata
+`kvbaton-gateway`. The router then adds `progress` to an event whenever the phase or the groups have
+changed, and sends an event with nothing else if no token follows soon. It writes no line of its own,
+unless it has a mesh token and the metadata's value does not prove that the gateway has it too.
 """
 
 from collections import abc as _abc

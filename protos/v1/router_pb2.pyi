@@ -31,7 +31,8 @@ calls with the metadata `kvbaton-isolate: 1`. A router starts such calls one at 
 call's initial metadata when its turn comes. A turn ends at a token, or after 10 seconds. Give the
 request up if two routers are lost in its turns.
 
-Every call's initial metadata has `x-request-id`: its request's id, or else a new one.
+Every call's initial metadata has `x-request-id`: its request's id, or else a new one. A caller's own
+`x-request-id` goes into the log line of its Generate or Resume.
 
 Keepalive: a client may ping every second, with or without calls in progress. That is how it
 notices a frozen router.
@@ -482,6 +483,7 @@ class Event(_message.Message):
     ECHO_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     seed: _builtins.int
     choice: _builtins.int
@@ -527,6 +529,10 @@ class Event(_message.Message):
     def echo(self) -> Global___Echo:
         """With echo, in each choice's first event."""
 
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """Only for a gateway: see relay.proto."""
+
     def __init__(
         self,
         *,
@@ -549,14 +555,68 @@ class Event(_message.Message):
         echo: Global___Echo | None = ...,
         prompt_tokens: _builtins.int = ...,
         stop_string: _builtins.str = ...,
+        progress: Global___Progress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["echo", b"echo", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["echo", b"echo", "progress", b"progress", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "echo", b"echo", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "echo", b"echo", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "progress", b"progress", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class Progress(_message.Message):
+    """What one call has done for a request so far."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMINGS_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    ROUTER_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    RECOVERIES_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    phase: _builtins.str
+    """The field of timings that is growing."""
+    router: _builtins.str
+    """The router's id, and the ids of the groups that it has given the request to, in order."""
+    recoveries: _builtins.int
+    """Attempts that had to be started again for that."""
+    prompt_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    completion_tokens: _builtins.int
+    @_builtins.property
+    def timings(self) -> Global___Timings: ...
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def lost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The groups that were lost while the request needed them."""
+
+    def __init__(
+        self,
+        *,
+        timings: Global___Timings | None = ...,
+        phase: _builtins.str = ...,
+        router: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        lost: _abc.Iterable[_builtins.str] | None = ...,
+        recoveries: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        completion_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "groups", b"groups", "lost", b"lost", "phase", b"phase", "prompt_tokens", b"prompt_tokens", "recoveries", b"recoveries", "router", b"router", "timings", b"timings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class TokenReport(_message.Message):
@@ -632,6 +692,7 @@ class Timings(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     TRANSFER_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
+    FAILOVER_FIELD_NUMBER: _builtins.int
     queue: _builtins.float
     """Until a group began to compute the prompt."""
     prefill: _builtins.float
@@ -639,6 +700,10 @@ class Timings(_message.Message):
     transfer: _builtins.float
     """After a hand-off, from the first token to the second: the rest of the transfer, and one step."""
     decode: _builtins.float
+    failover: _builtins.float
+    """Lost to a group that died, froze or drained: from the request's last token or change of phase, until
+    a decode group's next token. With no token yet, until another group began to compute the prompt.
+    """
     def __init__(
         self,
         *,
@@ -646,10 +711,11 @@ class Timings(_message.Message):
         prefill: _builtins.float = ...,
         transfer: _builtins.float = ...,
         decode: _builtins.float = ...,
+        failover: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill", "queue", b"queue", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "failover", b"failover", "prefill", b"prefill", "queue", b"queue", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1073,23 +1139,80 @@ class PoolStatus(_message.Message):
 
     READY_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     ready: _builtins.int
     """Groups in service."""
     wanted: _builtins.int
     """The number of groups that the router recommends for the load."""
+    size: _builtins.int
+    """The groups that it should have: those that it was given, and any lost ones that are not replaced yet."""
     def __init__(
         self,
         *,
         ready: _builtins.int = ...,
         wanted: _builtins.int = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "size", b"size", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PoolStatus: _TypeAlias = PoolStatus  # noqa: Y015
+
+@_typing.final
+class MeshEvent(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    """Seconds since 1970."""
+    kind: _builtins.str
+    """"loss", "restart", "drain", "resize" or "join"."""
+    id: _builtins.str
+    """A group's or a router's id, or "redis". For a resize, "prefill" or "decode"."""
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+        kind: _builtins.str = ...,
+        id: _builtins.str = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "message", b"message", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeshEvent: _TypeAlias = MeshEvent  # noqa: Y015
+
+@_typing.final
+class MeshEvents(_message.Message):
+    """As Redis keeps them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshEvent]: ...
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[Global___MeshEvent] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeshEvents: _TypeAlias = MeshEvents  # noqa: Y015
 
 @_typing.final
 class StatusResponse(_message.Message):
@@ -1105,6 +1228,9 @@ class StatusResponse(_message.Message):
     DECODE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_model_len: _builtins.int
     """The longest prompt plus output that can be served now."""
@@ -1112,6 +1238,8 @@ class StatusResponse(_message.Message):
     """Whether a request can be served now."""
     redis: _builtins.str
     """"connected", "unreachable" or "none"."""
+    time: _builtins.float
+    """The router's clock, in seconds since 1970, which gives the events' ages."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupStatus]: ...
     @_builtins.property
@@ -1128,6 +1256,14 @@ class StatusResponse(_message.Message):
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Further names for the base model."""
 
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshEvent]:
+        """The last 32 losses and the last 32 other events, the oldest first."""
+
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What is wrong now, in sentences. A mesh that is ready and has problems is degraded."""
+
     def __init__(
         self,
         *,
@@ -1141,10 +1277,13 @@ class StatusResponse(_message.Message):
         decode: Global___PoolStatus | None = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         aliases: _abc.Iterable[_builtins.str] | None = ...,
+        events: _abc.Iterable[Global___MeshEvent] | None = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+        time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "decode", b"decode", "groups", b"groups", "max_model_len", b"max_model_len", "model", b"model", "prefill", b"prefill", "ready", b"ready", "redis", b"redis", "routers", b"routers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "decode", b"decode", "events", b"events", "groups", b"groups", "max_model_len", b"max_model_len", "model", b"model", "prefill", b"prefill", "problems", b"problems", "ready", b"ready", "redis", b"redis", "routers", b"routers", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

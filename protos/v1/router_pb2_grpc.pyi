@@ -31,7 +31,8 @@ calls with the metadata `kvbaton-isolate: 1`. A router starts such calls one at 
 call's initial metadata when its turn comes. A turn ends at a token, or after 10 seconds. Give the
 request up if two routers are lost in its turns.
 
-Every call's initial metadata has `x-request-id`: its request's id, or else a new one.
+Every call's initial metadata has `x-request-id`: its request's id, or else a new one. A caller's own
+`x-request-id` goes into the log line of its Generate or Resume.
 
 Keepalive: a client may ping every second, with or without calls in progress. That is how it
 notices a frozen router.

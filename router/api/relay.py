@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from kvbaton.common import rpc
-from kvbaton.common.errors import KvbatonError
+from kvbaton.common.errors import KvbatonError, excerpt
 from kvbaton.common.service import log
 from kvbaton.protos.v1.relay_pb2 import Failure, RelayedCall, ReplyBatch
 from kvbaton.protos.v1.router_pb2 import Event
@@ -18,7 +18,7 @@ class RelayService:
         self._router = router
 
     async def Carry(self, calls: AsyncIterator[RelayedCall], context: rpc.Context) -> None:
-        tenant, running = self._router.tenant(context), dict[int, asyncio.Task[None]]()
+        caller, running = self._router.caller(context), dict[int, asyncio.Task[None]]()
         unsent, has_unsent, has_room = ReplyBatch(), asyncio.Event(), asyncio.Event()
 
         async def serve(call: RelayedCall) -> None:
@@ -31,9 +31,9 @@ class RelayService:
 
             try:
                 if call.HasField("generate"):
-                    await self._router.manager.generate(call.generate, tenant, send)
+                    await self._router.manager.generate(call.generate, caller, send)
                 else:
-                    await self._router.manager.resume(call.resume, tenant, send)
+                    await self._router.manager.resume(call.resume, caller, send)
                 return
             except KvbatonError as error:
                 failure = Failure(
@@ -44,7 +44,7 @@ class RelayService:
                 )
             except Exception:  # must not end the other calls
                 log.exception(
-                    "Request %s has failed", (call.generate.request_id or call.resume.request_id)[:128]
+                    "Request %s has failed", excerpt(call.generate.request_id or call.resume.request_id)
                 )
                 failure = Failure(code="INTERNAL", message="The router failed. Its log has the cause.")
             finally:

@@ -1,6 +1,7 @@
 """The Router service. router.proto is its contract."""
 
 import functools
+import hmac
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext
@@ -9,9 +10,11 @@ from typing import Any, TypeVar
 from kvbaton.common import limits, rpc
 from kvbaton.common.credentials import Authenticator
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.request_log import GATEWAY_HEADER, gateway_proof
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.watchdog import within
 from kvbaton.protos.v1 import router_pb2 as pb
+from kvbaton.router.requests.caller import Caller
 from kvbaton.router.requests.manager import RequestManager, Send
 
 _Request = TypeVar("_Request")
@@ -40,21 +43,28 @@ class RouterService:
         manager: RequestManager,
         authenticator: Authenticator,
         status: Callable[[], Awaitable[pb.StatusResponse]],
+        mesh_token: str | None,
     ) -> None:
         self.manager, self._authenticator, self._status = manager, authenticator, status
+        self._gateway_proof = gateway_proof(mesh_token) if mesh_token else None
 
     def tenant(self, context: rpc.Context) -> str:
         return self._authenticator.authenticate(_header(context, "authorization"))
 
+    def caller(self, context: rpc.Context) -> Caller:
+        given, proof = _header(context, GATEWAY_HEADER) or "", self._gateway_proof
+        is_proven = bool(given) and (proof is None or hmac.compare_digest(given.encode(), proof.encode()))
+        return Caller(self.tenant(context), _header(context, "x-request-id") or "", bool(given), is_proven)
+
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
         request.request_id = request.request_id or secrets.token_hex(16)
         request.traceparent = request.traceparent or _header(context, "traceparent") or ""
-        async with self._stream(request.request_id, context) as (tenant, send):
-            await self.manager.generate(request, tenant, send)
+        async with self._stream(request.request_id, context) as (caller, send):
+            await self.manager.generate(request, caller, send)
 
     async def Resume(self, request: pb.ResumeRequest, context: rpc.Context) -> None:
-        async with self._stream(request.request_id, context) as (tenant, send):
-            await self.manager.resume(request, tenant, send, bool(_header(context, rpc.ISOLATE_HEADER)))
+        async with self._stream(request.request_id, context) as (caller, send):
+            await self.manager.resume(request, caller, send, bool(_header(context, rpc.ISOLATE_HEADER)))
 
     @_handler
     async def Cancel(self, request: pb.CancelRequest, context: rpc.Context) -> pb.CancelResponse:
@@ -82,7 +92,7 @@ class RouterService:
         return await self._status()
 
     @asynccontextmanager
-    async def _stream(self, request_id: str, context: rpc.Context) -> AsyncIterator[tuple[str, Send]]:
+    async def _stream(self, request_id: str, context: rpc.Context) -> AsyncIterator[tuple[Caller, Send]]:
         """Does for a streaming call what `_handler` does. An isolated one first waits for its turn."""
 
         async def send(event: pb.Event) -> None:
@@ -91,12 +101,14 @@ class RouterService:
                 end_turn()
 
         try:
-            tenant, isolated = self.tenant(context), _header(context, rpc.ISOLATE_HEADER)
+            caller, isolated = self.caller(context), _header(context, rpc.ISOLATE_HEADER)
             async with (
-                self.manager.isolation.turn(tenant, request_id) if isolated else nullcontext() as end_turn
+                self.manager.isolation.turn(caller.tenant, request_id)
+                if isolated
+                else nullcontext() as end_turn
             ):
                 await _send_request_id(context, request_id)
-                yield tenant, send
+                yield caller, send
         except KvbatonError as error:
             await rpc.abort(context, error)
 

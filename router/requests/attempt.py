@@ -136,10 +136,15 @@ class Attempt:
             for group in filter(None, (self._decode, self._prefill)):
                 group.abort(self._id)
 
+    def interrupt(self) -> None:
+        """Its choices are in a failover until they have their next tokens."""
+        self._request.times.on_interrupted(filter(self._is_unfinished, self.choices))
+
     def on_allocated(self, group: WorkerGroup, cached_tokens: int) -> None:
         if not self._is_continuation:  # in a hand-off the prefill group allocates last, so its values stay
-            self._request.times.allocation = self._request.times.clock()
             self._request.cached_tokens = cached_tokens
+        if self.state is not _S.RESERVING:
+            self._request.times.on_prompt_begun()
         if self.state is _S.PREFILL_QUEUED:
             self._move(_S.PREFILLING)
             self._tell_decode(Command(start_pull=StartPull(address=group.info.address)))
@@ -150,10 +155,9 @@ class Attempt:
         request = self._request
         self._keep_to_weights_of(group)
         continues = request.add_token(token)
+        request.times.on_token(token.choice, self.state is _S.PREFILLING, not continues)
         if self.state is _S.TRANSFERRING:
             self._move(_S.DECODING)
-            if not self._is_continuation:
-                request.times.first_decode_token = request.times.clock()
         if not request.running or not (continues or any(map(self._is_unfinished, self.choices))):
             self.close()
         elif self.state is _S.PREFILLING:
@@ -177,6 +181,9 @@ class Attempt:
         self._handler.on_output_error(self._request, error)
 
     def on_lost(self, group: WorkerGroup, loss: Loss) -> None:
+        if not (group is self._prefill and self.state is _S.DECODING):
+            self.interrupt()
+            self._request.add_loss(group.info.id)
         if group is self._prefill and self.state in (_S.TRANSFERRING, _S.DECODING):
             self._tell_decode(Command(stop_pull=Empty()))  # it then computes the KV, if it still lacks any
         else:
@@ -192,6 +199,7 @@ class Attempt:
             self._prefill = self._add_to(prefill)
         else:
             self._move(_S.DECODING)
+            self._request.times.on_prompt_begun()
             self._tell_decode(Command(start_decode=StartDecode()))
 
     def _keep_to_weights_of(self, group: WorkerGroup) -> None:
@@ -206,6 +214,7 @@ class Attempt:
 
     def _add_to(self, candidate: Candidate[WorkerGroup]) -> WorkerGroup:
         candidate.group.add_request(self._id, self._add, self, candidate)
+        self._request.add_group(candidate.group.info.id)
         return candidate.group
 
     def _tell_decode(self, command: Command) -> None:

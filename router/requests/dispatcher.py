@@ -50,7 +50,6 @@ class Dispatcher:
             self._dispatch(request)
 
     def on_attempt_lost(self, request: RouterRequest, group: WorkerGroup, loss: Loss) -> None:
-        request.span.add_event("lost a group", group=group.info.id)
         request.crashes.record(group.info.id, loss)
         if request.crashes.is_the_cause:
             self._fail(request, crashes_groups_error().message)
@@ -83,6 +82,7 @@ class Dispatcher:
             # With no other decode group to go to, it finishes on the draining one.
             if has_group and attempt.state is not AttemptState.CLOSED and attempt.should_leave_draining_group:
                 request.span.add_event("left a draining group")
+                attempt.interrupt()
                 attempt.close()
         attempts[:] = [attempt for attempt in attempts if attempt.state is not AttemptState.CLOSED]
         needed = _choices_without_attempt(request, attempts)
@@ -113,8 +113,6 @@ class Dispatcher:
     def _fail(
         self, request: RouterRequest, message: str, code: Code = Code.INTERNAL, param: str | None = None
     ) -> None:
-        may_quote_request = code is Code.INVALID_ARGUMENT
-        log.warning("Request %s has failed: %s", request.id, code.name if may_quote_request else message)
         request.end_early(REQUEST_STATE_FAILED, KvbatonError(message, code, param))
         self.remove(request)
 

@@ -61,18 +61,15 @@ class KeyLimits:
 
 
 def limits_by_tenant(settings: RoutingSettings, clock: Callable[[], float]) -> dict[str, KeyLimits]:
-    """With no API keys, all callers are one tenant."""
-
     def of_key(values: tuple[int, ...], index: int) -> int:
         return values[index % len(values)] if values else 0  # one value is for every key
 
-    tenants = settings.authenticator().tenants
     return {
         tenant: KeyLimits(
-            settings.key_name[index] if settings.key_name else tenant[:8] or "none",
+            name,
             of_key(settings.key_max_requests, index),
             of_key(settings.key_tokens_per_minute, index),
             clock,
         )
-        for index, tenant in enumerate([tenants[key] for key in settings.api_key] or [""])
+        for index, (tenant, name) in enumerate(settings.key_names())
     }

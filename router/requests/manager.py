@@ -1,14 +1,17 @@
 """Runs a request from its arrival to its last event. `_run` is the outline of a request's life."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from kvbaton.common.errors import Code, KvbatonError, crashes_routers_error, excerpt, stopping
 from kvbaton.common.limits import MAX_ISOLATED_CRASHES
-from kvbaton.common.service import log
+from kvbaton.common.request_log import PHASES, RequestLine
 from kvbaton.common.tracing import start_span
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.router.requests.admission import Admission
+from kvbaton.router.requests.caller import Caller
 from kvbaton.router.requests.dispatcher import Dispatcher
 from kvbaton.router.requests.group_crashes import crashes_groups_error
 from kvbaton.router.requests.journal import Journal
@@ -18,7 +21,7 @@ from kvbaton.router.requests.queue import QueueEntry, QueueLimit
 from kvbaton.router.requests.records import whole_record
 from kvbaton.router.requests.request import RouterRequest, cancelled, request_key, superseded
 from kvbaton.router.requests.router_crashes import Isolation
-from kvbaton.router.requests.timings import PHASES, RequestTimes
+from kvbaton.router.requests.timings import RequestTimes
 from kvbaton.router.requests.validation import check_request_id
 
 Send = Callable[[pb.Event], Awaitable[None]]
@@ -28,6 +31,7 @@ _Admit = Callable[[RequestTimes], Awaitable[RouterRequest]]
 class RequestManager:
     def __init__(
         self,
+        router_id: str,
         queue: QueueLimit,
         key_limits: Mapping[str, KeyLimits],
         admission: Admission,
@@ -39,7 +43,7 @@ class RequestManager:
     ) -> None:
         self.queue, self.admission, self._journal, self._dispatcher = queue, admission, journal, dispatcher
         self._metrics, self._other_routers, self._clock = metrics, other_routers, clock
-        self._key_limits, self.isolation = key_limits, Isolation(journal)
+        self._router_id, self._key_limits, self.isolation = router_id, key_limits, Isolation(journal)
         self.draining = False  # it then refuses new requests
         self._stopping = False
         self.requests: dict[str, RouterRequest] = {}  # those in progress, by key
@@ -48,24 +52,27 @@ class RequestManager:
         for limits in key_limits.values():
             metrics.add_key(limits)
 
-    async def generate(self, call: pb.GenerateRequest, tenant: str, send: Send) -> None:
+    async def generate(self, call: pb.GenerateRequest, caller: Caller, send: Send) -> None:
         async def admit(times: RequestTimes) -> RouterRequest:
             if self.draining:
                 raise stopping()
-            request = await self.admission.admit(tenant, call, times)
+            request = await self.admission.admit(caller.tenant, call, times)
             if request.key in self.requests or self._journal.is_tracking(request.key):
                 raise _id_is_taken(request)
             return request
 
-        await self._run(admit, send, QueueEntry.of(tenant, call.sampling), call.traceparent, resuming=False)
+        with self._logged(call.request_id, "Generate", caller) as line:
+            await self._run(admit, send, QueueEntry.of(caller.tenant, call.sampling), call, caller, line)
 
-    async def resume(self, call: pb.ResumeRequest, tenant: str, send: Send, isolated: bool = False) -> None:
+    async def resume(
+        self, call: pb.ResumeRequest, caller: Caller, send: Send, isolated: bool = False
+    ) -> None:
         async def admit(times: RequestTimes) -> RouterRequest:
             record = await self._record_to_resume(call, entry)
-            key = request_key(tenant, call.request_id)
+            key = request_key(caller.tenant, call.request_id)
             if not isolated and await self._journal.count_router_crashes(key) >= MAX_ISOLATED_CRASHES:
                 raise crashes_routers_error()
-            request = await self.admission.admit_resumed(tenant, call, record, times)
+            request = await self.admission.admit_resumed(caller.tenant, call, record, times)
             if earlier := self.requests.get(request.key):
                 if call.epoch and earlier.epoch >= request.epoch:
                     raise superseded()
@@ -74,8 +81,9 @@ class RequestManager:
                 self._dispatcher.remove(earlier)
             return request
 
-        entry = QueueEntry.of(tenant, call.request.sampling)
-        await self._run(admit, send, entry, call.request.traceparent, resuming=True)
+        entry = QueueEntry.of(caller.tenant, call.request.sampling)
+        with self._logged(call.request_id, "Resume", caller) as line:
+            await self._run(admit, send, entry, call.request, caller, line, resuming=True)
 
     async def cancel(self, request_id: str, tenant: str) -> None:
         key = request_key(tenant, check_request_id(request_id))
@@ -106,11 +114,36 @@ class RequestManager:
             request.end_early(pb.REQUEST_STATE_FAILED, stopping())
             self._dispatcher.remove(request)
 
+    @contextmanager
+    def _logged(self, request_id: str, method: str, caller: Caller) -> Iterator[RequestLine]:
+        key, started = self._key_limits[caller.tenant].name, self._clock()
+        line = RequestLine(request_id, f"/kvbaton.v1.Router/{method}", caller.request_id, key)
+        try:
+            yield line
+        except KvbatonError as error:
+            line.set_error(error)
+            raise
+        except Exception:
+            line.set_error(KvbatonError("The router failed.", Code.INTERNAL))
+            raise
+        except BaseException:
+            line.set_disconnected()
+            raise
+        finally:
+            line.write(self._clock() - started, logging.DEBUG if caller.writes_log else logging.INFO)
+
     async def _run(
-        self, admit: _Admit, send: Send, entry: QueueEntry, traceparent: str, resuming: bool
+        self,
+        admit: _Admit,
+        send: Send,
+        entry: QueueEntry,
+        call: pb.GenerateRequest,
+        caller: Caller,
+        line: RequestLine,
+        resuming: bool = False,
     ) -> None:
-        times = RequestTimes(self._clock, self._clock())
-        span = start_span("resume" if resuming else "generate", traceparent)
+        times = RequestTimes(self._clock, self._clock(), "failover" if resuming else "queue")
+        span = start_span("resume" if resuming else "generate", call.traceparent)
         request, accepted, limits = None, False, self._key_limits[entry.tenant]
         try:
             # The limits come first, so that a refusal costs little.
@@ -125,6 +158,8 @@ class RequestManager:
                 limits.charge(len(request.prompt))
                 request.on_new_token = partial(limits.charge, 1)
                 self._dispatcher.add(request)
+                if caller.wants_progress:
+                    request.report_progress(self._router_id)
                 async for event in request.events([router.address for router in self._other_routers()]):
                     if event.token_ids:
                         leave_queue()
@@ -134,7 +169,8 @@ class RequestManager:
                 self._release(request)
             if request and accepted:
                 self._metrics.on_ended(request, limits.name)
-                _end_span(request)
+                line.id, line.progress = request.id, [progress := request.progress()]
+                _end_span(request, progress.timings)
             else:
                 self._metrics.on_refused(limits.name)
                 span.end("refused")
@@ -142,7 +178,6 @@ class RequestManager:
     def _release(self, request: RouterRequest) -> None:
         request.end_early(pb.REQUEST_STATE_DISCONNECTED, KvbatonError("The caller left.", Code.CANCELLED))
         self._dispatcher.remove(request)
-        log.debug("Request %s: %s", request.id, request.outcome)
         if self.requests.get(request.key) is request:  # a Resume may have replaced it
             del self.requests[request.key]
 
@@ -165,8 +200,7 @@ class RequestManager:
         return record
 
 
-def _end_span(request: RouterRequest) -> None:
-    timings = request.times.timings() if request.outcome == "finished" and request.epoch == 1 else None
+def _end_span(request: RouterRequest, timings: pb.Timings) -> None:
     request.span.end(
         "failed" if request.outcome == "failed" else "",
         request_id=request.id,
@@ -174,7 +208,7 @@ def _end_span(request: RouterRequest) -> None:
         prompt_tokens=len(request.prompt),
         cached_tokens=request.cached_tokens,
         completion_tokens=request.completion_tokens,
-        **{f"{phase}_seconds": getattr(timings, phase) for phase in PHASES if timings},
+        **{f"{phase}_seconds": getattr(timings, phase) for phase in PHASES},
     )
 
 

@@ -5,10 +5,10 @@ from collections import deque
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from kvbaton.common.metrics import LATENCY_BUCKETS
+from kvbaton.common.request_log import PHASES
 from kvbaton.protos.v1.router_pb2 import RouterStatus, Timings
 from kvbaton.router.requests.key_limits import KeyLimits
 from kvbaton.router.requests.request import RouterRequest
-from kvbaton.router.requests.timings import PHASES
 
 RECENT_REQUESTS = 256  # over which the status gives percentiles
 OUTCOMES = ("finished", "cancelled", "disconnected", "failed", "refused")

@@ -18,6 +18,7 @@ from kvbaton.router.text.output_processor import OutputProcessor
 from kvbaton.router.text.tokenizer import Tokenizer
 
 RESTORED_PER_TURN = 512  # tokens and their alternatives, in a Resume
+PROGRESS_SECONDS = 0.25  # how long a change of progress waits for a token's event to carry it
 
 
 def request_key(tenant: str, request_id: str) -> str:
@@ -62,6 +63,8 @@ class RouterRequest:
         self.replayed_tokens = 0  # of the completion tokens, those that were generated before a Resume
         self.on_new_token: Callable[[], None] = lambda: None
         self.times, self.crashes, self.span = times, CrashHistory(), UNTRACED
+        self.groups: list[str] = []  # the ids of those that it was given to
+        self.lost: list[str] = []  # of those, the ones that it lost
 
         self._tokenizer = tokenizer
         self._echo = pb.Echo(text=tokenizer.decode(prompt)) if sampling.echo else None
@@ -77,6 +80,8 @@ class RouterRequest:
         # At most one event for each choice: a slow reader gets fewer and larger events, and delays nobody.
         self._unsent: dict[int, pb.Event] = {}
         self._changed = asyncio.Event()
+        self._reporting_router: str | None = None
+        self._progress_is_due = False
 
     @property
     def running(self) -> bool:
@@ -108,6 +113,35 @@ class RouterRequest:
                 self.state = pb.REQUEST_STATE_FINISHED
         self._changed.set()
         return not choice.finish_reason
+
+    def add_group(self, group_id: str) -> None:
+        if group_id not in self.groups:
+            self.groups.append(group_id)
+            self._on_progress()
+
+    def add_loss(self, group_id: str) -> None:
+        if group_id not in self.lost:
+            self.span.add_event("lost a group", group=group_id)
+            self.lost.append(group_id)
+        self._on_progress()
+
+    def progress(self) -> pb.Progress:
+        return pb.Progress(
+            timings=self.times.timings(),
+            phase=self.times.phase,
+            router=self._reporting_router or "",
+            groups=self.groups,
+            lost=self.lost,
+            recoveries=self.crashes.recoveries,
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self.cached_tokens,
+            completion_tokens=self.completion_tokens,
+        )
+
+    def report_progress(self, router_id: str) -> None:
+        """Makes its events carry its progress, as relay.proto describes."""
+        self._reporting_router, self._progress_is_due = router_id, True
+        self.times.on_phase_change = self._on_progress
 
     def add_prompt_scores(self, scores: PromptScores) -> None:
         for position, score in enumerate(scores.scores, scores.first_position):
@@ -147,6 +181,7 @@ class RouterRequest:
             epoch=self.epoch,
             routers=other_routers,
             prompt_tokens=len(self.prompt),
+            progress=self._due_progress(),
         )
         if self.state == pb.REQUEST_STATE_FINISHED and not self._unsent:  # a Resume that lacks only the usage
             first = self.choices[0]
@@ -161,6 +196,8 @@ class RouterRequest:
             if not self._unsent:
                 self._changed.clear()
                 await self._changed.wait()
+                if self._progress_is_due and not self._unsent:
+                    yield pb.Event(request_id=self.id, progress=self._due_progress())
                 continue
             event = self._unsent.pop(next(iter(self._unsent)))
             if self._echo and not event.offset:  # added only now, so that just one copy is ever waiting
@@ -175,6 +212,20 @@ class RouterRequest:
                 event.usage.reasoning_tokens = sum(choice.reasoning_tokens for choice in self.choices)
                 if self.epoch == 1:
                     event.timings.CopyFrom(self.times.timings())
+                self._progress_is_due = self._reporting_router is not None
+            if progress := self._due_progress():
+                event.progress.CopyFrom(progress)
             yield event
         if self._error:
+            if progress := self._due_progress():
+                yield pb.Event(request_id=self.id, progress=progress)
             raise self._error
+
+    def _on_progress(self) -> None:
+        if self._reporting_router is not None:
+            self._progress_is_due = True
+            asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._changed.set)
+
+    def _due_progress(self) -> pb.Progress | None:
+        is_due, self._progress_is_due = self._progress_is_due, False
+        return self.progress() if is_due else None

@@ -5,7 +5,6 @@ a group stays in service when Redis fails, and a dead group leaves before its re
 """
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
@@ -19,6 +18,7 @@ from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
 from kvbaton.protos.v1.worker_pb2 import Command, Report
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 from kvbaton.router.workers.group import WorkerGroup
+from kvbaton.router.workers.membership import Membership
 from kvbaton.router.workers.registry import WorkerRegistry
 
 RETRY_SECONDS = 0.5
@@ -40,11 +40,15 @@ def endpoints_at(prefill: Iterable[str], decode: Iterable[str]) -> set[Endpoint]
 
 
 class WorkerConnector:
-    def __init__(self, registry: WorkerRegistry, dialer: rpc.Dialer, liveness_timeout: float) -> None:
+    def __init__(
+        self, registry: WorkerRegistry, membership: Membership, dialer: rpc.Dialer, liveness_timeout: float
+    ) -> None:
+        self._membership = membership
         self._registry, self._dialer, self._liveness_timeout = registry, dialer, liveness_timeout
         self._known: dict[EndpointSource, set[Endpoint]] = {}
         self._connected: set[Endpoint] = set()
         self._failures: Counter[str] = Counter()  # in a row, by address
+        self._last_group_at: dict[str, str] = {}  # its id, by address
         self._connect_due = asyncio.Event()
 
     def set_endpoints(self, source: EndpointSource, endpoints: set[Endpoint]) -> None:
@@ -64,6 +68,8 @@ class WorkerConnector:
                 self._connect_due.clear()
                 known = set[Endpoint]().union(*self._known.values())
                 self._failures = Counter({address: self._failures[address] for _, address in known})
+                for address in self._last_group_at.keys() - self._failures.keys():
+                    del self._last_group_at[address]
                 for endpoint in sorted(known - self._connected):
                     self._connected.add(endpoint)
                     tasks.create_task(self._connect(endpoint))
@@ -75,7 +81,7 @@ class WorkerConnector:
                 call = stub.Attach(metadata=self._dialer.metadata)
                 report = await within(FIRST_REPORT_SECONDS, call.read())
                 if isinstance(report, Report) and report.info.id not in self._registry.groups:
-                    await self._keep_registered(call, report)
+                    await self._keep_registered(endpoint.address, call, report)
         except* _BROKEN as failures:
             self._count_failure(endpoint.address, failures.exceptions[0])
         finally:
@@ -83,24 +89,26 @@ class WorkerConnector:
 
     def _count_failure(self, address: str, failure: BaseException) -> None:
         self._failures[address] += 1
-        if self._failures[address] == WARN_AFTER_FAILURES:
-            cause = failure.details() if isinstance(failure, grpc.aio.AioRpcError) else "it sends no report"
+        if self._failures[address] != WARN_AFTER_FAILURES:
+            return
+        error = failure if isinstance(failure, grpc.aio.AioRpcError) else None
+        if (id := self._last_group_at.get(address)) and (error is None or rpc.is_connection_lost(error)):
+            log.warning("Nothing has replaced %s at %s yet. See that group's log.", id, address)
+        else:
+            cause = error.details() if error else "it sends no report"
             log.warning("Cannot use the group at %s; check its address, token and TLS: %s", address, cause)
 
-    async def _keep_registered(self, call: _Call, first_report: Report) -> None:
+    async def _keep_registered(self, address: str, call: _Call, first_report: Report) -> None:
         info, group = first_report.info, self._registry.add(first_report)
         self._failures.pop(info.address, None)
-        endpoint = Endpoint(info.role, info.address)
-        expected = any(endpoint in listed for source, listed in self._known.items() if source != "redis")
-        log.log(logging.DEBUG if expected else logging.INFO, "%s joined", info.id)
+        self._membership.on_joined(group)
         if problem := self._registry.problem_of(group):
             log.warning("%s: %s", info.id, problem)
         try:
             await self._exchange_messages(call, group)
         except* _BROKEN as failures:
-            frozen = isinstance(failures.exceptions[0], TimeoutError)
-            what = "has drained" if group.draining else "is silent" if frozen else "went away"
-            log.log(logging.INFO if group.draining else logging.WARNING, "%s %s", info.id, what)
+            self._last_group_at[address] = info.id
+            self._membership.on_left(group, is_silent=isinstance(failures.exceptions[0], TimeoutError))
         finally:
             self._registry.remove(group)
 
@@ -126,5 +134,7 @@ class WorkerConnector:
                 tasks.create_task(loop)
             while isinstance(report := await call.read(), Report):
                 watchdog.feed()
+                if report.draining and not group.draining:
+                    self._membership.on_draining(group)
                 self._registry.on_report(group, report)
             raise EOFError

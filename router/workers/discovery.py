@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.store import RedisStore
-from kvbaton.protos.v1.launcher_pb2 import MeshPhase
-from kvbaton.protos.v1.router_pb2 import RouterStatus
+from kvbaton.protos.v1.launcher_pb2 import MeshState
 from kvbaton.router.workers.connector import Endpoint, WorkerConnector, endpoints_at
 from kvbaton.router.workers.launcher_client import LauncherClient
+from kvbaton.router.workers.peers import PeerRouters
 
 POLL_SECONDS = 0.5
 
@@ -20,13 +20,13 @@ class Discovery:
     def __init__(
         self,
         connector: WorkerConnector,
+        peers: PeerRouters,
         store: RedisStore | None,
         launcher: LauncherClient | None,
-        on_phase: Callable[[MeshPhase.ValueType], None],
+        on_launcher_state: Callable[[MeshState], None],
     ) -> None:
-        self._on_phase = on_phase
+        self._peers, self._on_launcher_state = peers, on_launcher_state
         self._connector, self._store, self._launcher = connector, store, launcher
-        self.routers: list[RouterStatus] = []
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -35,11 +35,11 @@ class Discovery:
             if self._launcher:
                 async for state in self._launcher.watch():
                     self._connector.set_endpoints("launcher", endpoints_at(state.prefill, state.decode))
-                    self._on_phase(state.phase)
+                    self._on_launcher_state(state)
 
     async def refresh_routers(self) -> None:
         if self._store:
-            self.routers = await self._store.routers()
+            self._peers.set_registered(await self._store.routers())
 
     async def _poll_redis(self, store: RedisStore) -> None:
         while True:

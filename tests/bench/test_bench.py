@@ -120,7 +120,7 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
     results = {result["figure"]: result["median"] for result in json.loads(done.stdout)["results"]}
     assert all(0 <= share <= 100 for share in results.pop("draft tokens accepted, %").values())
     assert results["pool hits, tokens"][urls[0]] == 64
-    assert len(results) == 16
+    assert len(results) == 17
     svg = ElementTree.parse(plot_flags[1]).getroot()
     assert {"a <b>", urls[1]} <= {element.text for element in svg}
     assert len(svg.findall("{*}circle")) >= 2

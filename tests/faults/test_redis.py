@@ -1,5 +1,7 @@
 """Redis may stop, freeze or come back empty."""
 
+import signal
+
 import psutil
 import pytest
 import redis
@@ -23,6 +25,9 @@ def test_streams_go_on_and_new_requests_are_served(spare, number):
             assert spare.post("completions", {"prompt": fresh_prompt(50)})[0] == 200
         events += stream
         assert http(f"http://{spare.http}/health")[0] == 200
+        if number == signal.SIGSTOP:  # a killed one is back too soon
+            wait_until(lambda: spare.client.status()["problems"] == ["Redis is unreachable."], "a problem")
+            wait_until(lambda: spare.client.status()["events"][-1]["id"] == "redis", "an event")
     assert_undisturbed(spare, prompt, LONG, events)
     wait_until(lambda: spare.client.status()["redis"] == "connected", "Redis")
     assert {group["id"] for group in spare.groups()} == members
@@ -59,6 +64,7 @@ def test_a_redis_that_refuses_writes_is_reported_once_and_written_again_afterwar
         try:
             ids = [spare.client.generate("a", max_tokens=3).request_id for _ in range(5)]
             wait_until(lambda: not spare.router_total("kvbaton_redis_writable"), "both routers to notice")
+            assert spare.client.status()["problems"] == ["Redis refuses writes."]
         finally:
             store.execute_command(commands[1])
         wait_until(lambda: all(store.exists(f"kvbaton:v1:request:{id}") for id in ids), "the requests")

@@ -87,7 +87,8 @@ def test_a_usage_chunk_comes_only_when_asked_for(mesh):
 def test_a_response_has_timings(mesh):
     body = {"prompt": fresh_prompt(300), "max_tokens": 9, "ignore_eos": True}
     timings = mesh.post("completions", body)[1]["timings"]
-    assert list(timings) == ["queue_ms", "prefill_ms", "transfer_ms", "decode_ms"]
+    assert list(timings) == ["queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "failover_ms"]
+    assert timings.pop("failover_ms") == 0
     assert min(timings.values()) > 0
     assert mesh.post("completions", body | {"max_tokens": 1})[1]["timings"]["transfer_ms"] == 0
 

@@ -63,6 +63,10 @@ def test_a_resize_moves_cores_in_place_and_all_groups_use_one_copy_of_the_weight
 
         assert run("scale", "--prefill", 0, "--address", mesh.grpc).returncode == 0
         wait_until(lambda: threads() == [cores], "the decode group to get it back")
+        status = mesh.client.status()
+        assert [event["kind"] for event in status["events"][-3:]] == ["resize", "drain", "drain"]
+        assert status["events"][-3]["message"] == "The prefill pool is resized from 1 to 0."
+        assert status["problems"] == []
 
 
 @pytest.mark.slow

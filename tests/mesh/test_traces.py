@@ -1,6 +1,8 @@
 """Traces, as an OTLP collector receives them."""
 
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
@@ -10,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from kvbaton.protos.v1.router_pb2 import GenerateRequest
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
-from tests.support.mesh import Mesh, Process, wait_until
+from tests.support.mesh import Mesh, Process, frozen, wait_until
 
 pytestmark = pytest.mark.slow
 PROMPT = "a private matter " * 4
@@ -65,6 +67,8 @@ def test_a_trace_follows_a_request_through_every_service(tiny):
         routed = attributes(spans["kvbaton-router", "generate"])
         assert (routed["request_id"], routed["completion_tokens"]) == (reply["id"], 16)
         assert 1000 * routed["prefill_seconds"] == pytest.approx(reply["timings"]["prefill_ms"], abs=0.01)
+        served = attributes(spans["kvbaton-gateway", "POST /v1/completions"])
+        assert (routed["failover_seconds"], served["failover_seconds"]) == (0, 0)
         assert attributes(spans["kvbaton-decode", "pull KV"])["bytes"] == mesh.received()
         assert "private" not in repr(collector.spans)
 
@@ -82,6 +86,18 @@ def test_a_trace_follows_a_request_through_every_service(tiny):
         wait_until(
             lambda: any(span.parent_span_id.hex() == "f" * 16 for _, span in collector.spans), "a span"
         )
+
+        with frozen((victim := mesh.group("decode"))["pids"][0]), ThreadPoolExecutor(1) as pool:
+            answering = pool.submit(complete, f"00-{'1' * 32}-{'2' * 16}-01")
+            wait_until(lambda: mesh.routers()[0]["running"], "the request")
+            os.kill(victim["pids"][0], signal.SIGKILL)
+        lost = answering.result()["timings"]["failover_ms"]
+        (routed,) = wait_until(
+            lambda: [s for _, s in collector.spans if (s.trace_id.hex(), s.name) == ("1" * 32, "generate")],
+            "the router's span",
+        )
+        assert 0 < 1000 * attributes(routed)["failover_seconds"] == pytest.approx(lost, abs=0.01)
+        assert [attributes(event) for event in routed.events] == [{"group": victim["id"]}]
 
         server.stop(None).wait()
         assert complete("nonsense \xff")["usage"]["completion_tokens"] == 16

@@ -61,6 +61,8 @@ spec:
           env:
             - name: KVBATON_API_KEY
               valueFrom: {secretKeyRef: {name: kvbaton, key: api-key}}
+            - name: KVBATON_MESH_TOKEN # with it, the router does not log the gateway's requests a second time
+              valueFrom: {secretKeyRef: {name: kvbaton, key: mesh-token}}
           ports:
             - {name: http, containerPort: 8000}
           readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, timeoutSeconds: 3}
