@@ -22,7 +22,7 @@ from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 FORMAT = 1  # of the files and their names
-WRITE_DELAY_SECONDS = 0.1  # so that the blocks of several steps are written together
+WRITE_DELAY_SECONDS = 0.5  # so that the blocks of many steps are written together
 WRITE_TOKENS = 512  # at a time
 FIND_SECONDS = 1.0
 LOAD_SECONDS = 0.05  # that a load may lose, since it leaves the device to other requests

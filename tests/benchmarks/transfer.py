@@ -48,7 +48,10 @@ async def source(transport):
         f"link add here type veth peer name there netns {os.getppid()}",
         "address add 192.0.2.1/24 dev here",
         "link set here up",
+        "link set lo up",
     )
+    print("linked", flush=True)
+    sys.stdin.readline()  # UCX needs both ends of the link to be up
     memory = kv_memory(0)
     await memory.write(
         slot_mapping(range(TOKENS), 16, range(TOKENS)),
@@ -63,18 +66,19 @@ async def source(transport):
         location = KvLocation(
             endpoints=[endpoint], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16)
         )
-        print(location.SerializeToString().hex(), flush=True)
+        print("location", location.SerializeToString().hex(), flush=True)
         await asyncio.to_thread(sys.stdin.read)
 
 
 async def pull(transport):
     command = ["unshare", "--net", *THIS_SCRIPT, "source", transport]
     child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    location, memory = (
-        KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode())),
-        kv_memory(-1),
-    )
-    ip("address add 192.0.2.2/24 dev there", "link set there up")
+    await child.stdout.readuntil(b"linked")
+    ip("address add 192.0.2.2/24 dev there", "link set there up", "link set lo up")
+    child.stdin.write(b"\n")
+    await child.stdout.readuntil(b"location ")  # NIXL prints its own lines first
+    location = KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode()))
+    memory = kv_memory(-1)
     nixl, seconds = NixlAgent(False, 10) if transport == "nixl" else None, []
     puller = KvPuller(memory, transport, 10, nixl=nixl)
     for _ in range(5):
