@@ -46,6 +46,15 @@ class Timing:
         return max((later - earlier for earlier, later in pairwise(self.chunk_times)), default=0.0)
 
 
+def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # A connection for each request: a server may close an idle one just as it is reused.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=READ_TIMEOUT_SECONDS),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    )
+
+
 class CompletionsClient:
     def __init__(
         self,
@@ -68,7 +77,7 @@ class CompletionsClient:
 
     async def complete(self, prompt: list[int], tokens: int, n: int = 1, **options: object) -> Timing:
         body = {"prompt": prompt, "max_tokens": tokens, "n": n, "ignore_eos": True, **options}
-        timing = await self._stream("completions", body | {"temperature": 1, "top_k": 40})
+        timing = await self._stream("completions", {"temperature": 1, "top_k": 40} | body)
         if timing.tokens != tokens * n:
             raise KvbatonError(
                 f"{self.url} made {timing.tokens} tokens, not {tokens * n}. It must honour ignore_eos."
@@ -80,13 +89,16 @@ class CompletionsClient:
             "chat/completions", {"messages": [{"role": "user", "content": question}], **options}
         )
 
+    async def status(self) -> dict[str, Any]:
+        async with self._request("GET", "../status", None) as response:
+            return dict(await response.json())
+
     async def group_totals(self) -> Counter[str]:
         """Each count in a kvbaton mesh's status, summed over its groups. Empty for other servers."""
         totals = Counter[str]()
         with suppress(KvbatonError):
-            async with self._request("GET", "../status", None) as response:
-                for group in (await response.json()).get("groups", []):
-                    totals.update({name: count for name, count in group.items() if isinstance(count, int)})
+            for group in (await self.status()).get("groups", []):
+                totals.update({name: count for name, count in group.items() if isinstance(count, int)})
         return totals
 
     async def _stream(self, route: str, options: Mapping[str, object]) -> Timing:

@@ -2,15 +2,16 @@
 
 import asyncio
 import math
-import random
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 from kvbaton.bench.client import CompletionsClient, Timing, random_prompt
+from kvbaton.bench.traffic import Arrival, Traffic, with_prompts
 from kvbaton.common.errors import Code, KvbatonError
 
 MAX_GAP_FACTOR = 5  # the longest allowed gap between two tokens, in TPOT targets
+STOP_SHARE = 0.2  # a trial stops once this share of its requests has missed: twice as many as may
 PROBE_REQUESTS = 50  # in a short trial
 RATE_STEP = 1.1  # the ratio between neighbouring rates that the search may try
 PROBE_STRIDE = 4  # of those steps, between the first short trials
@@ -42,43 +43,80 @@ class LatencyTargets:
 
 @dataclass(frozen=True)
 class Trial:
-    passed: bool  # 90% of its requests met the targets
-    attainment: float  # the share that did, of the requests that ended
+    ended: int  # requests
+    misses: int  # of those
     timings: list[Timing]
 
+    @property
+    def passed(self) -> bool:
+        return self.misses <= self.ended / 10
 
-async def run_trial(server: CompletionsClient, targets: LatencyTargets, rate: float, requests: int) -> Trial:
-    """It stops early once twice as many requests have missed as may."""
-    rng = random.Random(requests)  # every server and rate gets the same lengths and gaps
+    @property
+    def attainment(self) -> float:
+        """The share that met the targets."""
+        return 1 - self.misses / max(self.ended, 1)
+
+    def __str__(self) -> str:
+        return f"{self.misses} of {self.ended} requests missed"
+
+
+Complete = Callable[[list[int], int], Awaitable[Timing]]  # takes a prompt and a number of output tokens
+
+
+async def replay(
+    complete: Complete, targets: LatencyTargets, arrivals: Iterable[Arrival], max_misses: float
+) -> Trial:
+    """Sends each request at its time, and stops early at more than `max_misses`. A refusal is a miss."""
     timings, ended, misses = list[Timing](), 0, 0
-    gaps = [rng.expovariate(1) for _ in range(requests)]
 
-    async def send(prompt_tokens: int, tokens: int) -> None:
+    async def send(arrival: Arrival) -> None:
         nonlocal ended, misses
         try:
-            timings.append(await server.complete(random_prompt(prompt_tokens), tokens))
+            timings.append(await complete(arrival.prompt, arrival.tokens))
             met = targets.met_by(timings[-1])
         except KvbatonError as error:
-            if error.code is not Code.UNAVAILABLE:
+            if error.code not in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED):
                 raise
             met = False
         ended, misses = ended + 1, misses + (not met)
-        if misses > requests / 5:
+        if misses > max_misses:
             raise _TooManyMisses
 
     try:
         async with asyncio.TaskGroup() as tasks:
             clock = asyncio.get_running_loop().time
-            due, scale = clock(), requests / rate / sum(gaps)  # so that the rate is exact, not just expected
-            for gap in gaps:
-                tasks.create_task(send(rng.randint(128, 896), rng.randint(32, 160)))
-                due += gap * scale
-                await asyncio.sleep(due - clock())
+            start = clock()
+            for arrival in arrivals:
+                await asyncio.sleep(start + arrival.at - clock())
+                tasks.create_task(send(arrival))
     except* _TooManyMisses:
         pass
-    print(f"  {server.url}, {rate:.2f} requests/s: {misses} of {ended} requests missed", file=sys.stderr)
+    return Trial(ended, misses, timings)
+
+
+async def run_trial(
+    server: CompletionsClient, traffic: Traffic, targets: LatencyTargets, rate: float, requests: int
+) -> Trial:
+    arrivals = with_prompts(traffic.requests(requests, rate))
+    trial = await replay(server.complete, targets, arrivals, STOP_SHARE * requests)
+    print(f"  {server.url}, {rate:.2f} requests/s: {trial}", file=sys.stderr)
     await server.complete(random_prompt(16), 1)  # returns once the server has worked off its queue
-    return Trial(misses <= requests / 10, 1 - misses / ended, timings)
+    return trial
+
+
+async def highest_passing(passes: Callable[[int], Awaitable[bool]], index: int, stride: int) -> int:
+    """An index that passes while the next fails. It strides from `index` until it has both, and bisects."""
+    passed, failed = None, None
+    while passed is None or failed is None or failed - passed > 1:
+        if await passes(index):
+            passed = index
+        else:
+            failed = index
+        if passed is None or failed is None:
+            index += stride if failed is None else -stride
+        else:
+            index = (passed + failed) // 2
+    return passed
 
 
 async def find_goodput(
@@ -88,20 +126,11 @@ async def find_goodput(
     begin. The first is 0 if `min_rate` was reached, and the second is infinite if MAX_RATE was."""
 
     async def narrow(index: int, stride: int, size: int) -> int:
-        """The highest index that passes. Index i is the rate `start * RATE_STEP**i`."""
-        passed, failed = None, None
-        while passed is None or failed is None or failed - passed > 1:
-            if (rate := start * RATE_STEP**index) < min_rate or (
-                rate <= MAX_RATE and await passes(rate, size)
-            ):
-                passed = index
-            else:
-                failed = index
-            if passed is None or failed is None:
-                index += stride if failed is None else -stride
-            else:
-                index = (passed + failed) // 2
-        return passed
+        async def passes_at(index: int) -> bool:
+            rate = start * RATE_STEP**index
+            return rate < min_rate or (rate <= MAX_RATE and await passes(rate, size))
+
+        return await highest_passing(passes_at, index, stride)
 
     # Short trials pass higher rates than full ones do.
     index = await narrow(0, PROBE_STRIDE, PROBE_REQUESTS) - 1 if requests > PROBE_REQUESTS else 0

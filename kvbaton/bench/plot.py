@@ -8,7 +8,9 @@ LEFT, RIGHT, TOP, BOTTOM = 56, 620, 44, 290
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # distinguishable with colour blindness
 
 
-def plot(curves: Mapping[str, Sequence[tuple[float, float]]]) -> str:
+def plot(
+    curves: Mapping[str, Sequence[tuple[float, float]]], title: str = "Requests within their latency targets"
+) -> str:
     """`curves` maps each server's name to its (rate, attainment) points."""
     highest = max((rate for points in curves.values() for rate, _ in points), default=1)
     unit = 10 ** math.floor(math.log10(highest / 2))
@@ -21,7 +23,7 @@ def plot(curves: Mapping[str, Sequence[tuple[float, float]]]) -> str:
     def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "#333") -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
 
-    parts = [text(LEFT, 22, "Requests within their latency targets", "start")]
+    parts = [text(LEFT, 22, title, "start")]
     for share in (0, 0.25, 0.5, 0.75, 0.9, 1):
         y = to_pixel(0, share)[1]
         style = 'stroke="#888" stroke-dasharray="4"' if share == 0.9 else 'stroke="#e4e4e4"'

@@ -11,9 +11,7 @@ from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-import aiohttp
-
-from kvbaton.bench.client import READ_TIMEOUT_SECONDS, CompletionsClient, random_prompt
+from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS, Measurements, WorkloadOptions
 from kvbaton.common.cache_sources import CACHE_SOURCES
 from kvbaton.common.errors import KvbatonError, excerpt, one_of
@@ -54,12 +52,7 @@ async def compare(
                 runs[name, figure][server.url].append(value)
                 print(f"{name} at {server.url}: {value:,.2f} {figure}", file=sys.stderr)
 
-    async with aiohttp.ClientSession(
-        # A connection for each request: a server may close an idle one just as it is reused.
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=READ_TIMEOUT_SECONDS),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-    ) as session:
+    async with open_session(api_key) as session:
         servers = [CompletionsClient(session, url, model, turn) for url in urls]
         for server in servers:
             # A warm-up, which also reports an unreachable server early.

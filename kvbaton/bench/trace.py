@@ -1,60 +1,113 @@
-"""Reads a trace in Mooncake's format, scaled down to suit a small model."""
+"""Reads a trace of requests: Mooncake's JSON lines, or the CSV of Azure's LLM inference traces."""
 
-import random
-from dataclasses import dataclass
+import csv
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, ValidationError
 
-from kvbaton.bench.client import random_prompt
-from kvbaton.common.errors import KvbatonError, first_validation_error
+from kvbaton.bench.traffic import BLOCK_TOKENS, Arrival, Request, with_prompts
+from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error
 
-BLOCK_TOKENS = 512  # the prompt tokens that one hash id stands for in the trace
-PROMPT_DIVISOR, OUTPUT_DIVISOR, MAX_PROMPT_TOKENS = 16, 4, 4096
+PROMPT_DIVISOR, OUTPUT_DIVISOR, MAX_PROMPT_TOKENS = 16, 4, 4096  # to suit a small model
+MAX_LINE_LENGTH = 1 << 20  # characters
+SEPARATORS = ",;\t|"
+_MOONCAKE = "Each line is a JSON object with timestamp, input_length, output_length and hash_ids."
+_AZURE = "Each row has a time such as 2023-11-16 18:15:46.68, and two whole numbers of tokens."
+_Tokens = Annotated[int, Field(ge=0, le=100_000_000)]
 
 
-class _Line(BaseModel, allow_inf_nan=False):
+class _MooncakeLine(BaseModel, allow_inf_nan=False):
     timestamp: NonNegativeFloat  # ms
-    input_length: NonNegativeInt
-    output_length: NonNegativeInt
-    hash_ids: list[int]
+    input_length: _Tokens
+    output_length: _Tokens
+    hash_ids: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Arrival:
-    at: float  # seconds after the first request
-    prompt: list[int]
-    tokens: int
+class _AzureRow(BaseModel):
+    timestamp: datetime
+    contexttokens: _Tokens
+    generatedtokens: _Tokens
+
+
+def read_requests(path: Path, max_requests: int) -> list[Request]:
+    """The file's first requests, in order of time. Each has at least one token in and one out."""
+    lines = _read_lines(path, max_requests + 1)
+    if lines and not lines[0][1].startswith("{"):
+        parse, wanted = _azure_parser(path, *lines.pop(0)), _AZURE
+    else:
+        parse, wanted = _parse_mooncake, _MOONCAKE
+    requests = []
+    for number, line in lines[:max_requests]:
+        try:
+            requests.append(parse(line))
+        except (ValueError, RecursionError, csv.Error) as error:
+            problem = (
+                ": ".join(first_validation_error(error)) if isinstance(error, ValidationError) else error
+            )
+            raise KvbatonError(f"{path}, line {number}: {problem}. {wanted}") from None
+    if not requests:
+        raise KvbatonError(f"{path} has no requests.")
+    requests.sort(key=lambda each: each.at)
+    return [
+        Request(each.at - requests[0].at, each.prompt_tokens or 1, each.output_tokens or 1, each.hash_ids)
+        for each in requests
+    ]
 
 
 def read_trace(path: Path, max_requests: int) -> list[Arrival]:
-    """Equal hash ids become equal tokens. The tokens differ on each call, so a replay starts uncached."""
+    """The same, with shorter prompts and answers."""
+    shortened = (
+        replace(
+            each,
+            prompt_tokens=min(each.prompt_tokens // PROMPT_DIVISOR, MAX_PROMPT_TOKENS) or 1,
+            output_tokens=each.output_tokens // OUTPUT_DIVISOR or 1,
+        )
+        for each in read_requests(path, max_requests)
+    )
+    return list(with_prompts(shortened, BLOCK_TOKENS // PROMPT_DIVISOR))
+
+
+def _read_lines(path: Path, most: int) -> list[tuple[int, str]]:
+    """With their numbers, and without the empty ones. The rest of the file may be gigabytes."""
     try:
-        text = path.read_text("utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            numbered = enumerate(iter(partial(file.readline, MAX_LINE_LENGTH), ""), 1)
+            filled = ((number, line) for number, line in numbered if line.strip(f'{SEPARATORS}" \n'))
+            return [(number, line.strip(" \n")) for number, line in islice(filled, most)]
     except (OSError, UnicodeError) as error:
         raise KvbatonError(f"--trace cannot be read as UTF-8 text: {error}.") from None
-    numbered = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
-    lines = sorted((_parse(path, *line) for line in numbered[:max_requests]), key=lambda line: line.timestamp)
-    if not lines:
-        raise KvbatonError(f"{path} has no requests.")
-    salt, arrivals = random.getrandbits(64), []
-    for line in lines:
-        length = max(min(line.input_length // PROMPT_DIVISOR, MAX_PROMPT_TOKENS), 1)
-        size = BLOCK_TOKENS // PROMPT_DIVISOR
-        ids = line.hash_ids[: -(-length // size)]
-        prompt = [token for id in ids for token in random_prompt(size, random.Random(f"{salt} {id}"))][
-            :length
-        ]
-        prompt += random_prompt(length - len(prompt))
-        at = (line.timestamp - lines[0].timestamp) / 1000
-        arrivals.append(Arrival(at, prompt, max(line.output_length // OUTPUT_DIVISOR, 1)))
-    return arrivals
 
 
-def _parse(path: Path, number: int, line: str) -> _Line:
-    try:
-        return _Line.model_validate_json(line)
-    except ValidationError as error:
-        problem = ": ".join(filter(None, first_validation_error(error)))
-        wanted = "Each line is a JSON object with timestamp, input_length, output_length and hash_ids."
-        raise KvbatonError(f"{path}, line {number}: {problem}. {wanted}") from None
+def _parse_mooncake(text: str) -> Request:
+    if not isinstance(fields := json.loads(text), dict):
+        raise ValueError("It is not an object")
+    line = _MooncakeLine.model_validate({name.strip().lower(): value for name, value in fields.items()})
+    return Request(line.timestamp / 1000, line.input_length, line.output_length, line.hash_ids)
+
+
+def _azure_parser(path: Path, number: int, header: str) -> Callable[[str], Request]:
+    def cells(line: str) -> list[str]:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+    def parse(line: str) -> Request:
+        if any((values := cells(line))[len(names) :]):
+            raise ValueError(f"It has {len(values)} cells, and the header has {len(names)}")
+        row = _AzureRow.model_validate(dict(zip(names, values, strict=False)))
+        time = row.timestamp.replace(tzinfo=row.timestamp.tzinfo or UTC)
+        return Request(time.timestamp(), row.contexttokens, row.generatedtokens)
+
+    separator = max(SEPARATORS, key=header.count)
+    names = ["".join(filter(str.isalpha, cell)).lower() for cell in header.split(separator)]
+    if not set(names).issuperset(_AzureRow.model_fields):
+        raise KvbatonError(
+            f"{path}, line {number}: {excerpt(header)} is not a trace's start. Give a CSV with the header "
+            "TIMESTAMP,ContextTokens,GeneratedTokens, or Mooncake's JSON lines."
+        )
+    return parse

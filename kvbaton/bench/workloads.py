@@ -14,6 +14,7 @@ from kvbaton.bench.client import PHASES, CompletionsClient, Timing, random_promp
 from kvbaton.bench.goodput import LatencyTargets, Trial, find_goodput, run_trial
 from kvbaton.bench.texts import EDIT_REQUEST, QUESTIONS
 from kvbaton.bench.trace import read_trace
+from kvbaton.bench.traffic import Traffic
 from kvbaton.common.errors import KvbatonError
 
 Measurements = dict[str, float]
@@ -31,6 +32,7 @@ class WorkloadOptions:
     rate: float
     min_rate: float
     targets: LatencyTargets
+    traffic: Traffic
     requests: int
     trace: Path | None
     stretch: float
@@ -70,7 +72,7 @@ async def goodput(server: CompletionsClient, options: WorkloadOptions) -> Measur
 
     async def passes(rate: float, requests: int) -> bool:
         async with server.turn():
-            trial = await run_trial(server, options.targets, rate, requests)
+            trial = await run_trial(server, options.traffic, options.targets, rate, requests)
         if requests == options.requests:
             full_trials[rate], server.attainment[rate] = trial, trial.attainment
         return trial.passed

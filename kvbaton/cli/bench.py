@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kvbaton.cli.options import check_writable
 from kvbaton.common.errors import KvbatonError
 
 
@@ -44,6 +45,8 @@ def bench(
     rate: Annotated[
         float, typer.Option(min=0.01, help="goodput: the first rate to try, in requests/s.")
     ] = 1.0,
+    prompt_tokens: Annotated[str, typer.Option(help="goodput: a prompt's tokens, as N or N-M.")] = "128-896",
+    output_tokens: Annotated[str, typer.Option(help="goodput: an answer's tokens, as N or N-M.")] = "32-160",
     min_rate: Annotated[float, typer.Option(min=0.001, help="goodput: the lowest rate to try.")] = 0.1,
     ttft_target: Annotated[
         float, typer.Option(min=0, help="goodput: time to first token, in seconds.")
@@ -59,7 +62,7 @@ def bench(
     requests: Annotated[
         int, typer.Option(min=1, help="goodput: requests in a full trial. trace: requests to replay.")
     ] = 200,
-    trace: Annotated[Path | None, typer.Option(help="trace: a file in Mooncake's format.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="trace: a file in Mooncake's or Azure's format.")] = None,
     stretch: Annotated[float, typer.Option(min=0, help="trace: multiply the arrival times by this.")] = 2.0,
 ) -> None:
     """Measure any OpenAI-compatible server."""
@@ -68,16 +71,19 @@ def bench(
     from kvbaton.bench.goodput import LatencyTargets
     from kvbaton.bench.plot import plot
     from kvbaton.bench.run import compare
+    from kvbaton.bench.traffic import Lengths, RandomTraffic
     from kvbaton.bench.workloads import WorkloadOptions
     from kvbaton.cli.table import print_table
 
-    for flag, path in (("--json", json_path), ("--plot", plot_path)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
+    check_writable("--json", json_path)
+    check_writable("--plot", plot_path)
     if plot_path and "goodput" not in (workloads or []):
         raise KvbatonError("--plot draws the trials of the goodput workload. Add that, or leave it out.")
     targets = LatencyTargets(ttft_target, tpot_target).scaled_to(reference_prefill)
-    search = (rate, min(min_rate, rate), targets)
+    traffic = RandomTraffic(
+        Lengths.parse(prompt_tokens, "--prompt-tokens"), Lengths.parse(output_tokens, "--output-tokens")
+    )
+    search = (rate, min(min_rate, rate), targets, traffic)
     options = WorkloadOptions(
         input_len, output_len, batch_size, n, num_iters, *search, requests, trace, stretch
     )

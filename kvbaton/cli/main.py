@@ -13,6 +13,7 @@ from kvbaton.cli.batch import batch
 from kvbaton.cli.bench import bench
 from kvbaton.cli.doctor import doctor
 from kvbaton.cli.options import client_of, with_settings
+from kvbaton.cli.plan import plan
 from kvbaton.cli.selftest import selftest
 from kvbaton.cli.vllm_args import ServeCommand
 from kvbaton.common.errors import KvbatonError
@@ -131,7 +132,7 @@ def status(
         print_status(found)
 
 
-for command in (scale, update, drain, doctor, selftest, bench, batch):
+for command in (scale, update, drain, doctor, selftest, plan, bench, batch):
     app.command()(command)
 
 

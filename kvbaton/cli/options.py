@@ -1,7 +1,8 @@
 """Makes a command's flags from its settings class, so that each setting is written down once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Any, Concatenate, Literal, TypeVar, get_args, get_origin
 
 import typer
@@ -28,6 +29,12 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def check_writable(flag: str, path: Path | None) -> None:
+    """For a command that writes the file only after minutes of work."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
+
+
 def client_of(settings: ClientSettings, key: str | None = None) -> kvbaton.Client:
     key = key or next(iter(settings.api_key), None)
     return kvbaton.Client(settings.address, api_key=key, **settings.subset(TlsSettings))
@@ -42,9 +49,9 @@ def parse(settings_class: type[S], given: dict[str, Any]) -> S:
 
 
 def with_settings(
-    settings_class: type[S],
+    settings_class: type[S], only: Sequence[str] = ()
 ) -> Callable[[Callable[Concatenate[S, ...], None]], Callable[..., None]]:
-    """Gives a command a flag for each setting, and passes it the parsed settings as its first argument.
+    """Gives a command a flag for each setting, or `only` for some, and passes it the parsed settings first.
 
     Its other parameters are ordinary typer arguments and options.
     """
@@ -58,7 +65,9 @@ def with_settings(
 
         command.__name__, command.__doc__ = run.__name__, run.__doc__
         # Advanced flags come last in --help.
-        names = sorted(settings_class.model_fields, key=lambda name: name.startswith(_ADVANCED_PREFIXES))
+        names = sorted(
+            only or settings_class.model_fields, key=lambda name: name.startswith(_ADVANCED_PREFIXES)
+        )
         flags = [_parameter(settings_class, name) for name in names]
         command.__signature__ = Signature([*own_parameters, *flags])  # type: ignore[attr-defined]
         return command

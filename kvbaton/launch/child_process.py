@@ -15,7 +15,10 @@ GRACE_SECONDS = 3
 
 
 def spawn(
-    command: Sequence[str], environment: Mapping[str, str], pass_fds: Sequence[int] = ()
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    pass_fds: Sequence[int] = (),
+    stdout: int | None = None,
 ) -> subprocess.Popen[bytes]:
     """Call it on the main thread: the kernel kills the child when the thread that started it exits."""
     wrapper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("parent_death.py")), str(os.getpid())]
@@ -24,6 +27,7 @@ def spawn(
         [*wrapper, *command],
         env=environment,
         stdin=subprocess.DEVNULL,
+        stdout=stdout,
         pass_fds=pass_fds,
         start_new_session=True,
     )

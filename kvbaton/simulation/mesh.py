@@ -46,7 +46,7 @@ class SimulatedMesh:
     def __init__(self, settings: ServeSettings, costs: Costs | None = None, seed: int = 0) -> None:
         rng, costs = Random(seed), costs or Costs()
         self.network = Network(rng, costs.latency)
-        tokenizer = _tokenizer(
+        self.tokenizer = tokenizer = _tokenizer(
             settings.model, settings.revision, settings.max_model_len, settings.chat_template
         )
         environment = Environment(self.network, rng, costs, tokenizer, self._announce_groups)

@@ -13,7 +13,7 @@ from kvbaton.common.grammars import Grammars
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RouterSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
-from kvbaton.engine.core.loop import Engine
+from kvbaton.engine.core.loop import Engine, Ranks
 from kvbaton.engine.kv.disk_files import DiskFiles
 from kvbaton.engine.planning.sizing import CPU_DEFAULTS, EngineSizes
 from kvbaton.engine.step import StepInput
@@ -127,7 +127,7 @@ class SimulatedRouter(SimulatedService):
 
 class SimulatedGroup(SimulatedService):
     role: RoleService
-    ranks: SimulatedRanks
+    ranks: Ranks
 
     def __init__(
         self, address: str, environment: Environment, role_class: type[RoleService], settings: WorkerSettings
@@ -137,28 +137,23 @@ class SimulatedGroup(SimulatedService):
         self.weights = "simulated"  # what it loads at its next start
         self.adapters: dict[str, str] = {}  # the same, as each name's digest
         self.crashes_on: Callable[[StepInput], bool] = lambda step: False
+        self.open_ranks: Callable[[EngineSizes, rpc.Dialer], Ranks] = self._open_fake_model
+        self.core_table_id = ""
 
     def drain(self) -> None:
         if self.is_up:
             self.role.drain()
 
-    async def _run(self, id: str) -> None:
+    def _open_fake_model(self, sizes: EngineSizes, dialer: rpc.Dialer) -> SimulatedRanks:
         def crash_if_faulty(step: StepInput) -> None:
             if host.alive and self.crashes_on(step):
                 self.kill()
 
-        environment, s, grpc = self._environment, self._settings, self._listen()
-        host, fingerprint = self.host, {"weights": self.weights, "quantization": "none"}
-        tokenizer, dialer, server = environment.tokenizer, rpc.Dialer(api=grpc), grpc.server()
-        blocks = s.kv_blocks or DEFAULT_KV_BLOCKS
-        context = min(tokenizer.max_model_len, blocks * s.block_size)
-        sizes = EngineSizes(
-            "float32", "float32", s.block_size, blocks, context, s.max_batch_tokens or CPU_DEFAULTS[1]
-        )
-        ranks = SimulatedRanks(
+        environment, s, host = self._environment, self._settings, self.host
+        return SimulatedRanks(
             sizes,
             s.pp,
-            tokenizer.vocabulary,
+            environment.tokenizer.vocabulary,
             environment.costs,
             s.transfer_timeout,
             dialer,
@@ -166,11 +161,23 @@ class SimulatedGroup(SimulatedService):
             crash_if_faulty,
             DiskFiles(Path(s.kv_disk), s.kv_disk_size) if s.kv_disk else None,
         )
+
+    async def _run(self, id: str) -> None:
+        environment, s, grpc = self._environment, self._settings, self._listen()
+        fingerprint = {"weights": self.weights, "quantization": "none"}
+        tokenizer, dialer, server = environment.tokenizer, rpc.Dialer(api=grpc), grpc.server()
+        blocks = s.kv_blocks or DEFAULT_KV_BLOCKS
+        context = min(tokenizer.max_model_len, blocks * s.block_size)
+        sizes = EngineSizes(
+            "float32", "float32", s.block_size, blocks, context, s.max_batch_tokens or CPU_DEFAULTS[1]
+        )
+        ranks = self.open_ranks(sizes, dialer)
         self._grammars = Sandbox[Grammars](InlineWorker(tokenizer.grammars))
         engine = Engine(ranks, s, self._grammars, asyncio.get_running_loop().time)
         info = GroupInfo(id=id, role=self.role_class.kind, address=self.address, fingerprint=fingerprint)
         info.MergeFrom(describe_sizes(sizes, s))
         info.adapters.update(self.adapters)
+        info.core_table_id = self.core_table_id
         endpoints = ranks.endpoints(server, self.address)
         role = self.role_class(
             WorkerContext(info, engine, endpoints, tokenizer.vocabulary, TOKEN_BYTES, s, dialer)

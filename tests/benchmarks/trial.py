@@ -6,25 +6,21 @@ is in requests a second, and the flags go to `serve`.
 
 import asyncio
 import sys
-from contextlib import nullcontext
 from statistics import median
 
-import aiohttp
-
-from kvbaton.bench.client import READ_TIMEOUT_SECONDS, CompletionsClient, random_prompt
+from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.bench.goodput import LatencyTargets, run_trial
+from kvbaton.bench.traffic import RandomTraffic
 from tests.benchmarks.faults import report
 from tests.support.mesh import Mesh
 
 
 async def measure(url, targets, rate):
-    timeout = aiohttp.ClientTimeout(sock_read=READ_TIMEOUT_SECONDS)
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        server = CompletionsClient(session, url, None, nullcontext)
+    async with open_session() as session:
+        server = CompletionsClient(session, url, None)
         await server.complete(random_prompt(32), 8)
         report("idle", prefill=512 / (await server.complete(random_prompt(512), 1)).ttft)
-        trial = await run_trial(server, targets, rate, 200)
+        trial = await run_trial(server, RandomTraffic(), targets, rate, 200)
     report(
         f"{rate} requests/s {'passed' if trial.passed else 'failed'}",
         attainment=trial.attainment,

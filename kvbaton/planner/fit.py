@@ -1,0 +1,50 @@
+"""Fits the costs of a step to timed requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from kvbaton.engine.core.cost_model import StepSize
+from kvbaton.planner.costs import StepCosts
+
+# The tokens whose arithmetic may take as long as reading the weights: few on a CPU, and hundreds on a GPU.
+RIDGES = (0, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Observation:
+    steps: Sequence[StepSize]
+    samples: int  # in all of them
+    seconds: float
+    units: float  # the cores or devices that computed them
+    is_whole_request: bool  # then the time includes the gateway's and the router's
+
+
+def fit(observations: Sequence[Observation]) -> tuple[StepCosts, float]:
+    """The costs on one unit, and the seconds that a request adds, with the least relative error.
+
+    No cost may be negative. There are only six, so it tries each way of leaving some out.
+    """
+    fits = []
+    for ridge, used in product(RIDGES, product([1, 0], repeat=6)):
+        terms = np.array([_terms(each, ridge) for each in observations]) * used
+        scale = np.maximum(terms.max(0), 1e-30)
+        costs = np.maximum(np.linalg.lstsq(terms / scale, np.ones(len(terms)))[0] / scale, 0) * used
+        fits.append((float(np.square(terms @ costs - 1).sum()), ridge, costs.tolist()))
+    _, ridge, (step, token, sample, kv_read, pair, request) = min(fits)
+    costs = StepCosts(step, ridge * token, token=token, sample=sample, kv_read=kv_read, attention_pair=pair)
+    return costs, request
+
+
+def _terms(o: Observation, ridge: int) -> list[float]:
+    """How often each cost counts, for each second that was observed."""
+    counts = [
+        len(o.steps),
+        sum(max(step.tokens, ridge) for step in o.steps),
+        o.samples,
+        sum(step.kv_reads for step in o.steps),
+        sum(step.attention_pairs for step in o.steps),
+    ]
+    return [*(count / o.units / o.seconds for count in counts), o.is_whole_request / o.seconds]

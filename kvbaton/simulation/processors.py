@@ -1,0 +1,106 @@
+"""Decides when a simulated step ends: on a group's own devices, or on cores that groups lend each other."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from kvbaton.engine.devices.core_shares import CoreClaim, Right, divide_cores, rights_of
+from kvbaton.engine.step import ForwardBatch
+
+OnEnd = Callable[[float, bool], None]  # takes the `seconds` and the `cores_wanted` of a StepOutput
+
+
+class Processor(Protocol):
+    def run(self, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
+        """A group's steps end in the order in which they are given."""
+
+
+class Devices:
+    """A step's work is its seconds through all the pipeline stages."""
+
+    def __init__(self, stages: int) -> None:
+        self._stages, self._last_end = stages, 0.0
+
+    def run(self, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
+        loop = asyncio.get_running_loop()
+        self._last_end = max(loop.time() + work, self._last_end + work / self._stages)
+        loop.call_at(self._last_end, on_end, work, False)
+
+
+@dataclass
+class _Step:
+    work_left: float
+    batch: ForwardBatch
+    on_end: OnEnd
+    start_time: float
+
+
+class SharedCores:
+    """A host's cores, with the rights that `serve` gives its groups, and the rules of the kernels' cores.h.
+
+    A step's work is its seconds on one core. It is taken to be twice as fast on twice as many.
+    """
+
+    def __init__(self, cores: int, is_prefill: Sequence[bool]) -> None:
+        shares = divide_cores(range(cores), cores, len(is_prefill))
+        claims = [CoreClaim(share.cores, group, is_prefill[group]) for group, share in enumerate(shares)]
+        # Each group's right to a core, and the number of cores to which they have just those rights.
+        self._cores = Counter(zip(*rights_of(claims, [0] * cores), strict=True))
+        self._queues = [deque[_Step]() for _ in claims]  # each group runs its first
+        self._cores_held: dict[int, float] = {}  # by group, since `_divided_at`
+        self._divided_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def processor_of(self, group: int) -> Processor:
+        return _GroupCores(partial(self._run, group))
+
+    def _run(self, group: int, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
+        self._queues[group].append(_Step(work, batch, on_end, self._advance()))
+        self._divide()
+
+    def _end(self, group: int) -> None:
+        now, queue = self._advance(), self._queues[group]
+        step = queue.popleft()
+        if queue:
+            queue[0].start_time = now
+        self._divide()
+        step.on_end(now - step.start_time, self._cores_wanted(group))
+
+    def _advance(self) -> float:
+        """Counts the work that was done since the cores were last divided. Returns the time."""
+        now = asyncio.get_running_loop().time()
+        for group, cores in self._cores_held.items():
+            self._queues[group][0].work_left -= cores * (now - self._divided_at)
+        self._divided_at = now
+        return now
+
+    def _divide(self) -> None:
+        running = {group: queue[0] for group, queue in enumerate(self._queues) if queue}
+        held = self._cores_held = {}
+        for rights, count in self._cores.items():
+            urgent = [g for g in running if rights[g] is Right.PREEMPTIBLE and running[g].batch.urgent]
+            owners = [g for g in running if rights[g] is Right.OWNED]
+            holders = urgent or owners or [g for g in running if rights[g] is not Right.FORBIDDEN]
+            for group in holders:
+                held[group] = held.get(group, 0) + count / len(holders)
+        if self._timer:
+            self._timer.cancel()
+        if held:
+            seconds, first = min((running[group].work_left / cores, group) for group, cores in held.items())
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._end, first)
+
+    def _cores_wanted(self, owner: int) -> bool:
+        with_prompt = [g for g, queue in enumerate(self._queues) if queue and queue[0].batch.has_prompt]
+        owned = (rights for rights in self._cores if rights[owner] is Right.OWNED)
+        return any(rights[group] is Right.BORROWABLE for rights in owned for group in with_prompt)
+
+
+@dataclass(frozen=True)
+class _GroupCores:
+    start: Callable[[float, ForwardBatch, OnEnd], None]
+
+    def run(self, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
+        self.start(work, batch, on_end)

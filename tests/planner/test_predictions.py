@@ -1,0 +1,146 @@
+"""The planner's parts, in process: costs, pruning, and trials on the simulated mesh."""
+
+from dataclasses import astuple, replace
+
+import pytest
+
+from kvbaton import KvbatonError
+from kvbaton.bench.traffic import Lengths, RandomTraffic
+from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.settings import ServeSettings
+from kvbaton.engine.core.cost_model import StepSize
+from kvbaton.engine.sharding import Layout
+from kvbaton.planner.arithmetic import Arithmetic, Limit
+from kvbaton.planner.costs import GroupCosts, Platform, StepCosts
+from kvbaton.planner.datasheets import GPUS, estimate
+from kvbaton.planner.fit import Observation, fit
+from kvbaton.planner.layouts import MeshLayout, Pool
+from kvbaton.planner.pruning import promising_layouts
+from kvbaton.planner.routers import routers_for
+from kvbaton.planner.scenario import Scenario
+from kvbaton.planner.search import predict
+from kvbaton.planner.trial import SimulatedTrial
+from kvbaton.simulation.clock import run_simulation
+
+# On one core, a step takes 10 ms, and 1 ms for each token.
+CPU = Platform("host", "", "cpu", 2, 64 << 30, StepCosts(step=0.01, token=0.001), kv_bandwidth=1e12)
+
+
+@pytest.fixture
+def scenario(shape):
+    def make(model="8B", platform=None, budget=8, prompt=200, output=10, **flags):
+        settings = ServeSettings.without_env(model=shape(model), **flags)
+        config = ModelFiles.of(settings).config
+        platform = platform or estimate(GPUS["h100"], config, settings)
+        traffic = RandomTraffic(Lengths(prompt, prompt), Lengths(output, output))
+        return Scenario(config, settings, platform, budget, traffic, None, 40)
+
+    return make
+
+
+def capacity(scenario, text):
+    return (layout := MeshLayout.parse(text)), Arithmetic(scenario).capacity(layout)
+
+
+def predicted(scenario, layout):
+    return predict(scenario, *capacity(scenario, layout))
+
+
+def outcome(scenario, layout, rate):
+    async def main():
+        return await SimulatedTrial(scenario, *capacity(scenario, layout)).run(rate, may_stop=False)
+
+    return run_simulation(main())
+
+
+def test_a_fit_recovers_the_costs_that_made_the_times():
+    costs = StepCosts(0.002, 0.008, token=0.001, sample=0.0003, kv_read=2e-6, attention_pair=1e-7)
+    prompts = [(StepSize().plus(0, tokens), 1, True) for tokens in (40, 200, 500, 900)]
+    batches = [(StepSize(n, n * context, n * context), n, False) for n in (1, 4, 32) for context in (9, 700)]
+    observations = [
+        Observation(
+            [size], samples, GroupCosts(costs, 0).seconds(size, samples) / 2 + 0.004 * whole, 2, whole
+        )
+        for size, samples, whole in prompts + batches
+    ]
+    found, request = fit(observations)
+    assert (*astuple(found), request) == pytest.approx((*astuple(costs), 0.004))
+
+
+def test_an_estimate_follows_from_the_datasheet(scenario):
+    s = scenario()
+    one, two = (s.platform.group_costs(s.config, Layout(tp)) for tp in (1, 2))
+    assert one.costs.weights == pytest.approx(15.0e9 / (0.8 * 3350e9), rel=0.01)  # without the embedding
+    assert one.costs.token == pytest.approx(2 * 6.98e9 / (0.6 * 989e12), rel=0.01)
+    lone = StepSize(1, 1000, 1000)
+    assert one.seconds(lone, 1) / 2 < two.seconds(lone, 1) < one.seconds(lone, 1)
+
+
+@pytest.mark.parametrize("budget", [2, 8, 64, 1024])
+def test_pruning_keeps_layouts_that_fit_with_and_without_a_prefill_pool(scenario, budget):
+    s = scenario("70B", budget=2 * budget)
+    layouts = promising_layouts(s, Arithmetic(s), 1)
+    assert [bool(each.prefill.groups) for each in layouts] == [True, False]
+    assert all(budget < each.ranks <= 2 * budget for each in layouts)
+    assert all(pool.each.ranks >= 2 for each in layouts for pool in each.pools.values())  # it has 141 GB
+
+
+def test_a_model_that_fits_no_group_is_refused(scenario):
+    with pytest.raises(KvbatonError, match="No group fits --budget 1"):
+        promising_layouts(s := scenario("70B", budget=1), Arithmetic(s), 1)
+
+
+@pytest.mark.parametrize("layout", ["0+1", "1+1", "0+2"])
+def test_a_lone_request_has_every_core_in_any_layout(scenario, layout):
+    timings = outcome(scenario(platform=CPU, budget=2), layout, 0.02).trial.timings
+    fastest = min(timings, key=lambda each: each.ttft)
+    assert (fastest.ttft, fastest.tpot) == pytest.approx((0.105, 0.0055), rel=0.15)
+
+
+def test_goodput_is_under_the_arithmetic_limit_and_grows_with_the_cores(scenario):
+    few, many = (predicted(scenario(platform=CPU, budget=n), "1+1") for n in (2, 4))
+    assert 0.6 * 2 / 0.21 < few.goodput < 2 / 0.21
+    assert many.goodput == pytest.approx(2 * few.goodput, rel=0.2)
+    assert few.latencies["ttft"][90] <= 2
+
+
+def test_a_prefill_pool_keeps_prompts_from_pausing_streams(scenario):
+    s = scenario(budget=2, prompt=2000, output=60)
+    s = replace(s, platform=replace(s.platform, kv_bandwidth=1e11))
+    split, unsplit = (outcome(s, layout, 6).trial.timings for layout in ("1+1", "0+2"))
+    pauses = [sorted(each.max_gap for each in timings)[30] for timings in (split, unsplit)]
+    assert pauses[0] < pauses[1] / 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "flags", "limit"),
+    [
+        ("1+1", {"prompt": 4000}, Limit.TRANSFER),  # 0.35 s over TCP
+        ("0+1", {"prompt": 4000, "output": 1}, Limit.PREFILL),
+        ("0+1", {"output": 50, "max_sequences": 2}, Limit.SEQUENCES),
+        ("0+1", {"output": 50, "kv_blocks": 40}, Limit.KV_MEMORY),
+        ("0+1", {"tpot_target": 0.001}, Limit.DECODE),
+    ],
+)
+def test_a_prediction_says_what_limits_it(scenario, layout, flags, limit):
+    assert predicted(scenario(**flags), layout).limit is limit
+
+
+def test_a_slice_of_a_large_pool_predicts_like_a_small_pool(scenario):
+    small, large = (predicted(scenario(budget=n, prompt=1000), f"0+{n}") for n in (4, 400))
+    assert large.goodput == pytest.approx(100 * small.goodput, rel=0.11)
+    assert (small.routers.meshes, large.routers.meshes > 1) == (1, True)
+
+
+def test_routers_divide_the_tokens_but_not_the_reports():
+    assert routers_for(10, 2_000, 300) == (1, 1)
+    assert routers_for(400, 100_000, 2_000) == (1, 9)
+    assert routers_for(10, 2_000, 10_000).meshes == 3
+
+
+def test_a_layout_is_written_as_it_is_read():
+    assert MeshLayout.parse(" 2TP2 + 1tp4pp2") == (Pool(2, Layout(2)), Pool(1, Layout(4, 2)))
+    assert [str(MeshLayout.parse(text)) for text in ("0+1", "3tp1+2pp2")] == ["0+1", "3+2pp2"]
+    for text in ("1", "1+0", "1tp0+1", "a+b"):
+        with pytest.raises(KvbatonError, match="such as 1\\+2"):
+            MeshLayout.parse(text)
