@@ -34,7 +34,7 @@ class Membership:
         """The groups that the pool should have. With none ready, a lost one is never forgotten."""
         since = self._clock() - MISSED_SECONDS
         missed = sum(each.was_lost and (each.time > since or not ready) for each in self._departed[role])
-        return max(self._listed[role], self._launched.get(role, 0), ready + missed, role == "decode")
+        return max(self._listed[role], self._launched.get(role, 0), ready + missed, int(role == "decode"))
 
     def on_launcher_size(self, role: RoleName, size: int) -> None:
         if (before := self._launched.get(role, size)) != size:
