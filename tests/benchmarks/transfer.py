@@ -28,6 +28,8 @@ from kvbaton.protos.v1.transfer_pb2 import KvLocation
 from tests.support.namespaces import UNSHARE
 
 TOKENS, TOKENS_PER_PULL = 4096, 512
+# UCX finds the interfaces in /sys, so each namespace mounts its own.
+OWN_NETWORK = ["--net", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
 THIS_SCRIPT = [sys.executable, "-m", "tests.benchmarks.transfer"]
 
 
@@ -45,9 +47,9 @@ def ip(*commands):
 
 async def source(transport):
     ip(
-        f"link add here type veth peer name there netns {os.getppid()}",
-        "address add 192.0.2.1/24 dev here",
-        "link set here up",
+        f"link add name wire type veth peer name wire netns {os.getppid()}",
+        "address add 192.0.2.1/24 dev wire",
+        "link set wire up",
         "link set lo up",
     )
     print("linked", flush=True)
@@ -60,7 +62,8 @@ async def source(transport):
         "bfloat16",
     )
     async with rpc.listen("192.0.2.1", 0) as server:
-        source = KvSource(memory, transport, 10, NixlAgent(False, 10) if transport == "nixl" else None)
+        nixl = NixlAgent(False, 10) if transport == "nixl" else None  # it must outlive the pulls
+        source = KvSource(memory, transport, 10, nixl)
         endpoint = source.add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
         location = KvLocation(
@@ -71,10 +74,10 @@ async def source(transport):
 
 
 async def pull(transport):
-    command = ["unshare", "--net", *THIS_SCRIPT, "source", transport]
+    command = ["unshare", *OWN_NETWORK, *THIS_SCRIPT, "source", transport]
     child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     await child.stdout.readuntil(b"linked")
-    ip("address add 192.0.2.2/24 dev there", "link set there up", "link set lo up")
+    ip("address add 192.0.2.2/24 dev wire", "link set wire up", "link set lo up")
     child.stdin.write(b"\n")
     await child.stdout.readuntil(b"location ")  # NIXL prints its own lines first
     location = KvLocation.FromString(bytes.fromhex((await child.stdout.readline()).decode()))
@@ -95,8 +98,9 @@ async def pull(transport):
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
-        for each in TRANSPORTS:  # UCX is kept from the shared memory that two hosts would not have
-            command = [*UNSHARE, "--net", "env", "UCX_TLS=tcp", *THIS_SCRIPT, "pull", each]
-            subprocess.run(command, check=True)
+        # UCX is kept from the shared memory and the loopback that two hosts would not have.
+        over_tcp = ["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=wire"]
+        for each in TRANSPORTS:
+            subprocess.run([*UNSHARE, *OWN_NETWORK, *over_tcp, *THIS_SCRIPT, "pull", each], check=True)
     else:
         uvloop.run({"source": source, "pull": pull}[sys.argv[1]](sys.argv[2]))
