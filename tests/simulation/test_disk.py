@@ -8,7 +8,7 @@ import pytest
 
 from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.kv.disk_files import SUBFOLDER
-from kvbaton.engine.worker.disk_tier import PAUSE_SECONDS, disk_key
+from kvbaton.engine.worker.disk_tier import PAUSE_SECONDS, WRITE_DELAY_SECONDS, disk_key
 from kvbaton.protos.v1.rank_pb2 import DiskTask
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.simulation.clock import run_simulation
@@ -18,6 +18,7 @@ from tests.support.simulation import answer, assert_clean, mesh_of, total
 
 COSTS = Costs(token=0.001, restart=0.02)
 OPTIONS = {"max_tokens": 20, "ignore_eos": True, "seed": 1}
+WRITTEN = WRITE_DELAY_SECONDS + 0.2  # seconds after an answer, when its blocks are on disk
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def files_in(folder):
 
 
 async def restart(mesh):
-    await asyncio.sleep(0.3)  # for the last writes
+    await asyncio.sleep(WRITTEN)
     for group in mesh.groups:
         group.kill()
     await assert_clean(mesh)
@@ -89,7 +90,7 @@ def test_an_evicted_prefix_is_loaded_once_for_all_that_want_it(simulate):
 def test_a_prefix_that_is_evicted_while_its_request_waits_comes_from_the_disk(simulate):
     async def test(mesh):
         expected = await answer(mesh, prompt := fresh_prompt(200), OPTIONS)
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(WRITTEN)
         long_answer = asyncio.create_task(answer(mesh, fresh_prompt(20), OPTIONS | {"max_tokens": 300}))
         await asyncio.sleep(0.05)
         assert await cached_tokens(mesh, prompt, expected) == 192
@@ -102,7 +103,7 @@ def test_a_prefix_that_is_evicted_while_its_request_waits_comes_from_the_disk(si
 def test_the_disk_makes_up_for_a_peer_that_fails(simulate):
     async def test(mesh):
         expected = await answer(mesh, prompt := fresh_prompt(200), OPTIONS)
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(WRITTEN)
         mesh.prefill[0].kill()
         await assert_clean(mesh)
         mesh.decode[0].role.leases._group_id = "another"
@@ -227,7 +228,7 @@ def test_a_disk_that_cannot_be_written_costs_only_a_metric(simulate, tmp_path):
     async def test(mesh):
         (tmp_path / SUBFOLDER / "partial").mkdir()
         expected = await answer(mesh, prompt := fresh_prompt(100), OPTIONS)
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(WRITTEN)
         assert total(mesh.groups, "disk_faults", fault="error") > 0
         await restart(mesh)
         assert await cached_tokens(mesh, prompt, expected) == 0
