@@ -97,6 +97,8 @@ class DiskFiles:
 
     def _make_folder(self) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        if self._folder.is_symlink():  # the other files in its target would be evicted
+            raise NotADirectoryError(f"{self._folder} is a symbolic link")
         if (status := self._folder.stat()).st_uid != os.geteuid():
             raise PermissionError(f"{self._folder} belongs to another user")
         if status.st_mode & 0o077:

@@ -122,3 +122,10 @@ def test_writers_that_are_killed_leave_whole_files_within_the_bound(tmp_path):
     assert 900_000 < used(tmp_path) <= 1_000_000
     files = DiskFiles(tmp_path, 1_000_000)
     assert {bytes(files.read(name, 50_000)) for name in names(tmp_path) - {"partial"}} == {bytes(50_000)}
+
+
+def test_a_link_in_place_of_the_subfolder_is_refused(tmp_path):
+    (tmp_path / "documents").mkdir()
+    (tmp_path / SUBFOLDER).symlink_to("documents")
+    with pytest.raises(KvbatonError, match="is a symbolic link"):
+        DiskFiles(tmp_path, 1 << 20)

@@ -250,13 +250,13 @@ def test_a_draining_group_finishes_its_writes(simulate, tmp_path):
 @pytest.mark.parametrize("fault", ["kill", "drain", "leave"])
 def test_a_fault_at_any_moment_of_a_load_or_a_write_changes_no_answer(simulate, fault):
     async def test(mesh):
-        for milliseconds in range(0, 200, 8):
+        for seconds in (start + step / 100 for start in (0, WRITE_DELAY_SECONDS) for step in range(20)):
             history = fresh_prompt(100)
             expected = await answer(mesh, prompt := history + fresh_prompt(40), OPTIONS | {"cache_salt": "-"})
             await answer(mesh, history, OPTIONS)
             await restart(mesh)
             answering = asyncio.create_task(answer(mesh, prompt, OPTIONS))
-            await asyncio.sleep(milliseconds / 1000)
+            await asyncio.sleep(seconds)
             if fault == "leave":
                 answering.cancel()
             else:
