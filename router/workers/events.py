@@ -35,6 +35,10 @@ class EventLog:
         """The oldest first."""
         return sorted([*self._losses, *self._others], key=lambda event: event.time)
 
+    def is_lost(self, id: str) -> bool:
+        """Whether its last event is a loss."""
+        return [event.kind for event in self.recent() if event.id == id][-1:] == ["loss"]
+
     async def keep_in(self, store: RedisStore) -> None:
         """Takes over the events from before this router started, and then keeps a copy of all in Redis.
 

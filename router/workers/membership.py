@@ -62,11 +62,11 @@ class Membership:
         self._events.add("drain", group.info.id, f"{group.info.id} is draining.")
 
     def on_left(self, group: WorkerGroup, is_silent: bool) -> None:
-        id = group.info.id
+        id, has_drained = group.info.id, group.draining and not is_silent
         if not group.problem:
             departure = _Departure(id, group.info.address, self._clock(), not group.draining)
             self._departed[_role_of(group)].append(departure)
-        if group.draining:
+        if has_drained:
             self._events.add("drain", id, f"{id} has drained.")
         else:
             self._events.add("loss", id, f"{id} was lost: it {'fell silent' if is_silent else 'went away'}.")

@@ -76,8 +76,8 @@ class PeerRouters:
             async for reply in health.Watch(HealthCheckRequest(service=id)):
                 if reply.status == HealthCheckResponse.SERVICE_UNKNOWN:  # another process has its address
                     break
-                if id in self._gone:
-                    self._gone.remove(id)
+                self._gone.discard(id)
+                if self._events.is_lost(id):
                     self._events.add("restart", id, f"{id} answers again.")
                 last = reply.status
         if last == HealthCheckResponse.SERVING:

@@ -142,3 +142,10 @@ def test_a_lost_group_that_nothing_replaces_is_missed_for_an_hour_or_while_its_p
     for size in (1, 0):
         membership.on_launcher_size("prefill", size)
     assert (membership.size("prefill", 0), events.recent()[-1].kind) == (0, "resize")
+
+
+def test_a_group_that_freezes_while_it_drains_is_a_loss():
+    events, group = EventLog(), WorkerGroup(GroupInfo(id="a", role=ROLE_PREFILL), "")
+    group.draining = True
+    Membership(events, {"prefill": 0, "decode": 0}, lambda: 0).on_left(group, is_silent=True)
+    assert (events.is_lost("a"), events.is_lost("b")) == (True, False)
