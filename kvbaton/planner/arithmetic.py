@@ -93,7 +93,7 @@ class Arithmetic:
             )
             batches = [n / FRACTIONS for n in range(1, int(FRACTIONS * max(room / each.pp, 1)) + 1)]
             target = scenario.targets.tpot
-            if seconds(1, 0) > target:
+            if seconds(1, 0) > target and mean.output > 1:
                 return Rate(0, Limit.DECODE)
             count = bisect_right(batches, target, key=lambda n: seconds(n, n * prompts_per_stream))
             batch = batches[count - 1] if count else 0

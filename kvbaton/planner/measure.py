@@ -64,10 +64,8 @@ async def measure_mesh(files: ModelFiles, settings: ServeSettings, url: str, api
     kind = cast(DeviceKind, decode["device"])
     count = sum(_units(group) for group in groups)
     (whole,) = rank_needs(files.config, settings.model_copy(update={"tp": 1}), kind)
-    token_bytes, fraction = (
-        whole.block / settings.block_size,
-        (CPU_DEFAULTS if kind == "cpu" else DEVICE_DEFAULTS)[0],
-    )
+    token_bytes = whole.block / settings.block_size
+    fraction = settings.kv_memory_fraction or (CPU_DEFAULTS if kind == "cpu" else DEVICE_DEFAULTS)[0]
     # The memory with which `serve` would have given the groups their pools.
     sharing, parts = (groups, 1) if kind == "cpu" else ([decode], len(decode["ranks"]))
     kv_bytes = token_bytes * sum(group["kv_blocks_total"] * group["block_size"] for group in sharing)

@@ -70,16 +70,18 @@ def _layout_json(scenario: Scenario, p: Prediction) -> dict[str, Any]:
 
 
 def _serve_command(scenario: Scenario, p: Prediction) -> str:
-    """For one of the meshes, if there must be several."""
+    """For one of the meshes, if there must be several. Groups that do not divide among them are left out."""
     flags: dict[str, object] = {"prefill": 0}
+    ranks = 0
     for role, pool in p.layout.pools.items():
-        flags[role] = max(round(pool.groups / p.routers.meshes), 1)
+        flags[role] = groups = pool.groups // p.routers.meshes or int(role == "decode")
+        ranks += groups * pool.each.ranks
         flags |= {f"{role}_{name}": size for name, size in asdict(pool.each).items() if size > 1}
     if p.routers.per_mesh > 1:
         flags["routers"] = p.routers.per_mesh
     if scenario.platform.source == "host" and scenario.on_cpus and scenario.budget < scenario.platform.count:
         flags["cores"] = host.format_ranges(this_host().hardware.cpu.cores[: scenario.budget])
-    if not scenario.on_cpus and p.layout.ranks > DEVICES_PER_HOST * p.routers.meshes:
+    if not scenario.on_cpus and ranks > DEVICES_PER_HOST:
         flags["ray_address"] = "auto"
     given = scenario.settings.model_dump(exclude={"model"}).items()
     flags |= {name: value for name, value in given if value != ServeSettings.model_fields[name].default}

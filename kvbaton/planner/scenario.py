@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from kvbaton.bench.goodput import LatencyTargets
-from kvbaton.bench.traffic import BLOCK_TOKENS, Traffic
+from kvbaton.bench.traffic import BLOCK_TOKENS, TraceTraffic, Traffic
 from kvbaton.common.model_config import ModelConfig
 from kvbaton.common.settings import ServeSettings
 from kvbaton.planner.costs import Platform
@@ -42,7 +42,8 @@ class Scenario:
 
     @cached_property
     def mean(self) -> MeanRequest:
-        requests, seen, uncached = self.traffic.requests(self.requests, 1), set[object](), []
+        count = len(self.traffic.trace) if isinstance(self.traffic, TraceTraffic) else self.requests
+        requests, seen, uncached = self.traffic.requests(count, 1), set[object](), []
         for each in requests:
             cached = BLOCK_TOKENS * len(seen.intersection(each.hash_ids))
             uncached.append(max(each.prompt_tokens - cached, 1))

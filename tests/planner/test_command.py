@@ -43,13 +43,15 @@ def test_a_resaved_trace_plans_like_a_clean_one(shape, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(700)
 def test_the_command_of_a_measured_plan_serves_and_its_mesh_can_be_measured(tiny):
-    done = run("plan", tiny(), *SMALL, "--kv-blocks", 256, "--max-sequences", 4, "--json", "-", timeout=300)
+    common = [*SMALL, "--max-sequences", 4, "--ttft-target", 0.2]  # a short target makes short trials
+    done = run("plan", tiny(), *common, "--kv-blocks", 256, "--json", "-", timeout=300)
     plan = json.loads(done.stdout)
     assert (plan["costs"]["source"], len(plan["layouts"])) == ("host", min(plan["budget"], 2))
     with Mesh(*shlex.split(plan["layouts"][0]["command"])[2:]) as mesh:
         assert plan["layouts"][0]["layout"] == f"{len(mesh.groups('prefill'))}+{len(mesh.groups('decode'))}"
-        flags = ["--url", mesh.http, "--max-sequences", 4, "--layout", "0+1", *SMALL]
+        flags = ["--url", mesh.http, "--layout", "0+1", *common]
         assert "measured on the running mesh" in run("plan", tiny(), *flags, timeout=300).stdout
         assert "another shape" in run("plan", tiny("qwen3"), *flags).stderr
 

@@ -5,7 +5,7 @@ from dataclasses import astuple, replace
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.bench.traffic import Lengths, RandomTraffic
+from kvbaton.bench.traffic import Lengths, RandomTraffic, Request, TraceTraffic
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.core.cost_model import StepSize
@@ -144,3 +144,12 @@ def test_a_layout_is_written_as_it_is_read():
     for text in ("1", "1+0", "1tp0+1", "a+b"):
         with pytest.raises(KvbatonError, match="such as 1\\+2"):
             MeshLayout.parse(text)
+
+
+def test_answers_of_one_token_need_no_decode_step_to_be_on_target(scenario):
+    assert capacity(scenario(output=1, tpot_target=0.001), "0+1")[1].likely.requests > 0
+
+
+def test_the_capacity_for_a_trace_is_from_all_of_it(scenario):
+    trace = TraceTraffic([Request(at, 100 if at < 50 else 900, 1) for at in range(100)])
+    assert replace(scenario(), traffic=trace).mean.prompt == 500
