@@ -13,7 +13,7 @@ import transformers
 
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.sandbox.process import ForkServer
-from tests.support.mesh import Mesh, Process, free_port
+from tests.support.mesh import Mesh, Process, free_port, prompt_generator
 from tests.support.tiny import write_adapter, write_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,6 +35,12 @@ else:
 
 def pytest_collection_finish():
     gc.freeze()  # so that no collection walks the objects of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def _own_prompts(request):
+    """A test's prompts are the same, whichever tests ran before it."""
+    prompt_generator.seed(request.node.nodeid)
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import openai
@@ -42,16 +43,32 @@ def code_of(call, *arguments, **options):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free until the test listens on it."""
+    return next(_free_ports)
 
 
-_prompts = random.Random(0)
+def _reserved_ports(size=200):
+    """They are below the ports that the kernel hands out. A lock keeps other test processes from them."""
+    with socket.socket(socket.AF_UNIX) as lock:
+        for first in range(21000, 32000, size):
+            with suppress(OSError):
+                lock.bind(f"\0kvbaton-test-ports-{first}")
+                break
+        for port in cycle(range(first, first + size)):
+            with suppress(OSError):
+                socket.create_server(("127.0.0.1", port)).close()
+                yield port
+
+
+_free_ports = _reserved_ports()
+
+
+prompt_generator = random.Random(0)
 
 
 def fresh_prompt(tokens):
     """A random prompt, which is in no prefix cache."""
-    return _prompts.choices(range(256), k=tokens)
+    return prompt_generator.choices(range(256), k=tokens)
 
 
 def run(*arguments, **options):
