@@ -13,10 +13,10 @@ import aiohttp
 from pydantic_core import from_json
 
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.request_log import PHASES
 
 TOKEN_IDS = range(16, 256)  # ids that exist in every vocabulary
 READ_TIMEOUT_SECONDS = 300
-PHASES = ("queue", "prefill", "transfer", "decode", "failover")
 
 
 def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:

@@ -10,12 +10,13 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-from kvbaton.bench.client import PHASES, CompletionsClient, Timing, random_prompt
+from kvbaton.bench.client import CompletionsClient, Timing, random_prompt
 from kvbaton.bench.goodput import LatencyTargets, Trial, find_goodput, run_trial
 from kvbaton.bench.texts import EDIT_REQUEST, QUESTIONS
 from kvbaton.bench.trace import read_trace
 from kvbaton.bench.traffic import Traffic
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.request_log import PHASES
 
 Measurements = dict[str, float]
 
