@@ -1,7 +1,7 @@
 """Turns the scheduler's chunks into the input of a step.
 
 Everything that sampling needs is derived here from a sequence's tokens. So a model runner keeps no state but
-the KV cache, and any group can continue any sequence.
+the KV cache and the last step's tokens, and any group can continue any sequence.
 """
 
 import struct

@@ -13,7 +13,7 @@ from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.kv.manager import KvManager
 
 LARGE_OWNER = 8  # times another's sequences. Such an owner gets only the time that the other can spare.
-MAX_PASSED = 8  # waiting sequences that do not fit, after which no later one is tried
+MAX_PASSED = 8  # waiting sequences that are tried and do not fit, after which no later one is tried
 
 
 class FairShares:
@@ -32,25 +32,26 @@ class FairShares:
             if sequence.num_output:
                 self._choices[sequence.request.tenant][sequence.request.parent] += 1
 
-    def without_deferred(self, sequences: Iterable[Sequence], blocked: list[Sequence]) -> Iterator[Sequence]:
+    def without_deferred(
+        self, sequences: Iterable[Sequence], blocked: list[Sequence], overdue_before: float
+    ) -> Iterator[Sequence]:
         """Leaves out each waiting sequence that must not get blocks now. The caller tries to allocate the
         other waiting ones as it gets them. `blocked` are those known to have a claim and to lack room.
 
         A sequence may pass one that does not fit, if that one will still fit when all older ones have ended.
+        That keeps room for only one. So none may pass a second that is overdue, or they would run singly.
         """
         claims, deferred = [*self.best_claims(), *blocked], set()
         spare_blocks, num_passed = self._kv.pool.size, 0
         for sequence in sequences:
             if not sequence.is_waiting:
                 yield sequence
-            elif (
-                num_passed >= MAX_PASSED
-                or self._blocks(sequence) > spare_blocks
-                or sequence.request in deferred
-            ):
+            elif num_passed >= MAX_PASSED or spare_blocks <= 0 or sequence.request in deferred:
                 continue
             elif self._forks_too_many(sequence) or any(self._must_yield_to(c, sequence) for c in claims):
                 deferred.add(sequence.request)
+            elif self._blocks(sequence) > spare_blocks:
+                spare_blocks = 0 if sequence.arrival_time <= overdue_before else spare_blocks
             else:
                 yield sequence
                 if sequence.has_blocks:

@@ -41,6 +41,10 @@ class SchedulingPolicy:
     _time_limit: float = 0.0  # seconds, for the step that is being built or was built last
     _spare_seconds: dict[str, float] = field(default_factory=dict)  # the limit for each large tenant
 
+    @property
+    def overdue_after(self) -> float:
+        return OVERDUE_AFTER * self.ttft_target
+
     def max_chunks(self, num_sequences: int) -> int:
         """A decoding sequence cannot be in two steps at once, so each pipeline stage's step gets a share."""
         return -(-num_sequences // self.pipeline_depth)
@@ -128,7 +132,7 @@ class SchedulingPolicy:
         return ordered
 
     def split_into_queues(self, prompts: list[Sequence], now: float) -> list[list[Sequence]]:
-        return self.queues.split(prompts, now, OVERDUE_AFTER * self.ttft_target)
+        return self.queues.split(prompts, now, self.overdue_after)
 
     def preemption_order(self, running: list[Sequence], needy: Sequence) -> list[Sequence]:
         """Only those that deserve their blocks less than `needy`, so one sequence always advances."""

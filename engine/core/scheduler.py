@@ -11,7 +11,7 @@ from kvbaton.common.sampling import finish_reason
 from kvbaton.engine.core.fair_shares import FairShares, keep_order
 from kvbaton.engine.core.outputs import ChunkOutput, split_output
 from kvbaton.engine.core.policy import SchedulingPolicy
-from kvbaton.engine.core.sequence import NO_DRAFT, TRANSITIONS, Sequence
+from kvbaton.engine.core.sequence import NO_DRAFT, TRANSITIONS, WITH_BLOCKS, WITHOUT_BLOCKS, Sequence
 from kvbaton.engine.core.sequence import SequenceState as State
 from kvbaton.engine.core.step_builder import Chunk, StepBuilder, by_adapter, max_samples
 from kvbaton.engine.kv.manager import KvManager
@@ -19,15 +19,13 @@ from kvbaton.engine.step import StepOutput
 from kvbaton.protos.v1.worker_pb2 import SampledToken
 
 MAX_PREFIX_FETCHES = 4  # at once. A sequence cannot be preempted while it fetches.
-_WITHOUT_BLOCKS = (State.WAITING, State.WAITING_TO_RECEIVE)
-_WITH_BLOCKS = (State.RUNNING, State.RECEIVING)
 
 
 class Scheduler:
     def __init__(self, kv: KvManager, policy: SchedulingPolicy) -> None:
         self.kv, self.policy = kv, policy
         self.waiting: deque[Sequence] = deque()  # these have no blocks
-        self.running: list[Sequence] = []  # these have blocks, oldest first; those that receive KV too
+        self.running: list[Sequence] = []  # these have blocks, in the order of getting them; receivers too
         self.isolated: Sequence | None = None  # the sequence that runs alone in the step in flight
         self.num_preemptions = 0
         self._num_steps = self._steps_in_flight = 0
@@ -121,7 +119,7 @@ class Scheduler:
         num_waiting = len(self.waiting)
         if num_receivers := sum(s.state is State.WAITING_TO_RECEIVE for s in self.waiting):
             queues = self.policy.split_into_queues(list(self.waiting), now)
-            for sequence in self._without_deferred(s for queue in queues for s in queue):
+            for sequence in self._without_deferred((s for queue in queues for s in queue), now):
                 if not num_receivers:
                     break
                 num_receivers -= self._allocate(sequence) and sequence.state is State.RECEIVING
@@ -177,7 +175,7 @@ class Scheduler:
                 sequence.last_step = self._num_steps
         policy.set_time_limit(step.chunks, now)
 
-        for sequence in self._without_deferred(self._order_prompts(now)):
+        for sequence in self._without_deferred(self._order_prompts(now), now):
             if step.is_full:
                 break
             if sequence.is_waiting and preemptions == self.num_preemptions:  # else blocks are too scarce
@@ -191,9 +189,11 @@ class Scheduler:
     def _order_prompts(self, now: float) -> list[Sequence]:
         return self.policy.order_prompts(self.running, self.waiting, self.kv.num_cached, now)
 
-    def _without_deferred(self, sequences: Iterable[Sequence]) -> Iterable[Sequence]:
+    def _without_deferred(self, sequences: Iterable[Sequence], now: float) -> Iterable[Sequence]:
         """The caller must try to allocate each waiting sequence that this gives."""
-        return self._shares().without_deferred(sequences, self._blocked) if self.waiting else sequences
+        if not self.waiting:
+            return sequences
+        return self._shares().without_deferred(sequences, self._blocked, now - self.policy.overdue_after)
 
     def _preempt_for_fairness(self, now: float) -> None:
         """Makes room for the next waiting sequences, at the cost of running ones with a worse claim."""
@@ -205,8 +205,8 @@ class Scheduler:
         if not any(shares.goes_before(claim, s) for claim in claims for s in self.running):
             return
         waiting = (s for s in self._order_prompts(now) if s.is_waiting)
-        for needy in shares.without_deferred(waiting, []):
-            if self._has_room(needy) or needy.request.awaits_disk_look_up:
+        for needy in shares.without_deferred(waiting, [], now - self.policy.overdue_after):
+            if self._has_room(needy) or needy.request.awaits_disk_look_up or self._must_wait_to_fetch(needy):
                 return
             for victim in reversed(keep_order(self.running)):
                 if not self.kv.is_pinned(victim) and shares.goes_before(needy, victim):
@@ -331,6 +331,7 @@ class Scheduler:
                 request, [token.choice], [*sequence.tokens, token.id], sequence.num_tokens_to_isolate
             )
             fork.block_hashes, fork.arrival_time = [*sequence.block_hashes], sequence.arrival_time
+            fork.priority = sequence.priority  # it may have been promoted
             self.add(fork)
         sequence.choices = [continuing[0].choice]
         sequence.tokens.append(continuing[0].id)
@@ -340,14 +341,14 @@ class Scheduler:
         """Changes its state, and with it the queue that it is in and whether it keeps its blocks."""
         before, sequence.state = sequence.state, state
         assert state in TRANSITIONS[before], f"a sequence cannot go from {before.name} to {state.name}"
-        if before in _WITHOUT_BLOCKS:
+        if before in WITHOUT_BLOCKS:
             self.waiting.remove(sequence)
-        elif before in _WITH_BLOCKS and state not in _WITH_BLOCKS:
+        elif before in WITH_BLOCKS and state not in WITH_BLOCKS:
             self.running.remove(sequence)
             self.kv.free(sequence)
-        if state in _WITH_BLOCKS and before not in _WITH_BLOCKS:
+        if state in WITH_BLOCKS and before not in WITH_BLOCKS:
             self.running.append(sequence)
-        elif state in _WITHOUT_BLOCKS and (sequence.num_output or before is State.RUNNING):
+        elif state in WITHOUT_BLOCKS and (sequence.num_output or before is State.RUNNING):
             self.waiting.appendleft(sequence)  # one that has begun waits behind no new prompt
-        elif state in _WITHOUT_BLOCKS:
+        elif state in WITHOUT_BLOCKS:
             self.waiting.append(sequence)

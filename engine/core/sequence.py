@@ -27,6 +27,8 @@ TRANSITIONS = {
     _S.RUNNING: {_S.WAITING, _S.FINISHED},
     _S.FINISHED: set(),
 }
+WITHOUT_BLOCKS = (_S.WAITING, _S.WAITING_TO_RECEIVE)
+WITH_BLOCKS = (_S.RUNNING, _S.RECEIVING)
 RECEIVING_STATES = (_S.WAITING_TO_RECEIVE, _S.RECEIVING)
 
 
@@ -74,11 +76,11 @@ class Sequence:
 
     @property
     def has_blocks(self) -> bool:
-        return self.state in (SequenceState.RUNNING, SequenceState.RECEIVING)
+        return self.state in WITH_BLOCKS
 
     @property
     def is_waiting(self) -> bool:
-        return self.state in (SequenceState.WAITING, SequenceState.WAITING_TO_RECEIVE)
+        return self.state in WITHOUT_BLOCKS
 
     @property
     def num_output(self) -> int:

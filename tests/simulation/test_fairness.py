@@ -208,6 +208,28 @@ def test_a_prompt_that_does_not_fit_yet_lets_small_ones_pass_and_is_not_starved(
     run_simulation(main())
 
 
+def test_overdue_large_prompts_run_together_although_small_ones_keep_coming(tiny):
+    async def main():
+        async with mesh_of(tiny(), prefill=0, kv_blocks=128, ttft_target=0.02) as mesh:
+            scheduler, at_once = mesh.decode[0].role.scheduler, []
+
+            async def small(rng):
+                await asyncio.sleep(0.1 * rng.random())
+                while not at_once or not large.done():
+                    await answer(mesh, prompt(100, rng.random()), options(10))
+
+            smalls = asyncio.gather(*(small(random.Random(seed)) for seed in range(24)))
+            await asyncio.sleep(0.3)
+            large = asyncio.gather(*(answer(mesh, prompt(500, seed), options(60)) for seed in range(9)))
+            while not large.done():
+                at_once.append(sum(len(s.tokens) >= 500 for s in scheduler.running))
+                await asyncio.sleep(0.01)
+            await smalls
+            assert max(at_once) == 3  # as many as fit
+
+    run_simulation(main())
+
+
 @pytest.mark.parametrize("batch", ["b", None])
 @pytest.mark.slow
 def test_many_prompts_of_many_choices_are_forked_a_few_at_a_time(tiny, batch):
