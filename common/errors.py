@@ -96,6 +96,11 @@ def one_of(names: Iterable[object]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """The error itself, or the first one inside it if it is from a TaskGroup."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def first_validation_error(error: ValidationError) -> tuple[str, str]:
     """The field that failed validation, and why."""
     problem = error.errors()[0]

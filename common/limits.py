@@ -1,4 +1,4 @@
-"""Limits on the size and duration of requests. docs/api.md lists them."""
+"""Limits on requests and on a mesh. docs/api.md lists those of a request."""
 
 import re
 
@@ -33,4 +33,5 @@ MAX_ISOLATED_CRASHES = 2  # of groups, or of routers, before their cause is give
 ISOLATED_TURN_SECONDS = 10  # the longest that a router starts no other request that may crash it
 MAX_ADAPTERS = 256
 MAX_LORA_RANK = 1024
+MAX_BATCH_TOKENS = 16_384  # in a step
 MAX_GROUPS = 1000  # in a pool that `serve` runs

@@ -109,8 +109,10 @@ def advertised(host: str, port: int, advertise: str | None) -> tuple[str, int]:
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
     """A listening socket, or an error that says which flag to change."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    takes_ipv4_too = host == "::" and socket.has_dualstack_ipv6()  # as gRPC's own listeners do
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family, dualstack_ipv6=takes_ipv4_too)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         message = f"Cannot listen on {join_address(host, port)}: {cause}. Change {flag} or --host."

@@ -13,7 +13,7 @@ from typing import Any
 import uvloop
 
 from kvbaton.common import descriptors
-from kvbaton.common.errors import KvbatonError
+from kvbaton.common.errors import KvbatonError, first_cause
 from kvbaton.common.log_format import LogFormat, formatter_for
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 
@@ -91,7 +91,4 @@ def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], boo
     try:
         uvloop.run(run())
     except ExceptionGroup as group:
-        cause: Exception = group
-        while isinstance(cause, ExceptionGroup):
-            cause = cause.exceptions[0]
-        raise cause from None
+        raise first_cause(group) from None

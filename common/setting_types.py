@@ -9,9 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 from pydantic_settings import NoDecode
 
 from kvbaton.common.credentials import is_valid_key
-from kvbaton.common.limits import MAX_GROUPS
+from kvbaton.common.limits import MAX_BATCH_TOKENS, MAX_GROUPS
 
 ParallelSize = Annotated[int, Field(ge=1, le=1024)]
+BatchTokens = Annotated[int, Field(ge=1, le=MAX_BATCH_TOKENS)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 PrefillSize = Annotated[int, Field(ge=0, le=MAX_GROUPS)]
 DecodeSize = Annotated[int, Field(ge=1, le=MAX_GROUPS)]

@@ -22,6 +22,7 @@ from kvbaton.common.model_config import Dtype
 from kvbaton.common.rpc import is_loopback
 from kvbaton.common.setting_types import (
     Adapters,
+    BatchTokens,
     BlockSize,
     DecodeSize,
     Folder,
@@ -196,7 +197,7 @@ class PoolSettings(Settings):
     kv_blocks: PositiveInt | None = setting(
         None, "KV cache blocks in each group. Default: sized from free memory."
     )
-    max_batch_tokens: Annotated[int, Field(ge=1, le=16384)] | None = setting(
+    max_batch_tokens: BatchTokens | None = setting(
         None, "Maximum tokens in one step. Default: 256 on CPUs, else 2048."
     )
 
@@ -409,14 +410,14 @@ class ServeSettings(EngineSettings, RoutingSettings, HttpSettings, ServiceSettin
     prefill_block_size: BlockSize | None = setting(None, "--block-size for the prefill groups.")
     prefill_kv_dtype: KvDtype | None = setting(None, "--kv-dtype for the prefill groups.")
     prefill_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the prefill groups.")
-    prefill_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the prefill groups.")
+    prefill_max_batch_tokens: BatchTokens | None = setting(None, "--max-batch-tokens for the prefill groups.")
     decode_tp: ParallelSize | None = setting(None, "--tp for the decode groups.")
     decode_pp: ParallelSize | None = setting(None, "--pp for the decode groups.")
     decode_device: DeviceOrAuto | None = setting(None, "--device for the decode groups.")
     decode_block_size: BlockSize | None = setting(None, "--block-size for the decode groups.")
     decode_kv_dtype: KvDtype | None = setting(None, "--kv-dtype for the decode groups.")
     decode_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the decode groups.")
-    decode_max_batch_tokens: PositiveInt | None = setting(None, "--max-batch-tokens for the decode groups.")
+    decode_max_batch_tokens: BatchTokens | None = setting(None, "--max-batch-tokens for the decode groups.")
 
     def pool_settings(self, role: RoleName) -> dict[str, Any]:
         """The worker's settings for one pool."""

@@ -11,5 +11,6 @@ Each of these imports only from those below it:
     kernels/       the operations that each kind of device implements
     devices/       hardware detection
     step.py        what the scheduler hands to a runner, and what it gets back
+    quantization.py  the formats of weights, and their sizes
     sharding.py    which layers and heads each rank holds
 """

@@ -1,4 +1,4 @@
-"""A whole router, put together from its parts. main.py runs it as a process, and so does the simulation."""
+"""A whole router, put together from its parts. main.py runs it as a process, and the simulation in memory."""
 
 import asyncio
 import time

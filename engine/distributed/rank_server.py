@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 async def serve_rank(settings: ServiceSettings, announce: Callable[[str], object]) -> NoReturn:
     """Serves one group, and exits the process when that group's stream ends."""
+    status = 0
     try:
         async with rpc.listen(settings.host, 0, settings.credentials()) as server, AsyncExitStack() as stack:
             servicer = RankServer(settings.host, stack)
@@ -52,8 +53,9 @@ async def serve_rank(settings: ServiceSettings, announce: Callable[[str], object
             await servicer.disconnected.wait()
     except Exception:
         log.exception("The rank failed")
+        status = 1
     finally:
-        os._exit(0)  # no clean shutdown: the step thread may be blocked on a rank that has died
+        os._exit(status)  # no clean shutdown: the step thread may be blocked on a rank that has died
 
 
 class RankServer:

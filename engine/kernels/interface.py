@@ -162,7 +162,10 @@ class Communicator(Protocol):
     compilable: bool  # whether its calls may be inside the function passed to `Backend.compile`
 
     def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
-        """All-reduce: residual + every rank's `part`, summed in rank order. It may overwrite `residual`."""
+        """All-reduce: residual + every rank's `part`. It may overwrite `residual`.
+
+        The parts are summed in rank order, except by a device's own collectives.
+        """
 
     def gather(self, local: Tensor, widths: tuple[int, ...]) -> Tensor:
         """Concatenates every rank's columns. Only TP rank 0 may use the result."""

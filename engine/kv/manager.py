@@ -10,7 +10,7 @@ from kvbaton.engine.kv.block_pool import BlockPool
 
 
 class BlockOwner(Protocol):
-    """The part of a sequence that the manager uses. Only the manager writes its blocks and hashes."""
+    """The part of a sequence that the manager uses. Only the manager writes its blocks."""
 
     tokens: list[int]
     blocks: list[int]

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvbaton.client.messages import Options, Prompt
 from kvbaton.common import limits
-from kvbaton.common.errors import Code, KvbatonError, too_many_logprobs
+from kvbaton.common.errors import Code, KvbatonError, first_cause, too_many_logprobs
 from kvbaton.common.pacing import take_turn
 from kvbaton.common.request_log import RequestLine
 from kvbaton.common.service import log
@@ -127,7 +127,7 @@ class GenerationResponse(Response, ABC):
         return [progress for request in self._requests if (progress := request.progress())]
 
     def _as_error(self, failure: Exception) -> KvbatonError:
-        cause = failure.exceptions[0] if isinstance(failure, ExceptionGroup) else failure
+        cause = first_cause(failure)
         if isinstance(cause, KvbatonError):
             param = self._generation.http_params.get(cause.param or "", cause.param)
             return KvbatonError(cause.message, cause.code, param, cause.retry_after)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from kvbaton.batch.files import Json, Line, Results, read_lines
-from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.errors import Code, KvbatonError, first_cause
 
 LOW_PRIORITY = 1000  # other requests have 0, unless they say otherwise
 RETRY_SECONDS = 1
@@ -73,7 +73,7 @@ async def _send_all(
                 for _ in range(concurrency):
                     tasks.create_task(work())
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            raise first_cause(errors) from None
 
 
 async def _send(session: aiohttp.ClientSession, server: Server, line: Line) -> Json:

@@ -140,7 +140,6 @@ class CompletionsClient:
                     )
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            message = (
-                f"No answer from {self.url}: {error or 'timed out'}. Start the server, or give its --url."
-            )
+            cause = str(error) or "timed out"
+            message = f"No answer from {self.url}: {cause}. Start the server, or give its --url."
             raise KvbatonError(message, Code.UNAVAILABLE) from None

@@ -14,7 +14,7 @@ from typing import Any
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS, Measurements, WorkloadOptions
 from kvbaton.common.cache_sources import CACHE_SOURCES
-from kvbaton.common.errors import KvbatonError, excerpt, one_of
+from kvbaton.common.errors import KvbatonError, excerpt, first_cause, one_of
 from kvbaton.engine.devices import host
 
 # A server may busy-wait for a while after its last request, on cores that the next server needs.
@@ -63,10 +63,7 @@ async def compare(
                     for server in servers:
                         tasks.create_task(measure(name, server))
         except* KvbatonError as errors:
-            error: BaseException = errors
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            raise error from None
+            raise first_cause(errors) from None
         models = {server.url: await server.find_model() for server in servers}
     results = [
         {

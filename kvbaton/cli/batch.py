@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from kvbaton.cli.options import ApiKey
+
 
 def batch(
     input_path: Annotated[
@@ -15,9 +17,7 @@ def batch(
         Path, typer.Option("--output", "-o", help="The results. If it exists, the run goes on from there.")
     ],
     url: Annotated[str, typer.Option(help="The gateway's URL.")] = "127.0.0.1:8000",
-    api_key: Annotated[
-        str | None, typer.Option(envvar="KVBATON_API_KEY", help="The API key to send.")
-    ] = None,
+    api_key: ApiKey = None,
     concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests in progress at once.")] = 32,
     retry_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds to wait for a server that is unavailable, before stopping.")
@@ -28,7 +28,7 @@ def batch(
 
     from kvbaton.batch.run import Server, run_batch
 
-    server = Server(url, api_key and api_key.partition(",")[0], retry_timeout)
+    server = Server(url, api_key, retry_timeout)
     try:
         summary = uvloop.run(run_batch(input_path, output_path, server, concurrency))
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvbaton.cli.options import check_writable
+from kvbaton.cli.options import ApiKey, check_writable
 from kvbaton.common.errors import KvbatonError
 
 
@@ -23,9 +23,7 @@ def bench(
         typer.Option(help="A server's URL. Repeat it to compare servers. Default: 127.0.0.1:8000."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="KVBATON_API_KEY", help="Sent as a bearer token.")
-    ] = None,
+    api_key: ApiKey = None,
     repeats: Annotated[
         int, typer.Option(min=1, help="Runs of each short workload; the median is reported.")
     ] = 3,

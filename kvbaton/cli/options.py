@@ -1,9 +1,10 @@
 """Makes a command's flags from its settings class, so that each setting is written down once."""
 
+import os
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Any, Concatenate, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Concatenate, Literal, TypeVar, get_args, get_origin
 
 import typer
 from pydantic import ValidationError
@@ -24,6 +25,16 @@ _VLLM_ALIASES = {
     "max_sequences": "--max-num-seqs",
 }
 
+# For the commands that use HTTP. The variable may be the server's own list, and then its first key is sent.
+ApiKey = Annotated[
+    str | None,
+    typer.Option(
+        envvar="KVBATON_API_KEY",
+        callback=lambda keys: keys and keys.partition(",")[0].strip(),
+        help="The API key to send.",
+    ),
+]
+
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
@@ -31,8 +42,11 @@ def flag(name: str) -> str:
 
 def check_writable(flag: str, path: Path | None) -> None:
     """For a command that writes the file only after minutes of work."""
-    if path and (path.is_dir() or not path.parent.is_dir()):
-        raise KvbatonError(f"{flag} {path} cannot be written. Name a file in a folder that exists.")
+    if path is None or str(path) == "-":
+        return
+    can_create = path.parent.is_dir() and os.access(path.parent, os.W_OK)
+    if path.is_dir() or not (os.access(path, os.W_OK) if path.exists() else can_create):
+        raise KvbatonError(f"{flag} {path} cannot be written. Name another file, in a folder that exists.")
 
 
 def client_of(settings: ClientSettings, key: str | None = None) -> kvbaton.Client:
@@ -80,12 +94,12 @@ def _parameter(settings_class: type[Settings], name: str) -> Parameter:
     if name == "model":
         option = typer.Argument(None, help=field.description, show_default=False)
     else:
+        is_shown = field.default is not False and field.default not in (None, "", ())
         option = typer.Option(
             None,
             flag(name),
             *([_VLLM_ALIASES[name]] if name in _VLLM_ALIASES else []),
-            help=f"{field.description}"
-            + (f" Default: {field.default}." if field.default not in (None, "", (), False) else ""),
+            help=f"{field.description}" + (f" Default: {field.default}." if is_shown else ""),
             metavar=None if field.annotation is bool else "|".join(_choices(field.annotation)) or "VALUE",
             show_default=False,
         )

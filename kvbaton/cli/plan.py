@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvbaton.cli.options import check_writable, with_settings
+from kvbaton.cli.options import ApiKey, check_writable, with_settings
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import ServeSettings
 
@@ -46,7 +46,7 @@ def plan(
         typer.Option(min=1, max=16384, help="Cores or devices to use. Default: all, or 8 with --gpu."),
     ] = None,
     url: Annotated[str | None, typer.Option(help="Measure this running mesh, and not this host.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="KVBATON_API_KEY", help="For --url.")] = None,
+    api_key: ApiKey = None,
     gpu: Annotated[str | None, typer.Option(help="Estimate for a100, h100, h200, l4 or l40s.")] = None,
     gpu_memory: Annotated[float | None, _positive("Or for a GPU with so many GB,")] = None,
     gpu_bandwidth: Annotated[float | None, _positive("so many GB/s to its memory,")] = None,

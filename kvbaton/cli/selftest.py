@@ -1,14 +1,12 @@
 """`kvbaton selftest`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvbaton.cli.options import parse
-from kvbaton.common.errors import KvbatonError
+from kvbaton.cli.options import check_writable, parse
 from kvbaton.common.settings import WorkerSettings
 
 
@@ -25,8 +23,7 @@ def selftest(
     from kvbaton.selftest.run import run_selftest
 
     settings = parse(WorkerSettings, {"model": "", "device": device, "devices": devices, "kernels": kernels})
-    if not os.access(report_path.parent, os.W_OK):
-        raise KvbatonError(f"--report {report_path} cannot be written. Name another file.")
+    check_writable("--report", report_path)
     report = run_selftest(
         settings, timing, lambda r: print(f"{r.check:<24}{r.status:<9}{r.detail}", flush=True)
     )

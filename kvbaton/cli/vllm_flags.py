@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvbaton.common.errors import KvbatonError, excerpt
+from kvbaton.common.limits import MAX_BATCH_TOKENS
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Rule:
 
 
 MANY = 1024
-MAX_BATCH_TOKENS = 16384
 
 
 def _not_needed(reason: str, max_values: int = 1, only: tuple[str, ...] = (), instead: str = "") -> Rule:

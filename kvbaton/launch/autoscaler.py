@@ -10,7 +10,6 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.limits import MAX_GROUPS
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServeSettings
-from kvbaton.launch.desired_state import DesiredState
 from kvbaton.launch.launcher_service import LauncherService
 from kvbaton.launch.pool_manager import PoolManager
 
@@ -20,10 +19,6 @@ RETRY_AFTER_WINDOWS = 60  # scaling windows to wait before retrying a resize tha
 
 PoolSizes = Mapping[str, int]
 PoolBounds = Mapping[str, range]
-
-
-def pool_sizes(desired: DesiredState) -> PoolSizes:
-    return {"prefill": desired.prefill or 0, "decode": desired.decode}
 
 
 def pool_bounds(settings: ServeSettings, start: PoolSizes) -> PoolBounds:
@@ -65,7 +60,7 @@ async def autoscale(
         status = None
         with suppress(KvbatonError):
             status = await router.status() if pools.done else None
-        steps = next_steps(pool_sizes(pools.desired), status, bounds) if status and pools.done else []
+        steps = next_steps(pools.desired.sizes, status, bounds) if status and pools.done else []
         if not (step := next((s for s in steps if retry_at.get(s, 0) < time.monotonic()), None)):
             continue
         role, size = step
@@ -76,7 +71,7 @@ async def autoscale(
                 await asyncio.sleep(window)
         except KvbatonError as error:
             log.warning("It stays as it is: %s", error.message)
-        if pool_sizes(pools.desired)[role] == size:
+        if pools.desired.sizes[role] == size:
             retry_at.clear()  # the free capacity has changed, so the failed steps may succeed
         else:
             retry_at[step] = time.monotonic() + RETRY_AFTER_WINDOWS * window

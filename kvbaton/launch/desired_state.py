@@ -28,6 +28,10 @@ class DesiredState:
     files: ModelFiles
     weights_version: int = 0  # incremented by each `kvbaton update`
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"prefill": self.prefill or 0, "decode": self.decode}
+
 
 class GroupSpecBuilder:
     def __init__(self, settings: ServeSettings, files: ModelFiles) -> None:

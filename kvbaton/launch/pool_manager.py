@@ -60,8 +60,7 @@ class PoolManager:
         self._weights_digests: dict[int, str] = {}  # by weights version
 
     def state(self) -> MeshState:
-        sizes = {"prefill": self.desired.prefill or 0, "decode": self.desired.decode}
-        state = MeshState(phase=self._phase, sizes=sizes)
+        state = MeshState(phase=self._phase, sizes=self.desired.sizes)
         for group in self._groups.values():
             if group.address:
                 getattr(state, group.spec.role).append(group.address)

@@ -26,7 +26,7 @@ from kvbaton.common.settings import (
 from kvbaton.common.store import RedisStore
 from kvbaton.common.tracing import require_exporter
 from kvbaton.engine.planning.draft_model import open_draft_model
-from kvbaton.launch.autoscaler import DEFAULT_MAX_GROWTH, autoscale, pool_bounds, pool_sizes
+from kvbaton.launch.autoscaler import DEFAULT_MAX_GROWTH, autoscale, pool_bounds
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.drain import drain_mesh
@@ -106,7 +106,7 @@ class Launcher:
         desired = DesiredState(settings.prefill, settings.decode, files)
         self._specs = self._spec_builder.specs(desired)
         self._desired = replace(desired, prefill=sum(spec.role == "prefill" for spec in self._specs))
-        self._bounds = pool_bounds(settings, pool_sizes(self._desired))
+        self._bounds = pool_bounds(settings, self._desired.sizes)
         self._frontends: list[SupervisedService] = []  # the routers and the gateway
         self._routers: list[AsyncClient] = []
         self._serving, self._draining = False, asyncio.Event()

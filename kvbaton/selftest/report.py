@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import kvbaton
+from kvbaton.common.errors import first_cause
 from kvbaton.engine.devices.hardware import Hardware
 from kvbaton.engine.devices.runtimes import installed
 
@@ -47,9 +48,7 @@ class Report:
         except Skipped as reason:
             result = Result(name, "skipped", str(reason))
         except Exception as error:
-            cause: BaseException = error
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
+            cause = first_cause(error)
             detail = str(cause) if isinstance(cause, Mismatch) else f"{type(cause).__name__}: {cause}"
             result = Result(name, "FAILED", detail.partition("\n")[0], traceback.format_exc())
         self.results.append(result)

@@ -100,7 +100,7 @@ class WorkerConnector:
 
     async def _keep_registered(self, address: str, call: _Call, first_report: Report) -> None:
         info, group = first_report.info, self._registry.add(first_report)
-        self._failures.pop(info.address, None)
+        self._failures.pop(address, None)
         self._membership.on_joined(group)
         if problem := self._registry.problem_of(group):
             log.warning("%s: %s", info.id, problem)

@@ -44,6 +44,7 @@ def test_status_and_chat(mesh):
     [
         (["--block-size", 20], "--block-size (KVBATON_BLOCK_SIZE): must be a multiple of 16"),
         (["--decode", 0], "--decode (KVBATON_DECODE)"),
+        (["--prefill-max-batch-tokens", 20000], "--prefill-max-batch-tokens (KVBATON_PREFILL_MAX"),
         (["--host", "0.0.0.0"], "Set --api-key, or pass --insecure"),
         (["--api-key", "two words"], "--api-key (KVBATON_API_KEY): must have"),
         (["--key-name", "a"], "--key-name (KVBATON_KEY_NAME): has 1 values for 0 API keys"),

@@ -54,6 +54,13 @@ def test_http_and_grpc_require_a_key_but_health_does_not(mesh_with_keys, key):
 
 
 @pytest.mark.slow
+def test_a_command_sends_the_first_of_a_list_of_keys(mesh_with_keys):
+    workload = ["latency", "--batch-size", 1, "--output-len", 2, "--num-iters", 1]
+    done = run("bench", *workload, "--url", mesh_with_keys.http, "--api-key", f"{KEYS[0]},another")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
 def test_a_request_belongs_to_the_key_that_made_it(mesh_with_keys):
     done = mesh_with_keys.client.generate("mine", max_tokens=3, request_id="same")
     with Client(mesh_with_keys.grpc, api_key=KEYS[1]) as other:

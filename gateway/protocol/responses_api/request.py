@@ -148,9 +148,7 @@ class ResponsesRequest(GenerationRequest):
 
     def settings(self) -> Json:
         """The fields that a response repeats."""
-        names = (
-            "instructions previous_response_id store metadata max_output_tokens reasoning tools tool_choice"
-        )
+        names = "instructions previous_response_id metadata max_output_tokens reasoning tools tool_choice"
         settings = self.model_dump(include={*names.split(), "parallel_tool_calls", "temperature", "top_p"})
         format = self.text.format
         shown = None if format.type == "json_schema" else {"type"}
