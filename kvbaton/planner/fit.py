@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,20 +23,30 @@ class Observation:
     is_whole_request: bool  # then the time includes the gateway's and the router's
 
 
-def fit(observations: Sequence[Observation]) -> tuple[StepCosts, float]:
-    """The costs on one unit, and the seconds that a request adds, with the least relative error.
+class Fit(NamedTuple):
+    """The fields of a Platform that have these names."""
 
-    No cost may be negative. There are only six, so it tries each way of leaving some out.
+    unit: StepCosts
+    serial: StepCosts
+    request: float
+
+
+def fit(observations: Sequence[Observation]) -> Fit:
+    """The costs with the least relative error.
+
+    No cost may be negative. There are only seven, so it tries each way of leaving some out. The serial time
+    is left out unless streams were timed on different numbers of cores.
     """
-    fits = []
-    for ridge, used in product(RIDGES, product([1, 0], repeat=6)):
-        terms = np.array([_terms(each, ridge) for each in observations]) * used
+    has_serial = len({each.units for each in observations if not each.is_whole_request}) > 1
+    fits, all_terms = [], {ridge: np.array([_terms(o, ridge) for o in observations]) for ridge in RIDGES}
+    for ridge, used in product(RIDGES, product(*[[1, 0]] * 6, {has_serial, 0})):
+        terms = all_terms[ridge] * used
         scale = np.maximum(terms.max(0), 1e-30)
         costs = np.maximum(np.linalg.lstsq(terms / scale, np.ones(len(terms)))[0] / scale, 0) * used
         fits.append((float(np.square(terms @ costs - 1).sum()), ridge, costs.tolist()))
-    _, ridge, (step, token, sample, kv_read, pair, request) = min(fits)
+    _, ridge, (step, token, sample, kv_read, pair, request, serial) = min(fits)
     costs = StepCosts(step, ridge * token, token=token, sample=sample, kv_read=kv_read, attention_pair=pair)
-    return costs, request
+    return Fit(costs, StepCosts(serial), request)
 
 
 def _terms(o: Observation, ridge: int) -> list[float]:
@@ -47,4 +58,5 @@ def _terms(o: Observation, ridge: int) -> list[float]:
         sum(step.kv_reads for step in o.steps),
         sum(step.attention_pairs for step in o.steps),
     ]
-    return [*(count / o.units / o.seconds for count in counts), o.is_whole_request / o.seconds]
+    divided = (count / o.units for count in counts)
+    return [count / o.seconds for count in (*divided, o.is_whole_request, len(o.steps))]

@@ -22,6 +22,7 @@ from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, DeviceKind, pluralize
+from kvbaton.engine.devices.host import format_ranges
 from kvbaton.engine.planning.sizing import CPU_DEFAULTS, DEVICE_DEFAULTS, PROCESS_BYTES, rank_needs
 from kvbaton.launch.child_process import ChildProcess, spawn, stop
 from kvbaton.launch.partition import memory_for_groups
@@ -39,13 +40,20 @@ Group = dict[str, Any]  # as in the status
 async def measure_host(files: ModelFiles, settings: ServeSettings) -> Platform:
     node = this_host()
     kind, cpu = node.hardware.kind, node.hardware.cpu
-    own = {"port": 0, "grpc_port": 0, "draft_tokens": 0, "log_level": "error"}
+    own: dict[str, object] = {"port": 0, "grpc_port": 0, "draft_tokens": 0, "log_level": "error"}
     if kind == "cpu":  # small pools are soon in memory, as any are in a mesh that has run for a while
         own["kv_blocks"] = min(settings.kv_blocks or CPU_KV_BLOCKS, CPU_KV_BLOCKS)
         own["max_model_len"] = None
     print("Starting a mesh on this host, to measure it", file=sys.stderr)
     async with _private_mesh(settings.model_copy(update=own)) as url:
-        platform = replace(await measure_mesh(files, settings, url, None), source="host")
+        groups, observations = await _observe(files, settings, url, None)
+    if kind == "cpu" and (half := cpu.cores[: cpu.threads // 2]):
+        # A step is not twice as slow on half the cores, since they draw most of the memory's bandwidth.
+        print("Starting a mesh on half of the cores", file=sys.stderr)
+        own |= {"prefill": 0, "cores": format_ranges(half)}
+        async with _private_mesh(settings.model_copy(update=own)) as url:
+            observations += (await _observe(files, settings, url, None))[1]
+    platform = replace(_platform(files, settings, groups, observations), source="host")
     if kind != "cpu":
         return replace(platform, count=len(node.hardware.devices(kind)))
     description = f"{cpu.model}; {platform.description}"
@@ -53,14 +61,25 @@ async def measure_host(files: ModelFiles, settings: ServeSettings) -> Platform:
 
 
 async def measure_mesh(files: ModelFiles, settings: ServeSettings, url: str, api_key: str | None) -> Platform:
+    return _platform(files, settings, *await _observe(files, settings, url, api_key))
+
+
+async def _observe(
+    files: ModelFiles, settings: ServeSettings, url: str, api_key: str | None
+) -> tuple[list[Group], list[Observation]]:
     async with open_session(api_key) as session:
         server = CompletionsClient(session, url, None)
         groups = _ready_groups(await server.status(), files, settings)
         if any(group["running"] for group in groups):
             print("The mesh is serving other requests, so it will seem slower than it is.", file=sys.stderr)
         observations = await _Prober(server, groups, settings).run()
-        groups = _ready_groups(await server.status(), files, settings)
-    decode, (unit, request) = groups[-1], fit(observations)
+        return _ready_groups(await server.status(), files, settings), observations
+
+
+def _platform(
+    files: ModelFiles, settings: ServeSettings, groups: list[Group], observations: list[Observation]
+) -> Platform:
+    decode, (unit, serial, request) = groups[-1], fit(observations)
     kind = cast(DeviceKind, decode["device"])
     count = sum(_units(group) for group in groups)
     (whole,) = rank_needs(files.config, settings.model_copy(update={"tp": 1}), kind)
@@ -79,6 +98,7 @@ async def measure_mesh(files: ModelFiles, settings: ServeSettings, url: str, api
         count=count,
         memory=int(memory),
         unit=unit,
+        serial=serial,
         request=request,
         kv_bandwidth=pulled * token_bytes or TCP_BANDWIDTH,
     )

@@ -156,7 +156,8 @@ class SimulatedTrial:
         scenario, groups, links = self._scenario, self._mesh.groups, dict[str, Link]()
         token = self._mesh.tokenizer.encode_text("a")[-1]
         is_prefill = [group.role_class.name == "prefill" for group in groups]
-        cores = SharedCores(scenario.budget, is_prefill) if scenario.on_cpus else None
+        serial = scenario.platform.serial.step
+        cores = SharedCores(scenario.budget, is_prefill, serial) if scenario.on_cpus else None
 
         def open_ranks(group: SimulatedGroup, on: Processor, sizes: EngineSizes, _: rpc.Dialer) -> TimedRanks:
             each = self._slice.pools[group.role_class.name].each

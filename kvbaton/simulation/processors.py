@@ -32,6 +32,7 @@ class Devices:
 
 @dataclass
 class _Step:
+    work: float
     work_left: float
     batch: ForwardBatch
     on_end: OnEnd
@@ -41,16 +42,17 @@ class _Step:
 class SharedCores:
     """A host's cores, with the rights that `serve` gives its groups, and the rules of the kernels' cores.h.
 
-    A step's work is its seconds on one core. It is taken to be twice as fast on twice as many.
+    A step's work is its seconds on one core. More cores divide all of that but `serial` seconds.
     """
 
-    def __init__(self, cores: int, is_prefill: Sequence[bool]) -> None:
+    def __init__(self, cores: int, is_prefill: Sequence[bool], serial: float) -> None:
+        self._serial = serial
         shares = divide_cores(range(cores), cores, len(is_prefill))
         claims = [CoreClaim(share.cores, group, is_prefill[group]) for group, share in enumerate(shares)]
         # Each group's right to a core, and the number of cores to which they have just those rights.
         self._cores = Counter(zip(*rights_of(claims, [0] * cores), strict=True))
         self._queues = [deque[_Step]() for _ in claims]  # each group runs its first
-        self._cores_held: dict[int, float] = {}  # by group, since `_divided_at`
+        self._speeds: dict[int, float] = {}  # each group's work in a second, since `_divided_at`
         self._divided_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -58,7 +60,7 @@ class SharedCores:
         return _GroupCores(partial(self._run, group))
 
     def _run(self, group: int, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
-        self._queues[group].append(_Step(work, batch, on_end, self._advance()))
+        self._queues[group].append(_Step(work, work, batch, on_end, self._advance()))
         self._divide()
 
     def _end(self, group: int) -> None:
@@ -72,25 +74,30 @@ class SharedCores:
     def _advance(self) -> float:
         """Counts the work that was done since the cores were last divided. Returns the time."""
         now = asyncio.get_running_loop().time()
-        for group, cores in self._cores_held.items():
-            self._queues[group][0].work_left -= cores * (now - self._divided_at)
+        for group, speed in self._speeds.items():
+            self._queues[group][0].work_left -= speed * (now - self._divided_at)
         self._divided_at = now
         return now
 
     def _divide(self) -> None:
         running = {group: queue[0] for group, queue in enumerate(self._queues) if queue}
-        held = self._cores_held = {}
+        held: dict[int, float] = {}  # cores, by group
         for rights, count in self._cores.items():
             urgent = [g for g in running if rights[g] is Right.PREEMPTIBLE and running[g].batch.urgent]
             owners = [g for g in running if rights[g] is Right.OWNED]
             holders = urgent or owners or [g for g in running if rights[g] is not Right.FORBIDDEN]
             for group in holders:
                 held[group] = held.get(group, 0) + count / len(holders)
+        speeds = self._speeds = {group: self._speed(running[group], cores) for group, cores in held.items()}
         if self._timer:
             self._timer.cancel()
-        if held:
-            seconds, first = min((running[group].work_left / cores, group) for group, cores in held.items())
+        if speeds:
+            seconds, first = min((running[group].work_left / speed, group) for group, speed in speeds.items())
             self._timer = asyncio.get_running_loop().call_later(seconds, self._end, first)
+
+    def _speed(self, step: _Step, cores: float) -> float:
+        """Amdahl's law. A part of one core slows the whole step."""
+        return min(cores, step.work / (self._serial + (step.work - self._serial) / cores))
 
     def _cores_wanted(self, owner: int) -> bool:
         with_prompt = [g for g, queue in enumerate(self._queues) if queue and queue[0].batch.has_prompt]

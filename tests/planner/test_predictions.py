@@ -53,18 +53,21 @@ def outcome(scenario, layout, rate):
     return run_simulation(main())
 
 
-def test_a_fit_recovers_the_costs_that_made_the_times():
+@pytest.mark.parametrize(("cores", "serial"), [([2], 0), ([1, 2], 0), ([1, 2], 0.005)])
+def test_a_fit_recovers_the_costs_that_made_the_times(cores, serial):
     costs = StepCosts(0.002, 0.008, token=0.001, sample=0.0003, kv_read=2e-6, attention_pair=1e-7)
     prompts = [(StepSize().plus(0, tokens), 1, True) for tokens in (40, 200, 500, 900)]
     batches = [(StepSize(n, n * context, n * context), n, False) for n in (1, 4, 32) for context in (9, 700)]
-    observations = [
-        Observation(
-            [size], samples, GroupCosts(costs, 0).seconds(size, samples) / 2 + 0.004 * whole, 2, whole
-        )
-        for size, samples, whole in prompts + batches
-    ]
-    found, request = fit(observations)
-    assert (*astuple(found), request) == pytest.approx((*astuple(costs), 0.004))
+    work = GroupCosts(costs, 0).seconds
+    found = fit(
+        [
+            Observation([size], samples, work(size, samples) / n + serial + 0.004 * whole, n, whole)
+            for size, samples, whole in prompts + batches
+            for n in cores
+        ]
+    )
+    assert astuple(found.unit) == pytest.approx(astuple(costs))
+    assert (found.serial.step, found.request) == pytest.approx((serial, 0.004))
 
 
 def test_an_estimate_follows_from_the_datasheet(scenario):
@@ -95,6 +98,12 @@ def test_a_lone_request_has_every_core_in_any_layout(scenario, layout):
     timings = outcome(scenario(platform=CPU, budget=2), layout, 0.02).trial.timings
     fastest = min(timings, key=lambda each: each.ttft)
     assert (fastest.ttft, fastest.tpot) == pytest.approx((0.105, 0.0055), rel=0.15)
+
+
+def test_more_cores_do_not_shorten_the_serial_part_of_a_step(scenario):
+    platform = replace(CPU, serial=StepCosts(step=0.02))
+    timings = outcome(scenario(platform=platform, budget=2), "1+1", 0.02).trial.timings
+    assert min(each.tpot for each in timings) == pytest.approx(0.0255, rel=0.05)
 
 
 def test_goodput_is_under_the_arithmetic_limit_and_grows_with_the_cores(scenario):
