@@ -22,10 +22,10 @@ install: .venv/installed redis
 	@touch $@
 
 # torch_xla needs an older torch. The kernels are already built in place, so no compiler is offered.
-.venv-xla/installed: pyproject.toml constraints.txt | .venv/installed
+.venv-xla/installed: Makefile pyproject.toml constraints.txt | .venv/installed
 	test -x .venv-xla/bin/pip || $(PYTHON) -m venv .venv-xla
 	grep -v -e '^torch=' -e '^triton=' constraints.txt > .venv-xla/constraints.txt
-	CC=false .venv-xla/bin/pip install -q --no-compile -c .venv-xla/constraints.txt --editable '.[xla,test]'
+	CC=false .venv-xla/bin/pip install -q --no-compile -c .venv-xla/constraints.txt --editable '.[xla,test]' 'torch_xla[pallas]'
 	@touch $@
 
 redis:

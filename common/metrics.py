@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, start_http_server
 
-from kvbaton.common import rpc
+from kvbaton.common.addresses import bind
 
 LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -20,7 +20,7 @@ def new_registry() -> CollectorRegistry:
 @contextmanager
 def serve_metrics(registry: CollectorRegistry, host: str, port: int) -> Iterator[int]:
     """Yields the port."""
-    rpc.bind(host, port, "--metrics-port").close()
+    bind(host, port, "--metrics-port").close()
     server, _ = start_http_server(port, host, registry)
     vars(server)["RequestHandlerClass"].timeout = 10  # seconds, or an idle connection would stay forever
     try:

@@ -14,12 +14,12 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from kvbaton.common.addresses import is_loopback
 from kvbaton.common.credentials import Authenticator, Credentials, Tls
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.limits import MAX_ADAPTERS
 from kvbaton.common.log_format import LogFormat
 from kvbaton.common.model_config import Dtype
-from kvbaton.common.rpc import is_loopback
 from kvbaton.common.setting_types import (
     Adapters,
     BatchTokens,

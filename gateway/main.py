@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from kvbaton.common import limits, rpc
+from kvbaton.common import limits
+from kvbaton.common.addresses import bind, join_address
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import GatewaySettings
 from kvbaton.common.store import open_store
@@ -44,7 +45,7 @@ def run_gateway(settings: GatewaySettings) -> None:
 
 
 async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
-    with rpc.bind(settings.host, settings.port, "--port") as listener:
+    with bind(settings.host, settings.port, "--port") as listener:
         # Connections inherit this: the kernel drops one whose client has stopped reading.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.SLOW_READER_SECONDS)
         async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
@@ -64,7 +65,7 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
             config.load()
             server = _Server(config)
             gc.freeze()
-            announce_ready(rpc.join_address(settings.host, listener.getsockname()[1]))
+            announce_ready(join_address(settings.host, listener.getsockname()[1]))
             try:
                 serving = tasks.create_task(server.serve([listener]))
                 await draining.wait()

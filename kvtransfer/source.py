@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvbaton.common import rpc
+from kvbaton.common.addresses import bind
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
@@ -46,9 +47,7 @@ class KvSource:
         endpoint = KvEndpoint(address=address)
         endpoint.MergeFrom(self._endpoint)
         if self._transport != "grpc" and not server.encrypted:
-            listener = tcp.Listener(
-                rpc.bind(server.host, 0, "--kv-transport"), self._read_for_tcp, self._timeout
-            )
+            listener = tcp.Listener(bind(server.host, 0, "--kv-transport"), self._read_for_tcp, self._timeout)
             server.background_tasks.append(asyncio.create_task(listener.run()))
             endpoint.tcp_port, endpoint.tcp_secret = listener.port, listener.tcp_secret
         return endpoint

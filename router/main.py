@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from kvbaton.common import rpc
+from kvbaton.common.addresses import advertised, join_address
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint
 from kvbaton.common.metrics import serve_metrics
@@ -83,9 +84,9 @@ async def serve_router(
                     settings.host, settings.grpc_port, dialer.credentials, router.auth_checks
                 ) as server,
             ):
-                name, port = rpc.advertised(settings.host, server.port, settings.advertise_address)
-                me.address = rpc.join_address(name, port)
-                me.metrics_address = rpc.join_address(name, metrics_port)
+                name, port = advertised(settings.host, server.port, settings.advertise_address)
+                me.address = join_address(name, port)
+                me.metrics_address = join_address(name, metrics_port)
                 router.add_to(server)
                 await server.start(*router.auth_checks)
                 await server.set_health(me.id, True)  # the other routers watch this

@@ -28,7 +28,7 @@ else:
     os.environ["TRITON_INTERPRET"] = "1"
     collect_ignore.append("cuda")
 if find_spec("torch_xla"):
-    os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+    os.environ.update(PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 else:
     collect_ignore.append("xla")
 

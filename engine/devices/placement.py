@@ -11,7 +11,7 @@ from kvbaton.common.errors import Code, KvbatonError, one_of
 from kvbaton.engine.devices.core_shares import CoreShare, divide_cores
 from kvbaton.engine.devices.gpu_npu import VISIBLE_DEVICES_VARIABLES
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Device, DeviceKind, Node, TpuSlice, pluralize
-from kvbaton.engine.devices.tpu import tpu_environments, valid_tp_sizes
+from kvbaton.engine.devices.tpu import chips_in_boxes, tpu_environments, valid_tp_sizes
 from kvbaton.engine.sharding import Layout
 
 _Location = tuple[Node, Device | None]  # where one rank can run; the device is None on a CPU
@@ -74,6 +74,12 @@ def place(
     return placements
 
 
+def pick_devices(free: Sequence[str], layout: Layout, kind: DeviceKind) -> list[str] | None:
+    """The names of a group's devices, from a host's free ones. None if they are too few."""
+    usable = chips_in_boxes(free, layout.tp) if kind == "xla" else list(free)
+    return usable[: layout.ranks] if len(usable) >= layout.ranks else None
+
+
 def as_if_idle(nodes: Sequence[Node]) -> list[Node]:
     return [replace(node, free=node.resources or {}, taken=frozenset()) for node in nodes]
 
@@ -102,8 +108,14 @@ def _slice_key(node: Node) -> object:
 
 
 def _tpu_tp_sizes(hosts: dict[str, dict[str, _Location]]) -> list[int]:
-    slices = [_slice_of(node) for host in hosts.values() for node, _ in host.values()]
-    return valid_tp_sizes(len(slices), slices[0].topology if slices[0] else None)
+    slice = next(_slice_of(node) for host in hosts.values() for node, _ in host.values())
+    assert slice
+    return valid_tp_sizes([len(host) for host in hosts.values()], slice)
+
+
+def _in_boxes(free: list[_Location], size: int) -> list[_Location]:
+    by_chip = {device.name: (node, device) for node, device in free if device}
+    return [by_chip[chip] for chip in chips_in_boxes(by_chip, size)]
 
 
 def _place_on_cpus(
@@ -149,7 +161,7 @@ def _place_on_accelerators(nodes: list[Node], layout: Layout, kind: DeviceKind) 
         elif layout.tp not in _tpu_tp_sizes(hosts):
             continue
         elif layout.tp <= (chips_per_host := max(map(len, hosts.values()))):
-            stages = _assign_stages(free, layout, may_span=False)
+            stages = _assign_stages([_in_boxes(each, layout.tp) for each in free], layout, may_span=False)
         else:  # a TPU runtime that spans hosts needs every chip of each host
             stages = _assign_stages(
                 [locations for locations in free if len(locations) == chips_per_host], layout, may_span=True
@@ -196,6 +208,8 @@ def _does_not_fit_error(
             else ""
         )
         message += f" What fits: {sizes}TP x PP up to {free}."
+    if kind == "xla" and free >= layout.ranks and layout.tp in _tpu_tp_sizes(hosts):
+        message += f" A stage's chips must be consecutive, and start at a multiple of {layout.tp}."
     for node in nodes:
         if (found := node.hardware.accelerators) and found.kind == kind:
             message += "".join(f" On {node}: {problem}" for problem in found.problems)

@@ -7,6 +7,7 @@ from kvbaton.engine.devices.hardware import DeviceKind
 
 XLA_SERIES = "2.9"  # torch_xla's latest release series
 INSTALL_CUDA = "pip install --force-reinstall torch triton"
+CUDA_LIBRARIES = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")  # a CUDA build of torch brings one
 
 
 def installed(package: str) -> str | None:
@@ -39,6 +40,9 @@ def runtime_problem(
         extras = "[tpu,pallas]" if on_device else ""
         command = f"pip install 'torch=={XLA_SERIES}.0' 'torch_xla{extras}=={XLA_SERIES}.0'"
     elif kind == "npu":
+        if "+cpu" not in torch and any(map(version_of, CUDA_LIBRARIES)):
+            cause = f"torch {torch} is a CUDA build, beside which torch_npu does not load"
+            return device_error_message(kind, cause, "Install torch's CPU build, as pytorch.org describes")
         cause = package_problem("torch_npu", _series(torch))
         command = f"pip install 'torch_npu=={_series(torch)}.*'"
     else:

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from kvbaton.common.errors import KvbatonError
+from kvbaton.common.errors import KvbatonError, one_of
 from kvbaton.engine.devices.gpu_npu import filter_visible
 from kvbaton.engine.devices.hardware import Accelerators, Device, Node, TpuSlice, pluralize
 from kvbaton.engine.devices.host import read
@@ -28,16 +28,17 @@ class TpuGeneration:
     vfio: bool = True  # its device node is dev/vfio/GROUP, not dev/accelN
     megacore: bool = False
     functions: int = 1  # PCI functions for each chip
+    supported: bool = True  # torch_xla cannot open a single chip of the others, which it sees as two devices
 
 
 GENERATIONS = {
-    "v2": TpuGeneration("0x0027", 16, 2, 2, subsystem_id="0x004e", vfio=False),
-    "v3": TpuGeneration("0x0027", 32, 2, 2, subsystem_id="0x004f", vfio=False),
+    "v2": TpuGeneration("0x0027", 16, 2, 2, subsystem_id="0x004e", vfio=False, supported=False),
+    "v3": TpuGeneration("0x0027", 32, 2, 2, subsystem_id="0x004f", vfio=False, supported=False),
     "v4": TpuGeneration("0x005e", 32, 2, 3, vfio=False, megacore=True),
     "v5litepod": TpuGeneration("0x0063", 16, 1, 2),
     "v5p": TpuGeneration("0x0062", 95, 2, 3, megacore=True),
     "v6e": TpuGeneration("0x006f", 32, 1, 2),
-    "tpu7x": TpuGeneration("0x0076", 192, 2, 3, functions=2),
+    "tpu7x": TpuGeneration("0x0076", 192, 2, 3, functions=2, supported=False),
 }
 
 
@@ -75,10 +76,17 @@ def _describe_chips(
             f"node ({nodes}). Create the VM with the TPU runtime version (image) for {name}, or pass the "
             "nodes to the container.",
         )
+    if not generation.supported:
+        problems += (_unsupported(name),)
     slice = _detect_slice(name, len(chips), variables)
     return Accelerators(
         "xla", f"TPU {name}", len(chips), len(present), devices, generation.hbm_gib << 30, problems, slice
     )
+
+
+def _unsupported(name: str) -> str:
+    supported = one_of(each for each, generation in GENERATIONS.items() if generation.supported)
+    return f"TPU {name} is not supported. Use a {supported}, or pass --device cpu."
 
 
 def _detect_slice(name: str, chips: int, variables: Mapping[str, str]) -> TpuSlice:
@@ -118,13 +126,25 @@ def check_page_table(sequences: int, context: int, block_size: int) -> None:
         )
 
 
-def valid_tp_sizes(chips: int, topology: str | None) -> list[int]:
-    """The numbers of a slice's chips that can form one TPU runtime.
+def valid_tp_sizes(chips_by_host: Sequence[int], slice: TpuSlice) -> list[int]:
+    """The numbers of these chips that can form one TPU runtime, whose chips must make a box.
 
-    They are the powers of two, and the whole slice if `topology` describes it.
+    They are the powers of two within a host, and the whole slice. Nothing tells which hosts are neighbours,
+    so a part of a slice may be no box.
     """
-    whole = {chips} if math.prod(_parse_topology(topology)) == chips else set()
-    return sorted(whole | {2**power for power in range(chips.bit_length())})
+    chips = sum(chips_by_host)
+    has_shape = chips.bit_count() == 1 or math.prod(_parse_topology(slice.topology)) == chips
+    whole = {chips} if has_shape and slice.hosts in (None, len(chips_by_host)) else set()
+    return sorted(whole | {2**power for power in range(max(chips_by_host).bit_length())})
+
+
+def chips_in_boxes(free: Iterable[str], size: int) -> list[str]:
+    """Those of a host's chips that are in a box of `size` free ones, in order.
+
+    A box starts at a multiple of its size: chips 0 and 1 are neighbours, but 1 and 2 are diagonal.
+    """
+    boxes = groupby(sorted(free, key=int), lambda chip: int(chip) // size)
+    return [chip for box in (list(chips) for _, chips in boxes) if len(box) == size for chip in box]
 
 
 def _parse_topology(topology: str | None) -> tuple[int, ...]:
@@ -146,6 +166,8 @@ def tpu_environments(stage: Sequence[tuple[Node, Device]], slice: TpuSlice) -> l
     Each stage is a separate TPU runtime. A value of None unsets a variable.
     """
     generation = GENERATIONS[slice.generation]
+    if not generation.supported:
+        raise KvbatonError(_unsupported(slice.generation))
     hosts = [next(ranks)[0] for _, ranks in groupby(stage, lambda rank: rank[0].hardware.host_id)]
     on_host = _compact_topology(len(stage) // len(hosts), generation.axes)
     whole = _compact_topology(len(stage), generation.axes)

@@ -7,9 +7,16 @@ from dataclasses import dataclass
 import torch
 
 from kvbaton.common.adapters import Adapter
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import AsyncBackend, Backend, CacheShape, KvCache, torch_dtype
+from kvbaton.engine.kernels.interface import (
+    AsyncBackend,
+    Backend,
+    CacheShape,
+    KvCache,
+    StepLimits,
+    torch_dtype,
+)
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.async_runner import AsyncModelRunner
@@ -28,15 +35,20 @@ class LoadedModel:
     bytes_read: int
 
 
+def step_limits(sizes: EngineSizes, max_sequences: int) -> StepLimits:
+    return StepLimits(sizes.max_batch_tokens, max_samples(max_sequences), max_sequences, sizes.max_model_len)
+
+
 def load_model(
-    files: ModelFiles,
+    checkpoint: Checkpoint,
     backend: Backend,
     sizes: EngineSizes,
     process_groups: ProcessGroups,
     adapters: Sequence[Adapter] = (),
+    compile: bool = True,
 ) -> LoadedModel:
     shard, dtype = process_groups.shard, torch_dtype(sizes.dtype)
-    communicator, checkpoint = process_groups.communicator(backend), Checkpoint(files.weights())
+    communicator = process_groups.communicator(backend)
     with _shared_weights(backend, checkpoint, shard, dtype, adapters) as already_packed:
         readers = list(map(AdapterReader, adapters))
         loader = Loader(shard, checkpoint, backend, dtype, communicator, already_packed, readers)
@@ -55,7 +67,7 @@ def load_model(
         cache,
         process_groups,
         shard.is_sampler,
-        compile=communicator is None or communicator.compilable,
+        compile=compile and (communicator is None or communicator.compilable),
         defer=is_alone,
     )
     return LoadedModel(runner, cache, communicator.name if communicator else "", checkpoint.bytes_read)

@@ -11,18 +11,19 @@ from pathlib import Path
 
 from kvbaton.common import rpc
 from kvbaton.common.adapters import Adapter
+from kvbaton.common.addresses import is_loopback
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.core.step_builder import max_samples
-from kvbaton.engine.distributed.loaded_model import load_model
+from kvbaton.engine.distributed.loaded_model import load_model, step_limits
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import Runtime, StepLimits
+from kvbaton.engine.kernels.interface import Runtime
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kv.disk_files import DiskFiles
 from kvbaton.engine.kv.rank_disk import RankDisk
 from kvbaton.engine.kv.transfer_memory import CPU_PIECE_BYTES, DEVICE_PIECE_BYTES, KvCacheMemory
 from kvbaton.engine.models.async_runner import AsyncModelRunner
+from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
@@ -53,17 +54,17 @@ class Rank:
     ) -> None:
         self.sizes, shard, head_size = sizes, process_groups.shard, files.config.head_size
         disk_files = DiskFiles(Path(settings.kv_disk), settings.kv_disk_size) if settings.kv_disk else None
-        sequences = settings.max_sequences
-        backend = runtime.backend(
-            StepLimits(sizes.max_batch_tokens, max_samples(sequences), sequences, sizes.max_model_len)
+        backend = runtime.backend(step_limits(sizes, settings.max_sequences))
+        self._model = model = load_model(
+            Checkpoint(files.weights()), backend, sizes, process_groups, adapters
         )
-        self._model = model = load_model(files, backend, sizes, process_groups, adapters)
         self._draft_model = None
         if shard.is_sampler and (draft := open_draft_model(settings)):
             backend = backend.for_another_model(
                 draft_quantization(settings, isinstance(backend, NativeBackend))
             )
-            self._draft_model = load_model(draft, backend, sizes, ProcessGroups(Shard(draft.config)))
+            alone = ProcessGroups(Shard(draft.config))
+            self._draft_model = load_model(Checkpoint(draft.weights()), backend, sizes, alone)
         self._last_token_id = files.config.vocabulary - 1
         runtime.init_thread()
 
@@ -123,7 +124,7 @@ class Rank:
 
 def _open_transfers(memory: KvCacheMemory, s: WorkerSettings) -> tuple[KvSource, KvPuller]:
     transport = "shared_memory" if s.kv_transport == "auto" else s.kv_transport
-    on_one_host = rpc.is_loopback(s.host) and not s.ray_address
+    on_one_host = is_loopback(s.host) and not s.ray_address
     nixl = NixlAgent(on_one_host, s.transfer_timeout) if transport == "nixl" else None
     if nixl and s.tls_cert:
         log.warning("KV is not encrypted, because --kv-transport nixl does not use TLS")

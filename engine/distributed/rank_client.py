@@ -15,14 +15,12 @@ from kvbaton.engine.distributed.executor import RankProcess
 from kvbaton.protos.v1.rank_pb2 import RankCommand, RankResult
 from kvbaton.protos.v1.rank_pb2_grpc import RankStub
 
-# The heartbeat timeout until the rank has loaded. It is long because importing a runtime holds the GIL.
-LOADING_TIMEOUT_SECONDS = 60
-
 
 class RankClient:
-    def __init__(self, name: str, process: RankProcess, credentials: Credentials) -> None:
+    def __init__(self, name: str, process: RankProcess, credentials: Credentials, silence: float) -> None:
+        """`silence` is the seconds for which the rank may send no heartbeat."""
         self.name, self.process, self._credentials = name, process, credentials
-        self.watchdog = Watchdog(LOADING_TIMEOUT_SECONDS)
+        self.watchdog = Watchdog(silence)
         self._ids = itertools.count(1)
         self._commands: asyncio.Queue[RankCommand] = asyncio.Queue()
         self._pending: dict[int, asyncio.Future[RankResult]] = {}

@@ -18,6 +18,7 @@ import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.common.adapters import Adapter, adapter_digests, open_adapters
+from kvbaton.common.addresses import join_address
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, fingerprint
 from kvbaton.common.model_files import ModelFiles, has_weights
@@ -49,13 +50,17 @@ async def serve_rank(settings: ServiceSettings, announce: Callable[[str], object
             servicer = RankServer(settings.host, stack)
             add_RankServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
             await server.start("kvbaton.v1.Rank")
-            announce(rpc.join_address(settings.host, server.port))
+            announce(join_address(settings.host, server.port))
             await servicer.disconnected.wait()
     except Exception:
         log.exception("The rank failed")
         status = 1
     finally:
         os._exit(status)  # no clean shutdown: the step thread may be blocked on a rank that has died
+
+
+def _sizes_of(load: pb.LoadShard) -> EngineSizes:
+    return EngineSizes(**{field.name: getattr(load, field.name) for field in fields(EngineSizes)})
 
 
 class RankServer:
@@ -162,17 +167,25 @@ class RankServer:
 
         return pb.RankResult(joined=await asyncio.to_thread(import_and_join))
 
+    async def _on_measure(self, planned: pb.LoadShard) -> pb.RankResult:
+        from kvbaton.engine.distributed.step_memory import measure_memory
+
+        shard, sequences = self._process_groups.shard, self._settings.max_sequences
+        memory = await asyncio.to_thread(measure_memory, self._runtime, shard, _sizes_of(planned), sequences)
+        assert memory
+        return pb.RankResult(measured=pb.Measured(free=memory.free, step=memory.step))
+
     async def _on_load(self, load: pb.LoadShard) -> pb.RankResult:
         from kvbaton.engine.distributed.rank import Rank
 
-        sizes = EngineSizes(**{field.name: getattr(load, field.name) for field in fields(EngineSizes)})
+        sizes = _sizes_of(load)
         self._rank = await asyncio.to_thread(
             Rank, self._files, self._adapters, self._settings, sizes, self._process_groups, self._runtime
         )
         server = await self._stack.enter_async_context(
             rpc.listen(self._host, 0, self._settings.credentials())
         )
-        (kv_endpoint,) = self._rank.endpoints(server, rpc.join_address(load.advertised_host, server.port))
+        (kv_endpoint,) = self._rank.endpoints(server, join_address(load.advertised_host, server.port))
         await server.start(source.SERVICE)
         gc.freeze()
         return pb.RankResult(loaded=pb.Loaded(info=self._rank.infos[0], kv_endpoint=kv_endpoint))

@@ -16,11 +16,14 @@ from kvbaton.engine.distributed.executor import RankProcess
 from kvbaton.engine.distributed.install import describe_install, mismatch
 from kvbaton.engine.distributed.rank_client import RankClient
 from kvbaton.engine.distributed.remote_ranks import RemoteRanks
-from kvbaton.engine.planning.group_plan import GroupPlan
+from kvbaton.engine.planning.group_plan import DeviceMemory, GroupPlan
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.protos.v1.rank_pb2 import Join, LoadShard, Prepare, RankCommand, RankResult
 
 LOAD_SECONDS = 3600
+# Until it has loaded, a rank may be silent for this long or for --start-timeout. A device's runtime holds the
+# GIL while it starts, and a TPU's waits there for the whole slice.
+LOADING_SILENCE_SECONDS = 60
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # for a node that must fetch the model
 
 
@@ -59,17 +62,18 @@ async def start_ranks(
     settings: WorkerSettings,
 ) -> AsyncIterator[RemoteRanks]:
     """If a rank dies or freezes, the body of the `with` block is cancelled and the cause is raised."""
-    placements = group_plan.placements
+    placements, silence = group_plan.placements, max(LOADING_SILENCE_SECONDS, settings.start_timeout)
     clients = [
-        RankClient(f"Rank {i} on {placement.node}", p, settings.credentials())
+        RankClient(f"Rank {i} on {placement.node}", p, settings.credentials(), silence)
         for i, (placement, p) in enumerate(zip(placements, processes, strict=True))
     ]
     async with asyncio.TaskGroup() as tasks:
         streams = [tasks.create_task(client.run(clients)) for client in clients]
         start_up = _StartUp(clients, group_plan, settings)
         await start_up.compare_installs(files, fingerprint)
-        free_memory = await start_up.join()
-        yield await start_up.load(group_plan.sizes_for_free_memory(free_memory, files.config, settings))
+        on_devices = await start_up.join()
+        measured = await start_up.measure() if on_devices else None
+        yield await start_up.load(group_plan.sizes_for_free_memory(measured, files.config, settings))
         for stream in streams:
             stream.cancel()
 
@@ -104,8 +108,8 @@ class _StartUp:
             if problem := problem or mismatch(client.name, theirs.install, "rank 0", first):
                 raise KvbatonError(problem)
 
-    async def join(self) -> int | None:
-        """Returns the smallest free memory of any rank's device, in bytes; None if they use host memory."""
+    async def join(self) -> bool:
+        """Returns whether the ranks' devices have memory of their own."""
         placements = self._placements
         joins = [
             Join(
@@ -127,7 +131,13 @@ class _StartUp:
             if sorted(seen) != stage or seen != results[stage[0]].joined.rank_indices:
                 message = f"{client.name} sees its stage in the order {seen}, unlike its peers among {stage}."
                 raise KvbatonError(message, Code.INTERNAL)
-        return min((o.joined.free_memory for o in results if o.joined.HasField("free_memory")), default=None)
+        return all(result.joined.HasField("free_memory") for result in results)
+
+    async def measure(self) -> DeviceMemory:
+        """Returns the worst of any rank."""
+        commands = [RankCommand(measure=LoadShard(**asdict(self._plan.sizes))) for _ in self._clients]
+        measured = [each.measured for each in await self._call_all(commands, LOAD_SECONDS, "measure a step")]
+        return DeviceMemory(min(each.free for each in measured), max(each.step for each in measured))
 
     async def load(self, sizes: EngineSizes) -> RemoteRanks:
         hosts = (client.process.advertised_host for client in self._clients)

@@ -96,6 +96,7 @@ class WarmupShape:
     rows: int
     has_prefill: bool  # False for a decode-only step
     samples: int
+    is_greedy: bool = False  # or else its samples use every other path of a sampler
 
 
 class Linear(Protocol):
@@ -193,6 +194,9 @@ class Backend(Protocol):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """x * factor, in float32. A buffer is reused only for the same factor."""
 
+    def zeros_like(self, x: Tensor) -> Tensor:
+        """New float32 zeros, made on the device. `x` must be finite."""
+
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         """residual + norm(x) * factor. It may overwrite `residual`."""
 
@@ -244,6 +248,12 @@ class Runtime(Protocol):
 
     def free_memory(self) -> int | None:
         """Free device memory in bytes; None if the device uses host memory."""
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """The most device memory that `work` takes at once, in bytes."""
+
+    def release_memory(self) -> None:
+        """Frees what it keeps for back ends that are no longer in use."""
 
     def communicator(self, store: Any, ordinal: int, ranks: int) -> Communicator | None:
         """The device's own collectives, if it has any. `store` is a torch.distributed.Store."""

@@ -127,6 +127,9 @@ class TorchBackend(CpuBackendMixin):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
+    def zeros_like(self, x: Tensor) -> Tensor:
+        return torch.zeros(x.shape)
+
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         return residual + _rms_norm(x, norm) * factor
 

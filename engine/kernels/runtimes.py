@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def open_runtime(settings: WorkerSettings, local_rank: int = 0, local_size: int 
         _import_runtime("xla", "torch_xla", "Reinstall it for this version of torch")
         from kvbaton.engine.kernels.xla.runtime import XlaRuntime
 
-        return XlaRuntime(local_rank, local_size, settings.tp, Path(settings.compile_cache).expanduser())
+        return XlaRuntime(local_rank, local_size, Path(settings.compile_cache).expanduser())
     if settings.device == "npu":
         fix = "Install CANN and source its set_env.sh"
         _import_runtime("npu", "torch_npu", fix)  # registers the device and its collectives with torch
@@ -43,8 +44,8 @@ def open_runtime(settings: WorkerSettings, local_rank: int = 0, local_size: int 
 def _import_runtime(kind: DeviceKind, package: str, fix: str) -> None:
     try:
         importlib.import_module(package)
-    except (ImportError, OSError) as error:
-        cause = f"{package} does not load ({str(error).splitlines()[0]})"
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = f"{package} does not load ({str(error).strip().partition(chr(10))[0]})"
         raise KvbatonError(device_error_message(kind, cause, fix)) from None
 
 
@@ -62,6 +63,12 @@ class CpuRuntime:
 
     def free_memory(self) -> None:
         return None
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        return 0
+
+    def release_memory(self) -> None:
+        pass
 
     def communicator(self, store: Any, ordinal: int, ranks: int) -> None:
         return None
@@ -98,6 +105,17 @@ class EagerRuntime:
 
     def free_memory(self) -> int:
         return int(self._module.mem_get_info(self._device)[0])
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """It counts what torch's allocator reserves, and so the gaps between tensors too."""
+        self.release_memory()
+        self._module.reset_peak_memory_stats(self._device)
+        before = self._module.memory_reserved(self._device)
+        work()
+        return int(self._module.max_memory_reserved(self._device) - before)
+
+    def release_memory(self) -> None:
+        self._module.empty_cache()
 
     def communicator(self, store: Any, ordinal: int, ranks: int) -> Communicator:
         return DeviceCommunicator(self._collectives, self._device, store, ordinal, ranks)

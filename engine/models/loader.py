@@ -211,7 +211,7 @@ class Loader:
         if self.communicator is None:
             return local
         widths = tuple(len(replace(self.shard, tp_rank=i).vocabulary) for i in range(self.shard.layout.tp))
-        return VocabParallelMatrix(local, tokens.start, widths, self.communicator, self.backend.upload)
+        return VocabParallelMatrix(local, tokens.start, widths, self.communicator, self.backend.zeros_like)
 
     def _column_parallel(self, block: str, fused_name: str, parts: dict[str, Outputs]) -> list[MatrixSlice]:
         """This rank's rows of each projection. Some families store them in the one tensor `fused_name`."""

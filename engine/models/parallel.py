@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from kvbaton.engine.kernels.interface import Communicator, Matrix, Projection, RmsNorm
@@ -35,11 +34,11 @@ class VocabParallelMatrix:
     first_token: int
     widths: tuple[int, ...]  # the number of token ids that each rank holds
     communicator: Communicator
-    upload: Callable[[Tensor], Tensor]
+    zeros_like: Callable[[Tensor], Tensor]  # the back end's
 
     def lookup(self, tokens: Ints) -> Tensor:
         embeddings = self.local.lookup(tokens - self.first_token)
-        return self.communicator.add_to(self.upload(torch.zeros(embeddings.shape)), embeddings)
+        return self.communicator.add_to(self.zeros_like(embeddings), embeddings)
 
     def project(self, x: Tensor, norm: RmsNorm | None = None) -> Tensor:
         return self.communicator.gather(self.local.project(x, norm), self.widths)

@@ -87,7 +87,10 @@ class ModelRunner:
         warmup_shapes = self._backend.warmup_shapes()
         for done, shape in enumerate(warmup_shapes):
             progress(done, len(warmup_shapes))
-            self.run(_warmup_step(shape, block_size))
+            self.run_shape(shape, block_size)
+
+    def run_shape(self, shape: WarmupShape, block_size: int) -> None:
+        self.run(_warmup_step(shape, block_size))
 
     def _sample(self, logits: Tensor | None, sampling: SamplingBatch) -> StepOutput:
         if logits is None:
@@ -107,11 +110,16 @@ class ModelRunner:
 
 
 def _warmup_step(shape: WarmupShape, block_size: int) -> StepInput:
-    """One short chunk plus padding, with sampling parameters that use every path of a sampler."""
+    """One short chunk plus padding."""
     row_starts, table_starts, zero = (
         np.array(a, np.int32) for a in ([0, 1 + shape.has_prefill], [0, 1], [0])
     )
     batch = ForwardBatch(zero.repeat(shape.rows), row_starts, zero, table_starts, zero, block_size)
+    if shape.is_greedy:
+        params = np.array([SampleParams(temperature=0)] * shape.samples, SAMPLING_PARAMS)
+        return StepInput(
+            batch, SamplingBatch(zero.repeat(shape.samples), params, np.empty(0, LOGIT_ADJUSTMENT))
+        )
     sample = SampleParams(temperature=1, top_p=0.5, wants_logprob=True, num_adjustments=1, mask_index=0)
     params = np.array([sample] * shape.samples, SAMPLING_PARAMS)
     return StepInput(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_config import ModelConfig
@@ -19,6 +20,13 @@ CUDA_FORMATS = ("int8", "int4", "fp8")  # of --quantization and --kv-dtype
 UNKNOWN_MEMORY = 1 << 50  # assumed for a device until its runtime reports the free memory
 
 
+class DeviceMemory(NamedTuple):
+    """Bytes, measured on an opened device."""
+
+    free: int
+    step: int  # the most that a step takes, beside the weights and the KV pool
+
+
 @dataclass(frozen=True)
 class GroupPlan:
     kind: DeviceKind
@@ -30,13 +38,13 @@ class GroupPlan:
             raise KvbatonError(problem)
 
     def sizes_for_free_memory(
-        self, free: int | None, config: ModelConfig, settings: WorkerSettings
+        self, measured: DeviceMemory | None, config: ModelConfig, settings: WorkerSettings
     ) -> EngineSizes:
-        """The final sizes, given the bytes that each opened device reports free. `free` is None on CPUs."""
-        if free is None:
+        """The final sizes, given the worst that any rank has measured. That is None on CPUs."""
+        if measured is None:
             return self.sizes
-        allowed = settings.memory // len(self.placements) if settings.memory else free
-        return plan_sizes(config, settings, min(free, allowed), self.kind)
+        allowed = settings.memory // len(self.placements) if settings.memory else measured.free
+        return plan_sizes(config, settings, min(measured.free, allowed), self.kind, measured.step)
 
 
 def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]) -> GroupPlan:

@@ -16,6 +16,7 @@ from kvbaton.engine.quantization import bytes_per_stored_weight, bytes_per_weigh
 from kvbaton.engine.sharding import Layout, Shard, shards
 
 PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
+XLA_CPU_POOL_BYTES = 256 << 20  # by default, since XLA's CPU device makes its whole pool resident at once
 CUDA_PACKING = 1.06  # on quantized weights, for the padding and the repeated scales of the kernels' layout
 # The defaults of (--kv-memory-fraction, --max-batch-tokens). The fraction is lower on CPUs, since other
 # processes need the host's memory too.
@@ -41,14 +42,17 @@ class RankNeeds:
 
 
 def plan_sizes(
-    config: ModelConfig, settings: EngineSettings, memory: int, kind: DeviceKind = "cpu"
+    config: ModelConfig, settings: EngineSettings, memory: int, kind: DeviceKind = "cpu", step_bytes: int = 0
 ) -> EngineSizes:
-    """`memory` is the bytes for each rank. All ranks get as many blocks as the most constrained can hold."""
-    dtype, kv_dtype = _resolve_dtypes(config, settings)
+    """`memory` is the bytes for each rank. All ranks get as many blocks as the most constrained can hold.
+
+    `step_bytes` is a step's measured memory, which replaces the estimate if it is more.
+    """
+    dtype, kv_dtype = _resolve_dtypes(config, settings, kind)
     context = config.resolve_max_model_len(settings.max_model_len)
     fraction, batch_tokens = CPU_DEFAULTS if kind == "cpu" else DEVICE_DEFAULTS
     batch_tokens = settings.max_batch_tokens or batch_tokens
-    overhead = PROCESS_BYTES + _dense_expert_bytes(config, settings, kind) * batch_tokens
+    overhead = max(PROCESS_BYTES + _dense_expert_bytes(config, settings, kind) * batch_tokens, step_bytes)
     needs = [(sum(rank.weights), rank.block) for rank in rank_needs(config, settings, kind)]
     weights, block = min(needs, key=lambda need: (memory - need[0] - overhead) / need[1])
     spare = memory - weights - overhead
@@ -68,7 +72,12 @@ def plan_sizes(
             Code.RESOURCE_EXHAUSTED,
         )
     # The pool is capped at a full context for every sequence, plus as much again for the prefix cache.
-    useful = 2 * settings.max_sequences * -(-context // settings.block_size)
+    context_blocks = -(-context // settings.block_size)
+    useful = 2 * settings.max_sequences * context_blocks
+    if kind == "cpu" and settings.device == "xla" and not settings.kv_memory_fraction:
+        useful = min(
+            useful, max(XLA_CPU_POOL_BYTES // block, context_blocks if settings.max_model_len else 1)
+        )
     affordable = int(spare * (settings.kv_memory_fraction or fraction)) // block
     blocks = settings.kv_blocks or max(min(affordable, useful), 1)
     if settings.max_model_len and not settings.kv_blocks and blocks * settings.block_size < context:
@@ -84,7 +93,7 @@ def plan_sizes(
 
 
 def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu") -> list[RankNeeds]:
-    dtype, kv_dtype = _resolve_dtypes(config, settings)
+    dtype, kv_dtype = _resolve_dtypes(config, settings, kind)
     draft, is_native = open_draft_model(settings), _is_native(settings, kind)
     adapter_parameters = sum(adapter.padded_parameters for adapter in open_adapters(settings, config))
 
@@ -141,7 +150,11 @@ def _format_kept(config: ModelConfig, settings: EngineSettings, kind: DeviceKind
 def _format_in_memory(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> str:
     if stored := _format_kept(config, settings, kind):
         return str(stored)
-    return _resolve_dtypes(config, settings)[0] if settings.quantization == "none" else settings.quantization
+    return (
+        _resolve_dtypes(config, settings, kind)[0]
+        if settings.quantization == "none"
+        else settings.quantization
+    )
 
 
 def _dense_expert_bytes(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> int:
@@ -150,9 +163,12 @@ def _dense_expert_bytes(config: ModelConfig, settings: EngineSettings, kind: Dev
     return 0 if is_routed else 16 * config.experts * config.expert_intermediate // settings.tp
 
 
-def _resolve_dtypes(config: ModelConfig, settings: EngineSettings) -> tuple[str, str]:
-    """The dtypes of unquantized weights and of the KV cache."""
-    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
+def _resolve_dtypes(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> tuple[str, str]:
+    """The dtypes of unquantized weights and of the KV cache. A TPU's attention kernel has no float16."""
+    if kind == "xla" and "float16" in (settings.dtype, settings.kv_dtype):
+        raise KvbatonError("A TPU has no float16. Leave out --dtype and --kv-dtype, or give bfloat16.")
+    usual = "bfloat16" if (kind, config.dtype) == ("xla", "float16") else config.dtype
+    dtype = usual if settings.dtype == "auto" else settings.dtype
     return dtype, dtype if settings.kv_dtype == "auto" else settings.kv_dtype
 
 

@@ -9,6 +9,7 @@ from functools import partial
 
 from kvbaton.common import rpc
 from kvbaton.common.adapters import adapter_digests, open_adapters
+from kvbaton.common.addresses import advertised, bind, join_address
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import fingerprint
 from kvbaton.common.grammars import Grammars, Vocabulary
@@ -45,7 +46,7 @@ def run_worker(role: type[RoleService], settings: WorkerSettings, executor: Exec
     export_traces(settings.otlp_traces_endpoint, group_id)
     settings.check_internal_exposure(settings.host)
     # A taken port fails now, not after a long load.
-    rpc.bind(settings.host, settings.grpc_port, "--grpc-port").close()
+    bind(settings.host, settings.grpc_port, "--grpc-port").close()
     worker = Worker(group_id, role, settings)
     if executor:
         run_until_signalled(worker.serve_with_remote_ranks(executor), worker.drain)
@@ -92,7 +93,8 @@ class Worker:
     def plan(self, nodes: Sequence[Node]) -> GroupPlan:
         group_plan = plan_group(self._files.config, self._settings, nodes)
         group_plan.check_runtime()
-        if note := note_on_widening(self._files.config, self._settings, group_plan.kind):
+        kind = group_plan.kind if group_plan.placements[0].device else "cpu"
+        if note := note_on_widening(self._files.config, self._settings, kind):
             log.warning(note)
         return group_plan
 
@@ -105,10 +107,12 @@ class Worker:
         import_torch()
         from kvbaton.engine.distributed.process_groups import ProcessGroups
         from kvbaton.engine.distributed.rank import Rank
+        from kvbaton.engine.distributed.step_memory import measure_memory
         from kvbaton.engine.kernels.runtimes import open_runtime
 
         runtime = open_runtime(settings)
-        sizes = group_plan.sizes_for_free_memory(runtime.free_memory(), files.config, settings)
+        measured = measure_memory(runtime, Shard(files.config), group_plan.sizes, settings.max_sequences)
+        sizes = group_plan.sizes_for_free_memory(measured, files.config, settings)
         rank = Rank(files, self._adapters, settings, sizes, ProcessGroups(Shard(files.config)), runtime)
         rank.infos[0].node = str(placement.node)
         return rank
@@ -134,9 +138,9 @@ class Worker:
                 rpc.listen(s.host, s.grpc_port, self._credentials) as server,
                 asyncio.TaskGroup() as tasks,
             ):
-                name, port = rpc.advertised(s.host, server.port, s.advertise_address)
-                info.address = rpc.join_address(name, port)
-                info.metrics_address = rpc.join_address(name, metrics_port)
+                name, port = advertised(s.host, server.port, s.advertise_address)
+                info.address = join_address(name, port)
+                info.metrics_address = join_address(name, metrics_port)
                 endpoints, dialer = ranks.endpoints(server, info.address), rpc.Dialer(self._credentials)
                 size = token_bytes(Shard(config).kv, config.head_size, info.kv_dtype)
                 context = WorkerContext(info, engine, endpoints, config.vocabulary, size, s, dialer)

@@ -40,7 +40,7 @@ class GroupSpecBuilder:
         self._node = node = this_host(cores=settings.cores)
         self._description = self._describe(files)
         devices = [device.name for device in node.hardware.devices(node.hardware.kind)]
-        self.capacity = Capacity(memory_for_groups(settings, node), devices)
+        self.capacity = Capacity(memory_for_groups(settings, node), devices, kind=node.hardware.kind)
         # Under a CPU quota, the table has as many cores as that allows, and they are no particular ones.
         cpu, node_of = node.hardware.cpu, host.numa_node_of_cpus()
         cpus = cpu.cores if cpu.threads == len(cpu.cores) else [UNPINNED] * cpu.threads

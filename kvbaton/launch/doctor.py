@@ -32,18 +32,20 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
     notes = diagnostics.notes(nodes)
     if not (settings.redis_url or find_redis()):
         notes.append("Redis is not installed here. Install redis-server, or give `serve` a --redis-url.")
+    on_device = any(node.hardware.devices(kind) for node in nodes)
+    sized_for = kind if on_device else "cpu"  # as XLA's CPU device is
     try:
         config = ModelFiles.of(settings).config if settings.model else None
-        model = config and _describe_model(config, settings, kind)
-        if config and (note := note_on_widening(config, settings, kind)):
+        model = config and _describe_model(config, settings, sized_for)
+        if config and (note := note_on_widening(config, settings, sized_for)):
             notes.append(note)
         if nodes and config:
             plan = _plan(config, settings, nodes, kind)
         elif nodes and (settings.device != "auto" or settings.tp * settings.pp > 1):
             place(nodes, Layout(settings.tp, settings.pp), kind)
     except KvbatonError as error:
-        problems.append(error.message)
-    on_device = any(node.hardware.devices(kind) for node in nodes)
+        if not any(error.message in problem for problem in problems):
+            problems.append(error.message)
     if not problems and (problem := runtime_problem(kind, on_device)):
         # The files under --root may be a copy from another host, so this host's packages are only a note.
         (notes if root else problems).append(problem)

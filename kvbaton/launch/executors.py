@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
-from kvbaton.common import rpc
+from kvbaton.common.addresses import advertised, local_address
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.distributed.executor import Executor, PlanGroupFn, RankProcess
@@ -39,7 +39,7 @@ class LocalExecutor:
     async def launch(self, plan: PlanGroupFn) -> AsyncIterator[Launched]:
         s = self.settings
         group_plan = plan([this_host(cores=s.cores, devices=s.devices)])
-        (advertised_host, _) = rpc.advertised(s.host, 0, s.advertise_address)
+        (advertised_host, _) = advertised(s.host, 0, s.advertise_address)
         rank_settings = ServiceSettings.without_env(**s.subset(ServiceSettings))
         with closing(self.fork_server):
             await self.fork_server.wait_until_ready()
@@ -52,7 +52,7 @@ class LocalExecutor:
             yield (
                 group_plan,
                 [
-                    RankProcess(rpc.local_address(a), advertised_host, r.wait)
+                    RankProcess(local_address(a), advertised_host, r.wait)
                     for a, r in zip(addresses, ranks, strict=True)
                 ],
             )

@@ -10,7 +10,7 @@ from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Node, pluralize
-from kvbaton.engine.devices.placement import choose_kind
+from kvbaton.engine.devices.placement import choose_kind, pick_devices
 from kvbaton.engine.kernels.native.abi import choose_kernels
 from kvbaton.engine.planning.draft_model import check_draft_model
 from kvbaton.engine.planning.group_plan import plan_group
@@ -61,7 +61,8 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
         )
         return sum(placement.device is not None for placement in group_plan.placements) if group_plan else 0
 
-    free, wanted = list(node.hardware.devices(kind)), sum(count_devices(group) for _, group in undivided)
+    free = [device.name for device in node.hardware.devices(kind)]
+    wanted = sum(count_devices(group) for _, group in undivided)
     if wanted > len(free) and settings.prefill is None:
         return divide_host(settings.model_copy(update={"prefill": 0}), files, node)
     if wanted > len(free):
@@ -76,12 +77,19 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
     shares = iter(divide_cores(cpu.cores, cpu.threads, ranks))
     for role, group in undivided:
         rank_shares = [next(shares) for _ in range(group.tp * group.pp)]
-        devices = [free.pop(0) for _ in range(count_devices(group))]
+        devices = pick_devices(free, Layout(group.tp, group.pp), kind) if count_devices(group) else []
+        if devices is None:
+            raise KvbatonError(
+                f"Chips {', '.join(free)} are left for a {role} group, which needs {group.tp} in a row "
+                f"that start at a multiple of {group.tp}. Lower --tp, or make more chips visible.",
+                Code.RESOURCE_EXHAUSTED,
+            )
+        free = [name for name in free if name not in devices]
         share = {
             "model": str(files.folder),
             "cores": host.format_ranges({core for each in rank_shares for core in each.cores}),
             "threads": sum(each.threads for each in rank_shares),
-            "devices": ",".join(device.name for device in devices) or None,
+            "devices": ",".join(devices) or None,
         }
         groups.append((role, group.model_copy(update=share)))
     return _divide_memory(groups, files.config, node, memory_for_groups(settings, node))

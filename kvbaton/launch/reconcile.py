@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.settings import RoleName, WorkerSettings
+from kvbaton.engine.devices.hardware import DeviceKind
+from kvbaton.engine.devices.placement import pick_devices
+from kvbaton.engine.sharding import Layout
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,20 @@ class Capacity:
     memory: int
     devices: Sequence[str]
     ranks: float = float("inf")  # finite once a Ray cluster has turned out to be full
+    kind: DeviceKind = "cpu"  # of the devices
 
     def fit(self, spec: GroupSpec, running: Sequence[GroupSpec]) -> GroupSpec | None:
         """Returns `spec` with free devices assigned, or None if it does not fit beside the running groups."""
         free = [name for name in self.devices if not any(name in other.devices for other in running)]
+        layout = Layout(spec.settings.tp, spec.settings.pp)
+        devices = pick_devices(free, layout, self.kind) if spec.devices else []
         fits = (
-            len(spec.devices) <= len(free)
+            devices is not None
             and total_bytes([spec, *running]) - spec.full_bytes + spec.empty_bytes <= self.memory
             and spec.ray_share + sum(other.ray_share for other in running) < 1.001
             and count_ranks([spec, *running]) <= self.ranks
         )
-        assigned = {"devices": ",".join(free[: len(spec.devices)]) or None}
+        assigned = {"devices": ",".join(devices or []) or None}
         return replace(spec, settings=spec.settings.model_copy(update=assigned)) if fits else None
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
 from kvbaton.common.adapters import note_on_other_base, open_adapters
+from kvbaton.common.addresses import bind, join_address, local_address
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import run_until_signalled, set_up_logging
@@ -64,8 +65,8 @@ def serve(settings: ServeSettings) -> None:
     if settings.otlp_traces_endpoint:
         require_exporter()
     with (
-        rpc.bind(settings.host, settings.port, "--port"),
-        rpc.bind(settings.host, settings.grpc_port, "--grpc-port"),
+        bind(settings.host, settings.port, "--port"),
+        bind(settings.host, settings.grpc_port, "--grpc-port"),
     ):
         pass
     files = ModelFiles.of(settings)
@@ -133,7 +134,7 @@ class Launcher:
             # to drain. SIGINT, unlike SIGTERM, stops the gateway without draining.
             stack.push_async_callback(lambda: stop([each.process for each in self._frontends], signal.SIGINT))
             await self._fork_servers.frontends.wait_until_ready()
-            routers = await self._start_routers(rpc.join_address(server.host, server.port))
+            routers = await self._start_routers(join_address(server.host, server.port))
             gateway = GatewaySettings.without_env(
                 host=s.host,
                 **s.subset(HttpSettings),
@@ -141,7 +142,7 @@ class Launcher:
                 **s.subset(KeySettings),
                 drain_timeout=s.drain_timeout,
             )
-            http = rpc.local_address(await self._start_frontend("gateway", "gateway", gateway))
+            http = local_address(await self._start_frontend("gateway", "gateway", gateway))
             for address in routers:
                 client = AsyncClient(address, api_key=next(iter(s.api_key), None), **s.subset(TlsSettings))
                 self._routers.append(await stack.enter_async_context(client))
@@ -218,7 +219,7 @@ class Launcher:
                 )
                 for i, port in enumerate([s.grpc_port, *[0] * (s.routers - 1)])
             ]
-        return [rpc.local_address(task.result()) for task in started]
+        return [local_address(task.result()) for task in started]
 
     async def _start_frontend(self, name: str, command: str, settings: ServiceSettings) -> str:
         settings = settings.model_copy(update=self._common_settings)

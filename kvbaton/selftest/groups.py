@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvbaton.common import rpc
+from kvbaton.common.addresses import join_address
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.sampling import with_defaults
 from kvbaton.common.settings import WorkerSettings
@@ -71,7 +72,7 @@ async def check_hand_off(prefill: Ranks, decode: Ranks, expected: Generated) -> 
     sizes, tokens, theirs, ours = prefill.sizes, range(len(PROMPT)), [4, 7, 3], [3, 1, 2]
     await generate(prefill, theirs, expected.tokens[:-1])
     async with rpc.listen("127.0.0.1", 0) as server:
-        endpoints = prefill.endpoints(server, rpc.join_address("127.0.0.1", server.port))
+        endpoints = prefill.endpoints(server, join_address("127.0.0.1", server.port))
         await server.start(source.SERVICE)
         location = KvLocation(
             endpoints=endpoints, kv_dtype=sizes.kv_dtype, block_size=sizes.block_size, blocks=theirs

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from kvbaton.common import rpc
+from kvbaton.common.addresses import join_address
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.distributed.process_groups import ProcessGroups
@@ -124,7 +125,7 @@ class SpeedChecks:
                 np.arange(prompt, dtype=np.int32),
             )
             async with rpc.listen("127.0.0.1", 0) as server:
-                endpoint = sender.add_to(server, rpc.join_address("127.0.0.1", server.port))
+                endpoint = sender.add_to(server, join_address("127.0.0.1", server.port))
                 await server.start(source.SERVICE)
                 location = KvLocation(
                     endpoints=[endpoint], kv_dtype="bfloat16", block_size=prompt, blocks=[1]

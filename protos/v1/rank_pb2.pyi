@@ -4,8 +4,9 @@ isort:skip_file
 The protocol between a worker group's process and its ranks. It is internal: both ends are always the same
 install.
 
-A group opens one Control stream to each rank and sends Prepare, Join and LoadShard in that order, then
-steps, KV pulls and disk tasks. The rank exits when the stream ends, and nothing is ever retried.
+A group opens one Control stream to each rank and sends Prepare, Join, on accelerators a measurement, and
+LoadShard in that order, then steps, KV pulls and disk tasks. The rank exits when the stream ends, and
+nothing is ever retried.
 """
 
 from collections import abc as _abc
@@ -39,6 +40,7 @@ class RankCommand(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     STORE_ENTRY_FIELD_NUMBER: _builtins.int
     DISK_FIELD_NUMBER: _builtins.int
+    MEASURE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts from 1. The command's result has the same id."""
     cancel: _builtins.int
@@ -61,6 +63,10 @@ class RankCommand(_message.Message):
 
     @_builtins.property
     def disk(self) -> Global___DiskTask: ...
+    @_builtins.property
+    def measure(self) -> Global___LoadShard:
+        """Measures the device's memory in the largest step that these sizes allow."""
+
     def __init__(
         self,
         *,
@@ -73,12 +79,13 @@ class RankCommand(_message.Message):
         cancel: _builtins.int = ...,
         store_entry: Global___StoreEntry | None = ...,
         disk: Global___DiskTask | None = ...,
+        measure: Global___LoadShard | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "join", b"join", "load", b"load", "measure", b"measure", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "id", b"id", "join", b"join", "load", b"load", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "id", b"id", "join", b"join", "load", b"load", "measure", b"measure", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "cancel", "store_entry", "disk"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "cancel", "store_entry", "disk", "measure"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
@@ -97,6 +104,7 @@ class RankResult(_message.Message):
     PULLED_FIELD_NUMBER: _builtins.int
     STORE_ENTRY_FIELD_NUMBER: _builtins.int
     DISK_FIELD_NUMBER: _builtins.int
+    MEASURED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     failure: _builtins.str
     """An error message. The rank cannot continue after it."""
@@ -116,6 +124,8 @@ class RankResult(_message.Message):
 
     @_builtins.property
     def disk(self) -> Global___DiskResult: ...
+    @_builtins.property
+    def measured(self) -> Global___Measured: ...
     def __init__(
         self,
         *,
@@ -128,12 +138,13 @@ class RankResult(_message.Message):
         pulled: Global___Pulled | None = ...,
         store_entry: Global___StoreEntry | None = ...,
         disk: Global___DiskResult | None = ...,
+        measured: Global___Measured | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "failure", b"failure", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "failure", b"failure", "joined", b"joined", "loaded", b"loaded", "measured", b"measured", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "failure", b"failure", "id", b"id", "joined", b"joined", "loaded", b"loaded", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "failure", b"failure", "id", b"id", "joined", b"joined", "loaded", b"loaded", "measured", b"measured", "prepared", b"prepared", "pulled", b"pulled", "result", b"result", "sampled", b"sampled", "store_entry", b"store_entry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "prepared", "joined", "loaded", "sampled", "pulled", "store_entry", "disk"]  # noqa: Y015
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["failure", "prepared", "joined", "loaded", "sampled", "pulled", "store_entry", "disk", "measured"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
@@ -328,6 +339,30 @@ class Joined(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__free_memory) -> _WhichOneofReturnType__free_memory | None: ...
 
 Global___Joined: _TypeAlias = Joined  # noqa: Y015
+
+@_typing.final
+class Measured(_message.Message):
+    """The fields of DeviceMemory (engine/planning/group_plan.py)."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FREE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    free: _builtins.int
+    step: _builtins.int
+    def __init__(
+        self,
+        *,
+        free: _builtins.int = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Measured: _TypeAlias = Measured  # noqa: Y015
 
 @_typing.final
 class LoadShard(_message.Message):

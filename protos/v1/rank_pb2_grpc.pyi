@@ -4,8 +4,9 @@ isort:skip_file
 The protocol between a worker group's process and its ranks. It is internal: both ends are always the same
 install.
 
-A group opens one Control stream to each rank and sends Prepare, Join and LoadShard in that order, then
-steps, KV pulls and disk tasks. The rank exits when the stream ends, and nothing is ever retried.
+A group opens one Control stream to each rank and sends Prepare, Join, on accelerators a measurement, and
+LoadShard in that order, then steps, KV pulls and disk tasks. The rank exits when the stream ends, and
+nothing is ever retried.
 """
 
 from collections import abc as _abc

@@ -72,7 +72,8 @@ def test_a_chip_is_usable_only_with_its_device_node(tmp_path, generation, nodes)
         nodes,
     )
     assert found.tpu.megacore == (generation in ("v4", "v5p"))
-    assert ["runtime version" in problem for problem in found.problems] == [True] * (nodes < 4)
+    expected = ["runtime version"] * (nodes < 4) + ["not supported"] * (generation in ("v2", "v3", "tpu7x"))
+    assert all(words in problem for words, problem in zip(expected, found.problems, strict=True))
 
 
 def test_a_slice_is_described_by_environment_variables(tmp_path):

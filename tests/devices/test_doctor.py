@@ -46,3 +46,16 @@ def test_what_does_not_fit_is_a_problem(tiny, tmp_path, flags, problem):
     done = run("doctor", tiny(), "--json", "--root", tmp_path, *flags)
     assert done.returncode == 1
     assert problem in json.loads(done.stdout)["problems"][0]
+
+
+def test_xla_s_cpu_device_is_not_refused_float16(tiny, tmp_path):
+    done = run("doctor", tiny(), "--json", "--root", tmp_path, "--device", "xla", "--dtype", "float16")
+    assert json.loads(done.stdout)["model"]
+    assert "no float16" not in done.stdout
+
+
+@pytest.mark.parametrize("generation", ["v3", "tpu7x"])
+def test_a_tpu_that_cannot_start_is_one_problem(tiny, tmp_path, generation):
+    report = json.loads(run("doctor", tiny(), "--json", "--root", tpu_host(tmp_path, generation, 4)).stdout)
+    (problem,) = report["problems"]
+    assert f"TPU {generation} is not supported" in problem

@@ -1,6 +1,6 @@
 import pytest
 
-from kvbaton.common import rpc
+from kvbaton.common.addresses import advertised, join_address
 from kvbaton.engine.devices import host
 from tests.support.devices import tree
 
@@ -80,4 +80,4 @@ def test_core_lists():
     ],
 )
 def test_advertised_addresses(given, address):
-    assert rpc.join_address(*rpc.advertised("127.0.0.1", 7, given)) == address
+    assert join_address(*advertised("127.0.0.1", 7, given)) == address

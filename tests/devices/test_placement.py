@@ -41,8 +41,22 @@ def test_a_tpu_stage_needs_hosts_of_one_slice_and_a_valid_topology(tmp_path):
     ]
     with pytest.raises(KvbatonError, match="this slice has 8 chips on 1 host"):
         place(separate_slices, Layout(16), "xla")
-    with pytest.raises(KvbatonError, match=r"12 chips on 3 hosts\. What fits: TP 1, 2, 4 or 8,"):
+    with pytest.raises(KvbatonError, match=r"12 chips on 3 hosts\. What fits: TP 1, 2 or 4,"):
         place(tpu_slice(tmp_path, "v4-32", 3), Layout(12), "xla")
+
+
+def test_a_stage_on_several_hosts_is_a_whole_slice(tmp_path):
+    """Worker ids do not say which hosts are neighbours."""
+    with pytest.raises(KvbatonError, match=r"What fits: TP 1, 2, 4 or 32,"):
+        place(tpu_slice(tmp_path, "v4-64", 8), Layout(8), "xla")
+
+
+def test_a_stage_s_chips_start_at_a_multiple_of_its_size(tmp_path):
+    (node,) = tpu_slice(tmp_path, "v6e-4", 1)
+    first, *_, last = (device.id for device in node.hardware.devices("xla"))
+    assert [p.device.name for p in place([replace(node, taken={first})], Layout(2), "xla")] == ["2", "3"]
+    with pytest.raises(KvbatonError, match="start at a multiple of 2"):
+        place([replace(node, taken={first, last})], Layout(2), "xla")
 
 
 def test_more_threads_than_cores_leave_no_rank_without_one():

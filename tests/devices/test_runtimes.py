@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
@@ -14,11 +15,11 @@ from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.devices.tpu import padded_kv_shape
 from kvbaton.engine.distributed.start_up import inherited_variables
-from kvbaton.engine.planning.group_plan import plan_group
+from kvbaton.engine.planning.group_plan import DeviceMemory, plan_group
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.partition import divide_host
-from kvbaton.launch.reconcile import dry_run
+from kvbaton.launch.reconcile import Capacity, GroupSpec, dry_run
 from tests.support.devices import cuda_host, tpu_host, tree
 from tests.support.mesh import run
 
@@ -33,6 +34,7 @@ TPU = {"torch": "2.9.0", "torch_xla": "2.9.0", "libtpu": "0.0.21", "jax": "0.7.1
         ("xla", TPU | {"torch": "2.13.0"}, "2.9.0 does not go with torch 2.13.0", "'torch==2.9.0'"),
         ("xla", TPU | {"jax": None}, "jax is not installed", "'torch_xla[tpu,pallas]==2.9.0'"),
         ("npu", {"torch": "2.10.0", "torch_npu": "2.9.0.post2"}, "does not go with", "'torch_npu==2.10.*'"),
+        ("npu", {"torch": "2.9.0", "nvidia-cudnn-cu12": "9.10"}, "is a CUDA build", "CPU build"),
     ],
 )
 def test_a_missing_or_mismatched_runtime_gives_the_install_command(kind, versions, cause, command):
@@ -72,6 +74,29 @@ def test_serve_gives_each_group_devices_of_its_own(tiny, tmp_path):
     assert groups == [("prefill", "0,1", True), ("decode", "2", True), ("decode", "3", True)]
     devices = this_host(tmp_path, devices="2").hardware.devices("cuda")
     assert [device.id for device in devices] == ["GPU-2abc"]
+
+
+def test_serve_and_scale_give_a_group_neighbouring_chips(tiny, tmp_path):
+    files, node = ModelFiles.open(str(tiny())), this_host(tpu_host(tmp_path, "v6e", 4))
+    groups = divide_host(ServeSettings(model="m", decode_tp=2, max_model_len=1024), files, node)
+    assert [group.devices for _, group in groups] == ["0", "2,3"]
+    prefill, decode = (GroupSpec(0, role, 0, group) for role, group in groups)
+    capacity = Capacity(0, ["0", "1", "2", "3"], kind="xla")
+    assert capacity.fit(decode, [prefill]).devices == ["2", "3"]
+    assert (
+        capacity.fit(decode, [prefill, GroupSpec(0, "decode", 0, WorkerSettings(model="m", devices="3"))])
+        is None
+    )
+
+
+def test_a_tpu_converts_float16_weights_and_refuses_to_be_asked_for_them(tiny, tmp_path):
+    config = replace(ModelFiles.open(str(tiny())).config, dtype="float16")
+    nodes = [this_host(tpu_host(tmp_path, "v6e", 1))]
+    sizes = plan_group(config, WorkerSettings(model="m"), nodes).sizes
+    assert (sizes.dtype, sizes.kv_dtype) == ("bfloat16", "bfloat16")
+    for flag in ("dtype", "kv_dtype"):
+        with pytest.raises(KvbatonError, match="A TPU has no float16"):
+            plan_group(config, WorkerSettings(model="m", **{flag: "float16"}), nodes)
 
 
 def test_naming_missing_devices_does_not_fall_back_to_the_cpu(tmp_path):
@@ -115,7 +140,11 @@ def test_if_two_copies_of_the_weights_fit_then_so_does_an_update(tiny, copies):
 def test_the_kv_pool_is_sized_by_the_free_device_memory(tiny, tmp_path):
     config, settings = ModelFiles.open(str(tiny())).config, WorkerSettings(model="m")
     group_plan = plan_group(config, settings, [this_host(cuda_host(tmp_path, 1))])
-    small, large = (group_plan.sizes_for_free_memory(mib << 20, config, settings) for mib in (400, 500))
+    small, large, with_large_steps = (
+        group_plan.sizes_for_free_memory(DeviceMemory(free << 20, step << 20), config, settings)
+        for free, step in ((400, 0), (500, 0), (900, 850))
+    )
+    assert with_large_steps == small
     assert (large.num_blocks - small.num_blocks) * 16 * 5 * 2 * 16 * 4 == pytest.approx(
         0.85 * (100 << 20), rel=1e-3
     )

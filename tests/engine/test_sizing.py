@@ -54,3 +54,12 @@ def test_the_draft_model_counts_on_the_rank_that_samples(tiny):
 def test_sizes_that_do_not_fit_are_refused_with_the_numbers(spare, settings, message):
     with pytest.raises(KvbatonError, match=message):
         sizes(spare, **settings)
+
+
+def test_xla_s_cpu_device_has_a_small_pool_unless_more_is_asked_for():
+    def pool_mib(**flags):
+        sizes = plan_sizes(LLAMA_8B, EngineSettings(model="m", device="xla", **flags), 64 << 30)
+        return sizes.num_blocks * 2
+
+    assert (pool_mib(), pool_mib(max_model_len=4096)) == (256, 512)
+    assert pool_mib(kv_memory_fraction=0.5) > 20_000

@@ -85,7 +85,7 @@ def test_all_the_layers_as_one_program_have_parity(tiny, adapter, kind):
         metrics.clear_all()
         (generated,) = engine.generate((prompt, {"max_tokens": 10, "temperature": 0, "adapter": id}))
         assert_parity(expected, prompt, generated)
-    programs_in_a_step = 8 + (kind == "gemma3")  # it also scales its embeddings
+    programs_in_a_step = 6 + (kind == "gemma3")  # it also scales its embeddings
     assert (count("CompileTime"), count("ExecuteTime") < 10 * programs_in_a_step) == (0, True)
 
 

@@ -68,6 +68,9 @@ class CudaBackend:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
 
+    def zeros_like(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x, dtype=torch.float32)
+
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         normed = fused.prepare_rows(self.device, x, norm, None, None, torch.float32) if norm else x
         return residual.add_(normed, alpha=factor)

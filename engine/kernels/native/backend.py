@@ -132,6 +132,9 @@ class NativeBackend(CpuBackendMixin):
             x, factor, None, self.graph_runner.buffer(("scale", factor), *x.shape), accumulate=False
         )
 
+    def zeros_like(self, x: Tensor) -> Tensor:
+        return x.new_zeros(x.shape).float()
+
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         return self._scale(x, factor, norm, residual, accumulate=True)
 

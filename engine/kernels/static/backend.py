@@ -88,6 +88,9 @@ class StaticBackend:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.device.jit(_scale)(x, factor)
 
+    def zeros_like(self, x: Tensor) -> Tensor:
+        return self.scale(x, 0)
+
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         weight, eps = (self.device.constant_on_device(norm.weight), norm.eps) if norm else (None, 0)
         return self.device.jit(_add_scaled)(residual, x, factor, weight, eps)
@@ -118,7 +121,8 @@ class StaticBackend:
         return layers
 
     def warmup_shapes(self) -> list[WarmupShape]:
-        return [
+        greedy = [WarmupShape(1, False, samples, is_greedy=True) for samples in self._sample_buckets]
+        return greedy + [
             WarmupShape(rows, has_prefill=rows > 1 and samples == self._sample_buckets[0], samples=samples)
             for rows in buckets(self.limits.rows)
             for samples in self._sample_buckets

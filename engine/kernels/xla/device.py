@@ -43,6 +43,11 @@ class XlaDevice(TorchDevice):
             return kernel
         return cast(Kernel, partial(self._run, kernel, num_donated))
 
+    def forget_programs(self) -> None:
+        """They keep the tensors that they captured, such as weights."""
+        self._programs.clear()
+        self._constants.clear()
+
     def wait(self) -> None:
         _xla._xla_wait_device_ops(devices=[])
 

@@ -12,6 +12,11 @@ from kvbaton.engine.kernels.static.cache import StaticKvCache
 from kvbaton.engine.kernels.static.device import TorchDevice, padded
 from kvbaton.engine.step import ForwardBatch, Ints
 
+# The kernel's own default tile is 128 pages, which wastes work on short contexts and can exceed the chip's
+# vector memory (VMEM). These tiles fit the smallest, a v4's 16 MiB. No TPU has timed them.
+TILE_QUERIES, TILE_KEYS, TILE_PAGES, TILE_KV_BYTES = 32, 512, 16, 2 << 20
+VMEM_LIMITS = {4: 16 << 20, 5: 60 << 20, 6: 60 << 20}  # by generation. The default exceeds a v5p's VMEM.
+
 
 class RaggedKvCache(StaticKvCache):
     def __init__(
@@ -42,7 +47,17 @@ class RaggedKvCache(StaticKvCache):
 
     def _call(self, q: Tensor, layer: Tensor, window: int | None, *metadata: Tensor) -> Tensor:
         pages, scale = layer.unflatten(0, (-1, self._shape.block_size)), self._shape.head_size**-0.5
+        block_size, page_bytes = self._shape.block_size, pages.shape[1:].numel() * layer.dtype.itemsize
+        tile_pages = min(
+            TILE_PAGES, TILE_KEYS // block_size, TILE_KV_BYTES // page_bytes, metadata[1].shape[1]
+        )
         out = self._kernel(
-            q.flatten(1, 2).to(layer.dtype), pages, *metadata, sm_scale=scale, sliding_window=window
+            q.flatten(1, 2).to(layer.dtype),
+            pages,
+            *metadata,
+            sm_scale=scale,
+            sliding_window=window,
+            num_kv_pages_per_block=max(tile_pages, 1),
+            num_queries_per_block=min(TILE_QUERIES, len(q)),
         )
         return torch.unflatten(out, 1, q.shape[1:3])

@@ -1,6 +1,7 @@
 """Initialises torch_xla. The rank's environment variables must already be set from its placement."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
-from kvbaton.common.errors import KvbatonError
 from kvbaton.engine.kernels.interface import Communicator, StepLimits
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.device import XlaDevice
+from kvbaton.engine.kernels.xla.ragged import VMEM_LIMITS
 
 
 class XlaRuntime:
-    def __init__(self, local_rank: int, local_size: int, ranks: int, compile_cache: Path) -> None:
+    def __init__(self, local_rank: int, local_size: int, compile_cache: Path) -> None:
         self._on_tpu = xr.device_type() == "TPU"
         if self._on_tpu:
             # One cache folder for each chip's process. XLA's CPU device can write a cache but not read it.
@@ -26,11 +27,6 @@ class XlaRuntime:
             # affects only float32 products, whose inputs would otherwise be rounded
             torch_xla.backends.set_mat_mul_precision("highest")
             pjrt.initialize_multiprocess(local_rank, local_size)
-            if ranks > 1 and xr.world_size() != ranks:
-                raise KvbatonError(
-                    f"XLA sees {xr.world_size()} devices on these {ranks} chips, and TP needs one on each. "
-                    "Use --pp instead of --tp."
-                )
         self.ordinal = xr.global_ordinal() if self._on_tpu else None
         self._device = XlaDevice()
 
@@ -44,17 +40,23 @@ class XlaRuntime:
         memory = xm.get_memory_info(self._device.device)
         return int(memory["bytes_limit"] - memory["bytes_used"])
 
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """The peak is the process's, since torch_xla cannot reset it."""
+        before = xm.get_memory_info(self._device.device)["bytes_used"]
+        work()
+        return int(xm.get_memory_info(self._device.device)["peak_bytes_used"] - before)
+
+    def release_memory(self) -> None:
+        self._device.forget_programs()
+
     def communicator(self, store: Any, ordinal: int, ranks: int) -> Communicator | None:
         """XLA's CPU device has no collectives across processes."""
         return XlaCommunicator(self._device) if self._on_tpu else None
 
     def backend(self, limits: StepLimits) -> XlaBackend:
-        if not self._on_tpu or tpu.version() < 4:
+        if not self._on_tpu:
             return XlaBackend(self._device, limits, None)
         from torch_xla.experimental.custom_kernel import ragged_paged_attention
 
-        # the kernel's default limit exceeds a v5p's VMEM
-        vector_memory = (16 if tpu.version() == 4 else 60) << 20
-        return XlaBackend(
-            self._device, limits, partial(ragged_paged_attention, vmem_limit_bytes=vector_memory)
-        )
+        kernel = partial(ragged_paged_attention, vmem_limit_bytes=VMEM_LIMITS[tpu.version()])
+        return XlaBackend(self._device, limits, kernel)
