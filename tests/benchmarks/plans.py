@@ -4,7 +4,6 @@ import asyncio
 import json
 import sys
 import time
-from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +16,11 @@ from tests.support.mesh import Mesh, run
 from tests.support.shapes import SHAPES, write_shape
 
 LAYOUTS = ("1+1", "0+1", "0+2")
-WORKLOADS = [("128-896", "32-160"), ("256-512", "4-16"), ("16-64", "32-128")]  # prompts, and answers
+WORKLOADS = [  # the tokens of prompts and of answers
+    ("128-896", "32-160", LatencyTargets(4, 0.1)),
+    ("256-512", "4-16", LatencyTargets(2, 0.05)),
+    ("16-64", "32-128", LatencyTargets(2, 0.05)),
+]
 KV_BLOCKS, REQUESTS = 1024, 100
 GPU_WORKLOAD = ["--prompt-tokens", "1000-3000", "--output-tokens", "100-400"]
 TPOT_TARGETS = {"8B": (0.05, 0.012), "70B": (0.05, 0.025)}  # a loose one, and a tight one
@@ -31,12 +34,14 @@ def plan(model, *flags):
     return json.loads(done.stdout)["layouts"], time.monotonic() - started
 
 
-async def measured_goodput(url, traffic, start):
+async def measured_goodput(url, traffic, targets, start):
     """A rate that passes while one that is 10% higher fails."""
 
     async def passes(index):
         rate = start * RATE_STEP**index
-        return (await run_trial(server, traffic, LatencyTargets(2, 0.05), rate, REQUESTS)).passed
+        trial = await run_trial(server, traffic, targets, rate, REQUESTS)
+        print(f"  {rate:.2f} requests/s: {trial}", flush=True)
+        return trial.passed
 
     async with open_session() as session:
         server = CompletionsClient(session, url, None)
@@ -45,22 +50,18 @@ async def measured_goodput(url, traffic, start):
 
 def accuracy(model, *chosen):
     """Predicted and measured goodput for each layout, on all the workloads or on those with these indices."""
-    with ExitStack() as stack:
-        meshes = {}
-        for layout in LAYOUTS:
-            sizes = ["--prefill", layout[0], "--decode", layout[-1]]
-            mesh = stack.enter_context(Mesh(model, *sizes, "--kv-blocks", KV_BLOCKS, "--draft-tokens", 0))
-            for _ in range(KV_BLOCKS * 16 // 512 * int(layout[-1])):  # to bring the pools into memory
-                mesh.client.generate(random_prompt(512), max_tokens=2)
-            meshes[layout] = mesh
-        for prompt, output in [WORKLOADS[int(index)] for index in chosen] or WORKLOADS:
-            flags = ["--prompt-tokens", prompt, "--output-tokens", output, "--kv-blocks", KV_BLOCKS]
-            flags += ["--requests", REQUESTS, *(f"--layout={layout}" for layout in LAYOUTS)]
-            traffic = RandomTraffic(Lengths.parse(prompt, ""), Lengths.parse(output, ""))
-            for each in plan(model, *flags)[0]:
-                layout, predicted = each["layout"], each["goodput"]
-                measured = asyncio.run(measured_goodput(meshes[layout].http, traffic, predicted))
-                print(f"{prompt} / {output}, {layout}: {predicted=:.2f}, {measured=:.2f}", flush=True)
+    for prompt, output, targets in [WORKLOADS[int(index)] for index in chosen] or WORKLOADS:
+        shared = ["--kv-blocks", KV_BLOCKS, "--ttft-target", targets.ttft, "--tpot-target", targets.tpot]
+        workload = ["--prompt-tokens", prompt, "--output-tokens", output, "--requests", REQUESTS]
+        traffic = RandomTraffic(Lengths.parse(prompt, ""), Lengths.parse(output, ""))
+        for each in plan(model, *shared, *workload, *(f"--layout={layout}" for layout in LAYOUTS))[0]:
+            layout, predicted = each["layout"], each["goodput"]
+            prefill, decode = layout.split("+")
+            with Mesh(model, *shared, "--prefill", prefill, "--decode", decode, "--draft-tokens", 0) as mesh:
+                for _ in range(KV_BLOCKS * 16 // 512 * int(decode)):  # to bring the pools into memory
+                    mesh.client.generate(random_prompt(512), max_tokens=2)
+                measured = asyncio.run(measured_goodput(mesh.http, traffic, targets, predicted))
+            print(f"{prompt} / {output}, {layout}: {predicted=:.2f}, {measured=:.2f}", flush=True)
 
 
 def gpus(*names):
