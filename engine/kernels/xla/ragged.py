@@ -51,6 +51,10 @@ class RaggedKvCache(StaticKvCache):
         tile_pages = min(
             TILE_PAGES, TILE_KEYS // block_size, TILE_KV_BYTES // page_bytes, metadata[1].shape[1]
         )
+        # In float32 the kernel takes four KV heads at a time, and needs eight query heads with them.
+        group = q.shape[2]
+        if group == 1 and layer.dtype == torch.float32:
+            q = q.repeat(1, 1, 2, 1)
         out = self._kernel(
             q.flatten(1, 2).to(layer.dtype),
             pages,
@@ -60,4 +64,4 @@ class RaggedKvCache(StaticKvCache):
             num_kv_pages_per_block=max(tile_pages, 1),
             num_queries_per_block=min(TILE_QUERIES, len(q)),
         )
-        return torch.unflatten(out, 1, q.shape[1:3])
+        return torch.unflatten(out, 1, q.shape[1:3])[:, :, :group]
