@@ -44,7 +44,10 @@ def fit(observations: Sequence[Observation]) -> Fit:
         scale = np.maximum(terms.max(0), 1e-30)
         costs = np.maximum(np.linalg.lstsq(terms / scale, np.ones(len(terms)))[0] / scale, 0) * used
         fits.append((float(np.square(terms @ costs - 1).sum()), ridge, costs.tolist()))
-    _, ridge, (step, token, sample, kv_read, pair, request, serial) = min(fits)
+    _, ridge, best = min(fits)
+    # Relative errors favour the quicker of two like observations, but a queue grows with the mean time.
+    to_mean = np.mean(1 / (all_terms[ridge] @ best))
+    step, token, sample, kv_read, pair, request, serial = (to_mean * np.array(best)).tolist()
     costs = StepCosts(step, ridge * token, token=token, sample=sample, kv_read=kv_read, attention_pair=pair)
     return Fit(costs, StepCosts(serial), request)
 

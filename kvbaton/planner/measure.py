@@ -29,7 +29,7 @@ from kvbaton.launch.partition import memory_for_groups
 from kvbaton.planner.costs import TCP_BANDWIDTH, Platform
 from kvbaton.planner.fit import Observation, fit
 
-ROUNDS = 3
+ROUNDS = 4
 PROMPT_SECONDS, DECODE_SECONDS = 1.5, 0.6  # roughly, for the longest prompt and for each batch of streams
 MAX_PROMPT, CPU_KV_BLOCKS = 8192, 1024
 TEMPERATURE = 2  # so that answers do not repeat themselves, and no draft is accepted
@@ -112,7 +112,7 @@ class _Prober:
         first, decode = groups[0], self._decode[0]
         on_cpus = decode["device"] == "cpu"
         self._chunk = settings.max_batch_tokens or (CPU_DEFAULTS if on_cpus else DEVICE_DEFAULTS)[1]
-        self._batches = {min(size, decode["max_sequences"]) for size in (1, 4, 12, 32 if on_cpus else 128)}
+        self._batches, self._max_batch = (4, 12, 30 if on_cpus else 120), decode["max_sequences"]
         # Eight streams with the longest prompts must fit a pool.
         rooms = (min(g["max_tokens"], g["kv_blocks_total"] * g["block_size"] // 8) for g in groups)
         self._max_prompt = max(min(MAX_PROMPT, min(rooms) - 64), 64)
@@ -124,15 +124,19 @@ class _Prober:
         first = await self._server.complete(random_prompt(64), 8)
         longest = int(min(max(PROMPT_SECONDS * 64 / first.ttft, 256), self._max_prompt))
         tokens, observations = int(min(max(DECODE_SECONDS / first.tpot, 8), 48)), []
+        cached: list[list[int]] = []
         for turn in range(ROUNDS):
             print(f"Measuring, round {turn + 1} of {ROUNDS}", file=sys.stderr)
             # Each has one token beyond its full blocks, so that all the rest is cached afterwards.
             prompts = [random_prompt(longest // part // 16 * 16 + 1) for part in (1, 2, 4, 16)]
             observations += [await self._time_prompt(prompt) for prompt in prompts]
-            for size in sorted(self._batches):
-                streams = [random_prompt(1) for _ in range(size)]
-                observations.append(await self._time_streams(streams, tokens if size < 32 else tokens // 2))
-            observations.append(await self._time_streams(prompts[:2] * 3, tokens))
+            cached += prompts
+            # The sizes differ by round, since a batch that just fills a kernel's tiles is unusually cheap.
+            for size in (1, *(size + turn for size in self._batches)):
+                streams = [random_prompt(1) for _ in range(min(size, self._max_batch))]
+                observations.append(await self._time_streams(streams, tokens if size < 30 else tokens // 2))
+            # No two share a prefix, whose KV would be read from the processor's cache.
+            observations.append(await self._time_streams(cached[: self._max_batch], tokens))
         return observations
 
     async def _time_prompt(self, prompt: list[int]) -> Observation:

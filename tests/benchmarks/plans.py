@@ -39,9 +39,7 @@ async def measured_goodput(url, traffic, targets, start):
 
     async def passes(index):
         rate = start * RATE_STEP**index
-        trial = await run_trial(server, traffic, targets, rate, REQUESTS)
-        print(f"  {rate:.2f} requests/s: {trial}", flush=True)
-        return trial.passed
+        return (await run_trial(server, traffic, targets, rate, REQUESTS)).passed
 
     async with open_session() as session:
         server = CompletionsClient(session, url, None)
