@@ -9,15 +9,9 @@ import torch
 from kvbaton.common.adapters import Adapter
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import (
-    AsyncBackend,
-    Backend,
-    CacheShape,
-    KvCache,
-    StepLimits,
-    torch_dtype,
-)
+from kvbaton.engine.kernels.interface import AsyncBackend, Backend, CacheShape, KvCache, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.kernels.torch_ops import torch_dtype
 from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.checkpoint import Checkpoint

@@ -6,15 +6,13 @@ the same shape.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.common.limits import MAX_TOP_LOGPROBS
 from kvbaton.common.model_config import Activation
 from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
@@ -211,7 +209,7 @@ class Backend(Protocol):
         """Samples one token from each row. Only this kernel and `top_logits` wait for the device."""
 
     def top_logits(self, logits: Tensor, tokens: Ints) -> Tensor:
-        """Runs this module's `top_logits` on the device, and returns the result on the host."""
+        """Runs `torch_ops.top_logits` on the device, and returns the result on the host."""
 
     def wait(self) -> None:
         """Blocks until every kernel launched so far has finished."""
@@ -259,56 +257,3 @@ class Runtime(Protocol):
         """The device's own collectives, if it has any. `store` is a torch.distributed.Store."""
 
     def backend(self, limits: StepLimits) -> Backend: ...
-
-
-class CpuBackendMixin:
-    """The `Backend` methods that are trivial on the CPU."""
-
-    @property
-    def cores_wanted(self) -> bool:
-        return False
-
-    def deferred(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def upload(self, x: Tensor) -> Tensor:
-        return x
-
-    def select_rows(self, hidden: Tensor, rows: Ints) -> Tensor:
-        return hidden.index_select(0, torch.from_numpy(rows))
-
-    def top_logits(self, logits: Tensor, tokens: Ints) -> Tensor:
-        return top_logits(logits, torch.from_numpy(tokens))
-
-    def wait(self) -> None:
-        pass
-
-    def warmup_shapes(self) -> list[WarmupShape]:
-        return []
-
-
-def top_logits(logits: Tensor, tokens: Tensor) -> Tensor:
-    """The largest logits of each row, as [(token id, gap), rows, MAX_TOP_LOGPROBS].
-
-    A gap is that logit minus the logit of the row's entry in `tokens`.
-    """
-    top = logits.float().topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
-    return torch.stack([top.indices.float(), top.values - logits.gather(1, tokens[:, None].long())])
-
-
-def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
-
-
-def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = torch.float8_e4m3fn if name == "fp8" else getattr(torch, name)
-    return dtype
-
-
-def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Converts to `dtype`, clamping to its range because the KV cache must hold only finite values."""
-    if x.dtype == dtype:
-        return x
-    limit = torch.finfo(dtype).max
-    return x.float().clamp(-limit, limit).to(dtype)

@@ -14,15 +14,13 @@ from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
-    CpuBackendMixin,
     ExpertWeights,
     ForwardFn,
     LoraWeights,
     RmsNorm,
     RouterSpec,
-    activate_and_multiply,
-    saturate,
 )
+from kvbaton.engine.kernels.torch_ops import CpuBackendMixin, activate_and_multiply, saturate
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 

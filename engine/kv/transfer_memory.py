@@ -12,7 +12,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import KvCache, PinningCache, saturate, torch_dtype
+from kvbaton.engine.kernels.interface import KvCache, PinningCache
+from kvbaton.engine.kernels.torch_ops import saturate, torch_dtype
 from kvbaton.kvtransfer.plan import KvSlice, Slots
 
 # A CPU copies fastest what stays in its cache. A device pays for each copy with launches and a wait.

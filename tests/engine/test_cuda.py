@@ -24,8 +24,8 @@ from kvbaton.engine.kernels.interface import (
     RmsNorm,
     RouterSpec,
     StepLimits,
-    saturate,
 )
+from kvbaton.engine.kernels.torch_ops import saturate
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.rope import cos_sin_table
 from tests.benchmarks import gpu

@@ -5,8 +5,9 @@ import torch
 
 from kvbaton.common.rope_config import Rope
 from kvbaton.engine.kernels.grouped import quantize_groups, quantize_rows, regroup
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, saturate
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
 from kvbaton.engine.kernels.native import abi
+from kvbaton.engine.kernels.torch_ops import saturate
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.quantization import GroupFormat

@@ -23,9 +23,9 @@ from kvbaton.engine.kernels.interface import (
     RouterSpec,
     StepLimits,
     WarmupShape,
-    top_logits,
 )
 from kvbaton.engine.kernels.static.cache import DeviceBatch
+from kvbaton.engine.kernels.torch_ops import top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 

@@ -14,7 +14,6 @@ from kvbaton.engine.kernels.grouped import to_groups
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
-    CpuBackendMixin,
     ExpertWeights,
     ForwardFn,
     RmsNorm,
@@ -26,6 +25,7 @@ from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_o
 from kvbaton.engine.kernels.native.matrix import PackedMatrix
 from kvbaton.engine.kernels.native.packing import TYPES, Packer
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
+from kvbaton.engine.kernels.torch_ops import CpuBackendMixin
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 

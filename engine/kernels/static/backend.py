@@ -21,13 +21,12 @@ from kvbaton.engine.kernels.interface import (
     RouterSpec,
     StepLimits,
     WarmupShape,
-    activate_and_multiply,
-    top_logits,
 )
 from kvbaton.engine.kernels.static.attention import PlainKvCache
 from kvbaton.engine.kernels.static.cache import adapters_on_device, rms_norm
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
 from kvbaton.engine.kernels.static.sampler import sample
+from kvbaton.engine.kernels.torch_ops import activate_and_multiply, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 

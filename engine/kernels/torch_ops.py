@@ -1,0 +1,65 @@
+"""Small operations in plain torch that several back ends share."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvbaton.common.limits import MAX_TOP_LOGPROBS
+from kvbaton.common.model_config import Activation
+from kvbaton.engine.kernels.interface import WarmupShape
+from kvbaton.engine.step import Ints
+
+
+class CpuBackendMixin:
+    """The `Backend` methods that are trivial on the CPU."""
+
+    @property
+    def cores_wanted(self) -> bool:
+        return False
+
+    def deferred(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def upload(self, x: Tensor) -> Tensor:
+        return x
+
+    def select_rows(self, hidden: Tensor, rows: Ints) -> Tensor:
+        return hidden.index_select(0, torch.from_numpy(rows))
+
+    def top_logits(self, logits: Tensor, tokens: Ints) -> Tensor:
+        return top_logits(logits, torch.from_numpy(tokens))
+
+    def wait(self) -> None:
+        pass
+
+    def warmup_shapes(self) -> list[WarmupShape]:
+        return []
+
+
+def top_logits(logits: Tensor, tokens: Tensor) -> Tensor:
+    """The largest logits of each row, as [(token id, gap), rows, MAX_TOP_LOGPROBS].
+
+    A gap is that logit minus the logit of the row's entry in `tokens`.
+    """
+    top = logits.float().topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
+    return torch.stack([top.indices.float(), top.values - logits.gather(1, tokens[:, None].long())])
+
+
+def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = torch.float8_e4m3fn if name == "fp8" else getattr(torch, name)
+    return dtype
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts to `dtype`, clamping to its range because the KV cache must hold only finite values."""
+    if x.dtype == dtype:
+        return x
+    limit = torch.finfo(dtype).max
+    return x.float().clamp(-limit, limit).to(dtype)
