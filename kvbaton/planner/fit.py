@@ -12,6 +12,7 @@ from kvbaton.planner.costs import StepCosts
 
 # The tokens whose arithmetic may take as long as reading the weights: few on a CPU, and hundreds on a GPU.
 RIDGES = (0, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
+SLOW_PERCENTILE = 75  # of the timings. Requests miss their targets in a host's slower moments.
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Fit(NamedTuple):
 
 
 def fit(observations: Sequence[Observation]) -> Fit:
-    """The costs with the least relative error.
+    """The costs with the least relative error, raised to those of the slower observations.
 
     No cost may be negative. There are only seven, so it tries each way of leaving some out. The serial time
     is left out unless streams were timed on different numbers of cores.
@@ -45,9 +46,13 @@ def fit(observations: Sequence[Observation]) -> Fit:
         costs = np.maximum(np.linalg.lstsq(terms / scale, np.ones(len(terms)))[0] / scale, 0) * used
         fits.append((float(np.square(terms @ costs - 1).sum()), ridge, costs.tolist()))
     _, ridge, best = min(fits)
-    # Relative errors favour the quicker of two like observations, but a queue grows with the mean time.
-    to_mean = np.mean(1 / (all_terms[ridge] @ best))
-    step, token, sample, kv_read, pair, request, serial = (to_mean * np.array(best)).tolist()
+    slowdowns = 1 / (all_terms[ridge] @ best)
+    if has_serial:  # on half the cores, the gateway and the router had the other half
+        units = np.array([each.units for each in observations])
+        slowdowns = slowdowns[units == units.max()]
+    step, token, sample, kv_read, pair, request, serial = (
+        np.percentile(slowdowns, SLOW_PERCENTILE) * np.array(best)
+    ).tolist()
     costs = StepCosts(step, ridge * token, token=token, sample=sample, kv_read=kv_read, attention_pair=pair)
     return Fit(costs, StepCosts(serial), request)
 

@@ -79,10 +79,10 @@ def test_an_estimate_follows_from_the_datasheet(scenario):
     assert one.seconds(lone, 1) / 2 < two.seconds(lone, 1) < one.seconds(lone, 1)
 
 
-def test_a_fit_to_noisy_times_gives_their_mean():
+def test_a_fit_to_noisy_times_gives_their_upper_quartile():
     step = StepSize(4, 0, 0)
     costs = fit([Observation([step], 4, seconds, 1, False) for seconds in (0.01, 0.02, 0.03)]).unit
-    assert GroupCosts(costs, 0).seconds(step, 4) == pytest.approx(0.02)
+    assert GroupCosts(costs, 0).seconds(step, 4) == pytest.approx(0.025)
 
 
 @pytest.mark.parametrize("budget", [2, 8, 64, 1024])
