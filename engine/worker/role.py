@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kvbaton.common import rpc
-from kvbaton.common.errors import Code, KvbatonError, excerpt
-from kvbaton.common.sampling import check_token_ids
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import RoleName, WorkerSettings
-from kvbaton.common.tracing import start_span
 from kvbaton.common.watchdog import Watchdog
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.outputs import ChunkOutput
@@ -21,6 +19,7 @@ from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.worker.disk_tier import DiskTier, disk_key
+from kvbaton.engine.worker.intake import Intake
 from kvbaton.engine.worker.kv_receiver import KvReceiver
 from kvbaton.engine.worker.lease_service import LeaseService
 from kvbaton.engine.worker.prefix_fetch import PrefixFetch
@@ -79,7 +78,7 @@ class RoleService(ABC):
         self._routers: list[RouterConnection] = []
         self._router_of: dict[EngineRequest, RouterConnection] = {}
         self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
-        self._adapter_ids = {name: id for id, name in enumerate(sorted(worker.info.adapters), 1)}
+        self._intake = Intake(self.name, worker.info, worker.vocabulary)
         info, s, timeout = worker.info, worker.settings, worker.settings.transfer_timeout
         pool = KvLocation(endpoints=worker.kv_endpoints, kv_dtype=info.kv_dtype, block_size=info.block_size)
         self.leases = LeaseService(self.engine, info.id, pool, timeout)
@@ -163,25 +162,18 @@ class RoleService(ABC):
         if any(request.epoch > add.epoch for request in same_key):
             router.report.dropped.add(attempt_id=attempt_id, superseded=True)
             return
-        prompt = add.prompt_token_ids[:]
-        tokens = prompt + add.output_token_ids[:]
         try:
-            self._check_fits(attempt_id, add, tokens)
+            if attempt_id in self.requests:
+                raise KvbatonError("The attempt has already started.")
+            self._intake.check(add)
         except KvbatonError as error:
             router.report.dropped.add(attempt_id=attempt_id, reason=error.message)
             return
         for older in [request for request in same_key if request.epoch < add.epoch]:
             self._router_of[older].report.dropped.add(attempt_id=older.attempt_id, superseded=True)
             self.abort(older)
-        span = start_span(self.name, add.traceparent)
-        span.set_attributes(earlier_tokens=len(add.output_token_ids))
-        request = EngineRequest(
-            attempt_id, prompt, add.sampling, add.request_key, add.epoch, add.hand_off, span, add.tenant
-        )
-        if add.adapter:
-            request.adapter_id = self._adapter_ids[add.adapter]
-            request.adapter_digest = self.worker.info.adapters[add.adapter]
-        request.peer = add.prefix if add.HasField("prefix") else None
+        request = self._intake.request(attempt_id, add)
+        tokens = request.prompt + add.output_token_ids[:]
         self.requests[attempt_id], self._router_of[request] = request, router
         sequence = Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
         if self._disk and not self._is_handed_kv(request):
@@ -190,19 +182,6 @@ class RoleService(ABC):
 
     def _is_handed_kv(self, request: EngineRequest) -> bool:
         return request.hand_off and self.kind == types_pb2.ROLE_DECODE
-
-    def _check_fits(self, attempt_id: int, add: AddRequest, tokens: list[int]) -> None:
-        """The router has validated the request. This guards only the group's own memory and queue."""
-        sampling, info = add.sampling, self.worker.info
-        ids = [*tokens, *sampling.logit_bias, *sampling.stop_token_ids]
-        check_token_ids("The request", ids, self.worker.vocabulary)
-        if not (add.prompt_token_ids and len(add.prompt_token_ids) + sampling.max_tokens <= info.max_tokens):
-            raise KvbatonError(f"The request is empty, or longer than this group's {info.max_tokens} tokens.")
-        if add.adapter and add.adapter not in self._adapter_ids:
-            raise KvbatonError(f"This group has no adapter {excerpt(add.adapter)}.")
-        has_work = 0 < len(add.choices) <= sampling.n and len(add.output_token_ids) < sampling.max_tokens
-        if attempt_id in self.requests or not has_work:
-            raise KvbatonError("The attempt has already started, or has nothing left to generate.")
 
     # From the engine
 

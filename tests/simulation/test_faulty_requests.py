@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvbaton import Code, KvbatonError
-from kvbaton.engine.worker.role import RoleService
+from kvbaton.engine.worker.intake import Intake
 from kvbaton.router.requests.admission import Admission
 from kvbaton.router.text.output_processor import OutputProcessor
 from kvbaton.simulation.clock import run_simulation
@@ -48,7 +48,7 @@ def test_a_request_that_crashes_routers_is_given_up(tiny, monkeypatch, routers):
     ("owner", "method", "sampling_of"),
     [
         (OutputProcessor, "add", lambda processor, *_: processor._sampling),
-        (RoleService, "_check_fits", lambda _role, _attempt_id, add, _tokens: add.sampling),
+        (Intake, "check", lambda _intake, add: add.sampling),
     ],
 )
 def test_an_exception_ends_its_request_alone_and_is_logged(
