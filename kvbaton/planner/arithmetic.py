@@ -59,19 +59,29 @@ class Arithmetic:
     def capacity(self, layout: MeshLayout) -> Capacity:
         """Raises if a group does not fit."""
         scenario, prefill, decode = self._scenario, layout.prefill, layout.decode
-        # On CPUs the pools lend each other all idle cores, so only the number of separate batches matters.
+        # On CPUs the pools lend each other all idle cores, so the decode groups may have them all.
         sharing = (layout.ranks, scenario.budget / decode.groups) if scenario.on_cpus else (1, 1)
         groups: dict[str, GroupRates] = {
             role: self._group_rates(pool.each, *sharing) for role, pool in layout.pools.items()
         }
         unsplit = groups["decode"].both.times(decode.groups)
-        if scenario.on_cpus or not prefill.groups:
+        if not prefill.groups:
             return Capacity(unsplit, unsplit, groups)
+        if scenario.on_cpus:
+            return Capacity(unsplit, max(unsplit, self._rate_on_own_cores(layout)), groups)
         prompts = groups["prefill"].prefill.times(prefill.groups)
         streams = groups["decode"].decode.times(decode.groups)
         transfers = (groups[role].transfer.times(pool.groups) for role, pool in layout.pools.items())
         helped = Rate(prompts.requests + unsplit.requests, Limit.PREFILL)
         return Capacity(min(prompts, streams, *transfers), min(helped, streams), groups)
+
+    def _rate_on_own_cores(self, layout: MeshLayout) -> Rate:
+        """It can exceed the rate on shared cores, since the serial parts of the pools' steps overlap."""
+        prefill, decode = layout
+        cores = self._scenario.budget / layout.ranks
+        prompts = self._group_rates(prefill.each, layout.ranks, cores).prefill
+        streams = self._group_rates(decode.each, layout.ranks, cores).decode
+        return min(prompts.times(prefill.groups), streams.times(decode.groups))
 
     def _compute_group_rates(self, each: Layout, groups_on_host: int, cores: float) -> GroupRates:
         scenario, mean = self._scenario, self._scenario.mean

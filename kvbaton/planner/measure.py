@@ -113,8 +113,8 @@ class _Prober:
         on_cpus = decode["device"] == "cpu"
         self._chunk = settings.max_batch_tokens or (CPU_DEFAULTS if on_cpus else DEVICE_DEFAULTS)[1]
         self._batches, self._max_batch = (4, 12, 30 if on_cpus else 120), decode["max_sequences"]
-        # Eight streams with the longest prompts must fit a pool.
-        rooms = (min(g["max_tokens"], g["kv_blocks_total"] * g["block_size"] // 8) for g in groups)
+        # The prompts of all rounds must stay cached beside a batch of streams.
+        rooms = (min(g["max_tokens"], g["kv_blocks_total"] * g["block_size"] // 12) for g in groups)
         self._max_prompt = max(min(MAX_PROMPT, min(rooms) - 64), 64)
         self._prompt_units = _usable_units(first, groups, [first]) / first["pp"]
         self._decode_units = _usable_units(decode, groups, self._decode) / decode["pp"]
@@ -135,7 +135,7 @@ class _Prober:
             for size in (1, *(size + turn for size in self._batches)):
                 streams = [random_prompt(1) for _ in range(min(size, self._max_batch))]
                 observations.append(await self._time_streams(streams, tokens if size < 30 else tokens // 2))
-            # No two share a prefix, whose KV would be read from the processor's cache.
+            # No two in a group share a prefix, whose KV would be read from the processor's cache.
             observations.append(await self._time_streams(cached[: self._max_batch], tokens))
         return observations
 

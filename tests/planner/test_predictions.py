@@ -112,6 +112,14 @@ def test_more_cores_do_not_shorten_the_serial_part_of_a_step(scenario):
     assert min(each.tpot for each in timings) == pytest.approx(0.0255, rel=0.05)
 
 
+def test_the_capacity_on_cpus_allows_for_serial_parts_that_overlap(scenario):
+    platform = replace(CPU, unit=StepCosts(token=0.001), serial=StepCosts(step=0.02))
+    s = scenario(platform=platform, prompt=128, output=96, budget=2)
+    split, unsplit = (capacity(s, layout)[1].most.requests for layout in ("1+1", "0+1"))
+    assert split == pytest.approx(30 / 95 / 0.05, rel=0.02)  # one core decodes 30 streams in 50 ms
+    assert unsplit < 0.9 * split
+
+
 def test_goodput_is_under_the_arithmetic_limit_and_grows_with_the_cores(scenario):
     few, many = (predicted(scenario(platform=CPU, budget=n), "1+1") for n in (2, 4))
     assert 0.6 * 2 / 0.21 < few.goodput < 2 / 0.21
