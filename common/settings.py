@@ -227,7 +227,8 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
     max_sequences: PositiveInt = setting(128, "Maximum sequences that a group runs at once.", le=4096)
     memory: ByteSize | None = setting(None, "Memory to plan with, such as 16GiB. Default: what is free.")
     kv_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = setting(
-        None, "KV cache's share of the memory left after the weights. Default: 0.5 on CPUs, else 0.85."
+        None,
+        "KV cache's share of the memory left by the weights and a step. Default: 0.5 on CPUs, else 0.85.",
     )
     compile_cache: str = setting("~/.cache/kvbaton/xla", "Folder in which a TPU keeps compiled programs.")
     cores: str | None = setting(
@@ -249,7 +250,8 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
     executor: Literal["local", "ray"] = setting("local", "Whether ranks start as local processes or on Ray.")
     ray_address: str | None = setting(None, "HOST:PORT of a Ray cluster, or auto. Default: a private one.")
     start_timeout: PositiveFloat = setting(
-        60.0, "Seconds to wait for Ray resources, or for a group's ranks to connect to each other."
+        60.0,
+        "Seconds to wait for Ray resources, for ranks to connect, or for a rank that is silent as it loads.",
     )
     collective_interface: str | None = setting(
         None, "Network interface for a group's collectives. Default: the one with each node's address."

@@ -1,4 +1,4 @@
-"""Starts a group's ranks in three phases: compare installs, join process groups, load weights."""
+"""Starts a group's ranks in phases: compare installs, join process groups, measure a step, load weights."""
 
 import asyncio
 import os

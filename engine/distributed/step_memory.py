@@ -24,9 +24,9 @@ def measure_memory(
     runtime: Runtime, shard: Shard, planned: EngineSizes, sequences: int
 ) -> DeviceMemory | None:
     """None if the device uses host memory."""
-    runtime.init_thread()
     if runtime.free_memory() is None:
         return None
+    runtime.init_thread()
     step = _step_bytes(runtime, _one_layer(shard), planned, sequences)
     gc.collect()
     runtime.release_memory()

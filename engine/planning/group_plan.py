@@ -33,6 +33,10 @@ class GroupPlan:
     placements: list[RankPlacement]
     sizes: EngineSizes  # based on the memory that detection found; `sizes_for_free_memory` refines them
 
+    @property
+    def sized_for(self) -> DeviceKind:
+        return _sized_for(self.kind, self.placements)
+
     def check_runtime(self) -> None:
         if problem := runtime_problem(self.kind, self.placements[0].device is not None):
             raise KvbatonError(problem)
@@ -68,10 +72,13 @@ def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[No
             share = min(share, placement.share.threads / hardware.cpu.threads)
         return int(hardware.cpu.memory * share)
 
-    sizes = plan_sizes(
-        config, settings, min(map(memory, placements)), kind if placements[0].device else "cpu"
-    )
+    sizes = plan_sizes(config, settings, min(map(memory, placements)), _sized_for(kind, placements))
     return GroupPlan(kind, placements, sizes)
+
+
+def _sized_for(kind: DeviceKind, placements: list[RankPlacement]) -> DeviceKind:
+    """XLA's CPU device takes a CPU's memory and cores."""
+    return kind if placements[0].device else "cpu"
 
 
 def _check_formats(settings: WorkerSettings, kind: DeviceKind) -> None:

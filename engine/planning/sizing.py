@@ -58,9 +58,11 @@ def plan_sizes(
     spare = memory - weights - overhead
     if spare < block:
         stored = _format_in_memory(config, settings, kind)
+        for_step = f"A step takes {gib(overhead)}, and less with a lower --max-batch-tokens. "
         raise KvbatonError(
             f"A rank needs {gib(weights + overhead)} before any KV, {gib(weights)} of it for {stored} "
             f"weights{' and the --draft-model' if settings.draft_model else ''}, but has {gib(memory)}. "
+            f"{for_step if overhead > PROCESS_BYTES else ''}"
             "Run fewer groups (--prefill 0 is one), spread the "
             "model over more devices or hosts with --tp or --pp, or on CPUs use --quantization int8 or int4.",
             Code.RESOURCE_EXHAUSTED,
@@ -68,7 +70,7 @@ def plan_sizes(
     if settings.kv_blocks and settings.kv_blocks * block > spare:
         raise KvbatonError(
             f"--kv-blocks {settings.kv_blocks} needs {gib(settings.kv_blocks * block)}, but the weights "
-            f"leave {gib(spare)}: at most {spare // block} blocks.",
+            f"and a step leave {gib(spare)}: at most {spare // block} blocks.",
             Code.RESOURCE_EXHAUSTED,
         )
     # The pool is capped at a full context for every sequence, plus as much again for the prefix cache.

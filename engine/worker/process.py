@@ -93,8 +93,7 @@ class Worker:
     def plan(self, nodes: Sequence[Node]) -> GroupPlan:
         group_plan = plan_group(self._files.config, self._settings, nodes)
         group_plan.check_runtime()
-        kind = group_plan.kind if group_plan.placements[0].device else "cpu"
-        if note := note_on_widening(self._files.config, self._settings, kind):
+        if note := note_on_widening(self._files.config, self._settings, group_plan.sized_for):
             log.warning(note)
         return group_plan
 

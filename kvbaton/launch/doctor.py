@@ -28,15 +28,17 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
         _inspect_ray_cluster(settings.ray_address, root) if settings.ray_address else ([this_host(root)], [])
     )
     kind, plan, model = choose_kind(settings.device, nodes), None, None
-    problems += diagnostics.problems(nodes) + [NOT_BUILT] * (kind == "cpu" and not usable_variants())
     notes = diagnostics.notes(nodes)
+    # With --device cpu, a host's accelerators need not work.
+    (notes if settings.device == "cpu" else problems).extend(diagnostics.problems(nodes))
+    problems += [NOT_BUILT] * (kind == "cpu" and not usable_variants())
     if not (settings.redis_url or find_redis()):
         notes.append("Redis is not installed here. Install redis-server, or give `serve` a --redis-url.")
     on_device = any(node.hardware.devices(kind) for node in nodes)
     sized_for = kind if on_device else "cpu"  # as XLA's CPU device is
     try:
         config = ModelFiles.of(settings).config if settings.model else None
-        model = config and _describe_model(config, settings, sized_for)
+        model = config and _describe_model(config, settings, kind, sized_for)
         if config and (note := note_on_widening(config, settings, sized_for)):
             notes.append(note)
         if nodes and config:
@@ -72,7 +74,9 @@ def _inspect_ray_cluster(address: str, root: Path | None) -> tuple[list[Node], l
         return [], [error.message]
 
 
-def _describe_model(config: ModelConfig, settings: WorkerSettings, kind: DeviceKind) -> dict[str, Any]:
+def _describe_model(
+    config: ModelConfig, settings: WorkerSettings, kind: DeviceKind, sized_for: DeviceKind
+) -> dict[str, Any]:
     """The bytes that the whole model needs with each --quantization and --kv-dtype that the device has."""
     has = {"cpu": (*get_args(Quantization), "fp8"), "cuda": CUDA_FORMATS}.get(kind, ())
     quantizations = [each for each in get_args(Quantization) if each in ("none", *has)]
@@ -80,7 +84,7 @@ def _describe_model(config: ModelConfig, settings: WorkerSettings, kind: DeviceK
 
     def needs(**format: str) -> RankNeeds:
         whole = settings.model_copy(update={"tp": 1, "pp": 1, "draft_model": None, **format})
-        return rank_needs(config, whole, kind)[0]
+        return rank_needs(config, whole, sized_for)[0]
 
     return {
         "family": config.family,

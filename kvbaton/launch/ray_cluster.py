@@ -195,7 +195,7 @@ async def rank_actors(
 async def _reserve(group_plan: GroupPlan, stack: AsyncExitStack) -> list[Any]:
     """Creates a placement group with a bundle on each rank's node, and an actor in each bundle."""
     placements = group_plan.placements
-    resource = RAY_RESOURCES[group_plan.kind if placements[0].device else "cpu"]
+    resource = RAY_RESOURCES[group_plan.sized_for]
     bundles = [_bundle(placement, resource, placements) for placement in placements]
     group = placement_group(
         bundles, bundle_label_selector=[{"ray.io/node-id": placement.node.id} for placement in placements]

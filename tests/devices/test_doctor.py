@@ -48,9 +48,9 @@ def test_what_does_not_fit_is_a_problem(tiny, tmp_path, flags, problem):
     assert problem in json.loads(done.stdout)["problems"][0]
 
 
-def test_xla_s_cpu_device_is_not_refused_float16(tiny, tmp_path):
+def test_xla_s_cpu_device_has_float16_and_no_quantization(tiny, tmp_path):
     done = run("doctor", tiny(), "--json", "--root", tmp_path, "--device", "xla", "--dtype", "float16")
-    assert json.loads(done.stdout)["model"]
+    assert list(json.loads(done.stdout)["model"]["weight_bytes"]) == ["none"]
     assert "no float16" not in done.stdout
 
 
@@ -59,3 +59,5 @@ def test_a_tpu_that_cannot_start_is_one_problem(tiny, tmp_path, generation):
     report = json.loads(run("doctor", tiny(), "--json", "--root", tpu_host(tmp_path, generation, 4)).stdout)
     (problem,) = report["problems"]
     assert f"TPU {generation} is not supported" in problem
+    on_cpus = run("doctor", tiny(), "--json", "--root", tmp_path, "--device", "cpu")
+    assert (on_cpus.returncode, problem in json.loads(on_cpus.stdout)["notes"]) == (0, True)

@@ -56,6 +56,11 @@ def test_sizes_that_do_not_fit_are_refused_with_the_numbers(spare, settings, mes
         sizes(spare, **settings)
 
 
+def test_a_step_that_does_not_fit_names_its_flag():
+    with pytest.raises(KvbatonError, match=r"A step takes 9\.0 GiB, .* --max-batch-tokens"):
+        plan_sizes(LLAMA_8B, EngineSettings(model="m"), 22 * GIB, "cuda", 9 * GIB)
+
+
 def test_xla_s_cpu_device_has_a_small_pool_unless_more_is_asked_for():
     def pool_mib(**flags):
         sizes = plan_sizes(LLAMA_8B, EngineSettings(model="m", device="xla", **flags), 64 << 30)

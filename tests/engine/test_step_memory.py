@@ -56,8 +56,9 @@ def test_it_counts_the_activations_of_all_the_rows(tiny):
     assert measured(config, "static", 512, tp=4).step < many / 3
 
 
-def test_nothing_is_measured_in_host_memory(tiny):
+def test_nothing_is_measured_in_host_memory_and_loading_keeps_torch_s_threads(tiny, monkeypatch):
     config, settings = ModelFiles.open(str(tiny())).config, WorkerSettings(model="m")
+    monkeypatch.setattr("torch.set_num_threads", lambda count: pytest.fail(f"{count} threads"))
     assert (
         measure_memory(CpuRuntime(settings), Shard(config), plan_sizes(config, settings, 1 << 30), 4) is None
     )
