@@ -69,11 +69,16 @@ class FailureHandler(Protocol):
 
 class Attempt:
     def __init__(
-        self, request: RouterRequest, choices: list[int], registry: WorkerRegistry, handler: FailureHandler
+        self,
+        request: RouterRequest,
+        choices: list[int],
+        registry: WorkerRegistry,
+        settings: RoutingSettings,
+        handler: FailureHandler,
     ) -> None:
         """Several choices can share an attempt only if none of them has a token yet."""
         self.choices, self.state = choices, _S.NEW
-        self._request, self._handler = request, handler
+        self._request, self._settings, self._handler = request, settings, handler
         self._id = secrets.randbits(63) + 1
         earlier_output = request.choices[choices[0]].tokens
         self._is_continuation = bool(earlier_output)
@@ -110,13 +115,13 @@ class Attempt:
         needs_prefill = self.state in (_S.PREFILL_QUEUED, _S.PREFILL_ONLY)
         return any(group.draining for group in (self._decode, needs_prefill and self._prefill) if group)
 
-    def start(self, eligible: GroupFilter, settings: RoutingSettings) -> None:
+    def start(self, eligible: GroupFilter) -> None:
         """At least one decode group must be eligible."""
         tokens_left = self._add.sampling.max_tokens - len(self._add.output_token_ids)
         decode = self._selector.decode(eligible, tokens_left)
-        prefill = self._selector.prefill(decode.group)
-        always = settings.remote_prefill == "always"
-        if prefill is None or not (always or worth_a_hand_off(decode, prefill, settings.ttft_target)):
+        always, ttft_target = self._settings.remote_prefill == "always", self._settings.ttft_target
+        prefill = self._selector.prefill(decode.group, ttft_target)
+        if prefill is None or not (always or worth_a_hand_off(decode, prefill, ttft_target)):
             self._move(_S.DECODING)
             self._decode = self._add_to(decode)
         elif tokens_left == 1:
@@ -194,7 +199,7 @@ class Attempt:
         """The reservation may have taken long, so the prefill group is chosen again, by the present load."""
         self._forget_likely_prefill()
         self._selector.find_sources()
-        if prefill := self._selector.prefill(decode):
+        if prefill := self._selector.prefill(decode, self._settings.ttft_target):
             self._move(_S.PREFILL_QUEUED)
             self._prefill = self._add_to(prefill)
         else:

@@ -91,8 +91,8 @@ class Dispatcher:
             return
         self._cancel_recovery_timer(request)
         for choices in needed:
-            attempts.append(Attempt(request, choices, self._registry, self))
-            attempts[-1].start(eligible, self._settings)
+            attempts.append(Attempt(request, choices, self._registry, self._settings, self))
+            attempts[-1].start(eligible)
         request.crashes.num_tokens_to_isolate = 0  # the new attempts have copied it
 
     def _start_recovery_timer(self, request: RouterRequest) -> None:

@@ -70,6 +70,7 @@ class WorkerGroup:
         self.expected_tokens: dict[int, int] = {}
         self._unreported_tokens: deque[int] = deque()
         self._requests_sent = 0
+        self.passed_over = 0  # see Candidate
         self._isolated_attempt_id = 0
 
     @property
@@ -106,6 +107,7 @@ class WorkerGroup:
             speed=max(load.prompt_speed, 1e-3),
             core_table_id=self.core_table_id,
             pull_speed=load.pull_speed,
+            passed_over=self.passed_over,
         )
 
     def add_request(
@@ -115,6 +117,7 @@ class WorkerGroup:
         computes = is_prefill or not add.hand_off
         self.attempts[attempt_id] = listener
         self._requests_sent += 1
+        self.passed_over = 0
         self._unreported_tokens.append(placed.to_compute if computes else 0)
         command = Command(attempt_id=attempt_id, add_request=add)
         if computes and placed.source:

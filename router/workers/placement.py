@@ -12,6 +12,7 @@ PULL_SECONDS = 0.004  # the round trips of a prefix's pull
 SHORT_PROMPT = 64  # tokens, which fit in a step or two beside running sequences
 NO_ROOM_COST = 10_000  # of waiting until a sequence ends and frees its blocks
 LIKELY_OUTPUT = 256  # tokens. max_tokens is often far more than an answer uses.
+REMEASURE_AFTER = 64  # times that a prefill group is considered without getting a prompt
 
 G = TypeVar("G")
 
@@ -28,6 +29,7 @@ class Candidate(NamedTuple, Generic[G]):
     speed: float  # prompt tokens a second
     core_table_id: str = ""  # equal for groups that lend each other cores
     pull_speed: float = 0  # tokens a second; 0 if it is not known
+    passed_over: int = 0  # times that it was considered for a prefill since its last request
     source: G | None = None  # the group from whose cache it would first pull a prefix
     pulled: int = 0  # of the uncached tokens, those that it would pull
 
@@ -55,8 +57,23 @@ def with_prefix(candidate: Candidate[G], source: G, pulled: int) -> Candidate[G]
     return pulling if pulled > 0 and pulling.prompt_cost < candidate.prompt_cost else candidate
 
 
-def pick_prefill(candidates: Sequence[Candidate[G]]) -> Candidate[G]:
-    return min(candidates, key=lambda c: (c.predicted_ttft, not c.has_room, c.placed))
+def pick_prefill(candidates: Sequence[Candidate[G]], ttft_target: float) -> Candidate[G]:
+    """The group with the soonest first token, or an idle one whose speed should be measured again.
+
+    A group measures its speed only on the prompts that it gets, so one slow measurement could otherwise keep
+    all later prompts from it. It gets only a prompt that will be well within the target even at that speed.
+    """
+
+    def order(c: Candidate[G]) -> tuple[float, bool, int]:
+        return c.predicted_ttft, not c.has_room, c.placed
+
+    def should_remeasure(c: Candidate[G]) -> bool:
+        is_due = not c.placed or c.passed_over >= REMEASURE_AFTER
+        is_free = c.has_room and not c.queued
+        return is_due and is_free and c.uncached <= best.uncached and c.predicted_ttft <= ttft_target / 2
+
+    best = min(candidates, key=order)
+    return min(filter(should_remeasure, candidates), key=order, default=best)
 
 
 def pick_decode(candidates: Sequence[Candidate[G]], tokens_left: int, can_hand_off: bool) -> Candidate[G]:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from kvbaton.router.workers.placement import REMEASURE_AFTER
 from kvbaton.simulation.clock import run_simulation
 from tests.support.mesh import fresh_prompt
 from tests.support.simulation import answer, assert_clean, mesh_of
@@ -39,6 +40,18 @@ def test_placement_over_several_groups_follows_cache_and_load(tiny):
             for stream in streams:
                 await stream.aclose()
             await assert_clean(mesh)
+
+    run_simulation(main())
+
+
+def test_a_prefill_group_that_reports_a_low_speed_still_gets_a_prompt_now_and_then(tiny):
+    async def main():
+        async with mesh_of(tiny(), prefill=2) as mesh:
+            for group, speed in zip(mesh.prefill, (1000, 100_000), strict=True):
+                group.role.engine.scheduler.policy.prompt_speed = lambda *_, speed=speed: speed
+            for _ in range(2 * REMEASURE_AFTER):
+                await mesh.client.generate(fresh_prompt(80), max_tokens=2, ignore_eos=True)
+            assert 3 <= computed(mesh.prefill[0]) / 80 <= 6
 
     run_simulation(main())
 
