@@ -100,6 +100,7 @@ def test_every_workload_runs_against_two_servers(mesh, trace):
         "--rate",
         4000,
     ]
+    flags += ["--ttft-target", 600, "--tpot-target", 60]  # so that no trial fails, however busy the host is
     plot_flags = ["--plot", trace.with_name("plot.svg"), "--label", "a <b>"]
     done = run(
         "bench",
