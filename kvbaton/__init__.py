@@ -4,8 +4,9 @@ from kvbaton.client.aio import AsyncClient
 from kvbaton.client.blocking import Client
 from kvbaton.client.messages import Choice, Completion, Echo, Event, Token, ToolCall, Usage
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "AsyncClient",
     "Choice",

@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
+from kvbaton.common.version import VERSION
 from kvbaton.engine.kernels.native.abi import built_variants
 
 PACKAGE = Path(__file__).parents[2]  # not resolved, because in a checkout its folders are symlinks
 
 
 def describe_install() -> dict[str, str]:
-    versions = {"version": "kvbaton", "torch": "torch"}
-    return {part: metadata.version(name) for part, name in versions.items()} | {
+    return {
+        "version": VERSION,
+        "torch": metadata.version("torch"),
         "package path": str(PACKAGE),
         "Python": ".".join(platform.python_version_tuple()[:2]),
         "built kernels": " ".join(built_variants()) or "none",

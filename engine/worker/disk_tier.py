@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from hashlib import blake2b
-from importlib.metadata import version
 from itertools import islice
 
 from kvbaton.common.service import log
+from kvbaton.common.version import VERSION
 from kvbaton.common.watchdog import within
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.request import EngineRequest
@@ -34,9 +34,7 @@ FLUSH_SECONDS = 5  # that a draining group waits for its last writes
 def disk_key(info: GroupInfo, salt: str | None) -> bytes:
     """A digest of all that decides the bits of a block. Its hash covers the tokens and the adapter."""
     layout = info.dtype, info.kv_dtype, info.tp, info.block_size, info.device, info.kernels, salt
-    return blake2b(
-        repr((FORMAT, version("kvbaton"), sorted(info.fingerprint.items()), layout)).encode()
-    ).digest()
+    return blake2b(repr((FORMAT, VERSION, sorted(info.fingerprint.items()), layout)).encode()).digest()
 
 
 class DiskTier:
