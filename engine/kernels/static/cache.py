@@ -115,18 +115,16 @@ class StaticKvCache(ABC):
             into.copy_(wanted[:, :, : into.shape[2], heads.start : heads.stop, : into.shape[-1]])
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        device, num_layers, (_, stored, width) = self._device, len(self.layers), self.layers[0].shape
-        wanted = np.isin(np.arange(num_layers), layers)[:, None] & np.isin(np.arange(stored) // 2, heads)
-        mask = device.upload(wanted)
+        """A layer at a time, because XLA's CPU device makes a float32 copy of all that a program updates."""
+        device, (_, stored, width) = self._device, self.layers[0].shape
+        wanted = device.upload(np.isin(np.arange(stored) // 2, heads))
         for tokens, device_slots in self._slot_batches(slots):
-            part, values = wire[:, :, tokens], wire.new_zeros(num_layers, COPY_TOKENS, stored // 2, 2, width)
-            into = values[layers.start : layers.stop, : part.shape[2], heads.start : heads.stop]
+            part, values = wire[:, :, tokens], wire.new_zeros(len(layers), COPY_TOKENS, stored // 2, 2, width)
+            into = values[:, : part.shape[2], heads.start : heads.stop]
             into[..., : part.shape[-1]] = part.permute(0, 2, 3, 1, 4)
-            on_device = device.upload(values.flatten(2, 3))
-            with self.lock:
-                self.layers = list(
-                    device.jit(_write, num_layers)(*self.layers, device_slots, on_device, mask)
-                )
+            for index, new in zip(layers, map(device.upload, values.flatten(2, 3)), strict=True):
+                with self.lock:
+                    self.layers[index] = device.jit(_write, 1)(self.layers[index], device_slots, new, wanted)
         device.wait()
 
     def _slot_batches(self, slots: Ints) -> Iterator[tuple[slice, Tensor]]:
@@ -192,9 +190,5 @@ def _read(slots: Tensor, *layers: Tensor) -> Tensor:
     return torch.unflatten(selected, 2, (-1, 2)).permute(0, 3, 1, 2, 4)
 
 
-def _write(*tensors: Tensor) -> tuple[Tensor, ...]:
-    *layers, slots, values, mask = tensors
-    return tuple(
-        layer.index_put_((slots,), torch.where(wanted[:, None], new, layer.index_select(0, slots)))
-        for layer, new, wanted in zip(layers, values.unbind(), mask.unbind(), strict=True)
-    )
+def _write(layer: Tensor, slots: Tensor, new: Tensor, wanted: Tensor) -> Tensor:
+    return layer.index_put_((slots,), torch.where(wanted[:, None], new, layer.index_select(0, slots)))

@@ -4,6 +4,7 @@ torch_xla's lazy tensors would trace every operation again at every step. A prog
 hash instead, as torch_xla's own bridge to torch.compile does.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ from typing import Any, cast
 
 import torch
 import torch_xla
+import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from kvbaton.engine.kernels.static.device import Kernel, TorchDevice
 
-_xla = torch_xla._XLAC
+_xla, _libc = torch_xla._XLAC, ctypes.CDLL(None)
+M_ARENA_MAX = -8
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,16 @@ class _Program:
 
 class XlaDevice(TorchDevice):
     def __init__(self) -> None:
+        if xr.device_type() == "CPU":  # or each of XLA's threads keeps the buffers that it has freed
+            _libc.mallopt(M_ARENA_MAX, 1)
         super().__init__(torch_xla.device())
         self._programs: dict[Hashable, _Program] = {}
         self._thread = threading.local()
         _xla._xla_set_enable_alias_with_buffer_donor_config(True)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return self.upload(torch.zeros(shape, dtype=dtype))
+        """A program makes them. An upload would be slower, and on the CPU its first update would copy it."""
+        return self.jit(_repeated)(self.upload(torch.zeros(1, dtype=dtype)), shape)
 
     def jit(self, kernel: Kernel, num_donated: int = 0) -> Kernel:
         """When called during the tracing of another program, the kernel is inlined into that one."""
@@ -80,4 +86,9 @@ class XlaDevice(TorchDevice):
         inputs = [index.get(id, tensor) for id, tensor in zip(ids, tensors, strict=True)]
         program = _Program(_xla._get_graph_hash(results), inputs, isinstance(result, Tensor))
         _xla._xla_warm_up_cache(results, [])
+        _libc.malloc_trim(0)  # returns the compiler's memory to the system
         return program
+
+
+def _repeated(value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return value.repeat(shape)
