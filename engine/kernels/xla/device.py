@@ -40,7 +40,7 @@ class XlaDevice(TorchDevice):
         _xla._xla_set_enable_alias_with_buffer_donor_config(True)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """A program makes them. An upload would be slower, and on the CPU its first update would copy it."""
+        """A program makes them, so that a whole KV pool need not be made on the host and uploaded."""
         return self.jit(_repeated)(self.upload(torch.zeros(1, dtype=dtype)), shape)
 
     def jit(self, kernel: Kernel, num_donated: int = 0) -> Kernel:
