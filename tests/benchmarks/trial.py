@@ -1,7 +1,7 @@
 """`python -m tests.benchmarks.trial MODEL PREFILL_RATE RATE [FLAG...]` runs one full goodput trial.
 
 It is for a model on which the whole search takes many hours. PREFILL_RATE scales the latency targets, RATE
-is in requests a second, and the flags go to `serve`.
+is in requests a second, and the flags go to `serve`. The trial stops as soon as it has failed.
 """
 
 import asyncio
@@ -9,10 +9,12 @@ import sys
 from statistics import median
 
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
-from kvbaton.bench.goodput import LatencyTargets, run_trial
-from kvbaton.bench.traffic import RandomTraffic
+from kvbaton.bench.goodput import LatencyTargets, replay
+from kvbaton.bench.traffic import RandomTraffic, with_prompts
 from tests.benchmarks.faults import report
 from tests.support.mesh import Mesh
+
+REQUESTS = 200
 
 
 async def measure(url, targets, rate):
@@ -20,11 +22,12 @@ async def measure(url, targets, rate):
         server = CompletionsClient(session, url, None)
         await server.complete(random_prompt(32), 8)
         report("idle", prefill=512 / (await server.complete(random_prompt(512), 1)).ttft)
-        trial = await run_trial(server, RandomTraffic(), targets, rate, 200)
+        arrivals = with_prompts(RandomTraffic().requests(REQUESTS, rate))
+        trial = await replay(server.complete, targets, arrivals, max_misses=REQUESTS / 10)
     report(
-        f"{rate} requests/s {'passed' if trial.passed else 'failed'}",
-        attainment=trial.attainment,
+        f"{rate} requests/s {'passed' if trial.passed else 'failed'}, {trial}",
         late_first_tokens=sum(t.ttft > targets.ttft for t in trial.timings),
+        slow_streams=sum(t.tpot > targets.tpot for t in trial.timings),
         median_first_token=median(t.ttft for t in trial.timings),
         median_pause=median(t.max_gap for t in trial.timings),
     )
