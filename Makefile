@@ -71,7 +71,7 @@ test-xla: .venv-xla/installed redis
 	.venv-xla/bin/pytest -q -m xla tests/engine tests/xla
 
 quick: install
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile $(ARGS)
 
 chaos: install
 	CHAOS_SECONDS=600 $(BIN)/pytest tests/faults/test_chaos.py -rP $(ARGS)

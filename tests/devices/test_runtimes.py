@@ -47,6 +47,7 @@ def test_matching_runtimes_are_no_problem():
     assert not any(runtime_problem(kind, True, versions.get) for kind in ("cpu", "cuda", "xla", "npu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["serve", "decode"])
 @pytest.mark.parametrize("kind", ["xla", "npu"])
 def test_auto_never_falls_back_to_the_cpu(tiny, tmp_path, command, kind):

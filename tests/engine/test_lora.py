@@ -11,7 +11,7 @@ from kvbaton.common.adapters import open_adapters
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import EngineSettings
-from tests.support.backends import DEVICES, NATIVE, OfflineEngine
+from tests.support.backends import DEVICES, NATIVE, NATIVE_PARAMS, OfflineEngine
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import assert_half_precision_parity, assert_parity
 
@@ -30,7 +30,7 @@ def assert_each_has_parity(model, lora, kernels, prompt_tokens=70):
             assert_parity((model, lora[id - 1]) if id else model, prompt, generated)
 
 
-@pytest.mark.parametrize("kernels", [*NATIVE, "torch", *DEVICES])
+@pytest.mark.parametrize("kernels", [*NATIVE_PARAMS, "torch", *DEVICES])
 def test_different_adapters_and_the_base_share_a_step(tiny, adapter, kernels):
     model = tiny("llama2", num_hidden_layers=2)
     patterns = {"rank_pattern": {"1.self_attn.v_proj": 70}, "alpha_pattern": {"up_proj": 1, ".*0.*": 9}}
@@ -48,7 +48,7 @@ def test_other_families(tiny, adapter, kind):
     assert_each_has_parity(tiny(kind), [adapter(tiny(kind), **options)], NATIVE[0])
 
 
-@pytest.mark.parametrize("kernels", [*NATIVE, "torch"])
+@pytest.mark.parametrize("kernels", [*NATIVE_PARAMS, "torch"])
 def test_parity_in_half_precision(tiny, adapter, kernels):
     lora, prompt = adapter(tiny()), fresh_prompt(50)
     engine = OfflineEngine(tiny(), kernels, torch.bfloat16, lora=[lora])
@@ -56,7 +56,7 @@ def test_parity_in_half_precision(tiny, adapter, kernels):
     assert_half_precision_parity((tiny(), lora), prompt, generated, torch.bfloat16)
 
 
-@pytest.mark.parametrize("kernels", NATIVE)
+@pytest.mark.parametrize("kernels", NATIVE_PARAMS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, "int8", "w4a8"])
 def test_results_are_bit_identical_whatever_shares_the_step(tiny, adapter, dtype, kernels):
     lora = [adapter(tiny()), adapter(tiny(), seed=1, r=20, target_modules=ATTENTION)]

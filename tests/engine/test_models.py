@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from tests.support.backends import DEVICES, DTYPES, NATIVE, QUANTIZATIONS, OfflineEngine
+from tests.support.backends import DEVICES, DTYPES, NATIVE, NATIVE_PARAMS, QUANTIZATIONS, OfflineEngine
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
@@ -19,7 +19,7 @@ def test_swapping_kv_heads_changes_a_tiny_models_output(tiny):
     assert not torch.equal(model(prompt).logits.argmax(-1), swapped(prompt).logits.argmax(-1))
 
 
-@pytest.mark.parametrize("kernels", [*NATIVE, "torch"])
+@pytest.mark.parametrize("kernels", [*NATIVE_PARAMS, "torch"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_parity_with_transformers(tiny, kind, kernels):
     prompt = fresh_prompt(150)
@@ -55,7 +55,7 @@ def test_accelerator_parity_with_drafts(tiny, kernels):
         assert_parity(model, prompt, generated)
 
 
-@pytest.mark.parametrize("kernels", [*NATIVE, "torch", *DEVICES])
+@pytest.mark.parametrize("kernels", [*NATIVE_PARAMS, "torch", *DEVICES])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_parity_in_half_precision(tiny, dtype, kernels):
     prompt = fresh_prompt(50)
@@ -92,14 +92,14 @@ def assert_batch_invariant(model, kernels, dtype, tokens):
     assert (rest.token_ids, rest.logprobs) == (expected.token_ids[-5:], expected.logprobs[-5:])
 
 
-@pytest.mark.parametrize("kernels", NATIVE)
+@pytest.mark.parametrize("kernels", NATIVE_PARAMS)
 @pytest.mark.parametrize("dtype", [*DTYPES, *QUANTIZATIONS, "fp8"])
 @pytest.mark.parametrize("kind", ["mistral", "qwen3"])
 def test_results_are_bit_identical_whatever_the_batch_chunk_block_or_threads(tiny, kind, dtype, kernels):
     assert_batch_invariant(tiny(kind), kernels, dtype, tokens=40)
 
 
-@pytest.mark.parametrize("kernels", NATIVE)
+@pytest.mark.parametrize("kernels", NATIVE_PARAMS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, "int8", "int4"])
 def test_experts_are_bit_identical_too(tiny, dtype, kernels):
     assert_batch_invariant(tiny("qwen3_moe"), kernels, dtype, tokens=40)

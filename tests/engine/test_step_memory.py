@@ -39,6 +39,7 @@ def measured(config, kernels, rows, tp=1):
     return measure_memory(MeteredRuntime(kernels), Shard(config, Layout(tp)), sizes, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_step_of_every_family_is_measured(tiny, kind):
     assert measured(ModelFiles.open(str(tiny(kind))).config, "static", 16).step > 0

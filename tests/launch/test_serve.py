@@ -39,6 +39,7 @@ def test_status_and_chat(mesh):
     assert chat.stdout.decode() == f"{first}\n{second}\n{first}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -99,6 +99,7 @@ def test_a_model_that_fits_no_group_is_refused(scenario):
         promising_layouts(s := scenario("70B", budget=1), Arithmetic(s), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["0+1", "1+1", "0+2"])
 def test_a_lone_request_has_every_core_in_any_layout(scenario, layout):
     timings = outcome(scenario(platform=CPU, budget=2), layout, 0.02).trial.timings
@@ -135,6 +136,7 @@ def test_a_prefill_pool_keeps_prompts_from_pausing_streams(scenario):
     assert pauses[0] < pauses[1] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "flags", "limit"),
     [
@@ -149,6 +151,7 @@ def test_a_prediction_says_what_limits_it(scenario, layout, flags, limit):
     assert predicted(scenario(**flags), layout).limit is limit
 
 
+@pytest.mark.slow
 def test_a_slice_of_a_large_pool_predicts_like_a_small_pool(scenario):
     small, large = (predicted(scenario(budget=n, prompt=1000), f"0+{n}") for n in (4, 400))
     assert large.goodput == pytest.approx(100 * small.goodput, rel=0.11)

@@ -114,6 +114,7 @@ def test_only_the_owner_can_open_shared_memory():
     segment.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("service", "flag"), [("router", "--api-key"), ("decode", "--mesh-token"), ("gateway", "--api-key")]
 )

@@ -247,6 +247,7 @@ def test_a_draining_group_finishes_its_writes(simulate, tmp_path):
     simulate(test, prefill=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "drain", "leave"])
 def test_a_fault_at_any_moment_of_a_load_or_a_write_changes_no_answer(simulate, fault):
     async def test(mesh):

@@ -141,6 +141,7 @@ def test_a_seed_gives_the_same_histories_every_time(tiny, cases):
     assert first == second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_fault_after_each_message_of_a_hand_off(tiny, cases, role, fault):

@@ -114,6 +114,7 @@ def test_a_draining_groups_stream_takes_its_kv_along(tiny, prefill):
     run_simulation(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["source", "puller"])
 @pytest.mark.parametrize(
     "fault", [lambda g: g.kill(), lambda g: g.drain(), lambda g: g.pause(0.15), lambda g: g.pause(1.2)]

@@ -35,6 +35,8 @@ from kvbaton.engine.step import ForwardBatch
 from tests.support.engine import new_scheduler, new_sequence
 
 NATIVE = usable_variants()
+# For costly tests: `make quick` runs them on the fastest variant alone.
+NATIVE_PARAMS = [NATIVE[0], *(pytest.param(variant, marks=pytest.mark.slow) for variant in NATIVE[1:])]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FP8, QUANTIZATIONS = torch.float8_e4m3fn, ["int8", "int4", "w8a8", "w4a8"]
 # Triton's interpreter takes milliseconds for each program, so some tests give it less to do.
