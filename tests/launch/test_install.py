@@ -120,3 +120,22 @@ def test_without_a_compiler_torch_serves_and_start_up_says_so(tiny, repository, 
     kernels, output = serve_across_a_hand_off(venv, tiny(), tmp_path / "app")
     assert kernels == "torch"
     assert "native kernels were not built" in output
+
+
+WITHOUT_METADATA = """
+from importlib import metadata
+
+find = metadata.Distribution.from_name
+metadata.Distribution.from_name = lambda name: find("not-installed" if name == "kvbaton" else name)
+
+import kvbaton.cli.selftest
+from kvbaton.engine.distributed.install import describe_install
+from kvbaton.engine.worker import disk_tier
+
+print(describe_install()["version"], disk_tier.VERSION)
+"""
+
+
+@pytest.mark.slow
+def test_a_checkout_that_was_never_installed_knows_its_version():
+    assert sh(sys.executable, "-c", WITHOUT_METADATA, cwd=ROOT).split() == [metadata.version("kvbaton")] * 2
