@@ -32,6 +32,10 @@ class RouterClient(AsyncClient):
         """`stream`, with the router's own messages. Converting one with many logprobs would take seconds."""
         return self._events_with_failover(request)
 
+    def _timeout_of(self, method: str) -> float | None:
+        """Tokenizing may wait in the router's sandbox, as a request does. Pings detect a frozen router."""
+        return None if method in ("Tokenize", "Detokenize") else self._timeout
+
 
 class Upstream:
     def __init__(self, settings: GatewaySettings, store: RedisStore | None) -> None:

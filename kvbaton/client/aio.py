@@ -138,13 +138,16 @@ class AsyncClient:
             finally:
                 call.cancel()
 
+    def _timeout_of(self, method: str) -> float | None:
+        return self._timeout
+
     async def _call(self, stub: Callable[[Any], object], method: str, request: object) -> Any:
         """Tries each router once."""
         for routers_left in reversed(range(len(self._routers.known))):
             address = self._routers.current
             call = getattr(stub(self._routers.channel(address)), method)
             try:
-                return await call(request, timeout=self._timeout, metadata=self._metadata)
+                return await call(request, timeout=self._timeout_of(method), metadata=self._metadata)
             except grpc.aio.AioRpcError as error:
                 if not (routers_left and rpc.is_connection_lost(error)):
                     raise rpc.error_from(error, address) from None
