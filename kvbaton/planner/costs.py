@@ -9,7 +9,7 @@ from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.sharding import Layout
 
 ALL_REDUCE_SECONDS = 10e-6  # for the smallest, between devices of one host
-TCP_BANDWIDTH = 1.5e9  # bytes of KV a second for each rank, as in docs/benchmarks.md
+TCP_BANDWIDTH = 1.5e9  # bytes of KV a second for each rank: two thirds of the figure in docs/benchmarks.md
 
 
 @dataclass(frozen=True)

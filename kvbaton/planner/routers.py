@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-# Seconds of a router's core, from docs/benchmarks.md.
+# Seconds of a router's core. They allow for a slower host than the one in docs/benchmarks.md.
 REQUEST_SECONDS, TOKEN_SECONDS, REPORT_SECONDS = 2.2e-3, 35e-6, 120e-6
 MAX_LOAD, MAX_REPORT_LOAD = 0.75, 0.5  # shares of that core
 

@@ -11,7 +11,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import OrderedDict
 from pathlib import Path
 from statistics import median
 
@@ -20,11 +19,9 @@ import torch
 from safetensors.torch import save_file
 
 from kvbaton.bench.client import random_prompt
-from kvbaton.bench.trace import read_trace
-from kvbaton.common.block_hash import extend_hashes, reusable_blocks
 from kvbaton.common.model_files import ModelFiles
 from tests.benchmarks.faults import closed_loop, report, with_server
-from tests.support.mesh import Mesh, run
+from tests.support.mesh import Mesh
 from tests.support.tiny import REAL_MODEL
 
 
@@ -94,23 +91,6 @@ def constrained():
             report(f"{n} streams", **{name: median(own) for name, own in speeds.items()})
 
 
-def trace(path, requests=400, blocks=4096):
-    """Cache hits over 2 + 2 groups, beside those of one LRU cache as large as both prefill pools."""
-    cache, hits, arrivals = OrderedDict(), 0, read_trace(Path(path), requests)
-    for arrival in arrivals:
-        hashes = extend_hashes([], arrival.prompt, 16)
-        hits += 16 * reusable_blocks(hashes, cache, len(arrival.prompt), 16)
-        for block in reversed(hashes):
-            cache[block] = cache.pop(block, None)
-        while len(cache) > 2 * blocks:
-            cache.popitem(last=False)
-    groups = ["--prefill", 2, "--decode", 2, "--kv-blocks", blocks]
-    with Mesh(REAL_MODEL, *groups) as mesh:
-        flags = ["--url", mesh.http, "--trace", path, "--requests", requests, "--stretch", 2.5]
-        print(run("bench", "trace", *flags, timeout=900).stdout, file=sys.stderr)
-    report("ideal", cached_percent=100 * hits / sum(len(arrival.prompt) for arrival in arrivals))
-
-
 def seven_billion(quantization="int4"):
     """Random weights of Mistral 7B's shape, through the default mesh with KV pools of 67 MB."""
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 32768}
@@ -171,6 +151,4 @@ def seven_billion(quantization="int4"):
 
 if __name__ == "__main__":
     os.environ["KVBATON_DRAFT_TOKENS"] = "0"  # these figures are of the kernels and the front
-    {each.__name__: each for each in (front, growth, constrained, trace, seven_billion)}[sys.argv[1]](
-        *sys.argv[2:]
-    )
+    {each.__name__: each for each in (front, growth, constrained, seven_billion)}[sys.argv[1]](*sys.argv[2:])
