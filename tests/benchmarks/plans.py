@@ -16,9 +16,11 @@ from tests.support.mesh import Mesh, run
 from tests.support.shapes import SHAPES, write_shape
 
 LAYOUTS = ("1+1", "0+1", "0+2")
-# The tokens of prompts and of answers, and the requests in a trial.
-WORKLOADS = [("128-896", "32-160", 100), ("256-512", "4-16", 100), ("16-64", "32-128", 200)]
+WORKLOADS = [("128-896", "32-160"), ("256-512", "4-16"), ("16-64", "32-128")]  # tokens of prompts and answers
 TARGETS, KV_BLOCKS = LatencyTargets(4, 0.1), 1024
+# A trial may end with a queue as long as the target for a first token, and still pass. At this length, that
+# lets through a rate about 5% above what the mesh can sustain.
+TRIAL_SECONDS, MIN_REQUESTS = 20 * TARGETS.ttft, 100
 GPU_WORKLOAD = ["--prompt-tokens", "1000-3000", "--output-tokens", "100-400"]
 TPOT_TARGETS = {"8B": (0.05, 0.012), "70B": (0.05, 0.025)}  # a loose one, and a tight one
 BUDGETS = [(8, 20), (64, 20), (64, 1.5), (1024, 20)]  # GPUs, and GB/s of KV
@@ -31,11 +33,12 @@ def plan(model, *flags):
     return json.loads(done.stdout)["layouts"], time.monotonic() - started
 
 
-async def measured_goodput(url, traffic, requests, start):
+async def measured_goodput(url, traffic, start):
     """A rate that passes while one that is 10% higher fails."""
 
     async def passes(index):
         rate = start * RATE_STEP**index
+        requests = max(round(rate * TRIAL_SECONDS), MIN_REQUESTS)
         return (await run_trial(server, traffic, TARGETS, rate, requests)).passed
 
     async with open_session() as session:
@@ -45,9 +48,9 @@ async def measured_goodput(url, traffic, requests, start):
 
 def accuracy(model, *chosen):
     """Predicted and measured goodput for each layout, on all the workloads or on those with these indices."""
-    for prompt, output, requests in [WORKLOADS[int(index)] for index in chosen] or WORKLOADS:
+    for prompt, output in [WORKLOADS[int(index)] for index in chosen] or WORKLOADS:
         shared = ["--kv-blocks", KV_BLOCKS, "--ttft-target", TARGETS.ttft, "--tpot-target", TARGETS.tpot]
-        workload = ["--prompt-tokens", prompt, "--output-tokens", output, "--requests", requests]
+        workload = ["--prompt-tokens", prompt, "--output-tokens", output]
         traffic = RandomTraffic(Lengths.parse(prompt, ""), Lengths.parse(output, ""))
         for each in plan(model, *shared, *workload, *(f"--layout={layout}" for layout in LAYOUTS))[0]:
             layout, predicted = each["layout"], each["goodput"]
@@ -55,7 +58,7 @@ def accuracy(model, *chosen):
             with Mesh(model, *shared, "--prefill", prefill, "--decode", decode, "--draft-tokens", 0) as mesh:
                 for _ in range(KV_BLOCKS * 16 // 512 * int(decode)):  # to bring the pools into memory
                     mesh.client.generate(random_prompt(512), max_tokens=2)
-                measured = asyncio.run(measured_goodput(mesh.http, traffic, requests, predicted))
+                measured = asyncio.run(measured_goodput(mesh.http, traffic, predicted))
             print(f"{prompt} / {output}, {layout}: {predicted=:.2f}, {measured=:.2f}", flush=True)
 
 
