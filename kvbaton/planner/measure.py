@@ -112,7 +112,9 @@ class _Prober:
         first, decode = groups[0], self._decode[0]
         on_cpus = decode["device"] == "cpu"
         self._chunk = settings.max_batch_tokens or (CPU_DEFAULTS if on_cpus else DEVICE_DEFAULTS)[1]
-        self._batches, self._max_batch = (4, 12, 30 if on_cpus else 120), decode["max_sequences"]
+        # A stream costs more in a full batch than small batches suggest, so the last is nearly full.
+        self._batches = (4, 12, 30, 60 if on_cpus else 120)
+        self._max_batch = max(min(decode["max_sequences"], decode["kv_blocks_total"] // 8), 1)
         # The prompts of all rounds must stay cached beside a batch of streams.
         rooms = (min(g["max_tokens"], g["kv_blocks_total"] * g["block_size"] // 12) for g in groups)
         self._max_prompt = max(min(MAX_PROMPT, min(rooms) - 64), 64)

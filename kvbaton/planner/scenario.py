@@ -42,7 +42,7 @@ class Scenario:
 
     @cached_property
     def mean(self) -> MeanRequest:
-        count = len(self.traffic.trace) if isinstance(self.traffic, TraceTraffic) else self.requests
+        count = len(self.traffic.trace) if isinstance(self.traffic, TraceTraffic) else MAX_REQUESTS
         requests, seen, uncached = self.traffic.requests(count, 1), set[object](), []
         for each in requests:
             cached = BLOCK_TOKENS * len(seen.intersection(each.hash_ids))

@@ -30,6 +30,9 @@ from kvbaton.simulation.services import SimulatedGroup
 from kvbaton.simulation.timed_ranks import Link, TimedRanks
 
 MAX_SLICE_GROUPS, SLICE_STREAMS = 4, 64  # a slice has further decode groups while they hold so few streams
+# A trial's least length, in targets for a first token. It may end with a queue that is one target long, and
+# pass. So it lets through a rate that is a twentieth above what the layout can sustain.
+TRIAL_TTFTS = 20
 NETWORK = Costs(latency=(0.0001, 0.0003))
 
 
@@ -86,7 +89,7 @@ class SimulatedTrial:
             rate * share * scenario.mean.output * targets.tpot,
             scenario.settings.max_sequences * self._slice.decode.groups,
         )
-        number = max(scenario.requests, 2 * streams + 3 * rate * share * targets.ttft)
+        number = max(scenario.requests, 2 * streams + TRIAL_TTFTS * rate * share * targets.ttft)
         number = min(round(number / self._decoded), MAX_REQUESTS)
         whole, prompts_only = [], []
         for index, each in enumerate(scenario.traffic.requests(number, rate * share / self._decoded)):

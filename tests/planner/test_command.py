@@ -18,7 +18,8 @@ ROWS = "".join(f"2023-11-16 18:15:{second}.5,{40 * second},{second // 4}\n" for 
 @pytest.mark.slow
 def test_an_estimate_says_so_in_a_table_and_as_json_and_is_plotted(shape, tmp_path):
     files = ["--json", tmp_path / "plan.json", "--plot", tmp_path / "plan.svg"]
-    done = run("plan", shape("8B"), "--gpu", "L4", "--budget", 2, "--tpot-target", 0.2, *SMALL, *files)
+    targets = ["--ttft-target", 0.5, "--tpot-target", 0.2]
+    done = run("plan", shape("8B"), "--gpu", "L4", "--budget", 2, *targets, *SMALL, *files)
     plan = json.loads(files[1].read_text())
     best, other = plan["layouts"]
     assert (done.returncode, plan["costs"]["source"], "ESTIMATE" in done.stdout) == (0, "estimate", True)
@@ -45,7 +46,7 @@ def test_a_resaved_trace_plans_like_a_clean_one(shape, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(700)
 def test_the_command_of_a_measured_plan_serves_and_its_mesh_can_be_measured(tiny):
-    common = [*SMALL, "--max-sequences", 4, "--ttft-target", 0.2]  # a short target makes short trials
+    common = [*SMALL, "--max-sequences", 4, "--ttft-target", 0.05]  # a short target makes short trials
     done = run("plan", tiny(), *common, "--kv-blocks", 256, "--json", "-", timeout=300)
     plan = json.loads(done.stdout)
     assert (plan["costs"]["source"], len(plan["layouts"])) == ("host", min(plan["budget"], 2))

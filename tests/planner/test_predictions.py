@@ -121,6 +121,18 @@ def test_the_capacity_on_cpus_allows_for_serial_parts_that_overlap(scenario):
     assert unsplit < 0.9 * split
 
 
+def test_a_trial_is_long_enough_to_fail_a_rate_that_cannot_be_sustained(scenario):
+    s = scenario(platform=CPU, budget=2, output=1)
+    most = capacity(s, "0+1")[1].most.requests
+    assert [outcome(s, "0+1", share * most).trial.passed for share in (0.8, 1.15)] == [True, False]
+
+
+def test_the_mean_request_does_not_depend_on_the_length_of_a_trial(scenario):
+    s = replace(scenario(), traffic=RandomTraffic(Lengths(100, 900), Lengths(10, 90)))
+    assert (s.mean.prompt, s.mean.output) == pytest.approx((500, 50), rel=0.01)
+
+
+@pytest.mark.slow
 def test_goodput_is_under_the_arithmetic_limit_and_grows_with_the_cores(scenario):
     few, many = (predicted(scenario(platform=CPU, budget=n), "1+1") for n in (2, 4))
     assert 0.6 * 2 / 0.21 < few.goodput < 2 / 0.21
@@ -129,10 +141,10 @@ def test_goodput_is_under_the_arithmetic_limit_and_grows_with_the_cores(scenario
 
 
 def test_a_prefill_pool_keeps_prompts_from_pausing_streams(scenario):
-    s = scenario(budget=2, prompt=2000, output=60)
+    s = scenario(budget=2, prompt=2000, output=60, ttft_target=0.3)
     s = replace(s, platform=replace(s.platform, kv_bandwidth=1e11))
     split, unsplit = (outcome(s, layout, 6).trial.timings for layout in ("1+1", "0+2"))
-    pauses = [sorted(each.max_gap for each in timings)[30] for timings in (split, unsplit)]
+    pauses = [sorted(each.max_gap for each in timings)[len(timings) * 3 // 4] for timings in (split, unsplit)]
     assert pauses[0] < pauses[1] / 2
 
 
@@ -153,7 +165,7 @@ def test_a_prediction_says_what_limits_it(scenario, layout, flags, limit):
 
 @pytest.mark.slow
 def test_a_slice_of_a_large_pool_predicts_like_a_small_pool(scenario):
-    small, large = (predicted(scenario(budget=n, prompt=1000), f"0+{n}") for n in (4, 400))
+    small, large = (predicted(scenario(budget=n, prompt=1000, ttft_target=0.3), f"0+{n}") for n in (4, 400))
     assert large.goodput == pytest.approx(100 * small.goodput, rel=0.11)
     assert (small.routers.meshes, large.routers.meshes > 1) == (1, True)
 
