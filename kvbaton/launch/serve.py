@@ -39,6 +39,7 @@ from kvbaton.launch.private_redis import find_redis, private_redis
 from kvbaton.launch.progress import Progress
 from kvbaton.launch.reconcile import count_ranks
 from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
+from kvbaton.launch.tls_check import check_certificate_names
 from kvbaton.protos.v1.launcher_pb2_grpc import add_LauncherServicer_to_server
 from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults
 
@@ -61,7 +62,7 @@ def serve(settings: ServeSettings) -> None:
     settings.check_exposure(settings.host, bool(settings.api_key), "--api-key")
     settings.check_certificate()
     if tls := settings.credentials().tls:
-        tls.for_server()
+        check_certificate_names(tls, settings.host)
     if settings.otlp_traces_endpoint:
         require_exporter()
     with (

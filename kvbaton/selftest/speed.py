@@ -74,7 +74,8 @@ class SpeedChecks:
         square = self._backend.upload(torch.randn(size, size).to(dtype))
         with self._all_threads():
             limit = 2 * size**3 / _seconds(lambda: float(sum((square @ square)[0, 0] for _ in range(4)))) * 4
-        rate = _share(operations / seconds, limit, "GFLOP/s", "a large product")
+        product = f"a large {str(dtype).removeprefix('torch.')} product"
+        rate = _share(operations / seconds, limit, "GFLOP/s", product)
         return f"{prompt / seconds:,.0f} tokens/s: {rate}"
 
     def decode(self) -> str:

@@ -130,6 +130,22 @@ def test_a_malformed_redis_url_is_not_quoted():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ca", "flags", "name"),
+    [
+        ("mesh", [], "127.0.0.1"),
+        ("mesh", ["--tls-server-name", "other"], "other"),
+        ("untrusted", ["--tls-server-name", "kvbaton"], "kvbaton"),
+    ],
+)
+def test_serve_refuses_a_certificate_that_its_services_would_refuse(tiny, certificates, ca, flags, name):
+    files = ["--tls-ca", f"{ca}.pem", "--tls-cert", "mesh.pem", "--tls-key", "mesh.key"]
+    done = run("serve", tiny(), "--port", 0, "--grpc-port", 0, *files, *flags, cwd=certificates)
+    assert (done.returncode, "loading" in done.stdout + done.stderr) == (1, False)
+    assert f"would refuse --tls-cert as {name}." in done.stderr
+
+
+@pytest.mark.slow
 def test_mutual_tls_everywhere_and_a_redis_with_a_password_and_tls(tiny, certificates, tmp_path):
     cert, key, port = certificates / "mesh.pem", certificates / "mesh.key", free_port()
     tls = {"tls_ca": cert, "tls_cert": cert, "tls_key": key, "tls_server_name": "kvbaton"}
