@@ -126,7 +126,9 @@ def command_of(pid):
 
 
 def services_of(pid):
-    return [child.pid for child in psutil.Process(pid).children() if command_of(child.pid) != "fork-server"]
+    """Its running children, without the fork servers. One of those that was killed has no command."""
+    children = (child.pid for child in psutil.Process(pid).children())
+    return [child for child in children if command_of(child) not in ("fork-server", "")]
 
 
 def weight_files_of(pid):
