@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.bench.goodput import RATE_STEP, LatencyTargets, highest_passing, run_trial
 from kvbaton.bench.traffic import Lengths, RandomTraffic
+from kvbaton.planner.trial import TRIAL_TTFTS
 from tests.benchmarks.faults import report
 from tests.support.mesh import Mesh, run
 from tests.support.shapes import SHAPES, write_shape
@@ -18,9 +19,7 @@ from tests.support.shapes import SHAPES, write_shape
 LAYOUTS = ("1+1", "0+1", "0+2")
 WORKLOADS = [("128-896", "32-160"), ("256-512", "4-16"), ("16-64", "32-128")]  # tokens of prompts and answers
 TARGETS, KV_BLOCKS = LatencyTargets(4, 0.1), 1024
-# A trial may end with a queue as long as the target for a first token, and still pass. At this length, that
-# lets through a rate about 5% above what the mesh can sustain.
-TRIAL_SECONDS, MIN_REQUESTS = 20 * TARGETS.ttft, 100
+TRIAL_SECONDS, MIN_REQUESTS = TRIAL_TTFTS * TARGETS.ttft, 100
 GPU_WORKLOAD = ["--prompt-tokens", "1000-3000", "--output-tokens", "100-400"]
 TPOT_TARGETS = {"8B": (0.05, 0.012), "70B": (0.05, 0.025)}  # a loose one, and a tight one
 BUDGETS = [(8, 20), (64, 20), (64, 1.5), (1024, 20)]  # GPUs, and GB/s of KV
