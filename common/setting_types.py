@@ -81,6 +81,7 @@ Origins = Annotated[
     tuple[Annotated[str, AfterValidator(_check_origin)], ...], NoDecode, BeforeValidator(_split_origins)
 ]
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_lines_or_commas)]
+HostNames = Names
 JsonObject = Annotated[str, AfterValidator(_check_json_object)]
 Key = Annotated[str, AfterValidator(_check_key)]
 Keys = Annotated[tuple[Key, ...], NoDecode, BeforeValidator(_split_commas)]

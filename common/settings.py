@@ -26,6 +26,7 @@ from kvbaton.common.setting_types import (
     BlockSize,
     DecodeSize,
     Folder,
+    HostNames,
     JsonObject,
     Key,
     KeyLimit,
@@ -311,6 +312,9 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     tool_call_parser: ToolCallParser = setting(
         "auto", "The format of the model's tool calls; auto takes it from the chat template."
     )
+    reasoning_parser: Literal["auto", "deepseek_r1", "qwen3"] = setting(
+        "auto", "How reasoning is split from the answer; auto takes it from the chat template."
+    )
     generation_config: Literal["none", "auto"] = setting(
         "none", "auto takes the defaults for sampling from the model's generation_config.json."
     )
@@ -351,10 +355,16 @@ class HttpSettings(Settings):
     allowed_origins: Origins = setting(
         (), "An origin whose web pages may call the API (CORS), or * for all. Repeatable."
     )
+    allowed_hosts: HostNames = setting(
+        (), "A further host name by which a gateway with no API key is reached, or * for all. Repeatable."
+    )
     ssl_certfile: str | None = setting(None, "PEM file of the gateway's certificate, for HTTPS.")
     ssl_keyfile: str | None = setting(None, "PEM file of its private key, unless that is in the same file.")
     response_ttl: PositiveInt = setting(
         3600, "Seconds for which Redis keeps a reply of /v1/responses.", le=10**9
+    )
+    response_quota: ByteSize = setting(
+        ByteSize(256 << 20), "The most bytes of stored responses for each API key, such as 1GiB.", ge=1 << 10
     )
 
     def check_certificate(self) -> None:

@@ -93,6 +93,7 @@ class RedisStore:
             raise KvbatonError(
                 f"--redis-url is malformed. Write {form}, percent-encoding the password."
             ) from None
+        self.prefix = PREFIX  # of every key
         self.reachable: bool | None = None  # not known before the first call
         self._last_refusal: float | None = None  # None while it takes writes
 
@@ -170,6 +171,11 @@ class RedisStore:
             if not change:
                 return int(await self._redis.hget(name, "router_crashes") or 0)
             return int((await batch.hincrby(name, "router_crashes", change).expire(name, ttl).execute())[0])
+
+    async def evaluate(self, script: str, keys: Sequence[str], values: Sequence[bytes | str | int]) -> Any:
+        """Runs a Lua script. Its keys must begin with `prefix`."""
+        async with self._call():
+            return await self._redis.eval(script, len(keys), *keys, *values)
 
     async def write_response(self, key: str, parts: dict[str, bytes], ttl: int) -> None:
         name = f"{PREFIX}:response:{key}"

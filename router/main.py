@@ -58,6 +58,7 @@ async def serve_router(
         files.config.resolve_max_model_len(settings.max_model_len),
         settings.chat_template,
         tool_call_parser=settings.tool_call_parser,
+        reasoning_parser=settings.reasoning_parser,
         template_kwargs=json.loads(settings.default_chat_template_kwargs or "{}"),
     )
     defaults = sampling_defaults(files, settings.generation_config)

@@ -31,6 +31,7 @@ class TokenizerSpec:
     special_tokens: dict[str, str]
     max_model_len: int
     tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # defaults for every chat
 
 
