@@ -1,6 +1,7 @@
 """The bodies of POST /v1/messages and /v1/messages/count_tokens."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, cast
 
@@ -71,6 +72,15 @@ def _chat_messages(role: str, blocks: list[Block]) -> Iterator[Json]:
                 if isinstance(b, ToolUseBlock)
             ],
         }
+
+
+# Claude Code starts its system prompt with this line. It differs each time, so no prefix would be cached.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)+ *(?:\r?\n)?")
+
+
+def _system_text(system: Content) -> str:
+    parts = (_BILLING_HEADER.subn("", text_of([part])) for part in system)
+    return text_of([text for text, had_header in parts if text or not had_header])
 
 
 class CustomTool(RequestModel):
@@ -148,9 +158,7 @@ class CountTokensRequest(GenerationRequest):
             if not turns or turns[-1][0] != message.role:
                 turns.append((message.role, []))
             turns[-1][1].extend(message.content)
-        # Claude Code's first part differs in every request, and would leave no prefix to cache.
-        parts = [part for part in self.system if not text_of([part]).startswith("x-anthropic-billing-header")]
-        system = [{"role": "system", "content": text}] if (text := text_of(parts)) else []
+        system = [{"role": "system", "content": text}] if (text := _system_text(self.system)) else []
         return [*system, *(message for turn in turns for message in _chat_messages(*turn))]
 
     def chat_options(self) -> ChatOptions:
