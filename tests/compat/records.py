@@ -4,6 +4,8 @@ import base64
 import dataclasses
 import hashlib
 import json
+import os
+import signal
 import time
 from contextlib import contextmanager, suppress
 
@@ -15,9 +17,10 @@ import kvbaton
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, GetRequestRequest, RouterStatus
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from kvbaton.protos.v1.types_pb2 import GroupInfo
-from tests.support.mesh import Process, free_port, frozen, wait_until
+from tests.support.mesh import Process, free_port, frozen, http, wait_until
 
 API_KEY = "a-test-key"
+READY = r"ready at (\S+)"
 SAVED = 8  # tokens of each choice, at least, before an answer is cut off
 PATTERN = "[a-f]{20}-[0-9]{20}"
 CITIES = ["Oslo", "Lima"]
@@ -52,6 +55,26 @@ REQUESTS = {
 CASES = [(name, state) for name in REQUESTS for state in ("finished", "running")]
 CASES += [("choices", "disconnected"), ("choices", "cancelled")]
 
+LETTERS = {"max_output_tokens": 6, "seed": 7, "logit_bias": dict.fromkeys(b"abc", 100)}
+# Each with the name of the response that it continues, and its API key.
+RESPONSES = {
+    "single": (LETTERS | {"input": "Hi", "instructions": "Be brief.", "metadata": {"a": "é"}}, None, None),
+    "chain-1": (LETTERS | {"input": "One"}, None, None),
+    "chain-2": (LETTERS | {"input": "Two"}, "chain-1", None),
+    "chain-3": (LETTERS | {"input": "Three"}, "chain-2", None),
+    "tool": (
+        {
+            "input": QUESTION,
+            "seed": 7,
+            "tools": [{"type": "function", "name": "weather", "parameters": CITY}],
+            "tool_choice": {"type": "function", "name": "weather"},
+        },
+        None,
+        None,
+    ),
+    "keyed": (LETTERS | {"input": "Mine"}, None, API_KEY),
+}
+
 
 def weights_digest(model):
     """As format 1 has it."""
@@ -85,6 +108,40 @@ def keyed_router(model, redis_url):
             yield client
 
 
+@contextmanager
+def gateways(mesh, redis_url):
+    """Yields the URL of /v1/responses by API key: of a gateway with no key, and of one with API_KEY."""
+    flags = ["--port", 0, "--address", mesh.grpc, "--redis-url", redis_url, "--response-ttl", 10**9]
+    with Process("gateway", *flags) as plain, Process("gateway", *flags, "--api-key", API_KEY) as keyed:
+        yield {
+            key: f"http://{gateway.wait_for(READY)[1]}/v1/responses"
+            for key, gateway in [(None, plain), (API_KEY, keyed)]
+        }
+
+
+def reply_to(url, body, key):
+    status, reply = http(url, body, key)
+    assert status == 200, reply
+    return json.loads(reply)
+
+
+def next_prompts(mesh, url, key, response):
+    """The prompts of requests that go on from a stored response, by its id and by those of its items."""
+    items, then = response["output"], [{"role": "user", "content": "Next"}]
+    if call_id := items[-1].get("call_id"):
+        then = [{"type": "function_call_output", "call_id": call_id, "output": "Sun"}]
+    references = [{"type": "item_reference", "id": item["id"]} for item in items]
+    bodies = {
+        "previous_response_id": {"previous_response_id": response["id"], "input": then},
+        "item_reference": {"input": [*QUESTION, *references, *then]},
+    }
+    ids = {way: reply_to(url, LETTERS | body | {"store": False}, key)["id"] for way, body in bodies.items()}
+    return {
+        way: mesh.client.detokenize(mesh.client.get_request(id)["prompt_token_ids"])
+        for way, id in ids.items()
+    }
+
+
 def resumed(client, request_id):
     """The choices as JSON, with a token's bytes in hex."""
     choices = kvbaton.Completion.of(client.resume(request_id)).choices
@@ -102,6 +159,38 @@ def record_all(mesh, release):
             client.generate("Once", max_tokens=4, seed=7, request_id="keyed")
             found["keyed"] = stored(store, "keyed") | {"resume": resumed(client, "keyed")}
     return found
+
+
+def record_responses(mesh):
+    found = {}
+    with redis.from_url(mesh.redis_url, decode_responses=True) as store:
+        with gateways(mesh, mesh.redis_url) as urls:
+            for name, (body, parent, key) in RESPONSES.items():
+                previous = {"previous_response_id": parent and found[parent]["response"]["id"]}
+                response = reply_to(urls[key], body | previous, key)
+                assert reply_to(f"{urls[key]}/{response['id']}", None, key) == response
+                prompts = next_prompts(mesh, urls[key], key, response)
+                found[name] = {"api_key": key, "response": response, "next_prompts": prompts}
+
+        def keys(kind):
+            return sorted(store.scan_iter("kvbaton:*:response:*", _type=kind))
+
+        return {
+            "responses": found,
+            "hashes": {key: store.hgetall(key) for key in keys("hash")},
+            "sorted_sets": {key: dict(store.zrange(key, 0, -1, withscores=True)) for key in keys("zset")},
+        }
+
+
+def record_events(mesh):
+    """Kills a group, so that there is a loss among them."""
+    os.kill(mesh.group("prefill")["pids"][0], signal.SIGKILL)
+    mesh.wait_until_whole(groups=2)
+    time.sleep(1)  # they are written four times a second
+    with redis.from_url(mesh.redis_url) as store:
+        (key,) = store.keys("kvbaton:*:events")
+        value = base64.b64encode(store.get(key)).decode()
+    return {"key": key.decode(), "base64": value, "status": mesh.client.status()["events"]}
 
 
 def record(mesh, store, stub, request, state):

@@ -1,4 +1,4 @@
-"""What a release wrote to Redis, read by today's router.
+"""What a release wrote to Redis, read by today's router and gateway.
 
 Today's tiny model may have other weights than the recorded one, and today's CPU may round differently.
 So only saved tokens are compared with the release's, and new ones with what this mesh gives.
@@ -8,7 +8,9 @@ import base64
 import json
 import re
 import secrets
+import struct
 
+import openai
 import pytest
 import redis
 from google.protobuf.json_format import ParseDict
@@ -17,13 +19,35 @@ import kvbaton
 from kvbaton.protos.v1.router_pb2 import GetRequestRequest, ResumeRequest, RouterStatus
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from tests.compat import RELEASES
-from tests.compat.records import CITIES, PATTERN, as_json, keyed_router, resumed, router_stub, weights_digest
-from tests.support.mesh import code_of, wait_until
+from tests.compat.records import (
+    API_KEY,
+    CITIES,
+    LETTERS,
+    PATTERN,
+    as_json,
+    gateways,
+    keyed_router,
+    next_prompts,
+    reply_to,
+    resumed,
+    router_stub,
+    weights_digest,
+)
+from tests.support.mesh import code_of, http, wait_until
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
 def records(request):
     return json.loads((request.param / "redis.json").read_text())
+
+
+@pytest.fixture(
+    params=[file for release in RELEASES for file in release.glob("responses_and_events.json")],
+    ids=lambda file: file.parent.name,
+)
+def later_records(request):
+    """Of the releases that stored responses and events."""
+    return json.loads(request.param.read_text())
 
 
 @pytest.fixture
@@ -156,3 +180,43 @@ def test_a_new_router_finds_a_keys_request_and_the_registered_services(mesh, red
         assert_includes(resumed(client, "keyed"), keyed["resume"])
         wait_until(lambda: client.status()["groups"], "the registered group", 10)
         assert router["parsed"]["id"] in [other["id"] for other in client.status()["routers"]]
+
+
+def test_stored_responses_open_whole_go_on_and_are_deleted(mesh, redis_url, later_records):
+    with redis.from_url(redis_url) as store:
+        for key, fields in later_records["hashes"].items():
+            store.hset(key, mapping=fields)
+        for key, scores in later_records["sorted_sets"].items():
+            store.zadd(key, scores)
+    with gateways(mesh, redis_url) as urls:
+        for record in later_records["responses"].values():  # each parent is deleted before its child is read
+            key, response, prompts = record["api_key"], record["response"], record["next_prompts"]
+            url, id, other_key = urls[key], response["id"], None if key else API_KEY
+            assert reply_to(f"{url}/{id}", None, key) == response
+            assert http(f"{urls[other_key]}/{id}", None, other_key)[0] == 404
+            assert next_prompts(mesh, url, key, response) == prompts
+
+            child = reply_to(url, LETTERS | {"previous_response_id": id, "input": "More"}, key)
+            before = next_prompts(mesh, url, key, child)
+            with openai.OpenAI(base_url=url.removesuffix("/responses"), api_key=key or "none") as client:
+                client.responses.delete(id)
+            assert http(f"{url}/{id}", None, key)[0] == 404
+            assert next_prompts(mesh, url, key, child) == before
+            if record is later_records["responses"]["chain-3"]:
+                earlier = prompts["previous_response_id"].partition("Next")[0]
+                assert before["previous_response_id"].startswith(f"{earlier}More")
+
+
+def test_a_new_router_shows_the_stored_events(mesh, redis_url, later_records):
+    events = later_records["events"]
+    value, released = base64.b64decode(events["base64"]), events["status"]
+    assert "loss" in [event["kind"] for event in released]
+    # A router takes only events from before its start, and this host's clock may be behind the recording's.
+    for event in released:
+        value = value.replace(struct.pack("<d", event["time"]), struct.pack("<d", event["time"] / 2))
+        event["time"] /= 2
+    with redis.from_url(redis_url) as store:
+        store.set(events["key"], value)
+    with keyed_router(mesh.model, redis_url) as client:
+        wait_until(lambda: len(client.status()["events"]) >= len(released), "the events", 10)
+        assert_includes(client.status()["events"][: len(released)], released)
