@@ -89,15 +89,17 @@ def bearer_key(authorization: str | None) -> str | None:
     return key.strip() if scheme.lower() == "bearer" and is_valid_key(key.strip()) else None
 
 
+def slow_hash(secret: str, purpose: bytes, size: int) -> bytes:
+    """For what is stored in Redis, whose readers should find it hard to guess the secret."""
+    return hashlib.pbkdf2_hmac("sha256", secret.encode(), purpose, 10_000, size)
+
+
 class Authenticator:
     """Accepts any of its keys. If it has no keys, it accepts every caller."""
 
     def __init__(self, keys: Iterable[str], name: str) -> None:
         self._name = name
-        # Tenant ids are stored in Redis, so a slow hash makes it hard to recover a key from its id.
-        self.tenants = {
-            k: hashlib.pbkdf2_hmac("sha256", k.encode(), b"kvbaton", 10_000, 12).hex() for k in keys
-        }
+        self.tenants = {key: slow_hash(key, b"kvbaton", 12).hex() for key in keys}
 
     def authenticate(self, authorization: str | None) -> str:
         """Returns the key's tenant id, which is the same in every process. It is "" if there are no keys."""

@@ -36,6 +36,12 @@ def _check_key(key: str) -> str:
     return key
 
 
+def _check_mesh_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+        raise ValueError("must have 1 to 64 letters, digits and _.-")
+    return name
+
+
 def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
@@ -82,6 +88,7 @@ Origins = Annotated[
 ]
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_lines_or_commas)]
 HostNames = Names
+MeshName = Annotated[str, AfterValidator(_check_mesh_name)]
 JsonObject = Annotated[str, AfterValidator(_check_json_object)]
 Key = Annotated[str, AfterValidator(_check_key)]
 Keys = Annotated[tuple[Key, ...], NoDecode, BeforeValidator(_split_commas)]

@@ -32,6 +32,7 @@ from kvbaton.common.setting_types import (
     KeyLimit,
     KeyNames,
     Keys,
+    MeshName,
     Names,
     Origins,
     ParallelSize,
@@ -102,6 +103,9 @@ class TlsSettings(Settings):
 class ServiceSettings(TlsSettings):
     tls_mutual: bool = setting(False, "Require a client certificate from every gRPC caller.")
     mesh_token: Key | None = setting(None, "A shared secret with which the services authenticate each other.")
+    mesh_name: MeshName | None = setting(
+        None, "A name that all of a mesh's services share. It keeps meshes on one Redis apart."
+    )
     insecure: bool = setting(False, "Allow listening on a non-loopback address without authentication.")
     host: str = setting("127.0.0.1", "Address to listen on.")
     redis_url: RedisUrl | None = setting(
@@ -293,6 +297,9 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
     weights_digest: str | None = setting(
         None, "Start only if the weights have this digest. `serve` sets it for its own groups."
     )
+    adapters_digest: str | None = setting(
+        None, "Start only if the adapters have this digest. `serve` sets it for its own groups."
+    )
     kv_disk_salt: str | None = setting(
         None, "Part of the key of --kv-disk's files. `serve` sets it if its pools round KV differently."
     )
@@ -303,6 +310,9 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
 
 class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     admin_key: Key | None = setting(None, "The key for `kvbaton drain`, `scale` and `update`.")
+    share_cache_across_keys: bool = setting(
+        False, "Let API keys use each other's cached KV. Each can then find out what the others have sent."
+    )
     served_model_name: str | None = setting(None, "The model's name in the API. Default: MODEL.")
     model_alias: Names = setting((), "A further name for the model in the API. Repeatable.")
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
@@ -383,6 +393,9 @@ class GatewaySettings(HttpSettings, ServiceSettings, KeySettings, DrainSettings)
     address: str | None = setting(
         None, "Routers' gRPC addresses, comma-separated. Default: those in Redis, else 127.0.0.1:50051."
     )
+    response_redis_url: RedisUrl | None = setting(
+        None, "A Redis for stored responses alone. Default: --redis-url."
+    )
 
 
 class ClientSettings(TlsSettings):
@@ -401,6 +414,9 @@ class ServeSettings(EngineSettings, RoutingSettings, HttpSettings, ServiceSettin
         None, "Prefill groups; with 0, decode groups compute the prompts. Default: 1, if devices suffice."
     )
     decode: DecodeSize = setting(1, "Decode groups.")
+    data_dir: Folder | None = setting(
+        None, "The folder for stored responses. Default: kvbaton/PORT in $XDG_STATE_HOME or ~/.local/state."
+    )
     routers: PositiveInt = setting(1, "Routers. All but the first use free ports, which the status lists.")
     autoscale: bool = setting(False, "Resize the pools to fit the load and the latency targets.")
     min_prefill: PrefillSize | None = setting(

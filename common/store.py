@@ -12,6 +12,7 @@ import redis.asyncio as redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from kvbaton.common.credentials import slow_hash
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.protos.v1.router_pb2 import (
@@ -78,7 +79,8 @@ return results
 class RedisStore:
     """Each method raises UNAVAILABLE if Redis does not answer in time."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, mesh_name: str | None = None, mesh_token: str | None = None) -> None:
+        """Each named mesh has keys of its own. `mesh_token` signs the registrations."""
         try:
             self._redis: Any = redis.Redis.from_url(
                 url,
@@ -93,7 +95,8 @@ class RedisStore:
             raise KvbatonError(
                 f"--redis-url is malformed. Write {form}, percent-encoding the password."
             ) from None
-        self.prefix = PREFIX  # of every key
+        self.prefix = f"{PREFIX}:mesh:{mesh_name}" if mesh_name else PREFIX  # of every key
+        self._signing_key = slow_hash(mesh_token, b"kvbaton registration", 32) if mesh_token else None
         self.reachable: bool | None = None  # not known before the first call
         self._last_refusal: float | None = None  # None while it takes writes
 
@@ -108,7 +111,7 @@ class RedisStore:
     async def stay_registered(self, entry: GroupInfo | RouterStatus) -> None:
         """Renews a registration until cancelled, then withdraws it. `entry` may change meanwhile."""
         kind: _Kind = "group" if isinstance(entry, GroupInfo) else "router"
-        key, members = f"{PREFIX}:{kind}:{entry.id}", f"{PREFIX}:{kind}s"
+        key, members = f"{self.prefix}:{kind}:{entry.id}", f"{self.prefix}:{kind}s"
         try:
             while True:
                 with suppress(KvbatonError):
@@ -130,7 +133,7 @@ class RedisStore:
         return [RouterStatus.FromString(value) for value in await self._registered("router")]
 
     async def write_journal(self, entries: Sequence[JournalEntry], ttl: int) -> list[WriteResult]:
-        keys = [f"{PREFIX}:request:{entry.key}" for entry in entries]
+        keys = [f"{self.prefix}:request:{entry.key}" for entry in entries]
         values = [
             value
             for e in entries
@@ -146,7 +149,7 @@ class RedisStore:
     async def read_journal(self, key: str) -> RequestRecord | None:
         async with self._call(fail_fast=True):
             *parts, cancelled = await self._redis.hmget(
-                f"{PREFIX}:request:{key}", "request", "progress", "cancelled"
+                f"{self.prefix}:request:{key}", "request", "progress", "cancelled"
             )
         if None in parts:
             return None
@@ -159,14 +162,14 @@ class RedisStore:
         """Marks the request as cancelled. The router that runs it, if any, finds out at its next write."""
         async with self._call(fail_fast=True), self._redis.pipeline() as batch:
             await (
-                batch.hset(f"{PREFIX}:request:{key}", "cancelled", 1)
-                .expire(f"{PREFIX}:request:{key}", ttl)
+                batch.hset(f"{self.prefix}:request:{key}", "cancelled", 1)
+                .expire(f"{self.prefix}:request:{key}", ttl)
                 .execute()
             )
 
     async def count_router_crashes(self, key: str, change: int, ttl: int) -> int:
         """Adds to the request's count, and returns the new one."""
-        name = f"{PREFIX}:request:{key}"
+        name = f"{self.prefix}:request:{key}"
         async with self._call(fail_fast=True), self._redis.pipeline() as batch:
             if not change:
                 return int(await self._redis.hget(name, "router_crashes") or 0)
@@ -178,38 +181,38 @@ class RedisStore:
             return await self._redis.eval(script, len(keys), *keys, *values)
 
     async def write_response(self, key: str, parts: dict[str, bytes], ttl: int) -> None:
-        name = f"{PREFIX}:response:{key}"
+        name = f"{self.prefix}:response:{key}"
         async with self._call(), self._redis.pipeline() as batch:
             await batch.hset(name, mapping=parts).expire(name, ttl).execute()
 
     async def read_response(self, key: str, part: str) -> bytes | None:
         async with self._call():
-            found: bytes | None = await self._redis.hget(f"{PREFIX}:response:{key}", part)
+            found: bytes | None = await self._redis.hget(f"{self.prefix}:response:{key}", part)
         return found
 
     async def delete_response(self, key: str) -> bool:
         async with self._call():
-            return bool(await self._redis.delete(f"{PREFIX}:response:{key}"))
+            return bool(await self._redis.delete(f"{self.prefix}:response:{key}"))
 
     async def write_events(self, events: Sequence[MeshEvent]) -> None:
         async with self._call():
             await self._redis.set(
-                f"{PREFIX}:events", MeshEvents(events=events).SerializeToString(), EVENTS_TTL
+                f"{self.prefix}:events", MeshEvents(events=events).SerializeToString(), EVENTS_TTL
             )
 
     async def read_events(self) -> list[MeshEvent]:
         async with self._call():
-            return list(MeshEvents.FromString(await self._redis.get(f"{PREFIX}:events") or b"").events)
+            return list(MeshEvents.FromString(await self._redis.get(f"{self.prefix}:events") or b"").events)
 
     async def close(self) -> None:
         await self._redis.aclose()
 
     async def _registered(self, kind: _Kind) -> list[bytes]:
         async with self._call():
-            ids = sorted(member.decode() for member in await self._redis.smembers(f"{PREFIX}:{kind}s"))
-            values = await self._redis.mget([f"{PREFIX}:{kind}:{id}" for id in ids]) if ids else []
+            ids = sorted(member.decode() for member in await self._redis.smembers(f"{self.prefix}:{kind}s"))
+            values = await self._redis.mget([f"{self.prefix}:{kind}:{id}" for id in ids]) if ids else []
             if expired := [id for id, value in zip(ids, values, strict=True) if value is None]:
-                await self._redis.srem(f"{PREFIX}:{kind}s", *expired)
+                await self._redis.srem(f"{self.prefix}:{kind}s", *expired)
         return [value for value in values if value is not None]
 
     @asynccontextmanager
@@ -252,12 +255,14 @@ class RedisStore:
 
 
 @asynccontextmanager
-async def open_store(url: str | None) -> AsyncIterator[RedisStore | None]:
+async def open_store(
+    url: str | None, mesh_name: str | None = None, mesh_token: str | None = None
+) -> AsyncIterator[RedisStore | None]:
     """A service may start before its Redis does, so an unreachable Redis only causes a warning."""
     if url is None:
         yield None
         return
-    store = RedisStore(url)
+    store = RedisStore(url, mesh_name, mesh_token)
     try:
         try:
             await store.ping()
