@@ -22,13 +22,16 @@ from kvbaton.gateway.protocol import schemas
 from kvbaton.gateway.protocol.base import Json
 from kvbaton.gateway.protocol.requests import DetokenizeRequest, TokenizeRequest
 from kvbaton.gateway.shutdown import Shutdown
+from kvbaton.gateway.sites import Sites, SitesMiddleware
 from kvbaton.gateway.uploads import Uploads
 from kvbaton.gateway.upstream import Upstream
 
 _EXPOSED_HEADERS = ["x-request-id", "request-id", "retry-after", "x-should-retry"]  # to a page's scripts
 
 
-def create_app(upstream: Upstream, shutdown: Shutdown, allowed_origins: Sequence[str] = ()) -> FastAPI:
+def create_app(
+    upstream: Upstream, shutdown: Shutdown, allowed_origins: Sequence[str] = (), sites: Sites | None = None
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
     registry, started = new_registry(), int(time.time())
     uploads = Uploads(IgnoredFields(registry))
@@ -40,6 +43,8 @@ def create_app(upstream: Upstream, shutdown: Shutdown, allowed_origins: Sequence
             allow_headers=["*"],
             expose_headers=_EXPOSED_HEADERS,
         )
+    if sites:
+        app.add_middleware(SitesMiddleware, sites=sites)
     app.add_middleware(ObservabilityMiddleware, registry=registry)
     add_generation_routes(app, upstream, uploads, shutdown)
 

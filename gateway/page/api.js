@@ -18,7 +18,8 @@ export function errorFrom(body, status = 0) {
 
 export async function call(route, options) {
   const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const headers = { "Content-Type": "application/json", "X-Kvbaton-Page": "1" };
+  if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch(route, { headers, ...options }).catch(() => {
     throw new PlainError("The gateway does not answer.");
   });

@@ -307,7 +307,7 @@ def test_closing_the_socket_ends_the_request_in_any_phase(mesh, phase, stream):
         }
         body = json.dumps(fields | {"stream": stream})
         connection = socket.create_connection((host, int(port)))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body[:cut]).encode())
         return connection
 
