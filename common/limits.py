@@ -7,6 +7,7 @@ MAX_MESSAGE_BYTES = 32 << 20  # an HTTP body or a gRPC message
 MAX_PUNCTUATION = {",": 2_000_000, "[{:": 300_000}  # in an HTTP body; this bounds the time to parse it
 MAX_FIELDS = 256  # of a request or of a message in it, and different unknown ones in a body
 MAX_STORED_RESPONSE_BYTES = 4 << 20  # with its conversation
+MAX_METADATA_BYTES = 64 << 10  # of a response, as JSON; the most that OpenAI takes is less
 MAX_CHOICES = 128
 MAX_PROMPTS = 256  # in one completions request
 MAX_STOP_STRINGS = 64

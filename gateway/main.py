@@ -10,6 +10,7 @@ import uvicorn
 
 from kvbaton.common import limits
 from kvbaton.common.addresses import bind, join_address
+from kvbaton.common.response_store import ResponseStore
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import GatewaySettings
 from kvbaton.common.store import open_store
@@ -17,6 +18,7 @@ from kvbaton.common.tracing import export_traces
 from kvbaton.gateway.app import create_app
 from kvbaton.gateway.connection import LimitedHttpProtocol
 from kvbaton.gateway.shutdown import Shutdown
+from kvbaton.gateway.sites import Sites
 from kvbaton.gateway.upstream import Upstream
 
 KEEP_ALIVE_SECONDS = 75  # longer than the idle timeouts of clients and load balancers, so they close first
@@ -48,11 +50,19 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
     with bind(settings.host, settings.port, "--port") as listener:
         # Connections inherit this: the kernel drops one whose client has stopped reading.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.SLOW_READER_SECONDS)
-        async with open_store(settings.redis_url) as store, asyncio.TaskGroup() as tasks:
-            upstream, shutdown = Upstream(settings, store), Shutdown()
+        async with (
+            open_store(settings.redis_url, settings.mesh_name, settings.mesh_token) as store,
+            open_store(settings.response_redis_url, settings.mesh_name) as response_redis,
+            asyncio.TaskGroup() as tasks,
+        ):
+            redis = response_redis or store
+            responses = (
+                ResponseStore(redis, settings.response_ttl, settings.response_quota) if redis else None
+            )
+            upstream, shutdown = Upstream(settings, store, responses), Shutdown()
             watching = tasks.create_task(upstream.watch_routers())
             config = uvicorn.Config(
-                create_app(upstream, shutdown, settings.allowed_origins),
+                create_app(upstream, shutdown, settings.allowed_origins, Sites.of(settings)),
                 lifespan="off",
                 http=LimitedHttpProtocol,
                 ws="none",

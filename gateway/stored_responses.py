@@ -1,31 +1,38 @@
-"""Keeps the replies of /v1/responses in Redis, for retrieval and for the conversation's next request."""
+"""The stored replies of /v1/responses, for retrieval and for the conversation's next request."""
 
-from contextlib import suppress
 from typing import Literal
 
 from pydantic_core import from_json, to_json
 
 from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, excerpt
-from kvbaton.common.store import RedisStore
+from kvbaton.common.response_store import Outcome, ResponseStore
+from kvbaton.common.service import log
 from kvbaton.gateway.protocol.base import Json
 from kvbaton.gateway.protocol.responses_api.items import Item, ItemReference, extended, output_item
 from kvbaton.gateway.protocol.responses_api.reply import Save, response_id_of
 from kvbaton.gateway.protocol.responses_api.request import ResponsesRequest
 
+_WHY_NOT_STORED = {
+    Outcome.OVER_QUOTA: "Its API key's responses would pass --response-quota.",
+    Outcome.REDIS_FULL: "Redis is near its maxmemory.",
+    Outcome.TOO_LARGE: "With its conversation it is over the limit for one response.",
+}
+
 
 class StoredResponses:
     """One tenant's. Create it for each request: it limits the bytes that the request reads."""
 
-    def __init__(self, store: RedisStore | None, tenant: str, ttl: int) -> None:
-        self._store, self._tenant, self._ttl = store, tenant, ttl
+    def __init__(self, store: ResponseStore | None, tenant: str) -> None:
+        self._store, self._tenant = store, tenant
         self._bytes_read = 0
+        self._inherited = 0  # the messages that previous_response_id has given
 
     async def response(self, response_id: str, param: str = "response_id") -> bytes:
         return await self._read(response_id, "response", param)
 
     async def delete(self, response_id: str) -> None:
-        if not (self._store and await self._store.delete_response(self._key(response_id))):
+        if not (self._store and await self._store.delete(self._tenant, response_id)):
             raise self._not_found(response_id, "response_id")
 
     async def history(self, body: ResponsesRequest) -> list[Json]:
@@ -35,6 +42,7 @@ class StoredResponses:
             earlier = from_json(
                 await self._read(body.previous_response_id, "messages", "previous_response_id")
             )
+            self._inherited = len(earlier)
         for item in body.input:
             if isinstance(item, ItemReference):
                 if item.id not in outputs:
@@ -48,23 +56,23 @@ class StoredResponses:
         return extended(earlier, items)
 
     def saver(self, history: list[Json]) -> Save | None:
-        """Each record has the whole conversation, so it does not depend on those that expire before it."""
         if not (store := self._store):
             return None
 
         async def save(response: Json) -> bool:
             messages = extended(history, map(output_item, response["output"]))
-            parts = {"response": to_json(response), "messages": to_json(messages)}
-            with suppress(KvbatonError):
-                if sum(map(len, parts.values())) <= limits.MAX_STORED_RESPONSE_BYTES:
-                    await store.write_response(self._key(response["id"]), parts, self._ttl)
-                    return True
-            return False
+            try:
+                outcome = await store.write(self._tenant, response, messages, self._inherited)
+            except KvbatonError:  # the store logs Redis's faults
+                return False
+            if outcome is not Outcome.STORED:
+                log.warning("Response %s is not stored. %s", response["id"], _WHY_NOT_STORED[outcome])
+            return outcome is Outcome.STORED
 
         return save
 
-    async def _read(self, response_id: str, part: Literal["response", "messages"], param: str) -> bytes:
-        if not (found := self._store and await self._store.read_response(self._key(response_id), part)):
+    async def _read(self, response_id: str, what: Literal["response", "messages"], param: str) -> bytes:
+        if not (found := self._store and await self._store.read(self._tenant, response_id, what)):
             raise self._not_found(response_id, param)
         self._count(len(found), param)
         return found
@@ -76,12 +84,10 @@ class StoredResponses:
             message = f"The input refers to over {most} of responses. Send the items themselves."
             raise KvbatonError(message, param=param)
 
-    def _key(self, response_id: str) -> str:
-        return f"{self._tenant}/{response_id[:128]}"
-
     def _not_found(self, response_id: str, param: str) -> KvbatonError:
         kept = (
-            f"Responses are kept for {self._ttl} s"
+            f'A response that ends with "store": true is kept for {self._store.ttl} s for its API key, '
+            "unless it is deleted or Redis loses its data"
             if self._store
             else "This gateway has no --redis-url to keep any"
         )

@@ -12,6 +12,7 @@ from kvbaton.client.messages import DEFAULT_ADDRESS, Options, Prompt
 from kvbaton.common.credentials import bearer_key
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.request_log import GATEWAY_HEADER, gateway_proof
+from kvbaton.common.response_store import ResponseStore
 from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import RedisStore
 from kvbaton.gateway.progress import TrackedRequest
@@ -38,10 +39,12 @@ class RouterClient(AsyncClient):
 
 
 class Upstream:
-    def __init__(self, settings: GatewaySettings, store: RedisStore | None) -> None:
+    def __init__(
+        self, settings: GatewaySettings, store: RedisStore | None, responses: ResponseStore | None
+    ) -> None:
         self._tls, self._authenticator = settings.subset(TlsSettings), settings.authenticator()
         self._key_names, self._proof = dict(settings.key_names()), gateway_proof(settings.mesh_token)
-        self._response_store, self._response_ttl = store, settings.response_ttl
+        self._responses = responses
         self._store = None if settings.address else store
         self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
         self._model: str | None = None
@@ -53,7 +56,7 @@ class Upstream:
 
     def responses(self, request: Request) -> StoredResponses:
         """Checks the caller's API key, and gives the responses that were made with it."""
-        return StoredResponses(self._response_store, self._authenticate(request), self._response_ttl)
+        return StoredResponses(self._responses, self._authenticate(request))
 
     async def ready(self) -> bool:
         return await self._any_client().ready()

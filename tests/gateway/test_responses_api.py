@@ -5,6 +5,7 @@ import json
 import openai
 import pydantic
 import pytest
+import redis
 from openai.types.responses import Response, ResponseStreamEvent
 
 from kvbaton.client.messages import Event, ToolCall, Usage
@@ -12,7 +13,7 @@ from kvbaton.common.errors import stopping
 from kvbaton.gateway.protocol.responses_api.items import extended, output_item
 from kvbaton.gateway.protocol.responses_api.reply import ResponsesFormatter
 from kvbaton.gateway.protocol.responses_api.request import ResponsesRequest
-from tests.support.mesh import events_of
+from tests.support.mesh import Process, events_of, http
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 LETTERS = {"seed": 1, "logit_bias": dict.fromkeys(b"abc", 100)}
@@ -92,6 +93,28 @@ def test_a_conversation_outlives_its_earlier_responses_but_not_their_instruction
             responses.create(input="Two", previous_response_id=gone.id, **SHORT)
 
 
+def test_a_key_at_its_quota_is_told_so_and_costs_nobody_a_response(mesh, redis_url):
+    def create(key, **fields):
+        status, reply = http(url, {"input": "Hi", "max_output_tokens": 1} | fields, key)
+        assert status == 200
+        return json.loads(reply)
+
+    flags = ["--address", mesh.grpc, "--response-redis-url", redis_url, "--response-quota", "200KiB"]
+    with Process("gateway", "--port", 0, *flags, "--api-key", "a", "--api-key", "b") as gateway:
+        url = "http://" + gateway.wait_for(r"ready at (\S+)")[1] + "/v1/responses"
+        most_at_openai = {f"{i:064}": "\0" * 512 for i in range(16)}
+        made = [("a", create("a", metadata=most_at_openai))]
+        made += [("b", create("b", metadata={"a": str(i) * 60_000})) for i in range(5)]
+        made += [("a", create("a"))]
+        assert [response["store"] for _, response in made] == [True] * 4 + [False] * 2 + [True]
+        for key, response in made:
+            status, found = http(f"{url}/{response['id']}", None, key)
+            assert json.loads(found) == response if response["store"] else status == 404
+        assert "would pass --response-quota" in gateway.output
+    with redis.from_url(redis_url) as store:
+        assert store.dbsize() == 4
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -100,6 +123,7 @@ def test_a_conversation_outlives_its_earlier_responses_but_not_their_instruction
         ({"input": [{"type": "web_search_call"}]}, "input.0"),
         ({"tools": [{"type": "web_search"}]}, "tools.0"),
         ({"text": {"format": {"schema": {}}}}, "text.format"),
+        ({"metadata": {"a": "x" * 4_000_000}}, "metadata"),
         ({"background": True}, "background"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"max_output_tokens": 9000}, "max_output_tokens"),

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import to_json
 
 from kvbaton.client.messages import Options
 from kvbaton.common import limits
@@ -108,6 +109,13 @@ class ResponsesRequest(GenerationRequest):
         if isinstance(given, str):
             return [{"role": "user", "content": given}]
         return list(map(typed, given)) if isinstance(given, list) else given
+
+    @field_validator("metadata")
+    @classmethod
+    def _is_small(cls, metadata: Json) -> Json:
+        if len(to_json(metadata)) > limits.MAX_METADATA_BYTES:
+            raise ValueError(f"may have at most {limits.MAX_METADATA_BYTES >> 10} KiB")
+        return metadata
 
     @field_validator("include")
     @classmethod
