@@ -38,7 +38,15 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
         client = upstream.client(request)
         model = body.model or await upstream.model(client)
         return Generation(
-            request_id, model, prompts, body.options(), body.stream, body.http_params(), client, shutdown
+            request_id,
+            model,
+            prompts,
+            body.options(),
+            body.reasoning_budget(),
+            body.stream,
+            body.http_params(),
+            client,
+            shutdown,
         )
 
     @app.post(

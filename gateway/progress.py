@@ -1,6 +1,7 @@
 """Follows a prompt's progress across routers, so that its log line is complete however it ends."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from kvbaton.client.resumable import ResumableRequest
@@ -42,6 +43,19 @@ class TrackedRequest(ResumableRequest):
             if self._earlier.timings.failover:
                 event.timings.CopyFrom(self._progress_at(self._ended_at).timings)
         return is_new and bool(is_first or event.token_ids or event.finish_reason)
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        """Those that the first choice has received."""
+        return self._resume.received[0].ids
+
+    def continue_from(self, tokens: list[int]) -> int:
+        """The next call resumes the first choice from other tokens. Returns the prompt's cached tokens."""
+        self._earlier = self._progress_at(self._ended_at or time.monotonic())
+        self._latest, self._called_at, self._ended_at = Progress(phase="queue"), 0.0, None
+        self._resume.received[0].ids[:] = tokens[: self._request.sampling.max_tokens]
+        self.finished = False
+        return self._earlier.cached_tokens
 
     def progress(self) -> Progress | None:
         """None if no router has accepted it."""

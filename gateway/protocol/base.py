@@ -1,6 +1,6 @@
 """The base class of every object in a request's body, with the rule for its fields.
 
-A field that OpenAI, Anthropic or vLLM defines is implemented, or is known to have no effect on the answer,
+A field that another API or server defines is implemented, or is known to have no effect on the answer,
 or is refused by name. Any other is ignored and reported, unless it looks like a misspelling.
 """
 
@@ -17,8 +17,13 @@ from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error
 
 Json = dict[str, Any]
 Unsupported = dict[str, tuple[object, ...]]
-NEAR_MISS = 0.85  # difflib's ratio; top_a is not that near to top_p, and max_token is to max_tokens
+NEAR_MISS = 0.85  # difflib's ratio; top_x is not that near to top_p, and max_token is to max_tokens
+NEAR_MISS_OF_SIX = 0.83  # for six letters, of which one is wrong or two are swapped, as in strikt
 MAX_NAME_LENGTH = 80
+
+
+def unsupported(names: str, *no_ops: object) -> Unsupported:
+    return dict.fromkeys(names.split(), no_ops)
 
 
 @dataclass
@@ -34,7 +39,8 @@ class UnknownFields:
             if len(self._meant) >= limits.MAX_FIELDS:
                 raise ValueError(f"a body may have at most {limits.MAX_FIELDS} different unknown fields")
             known = {_spelling(real): real for real in (*owner.unsupported_defaults, *owner.field_names())}
-            found = get_close_matches(_spelling(name[:MAX_NAME_LENGTH]), known, 1, NEAR_MISS)
+            given = _spelling(name[:MAX_NAME_LENGTH])
+            found = get_close_matches(given, known, 1, NEAR_MISS_OF_SIX if len(given) == 6 else NEAR_MISS)
             self._meant[key] = known[found[0]] if found else None
         return self._meant[key]
 
@@ -57,7 +63,6 @@ class RequestModel(BaseModel):
     no_effect: ClassVar[set[str]] = set()  # fields that are accepted with any value
     # Unsupported fields, each with the no-op values that are accepted because clients send them by default.
     unsupported_defaults: ClassVar[Unsupported] = {}
-    refuses_near_misses: ClassVar[bool] = True
 
     @classmethod
     @cache
@@ -80,7 +85,7 @@ class RequestModel(BaseModel):
             if name in implemented or no_ops is not None:
                 is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
                 kept[name] = int(value) if is_whole else value  # some languages write 6 as 6.0
-            elif unknown.meant_by(cls, name) and cls.refuses_near_misses:
+            elif unknown.meant_by(cls, name):
                 kept[name] = value
             else:
                 unknown.ignored.add(name[:MAX_NAME_LENGTH])

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
-from kvbaton.gateway.protocol.base import Json, RequestModel
+from kvbaton.gateway.protocol.base import Json, RequestModel, unsupported
 from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
 
 ANY_OBJECT = {"type": "object"}
@@ -91,22 +91,19 @@ class AllowedToolsChoice(RequestModel):
     allowed_tools: AllowedTools = AllowedTools(mode="auto", tools=[])
 
 
-class _Lenient(RequestModel):
-    """For objects in which release 4003285 took any field."""
-
-    refuses_near_misses: ClassVar = False
-
-
-class Function(_Lenient):
+class Function(RequestModel):
     no_effect: ClassVar = {"defer_loading", *CACHE_HINTS}
+    unsupported_defaults: ClassVar = unsupported("input_schema")
     name: str
     description: Any = None
     parameters: Any = Field(None, description="A JSON schema.")
-    strict: Any = Field(None, description="With true, the arguments of every call fit the schema.")
+    strict: bool = Field(False, description="With true, the arguments of every call fit the schema.")
 
 
-class Tool(_Lenient):
+class Tool(RequestModel):
     no_effect: ClassVar = CACHE_HINTS
+    # These belong in the function.
+    unsupported_defaults: ClassVar = unsupported("parameters input_schema") | unsupported("strict", False)
     type: Literal["function"]
     function: Function
 
@@ -120,7 +117,7 @@ def _check_tool(tool: Any, info: ValidationInfo) -> Any:
 ToolJson = Annotated[Json, BeforeValidator(_check_tool, json_schema_input_type=Tool)]
 
 
-class TextPart(_Lenient):
+class TextPart(RequestModel):
     no_effect: ClassVar = {
         "annotations",
         "logprobs",
@@ -162,7 +159,11 @@ def text_of(content: Content) -> str:
 
 class ChatMessage(RequestModel):
     no_effect: ClassVar = {"id", "annotations", "parsed", "provider_specific_fields", *CACHE_HINTS}
-    unsupported_defaults: ClassVar = {"audio": (), "function_call": (), "tools": ([],)}
+    unsupported_defaults: ClassVar = (
+        unsupported("audio function_call")
+        | unsupported("tools images", [])
+        | unsupported("prefix partial", False)
+    )
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = Field([])
     refusal: str = ""

@@ -1,13 +1,13 @@
 """OpenAI's request bodies. Only their types are checked here; the router validates the values."""
 
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, cast
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from kvbaton.client.messages import ChatOptions, Options, Prompt
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
-from kvbaton.gateway.protocol.base import Json, RequestModel, Unsupported
+from kvbaton.gateway.protocol.base import Json, RequestModel, unsupported
 from kvbaton.gateway.protocol.objects import (
     ANY_OBJECT,
     AllowedToolsChoice,
@@ -18,63 +18,26 @@ from kvbaton.gateway.protocol.objects import (
     StructuredOutputs,
     ToolJson,
 )
+from kvbaton.gateway.protocol.other_fields import NO_EFFECT, UNSUPPORTED
+from kvbaton.gateway.protocol.reasoning import (
+    ReasoningEffort,
+    ReasoningOptions,
+    Thinking,
+    effort_variables,
+    given,
+)
 from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
 
 _TokenKey = Annotated[int, Field(strict=False)]  # a JSON key is a string
 _OPTIONS = set(Options.__annotations__)
 Constraint = tuple[str, str, object]  # its HTTP field, its client option and its value
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-def unsupported(names: str, *no_ops: object) -> Unsupported:
-    return dict.fromkeys(names.split(), no_ops)
-
-
-# Labels, billing, hints for caches and for hosted models, and settings of vLLM's that change no token.
-_NO_EFFECT = """user metadata safety_identifier service_tier prompt_cache_key prompt_cache_options verbosity
-    prompt_cache_retention cache_control prediction request_id session_id stream_interval mm_payload
-    mm_processor_kwargs media_io_kwargs guided_decoding_backend truncation_side
-    spaces_between_special_tokens"""
-_UNSUPPORTED = (
-    unsupported(
-        """audio moderation web_search_options prompt_embeds prompt_logprobs truncate_prompt_tokens
-        allowed_token_ids thinking_token_budget repetition_detection chat_template guided_grammar
-        guided_whitespace_pattern structural_tag"""
-    )
-    | unsupported(
-        """use_beam_search watermarking return_tokens_as_token_ids return_token_offsets
-        return_prompt_text return_mm_kwargs early_stopping""",
-        False,
-    )
-    | unsupported("bad_words logprob_token_ids logits_processors functions", [])
-    | unsupported("kv_transfer_params ec_transfer_params vllm_xargs", {})
-    | unsupported("best_of length_penalty", 1)
-    | unsupported("include_reasoning", True)
-    | unsupported("routed_experts_prompt_start", 0)
-    | unsupported("function_call", "none", "auto")
-    | unsupported("modalities", ["text"])
-    | unsupported("suffix", "")
-)
-# What another route or server calls a field. A route that does not implement the name refuses it.
-_OF_OTHER_ROUTES = (
-    unsupported(
-        """prompt messages input system instructions previous_response_id max_completion_tokens
-        max_output_tokens max_new_tokens repeat_penalty text reasoning_effort output_config output_format"""
-    )
-    | unsupported("tools stop_sequences documents", [])
-    | unsupported("echo logprobs continue_final_message return_token_ids", False)
-    | unsupported("parallel_tool_calls add_generation_prompt", True)
-    | unsupported("top_logprobs", 0)
-    | unsupported("tool_choice", "none", "auto")
-    | unsupported("chat_template_kwargs", {})
-)
 
 
 class GenerationRequest(RequestModel):
     """The fields that every route for generation has."""
 
-    no_effect: ClassVar = set(_NO_EFFECT.split())
-    unsupported_defaults: ClassVar = _UNSUPPORTED | _OF_OTHER_ROUTES
+    no_effect: ClassVar = NO_EFFECT
+    unsupported_defaults: ClassVar = UNSUPPORTED
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -89,6 +52,7 @@ class GenerationRequest(RequestModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: int = Field(-1, description="llama.cpp's. With a penalty it must be -1, for all tokens.")
     logit_bias: Annotated[dict[_TokenKey, float], FAIL_FAST] | None = None
     stop: Annotated[list[str], FAIL_FAST] | None = None
     stop_token_ids: Annotated[list[int], FAIL_FAST] | None = None
@@ -109,6 +73,18 @@ class GenerationRequest(RequestModel):
         """An empty string is how some clients say that they have none."""
         stops = [stop] if isinstance(stop, str) else stop
         return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+
+    @field_validator("repeat_last_n")
+    @classmethod
+    def _limits_no_penalty(cls, count: int, info: ValidationInfo) -> int:
+        neutral = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+        if count != -1 and any(info.data.get(name) not in (None, off) for name, off in neutral.items()):
+            raise ValueError("is not supported, as a penalty counts all tokens. Leave it out")
+        return count
+
+    def reasoning_budget(self) -> int | None:
+        """The most tokens of reasoning."""
+        return None
 
     def options(self) -> Options:
         options = self.model_dump(include=_OPTIONS - {"tools", "tool_choice"}, exclude_none=True)
@@ -171,11 +147,6 @@ class CompletionRequest(GenerationRequest):
         return self.prompt
 
 
-def thinking_variables(effort: ReasoningEffort | None) -> Json:
-    """The chat template's variables for a reasoning effort. A template that has neither is not affected."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-
-
 def only_tools(names: list[str], tools: list[Json]) -> list[Json]:
     allowed = set(names)
     return [tool for tool in tools if tool["function"]["name"] in allowed]
@@ -192,6 +163,10 @@ class _ChatFields(RequestModel):
         | None
     ) = None
     reasoning_effort: ReasoningEffort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
+    verbosity: str | None = None
     documents: Annotated[list[Json], FAIL_FAST] | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
@@ -201,7 +176,10 @@ class _ChatFields(RequestModel):
         return [message.to_message() for message in self.messages]
 
     def chat_options(self) -> ChatOptions:
-        variables = thinking_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
+        variables = effort_variables(self.reasoning_effort) | self.reasoning.variables()
+        variables |= self.thinking.variables() if self.thinking else {}
+        variables |= given(enable_thinking=self.enable_thinking, verbosity=self.verbosity)
+        variables |= self.chat_template_kwargs or {}
         variables |= {"documents": self.documents} if self.documents else {}
         tools, choice = self.tools, cast(str | Json | None, self.tool_choice)
         if isinstance(self.tool_choice, AllowedToolsChoice):
@@ -222,7 +200,7 @@ class _ChatFields(RequestModel):
 
 
 class ChatCompletionRequest(GenerationRequest, _ChatFields):
-    no_effect: ClassVar = GenerationRequest.no_effect | {"store"}
+    no_effect: ClassVar = (GenerationRequest.no_effect - {"verbosity"}) | {"store"}
     # A chat's template adds its special tokens.
     unsupported_defaults: ClassVar = GenerationRequest.unsupported_defaults | unsupported(
         "add_special_tokens", False

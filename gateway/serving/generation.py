@@ -17,6 +17,7 @@ from kvbaton.common.request_log import RequestLine
 from kvbaton.common.service import log
 from kvbaton.gateway.errors import error_response
 from kvbaton.gateway.progress import TrackedRequest
+from kvbaton.gateway.serving.reasoning_budget import events_within
 from kvbaton.gateway.shutdown import Shutdown
 from kvbaton.gateway.upstream import RouterClient
 from kvbaton.protos.v1 import router_pb2 as pb
@@ -38,6 +39,7 @@ class Generation:
     model: str  # the name for the reply
     prompts: list[Prompt]
     options: Options
+    reasoning_budget: int | None  # tokens
     streaming: bool
     http_params: dict[str, str]  # the body's field for each option that has another name, for errors
     client: RouterClient
@@ -107,13 +109,14 @@ class GenerationResponse(Response, ABC):
 
         This happens before the HTTP status is sent, so a refused request gets its proper error status.
         """
-        options, streams, num_echoed = self._options, [], 0
+        options, budget, streams, num_echoed = self._options, self._generation.reasoning_budget, [], 0
         id, prompts, client = self._generation.id, self._generation.prompts, self._generation.client
         options["batch_id"] = id if len(prompts) > 1 else None
         for index, prompt in enumerate(prompts):
             options["request_id"] = f"{id}-{index}" if options["batch_id"] else id
             self._requests.append(request := client.new_request(prompt, **options))
-            messages = await stack.enter_async_context(aclosing(client.raw_events(request)))
+            events = client.raw_events(request) if budget is None else events_within(budget, client, request)
+            messages = await stack.enter_async_context(aclosing(events))
             streams.append((first := await anext(messages), messages))
             num_echoed += self._n * first.prompt_tokens if options.get("echo") else 0
             if options.get("logprobs") and num_echoed * self._logprobs_per_token > limits.MAX_LOGPROBS:

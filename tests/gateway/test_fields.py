@@ -6,6 +6,8 @@ import anthropic.types.beta.message_create_params as anthropic_params
 import pytest
 from openai.types import chat, completion_create_params, responses
 
+from kvbaton import KvbatonError
+from kvbaton.gateway.protocol.base import UnknownFields
 from kvbaton.gateway.protocol.messages_api.request import MessagesRequest
 from kvbaton.gateway.protocol.objects import ChatMessage
 from kvbaton.gateway.protocol.requests import ChatCompletionRequest, CompletionRequest
@@ -44,6 +46,17 @@ def with_message(**fields):
     [
         {"prompt_cache_key": "a", "safety_identifier": "b", "reasoning_effort": "low", "store": True},
         {"functions": [], "skip_special_tokens": True, "priority": 0, "bad_words": [], "echo": False},
+        {
+            "top_a": 0.0,
+            "typical_p": 1.0,
+            "mirostat": 0,
+            "mirostat_tau": 5,
+            "repeat_penalty": 1,
+            "grammar": "",
+        },
+        {"cache_prompt": True, "repeat_last_n": 64, "n_predict": -1, "separate_reasoning": True},
+        {"transforms": [], "provider": {"sort": "price"}, "usage": {"include": True}, "verbosity": "low"},
+        {"reasoning": {"effort": "low", "exclude": False}, "thinking": {"type": "enabled"}},
         {"stop": ""},
         {"stop": [""]},
         {"max_tokens": 6.0, "n": 1.0},
@@ -66,9 +79,9 @@ def ignored(mesh):
 
 
 def test_an_unknown_field_is_counted_and_its_name_logged_once(mesh):
-    before, body = ignored(mesh), CHAT | with_message(colour="red") | {"top_a": 1, "x\nforged": 1}
+    before, body = ignored(mesh), CHAT | with_message(colour="red") | {"top_x": 1, "x\nforged": 1}
     assert [mesh.post("chat/completions", body)[0] for _ in range(2)] == [200, 200]
-    assert (ignored(mesh) - before, mesh.output.count(r"'colour', 'top_a', 'x\nforged'")) == (6, 1)
+    assert (ignored(mesh) - before, mesh.output.count(r"'colour', 'top_x', 'x\nforged'")) == (6, 1)
     many = {"messages": [HI[0] | {f"own{i}": 1} for i in range(300)]}
     assert "256 different unknown fields" in mesh.post("chat/completions", many)[1]["error"]["message"]
 
@@ -95,6 +108,115 @@ def test_a_field_that_would_change_the_answer_is_refused_by_name(mesh, fields, p
     status, reply = mesh.post("chat/completions", CHAT | fields)
     assert (status, reply["error"]["param"]) == (400, param)
     assert hint in reply["error"]["message"]
+
+
+BODIES = {
+    ChatCompletionRequest: CHAT,
+    CompletionRequest: {"prompt": "Hi"},
+    ResponsesRequest: {"input": "Hi"},
+    MessagesRequest: CHAT,
+}
+
+
+def parsed(kind, fields):
+    return kind.parse(json.dumps(BODIES[kind] | fields).encode(), UnknownFields())
+
+
+def refused(kind, fields):
+    with pytest.raises(KvbatonError) as caught:
+        parsed(kind, fields)
+    return caught.value.param
+
+
+@pytest.mark.parametrize("kind", BODIES)
+def test_other_servers_samplers_and_constraints_are_refused_on_every_route(kind):
+    fields = dict.fromkeys(
+        ["top_a", "typical_p", "tfs_z", "top_n_sigma", "xtc_probability", "dry_multiplier"], 0.5
+    )
+    fields |= dict.fromkeys(
+        ["mirostat", "n_predict", "n_probs", "budget_tokens", "thinking_budget_tokens"], 2
+    )
+    fields |= dict.fromkeys(["regex", "ebnf", "grammar", "stop_regex", "lora_path", "json_schema"], "a")
+    fields |= {"no_stop_trim": True, "separate_reasoning": False, "plugins": [{"id": "web"}]}
+    assert [refused(kind, {name: value}) for name, value in fields.items()] == list(fields)
+    assert refused(kind, {"repeat_last_n": 64, "repetition_penalty": 1.1}) == "repeat_last_n"
+
+
+@pytest.mark.parametrize("name", ["strikt", "stirct", "strcit", "stict", "strickt", "Strict", "is_strict"])
+def test_a_misspelt_strict_is_refused(name):
+    function = {"name": "f", name: True}
+    chat_tool = {"type": "function", "function": function}
+    assert refused(ChatCompletionRequest, {"tools": [chat_tool]}) == f"tools.0.function.{name}"
+    assert refused(ResponsesRequest, {"tools": [function | {"type": "function"}]}) == f"tools.0.{name}"
+    assert refused(MessagesRequest, {"tools": [function | {"input_schema": {}}]}) == f"tools.0.{name}"
+
+
+def with_tool(function, **fields):
+    return {"tools": [{"type": "function", "function": {"name": "f"} | function} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "param"),
+    [
+        (ChatCompletionRequest, with_tool({}, strict=True), "tools.0.strict"),
+        (ChatCompletionRequest, with_tool({"strict": "true"}), "tools.0.function.strict"),
+        (ChatCompletionRequest, with_tool({"paramaters": {}}), "tools.0.function.paramaters"),
+        (ChatCompletionRequest, with_tool({"input_schema": {}}), "tools.0.function.input_schema"),
+        (
+            ChatCompletionRequest,
+            with_message(content=[{"type": "text", "text": "", "texts": "a"}]),
+            "messages.0.content.0.texts",
+        ),
+        (ChatCompletionRequest, with_message(prefix=True), "messages.0.prefix"),
+        (ChatCompletionRequest, {"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
+        (ChatCompletionRequest, {"reasoning": {"exclude": True}}, "reasoning.exclude"),
+        (
+            ChatCompletionRequest,
+            {"thinking": {"type": "enabled", "budget_tokens": 9}},
+            "thinking.budget_tokens",
+        ),
+        (ResponsesRequest, {"top_logprobs": 2}, "top_logprobs"),
+        (ResponsesRequest, {"thinking": {"type": "disabled"}}, "thinking"),
+        (ResponsesRequest, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        (ResponsesRequest, {"reasoning": {"context": "all_turns"}}, "reasoning.context"),
+        (MessagesRequest, {"reasoning": {"effort": "low"}}, "reasoning"),
+        (MessagesRequest, {"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
+        (
+            MessagesRequest,
+            {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
+            "context_management.edits.0",
+        ),
+    ],
+)
+def test_a_nested_field_that_would_change_the_answer_is_refused(kind, fields, param):
+    assert refused(kind, fields) == param
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "variables"),
+    [
+        (ChatCompletionRequest, {"reasoning": {"enabled": False}}, {"enable_thinking": False}),
+        (ChatCompletionRequest, {"thinking": {"type": "disabled"}}, {"enable_thinking": False}),
+        (ChatCompletionRequest, {"enable_thinking": False}, {"enable_thinking": False}),
+        (
+            ChatCompletionRequest,
+            {"reasoning": {"effort": "low"}},
+            {"enable_thinking": True, "reasoning_effort": "low"},
+        ),
+        (ChatCompletionRequest, {"verbosity": "low"}, {"verbosity": "low"}),
+        (ResponsesRequest, {"text": {"verbosity": "low"}}, {"verbosity": "low"}),
+        (MessagesRequest, with_message(output_config={"effort": "max"}), {"reasoning_effort": "max"}),
+        (MessagesRequest, {"output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
+    ],
+)
+def test_fields_for_reasoning_and_verbosity_reach_the_template(kind, fields, variables):
+    assert parsed(kind, fields).options()["chat_template_kwargs"] == variables
+
+
+def test_truncation_is_refused_only_where_it_would_shorten_the_prompt(mesh):
+    body = {"truncation": "auto", "max_tool_calls": 1, "max_output_tokens": 1}
+    assert mesh.post("responses", body | {"input": "Hi"})[0] == 200
+    assert mesh.post("responses", body | {"input": "Hi" * 5000})[1]["error"]["param"] == "truncation"
 
 
 def test_special_tokens_and_stop_strings_can_be_kept(mesh):

@@ -117,6 +117,40 @@ def test_thinking_is_a_template_variable_and_comes_back_as_reasoning():
 
 
 @pytest.mark.parametrize(
+    ("edit", "kept"),
+    [
+        ({"keep": "all"}, "abcd"),
+        ({"keep": {"type": "all"}}, "abcd"),
+        ({"keep": {"type": "thinking_turns", "value": 2}}, "bcd"),
+        ({}, "cd"),
+    ],
+)
+def test_the_thinking_of_earlier_turns_can_be_cleared(edit, kept):
+    def thought(text):
+        return {"role": "assistant", "content": [{"type": "thinking", "thinking": text}]}
+
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"}]}
+    turns = [*HI, thought("a"), *HI, thought("b"), *HI, thought("c"), result, thought("d"), *HI]
+    edits = {"edits": [{"type": "clear_thinking_20251015"} | edit]}
+    request = MessagesRequest.model_validate(
+        {"messages": turns, "max_tokens": 1, "context_management": edits}
+    )
+    assert "".join(message.get("reasoning_content", "") for message in request.chat()) == kept
+
+
+def test_a_system_message_can_last_for_one_turn():
+    old, new = ({"role": "system", "content": text, "clear_at": "next_user_message"} for text in "ab")
+    turns = [*HI, old, {"role": "assistant", "content": "So"}, *HI, new]
+    request = MessagesRequest.model_validate({"messages": turns, "max_tokens": 1})
+    assert [message["content"] for message in request.chat()] == ["Hi", "So", "Hi", "b"]
+
+
+def test_a_budget_changes_nothing_for_a_model_that_does_not_think(messages):
+    limited = messages.create(messages=HI, thinking={"type": "enabled", "budget_tokens": 8}, **SHORT)
+    assert limited.content == messages.create(messages=HI, **SHORT).content
+
+
+@pytest.mark.parametrize(
     ("fields", "kind", "named"),
     [
         ({"model": "other"}, "not_found_error", "other"),

@@ -10,9 +10,11 @@ from pydantic import Field, field_validator
 from kvbaton.client.messages import ChatOptions, Options
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
-from kvbaton.gateway.protocol.base import Json, RequestModel
+from kvbaton.gateway.protocol.base import Json, RequestModel, unsupported
+from kvbaton.gateway.protocol.messages_api.context import ContextManagement
 from kvbaton.gateway.protocol.objects import CACHE_HINTS, Content, TextPart, text_of
-from kvbaton.gateway.protocol.requests import Constraint, GenerationRequest, unsupported
+from kvbaton.gateway.protocol.reasoning import Thinking, given
+from kvbaton.gateway.protocol.requests import Constraint, GenerationRequest
 from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
 
 
@@ -44,10 +46,16 @@ _BLOCKS |= {"thinking": ThinkingBlock, "redacted_thinking": ThinkingBlock}
 Block = Annotated[TextPart | ToolUseBlock | ToolResultBlock | ThinkingBlock, ByType(_BLOCKS)]
 
 
+class Effort(RequestModel):
+    effort: str | None = None
+
+
 class InputMessage(RequestModel):
     no_effect: ClassVar = CACHE_HINTS
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], FAIL_FAST]
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: Effort = Effort()
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Block])
     @classmethod
@@ -111,9 +119,8 @@ class ToolChoice(RequestModel):
         return self.type if self.type in ("auto", "none") else "required"
 
 
-class Thinking(RequestModel):
-    no_effect: ClassVar = {"budget_tokens", "display"}  # only max_tokens limits the reasoning
-    type: Literal["enabled", "adaptive", "disabled"]
+class BudgetedThinking(Thinking):
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class OutputFormat(RequestModel):
@@ -121,13 +128,13 @@ class OutputFormat(RequestModel):
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(RequestModel):
-    no_effect: ClassVar = {"effort"}
+class OutputConfig(Effort):
+    unsupported_defaults: ClassVar = unsupported("task_budget")
     format: OutputFormat | None = None
 
 
-# Routing and accounting at Anthropic, and edits that shorten a long history there.
-_NO_EFFECT = """betas billing_policy context_management diagnostics fallbacks inference_geo speed
+# Routing and accounting at Anthropic.
+_NO_EFFECT = """betas billing_policy diagnostics fallbacks inference_geo speed
     user_profile_id workspace_id fallback_credit_token server_timeout_minutes"""
 
 
@@ -146,7 +153,8 @@ class CountTokensRequest(GenerationRequest):
         [], max_length=limits.MAX_TOOLS, fail_fast=True
     )
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
+    thinking: BudgetedThinking | None = None
+    context_management: ContextManagement = ContextManagement()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older place of output_config.format
     chat_template_kwargs: Json = Field({})
@@ -154,15 +162,21 @@ class CountTokensRequest(GenerationRequest):
     def chat(self) -> list[Json]:
         """Messages of one role that follow each other are one turn, as at Anthropic."""
         turns: list[tuple[str, list[Block]]] = []
-        for message in self.messages:
+        last_user = max((i for i, message in enumerate(self.messages) if message.role == "user"), default=0)
+        for index, message in enumerate(self.messages):
+            if message.role == "system" and message.clear_at != "never" and index < last_user:
+                continue
             if not turns or turns[-1][0] != message.role:
                 turns.append((message.role, []))
             turns[-1][1].extend(message.content)
         system = [{"role": "system", "content": text}] if (text := _system_text(self.system)) else []
-        return [*system, *(message for turn in turns for message in _chat_messages(*turn))]
+        messages = [message for turn in turns for message in _chat_messages(*turn)]
+        return [*system, *self.context_management.applied_to(messages)]
 
     def chat_options(self) -> ChatOptions:
-        variables = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        variables = self.thinking.variables() if self.thinking else {}
+        for config in (self.output_config, *(message.output_config for message in self.messages)):
+            variables |= given(reasoning_effort=config.effort)
         return {
             "tools": [tool.to_chat_tool() for tool in self.tools],
             "tool_choice": self.tool_choice.to_chat_choice(),
@@ -180,6 +194,9 @@ class MessagesRequest(CountTokensRequest):
         return cast(
             Options, {**super().options(), **self.chat_options(), "stop": stop, "fit_max_tokens": True}
         )
+
+    def reasoning_budget(self) -> int | None:
+        return self.thinking.budget_tokens if self.thinking and self.thinking.type != "disabled" else None
 
     def _constraints(self) -> list[Constraint]:
         formats = {"output_config.format": self.output_config.format, "output_format": self.output_format}

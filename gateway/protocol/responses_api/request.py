@@ -7,23 +7,21 @@ from pydantic_core import to_json
 
 from kvbaton.client.messages import Options
 from kvbaton.common import limits
-from kvbaton.gateway.protocol.base import Json, RequestModel
+from kvbaton.gateway.protocol.base import Json, RequestModel, unsupported
 from kvbaton.gateway.protocol.objects import ANY_OBJECT, CACHE_HINTS, JsonSchema
-from kvbaton.gateway.protocol.requests import (
-    Constraint,
-    GenerationRequest,
-    ReasoningEffort,
-    only_tools,
-    thinking_variables,
-    unsupported,
-)
+from kvbaton.gateway.protocol.reasoning import ReasoningOptions, given
+from kvbaton.gateway.protocol.requests import Constraint, GenerationRequest, only_tools
 from kvbaton.gateway.protocol.responses_api.items import InputItem
 from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
 
 
 class FunctionTool(RequestModel):
     no_effect: ClassVar = {"defer_loading", "output_schema", *CACHE_HINTS}
-    unsupported_defaults: ClassVar = {"allowed_callers": (["direct"],), "async": (False,), "function": ()}
+    unsupported_defaults: ClassVar = (
+        unsupported("function input_schema")
+        | unsupported("allowed_callers", ["direct"])
+        | unsupported("async", False)
+    )
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -56,13 +54,8 @@ class TextFormat(JsonSchema):
 
 
 class TextOptions(RequestModel):
-    no_effect: ClassVar = {"verbosity"}
+    verbosity: str | None = None
     format: TextFormat = TextFormat()
-
-
-class ReasoningOptions(RequestModel):
-    no_effect: ClassVar = {"summary", "generate_summary", "context", "mode"}  # the reasoning is given whole
-    effort: ReasoningEffort | None = None
 
 
 class ResponsesRequest(GenerationRequest):
@@ -77,13 +70,13 @@ class ResponsesRequest(GenerationRequest):
         | unsupported("conversation background_options previous_input_messages")
         | unsupported("background enable_response_messages", False)
         | unsupported("context_management", [])
-        | unsupported("truncation", "disabled", "auto")  # a prompt that is too long is refused either way
     )
     n: Literal[1] = 1
     input: list[InputItem] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    truncation: Literal["disabled", "auto"] = "disabled"  # auto is refused if the prompt is too long
     metadata: Json = Field({})
     include: Annotated[list[str], FAIL_FAST] = Field([])
     max_output_tokens: int | None = None
@@ -139,19 +132,19 @@ class ResponsesRequest(GenerationRequest):
             choice = self.tool_choice.mode
         elif isinstance(self.tool_choice, FunctionChoice):
             choice = {"function": {"name": self.tool_choice.name}}
+        variables = self.reasoning.variables() | given(verbosity=self.text.verbosity)
         return super().options() | {
             "max_tokens": self.max_tokens if self.max_output_tokens is None else self.max_output_tokens,
             "tools": tools,
             "tool_choice": choice,
-            "chat_template_kwargs": thinking_variables(self.reasoning.effort) | self.chat_template_kwargs
-            or None,
+            "chat_template_kwargs": variables | self.chat_template_kwargs or None,
         }
 
     def http_params(self) -> dict[str, str]:
         return super().http_params() | {
             "max_tokens": "max_output_tokens",
             "messages": "input",
-            "prompt": "input",
+            "prompt": "truncation" if self.truncation == "auto" else "input",
         }
 
     def settings(self) -> Json:

@@ -1,0 +1,47 @@
+"""The fields that say whether and how much a model reasons, and the chat template's variables for them."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from kvbaton.gateway.protocol.base import Json, RequestModel, unsupported
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def given(**variables: object) -> Json:
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def effort_variables(effort: ReasoningEffort | None) -> Json:
+    """A template that has neither variable is not affected."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+class ReasoningOptions(RequestModel):
+    """OpenAI's and OpenRouter's `reasoning`."""
+
+    no_effect: ClassVar = {"summary", "generate_summary"}  # the reasoning is given whole
+    unsupported_defaults: ClassVar = (
+        unsupported("max_tokens budget_tokens")
+        | unsupported("context", "auto")
+        | unsupported("mode", "standard")
+        | unsupported("exclude", False)
+        | unsupported("experimental", {})
+    )
+    effort: ReasoningEffort | None = None
+    enabled: bool | None = Field(None, exclude=True)
+
+    def variables(self) -> Json:
+        return effort_variables(self.effort) | given(enable_thinking=self.enabled)
+
+
+class Thinking(RequestModel):
+    """Anthropic's `thinking`, as servers take it in a chat."""
+
+    no_effect: ClassVar = {"display", "block_binding"}
+    unsupported_defaults: ClassVar = unsupported("budget_tokens")
+    type: Literal["enabled", "adaptive", "disabled"]
+
+    def variables(self) -> Json:
+        return {"enable_thinking": self.type != "disabled"}

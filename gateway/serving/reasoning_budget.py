@@ -1,0 +1,48 @@
+"""Ends a model's reasoning at a budget of tokens, and has it go on to its answer.
+
+The request is resumed with its first tokens and </think>, as if the model had written that. So the answer
+follows from the tokens alone, however they were divided into events, and it outlives a failover.
+"""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from kvbaton.gateway.progress import TrackedRequest
+from kvbaton.gateway.upstream import RouterClient
+from kvbaton.protos.v1.router_pb2 import Event
+
+_START, _END, _SPACES = "<think>", "</think>", " \t\r\n"
+
+
+async def events_within(budget: int, client: RouterClient, request: TrackedRequest) -> AsyncGenerator[Event]:
+    """The events of a request that has one choice. The budget counts from its first token."""
+    sent: list[str] = []  # the reasoning so far
+    is_checked = False
+    async with aclosing(client.raw_events(request)) as events:
+        async for event in events:
+            if not is_checked and (sent or event.reasoning) and len(request.tokens) > budget:
+                is_checked = True
+                if cut := await _cut(client, list(request.tokens), budget):
+                    break
+            sent += filter(None, [event.reasoning])
+            yield event
+        else:
+            return
+    tokens, reasoning = cut
+    yield Event(reasoning=reasoning[sum(map(len, sent)) :])
+    cached_tokens = request.continue_from(tokens)
+    async with aclosing(client.raw_events(request)) as events:
+        async for event in events:
+            if event.HasField("usage"):
+                event.usage.cached_tokens = cached_tokens
+            yield event
+
+
+async def _cut(client: RouterClient, tokens: list[int], budget: int) -> tuple[list[int], str] | None:
+    """The tokens to go on from and their reasoning, or None if the reasoning has ended within the budget."""
+    start, end = [await client.tokenize(marker, add_special_tokens=False) for marker in (_START, _END)]
+    kept = tokens[: max(budget, len(start))]
+    if _END in (text := await client.detokenize(kept)):
+        return None
+    reasoning = text.lstrip(_SPACES).removeprefix(_START).removesuffix("\N{REPLACEMENT CHARACTER}")
+    return kept + end, reasoning.strip(_SPACES)
