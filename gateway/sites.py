@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.settings import GatewaySettings
+from kvbaton.gateway import page
 from kvbaton.gateway.errors import error_response
 
 # Public DNS serves none of these names. The last two are those by which a container reaches its host.
@@ -43,7 +44,9 @@ class Sites:
         host, origin = headers.get("host"), headers.get("origin")
         if host and path not in _FOR_ANY_HOST and not self._has_host(_host_name(host)):
             return _refusal(f"the host name {excerpt(host)}", "--allowed-hosts")
-        if origin is None or method == "OPTIONS":  # a preflight fails unless its origin is listed
+        # A preflight fails unless its origin is listed. The page's files hold no data, and a browser
+        # fetches its scripts with an Origin that a proxy may make look foreign.
+        if origin is None or method == "OPTIONS" or path in page.FILES:
             return None
         if not ({origin, "*"}.intersection(self.origins) or _is_same_origin(origin, headers)):
             return _refusal(f"pages of the origin {excerpt(origin)}", "--allowed-origins")

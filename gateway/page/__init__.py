@@ -9,7 +9,7 @@ from importlib.resources import files
 from fastapi import FastAPI
 from starlette.responses import Response
 
-_FILES = {
+FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     **{
@@ -24,7 +24,7 @@ _HEADERS = {
 
 
 def add_page(app: FastAPI) -> None:
-    for route, (name, media_type) in _FILES.items():
+    for route, (name, media_type) in FILES.items():
         app.get(route, include_in_schema=False)(
             _static_handler(files(__name__).joinpath(name).read_bytes(), media_type)
         )

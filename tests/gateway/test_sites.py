@@ -67,6 +67,7 @@ def test_another_origin_is_refused(settings, origin):
         (INSECURE, "llm.example", PROXY, {}, None),
         (INSECURE, "llm.example", OTHER, {}, ORIGINS),
         (INSECURE, "gateway:8000", PROXY, {"x_forwarded_host": "llm.example, inner"}, None),
+        (INSECURE, "gateway:8000", "http://llm.example", {"path": "/page.js"}, None),
         (INSECURE, "gateway:8000", PROXY, {"sec_fetch_site": "same-origin"}, None),
         (INSECURE, "gateway:8000", "http://llm.example", {"x_kvbaton_page": "1"}, None),
     ],
