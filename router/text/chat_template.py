@@ -4,6 +4,7 @@ import json
 import secrets
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,8 +18,9 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.router.text import tool_history
-from kvbaton.router.text.conversation import Message
-from kvbaton.router.text.tool_call_parser import THINK_START
+from kvbaton.router.text.conversation import Message, with_developer_as_system
+from kvbaton.router.text.lost_text import Conversation, with_nothing_lost
+from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
 from kvbaton.router.text.tool_formats import DEFAULT_FORMAT, detect_format
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
 from kvbaton.router.text.tool_history import Tools
@@ -40,6 +42,10 @@ def _raise_template_error(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 class Templates(NamedTuple):
@@ -112,7 +118,10 @@ class ChatTemplate:
             second = None
         self._for_tools: ChatTemplate | None = second if second and second._own_format else None
         self.tool_call_format: ToolCallFormat = (self._for_tools or self)._own_format or DEFAULT_FORMAT
-        self.supports_reasoning = THINK_START in source
+        # A template that only strips reasoning from earlier answers has no <think>.
+        self.supports_reasoning = any(tag in source + tool_use for tag in (THINK_START, THINK_END))
+        self._reads_messages = "messages" in source
+        self._needs_parts = not self._shows("_TEXT_") and self._shows(_as_parts("_TEXT_"))
         self._support = self._probe(has_tool_role=any(quoted in source for quoted in ("'tool'", '"tool"')))
 
     def render(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
@@ -124,12 +133,19 @@ class ChatTemplate:
                 param="messages",
             )
         if not self._has_developer_role:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+            messages = with_developer_as_system(messages)
         causes = []
         for repaired in tool_history.repairs(messages, tools):
             for no_tools in (None,) if tools else (None, list[Any]()):  # a template for tool use needs a list
+                render = partial(self._render_fitted, variables={"tools": no_tools} | variables)
                 try:
-                    return self._render(*self._fit(*repaired, {"tools": no_tools} | variables))
+                    prompt = render(chat := self._fit(*repaired))
+                    if not self._reads_messages:
+                        return prompt
+                    whole = with_nothing_lost(chat, render, self.tool_call_format)
+                    return prompt if whole is chat else render(whole)
+                except KvbatonError:
+                    raise
                 except Exception as error:  # a template can raise anything, and the messages are the cause
                     causes.append(str(error)[:500])
         raise KvbatonError(
@@ -139,6 +155,9 @@ class ChatTemplate:
     def render_open_ended(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         """The prompt up to the end of the last message's text, without what the template writes after it."""
         *earlier, last = messages
+        if "tool_calls" in last:
+            message = "The last message has tool calls, so its text cannot be continued. Add their results."
+            raise KvbatonError(message, param="continue_final_message")
         mark = secrets.token_hex(16)
         rendered = self.render([*earlier, last | {"content": f"{last['content']}{mark} "}], tools, variables)
         before, found, after = rendered.partition(mark)
@@ -147,25 +166,34 @@ class ChatTemplate:
             raise KvbatonError(message, param="continue_final_message")
         return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
 
-    def _fit(
-        self, messages: list[Message], tools: Tools, variables: dict[str, Any]
-    ) -> tuple[list[Message], dict[str, Any]]:
-        support = self._support
-        if not support.calls:
+    def _fit(self, messages: list[Message], tools: Tools) -> Conversation:
+        if not self._support.calls:
             messages = tool_history.with_calls_as_text(messages, self.tool_call_format)
-        elif support.null_content:
-            messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
-        if not support.results:
+        if not self._support.results:
             messages = tool_history.with_results_as_text(messages)
+        if not self._support.tools_variable:
+            return tool_history.with_tools_as_text(messages, tools, self.tool_call_format), []
+        return messages, tools
+
+    def _render_fitted(self, chat: Conversation, variables: dict[str, Any]) -> str:
+        (messages, tools), support = chat, self._support
+        if self._needs_parts:
+            messages = [m | {"content": _as_parts(m["content"])} for m in messages]
+        elif support.calls and support.null_content:
+            messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         if tools and support.tools_variable:
             variables = variables | {support.tools_variable: tools}
-        elif tools:
-            messages = tool_history.with_tools_as_text(messages, tools, self.tool_call_format)
-        return messages, variables
+        return self._render(messages, variables)
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         defaults = {"documents": None, "tools": None, "add_generation_prompt": True}
         return self._template.render(defaults | variables | {"messages": messages}) if self._template else ""
+
+    def _shows(self, content: Any) -> bool:
+        """Whether a user's message with this content appears in the prompt."""
+        with suppress(Exception):
+            return "_TEXT_" in self._render([{"role": "user", "content": content}], {})
+        return False
 
     def _probe(self, has_tool_role: bool) -> _ToolSupport:
         """Renders a round of tool use, to see which of its parts appear in the prompt."""

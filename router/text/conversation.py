@@ -7,7 +7,8 @@ from kvbaton.common.errors import KvbatonError, excerpt, one_of
 from kvbaton.protos.v1.router_pb2 import Chat, ChatMessage, ToolCall
 from kvbaton.router.text.tools import parse_json
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _RESERVED_KWARGS = {"messages", "tools", "add_generation_prompt"}
 
 Message = dict[str, Any]
@@ -26,6 +27,10 @@ def template_kwargs_of(chat: Chat) -> dict[str, Any]:
             f"{param} must be an object without {one_of(sorted(_RESERVED_KWARGS))}.", param=param
         )
     return template_kwargs
+
+
+def with_developer_as_system(messages: list[Message]) -> list[Message]:
+    return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
 
 def _message_dict(message: ChatMessage) -> Message:

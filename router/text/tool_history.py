@@ -7,7 +7,7 @@ from hashlib import blake2b
 from itertools import groupby
 from typing import Any
 
-from kvbaton.router.text.conversation import Message
+from kvbaton.router.text.conversation import SYSTEM_ROLES, Message
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
 
 Tools = list[dict[str, Any]]
@@ -26,10 +26,12 @@ _AFTER_RESULTS = "Use this result. If it is enough, answer my question in plain 
 
 
 def with_tools_as_text(messages: list[Message], tools: Tools, format: ToolCallFormat) -> list[Message]:
+    if not tools:
+        return messages
     listed = "\n".join(_dumps(tool["function"]) for tool in tools)
     example = format.write([("NAME", '{"PARAMETER": "VALUE"}')])
     instructions = _INSTRUCTIONS.format(tools=listed, example=example)
-    if messages[0]["role"] in ("system", "developer"):
+    if messages[0]["role"] in SYSTEM_ROLES:
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
     return [{"role": "system", "content": instructions}, *messages]
 
@@ -66,7 +68,7 @@ def repairs(messages: list[Message], tools: Tools) -> Iterator[tuple[list[Messag
     yield messages, tools
     if (complete := list(map(_with_all_fields, tools))) != tools:
         yield messages, complete
-    for repair in (_with_object_arguments, _with_short_ids, _with_one_call_a_turn, _with_alternating_roles):
+    for repair in (_with_object_arguments, _with_short_ids, with_one_call_a_turn, with_alternating_roles):
         if (repaired := repair(messages)) != messages:
             yield (messages := repaired), complete
 
@@ -101,13 +103,15 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
     return _map_calls(lambda call: call | {"id": short(call["id"])}, messages)
 
 
-def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Llama's templates take one call in a message. Each is then followed by its own result."""
     turns: list[Message] = []
     waiting: list[dict[str, Any]] = []  # the last message's calls that have no turn yet
+    texts: list[str] = []  # that message's text, until its first call has a turn
 
     def add_turns(count: int) -> None:
-        turns.extend({"role": "assistant", "content": "", "tool_calls": [call]} for call in waiting[:count])
+        for call in waiting[:count]:
+            turns.append({"role": "assistant", "content": texts.pop() if texts else "", "tool_calls": [call]})
         del waiting[:count]
 
     for message in messages:
@@ -118,14 +122,14 @@ def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
             waiting.insert(0, waiting.pop(ids.index(id)))
             add_turns(1)
         if len(calls := message.get("tool_calls", ())) > 1:
-            waiting[:] = calls  # the template shows no text beside a call
+            waiting[:], texts[:] = calls, [message["content"]]
         else:
             turns.append(message)
     add_turns(len(waiting))
     return turns
 
 
-def _with_alternating_roles(messages: list[Message]) -> list[Message]:
+def with_alternating_roles(messages: list[Message]) -> list[Message]:
     """Mistral's templates take one system message, at the start, and an answer between two of the user's."""
     turns: list[Message] = []
     unanswered = False  # the user's last message has had only calls in reply
@@ -135,7 +139,7 @@ def _with_alternating_roles(messages: list[Message]) -> list[Message]:
             continue
         first, *others = run
         text = "\n\n".join(message["content"] for message in (first, *others))
-        role = "user" if turns and role in ("system", "developer") else role
+        role = "user" if turns and role in SYSTEM_ROLES else role
         if role == "user" and turns and turns[-1]["role"] == "user":
             turns[-1]["content"] += f"\n\n{text}"
         else:

@@ -17,7 +17,7 @@ CHAT = [
     {"role": "user", "content": "More"},
 ]
 TEMPLATE_WITH_EXTENSIONS = """{% for m in messages %}
-  {% if m.role == 'system' %}{% continue %}{% endif %}
+  {% if m.content == '' %}{% continue %}{% endif %}
   {% if m.content == 'no' %}{{ raise_exception('Roles must alternate') }}{% endif %}
   {% generation %}{{ m | tojson }}{% endgeneration %}{{ eos_token }}
 {% endfor %}{{ strftime_now('%Y') | length }}{{ tools is none }}"""
