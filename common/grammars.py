@@ -6,6 +6,7 @@ llguidance can crash on a grammar, or work on it for minutes. So all but `tokeni
 import json
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -15,7 +16,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.tokenizer_files import tokenizer_json
+from kvbaton.common.tokenizer_files import eos_ids, tokenizer_json
 
 MAX_DRAFT_SECONDS = 0.002  # of CPU time. Once a call has taken this long, it cuts the drafts short.
 
@@ -30,7 +31,8 @@ class Vocabulary:
 
     @classmethod
     def read(cls, files: ModelFiles) -> Self:
-        return cls(tokenizer_json(files), files.config.vocabulary, frozenset(files.eos_ids()))
+        definition = tokenizer_json(files)
+        return cls(definition, files.config.vocabulary, eos_ids(files, definition))
 
 
 class Grammars:
@@ -38,6 +40,7 @@ class Grammars:
         self._vocabulary = vocabulary
         self._compiled = lru_cache(16)(self._compile)
         self._grammar = ""
+        self._stop_ids: frozenset[int] = frozenset()
         self._matchers: dict[int, LLMatcher] = {}
 
     @classmethod
@@ -65,10 +68,14 @@ class Grammars:
         """Returns a new matcher, positioned at the start of the grammar."""
         return self._compiled(grammar).deep_copy()
 
-    def begin(self, grammar: str) -> None:
-        """Compiles the grammar that `advance` is to follow. Raises if it cannot be used."""
+    def begin(self, grammar: str, stop_ids: Iterable[int] = ()) -> None:
+        """Compiles the grammar that `advance` is to follow. Raises if it cannot be used.
+
+        The request's `stop_ids` may come wherever the grammar may end, as the end-of-sequence tokens may.
+        """
         self._compiled(grammar)
         self._grammar, self._matchers = grammar, {}
+        self._stop_ids = self._vocabulary.eos_ids.union(stop_ids)
 
     def advance(
         self, new_tokens: dict[int, list[int]], drafts: dict[int, tuple[int, ...]]
@@ -81,8 +88,8 @@ class Grammars:
         for choice, tokens in new_tokens.items():
             matcher = self._matchers[choice] = self._matchers.get(choice) or self.matcher(self._grammar)
             for token in tokens:
-                _consume(matcher, token)
-            masks[choice] = [next_mask(matcher)]
+                self._consume(matcher, token)
+            masks[choice] = [self._mask(matcher)]
         for choice, draft in drafts.items():
             if time.thread_time() > deadline:
                 break
@@ -91,8 +98,8 @@ class Grammars:
                 for token in draft:
                     if time.thread_time() > deadline or not own[-1][token // 8] >> token % 8 & 1:
                         break
-                    _consume(matcher, token)
-                    own.append(next_mask(matcher))
+                    self._consume(matcher, token)
+                    own.append(self._mask(matcher))
         return masks
 
     def _compile(self, grammar: str) -> LLMatcher:
@@ -100,10 +107,16 @@ class Grammars:
         next_mask(matcher)
         return matcher
 
+    def _consume(self, matcher: LLMatcher, token: int) -> None:
+        """With ignore_eos, more tokens follow an end-of-sequence token. They go on where the text was."""
+        if not (matcher.is_stopped() or token in self._stop_ids):
+            matcher.consume_token(token)
 
-def _consume(matcher: LLMatcher, token: int) -> None:
-    if not matcher.is_stopped():  # with ignore_eos, more tokens follow the grammar's end
-        matcher.consume_token(token)
+    def _mask(self, matcher: LLMatcher) -> bytes:
+        mask = bytearray(next_mask(matcher))
+        for token in self._stop_ids if matcher.is_accepting() else ():
+            mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
 
 
 def next_mask(matcher: LLMatcher) -> bytes:

@@ -64,13 +64,6 @@ class ModelFiles:
         """One of the model's JSON files; empty if it has none of that name."""
         return read_json(self.folder / name) if (self.folder / name).is_file() else {}
 
-    def eos_ids(self) -> frozenset[int]:
-        ids: set[int] = set()
-        for name in ("config.json", "generation_config.json"):
-            value = self.json(name).get("eos_token_id")
-            ids.update([value] if isinstance(value, int) else value or [])
-        return frozenset(i for i in ids if 0 <= i < self.config.vocabulary)
-
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded first if need be."""
         # The shards are fetched only if the repository has no single file.

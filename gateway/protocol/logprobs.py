@@ -3,22 +3,23 @@
 A response may have millions. So they are encoded as JSON a few at a time, and only the bytes are kept.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 
 from kvbaton.client.messages import Token
 from kvbaton.common.pacing import take_turn
+from kvbaton.gateway.protocol.text_offsets import OutputOffsets, PromptOffsets
 from kvbaton.protos.v1.router_pb2 import Event, TokenReport
 
 MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 TOKENS_PER_TURN = 32
 
-# Takes tokens and the first one's offset in the text. Each field of the result is a list or None.
-Format = Callable[[Sequence[Token], int], dict[str, Any]]
+# Takes tokens and their offsets in the text. Each field of the result is a list or None.
+Format = Callable[[Sequence[Token], list[int]], dict[str, Any]]
 
 
 class EncodedLogprobs:
@@ -47,35 +48,31 @@ class EncodedLogprobs:
 class LogprobsEncoder:
     """For the choices of one prompt."""
 
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: Format, keep_special: bool = False) -> None:
+        """`keep_special` says that the output's text has its special tokens."""
         self._format = format
-        self._offsets: Counter[int] = Counter()  # by choice: characters so far
-        self._echo: tuple[EncodedLogprobs, int] | None = None  # the same for every choice
+        self._offsets: defaultdict[int, OutputOffsets] = defaultdict(partial(OutputOffsets, keep_special))
+        self._echo: EncodedLogprobs | None = None  # the same for every choice
 
     async def encode(self, event: Event) -> EncodedLogprobs:
-        encoded, self._offsets[event.choice] = await self._encode(event.tokens, await self._start(event))
-        if self._echo and event.HasField("echo"):
-            own, encoded = encoded, EncodedLogprobs(self._format([], 0))
-            encoded.extend(self._echo[0])
-            encoded.extend(own)
+        encoded, offsets = EncodedLogprobs(self._format([], [])), self._offsets[event.choice]
+        if event.HasField("echo"):
+            if self._echo is None:
+                self._echo = EncodedLogprobs(self._format([], []))
+                await self._add(self._echo, event.echo.tokens, PromptOffsets(event.echo.text).of_next)
+            encoded.extend(self._echo)
+            offsets.position = len(event.echo.text)
+        await self._add(encoded, event.tokens, offsets.of_next)
         return encoded
 
-    async def _start(self, event: Event) -> int:
-        """The offset of the event's own tokens."""
-        if not event.HasField("echo"):
-            return self._offsets[event.choice]
-        self._echo = self._echo or await self._encode(event.echo.tokens, 0)
-        return self._echo[1]
-
-    async def _encode(self, reports: Sequence[TokenReport], offset: int) -> tuple[EncodedLogprobs, int]:
-        encoded = EncodedLogprobs(self._format([], 0))
+    async def _add(
+        self, encoded: EncodedLogprobs, reports: Sequence[TokenReport], offset_of: Callable[[Token], int]
+    ) -> None:
         for start in range(0, len(reports), TOKENS_PER_TURN):
             if start:
                 await take_turn()
             tokens = list(map(Token.of, reports[start : start + TOKENS_PER_TURN]))
-            encoded.extend(EncodedLogprobs(self._format(tokens, offset)))
-            offset += sum(map(num_characters, tokens))
-        return encoded, offset
+            encoded.extend(EncodedLogprobs(self._format(tokens, list(map(offset_of, tokens)))))
 
 
 def _with_commas(items: list[bytes]) -> list[bytes]:
@@ -84,7 +81,7 @@ def _with_commas(items: list[bytes]) -> list[bytes]:
     return parts[:-1]
 
 
-def for_chat(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
+def for_chat(tokens: Sequence[Token], offsets: list[int]) -> dict[str, Any]:
     def entry(token: Token) -> dict[str, Any]:
         return {"token": _token_text(token), "logprob": _finite_logprob(token), "bytes": list(token.bytes)}
 
@@ -92,7 +89,7 @@ def for_chat(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
-def for_completion(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
+def for_completion(tokens: Sequence[Token], offsets: list[int]) -> dict[str, Any]:
     """The chosen token is always among the alternatives. A prompt's first token has none."""
 
     def alternatives(token: Token) -> dict[str, float | None]:
@@ -108,13 +105,8 @@ def for_completion(tokens: Sequence[Token], offset: int) -> dict[str, Any]:
         "tokens": list(map(_token_text, tokens)),
         "token_logprobs": list(map(_finite_logprob, tokens)),
         "top_logprobs": [None if token.logprob is None else alternatives(token) for token in tokens],
-        "text_offset": list(accumulate(map(num_characters, tokens), initial=offset))[:-1],
+        "text_offset": offsets,
     }
-
-
-def num_characters(token: Token) -> int:
-    """The number of UTF-8 characters that begin in this token."""
-    return 0 if token.special else sum(byte & 0xC0 != 0x80 for byte in token.bytes)
 
 
 def _token_text(token: Token) -> str:

@@ -32,7 +32,7 @@ class CompletionResponse(GenerationResponse):
 
     async def _read(self, streams: list[Stream], handle: _Handler) -> None:
         async def read_one(first_choice: int, first: pb.Event, messages: AsyncGenerator[pb.Event]) -> None:
-            encoder = LogprobsEncoder(self._formatter.logprobs) if self._options.get("logprobs") else None
+            encoder = LogprobsEncoder(self._formatter.logprobs, keep_special) if with_logprobs else None
             async for message in messages:
                 event, logprobs = Event.of(message, first, with_tokens=False), None
                 if encoder:
@@ -42,6 +42,8 @@ class CompletionResponse(GenerationResponse):
                 if event.usage:
                     self._final_events.append(event)
 
+        with_logprobs = self._options.get("logprobs")
+        keep_special = self._options.get("skip_special_tokens") is False
         encoding = asyncio.Lock()  # so that many prompts get no more turns on the event loop than one
         async with asyncio.TaskGroup() as tasks:
             for index, stream in enumerate(streams):

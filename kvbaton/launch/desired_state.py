@@ -8,7 +8,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, differences
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
-from kvbaton.common.tokenizer_files import special_tokens, tokenizer_json
+from kvbaton.common.tokenizer_files import eos_ids, special_tokens, tokenizer_json
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.core_table import UNPINNED
@@ -82,7 +82,7 @@ class GroupSpecBuilder:
             "chat template": repr(read_templates(files, self._settings.chat_template)),
             "sampling defaults": repr(sampling_defaults(files, self._settings.generation_config)),
             "added tokens": repr(json.loads(tokenizer_json(files)).get("added_tokens")),
-            "special tokens": repr((sorted(files.eos_ids()), sorted(special_tokens(files).items()))),
+            "special tokens": repr((sorted(eos_ids(files)), sorted(special_tokens(files).items()))),
         }
 
     def _spec(self, role: RoleName, settings: WorkerSettings, desired: DesiredState) -> GroupSpec:

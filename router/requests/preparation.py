@@ -29,6 +29,7 @@ class Prepared(NamedTuple):
     sampling: Sampling  # validated
     format: AnswerFormat | None  # None unless the prompt is a chat
     adapter: str = ""
+    echo: str | None = None  # the prompt as it was written, if the request asks for it
 
 
 class Preparer:
@@ -76,16 +77,24 @@ def _prepare(tokenizer: Tokenizer, call: GenerateRequest, limits: LengthLimits) 
         # If the default filled the largest KV pool, all such requests would have to go to that group.
         needed = len(prompt) + max(len(prompt), limits.num_received)
         max_model_len = min([max_model_len, *(limit for limit in limits.of_groups if limit >= needed)])
-    sampling = validate(
-        prompt, given, vocabulary=tokenizer.vocabulary, max_model_len=max_model_len, eos=tokenizer.eos_ids
-    )
+    eos = tokenizer.eos_ids
+    if given.grammar and not eos:  # a grammar must end somehow, so llguidance has picked a token
+        eos = frozenset([tokenizer.grammars.tokenizer.eos_token])
+    sampling = validate(prompt, given, vocabulary=tokenizer.vocabulary, max_model_len=max_model_len, eos=eos)
     if sampling.grammar:
         try:
             tokenizer.grammars.begin(sampling.grammar)
         except KvbatonError as error:
             param = call.sampling.WhichOneof("constraint") or "tools"
             raise KvbatonError(error.message, param=param) from None
-    return Prepared(prompt, sampling, format)
+    if not sampling.echo:
+        return Prepared(prompt, sampling, format)
+    return Prepared(prompt, sampling, format, echo=_echo(tokenizer, call, prompt))
+
+
+def _echo(tokenizer: Tokenizer, call: GenerateRequest, prompt: list[int]) -> str:
+    """A text's tokens would not give it back exactly: they may have a BOS, or be of a normalized form."""
+    return call.text if call.HasField("text") else tokenizer.decode(prompt, special=True)
 
 
 def _tokenize(tokenizer: Tokenizer, call: TokenizeRequest) -> TokenizeResponse:

@@ -43,6 +43,7 @@ class RouterRequest:
         sampling: Sampling,
         format: pb.AnswerFormat | None,
         adapter: str,
+        echo: str | None,
         tokenizer: Tokenizer,
         times: RequestTimes,
     ) -> None:
@@ -67,7 +68,8 @@ class RouterRequest:
         self.lost: list[str] = []  # of those, the ones that it lost
 
         self._tokenizer = tokenizer
-        self._echo = pb.Echo(text=tokenizer.decode(prompt)) if sampling.echo else None
+        self.echo = tokenizer.prompt_text(prompt) if sampling.echo and echo is None else echo
+        self._echo = pb.Echo(text=self.echo) if sampling.echo else None
         if sampling.logprobs:
             first = tokenizer.token_report(prompt[0], None)  # raises if the tokenizer gives no bytes
             if self._echo:

@@ -1,13 +1,14 @@
 """Turns a choice's tokens into text that is safe to send: whole characters, and no part of a stop string."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 Decode = Callable[[Sequence[int]], str]
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
 _MAX_PENDING = 64  # tokens held back for want of a whole character; each push decodes them all again
+_SURROGATES = range(0xD800, 0xE000)  # no decoded text has these
 
 
 class Detokenizer:
@@ -45,8 +46,22 @@ class Detokenizer:
 
 
 class StopChecker:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = tuple(sorted(stops))
+    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str] | None = None) -> None:
+        """`special_tokens` are those that a stop string spells out.
+
+        The output may lack their text. Each then takes part as one character, its entry in `stand_ins`, which
+        is never returned. So "<|end|>" stops at that token, and "end" does not.
+        """
+        longest_first = sorted((special_tokens or {}).items(), key=lambda token: -len(token[1]))
+        self.stand_ins = {id: chr(code) for (id, _), code in zip(longest_first, _SURROGATES, strict=False)}
+        self._without_stand_ins = dict.fromkeys(map(ord, self.stand_ins.values()))
+        self._as_written = {stop: stop for stop in stops}
+        for stop in stops:
+            form = stop
+            for id, text in longest_first:
+                form = form.replace(text, self.stand_ins.get(id, text))
+            self._as_written[form] = stop
+        self._stops = tuple(sorted(self._as_written))
         self._pending = ""  # the longest end of the text that a stop string starts with
         self.found = ""  # the stop string that has matched
 
@@ -60,12 +75,12 @@ class StopChecker:
         seen, text = len(self._pending), self._pending + text
         for end in range(seen + 1, len(text) + 1) if may_stop else ():
             if text.endswith(self._stops, 0, end):  # the match that ends first, so chunking does not matter
-                self.found = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
-                self._pending = ""
-                return text[: end - len(self.found)]
+                match = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self.found, self._pending = self._as_written[match], ""
+                return text[: end - len(match)].translate(self._without_stand_ins)
         safe = next((start for start in range(len(text)) if self._may_become_stop(text[start:])), len(text))
         self._pending = text[safe:]
-        return text[:safe]
+        return text[:safe].translate(self._without_stand_ins)
 
     def _may_become_stop(self, text: str) -> bool:
         following = bisect_right(self._stops, text)  # if any longer stop starts with the text, this one does
@@ -73,7 +88,7 @@ class StopChecker:
 
     def flush(self) -> str:
         text, self._pending = self._pending, ""
-        return text
+        return text.translate(self._without_stand_ins)
 
 
 def partial_match_start(text: str, word: str) -> int:

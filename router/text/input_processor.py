@@ -14,6 +14,7 @@ from kvbaton.router.text.constraints import (
     strict_calls_grammar,
 )
 from kvbaton.router.text.lark import Lark
+from kvbaton.router.text.reasoning import Reasoning
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_call_parser import THINK_END
 from kvbaton.router.text.tools import callable_tools, tools_of
@@ -56,12 +57,12 @@ def process_input(
     if suppress_calls and opening < tokenizer.vocabulary and len(sampling.logit_bias) < limits.MAX_BIASES:
         sampling.logit_bias[opening] = -100
 
-    prompt, thinking_begun = tokenizer.encode_chat(chat)
-    if constrained and thinking_begun:  # the grammar leaves no room for reasoning, so end that
+    prompt, reasoning = tokenizer.encode_chat(chat)
+    if constrained and reasoning is Reasoning.OPENED:  # the grammar leaves no room for reasoning, so end that
         prompt += tokenizer.encode_text(f"\n{THINK_END}\n\n")
     format = AnswerFormat(
-        thinking=tokenizer.template.supports_reasoning and not constrained,
-        thinking_begun=thinking_begun and not constrained,
+        thinking=reasoning is not Reasoning.NONE and not constrained,
+        thinking_begun=reasoning in (Reasoning.OPENED, Reasoning.ASSUMED) and not constrained,
         dialect=call_format.name if tools or suppress_calls else "",
         tools=[tool.name for tool in (given if suppress_calls else tools)],
         calls_forbidden=suppress_calls,

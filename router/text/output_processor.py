@@ -40,7 +40,8 @@ class OutputProcessor:
         decode = partial(tokenizer.decode, special=True) if keep_special else tokenizer.decode
         # Output that continues the prompt's text needs that text, which decides if it starts with a space.
         self._detokenizer = Detokenizer(decode, () if format and not format.continues else prompt)
-        self._stops = StopChecker(tuple(sampling.stop))
+        self._keep_special = keep_special
+        self._stops = StopChecker(tuple(sampling.stop), tokenizer.special_tokens_in("\0".join(sampling.stop)))
         needs_parser = format and (format.thinking or format.dialect)
         self._parser = ToolCallParser(format, call_id_seed) if format and needs_parser else None
         self._markers = tokenizer.parser_markers if needs_parser and not keep_special else {}
@@ -70,9 +71,14 @@ class OutputProcessor:
     def _add_text(self, token: int, event: Event) -> FinishReason.ValueType:
         reason = finish_reason(self._sampling, token, len(self.tokens))
         keep_stop = self._sampling.include_stop_str_in_output
-        text = "" if reason == FINISH_REASON_STOP and not keep_stop else self._detokenizer.push(token)
-        if reason or token in self._markers:
-            text += self._detokenizer.flush() + self._markers.get(token, "")
+        is_dropped = reason == FINISH_REASON_STOP and not keep_stop
+        text = "" if is_dropped else self._detokenizer.push(token)
+        # A special token that adds no text, but that the parser or a stop string needs.
+        marker = self._markers.get(token, "")
+        if not marker and (is_dropped or not self._keep_special):
+            marker = self._stops.stand_ins.get(token, "")
+        if reason or marker:
+            text += self._detokenizer.flush() + marker
         text = self._stops.push(text, may_stop=len(self.tokens) > self._sampling.min_tokens)
         if reason := FINISH_REASON_STOP if self._stops.found else reason:
             text += self._stops.flush() + (self._stops.found if keep_stop else "")

@@ -24,6 +24,9 @@ class SpecialTokenEscaper:
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._placeholder, self._alias = (f"x{secrets.token_hex(16)}x" for _ in range(2))
 
+    def find(self, text: str) -> list[str]:
+        return self._pattern.findall(text)
+
     def escape(self, value: Any) -> Any:
         """Replaces special tokens with placeholders, in every string of a JSON value."""
         if isinstance(value, str):

@@ -10,12 +10,13 @@ import tokenizers
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.grammars import Grammars, Vocabulary
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.tokenizer_files import special_tokens
+from kvbaton.common.tokenizer_files import adds_bos, special_tokens
 from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
 from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api
 from kvbaton.router.text.chat_template import ChatTemplate, Templates, read_templates
 from kvbaton.router.text.conversation import messages_of, template_kwargs_of
+from kvbaton.router.text.reasoning import Reasoning, reasoning_after
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
 from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
 from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
@@ -29,6 +30,7 @@ class TokenizerSpec:
     vocabulary: Vocabulary
     templates: Templates
     special_tokens: dict[str, str]
+    adds_bos: bool | None  # None leaves it to tokenizer.json
     max_model_len: int
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
@@ -41,12 +43,8 @@ class Tokenizer:
         cls, files: ModelFiles, max_model_len: int, chat_template: str | None = None, **chat_settings: Any
     ) -> Self:
         """`chat_settings` are the optional fields of `TokenizerSpec`."""
-        templates = read_templates(files, chat_template)
-        return cls(
-            TokenizerSpec(
-                Vocabulary.read(files), templates, special_tokens(files), max_model_len, **chat_settings
-            )
-        )
+        read = Vocabulary.read(files), read_templates(files, chat_template), special_tokens(files)
+        return cls(TokenizerSpec(*read, adds_bos(files), max_model_len, **chat_settings))
 
     @classmethod
     def preloaded(cls, spec: TokenizerSpec) -> Self:
@@ -77,12 +75,11 @@ class Tokenizer:
         self.parser_markers = {
             id: added[id].content for id in self._special if added[id].content in marker_texts
         }
-        special = spec.special_tokens
-        self._bos: int | None = self._tokenizer.token_to_id(special.get("bos_token", ""))
-        eos = self._tokenizer.token_to_id(special.get("eos_token", ""))
-        self.eos_ids = frozenset(
-            i for i in {*spec.vocabulary.eos_ids, eos} if i is not None and i < self.vocabulary
-        )
+        bos = self._tokenizer.token_to_id(spec.special_tokens.get("bos_token", ""))
+        self._bos: list[int] = [] if bos is None else [bos]
+        self._file_adds_bos = tokenizers_api.encode(self._tokenizer, "", True)[:1] == [bos]
+        self._adds_bos = self._file_adds_bos if spec.adds_bos is None else spec.adds_bos
+        self.eos_ids = spec.vocabulary.eos_ids
         # Tokenizing takes about a hundred times a text's size in memory, so a huge text is refused first.
         self._max_characters = max(64 * self.max_model_len, 1 << 20)
 
@@ -101,11 +98,19 @@ class Tokenizer:
             return request.tokens.ids[:]
         if request.HasField("chat"):
             return self.encode_chat(request.chat)[0]
-        ids = self.encode_text(request.text, not request.bare)
-        return ids[1:] if ids[:2] == [self._bos, self._bos] else ids  # the text began with its own BOS
+        if request.bare:
+            return self.encode_text(request.text)
+        ids = self.encode_text(request.text, True)[self._file_adds_bos :]
+        return self._bos + ids if self._adds_bos and ids[:1] != self._bos else ids  # it may have its own
 
-    def encode_chat(self, chat: Chat) -> tuple[list[int], bool]:
-        """Also returns whether the prompt ends with <think>, so that the output begins with reasoning."""
+    def prompt_text(self, ids: list[int]) -> str:
+        """The text that a prompt's tokens most likely came from."""
+        return self.decode(ids[self._adds_bos and ids[:1] == self._bos :], special=True)
+
+    def special_tokens_in(self, text: str) -> dict[int, str]:
+        return {self.added_ids[token]: token for token in self._escaper.find(text)}
+
+    def encode_chat(self, chat: Chat) -> tuple[list[int], Reasoning]:
         continues = chat.continue_final_message
         starts_turn = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
         if continues and starts_turn:
@@ -121,7 +126,8 @@ class Tokenizer:
             ids = self._escaper.encode(text)
         else:
             ids = self.encode_text(text)  # the template writes BOS and the other special tokens itself
-        return ids, text.rstrip().endswith(THINK_START)
+        parser, last = self.spec.reasoning_parser, chat.messages[-1].content if continues else None
+        return ids, reasoning_after(text, last, variables, parser, self.template.supports_reasoning)
 
     def token_report(self, id: int, score: Score | None) -> TokenReport:
         def report_one(id: int, logprob: float | None) -> TokenReport:

@@ -16,7 +16,7 @@ class ToolCallParser:
         """Tool call ids are derived from `call_id_seed`, so they are the same after a Resume."""
         self.num_calls = 0  # including one that is still being parsed
         self.in_call = False  # the last call's arguments have not ended
-        self.in_reasoning = False
+        self.in_reasoning = format.thinking_begun
         self.complete = False  # the output ends here: its one call has ended, or it has begun a forbidden one
         self._format, self._call_id_seed = format, call_id_seed
         self._reader, self._event, self._is_cut = TextReader(), Event(), False
@@ -31,7 +31,7 @@ class ToolCallParser:
 
     def _parse(self) -> Parse[None]:
         format, reader = self._format, self._reader
-        if format.thinking_begun or (format.thinking and (yield from reader.accept(THINK_START))):
+        if (format.thinking and (yield from reader.accept(THINK_START))) or format.thinking_begun:
             self.in_reasoning = True
             yield from reader.span()
             yield from reader.until(THINK_END, self._emit_reasoning)

@@ -9,6 +9,7 @@ from kvbaton import KvbatonError
 from kvbaton.common.fingerprint import config_fingerprint, differences, fingerprint
 from kvbaton.common.model_config import parse_config
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.tokenizer_files import eos_ids
 from tests.support.tiny import END_OF_TURN, EOS, LLAMA3_ROPE, REAL_MODEL
 
 CONFIG = {"model_type": "llama", "vocab_size": 259, "hidden_size": 64, "intermediate_size": 104}
@@ -71,7 +72,7 @@ def folder(tiny, tmp_path):
 def test_shards_and_every_eos_id_are_found(folder):
     files = ModelFiles.open(str(folder))
     assert len(files.weights()) > 1
-    assert files.eos_ids() == {EOS, END_OF_TURN}
+    assert eos_ids(files) == {EOS, END_OF_TURN}
 
 
 def test_a_config_saved_on_windows_reads_the_same(folder):

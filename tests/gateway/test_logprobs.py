@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletion
 from kvbaton import Token
 from kvbaton.gateway.protocol import logprobs
 from tests.support.mesh import EXACT, chunks_of, fresh_prompt
-from tests.support.tiny import assert_scores, oracle_logprobs
+from tests.support.tiny import BOS, END_OF_TURN, assert_scores, oracle_logprobs
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -61,5 +61,26 @@ def test_echo_has_openais_shape_streamed_or_not(mesh):
 @pytest.mark.parametrize("value", [-math.inf, math.nan])
 def test_a_non_finite_logprob_becomes_the_minimum(value):
     token = Token(1, b"a", value, (Token(2, b"b", value),))
-    assert logprobs.for_chat([token], 0)["content"][0]["top_logprobs"][0]["logprob"] == -9999
-    assert logprobs.for_completion([token], 0)["top_logprobs"] == [{"a": -9999, "b": -9999}]
+    assert logprobs.for_chat([token], [0])["content"][0]["top_logprobs"][0]["logprob"] == -9999
+    assert logprobs.for_completion([token], [0])["top_logprobs"] == [{"a": -9999, "b": -9999}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "echo", "offsets"),
+    [
+        ("a<eot>b", "a<eot>b", [0, 0, 1, 6, 7]),
+        ("<s>a<eot>", "<s>a<eot>", [0, 3, 4, 9]),
+        ([BOS, ord("a"), END_OF_TURN], "<s>a<eot>", [0, 3, 4, 9]),
+    ],
+)
+def test_echo_is_the_prompt_as_it_was_written(mesh, prompt, echo, offsets):
+    body = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 1, "logit_bias": {"120": 100}}
+    (choice,) = mesh.post("completions", body)[1]["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (f"{echo}x", offsets)
+
+
+@pytest.mark.parametrize(("skip", "text", "offsets"), [(True, "", [0, 0]), (False, "<s><s>", [0, 3])])
+def test_a_special_token_of_the_output_has_a_length_if_it_is_in_the_text(mesh, skip, text, offsets):
+    body = {"prompt": "a", "logprobs": 0, "max_tokens": 2, "logit_bias": {BOS: 100}}
+    (choice,) = mesh.post("completions", body | {"skip_special_tokens": skip})[1]["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (text, offsets)

@@ -44,7 +44,7 @@ async def generate_choice(tokenizer, tokens_for, **options):
     prompt, sampling, format = process_input(generate_request(HI, options), tokenizer)
     sampling = validate(prompt, sampling, vocabulary=SIZE, max_model_len=8192, eos=[EOS])
     request = RouterRequest(
-        "", "id", prompt, sampling, format, "", tokenizer, RequestTimes(time.monotonic, 0)
+        "", "id", prompt, sampling, format, "", None, tokenizer, RequestTimes(time.monotonic, 0)
     )
     tokens = tokens_for(sampling.grammar)
     while request.add_token(SampledToken(id=next(tokens))):

@@ -1,0 +1,32 @@
+"""Decides from a chat's prompt and --reasoning-parser whether the output begins with reasoning."""
+
+from enum import Enum, auto
+from typing import Any
+
+from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
+
+
+class Reasoning(Enum):
+    NONE = auto()
+    POSSIBLE = auto()  # if the output begins with <think>
+    ASSUMED = auto()  # up to </think>, with or without a <think>
+    OPENED = auto()  # the same, because the prompt ends with <think>
+
+
+def reasoning_after(
+    prompt: str, continued: str | None, variables: dict[str, Any], parser: str, template_has_tags: bool
+) -> Reasoning:
+    """`continued` is the last message's text if the output continues it. `variables` are the template's.
+
+    As in vLLM, a named parser needs no <think>, and qwen3 also heeds enable_thinking.
+    """
+    if (prompt := prompt.rstrip()).endswith(THINK_START):
+        return Reasoning.OPENED
+    if parser == "auto":
+        return Reasoning.POSSIBLE if template_has_tags else Reasoning.NONE
+    if continued is not None:
+        assumed = continued.rfind(THINK_START) > continued.rfind(THINK_END)
+    else:
+        is_off = parser == "qwen3" and not variables.get("enable_thinking", True)
+        assumed = not (is_off or prompt.endswith(THINK_END))
+    return Reasoning.ASSUMED if assumed else Reasoning.POSSIBLE

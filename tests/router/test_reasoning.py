@@ -1,0 +1,40 @@
+"""--reasoning-parser, from the chat template to the events, without a model."""
+
+import pytest
+
+from tests.router.test_tool_call_formats import generate_choice, sampler, tokenizer_with, writes
+
+ONLY_END = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+NO_TAGS = "{{ messages[0].content }}"
+OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+@pytest.mark.parametrize(
+    ("parser", "template", "options", "output", "expected"),
+    [
+        ("auto", ONLY_END, {}, "<think>\nHm\n</think>\n\nSo", ("Hm", "So")),
+        ("auto", ONLY_END, {}, "So", ("", "So")),
+        ("auto", NO_TAGS, {}, "<think>Hm</think>So", ("", "<think>Hm</think>So")),
+        ("auto", NO_TAGS + "<think>\n", {}, "<think>Hm</think>So", ("Hm", "So")),
+        ("deepseek_r1", NO_TAGS, {}, "<think>Hm</think>So", ("Hm", "So")),
+        ("deepseek_r1", ONLY_END, {}, "Hm</think>So", ("Hm", "So")),
+        ("deepseek_r1", ONLY_END, OFF, "Hm", ("Hm", "")),
+        ("deepseek_r1", NO_TAGS + "<think></think>\n\n", {}, "So", ("", "So")),
+        ("deepseek_r1", NO_TAGS, {"continue_final_message": True}, "So", ("", "So")),
+        ("qwen3", NO_TAGS, {}, "Hm</think>So", ("Hm", "So")),
+        ("qwen3", NO_TAGS, OFF, "So", ("", "So")),
+        ("qwen3", NO_TAGS, OFF, "<think>Hm</think>So", ("Hm", "So")),
+    ],
+)
+async def test_reasoning_is_split_from_the_answer(
+    tiny, tmp_path, parser, template, options, output, expected
+):
+    tokenizer = tokenizer_with(tiny, tmp_path, template, reasoning_parser=parser)
+    choice = await generate_choice(tokenizer, writes(tokenizer, output), **options)
+    assert (choice.reasoning, choice.text) == expected
+
+
+async def test_a_constrained_answer_is_never_taken_for_reasoning(tiny, tmp_path):
+    tokenizer = tokenizer_with(tiny, tmp_path, ONLY_END, reasoning_parser="deepseek_r1")
+    choice = await generate_choice(tokenizer, sampler(tokenizer, None, "So"), regex="So")
+    assert (choice.reasoning, choice.text) == ("", "So")
