@@ -15,7 +15,10 @@ from kvbaton.cli.vllm_flags import MANY, RULES, SAME_AS, Outcome, outcome_of
 from kvbaton.common.errors import KvbatonError, excerpt
 
 Flags = dict[str, list[str]]  # each flag's values
-_REPEATED = {"--api-key", "--lora-modules"}  # those with a rule that may be given several times
+_BY_KEY = "--structured-outputs-config"  # its keys matter, and may be given one by one as --flag.key
+_REPEATED = {"--api-key", "--lora-modules", _BY_KEY}  # those with a rule that may be given several times
+# Flags for names and secrets. A value that YAML takes for a number, such as 0123 or 1.10, stays as written.
+_NAMES = re.compile("-(model|tokenizer|name|names|alias|revision|key|token|dir|template)$")
 
 
 class ServeCommand(TyperCommand):
@@ -27,6 +30,8 @@ class ServeCommand(TyperCommand):
         own = {flag: 0 if o.is_flag else MANY if o.multiple else 1 for o in options for flag in o.opts}
         outcome = translate(args, own)
         os.environ.update(outcome.variables)
+        if outcome.needs_quantized_model:
+            _refuse_a_plain_model(outcome.flags)
         print(outcome.note, end="", file=sys.stderr, flush=True)
         model = outcome.flags.pop("--model", [])
         words = [flag for flag in outcome.flags if flag in switches]
@@ -41,7 +46,8 @@ def translate(arguments: list[str], own: Mapping[str, int]) -> Outcome:
     max_values |= {flag: rule.max_values for flag, rule in RULES.items()}
     repeated = _REPEATED | {flag for flag, count in own.items() if count == MANY}
     given, open_lists = _read_arguments(arguments, max_values, repeated)
-    from_file = _read_config(Path(given.pop("--config")[0]), max_values) if "--config" in given else {}
+    config = given.pop("--config", None)
+    from_file = _read_config(Path(config[0]), max_values, repeated) if config else {}
     if open_lists and "--model" not in from_file | given:  # as in `--api-key KEY MODEL`
         if len(open_lists) > 1:
             raise KvbatonError("It is not clear which word is the model. Put it first, after `serve`.")
@@ -49,13 +55,15 @@ def translate(arguments: list[str], own: Mapping[str, int]) -> Outcome:
         given["--model"] = [given[flag].pop(index)]
 
     flags, notes, variables, merged = Flags(), "", dict[str, str](), from_file | given
+    needs_quantized_model = False
     for flag in [*(flag for flag in from_file if flag not in given), *given]:  # so the command line wins
         outcome = outcome_of(flag, merged)
         for name, values in outcome.flags.items():
             flags[name] = flags.pop(name, []) * (name in repeated) + values
         notes += f"kvbaton: {flag} {outcome.note}.\n" * bool(outcome.note)
         variables |= outcome.variables
-    return Outcome(flags, notes, variables)
+        needs_quantized_model |= outcome.needs_quantized_model
+    return Outcome(flags, notes, variables, needs_quantized_model)
 
 
 def _read_arguments(
@@ -77,50 +85,78 @@ def _read_arguments(
             raise KvbatonError(f"{flag} {'needs a' if max_values[flag] else 'takes no'} value.")
         while not equals and words and len(values) < max_values[flag] and not words[0].startswith("-"):
             values.append(words.pop(0))
+        if flag == _BY_KEY and "." in name:
+            values = [_as_json_object(name.partition(".")[2], values[0])]
         flags[flag] = flags.pop(flag, []) * (flag in repeated) + values
         open_lists += [(flag, len(flags[flag]) - 1)] * (len(values) > 1)
     return flags, open_lists
 
 
-def _read_config(path: Path, max_values: Mapping[str, int]) -> Flags:
-    """The file maps each flag's name to its value."""
-    import yaml
-
+def _as_json_object(key: str, value: str) -> str:
+    """As in vLLM, the value of --flag.key is JSON if it can be, and else text."""
     try:
-        config = yaml.load(path.expanduser().read_bytes(), yaml.BaseLoader) or {}  # every scalar stays text
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise KvbatonError(f"--config {path} cannot be read: {' '.join(str(error).split())}.") from None
-    if not isinstance(config, dict):
-        raise KvbatonError(f"--config {path} must have lines of the form `max-model-len: 4096`.")
+        return json.dumps({key: json.loads(value)})
+    except ValueError:
+        return json.dumps({key: {"False": False, "None": None}.get(value, value)})
+
+
+def _read_config(path: Path, max_values: Mapping[str, int], repeated: set[str]) -> Flags:
+    """The file maps each flag's name to its value. As in vLLM, it is YAML 1.1, in which `off` is false."""
     flags = Flags()
-    for name, value in config.items():
+    for name, value, text in _config_entries(path):
         flag = _known(f"--{name.lstrip('-')}", max_values, f"--config {path}: ")
-        word = value.lower() if isinstance(value, str) else None
-        if word in ("", "~", "null") or value == []:
+        if flag == _BY_KEY and "." in name:
+            flags[flag] = [*flags.get(flag, []), json.dumps({name.partition(".")[2]: value}, default=str)]
+        elif value in (None, "", []):
             continue
-        if not max_values[flag] and word in ("false", "no", "off", "0"):
-            flags |= {opposite: []} if (opposite := f"--no-{flag[2:]}") in max_values else {}
         elif not max_values[flag]:
-            if word not in ("true", "yes", "on", "1") and flag not in RULES:
+            if (word := str(value).lower()) in ("false", "no", "off", "0"):
+                flags |= {opposite: []} if (opposite := f"--no-{flag[2:]}") in max_values else {}
+            elif word in ("true", "yes", "on", "1") or flag in RULES:
+                flags[flag] = []
+            else:
                 raise KvbatonError(f"--config {path}: {name} must be true or false.")
-            flags[flag] = []
+        elif isinstance(value, bool):  # as in vLLM, false leaves the flag out
+            if flag != "--hf-token" and (value or _NAMES.search(flag)):
+                raise KvbatonError(
+                    f"--config {path}: {name} needs a value. If that is {text}, put it in quotes."
+                )
         else:
-            flags[flag] = [_as_argument(item) for item in (value if isinstance(value, list) else [value])]
+            given = text if _NAMES.search(flag) else value
+            items = given if isinstance(given, list) else [given]
+            if len(items) > max_values[flag] and flag not in repeated:
+                raise KvbatonError(f"--config {path}: {name} takes one value, not a list.")
+            flags[flag] = [json.dumps(i, default=str) if isinstance(i, dict) else str(i) for i in items]
     return flags
 
 
-def _as_argument(value: Any) -> str:
-    """An object is passed on as JSON, in which YAML's numbers and booleans have their types again."""
+def _config_entries(path: Path) -> list[tuple[str, Any, Any]]:
+    """Each name, its value, and its value with every scalar as it was written."""
     import yaml
 
-    def typed(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: typed(item) for key, item in node.items()}
-        if isinstance(node, list):
-            return list(map(typed, node))
-        return yaml.safe_load(node) if re.fullmatch(r"(?i)true|false|null|-?\d+(\.\d+)?", node) else node
+    try:
+        source = path.expanduser().read_bytes()
+        config, texts = yaml.safe_load(source) or {}, yaml.load(source, yaml.BaseLoader) or {}
+        json.dumps(config, default=str)  # raises for a value that contains itself
+    except (OSError, yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
+        raise KvbatonError(f"--config {path} cannot be read: {' '.join(str(error).split())}.") from None
+    if not isinstance(config, dict):
+        raise KvbatonError(f"--config {path} must have lines of the form `max-model-len: 4096`.")
+    return [(str(name), value, texts.get(name, value)) for name, value in config.items()]
 
-    return value if isinstance(value, str) else json.dumps(typed(value))
+
+def _refuse_a_plain_model(flags: Flags) -> None:
+    from kvbaton.common.model_files import ModelFiles  # only now, since the hub's library reads its variables
+
+    try:
+        files = ModelFiles.open(flags["--model"][0], flags.get("--revision", [None])[0])
+    except (KeyError, KvbatonError):  # `serve` says what is wrong with the model
+        return
+    if not files.config.stored_format:
+        raise KvbatonError(
+            "vLLM's --quantization fp8 is not supported for a checkpoint that is not in FP8. "
+            "Give --quantization int8, or serve an FP8 checkpoint."
+        )
 
 
 def _known(name: str, max_values: Mapping[str, int], where: str = "") -> str:

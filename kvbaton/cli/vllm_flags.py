@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvbaton.common.errors import KvbatonError, excerpt
 from kvbaton.common.limits import MAX_BATCH_TOKENS
@@ -14,6 +14,7 @@ class Outcome:
     flags: dict[str, list[str]] = field(default_factory=dict)  # kvbaton's own, with their values
     note: str = ""
     variables: dict[str, str] = field(default_factory=dict)  # for the environment
+    needs_quantized_model: bool = False  # vLLM would quantize a plain one, in a way that kvbaton does not
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _max_batch_tokens(values: list[str]) -> Outcome:
 def _quantization(values: list[str]) -> Outcome:
     if re.fullmatch(r"(auto_)?(awq|gptq)(_marlin)?|marlin|compressed-tensors|fp8|None", values[0]):
         note = "is not needed: a checkpoint names its own format. To quantize a plain one, give int8 or int4"
-        return Outcome(note=note)
+        return Outcome(note=note, needs_quantized_model=values[0] == "fp8")
     return Outcome({"--quantization": values})
 
 
@@ -102,6 +103,35 @@ def _speculative_config(values: list[str]) -> Outcome:
     return Outcome(flags, "gives only the draft model and the longest draft. The rest is chosen as it runs")
 
 
+def _reasoning_parser(values: list[str]) -> Outcome:
+    if values[0] not in ("", "auto", "deepseek_r1", "qwen3"):
+        raise ValueError(
+            "Only reasoning between <think> and </think> is split off: give deepseek_r1 or qwen3"
+        )
+    return Outcome({"--reasoning-parser": [values[0] or "auto"]})
+
+
+def _structured_outputs_config(values: list[str]) -> Outcome:
+    """Each value is a JSON object."""
+    parts = list(map(json.loads, values))
+    if not all(isinstance(part, dict) for part in parts):
+        raise ValueError("Give a JSON object")
+    config = {key.replace("-", "_"): value for part in parts for key, value in part.items()}
+    if config.get("disable_additional_properties"):
+        raise ValueError(_CLOSE_SCHEMAS)
+    if config.get("reasoning_parser_plugin"):
+        raise ValueError(_NO_PLUGINS)
+    if parser := config.get("reasoning_parser"):
+        return replace(_reasoning_parser([parser]), note=f"gives only --reasoning-parser: {_LLGUIDANCE}")
+    return Outcome(note=f"is not needed: {_LLGUIDANCE}")
+
+
+def _guided_decoding_backend(values: list[str]) -> Outcome:
+    if "no-additional-properties" in values[0]:  # an option, as in guidance:no-additional-properties
+        raise ValueError(_CLOSE_SCHEMAS)
+    return Outcome(note=f"is not needed: {_LLGUIDANCE}")
+
+
 def _hf_token(values: list[str]) -> Outcome:
     if values[0].lower() in ("true", "false"):
         return Outcome(note="is not needed: the token of `hf auth login` is always used")
@@ -112,6 +142,9 @@ _ON_RAY = _refused("Ranks on several hosts are placed by Ray: give --ray-address
 _EDIT_CONFIG = _refused("Copy the model's folder, and change its config.json")
 _USE_PROXY = _refused("Put a reverse proxy in front of the gateway")
 _OWN_TOKENIZER = "Put the tokenizer's files in the model's folder, and serve that"
+_NO_PLUGINS = "There are no plugins. Leave it out"
+_LLGUIDANCE = "llguidance enforces every constraint"
+_CLOSE_SCHEMAS = 'Put "additionalProperties": false in the schemas'
 _KERNELS = "the kernels and graphs are chosen for the device"
 _LOGS = "each request has one log line, with no prompt; --log-level warning turns that off"
 _ADAPTERS = "every adapter is loaded at the start, whatever its rank"
@@ -144,6 +177,9 @@ _RULES = {
     "--num-speculative-tokens --spec-tokens": _becomes("--draft-tokens"),
     "--download-dir": Rule(lambda values: Outcome(variables={"HF_HUB_CACHE": values[0]})),
     "--hf-token": Rule(_hf_token),
+    "--reasoning-parser": Rule(_reasoning_parser),
+    "--structured-outputs-config": Rule(_structured_outputs_config),
+    "--guided-decoding-backend": Rule(_guided_decoding_backend),
     "--trust-remote-code --no-trust-remote-code": _not_needed("no code of a checkpoint is ever run", 0),
     "--enable-prefix-caching --enable-chunked-prefill --async-scheduling --enable-auto-tool-choice "
     "--enable-reasoning --enable-prompt-tokens-details --enable-request-id-headers": _not_needed(
@@ -172,20 +208,23 @@ _RULES = {
     "--max-loras --max-lora-rank --max-cpu-loras --lora-dtype": _not_needed(_ADAPTERS),
     "--language-model-only": _not_needed(_TEXT_ONLY, 0),
     "--limit-mm-per-prompt --mm-processor-cache-gb": _not_needed(_TEXT_ONLY),
-    "--chat-template-content-format": _not_needed("a message's parts are joined into one text"),
-    "--guided-decoding-backend --structured-outputs-config": _not_needed(
-        "llguidance enforces every constraint"
+    "--chat-template-content-format": _not_needed(
+        "a message's parts are joined into one text",
+        only=("auto", "string"),
+        instead="A message's parts are always joined into one text, with newlines. Leave it out",
     ),
     "--allowed-methods --allowed-headers": _not_needed("an allowed origin may use any"),
     "--allow-credentials": _not_needed("a key is sent as a header, not as a cookie", 0),
-    "--tokenizer-mode --config-format": _not_needed("config.json and tokenizer.json are always read"),
+    "--tokenizer-mode": _not_needed(
+        "tokenizer.json is always read",
+        only=("auto", "hf", "slow"),
+        instead="Prompts are made with tokenizer.json and the chat template. Leave it out to use those",
+    ),
+    "--config-format": _not_needed(
+        "config.json is always read", only=("auto", "hf"), instead="Leave it out to use config.json"
+    ),
     "--load-format": _not_needed(
         "safetensors are always read", 1, ("auto", "safetensors", "hf"), "Serve a checkpoint in safetensors"
-    ),
-    "--reasoning-parser": _not_needed(
-        "reasoning is split off if the chat template has <think>",
-        only=("deepseek_r1", "qwen3"),
-        instead="Only reasoning between <think> and </think> is split off. Leave it out",
     ),
     "--task --runner": _not_needed(
         "models are served for generation",
@@ -206,7 +245,7 @@ _RULES = {
     "--nnodes --node-rank --master-addr --master-port --headless": _ON_RAY,
     "--root-path --uds --middleware --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers": _USE_PROXY,
     "--skip-tokenizer-init": _refused("Leave it out. A prompt may be token ids anyway"),
-    "--tool-parser-plugin --logits-processors": _refused("There are no plugins. Leave it out"),
+    "--tool-parser-plugin --logits-processors": _refused(_NO_PLUGINS),
     "--enable-sleep-mode": _refused("To free devices, shrink the pools with `kvbaton scale`"),
 }
 RULES = {flag: rule for flags, rule in _RULES.items() for flag in flags.split()}

@@ -1,7 +1,10 @@
 """`kvbaton serve` with vLLM's command lines."""
 
+import json
+import os
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -50,6 +53,13 @@ def settings_of(monkeypatch):
         ("""m --allowed-origins '["*", "http://[::1]:1/"]'""", {"allowed_origins": ("*", "http://[::1]:1")}),
         ("m --hf-token --port 1", {"port": 1}),
         ("m -q int4", {"quantization": "int4"}),
+        ("m --reasoning-parser deepseek_r1", {"reasoning_parser": "deepseek_r1"}),
+        ("m --reasoning-parser ''", {}),
+        ("""m --structured-outputs-config '{"reasoning_parser": "qwen3"}'""", {"reasoning_parser": "qwen3"}),
+        (
+            "m --structured-outputs-config.reasoning_parser qwen3 --structured-outputs-config.backend=auto",
+            {"reasoning_parser": "qwen3"},
+        ),
     ],
 )
 def test_flags_are_mapped(settings_of, line, expected):
@@ -65,6 +75,11 @@ def test_flags_are_mapped(settings_of, line, expected):
         "--tokenizer m",
         "--quantization awq",
         "-O3",
+        "--tokenizer-mode auto",
+        "--config-format hf",
+        "--chat-template-content-format string",
+        "--guided-decoding-backend xgrammar",
+        """--structured-outputs-config '{"backend": "guidance", "disable_additional_properties": false}'""",
     ],
 )
 def test_a_flag_that_is_not_needed_gets_a_note(settings_of, capsys, flags):
@@ -86,6 +101,13 @@ def test_a_flag_that_is_not_needed_gets_a_note(settings_of, capsys, flags):
         ("--mamba-cache-dtype auto", "Leave it out"),
         ("--max-model-length 5", "Did you mean --max-model-len"),
         ("--port", "needs a value"),
+        ("--reasoning-parser granite", "deepseek_r1 or qwen3"),
+        ("--structured-outputs-config.reasoning_parser granite", "deepseek_r1 or qwen3"),
+        ("--structured-outputs-config.disable_additional_properties true", "additionalProperties"),
+        ("--guided-decoding-backend guidance:no-additional-properties", "additionalProperties"),
+        ("--tokenizer-mode mistral", "tokenizer.json"),
+        ("--config-format mistral", "config.json"),
+        ("--chat-template-content-format openai", "joined"),
         ("--config /missing.yaml", "cannot be read"),
     ],
 )
@@ -124,6 +146,62 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(settings_of, 
         "api_key": ("new", "key"),
         "default_chat_template_kwargs": '{"enable_thinking": false}',
     }
+
+
+def test_a_templates_variables_have_yamls_types(settings_of, tmp_path):
+    lines = "a: off|b: Yes|c: 'false'|d: ~|e: 1_000|f: .5|g: '7'|h: [no, {i: ON}]|j: 2024-07-26|<<: {k: 0x10}"
+    (path := tmp_path / "c.yaml").write_text(
+        "\n  ".join(["default-chat-template-kwargs:", *lines.split("|")])
+    )
+    variables = json.loads(settings_of(f"m --config {path}")["default_chat_template_kwargs"])
+    expected = {"a": False, "b": True, "c": "false", "d": None, "e": 1000, "f": 0.5, "g": "7"}
+    assert variables == expected | {"h": [False, {"i": True}], "j": "2024-07-26", "k": 16}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("max-model-len: 0x1000", {"max_model_len": 4096}),
+        ("quantization: off", {}),
+        ("hf-token: yes", {}),
+        ("autoscale: on", {"autoscale": True}),
+        ("api-key: [0123, 'no']", {"api_key": ("0123", "no")}),
+        ("served-model-name: 1.10", {"served_model_name": "1.10"}),
+        ("served-model-name: 'null'", {"served_model_name": "null"}),
+        ("structured-outputs-config: {reasoning_parser: qwen3}", {"reasoning_parser": "qwen3"}),
+        ("structured-outputs-config.reasoning_parser: qwen3", {"reasoning_parser": "qwen3"}),
+        ("structured-outputs-config: {disable_additional_properties: off}", {}),
+    ],
+)
+def test_a_config_files_values_mean_what_they_do_in_vllm(settings_of, tmp_path, monkeypatch, line, expected):
+    monkeypatch.setenv("HF_TOKEN", "mine")
+    (path := tmp_path / "config.yaml").write_text(line)
+    assert (settings_of(f"m --config {path}"), os.environ["HF_TOKEN"]) == ({"model": "m"} | expected, "mine")
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("api-key: yes", "in quotes"),
+        ("api-key: off", "in quotes"),
+        ("tensor-parallel-size: [1, 2]", "one value"),
+        ("default-chat-template-kwargs: &a {b: *a}", "cannot be read"),
+    ],
+)
+def test_a_config_files_unclear_value_is_refused(settings_of, tmp_path, line, advice):
+    (path := tmp_path / "config.yaml").write_text(line)
+    with pytest.raises(KvbatonError, match=advice):
+        settings_of(f"m --config {path}")
+
+
+def test_quantization_fp8_is_accepted_only_for_a_quantized_checkpoint(settings_of, tiny, tmp_path):
+    with pytest.raises(KvbatonError, match="--quantization int8"):
+        settings_of(f"{tiny()} -q fp8")
+    path = shutil.copytree(tiny(), tmp_path / "model") / "config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "fp8"}})
+    )
+    assert settings_of(f"{path.parent} -q fp8") == {"model": str(path.parent)}
 
 
 def test_the_docs_name_only_flags_that_are_known():
