@@ -69,7 +69,7 @@ class RouterRequest:
 
         self._tokenizer = tokenizer
         self.echo = tokenizer.prompt_text(prompt) if sampling.echo and echo is None else echo
-        self._echo = pb.Echo(text=self.echo) if sampling.echo else None
+        self._echo = None if self.echo is None else pb.Echo(text=self.echo)
         if sampling.logprobs:
             first = tokenizer.token_report(prompt[0], None)  # raises if the tokenizer gives no bytes
             if self._echo:

@@ -86,38 +86,36 @@ def _marked(messages: list[Message], tools: Tools) -> tuple[Conversation, list[s
 
 def _repairs(format: ToolCallFormat) -> Iterator[_Repair]:
     """Those that change least come first."""
-
-    def of_messages(repair: Callable[[list[Message]], list[Message]]) -> _Repair:
-        return lambda messages, tools: (repair(messages), tools)
-
     calls_as_text = partial(tool_history.with_calls_as_text, format=format)
+    results_as_text, alternating = tool_history.with_results_as_text, tool_history.with_alternating_roles
+    no_system = partial(_with_system_as_user, start=0)
 
-    def text_with_its_calls(messages: list[Message]) -> list[Message]:
+    def calls_in_their_text(messages: list[Message]) -> list[Message]:
         """In one turn, as the model wrote them."""
         return [calls_as_text([m])[0] if m["content"].strip() else m for m in messages]
 
-    def plain(messages: list[Message]) -> list[Message]:
-        return tool_history.with_results_as_text(calls_as_text(messages))
-
-    yield from map(
-        of_messages,
-        (
-            with_developer_as_system,
-            _with_one_first_system_message,
-            lambda messages: _with_system_as_user(_with_one_first_system_message(messages), start=1),
-            partial(_with_system_as_user, start=0),
-            tool_history.with_one_call_a_turn,
-            *([text_with_its_calls] if format.opening else []),
-            _with_text_before_calls,
-            tool_history.with_results_as_text,
-            calls_as_text,
-            plain,
-            tool_history.with_alternating_roles,
-            lambda messages: tool_history.with_alternating_roles(plain(messages)),
-            lambda messages: tool_history.with_alternating_roles(_with_system_as_user(plain(messages), 0)),
-        ),
-    )
+    yield _in_turn(with_developer_as_system)
+    yield _in_turn(_with_one_first_system_message)
+    yield _in_turn(_with_one_first_system_message, partial(_with_system_as_user, start=1))
+    yield _in_turn(no_system)
+    yield _in_turn(tool_history.with_one_call_a_turn)
+    yield _in_turn(calls_in_their_text if format.opening else _with_text_before_calls)
+    yield _in_turn(results_as_text)
+    yield _in_turn(calls_as_text)
+    yield _in_turn(calls_as_text, results_as_text)
+    yield _in_turn(alternating)
+    yield _in_turn(calls_as_text, results_as_text, alternating)
+    yield _in_turn(calls_as_text, results_as_text, no_system, alternating)
     yield lambda messages, tools: (tool_history.with_tools_as_text(messages, tools, format), [])
+
+
+def _in_turn(*changes: Callable[[list[Message]], list[Message]]) -> _Repair:
+    def repair(messages: list[Message], tools: Tools) -> Conversation:
+        for change in changes:
+            messages = change(messages)
+        return messages, tools
+
+    return repair
 
 
 def _with_one_first_system_message(messages: list[Message]) -> list[Message]:
