@@ -2,11 +2,15 @@
 
 import fcntl
 import json
+import os
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from pydantic_core import from_json
@@ -65,30 +69,64 @@ def _problem_of(request: Any) -> str:
     return 'It must have the form {"custom_id": ..., "method": "POST", "url": ..., "body": {...}}.'
 
 
+@dataclass
 class Results:
     """The output file, to which each result is added as soon as it is there."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        """`file` is open for reading and appending. A last line that a crash has cut off is dropped."""
-        self._file, self.failed = file, dict[str, bool]()  # whether each result so far is an error, by id
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise KvbatonError(f"Another `kvbaton batch` is writing to {file.name}.") from None
-        file.seek(0)
-        for number, line in enumerate(file, 1):
-            try:
-                if not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)]):
-                    file.truncate(file.tell() - len(line))
-                elif line.strip():
-                    result = json.loads(line)
-                    self.failed[result["id"]] = bool(result["error"])
-            except (ValueError, KeyError, TypeError):
-                message = f"Line {number} of {file.name} is not a result of `kvbaton batch`."
-                raise KvbatonError(f"{message} Name another output file.") from None
+    file: BinaryIO
+    succeeded: set[str]  # the lines' ids
 
     def add(self, line: Line, response: Json | None, error: Json | None) -> None:
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
-        self._file.write(json.dumps(result).encode() + b"\n")
-        self._file.flush()
-        self.failed[line.id] = bool(error)
+        self.file.write(json.dumps(result).encode() + b"\n")
+        self.file.flush()
+        if not error:
+            self.succeeded.add(line.id)
+
+
+@contextmanager
+def open_results(path: Path) -> Iterator[Results]:
+    """Removes the errors of earlier runs, so that a line that is tried again still has one result."""
+    with ExitStack() as files:
+        _lock(file := files.enter_context(path.open("a+b")))
+        succeeded, failed_numbers = _read_results(file)
+        if failed_numbers:
+            # A copy replaces the file in one step, so a kill loses no result. Both stay locked.
+            target = path.resolve()
+            (copy_path := target.with_name(f".{target.name}.new")).unlink(missing_ok=True)
+            _lock(copy := files.enter_context(copy_path.open("xb")))
+            shutil.copymode(target, copy_path)
+            file.seek(0)
+            copy.writelines(line for number, line in enumerate(file, 1) if number not in failed_numbers)
+            copy.flush()
+            os.fsync(copy.fileno())
+            copy_path.replace(target)
+        yield Results(copy if failed_numbers else file, succeeded)
+
+
+def _lock(file: BinaryIO) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise KvbatonError(f"Another `kvbaton batch` is writing to {file.name}.") from None
+
+
+def _read_results(file: BinaryIO) -> tuple[set[str], set[int]]:
+    """The ids of the successes, and the line numbers of the errors. Drops a last line that was cut off."""
+    succeeded, failed_numbers = set[str](), set[int]()
+    file.seek(0)
+    for number, line in enumerate(file, 1):
+        try:
+            if not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)]):
+                file.truncate(file.tell() - len(line))
+            elif line.strip():
+                if not str((result := json.loads(line))["id"]).startswith(ID_PREFIX):
+                    raise ValueError
+                if result["error"]:
+                    failed_numbers.add(number)
+                else:
+                    succeeded.add(result["id"])
+        except (ValueError, KeyError, TypeError):
+            message = f"Line {number} of {file.name} is not a result of `kvbaton batch`."
+            raise KvbatonError(f"{message} Name another output file.") from None
+    return succeeded, failed_numbers

@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from kvbaton.batch.files import Json, Line, Results, read_lines
+from kvbaton.batch.files import Json, Line, Results, open_results, read_lines
 from kvbaton.common.errors import Code, KvbatonError, first_cause
 
 LOW_PRIORITY = 1000  # other requests have 0, unless they say otherwise
@@ -28,13 +29,18 @@ class Server:
         return (self.url if "://" in self.url else f"http://{self.url}").rstrip("/").removesuffix("/v1")
 
 
-async def run_batch(input_path: Path, output_path: Path, server: Server, concurrency: int) -> str:
-    """Runs the requests that have no result yet, and returns a summary."""
+class Outcome(NamedTuple):
+    failed: int  # lines
+    summary: str
+
+
+async def run_batch(input_path: Path, output_path: Path, server: Server, concurrency: int) -> Outcome:
+    """Runs the requests that have not succeeded yet."""
     try:
-        with input_path.open("rb") as requests, output_path.open("a+b") as output:
-            results, ids = Results(output), {line.id for line in read_lines(requests)}
-            done_before = len(ids & results.failed.keys())
-            pending = (line for line in read_lines(requests) if line.id not in results.failed)
+        with input_path.open("rb") as requests, open_results(output_path) as results:
+            ids = {line.id for line in read_lines(requests)}
+            done_before = len(ids & results.succeeded)
+            pending = (line for line in read_lines(requests) if line.id not in results.succeeded)
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
             with Progress(*columns, console=Console(stderr=True)) as progress:
                 progress.add_task("Requests", total=len(ids), completed=done_before)
@@ -43,10 +49,11 @@ async def run_batch(input_path: Path, output_path: Path, server: Server, concurr
         raise KvbatonError(
             f"{error.filename or 'A file'} cannot be used: {error.strerror or error}."
         ) from None
-    failed, stale = sum(results.failed[id] for id in ids), len(results.failed.keys() - ids)
+    failed, stale = len(ids - results.succeeded), len(results.succeeded - ids)
     summary = f"{len(ids) - failed} succeeded and {failed} failed. The results are in {output_path}."
     summary += f" An earlier run had done {done_before} of them." * bool(done_before)
-    return summary + f" It also has {stale} results of lines that are not in the input now." * bool(stale)
+    summary += f" It also has {stale} results of lines that are not in the input now." * bool(stale)
+    return Outcome(failed, summary + " The same command tries the failed lines again." * bool(failed))
 
 
 async def _send_all(

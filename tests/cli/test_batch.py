@@ -1,4 +1,7 @@
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,7 +26,7 @@ def test_each_line_gets_a_result_or_an_error(mesh, tmp_path):
     (given := tmp_path / "in.jsonl").write_text("\n".join(lines), "utf-8-sig", newline="\r\n")
     done = run("batch", given, "-o", out := tmp_path / "out.jsonl", "--url", f"http://{mesh.http}/v1")
     assert (done.returncode, "7/7" in done.stderr, "2 succeeded and 5 failed" in done.stderr) == (
-        0,
+        1,
         True,
         True,
     )
@@ -63,3 +66,59 @@ def test_a_run_goes_on_after_a_kill_and_after_the_server_was_away(mesh, tmp_path
     assert "30 succeeded" in run(*arguments, "--url", mesh.http).stderr
     assert out.read_text().startswith(kept)
     assert sorted(r["custom_id"] for r in results_in(out)) == sorted(f"r{i}" for i in range(30))
+
+
+@pytest.fixture
+def server():
+    """It fails the prompts in `failing`, and answers those in `held` only when the test is over."""
+    state, is_over = SimpleNamespace(seen=[], failing=set(), held=set()), threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            prompt = json.loads(self.rfile.read(int(self.headers["content-length"])))["prompt"]
+            state.seen.append(prompt)
+            if prompt in state.held:
+                is_over.wait()
+                return
+            self.send_response(500 if prompt in state.failing else 200)
+            self.send_header("content-type", "application/json")
+            self.end_headers()
+            self.wfile.write(b"{}")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever).start()
+        state.url = f"127.0.0.1:{http.server_port}"
+        yield state
+        is_over.set()
+        http.shutdown()
+
+
+def test_a_rerun_tries_the_failed_lines_again_also_across_a_kill(server, tmp_path):
+    def outcomes():
+        return sorted((r["custom_id"], not r["error"]) for r in results_in(out))
+
+    lines = [*map(request, "abcd"), request("e", "/v1/misspelt")]
+    (given := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    (out := tmp_path / "out.jsonl").touch(0o600)
+    (link := tmp_path / "link.jsonl").symlink_to(out)
+    arguments = ["batch", given, "-o", link, "--url", server.url, "--concurrency", 1]
+    server.failing = set("bcd")
+    for _ in range(2):
+        done = run(*arguments)
+        assert (done.returncode, "1 succeeded and 4 failed" in done.stderr) == (1, True)
+        assert outcomes() == [(id, id == "a") for id in "abcde"]
+    assert server.seen == list("abcdbcd")
+
+    server.seen, server.failing, server.held = [], set(), {"c"}
+    with Process(*arguments) as killed:
+        wait_until(lambda: "c" in server.seen, "the held request")
+        assert "Another `kvbaton batch`" in run(*arguments).stderr
+        killed.process.kill()
+    assert outcomes() == [("a", True), ("b", True)]
+
+    server.held = set()
+    assert run(*arguments).returncode == 1
+    given.write_text(given.read_text().replace("misspelt", "completions"))
+    assert (run(*arguments).returncode, server.seen) == (0, list("bccde"))
+    assert outcomes() == [(id, True) for id in "abcde"]
+    assert (out.stat().st_mode & 0o777, sorted(tmp_path.iterdir())) == (0o600, [given, link, out])
