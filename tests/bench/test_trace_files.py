@@ -78,6 +78,61 @@ def test_a_wrong_trace_is_refused_with_its_line(read, text, problem):
         read(text)
 
 
+def csv_with(name, *times):
+    return f"{name},ContextTokens,GeneratedTokens\n{times[0]},374,44\n{times[1]},396,109\n"
+
+
+def json_with(name, *times):
+    lines = map(json.loads, MOONCAKE.replace("timestamp", name).splitlines())
+    return "\n".join(json.dumps(line | {name: at}) for line, at in zip(lines, times, strict=True))
+
+
+@pytest.mark.parametrize("write", [csv_with, json_with])
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        ("TIMESTAMP", (1700158546.5, 1700158548)),
+        ("TIMESTAMP", (1700158546500, 1700158548000)),
+        ("TIMESTAMP", (1700158546500001, 1700158548000001)),
+        ("TIMESTAMP", (1700158546500000001, 1700158548000000001)),
+        ("TIMESTAMP", (1.7001585465e18, 1.700158548e18)),
+        ("timestamp_s", (0, 1.5)),
+        ("TIMESTAMP (ms)", (500, 2000)),
+        ("Timestamp [µs]", (0, 1500000)),
+        ("timestamp_ns", (1000000000, 2500000000)),
+    ],
+    ids=str,
+)
+def test_a_bare_number_has_the_unit_that_its_size_or_its_name_shows(read, write, name, times):
+    assert read(write(name, *times)) == EXPECTED
+
+
+def test_mooncake_s_milliseconds_may_have_fractions(read):
+    assert read(json_with("timestamp", 0.25, 1500.25)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("write", "times"),
+    [
+        (csv_with, (0, 1500)),
+        (csv_with, (0, 1.5)),
+        (csv_with, (45246.76, 45246.77)),  # a spreadsheet's days
+        (csv_with, (20231116181546, 20231116181548)),
+        (csv_with, (1700158546, 1700158548000)),
+        (json_with, (0, 1.5)),
+        (json_with, (0, 1500000000)),
+    ],
+)
+def test_a_bare_number_in_an_unclear_unit_is_refused_with_the_fix(read, write, times):
+    with pytest.raises(KvbatonError, match=rf"line \d: .* {times[1]} is not clear. Rename it to timestamp_s"):
+        read(write("timestamp", *times))
+
+
+def test_dates_and_numbers_are_not_mixed(read):
+    with pytest.raises(KvbatonError, match="line 3: Its time has another form than line 2's"):
+        read(csv_with("timestamp_s", "2023-11-16 18:15:46", 5))
+
+
 @pytest.mark.parametrize("traffic", [RandomTraffic(), TraceTraffic([*EXPECTED, Request(4, 9, 9, (1,))])])
 def test_only_the_times_of_requests_depend_on_the_rate(traffic):
     slow, fast = traffic.requests(300, 2), traffic.requests(300, 20)
