@@ -3,7 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +13,15 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from safetensors import SafetensorError, safe_open
 
+from kvbaton.common.adapter_tokenizer import TOKENIZER_FILES, check_tokenizer
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
 from kvbaton.common.families import FAMILIES
 from kvbaton.common.fingerprint import file_digest
 from kvbaton.common.hub import cached_snapshot, download, local_folder, read_json
 from kvbaton.common.limits import MAX_LORA_RANK
 from kvbaton.common.model_config import ModelConfig
-from kvbaton.common.model_files import ADAPTER_CONFIG
-from kvbaton.common.settings import EngineSettings
+from kvbaton.common.model_files import ADAPTER_CONFIG, ModelFiles
+from kvbaton.common.settings import EngineSettings, RoutingSettings, WorkerSettings
 
 _WEIGHTS = "adapter_model.safetensors"
 # The groups are the module's name in PEFT, its layer, and its name within the layer.
@@ -107,16 +109,33 @@ def open_adapters(settings: EngineSettings, config: ModelConfig) -> list[Adapter
     """In the order of their names. In a step, the first is adapter 1, and 0 is the base model."""
     adapters = []
     for name, _, source in sorted(each.partition("=") for each in settings.lora):
-        try:
+        with _naming(name):
             adapters.append(_open(name, source, config))
-        except KvbatonError as error:
-            raise KvbatonError(f"--lora {name}: {error.message}", error.code) from None
+    if not isinstance(settings, WorkerSettings):  # a group's settings do not show serve's --chat-template
+        check_tokenizers(adapters, settings)
     return adapters
+
+
+def check_tokenizers(adapters: list[Adapter], settings: EngineSettings) -> None:
+    """Trainers save a tokenizer and a chat template beside an adapter. They must be the served ones."""
+    chat_template = settings.chat_template if isinstance(settings, RoutingSettings) else None
+    for adapter in adapters:
+        if any((adapter.weights.parent / file).is_file() for file in TOKENIZER_FILES):
+            with _naming(adapter.name):
+                check_tokenizer(adapter.weights.parent, ModelFiles.of(settings), chat_template)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KvbatonError as error:
+        raise KvbatonError(f"--lora {name}: {error.message}", error.code) from None
 
 
 def _open(name: str, source: str, config: ModelConfig) -> Adapter:
     local, files = local_folder(source), [ADAPTER_CONFIG, _WEIGHTS]
-    folder = local or cached_snapshot(source, None, files) or download(source, None, files)
+    folder = local or cached_snapshot(source, None, files) or download(source, None, files + TOKENIZER_FILES)
     for file in files:
         if not (folder and (folder / file).is_file()):
             raise KvbatonError(f"{source} has no {file}. PEFT's save_pretrained writes it.")

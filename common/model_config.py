@@ -8,18 +8,17 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 from kvbaton.common.errors import KvbatonError, first_validation_error, one_of
 from kvbaton.common.families import FAMILIES, MULTIMODAL, Family
 from kvbaton.common.quantized_config import StoredFormat, parse_quantization
-from kvbaton.common.rope_config import Rope, parse_rope
+from kvbaton.common.rope_config import LAYER_TYPES, Rope, gather_rope, parse_rope
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
 Activation = Literal["silu", "gelu_pytorch_tanh"]
 MAX_HEAD_SIZE, MAX_EXPERTS = 256, 1024
+_ROPE_DEFAULTS = ("rope_theta", "original_max_position_embeddings")  # those that a family may have
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A new field needs a default that keeps the old behaviour: see fingerprint.py."""
-
     family: str
     vocabulary: int
     hidden: int
@@ -68,7 +67,7 @@ class ModelConfig:
 
 
 class _ConfigJson(BaseModel):
-    """The keys that kvbaton reads, under their old and new names, with transformers' defaults."""
+    """The keys that kvbaton reads besides RoPE's, under old and new names, with transformers' defaults."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -86,15 +85,10 @@ class _ConfigJson(BaseModel):
     tie_word_embeddings: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
-    partial_rotary_factor: float = 1.0
     sliding_window: PositiveInt | None = 4096
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    original_max_position_embeddings: PositiveInt | None = None
     # Granite's
     embedding_multiplier: PositiveFloat = 1.0
     attention_multiplier: PositiveFloat = 1.0
@@ -102,7 +96,6 @@ class _ConfigJson(BaseModel):
     logits_scaling: PositiveFloat = 1.0
     # Gemma's
     query_pre_attn_scalar: PositiveFloat = 1.0
-    rope_local_base_freq: PositiveFloat = 10000.0
     sliding_window_pattern: PositiveInt = 6
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
@@ -126,8 +119,9 @@ def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> Model
     family = FAMILIES[raw["model_type"]]
     try:
         config = _ConfigJson.model_validate({**family.defaults, **raw})
-        rope = _rope(config, "full_attention", max_model_len)
-        sliding_rope = _rope(config, "sliding_attention", max_model_len) if family.gemma_layers else None
+        without_rope = _layers_without_rope(config) if family.skips_rope else ()
+        windows = _windows(family, config, without_rope)
+        rope, sliding_rope = _ropes(raw, family, windows, config.max_position_embeddings, max_model_len)
     except ValidationError as error:
         raise KvbatonError("config.json: {}: {}.".format(*first_validation_error(error))) from None
 
@@ -151,7 +145,6 @@ def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> Model
         _check_rope(each, family, head_size)
     # A config that was extended with YaRN often keeps its original max_position_embeddings.
     extended = int(rope.factor * rope.original_max_position_embeddings) if rope.type == "yarn" else 0
-    without_rope = _layers_without_rope(config) if family.skips_rope else ()
     return ModelConfig(
         family=raw["model_type"],
         vocabulary=config.vocab_size,
@@ -164,7 +157,7 @@ def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> Model
         norm_eps=config.rms_norm_eps,
         context=max(config.max_position_embeddings, extended),
         rope=rope,
-        windows=_windows(family, config, without_rope),
+        windows=windows,
         qkv_bias=family.qkv_bias or config.attention_bias,
         output_bias=config.attention_bias and not family.qkv_bias,
         qk_norm=family.qk_norm,
@@ -190,9 +183,18 @@ def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
         return raw
     if not isinstance(raw.get("text_config"), dict):
         raise KvbatonError(f"config.json: a {kind} model needs a text_config.")
-    shared = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
+    text, agreed = (
+        raw["text_config"],
+        ("quantization_config", "rope_theta", "rope_scaling", "rope_parameters"),
+    )
+    for key in agreed:
+        if raw.get(key) and text.get(key) and raw[key] != text[key]:
+            raise KvbatonError(
+                f"config.json: {key} differs from text_config's. Remove the one that is wrong."
+            )
+    shared = ("dtype", "torch_dtype", "tie_word_embeddings", *agreed)
     outer = {key: raw[key] for key in shared if raw.get(key) is not None}
-    return {**raw["text_config"], **outer, "model_type": text_kind}
+    return {**text, **outer, "model_type": text_kind}
 
 
 def _require(what: str, value: object, *supported: object) -> None:
@@ -200,18 +202,27 @@ def _require(what: str, value: object, *supported: object) -> None:
         raise KvbatonError(f"config.json: {what} {value} is not supported, only {one_of(supported)}.")
 
 
-def _rope(config: _ConfigJson, layer_type: str, max_model_len: int | None) -> Rope:
-    """New configs have all in rope_parameters, perhaps by layer type. Old ones have keys at the top level."""
-    given, theta = config.rope_scaling or config.rope_parameters or {}, config.rope_theta
-    if layer_type == "sliding_attention":
-        given, theta = (config.rope_parameters or {}).get(layer_type, {}), config.rope_local_base_freq
-    if not isinstance(given := given.get(layer_type, given) if isinstance(given, dict) else None, dict):
-        raise KvbatonError(f"config.json: the RoPE parameters of {layer_type} must be an object.")
-    parameters = {"rope_theta": theta, "partial_rotary_factor": config.partial_rotary_factor} | given
-    extends = "long_factor" in given or given.get("rope_type", given.get("type")) == "yarn"
-    if config.original_max_position_embeddings and extends:
-        parameters["original_max_position_embeddings"] = config.original_max_position_embeddings
-    return parse_rope(parameters, config.max_position_embeddings, max_model_len)
+def _ropes(
+    raw: dict[str, Any],
+    family: Family,
+    windows: tuple[int | None, ...],
+    context: int,
+    max_model_len: int | None,
+) -> tuple[Rope, Rope | None]:
+    """The model's RoPE, and that of its sliding layers if it is another."""
+
+    def rope_of(layer_type: str) -> Rope:
+        is_local = family.gemma_layers and layer_type == "sliding_attention"
+        given = gather_rope(raw, layer_type, is_local)
+        defaults = {key: family.defaults[key] for key in _ROPE_DEFAULTS if key in family.defaults}
+        return parse_rope(given if is_local else defaults | given, context, max_model_len)
+
+    in_use = [each for each, used in zip(LAYER_TYPES, (not all(windows), any(windows)), strict=True) if used]
+    first, *others = map(rope_of, in_use)
+    listed = [each for each in LAYER_TYPES if (raw.get("rope_parameters") or {}).get(each)]
+    for missing in set(in_use).difference(listed) if listed and not family.gemma_layers else ():
+        raise KvbatonError(f"config.json: rope_parameters has {listed[0]}, but not {missing}. Add that.")
+    return first, next((each for each in others if each != first), None)
 
 
 def _check_rope(rope: Rope, family: Family, head_size: int) -> None:
@@ -236,12 +247,18 @@ def _layers_without_rope(config: _ConfigJson) -> tuple[int, ...]:
 
 def _windows(family: Family, config: _ConfigJson, without_rope: tuple[int, ...]) -> tuple[int | None, ...]:
     layers, rule = range(config.num_hidden_layers), family.sliding_window
-    if rule == "always" or (rule == "if enabled" and config.use_sliding_window):
-        sliding = [True for _ in layers]
-    elif rule == "never" or not config.use_sliding_window:
+    is_enabled = rule == "always" or (rule != "never" and config.use_sliding_window)
+    if not (is_enabled and config.sliding_window):
+        if "sliding_attention" in (config.layer_types or ()):
+            raise KvbatonError(
+                "config.json: layer_types has sliding_attention, but by model_type, use_sliding_window or "
+                "sliding_window the model has no window. Correct the one that is wrong."
+            )
         sliding = [False for _ in layers]
     elif config.layer_types is not None:
         sliding = [kind == "sliding_attention" for kind in config.layer_types]
+    elif rule in ("always", "if enabled"):
+        sliding = [True for _ in layers]
     elif rule == "last layers":
         sliding = [i >= config.max_window_layers for i in layers]
     elif rule == "most layers":

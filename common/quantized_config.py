@@ -1,11 +1,32 @@
 """Reads the quantization_config of config.json, and refuses the formats that cannot be loaded."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator, model_validator
 
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
+
+# Keys that do not change what the stored tensors stand for. Any other that is set, and not read, is refused.
+# The tensors themselves show which matrices are quantized.
+_WHICH_MATRICES = """block_name_to_quantize ignore ignored_layers inside_layer_modules lm_head
+    module_name_preceding_first_block modules_in_block_to_quantize modules_to_convert modules_to_not_convert
+    quant_block_list targets to_quant_block_names extra_config"""
+_CALIBRATION = """act_group_aware amp batch_size cache_block_outputs damp_auto_increment damp_percent dataset
+    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters
+    low_gpu_mem_usage lr minmax_lr model_seqlen mse n_samples nsamples observer observer_kwargs pad_token_id
+    seqlen tokenizer train_bs true_sequential use_quant_input"""
+_PROVENANCE = """autoround_version global_compression_ratio meta method model_file_base_name
+    model_name_or_path provider quant_method quantization_status version"""
+_KERNELS = """backend dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length
+    modules_to_fuse pack_impl run_compressed use_cuda_fp16 use_exllama use_exllama_v2"""
+_STORED_DTYPES = "fmt scale_dtype scale_fmt zp_dtype"  # each tensor has its own
+# kvbaton scales activations and KV itself.
+_ACTIVATIONS = """act_bits act_data_type act_dynamic act_group_size act_sym activation_scheme kv_cache_scheme
+    output_activations"""
+_HARMLESS = frozenset(
+    " ".join([_WHICH_MATRICES, _CALIBRATION, _PROVENANCE, _KERNELS, _STORED_DTYPES, _ACTIVATIONS]).split()
+)
 
 
 @dataclass(frozen=True)
@@ -19,8 +40,8 @@ class StoredFormat:
     block_inputs: int | None
     has_zero_points: bool = False
     activation_bits: int = 16
-    # GPTQ's activation order. It is not in the repr, of which the model's fingerprint is a digest.
-    reorders_inputs: bool = field(default=False, repr=False, compare=False)
+    reorders_inputs: bool = False  # GPTQ's activation order
+    claims_symmetry: bool = False  # GPTQ stores zero points even then
 
     @property
     def is_integer(self) -> bool:
@@ -30,11 +51,54 @@ class StoredFormat:
         return f"{self.bits}-bit {self.layout}" if self.is_integer else self.layout
 
 
-class _Grouped(BaseModel):
+class _Section(BaseModel, extra="allow"):
+    """An object in the config."""
+
+    synonyms: ClassVar[dict[str, str]] = {}  # another name of a key, and the key
+
+    @model_validator(mode="before")
+    @classmethod
+    def _merge_synonyms(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        merged = {key: value for key, value in raw.items() if key not in cls.synonyms}
+        for other, key in cls.synonyms.items():
+            if raw.get(other) is None:
+                continue
+            if merged.get(key) is not None and str(merged[key]).lower() != str(raw[other]).lower():
+                cause = f"{key} is {excerpt(merged[key])}, but {other} is {excerpt(raw[other])}"
+                raise _refusal(cause, "Remove the one that is wrong.")
+            merged[key] = raw[other]
+        return merged
+
+    @model_validator(mode="after")
+    def _refuse_unknown_keys(self) -> Self:
+        for key, value in (self.model_extra or {}).items():
+            if value and key not in _HARMLESS:
+                fix = "Remove it if it does not change how the weights are read, or use another checkpoint."
+                raise _refusal(f"{key}: {excerpt(value)} is not supported", fix)
+        return self
+
+
+class _Grouped(_Section):
     """The keys of AWQ and GPTQ."""
+
+    synonyms = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 
     bits: int = 4
     group_size: PositiveInt | Literal[-1] = 128
+    checkpoint_format: str | None = None
+    sym: bool | None = True
+    desc_act: bool | None = False
+    static_groups: bool | None = False  # with it, desc_act leaves the groups in order
+    data_type: Literal["int"] = "int"
+    pack_dtype: str = "int32"
+    dynamic: dict[str, Any] | None = None  # a key that starts with "-:" only leaves matrices unquantized
+
+    def check_packing(self) -> None:
+        _require("pack_dtype", self.pack_dtype, "int32")
+        if any(value and not key.startswith("-:") for key, value in (self.dynamic or {}).items()):
+            raise _refusal("dynamic is not supported")
 
     @property
     def block_inputs(self) -> int | None:
@@ -42,14 +106,15 @@ class _Grouped(BaseModel):
 
 
 class _Awq(_Grouped):
+    synonyms = _Grouped.synonyms | {"version": "checkpoint_format"}
+
     zero_point: bool = True
-    version: str | None = None
-    format: str | None = None
     backend: str | None = None
 
     def stored(self) -> StoredFormat:
         _require("bits", self.bits, 4)
-        _require("version", (self.version or self.format or "gemm").lower(), "gemm")
+        _require("version", (self.checkpoint_format or "gemm").lower(), "gemm")
+        self.check_packing()
         _require("zero_point", self.zero_point, True)
         if self.backend == "llm-awq":
             _require("backend", self.backend, "autoawq")
@@ -57,45 +122,39 @@ class _Awq(_Grouped):
 
 
 class _Gptq(_Grouped):
-    checkpoint_format: str | None = None
-    format: str | None = None
-    desc_act: bool | None = False
     is_marlin_format: bool = False
-    pack_dtype: str = "int32"
-    dynamic: dict[str, Any] | None = None  # a key that starts with "-:" only leaves matrices unquantized
-    adapter: Any = None
-    rotation: Any = None
 
     def stored(self) -> StoredFormat:
-        layout = "marlin" if self.is_marlin_format else self.checkpoint_format or self.format or "gptq"
+        layout = "marlin" if self.is_marlin_format else self.checkpoint_format or "gptq"
         _require("bits", self.bits, 4, 8)
         _require("checkpoint_format", layout, "gptq", "gptq_v2")
-        _require("pack_dtype", self.pack_dtype, "int32")
-        overrides = [key for key, value in (self.dynamic or {}).items() if value and not key.startswith("-:")]
-        _require_unset(dynamic=overrides, adapter=self.adapter, rotation=self.rotation)
+        self.check_packing()
         return StoredFormat(
             "gptq" if layout == "gptq" else "gptq_v2",
             self.bits,
             1,
             self.block_inputs,
             has_zero_points=True,
-            reorders_inputs=bool(self.desc_act),
+            reorders_inputs=bool(self.desc_act) and not self.static_groups,
+            claims_symmetry=bool(self.sym),
         )
 
 
-class _Fp8(BaseModel):
+class _Fp8(_Section):
+    expert_dtype: Literal["fp8"] | None = None
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
     def stored(self) -> StoredFormat:
         return StoredFormat("fp8", 8, *self.weight_block_size or (None, None))
 
 
-class _Arguments(BaseModel):
+class _Arguments(_Section):
     """How compressed-tensors quantizes a matrix's weights, or its activations."""
 
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
+    dynamic: bool | str | None = False  # of activations; weights have their scales stored
     strategy: str | None = None
     actorder: str | bool | None = None
     group_size: PositiveInt | Literal[-1] | None = None
@@ -114,7 +173,7 @@ class _Arguments(BaseModel):
         return blocks[self.strategy or implied]
 
 
-class _Scheme(BaseModel):
+class _Scheme(_Section):
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
     format: str | None = None
@@ -138,19 +197,16 @@ class _Scheme(BaseModel):
         )
 
 
-class _CompressedTensors(BaseModel):
+class _CompressedTensors(_Section):
     config_groups: dict[str, _Scheme] = Field(default_factory=dict)
     format: str = "fakequant"
     sparsity_config: dict[str, Any] | None = None
-    transform_config: Any = None
-    moe_sparsity_config: Any = None
 
     def stored(self) -> StoredFormat | None:
         _require("sparsity format", (self.sparsity_config or {}).get("format", "dense"), "dense")
-        _require_unset(transform_config=self.transform_config, moe_sparsity_config=self.moe_sparsity_config)
         formats = {scheme.stored(self.format) for scheme in self.config_groups.values() if scheme.weights}
         if len(formats) > 1:
-            raise _unsupported("config_groups with different formats are not supported")
+            raise _refusal("config_groups with different formats are not supported")
         return next(iter(formats), None)
 
 
@@ -171,20 +227,15 @@ def parse_quantization(raw: object) -> StoredFormat | None:
     try:
         return _METHODS[str(method)].model_validate(raw).stored()
     except ValidationError as error:
-        raise _unsupported("{}: {}".format(*first_validation_error(error))) from None
+        raise _refusal("{}: {}".format(*first_validation_error(error))) from None
 
 
 def _require(what: str, value: object, *supported: object) -> None:
     if value not in supported:
-        raise _unsupported(f"{what} {excerpt(value)} is not supported, only {one_of(supported)}")
+        raise _refusal(f"{what} {excerpt(value)} is not supported, only {one_of(supported)}")
 
 
-def _require_unset(**values: object) -> None:
-    for name, value in values.items():
-        if value:
-            raise _unsupported(f"{name} is not supported")
-
-
-def _unsupported(cause: str) -> KvbatonError:
-    fix = "Use another checkpoint of the model, such as the unquantized one."
+def _refusal(
+    cause: str, fix: str = "Use another checkpoint of the model, such as the unquantized one."
+) -> KvbatonError:
     return KvbatonError(f"config.json: quantization_config: {cause}. {fix}")

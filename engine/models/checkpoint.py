@@ -13,6 +13,24 @@ from kvbaton.common.errors import KvbatonError
 # A multimodal checkpoint has its text model under one of two prefixes.
 _TEXT_MODEL_PREFIX = re.compile(r"(^|(?<=^model\.))language_model\.")
 COMPARED_ROWS = 4096  # at a time
+# The keys of config.json that decide whether a tensor is there, and its shape. The first match counts.
+_DECIDING_KEYS = {
+    r"zero_point$": "symmetric, strategy or group_size in quantization_config",
+    r"g_idx$": "desc_act, actorder or group_size in quantization_config",
+    r"(qweight|qzeros|scales|_packed|_scale|_scale_inv)$": "the method, bits, group or block size in "
+    "quantization_config",
+    r"self_attn\.\w+\.bias$": "attention_bias or model_type",
+    r"^lm_head\.weight$": "tie_word_embeddings or vocab_size",
+    r"input_layernorm\.weight$": "num_hidden_layers or hidden_size",
+    r"(norm\.weight|\.bias)$": "model_type",
+    r"\.weight$": "the sizes, model_type or quantization_config",
+}
+
+
+def fix_for(name: str) -> str:
+    """What to do when a tensor and config.json disagree."""
+    keys = next((keys for pattern, keys in _DECIDING_KEYS.items() if re.search(pattern, name)), "model_type")
+    return f"Correct {keys}, or use the config.json that was saved with these weights."
 
 
 class MatrixSlice(NamedTuple):
@@ -30,16 +48,34 @@ class Checkpoint:
         # It changes whenever a file is written or replaced, also while it is being read.
         self.version = [(s.st_dev, s.st_ino, s.st_ctime_ns) for s in map(Path.stat, paths)]
         self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
+        self._read: set[str] = set()
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
                     names = file.keys()
-                    self._places |= {_TEXT_MODEL_PREFIX.sub("", name): (path, name) for name in names}
+                    for stored_name in names:
+                        self._add(path, stored_name)
             except SafetensorError as error:
                 raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
 
+    def _add(self, path: Path, stored_name: str) -> None:
+        name = _TEXT_MODEL_PREFIX.sub("", stored_name)
+        first = self._places.setdefault(name, (path, stored_name))
+        if first != (path, stored_name) and not _whole(*first).equal(_whole(path, stored_name)):
+            raise KvbatonError(
+                f"{name} is stored twice with different values, in {first[0].name} and {path.name}. "
+                "Save the model again, in an empty folder."
+            )
+
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def unread(self, prefix: str = "") -> list[str]:
+        """The tensors of which nothing has been read so far."""
+        return [name for name in self._places if name.startswith(prefix) and name not in self._read]
+
+    def is_zero(self, name: str) -> bool:
+        return not _whole(*self._place_of(name)).float().any()
 
     def describe(self, name: str) -> tuple[tuple[int, ...], str]:
         """A tensor's shape, and its dtype under safetensors' name, such as BF16."""
@@ -74,7 +110,7 @@ class Checkpoint:
 
     def _place_of(self, name: str) -> tuple[Path, str]:
         if name not in self._places:
-            raise KvbatonError(f"The weights lack {name}, which config.json calls for.")
+            raise KvbatonError(f"The weights lack {name}, which config.json calls for. {fix_for(name)}")
         return self._places[name]
 
     def _slice(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
@@ -83,7 +119,15 @@ class Checkpoint:
         with safe_open(path, "pt") as file:
             full = file.get_slice(stored_name)
             if (stored := tuple(full.get_shape())) != shape:
-                raise KvbatonError(f"{name} has the shape {stored}, but config.json implies {shape}.")
+                cause = f"{name} has the shape {stored}, but config.json implies {shape}."
+                raise KvbatonError(f"{cause} {fix_for(name)}")
             axes = tuple(slice(axis.start, axis.stop) for axis in part)
             tensor: Tensor = full[axes] if axes else file.get_tensor(stored_name)
+        self._read.add(name)
         return tensor
+
+
+def _whole(path: Path, stored_name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(stored_name)
+    return tensor

@@ -31,6 +31,7 @@ from kvbaton.engine.models.decoder import AddTo, Decoder, DenseMlp, Layer
 from kvbaton.engine.models.parallel import RowParallelMatrix, VocabParallelMatrix
 from kvbaton.engine.models.quantized import QuantizedReader, is_quantized
 from kvbaton.engine.models.rope import channel_order, cos_sin_table
+from kvbaton.engine.models.unread import check_layer_count, check_layer_was_read, check_rest_was_read
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import Ints
 
@@ -56,8 +57,20 @@ class Loader:
 
     def decoder(self, context: int) -> Decoder:
         s, c = self.shard, self.shard.config
+        check_layer_count(self.checkpoint, c.layers)
         cos_sin_for = cache(lambda rope: cos_sin_table(rope, c.head_size, context, c.score_multiplier))
-        layers = [self._layer(index, cos_sin_for(self._rope_of(index))) for index in s.layers]
+        reads_every_tensor, layers = s.tp_rank == 0 and not self.shapes_only, []
+        for index in s.layers:
+            layers.append(self._layer(index, cos_sin_for(self._rope_of(index))))
+            if reads_every_tensor:
+                check_layer_was_read(self.checkpoint, index)
+        decoder = self._with_vocabulary(layers)
+        if reads_every_tensor:
+            check_rest_was_read(self.checkpoint, s)
+        return decoder
+
+    def _with_vocabulary(self, layers: list[Layer]) -> Decoder:
+        s, c = self.shard, self.shard.config
         if not (s.has_embedding or s.has_lm_head):
             return Decoder(None, layers, None)
         (embedding, lm_head), vocab_matrix = self._vocab_names(), cache(self._vocab_matrix)

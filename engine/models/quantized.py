@@ -20,7 +20,7 @@ from torch import Tensor
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.quantized_config import StoredFormat
 from kvbaton.engine.kernels.weights import SLICE_ROWS, QuantizedWeights, Weights
-from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
+from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice, fix_for
 
 _AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in an int32, AWQ has the even outputs and then the odd
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -71,7 +71,13 @@ class QuantizedReader:
             return floats.view(torch.uint8)
         if layout == "int-quantized":
             signed = self._stored("weight", (outputs, inputs), rows, columns, dtypes=(torch.int8,))
-            return signed.view(torch.uint8) + self._middle  # it wraps around
+            values = signed.view(torch.uint8) + self._middle  # it wraps around
+            if values.numel() and int(values.max()) >> self.format.bits:
+                raise KvbatonError(
+                    f"{self.part.module}.weight has values of more than {self.format.bits} bits. "
+                    "Correct num_bits in the quantization_config of config.json."
+                )
+            return values
         if layout == "pack-quantized":
             return self._unpack("weight_packed", (outputs, inputs), (rows, columns), packed_axis=1)
         if layout == "awq":
@@ -89,23 +95,40 @@ class QuantizedReader:
 
     def _zeros(self) -> Tensor:
         """[rows, groups]."""
-        (outputs, groups), rows, format = self._blocks, self.part.rows, self.format
+        groups, rows, format = self._blocks[1], self.part.rows, self.format
         if not format.has_zero_points:
             return torch.tensor(self._middle if format.is_integer else 0).expand(len(rows), groups)
         if format.layout == "awq":
             return self._unpack_awq("qzeros", groups, range(groups))
         if format.layout in ("gptq", "gptq_v2"):
-            # As in GPTQModel, the ones are added to a whole word, so a stored -1 carries into the next value.
-            ones = 0 if format.layout == "gptq_v2" else 0x11111111 if format.bits == 4 else 0x01010101
-            return self._unpack("qzeros", (groups, outputs), (range(groups), rows), packed_axis=1, add=ones).T
+            return self._gptq_zeros()[rows.start : rows.stop]
         if format.layout == "pack-quantized" and format.block_outputs == 1:
             return self._unpack("weight_zero_point", self._blocks, (rows, range(groups)), packed_axis=0).T
         return self._for_each_row("weight_zero_point", (torch.int8,)).int() + self._middle
 
+    def _gptq_zeros(self) -> Tensor:
+        """[outputs, groups], of the whole matrix. They are used even if the config says sym."""
+        (outputs, groups), format = self._blocks, self.format
+        # As in GPTQModel, the ones are added to a whole word, so a stored -1 carries into the next value.
+        ones = 0 if format.layout == "gptq_v2" else 0x11111111 if format.bits == 4 else 0x01010101
+        whole = range(groups), range(outputs)
+        zeros = self._unpack("qzeros", (groups, outputs), whole, packed_axis=1, add=ones).T
+        other, error = ("gptq", -1) if format.layout == "gptq_v2" else ("gptq_v2", 1)
+        if format.claims_symmetry and (zeros == self._middle + error).all():
+            raise KvbatonError(
+                f"{self.part.module}.qzeros has the symmetric zero points of {other}, not {format.layout}. "
+                f"Set checkpoint_format to {other} in the quantization_config of config.json."
+            )
+        return zeros
+
     def _groups(self) -> Tensor:
-        """The group of each of the slice's inputs."""
+        """The group of each of the slice's inputs. A stored order is used whatever the config says."""
         module, (_, inputs), _, columns = self.part
-        for name in filter(self._has, ("g_idx", "weight_g_idx")):
+        names = list(filter(self._has, ("g_idx", "weight_g_idx")))
+        if self.format.reorders_inputs and self._blocks[1] > 1 and not names:
+            cause = f"config.json says that the inputs are reordered, but {module} has no g_idx."
+            raise KvbatonError(f"{cause} {fix_for('g_idx')}")
+        for name in names:
             groups = self._stored(name, (inputs,), dtypes=(torch.int32, torch.int64)).long()
             if (
                 groups.max() <= 0
@@ -170,5 +193,7 @@ class QuantizedReader:
     ) -> Tensor:
         name = f"{self.part.module}.{name}"
         if (tensor := self.checkpoint.read_as_stored(name, shape, *part)).dtype not in dtypes:
-            raise KvbatonError(f"{name} is {tensor.dtype}, but config.json implies {dtypes[0]}.")
+            raise KvbatonError(
+                f"{name} is {tensor.dtype}, but config.json implies {dtypes[0]}. {fix_for(name)}"
+            )
         return tensor
