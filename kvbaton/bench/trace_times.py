@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from kvbaton.common.errors import excerpt, first_validation_error
+from kvbaton.common.errors import excerpt
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
 _DATE = TypeAdapter(datetime)
@@ -45,8 +45,8 @@ def parse_time(fields: Mapping[str, object]) -> Time:
         return Time(Decimal(text), TIME_NAMES[name])
     try:
         date = _DATE.validate_python(text)
-    except ValidationError as error:
-        raise ValueError(f"timestamp: {first_validation_error(error)[1]}") from None
+    except ValidationError:
+        raise ValueError(f"timestamp: {excerpt(text)} is not a number such as 1.5, or an ISO date") from None
     return Time(Decimal(str(date.replace(tzinfo=date.tzinfo or UTC).timestamp())), 1, is_date=True)
 
 
