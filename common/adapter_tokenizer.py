@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.common.errors import KvbatonError, excerpt
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model_files import TEMPLATE_FILES, ModelFiles
+from kvbaton.common.template_files import Templates, read_templates
 from kvbaton.common.tokenizer_files import eos_ids, special_tokens
 
-_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _TOKEN_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-TOKENIZER_FILES = [*_TEMPLATE_FILES.values(), *_TOKEN_FILES]
+TOKENIZER_FILES = [*TEMPLATE_FILES, *_TOKEN_FILES]
 
 
 def check_tokenizer(folder: Path, base: ModelFiles, chat_template: str | None) -> None:
@@ -35,12 +35,15 @@ def check_tokenizer(folder: Path, base: ModelFiles, chat_template: str | None) -
 
 
 def _check_templates(own: ModelFiles, base: ModelFiles, override: str | None) -> None:
-    accepted = [_templates(base)]
+    accepted = [read_templates(base).for_comparison()]
     if override:
-        accepted.append(dict.fromkeys(_TEMPLATE_FILES, _read(Path(override).expanduser())))
-    for name, template in _templates(own).items():
-        if all(each.get(name) != template for each in accepted):
-            path = own.folder / _TEMPLATE_FILES[name]
+        template = read_templates(base, override).for_comparison().default
+        accepted.append(Templates(template, template))
+    for file, template, *others in zip(
+        TEMPLATE_FILES, read_templates(own).for_comparison(), *accepted, strict=True
+    ):
+        if template and template not in others:
+            path = own.folder / file
             source = (
                 path if path.is_file() else f"the chat_template of {own.folder / 'tokenizer_config.json'}"
             )
@@ -49,30 +52,6 @@ def _check_templates(own: ModelFiles, base: ModelFiles, override: str | None) ->
                 f"Its chat template, {source}, differs from the base model's, and a mesh has only one. Give "
                 f"`kvbaton serve` {flag}, or remove it to use the routers' template."
             )
-
-
-def _templates(files: ModelFiles) -> dict[str, str]:
-    """By name. Template files win over the config."""
-    paths = {name: files.folder / file for name, file in _TEMPLATE_FILES.items()}
-    if found := {name: _read(path) for name, path in paths.items() if path.is_file()}:
-        return found
-    given = files.json("tokenizer_config.json").get("chat_template") or {}
-    if isinstance(given, list):
-        given = {each["name"]: each["template"] for each in given}
-    named = given if isinstance(given, dict) else {"default": given}
-    return {name: _normalized(named[name]) for name in _TEMPLATE_FILES if name in named}
-
-
-def _read(path: Path) -> str:
-    try:
-        return _normalized(path.read_text("utf-8-sig"))
-    except (OSError, UnicodeError) as error:
-        raise KvbatonError(f"The chat template {path} cannot be read as UTF-8 text: {error}.") from None
-
-
-def _normalized(template: str) -> str:
-    """Jinja treats all line ends alike, and drops the last."""
-    return template.replace("\r\n", "\n").removesuffix("\n")
 
 
 def _token_ids(files: ModelFiles) -> dict[str, int]:

@@ -21,7 +21,7 @@ from kvbaton.common.hub import cached_snapshot, download, local_folder, read_jso
 from kvbaton.common.limits import MAX_LORA_RANK
 from kvbaton.common.model_config import ModelConfig
 from kvbaton.common.model_files import ADAPTER_CONFIG, ModelFiles
-from kvbaton.common.settings import EngineSettings, RoutingSettings, WorkerSettings
+from kvbaton.common.settings import EngineSettings
 
 _WEIGHTS = "adapter_model.safetensors"
 # The groups are the module's name in PEFT, its layer, and its name within the layer.
@@ -111,18 +111,15 @@ def open_adapters(settings: EngineSettings, config: ModelConfig) -> list[Adapter
     for name, _, source in sorted(each.partition("=") for each in settings.lora):
         with _naming(name):
             adapters.append(_open(name, source, config))
-    if not isinstance(settings, WorkerSettings):  # a group's settings do not show serve's --chat-template
-        check_tokenizers(adapters, settings)
     return adapters
 
 
-def check_tokenizers(adapters: list[Adapter], settings: EngineSettings) -> None:
+def check_tokenizers(adapters: list[Adapter], base: ModelFiles, chat_template: str | None = None) -> None:
     """Trainers save a tokenizer and a chat template beside an adapter. They must be the served ones."""
-    chat_template = settings.chat_template if isinstance(settings, RoutingSettings) else None
     for adapter in adapters:
         if any((adapter.weights.parent / file).is_file() for file in TOKENIZER_FILES):
             with _naming(adapter.name):
-                check_tokenizer(adapter.weights.parent, ModelFiles.of(settings), chat_template)
+                check_tokenizer(adapter.weights.parent, base, chat_template)
 
 
 @contextmanager

@@ -1,57 +1,62 @@
-"""Digests of everything that two groups must agree on before one can use the other's KV."""
+"""Digests of the parts of a model. Two groups exchange KV only if they agree on all of them."""
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
+from dataclasses import asdict
 from pathlib import Path
 
+from pydantic_core import to_jsonable_python
+
 from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.settings import RoutingSettings
+from kvbaton.common.template_files import read_templates
+from kvbaton.common.tokenizer_files import adds_bos, eos_ids, special_tokens, tokenizer_json
 
-PROTOCOL = "1"  # the version of worker.proto, transfer.proto and the block hashes
-
-
-# The fields that the first release hashed, in its order. Any other counts only where it is not at its
-# default, so that a new field does not part new groups from old ones.
-_CONFIG_FIELDS = (
-    "family vocabulary hidden intermediate layers query_heads kv_heads head_size norm_eps windows"
-)
-_CONFIG_FIELDS += " qkv_bias output_bias qk_norm tied_embeddings"
-_ROPE_FIELDS = "type theta factor low_freq_factor high_freq_factor original_max_position_embeddings"
-_ROPE_FIELDS += " partial_rotary_factor"
+# The version of worker.proto, transfer.proto and the block hashes. A test fails if they change without it.
+PROTOCOL = "2"
 
 
 def config_fingerprint(files: ModelFiles) -> dict[str, str]:
-    """The digests that do not need the weights. A router compares each group's with its own."""
-    config = files.config
-    shape = {name: getattr(config, name) for name in _CONFIG_FIELDS.split()}
-    for field in sorted(fields(config), key=lambda field: field.name):
-        if field.default not in (MISSING, getattr(config, field.name)) and field.name != "sliding_rope":
-            shape[field.name] = getattr(config, field.name)
+    """The digests that do not need the weights."""
+    config, tokenizer = asdict(files.config), tokenizer_json(files)
+    ropes = config.pop("rope"), config.pop("sliding_rope")
+    del config["context"], config["dtype"]  # groups that differ in these can use each other's KV
     return {
         "protocol": PROTOCOL,
-        "config": _digest(repr(shape)),
-        "rope": _digest("".join(_describe(rope) for rope in (config.rope, config.sliding_rope) if rope)),
-        "tokenizer": file_digest(files.folder / "tokenizer.json")[:16],
+        "config": digest(config),
+        "rope": digest(ropes),
+        "tokenizer": hashlib.sha256(tokenizer).hexdigest()[:16],
+        "special tokens": digest([special_tokens(files), sorted(eos_ids(files, tokenizer)), adds_bos(files)]),
+        "chat template": digest(read_templates(files).for_comparison()),
+        "sampling defaults": digest(files.recommended_sampling()),
     }
 
 
+def router_fingerprint(files: ModelFiles, settings: RoutingSettings) -> dict[str, str]:
+    """The parts that a router takes from its model. It uses only the groups whose model has the same."""
+    unused = {
+        "chat template": settings.chat_template,
+        "sampling defaults": settings.generation_config == "none",
+    }
+    return {part: value for part, value in config_fingerprint(files).items() if not unused.get(part)}
+
+
 def fingerprint(files: ModelFiles) -> dict[str, str]:
-    return config_fingerprint(files) | {"weights": _digest("".join(map(file_digest, files.weights())))}
+    # Requests in Redis have this digest of the weights, so the way to compute it must not change.
+    weights = hashlib.sha256("".join(map(file_digest, files.weights())).encode()).hexdigest()[:16]
+    return config_fingerprint(files) | {"weights": weights}
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
     return sorted(part for part, digest in ours.items() if theirs.get(part) != digest)
 
 
-def _describe(rope: Rope) -> str:
-    names = dict.fromkeys([*_ROPE_FIELDS.split(), *sorted(rope.model_dump(exclude_defaults=True))])
-    return f"Rope({', '.join(f'{name}={getattr(rope, name)!r}' for name in names)})"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def digest(value: object) -> str:
+    """Of anything that pydantic can write as JSON. The order of a mapping's keys does not count."""
+    canonical = json.dumps(to_jsonable_python(value), sort_keys=True)
+    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:

@@ -5,7 +5,9 @@ huggingface_hub is imported only where it is used. A service that is given a fol
 
 import json
 import os
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +34,38 @@ def cached_snapshot(repository: str, revision: str | None, names: list[str]) -> 
     return None
 
 
+def latest_commit(repository: str, revision: str | None) -> str:
+    """Asks the hub, and notes its answer in the cache. Unlike a download, it fails if the hub is away."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    with _hub_errors(repository, revision):
+        commit = get_hf_file_metadata(hf_hub_url(repository, "config.json", revision=revision)).commit_hash
+        hf_hub_download(repository, "config.json", revision=revision)
+        if commit:
+            return commit
+    raise KvbatonError(f"{repository} has no config.json. Give a model in the transformers format.")
+
+
 def download(repository: str, revision: str | None, names: list[str]) -> Path | None:
     """Downloads the files that exist, and returns their folder. None if the first does not exist."""
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
 
-    try:
+    with _hub_errors(repository, revision):
         # The commit is taken from a file, because a mirror's API may name a newer one than it has files of.
         commit = Path(str(hf_hub_download(repository, names[0], revision=revision))).parent.name
         return Path(str(snapshot_download(repository, revision=commit, allow_patterns=names)))
+    return None
+
+
+@contextmanager
+def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
+    """Converts the library's errors. A missing file only ends the block."""
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.RevisionNotFoundError:
         message = f"{repository} has no revision {revision}. Give --revision a branch, a tag or a commit."
         raise KvbatonError(message, Code.NOT_FOUND) from None
@@ -49,8 +75,8 @@ def download(repository: str, revision: str | None, names: list[str]) -> Path | 
         message = f"{repository} is neither a folder nor a model on the hub. For a private one, set HF_TOKEN."
         raise KvbatonError(message, Code.NOT_FOUND) from None
     except errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, errors.HfHubHTTPError) as error:
+        pass
+    except Exception as error:  # which ones its HTTP library raises depends on the version
         message = (
             f"Could not download {repository}: {error} Check the name and the network, or give a folder."
         )

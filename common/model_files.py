@@ -7,21 +7,24 @@ from typing import Any, Self
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.hub import cached_snapshot, download, local_folder, read_json
 from kvbaton.common.model_config import ModelConfig, parse_config
+from kvbaton.common.sampling import with_defaults
 from kvbaton.common.settings import ModelSettings
+from kvbaton.protos.v1.types_pb2 import Sampling
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
-_SMALL_FILES = [
+TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
+    *TEMPLATE_FILES,
     ADAPTER_CONFIG,
     _INDEX_FILE,
 ]
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _NO_CONFIG = "{} has no config.json. Give a model in the transformers format."
 _ADAPTER = "{0} has a PEFT adapter. Serve its base model from a folder without it, and add --lora NAME={0}."
 
@@ -64,6 +67,13 @@ class ModelFiles:
         """One of the model's JSON files; empty if it has none of that name."""
         return read_json(self.folder / name) if (self.folder / name).is_file() else {}
 
+    def recommended_sampling(self) -> dict[str, object]:
+        """The values in generation_config.json that differ from kvbaton's defaults."""
+        theirs, ours = self.json("generation_config.json"), with_defaults(Sampling())
+        return {
+            name: theirs[name] for name in _SAMPLING if theirs.get(name) not in (None, getattr(ours, name))
+        }
+
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded first if need be."""
         # The shards are fetched only if the repository has no single file.
@@ -96,7 +106,7 @@ def _hub_folder(repository: str, revision: str | None) -> Path:
     cached = cached_snapshot(repository, revision, ["config.json", "tokenizer.json", "tokenizer_config.json"])
     if cached and has_weights(cached):
         return cached
-    if folder := download(repository, revision, _SMALL_FILES) or download(
+    if folder := download(repository, revision, SMALL_FILES) or download(
         repository, revision, [ADAPTER_CONFIG]
     ):
         return folder

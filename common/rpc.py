@@ -22,6 +22,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 ISOLATE_HEADER = "kvbaton-isolate"
 _PARAM_TRAILER = "kvbaton-param"
 _ERROR_TRAILER = "kvbaton-error"
+_STOPPED_TRAILER = "kvbaton-stopped"
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -186,6 +187,15 @@ def as_rpc_error(error: KvbatonError) -> grpc.aio.AioRpcError:
 
 async def abort(context: Context, error: KvbatonError) -> NoReturn:
     await context.abort(grpc.StatusCode[error.code.name], error.message[:2000], _trailers(error))
+
+
+async def abort_as_stopped(context: Context) -> NoReturn:
+    """To the caller the connection is lost, but it can tell that the server did not crash."""
+    await context.abort(grpc.StatusCode.UNAVAILABLE, "The router was stopped.", ((_STOPPED_TRAILER, "1"),))
+
+
+def was_stopped(error: Any) -> bool:
+    return any(name == _STOPPED_TRAILER for name, _ in error.trailing_metadata() or ())
 
 
 def is_connection_lost(error: Any) -> bool:

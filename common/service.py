@@ -61,7 +61,8 @@ def _send_heartbeat(pipe: int) -> None:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], bool] = bool) -> None:
-    """Runs `main` until a signal cancels it. SIGTERM first calls `drain`, and cancels only on False.
+    """Runs `main` until a signal cancels it. Each signal first calls `drain`, so that the service can tell
+    a clean exit from a failure. SIGTERM cancels only if that returns False.
 
     SIGUSR1 only calls `drain`. The launcher sends it to a service that may have had a SIGTERM already.
     """
@@ -75,6 +76,8 @@ def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], boo
                 is_copy, last_sigterm = loop.time() - last_sigterm < SAME_SIGNAL_SECONDS, loop.time()
                 if is_copy or drain():
                     return
+            else:
+                drain()
             if not task.cancelling():
                 task.cancel()
 

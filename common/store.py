@@ -1,12 +1,13 @@
-"""Everything kept in Redis: registrations, the request journal, responses and events. See docs/redis.md."""
+"""The connection to Redis, and its registrations, the request journal and events. See docs/redis.md."""
 
 import asyncio
+import hmac
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import redis.asyncio as redis
 from redis.asyncio.retry import Retry
@@ -34,6 +35,7 @@ WRITABLE_AFTER = 10  # seconds with no refused write
 MAX_CONNECTIONS = 10_000  # the library's default would fail a burst of requests
 
 _Kind = Literal["group", "router"]
+_Entry = TypeVar("_Entry", GroupInfo, RouterStatus)
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class RedisStore:
             ) from None
         self.prefix = f"{PREFIX}:mesh:{mesh_name}" if mesh_name else PREFIX  # of every key
         self._signing_key = slow_hash(mesh_token, b"kvbaton registration", 32) if mesh_token else None
+        self._ignored: dict[_Kind, set[str]] = {}  # the ids that have another signature
         self.reachable: bool | None = None  # not known before the first call
         self._last_refusal: float | None = None  # None while it takes writes
 
@@ -117,6 +120,7 @@ class RedisStore:
                 with suppress(KvbatonError):
                     async with self._call(), self._redis.pipeline() as batch:
                         batch.set(key, entry.SerializeToString(), ex=REGISTRATION_TTL)
+                        batch.set(f"{key}:signature", self._signature(entry), ex=REGISTRATION_TTL)
                         batch.sadd(members, entry.id)
                         batch.expire(members, REGISTRATION_TTL)
                         await batch.execute()
@@ -127,10 +131,10 @@ class RedisStore:
                     await self._redis.delete(key)
 
     async def groups(self) -> list[GroupInfo]:
-        return [GroupInfo.FromString(value) for value in await self._registered("group")]
+        return await self._registered("group", GroupInfo)
 
-    async def routers(self) -> list[RouterStatus]:
-        return [RouterStatus.FromString(value) for value in await self._registered("router")]
+    async def routers(self, with_any_token: bool = False) -> list[RouterStatus]:
+        return await self._registered("router", RouterStatus, with_any_token)
 
     async def write_journal(self, entries: Sequence[JournalEntry], ttl: int) -> list[WriteResult]:
         keys = [f"{self.prefix}:request:{entry.key}" for entry in entries]
@@ -180,20 +184,6 @@ class RedisStore:
         async with self._call():
             return await self._redis.eval(script, len(keys), *keys, *values)
 
-    async def write_response(self, key: str, parts: dict[str, bytes], ttl: int) -> None:
-        name = f"{self.prefix}:response:{key}"
-        async with self._call(), self._redis.pipeline() as batch:
-            await batch.hset(name, mapping=parts).expire(name, ttl).execute()
-
-    async def read_response(self, key: str, part: str) -> bytes | None:
-        async with self._call():
-            found: bytes | None = await self._redis.hget(f"{self.prefix}:response:{key}", part)
-        return found
-
-    async def delete_response(self, key: str) -> bool:
-        async with self._call():
-            return bool(await self._redis.delete(f"{self.prefix}:response:{key}"))
-
     async def write_events(self, events: Sequence[MeshEvent]) -> None:
         async with self._call():
             await self._redis.set(
@@ -207,13 +197,33 @@ class RedisStore:
     async def close(self) -> None:
         await self._redis.aclose()
 
-    async def _registered(self, kind: _Kind) -> list[bytes]:
+    async def _registered(
+        self, kind: _Kind, message: type[_Entry], with_any_token: bool = False
+    ) -> list[_Entry]:
+        """Leaves out those with another mesh token, so that the token is never sent to their addresses."""
         async with self._call():
             ids = sorted(member.decode() for member in await self._redis.smembers(f"{self.prefix}:{kind}s"))
-            values = await self._redis.mget([f"{self.prefix}:{kind}:{id}" for id in ids]) if ids else []
-            if expired := [id for id, value in zip(ids, values, strict=True) if value is None]:
+            keys = [f"{self.prefix}:{kind}:{id}{suffix}" for id in ids for suffix in ("", ":signature")]
+            found = await self._redis.mget(keys) if ids else []
+            if expired := [id for id, value in zip(ids, found[::2], strict=True) if value is None]:
                 await self._redis.srem(f"{self.prefix}:{kind}s", *expired)
-        return [value for value in values if value is not None]
+        entries, ignored = [], set()
+        for value, signature in zip(found[::2], found[1::2], strict=True):
+            if value is not None:
+                entry = message.FromString(value)
+                if with_any_token or hmac.compare_digest(signature or b"", self._signature(entry)):
+                    entries.append(entry)
+                else:
+                    ignored.add(entry.id)
+        for id in sorted(ignored - self._ignored.get(kind, set())):
+            log.warning("Ignoring %s in Redis: its --mesh-token or its protocol is not this service's.", id)
+        self._ignored[kind] = ignored
+        return entries
+
+    def _signature(self, entry: GroupInfo | RouterStatus) -> bytes:
+        """Empty with no mesh token."""
+        signed = f"{entry.id} {entry.address}".encode()
+        return hmac.digest(self._signing_key, signed, "sha256") if self._signing_key else b""
 
     @asynccontextmanager
     async def _call(self, fail_fast: bool = False) -> AsyncIterator[None]:
@@ -267,7 +277,7 @@ async def open_store(
         try:
             await store.ping()
         except KvbatonError as error:
-            log.warning("%s Still trying; check --redis-url.", error)
+            log.warning("%s Still trying; check its URL.", error)
         yield store
     finally:
         await store.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from typing import Any, Unpack
 
 from starlette.requests import Request
@@ -15,6 +14,7 @@ from kvbaton.common.request_log import GATEWAY_HEADER, gateway_proof
 from kvbaton.common.response_store import ResponseStore
 from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import RedisStore
+from kvbaton.gateway.discovery import RouterPicker
 from kvbaton.gateway.progress import TrackedRequest
 from kvbaton.gateway.stored_responses import StoredResponses
 from kvbaton.protos.v1.router_pb2 import Event
@@ -47,6 +47,8 @@ class Upstream:
         self._responses = responses
         self._store = None if settings.address else store
         self._client = None if self._store else self._connect(settings.address or DEFAULT_ADDRESS)
+        self._picker, self._has_no_token = RouterPicker(settings), not settings.mesh_token
+        self._why_no_router = "Redis has not answered yet. Try again shortly."
         self._model: str | None = None
 
     def client(self, request: Request) -> RouterClient:
@@ -72,10 +74,12 @@ class Upstream:
     async def watch_routers(self) -> None:
         while True:
             if self._store:
-                with suppress(KvbatonError):
-                    if addresses := [router.address for router in await self._store.routers()]:
-                        self._client = self._client or self._connect(addresses[0])
-                        self._client.add_routers(addresses)
+                try:
+                    addresses = self._picker.addresses(await self._store.routers(self._has_no_token))
+                    self._client = self._client or self._connect(addresses[0])
+                    self._client.add_routers(addresses)
+                except KvbatonError as error:
+                    self._why_no_router = error.message
             elif self._client:  # otherwise failovers would leave all sidecar gateways on the oldest routers
                 await self._client.prefer_first_router()
             await asyncio.sleep(0.5)
@@ -92,9 +96,7 @@ class Upstream:
 
     def _any_client(self) -> RouterClient:
         if self._client is None:
-            raise KvbatonError(
-                "No router is registered in Redis yet. Start `kvbaton router`.", Code.UNAVAILABLE
-            )
+            raise KvbatonError(self._why_no_router, Code.UNAVAILABLE)
         return self._client
 
 

@@ -17,8 +17,8 @@ from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, by_token, token_bytes
 from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.peers import Peer, Peers
-from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, slot_mapping, split
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, KvPiece, PullRequest
+from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, split
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, KvPiece, PullRequest, Range
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
 TRANSPORTS = ("nixl", "shared_memory", "tcp", "grpc")  # in the order in which they are tried
@@ -67,13 +67,13 @@ class KvPuller:
 
     async def pull(self, location: KvLocation, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
-        source_slots = slot_mapping(location.blocks, location.block_size, tokens).tolist()
+        positions = Range(start=tokens.start, stop=tokens.stop)
         sources, bytes_by_transport = [KvSlice.of(each) for each in location.endpoints], Counter[str]()
 
         async def pull_slice(endpoint: KvEndpoint, kv_slice: KvSlice) -> None:
             layers, heads = kv_slice.ranges()
             target = _Target(self._memory, kv_slice, into, location.kv_dtype)
-            request = PullRequest(slots=source_slots, layers=layers, heads=heads)
+            request = PullRequest(lease_id=location.lease_id, tokens=positions, layers=layers, heads=heads)
             async with self._peers.use(endpoint.address) as peer:
                 transport = await self._pull_by_best_transport(peer, endpoint, request, target)
             bytes_by_transport[transport] += len(into) * target.token_bytes
@@ -118,11 +118,10 @@ class KvPuller:
     async def _pull_by_tcp(
         self, connection: tcp.Connection, request: PullRequest, target: _Target, piece_bytes: int
     ) -> None:
-        request.endpoint_pieces = bool(piece_bytes)
         with ExitStack() as on_failure:
             on_failure.callback(connection.close)
             await connection.send_request(request)
-            for slots in split(target.slots, target.token_bytes, piece_bytes or tcp.DEFAULT_PIECE_BYTES):
+            for slots in split(target.slots, target.token_bytes, piece_bytes):
                 await target.write(slots, await connection.receive(len(slots) * target.token_bytes))
             on_failure.pop_all()
 
@@ -152,5 +151,5 @@ class KvPuller:
                     await within(self._timeout, call.write(PullRequest()))
         finally:
             call.cancel()
-        if done != len(request.slots):
-            raise EOFError(f"{done} of {len(request.slots)} tokens arrived")
+        if done != (wanted := request.tokens.stop - request.tokens.start):
+            raise EOFError(f"{done} of {wanted} tokens arrived")

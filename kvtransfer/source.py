@@ -1,11 +1,9 @@
-"""The sending side of a transfer: the KvTransfer service, which serves slices of one rank's cache."""
+"""The sending side of a transfer: the KvTransfer service, which serves one rank's leased KV."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
-
-import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.common.addresses import bind
@@ -14,11 +12,11 @@ from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, by_token, token_bytes
 from kvbaton.kvtransfer.nixl import NixlAgent
-from kvbaton.kvtransfer.plan import KvSlice, split
+from kvbaton.kvtransfer.plan import KvSlice, slot_mapping, split
 from kvbaton.kvtransfer.segment import SharedSegment
 from kvbaton.kvtransfer.staging import Piece, Staging
 from kvbaton.protos.v1 import transfer_pb2_grpc
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvPiece, PullRequest
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvPiece, PullRequest
 
 SERVICE = "kvbaton.v1.KvTransfer"
 MESSAGE_BYTES = 256 << 10  # Python's gRPC is fastest near this size
@@ -41,13 +39,20 @@ class KvSource:
             if nixl:
                 self._endpoint.nixl.CopyFrom(nixl.expose(host_memory))
         self._staging = Staging(memory, size, NUM_STAGING_BUFFERS, host_memory, erases=bool(nixl))
+        self._leases: dict[bytes, KvLease] = {}
+
+    def open_lease(self, lease: KvLease) -> None:
+        self._leases[lease.id] = lease
+
+    def close_lease(self, lease_id: bytes) -> None:
+        self._leases.pop(lease_id, None)
 
     def add_to(self, server: rpc.Server, address: str) -> KvEndpoint:
         transfer_pb2_grpc.add_KvTransferServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
         endpoint = KvEndpoint(address=address)
         endpoint.MergeFrom(self._endpoint)
         if self._transport != "grpc" and not server.encrypted:
-            listener = tcp.Listener(bind(server.host, 0, "--kv-transport"), self._read_for_tcp, self._timeout)
+            listener = tcp.Listener(bind(server.host, 0, "--kv-transport"), self._read, self._timeout)
             server.background_tasks.append(asyncio.create_task(listener.run()))
             endpoint.tcp_port, endpoint.tcp_secret = listener.port, listener.tcp_secret
         return endpoint
@@ -58,7 +63,7 @@ class KvSource:
             if not isinstance(request, PullRequest):
                 return
             by_offset = request.shared_memory and self._endpoint.HasField("segment")
-            async with aclosing(self._read(request, self._endpoint.piece_bytes, by_offset)) as pieces:
+            async with aclosing(self._read(request, by_offset)) as pieces:
                 while piece := await within(self._timeout, anext(pieces, None)):
                     if by_offset:
                         await self._send_offset(context, piece)
@@ -83,15 +88,22 @@ class KvSource:
         for part in (tokens[:, start : start + step] for start in range(0, piece.tokens, step)):
             await within(self._timeout, context.write(KvPiece(tokens=part.shape[1], data=part.tobytes())))
 
-    def _read_for_tcp(self, request: PullRequest) -> AsyncGenerator[Piece]:
-        size = self._endpoint.piece_bytes if request.endpoint_pieces else tcp.DEFAULT_PIECE_BYTES
-        return self._read(request, size)
-
-    def _read(self, request: PullRequest, max_bytes: int, by_offset: bool = False) -> AsyncGenerator[Piece]:
-        memory, slots, kv_slice = self._memory, np.array(request.slots, np.int32), KvSlice.of(request)
+    async def _read(self, request: PullRequest, by_offset: bool = False) -> AsyncGenerator[Piece]:
+        memory, kv_slice, lease = self._memory, KvSlice.of(request), self._lease_of(request)
         if not kv_slice or kv_slice & memory.kv_slice != kv_slice:
             raise KvbatonError(f"This rank holds {memory.kv_slice}, not {kv_slice}.")
-        if ((slots < 0) | (slots >= memory.slots)).any():
-            raise KvbatonError(f"This pool has only {memory.slots} slots.")
-        pieces = split(slots, token_bytes(kv_slice, memory.head_size, memory.dtype), max_bytes)
-        return self._staging.read(pieces, kv_slice, by_offset)
+        if not 0 <= request.tokens.start <= request.tokens.stop <= lease.tokens:
+            raise KvbatonError(f"The lease covers only {lease.tokens} tokens.")
+        slots = slot_mapping(lease.blocks, lease.block_size, range(request.tokens.start, request.tokens.stop))
+        parts = split(
+            slots, token_bytes(kv_slice, memory.head_size, memory.dtype), self._endpoint.piece_bytes
+        )
+        async with aclosing(self._staging.read(parts, kv_slice, by_offset)) as pieces:
+            async for piece in pieces:
+                self._lease_of(request)  # once it has ended, the blocks may hold another request's KV
+                yield piece
+
+    def _lease_of(self, request: PullRequest) -> KvLease:
+        if (lease := self._leases.get(request.lease_id)) is None:
+            raise KvbatonError("The lease is unknown or has ended.", Code.NOT_FOUND)
+        return lease

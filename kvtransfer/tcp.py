@@ -14,7 +14,6 @@ from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer.staging import Piece
 from kvbaton.protos.v1.transfer_pb2 import PullRequest
 
-DEFAULT_PIECE_BYTES = 2 << 20  # with a peer of release 4003285, which knows no other size
 CONNECT_SECONDS = 1
 _SECRET_BYTES, _MAX_REQUEST_BYTES = 16, 1 << 20
 

@@ -4,10 +4,11 @@ The router asks a prefill group for only one token, so the sequence finishes whe
 A lease then keeps its blocks for the decode group.
 """
 
+from functools import partial
+
 from kvbaton.common import rpc
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.lease import Lease
 from kvbaton.engine.worker.role import RoleService
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL
@@ -22,14 +23,10 @@ class Prefill(RoleService):
         worker_pb2_grpc.add_PrefillServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
 
     def begin_hand_off(self, sequence: Sequence) -> None:
-        attempt_id, timeout = sequence.request.attempt_id, self.worker.settings.transfer_timeout
-
-        def on_end() -> None:
-            del self.leases.hand_offs[attempt_id]
-            self.unpin_after_transfer(sequence)
-
-        lease = Lease(self.leases.location_of(sequence.blocks), len(sequence.tokens), timeout, on_end)
-        self.leases.hand_offs[attempt_id] = lease
+        on_end = partial(self.unpin_after_transfer, sequence)
+        lease = self.leases.lease_hand_off(
+            sequence.request.attempt_id, sequence.blocks, len(sequence.tokens), on_end
+        )
         self.pin_for_transfer(sequence, lease.end)
         lease.advance(sequence.num_computed)
 

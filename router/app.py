@@ -37,6 +37,7 @@ from kvbaton.router.workers.events import EventLog
 from kvbaton.router.workers.launcher_client import LauncherClient
 from kvbaton.router.workers.membership import Membership
 from kvbaton.router.workers.peers import PeerRouters
+from kvbaton.router.workers.problems import group_problems, router_problems
 from kvbaton.router.workers.registry import WorkerRegistry
 
 
@@ -72,7 +73,9 @@ class Router:
         self._peers = PeerRouters(me, dialer, self._events)
         self.connector = WorkerConnector(registry, self._membership, dialer, settings.liveness_timeout)
         self.connector.set_endpoints("settings", endpoints_at(listed["prefill"], listed["decode"]))
-        self._discovery = Discovery(self.connector, self._peers, store, launcher, self._on_launcher_state)
+        self._discovery = Discovery(
+            self.connector, self._peers, registry.boundary, store, launcher, self._on_launcher_state
+        )
         self._advisor = ScalingAdvisor(settings, registry, self.metrics, clock)
 
         self.dispatcher, self._journal = Dispatcher(registry, settings), Journal(store, settings.journal_ttl)
@@ -91,11 +94,11 @@ class Router:
 
         authenticator = settings.authenticator()
         self._service = RouterService(self.manager, authenticator, self.status, settings.mesh_token)
-        self._admin = AdminService(settings, registry, launcher)
+        self.admin = AdminService(settings, registry, launcher)
         self.auth_checks: dict[str, rpc.AuthCheck] = {
             "kvbaton.v1.Router": authenticator.authenticate,
             "kvbaton.v1.Relay": authenticator.authenticate,
-            "kvbaton.v1.Admin": self._admin.authenticate,
+            "kvbaton.v1.Admin": self.admin.authenticate,
         }
 
     @property
@@ -104,7 +107,7 @@ class Router:
 
     def add_to(self, server: rpc.Server) -> None:
         add_RouterServicer_to_server(self._service, server.grpc)  # type: ignore[arg-type]
-        add_AdminServicer_to_server(self._admin, server.grpc)  # type: ignore[arg-type]
+        add_AdminServicer_to_server(self.admin, server.grpc)  # type: ignore[arg-type]
         add_RelayServicer_to_server(RelayService(self._service), server.grpc)  # type: ignore[arg-type]
 
     async def run(self) -> None:
@@ -119,7 +122,14 @@ class Router:
                 tasks.create_task(self._events.watch_redis(self._store))
             async for _ in self.registry.changes():
                 self.manager.admission.max_model_len()  # so that it has seen the pools before any outage
+                boundary, groups = self.registry.boundary, self.registry.groups.values()
+                boundary.adopt(group.info for group in groups if group.info.address in boundary.listed)
                 self.dispatcher.on_groups_changed()
+
+    async def stop_streams(self) -> None:
+        """Call before a clean exit. The callers resume on other routers."""
+        await self._service.streams.stop()
+        await self.manager.isolation.wait_for_turns()
 
     async def status(self) -> StatusResponse:
         store, admission = self._store, self.manager.admission
@@ -152,6 +162,8 @@ class Router:
             if pool.ready < pool.size:
                 some = f"Only {pool.ready} of {pool.size} {role} groups {'is' if pool.ready == 1 else 'are'}"
                 yield f"{some if pool.ready else f'No {role} group is'} ready."
+        yield from group_problems(list(self.registry.groups.values()))
+        yield from router_problems([self._me, *self._peers.live()])
         if self._store and not self._store.writable:
             yield "Redis refuses writes." if self._store.reachable else "Redis is unreachable."
 
@@ -159,6 +171,7 @@ class Router:
         for role in ROLES:
             self._membership.on_launcher_size(role, state.sizes[role])
         self.manager.draining = bool(state.phase)
+        self.registry.kept_for_old_requests = set(state.standby)
         self.registry.notify()
         if state.phase == MESH_PHASE_STOPPING:
             self.manager.end_all()
@@ -170,5 +183,6 @@ class Router:
 
     def _own_status(self) -> RouterStatus:
         self._me.running, self._me.queued = len(self.manager.requests), len(self.manager.queue)
+        self._me.on_old_weights = self.dispatcher.count_on_old_weights()
         self._request_metrics.fill_percentiles(self._me)
         return self._me

@@ -10,7 +10,8 @@ from functools import partial
 from kvbaton.common import rpc
 from kvbaton.common.addresses import advertised, join_address
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.fingerprint import config_fingerprint
+from kvbaton.common.fingerprint import digest, router_fingerprint
+from kvbaton.common.mesh_identity import keys_digest, model_id
 from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.sandbox.pool import Sandbox
@@ -25,6 +26,7 @@ from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults, 
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tokenizers_api import use_one_thread
 from kvbaton.router.workers.launcher_client import open_launcher
+from kvbaton.router.workers.mesh_boundary import MeshBoundary
 from kvbaton.router.workers.registry import WorkerRegistry
 
 SANDBOX_DELAY_SECONDS = 1.5
@@ -52,7 +54,8 @@ def run_router(settings: RouterSettings) -> None:
 async def serve_router(
     settings: RouterSettings, files: ModelFiles, me: RouterStatus, terminated: asyncio.Event
 ) -> None:
-    dialer, registry = rpc.Dialer(settings.credentials()), WorkerRegistry(config_fingerprint(files))
+    dialer, fingerprint = rpc.Dialer(settings.credentials()), router_fingerprint(files, settings)
+    registry = WorkerRegistry(fingerprint, boundary=MeshBoundary(me, bool(settings.mesh_name)))
     tokenizer = Tokenizer.open(
         files,
         files.config.resolve_max_model_len(settings.max_model_len),
@@ -62,13 +65,16 @@ async def serve_router(
         template_kwargs=json.loads(settings.default_chat_template_kwargs or "{}"),
     )
     defaults = sampling_defaults(files, settings.generation_config)
+    me.model, me.keys_digest = settings.served_model_name or settings.model, keys_digest(settings)
+    me.model_ids.append(model_id(files))
+    me.prompt_digest = digest([fingerprint, tokenizer.spec.templates, tokenizer.spec.template_kwargs])
     if not settings.launcher_address and (
         note := note_on_ignored_defaults(files, settings.generation_config)
     ):
         log.info(note)  # `serve` says it for its own routers
     tokenizer.grammars.preload()  # logprobs need it. Loading it holds the GIL, and would pause all streams.
     async with (
-        open_store(settings.redis_url) as store,
+        open_store(settings.redis_url, settings.mesh_name, settings.mesh_token) as store,
         open_launcher(settings.launcher_address, dialer) as launcher,
     ):
         sandbox = Sandbox[Tokenizer](ForkServer(partial(Tokenizer.preloaded, tokenizer.spec)))
@@ -84,6 +90,7 @@ async def serve_router(
                 rpc.listen(
                     settings.host, settings.grpc_port, dialer.credentials, router.auth_checks
                 ) as server,
+                router.admin.offer_key(settings.host, server.port),
             ):
                 name, port = advertised(settings.host, server.port, settings.advertise_address)
                 me.address = join_address(name, port)
@@ -95,9 +102,14 @@ async def serve_router(
                 running = list(map(tasks.create_task, loops))
                 gc.freeze()
                 announce_ready(me.address)
-                await terminated.wait()
-                await server.set_health(me.id, False)
-                await _exit_unless_draining(router)
+                try:
+                    await terminated.wait()
+                    await server.set_health(me.id, False)
+                    await _exit_unless_draining(router)
+                finally:
+                    if terminated.is_set():
+                        await server.set_health(me.id, False)
+                        await router.stop_streams()
                 for task in running:
                     task.cancel()
 

@@ -37,6 +37,11 @@ def pytest_collection_finish():
     gc.freeze()  # so that no collection walks the objects of torch and transformers
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_state_folder(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _own_prompts(request):
     """A test's prompts are the same, whichever tests ran before it."""

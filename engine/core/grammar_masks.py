@@ -75,7 +75,8 @@ class GrammarMasks:
     async def _compute(self, request: EngineRequest, progress: _Progress) -> None:
         if progress.session is None:
             progress.num_consumed.clear()
-            begin = partial(Grammars.begin, grammar=request.grammar)
+            stop_ids = request.sampling.stop_token_ids[:]
+            begin = partial(Grammars.begin, grammar=request.grammar, stop_ids=stop_ids)
             progress.session, _ = await self._sandbox.open(request.tenant, begin, progress.level)
             progress.level = progress.session.level
         # A sequence that has several choices has no output yet, so any one of them can stand for it.

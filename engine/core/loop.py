@@ -39,7 +39,7 @@ from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
 
 MAX_STEP_SECONDS = 600
@@ -57,6 +57,12 @@ class Ranks(Protocol):
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         """Where their KV can be pulled from. A rank in this process serves it on the group's own server."""
+
+    async def open_lease(self, lease: KvLease) -> None:
+        """Once it returns, every rank serves the lease's blocks. They serve no others."""
+
+    def close_lease(self, lease_id: bytes) -> None:
+        """It takes effect before any later step or pull."""
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]: ...
 

@@ -32,7 +32,7 @@ from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
 PROGRESS_SECONDS = 3.0
@@ -98,6 +98,12 @@ class Rank:
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         return [self._source.add_to(server, address)]
+
+    async def open_lease(self, lease: KvLease) -> None:
+        self._source.open_lease(lease)
+
+    def close_lease(self, lease_id: bytes) -> None:
+        self._source.close_lease(lease_id)
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         loop, runner = asyncio.get_running_loop(), self._model.runner

@@ -35,6 +35,7 @@ from kvbaton.engine.sharding import Layout, Shard
 from kvbaton.kvtransfer import source
 from kvbaton.protos.v1 import rank_pb2 as pb
 from kvbaton.protos.v1.rank_pb2_grpc import add_RankServicer_to_server
+from kvbaton.protos.v1.transfer_pb2 import KvLease
 
 if TYPE_CHECKING:
     from kvbaton.engine.distributed.process_groups import ProcessGroups
@@ -201,6 +202,13 @@ class RankServer:
             seconds=sampled.seconds,
         )
         return pb.RankResult(sampled=tokens) if self._process_groups.shard.is_sampler else None
+
+    async def _on_open_lease(self, lease: KvLease) -> pb.RankResult:
+        await self._rank.open_lease(lease)
+        return pb.RankResult()
+
+    async def _on_close_lease(self, lease_id: bytes) -> None:
+        self._rank.close_lease(lease_id)
 
     async def _on_pull(self, pull: pb.PullKv) -> pb.RankResult:
         tokens, into = range(pull.tokens.start, pull.tokens.stop), np.array(pull.into_slots, np.int32)

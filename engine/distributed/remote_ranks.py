@@ -12,7 +12,7 @@ from kvbaton.engine.distributed.wire import pack
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask, Loaded, PullKv, RankCommand, RankResult
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, Range
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation, Range
 
 
 class RemoteRanks:
@@ -29,6 +29,13 @@ class RemoteRanks:
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         return self._kv_endpoints
+
+    async def open_lease(self, lease: KvLease) -> None:
+        await self._call_all(RankCommand(open_lease=lease), fills_pool=False)
+
+    def close_lease(self, lease_id: bytes) -> None:
+        for client in self._clients:
+            client.send(RankCommand(close_lease=lease_id))
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         message = pack(step)

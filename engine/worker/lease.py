@@ -1,18 +1,22 @@
 """A lease keeps blocks until another group has pulled them, or has been silent for too long."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
 from kvbaton.common.watchdog import within
-from kvbaton.protos.v1.transfer_pb2 import KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvLease
 
 
 class Lease:
     def __init__(
-        self, location: KvLocation, num_tokens: int, timeout: float, on_end: Callable[[], None]
+        self, blocks: list[int], block_size: int, num_tokens: int, timeout: float, on_end: Callable[[], None]
     ) -> None:
-        self.location, self.num_tokens = location, num_tokens
+        self.terms = KvLease(
+            id=secrets.token_bytes(16), block_size=block_size, blocks=blocks, tokens=num_tokens
+        )
+        self.num_tokens = num_tokens
         self.num_ready = 0  # tokens whose KV is computed
         self.held = True
         self._timeout, self._on_end = timeout, on_end

@@ -1,6 +1,7 @@
 """The source's side of a pull: the Follow call of worker.proto, for hand-offs and for cached prefixes."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 import grpc
@@ -15,7 +16,7 @@ from kvbaton.protos.v1.worker_pb2 import FollowRequest, LeaseProgress
 
 class LeaseService:
     def __init__(self, engine: Engine, group_id: str, pool: KvLocation, timeout: float) -> None:
-        """`pool` describes this group's KV, and has no blocks."""
+        """`pool` describes this group's KV, and has no lease."""
         self._engine, self._group_id, self._pool, self._timeout = engine, group_id, pool, timeout
         self.last_wanted = -math.inf  # when a peer last pulled a prefix, or was about to
         self.hand_offs: dict[int, Lease] = {}  # by attempt id
@@ -24,10 +25,14 @@ class LeaseService:
     def __len__(self) -> int:
         return len(self.hand_offs) + len(self._prefixes)
 
-    def location_of(self, blocks: list[int]) -> KvLocation:
-        location = KvLocation(blocks=blocks)
-        location.MergeFrom(self._pool)
-        return location
+    def lease_hand_off(
+        self, attempt_id: int, blocks: list[int], num_tokens: int, on_end: Callable[[], None]
+    ) -> Lease:
+        def end() -> None:
+            del self.hand_offs[attempt_id]
+            on_end()
+
+        return self.hand_offs.setdefault(attempt_id, self._new_lease(blocks, num_tokens, end))
 
     async def follow(self, context: rpc.Context) -> None:
         request, lease = None, None
@@ -42,7 +47,9 @@ class LeaseService:
         if lease is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "The group no longer has those blocks to spare.")
         try:
-            progress = LeaseProgress(location=lease.location, ready_tokens=lease.num_ready)
+            await self._engine.ranks.open_lease(lease.terms)
+            progress = LeaseProgress(location=self._pool, ready_tokens=lease.num_ready)
+            progress.location.lease_id = lease.terms.id
             while lease.held:
                 await context.write(progress)
                 if progress.ready_tokens == lease.num_tokens:
@@ -53,6 +60,14 @@ class LeaseService:
                 await context.abort(grpc.StatusCode.ABORTED, "The lease ended before the pull did.")
         finally:
             lease.end()
+
+    def _new_lease(self, blocks: list[int], num_tokens: int, on_end: Callable[[], None]) -> Lease:
+        def end() -> None:
+            self._engine.ranks.close_lease(lease.terms.id)
+            on_end()
+
+        lease = Lease(blocks, self._engine.scheduler.kv.block_size, num_tokens, self._timeout, end)
+        return lease
 
     def _lease_prefix(self, request: FollowRequest) -> Lease | None:
         """It leaves a free block for each running sequence, so that a peer's pull preempts none."""
@@ -70,7 +85,7 @@ class LeaseService:
             self.last_wanted = self._engine.clock()
             self._engine.wake()
 
-        self._prefixes.add(lease := Lease(self.location_of(blocks), num_tokens, self._timeout, on_end))
+        self._prefixes.add(lease := self._new_lease(blocks, num_tokens, on_end))
         lease.advance(num_tokens)
         return lease
 

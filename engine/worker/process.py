@@ -8,11 +8,12 @@ from contextlib import closing
 from functools import partial
 
 from kvbaton.common import rpc
-from kvbaton.common.adapters import adapter_digests, open_adapters
+from kvbaton.common.adapters import adapter_digests, check_tokenizers, open_adapters
 from kvbaton.common.addresses import advertised, bind, join_address
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.fingerprint import fingerprint
+from kvbaton.common.fingerprint import digest, fingerprint
 from kvbaton.common.grammars import Grammars, Vocabulary
+from kvbaton.common.mesh_identity import model_id
 from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.sandbox.pool import Sandbox
@@ -76,6 +77,8 @@ class Worker:
         self._role: RoleService | None = None
         self._files = ModelFiles.of(settings)
         self._adapters = adapters = open_adapters(settings, self._files.config)
+        if settings.adapters_digest is None:  # otherwise `serve` has checked, against its --chat-template
+            check_tokenizers(adapters, self._files)
         # With these names, a rank finds them from any working directory.
         lora = tuple(f"{adapter.name}={adapter.source}" for adapter in adapters)
         self._settings = settings.model_copy(
@@ -133,7 +136,7 @@ class Worker:
             serve_metrics(engine.metrics.registry, s.host, s.metrics_port) as metrics_port,
         ):
             async with (
-                open_store(s.redis_url) as store,
+                open_store(s.redis_url, s.mesh_name, s.mesh_token) as store,
                 rpc.listen(s.host, s.grpc_port, self._credentials) as server,
                 asyncio.TaskGroup() as tasks,
             ):
@@ -152,17 +155,29 @@ class Worker:
                 loops += [store.stay_registered(info)] if store else []
                 running = list(map(tasks.create_task, loops))
                 announce_ready(info.address)
-                await role.draining.wait()
-                await server.set_serving(False)
-                await role.wait_until_drained()
+                try:
+                    await role.draining.wait()
+                    await server.set_serving(False)
+                    await role.wait_until_drained()
+                finally:
+                    if role.draining.is_set():  # the routers must know that, or they would count a crash
+                        role.flush_reports()
+                        await role.wait_until_reported()
                 for task in running:
                     task.cancel()
 
     def _fingerprint(self) -> dict[str, str]:
-        digests, model = fingerprint(self._files), self._settings.model
-        if self._settings.weights_digest not in (None, digests["weights"]):
-            fix = f"Put the old ones back, or serve the new ones with `kvbaton update {model}`."
-            raise KvbatonError(f"The weights in {model} have changed. {fix}", Code.FAILED_PRECONDITION)
+        digests, s = fingerprint(self._files), self._settings
+        for what, pinned, found in (
+            ("weights", s.weights_digest, digests["weights"]),
+            ("adapters", s.adapters_digest, digest(dict(self._info.adapters))),
+        ):
+            if pinned not in (None, found):
+                fix = "Put the old ones back, or serve the new ones with `kvbaton update`."
+                raise KvbatonError(
+                    f"The files of the {what} have been overwritten. {fix}", Code.FAILED_PRECONDITION
+                )
+        self._info.model_id = model_id(self._files)
         self._info.fingerprint.update(digests)
         return digests
 

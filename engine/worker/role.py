@@ -80,7 +80,7 @@ class RoleService(ABC):
         self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
         self._intake = Intake(self.name, worker.info, worker.vocabulary)
         info, s, timeout = worker.info, worker.settings, worker.settings.transfer_timeout
-        pool = KvLocation(endpoints=worker.kv_endpoints, kv_dtype=info.kv_dtype, block_size=info.block_size)
+        pool = KvLocation(endpoints=worker.kv_endpoints, kv_dtype=info.kv_dtype)
         self.leases = LeaseService(self.engine, info.id, pool, timeout)
         self.receiver = KvReceiver(self.engine, timeout, worker.dialer)
         self._disk = DiskTier(self.engine, disk_key(info, s.kv_disk_salt)) if s.kv_disk else None

@@ -7,11 +7,12 @@ follows from the tokens alone, however they were divided into events, and it out
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 from kvbaton.gateway.progress import TrackedRequest
 from kvbaton.gateway.upstream import RouterClient
 from kvbaton.protos.v1.router_pb2 import Event
 
-_START, _END, _SPACES = "<think>", "</think>", " \t\r\n"
+_SPACES = " \t\r\n"
 
 
 async def events_within(budget: int, client: RouterClient, request: TrackedRequest) -> AsyncGenerator[Event]:
@@ -40,9 +41,11 @@ async def events_within(budget: int, client: RouterClient, request: TrackedReque
 
 async def _cut(client: RouterClient, tokens: list[int], budget: int) -> tuple[list[int], str] | None:
     """The tokens to go on from and their reasoning, or None if the reasoning has ended within the budget."""
-    start, end = [await client.tokenize(marker, add_special_tokens=False) for marker in (_START, _END)]
+    start, end = [
+        await client.tokenize(marker, add_special_tokens=False) for marker in (THINK_START, THINK_END)
+    ]
     kept = tokens[: max(budget, len(start))]
-    if _END in (text := await client.detokenize(kept)):
+    if THINK_END in (text := await client.detokenize(kept)):
         return None
-    reasoning = text.lstrip(_SPACES).removeprefix(_START).removesuffix("\N{REPLACEMENT CHARACTER}")
+    reasoning = text.lstrip(_SPACES).removeprefix(THINK_START).removesuffix("\N{REPLACEMENT CHARACTER}")
     return kept + end, reasoning.strip(_SPACES)

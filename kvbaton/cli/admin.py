@@ -49,20 +49,27 @@ def update(
     """Roll a running `kvbaton serve` over to other weights, one group at a time."""
     with client_of(settings, settings.admin_key) as client:
         model = os.path.abspath(model) if os.path.isdir(model) else model
-        _report_rollout(client, client.update(model, revision), wait)
+        rollout = _report_rollout(client, client.update(model, revision), wait)
+    if rollout["unchanged"]:
+        print("Nothing has changed: the mesh was serving these weights already.")
 
 
-def _report_rollout(client: Client, rollout: dict[str, Any], wait: bool) -> None:
-    template = "{prefill} prefill and {decode} decode groups of {model}"
-    if not rollout["done"]:
-        print(f"Going to {template.format_map(rollout)}.", flush=True)
+def _report_rollout(client: Client, rollout: dict[str, Any], wait: bool) -> dict[str, Any]:
+    if not (rollout["done"] or (wait and rollout["unchanged"])):
+        print(f"Going to {_describe(rollout)}.", flush=True)
     while wait and not rollout["done"]:  # no timeout is needed: `serve` has one for each start and drain
         time.sleep(0.25)
         rollout = _poll(client)
     if rollout["problem"]:
-        raise KvbatonError(f"{rollout['problem']} The goal is {template.format_map(rollout)} again.")
+        raise KvbatonError(f"{rollout['problem']} The goal is {_describe(rollout)} again.")
     if rollout["done"]:
-        print(f"The mesh has {template.format_map(rollout)}.")
+        print(f"The mesh has {_describe(rollout)}.")
+    return rollout
+
+
+def _describe(rollout: dict[str, Any]) -> str:
+    commit = " at commit {commit}" if rollout["commit"] else ""
+    return ("{prefill} prefill and {decode} decode groups of {model}" + commit).format_map(rollout)
 
 
 def _poll(client: Client) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from kvbaton.client import messages, requests
 from kvbaton.client.messages import DEFAULT_ADDRESS, ChatOptions, Completion, Event, Json, Options, Prompt
 from kvbaton.client.resumable import ResumableRequest
-from kvbaton.client.routers import Routers, key_metadata
+from kvbaton.client.routers import Routers, admin_metadata, key_metadata
 from kvbaton.common import rpc
 from kvbaton.common.credentials import File, Tls
 from kvbaton.protos.v1 import router_pb2 as pb
@@ -146,8 +146,11 @@ class AsyncClient:
         for routers_left in reversed(range(len(self._routers.known))):
             address = self._routers.current
             call = getattr(stub(self._routers.channel(address)), method)
+            metadata = self._metadata
+            if stub is AdminStub:
+                metadata = await asyncio.to_thread(admin_metadata, address, metadata)
             try:
-                return await call(request, timeout=self._timeout_of(method), metadata=self._metadata)
+                return await call(request, timeout=self._timeout_of(method), metadata=metadata)
             except grpc.aio.AioRpcError as error:
                 if not (routers_left and rpc.is_connection_lost(error)):
                     raise rpc.error_from(error, address) from None

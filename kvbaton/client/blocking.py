@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from kvbaton.client import messages, requests
 from kvbaton.client.messages import DEFAULT_ADDRESS, ChatOptions, Completion, Event, Json, Options, Prompt
 from kvbaton.client.resumable import ResumableRequest
-from kvbaton.client.routers import Routers, key_metadata
+from kvbaton.client.routers import Routers, admin_metadata, key_metadata
 from kvbaton.common import rpc
 from kvbaton.common.credentials import File, Tls
 from kvbaton.protos.v1 import router_pb2 as pb
@@ -91,7 +91,7 @@ class Client:
         return health.status == HealthCheckResponse.SERVING
 
     def drain(self, group_id: str) -> None:
-        """Makes a group move its running requests to other groups and exit. It needs the admin key."""
+        """Makes a group move its running requests to other groups and exit."""
         self._call(AdminStub, "Drain", pb.DrainRequest(group_id=group_id))
 
     def scale(self, prefill: int | None = None, decode: int | None = None) -> dict[str, Any]:
@@ -122,8 +122,9 @@ class Client:
         for routers_left in reversed(range(len(self._routers.known))):
             address = self._routers.current
             call = getattr(stub(self._routers.channel(address)), method)
+            metadata = admin_metadata(address, self._metadata) if stub is AdminStub else self._metadata
             try:
-                return call(request, timeout=self._timeout, metadata=self._metadata)
+                return call(request, timeout=self._timeout, metadata=metadata)
             except grpc.RpcError as error:
                 if not (routers_left and rpc.is_connection_lost(error)):
                     raise rpc.error_from(error, address) from None

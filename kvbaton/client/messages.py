@@ -1,5 +1,6 @@
 """The clients' option and result types, and their conversion from the router's protobuf messages."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypedDict, cast
@@ -83,7 +84,7 @@ class Usage:
 class Token:
     id: int
     bytes: bytes  # may be only part of a UTF-8 character
-    logprob: float | None  # None for a prompt's first token
+    logprob: float | None  # None for a prompt's first token, and if it was lost with a router
     top: tuple["Token", ...] = ()
     special: bool = False
 
@@ -129,7 +130,7 @@ class Event:
     offset: int
     token_ids: list[int]
     text: str
-    logprobs: list[float]
+    logprobs: list[float | None]
     finish_reason: FinishReason | None
     usage: Usage | None  # in the last event
     timings: dict[str, float] | None = None  # with the usage: the seconds in each phase
@@ -153,7 +154,7 @@ class Event:
             offset=event.offset,
             token_ids=event.token_ids[:],
             text=event.text,
-            logprobs=event.logprobs[:],
+            logprobs=list(map(_known, event.logprobs)),
             finish_reason=_FINISH_REASONS.get(event.finish_reason),
             usage=Usage(**_fields(usage)) if usage else None,
             timings=_fields(event.timings) if usage and event.HasField("timings") else None,
@@ -172,7 +173,7 @@ class Event:
 class Choice:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float | None] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -234,7 +235,10 @@ def status_json(status: pb.StatusResponse) -> dict[str, Any]:
         | {"adapters": dict(group.info.adapters), "ranks": [_fields(rank) for rank in group.info.ranks]}
         for group in status.groups
     ]
-    routers = [_fields(r) | {"median": _fields(r.median), "p95": _fields(r.p95)} for r in status.routers]
+    routers = [
+        _fields(r) | {"median": _fields(r.median), "p95": _fields(r.p95), "model_ids": r.model_ids[:]}
+        for r in status.routers
+    ]
     pools = {"prefill": _fields(status.prefill), "decode": _fields(status.decode)}
     names = {"adapters": status.adapters[:], "aliases": status.aliases[:]}
     health = {"events": list(map(_fields, status.events)), "problems": status.problems[:]}
@@ -257,12 +261,16 @@ def record_json(record: pb.RequestRecord) -> dict[str, Any]:
         "choices": [
             {
                 "token_ids": c.token_ids[:],
-                "logprobs": [score.logprob for score in c.scores],
+                "logprobs": [_known(score.logprob) for score in c.scores],
                 "finish_reason": _FINISH_REASONS.get(c.finish_reason),
             }
             for c in record.choices
         ],
     }
+
+
+def _known(logprob: float) -> float | None:
+    return None if math.isnan(logprob) else logprob
 
 
 def _fields(message: Message) -> dict[str, Any]:

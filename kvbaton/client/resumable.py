@@ -107,7 +107,7 @@ class ResumableRequest:
         if give_up or not rpc.is_connection_lost(error):
             raise rpc.error_from(error, self._address) from None
         routers.fail_over_from(self._address)
-        if had_begun:
+        if had_begun and not rpc.was_stopped(error):
             self._count_lost_router()
         if self._awaiting_first_event and self._resume.epoch:
             self._resume.epoch += 1  # the lost router may have raised it before it could tell us

@@ -7,6 +7,7 @@ from kvbaton.client.relay import MAX_RELAYED_BYTES, Relay
 from kvbaton.common import rpc
 from kvbaton.common.credentials import Metadata, Tls, bearer, is_valid_key
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.local_admin import fetch_admin_key
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 
@@ -17,6 +18,11 @@ def key_metadata(api_key: str | None) -> Metadata:
             "An API key has up to 1024 ASCII characters, with no space or comma.", param="api_key"
         )
     return bearer(api_key)
+
+
+def admin_metadata(address: str, given: Metadata) -> Metadata:
+    """For a call to Admin. It may block."""
+    return bearer(fetch_admin_key(address)) or given
 
 
 class Routers:

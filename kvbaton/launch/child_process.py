@@ -19,6 +19,7 @@ def spawn(
     environment: Mapping[str, str],
     pass_fds: Sequence[int] = (),
     stdout: int | None = None,
+    umask: int = -1,
 ) -> subprocess.Popen[bytes]:
     """Call it on the main thread: the kernel kills the child when the thread that started it exits."""
     wrapper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("parent_death.py")), str(os.getpid())]
@@ -30,6 +31,7 @@ def spawn(
         stdout=stdout,
         pass_fds=pass_fds,
         start_new_session=True,
+        umask=umask,
     )
 
 

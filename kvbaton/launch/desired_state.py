@@ -1,14 +1,14 @@
 """The pool sizes and the model that an operator asks for, and their translation into group specs."""
 
 import itertools
-import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.fingerprint import config_fingerprint, differences
+from kvbaton.common.fingerprint import differences, router_fingerprint
+from kvbaton.common.hub import latest_commit, local_folder
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
-from kvbaton.common.tokenizer_files import eos_ids, special_tokens, tokenizer_json
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.core_table import UNPINNED
@@ -16,17 +16,17 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
 from kvbaton.launch.core_rights import CoreRights
 from kvbaton.launch.partition import memory_for_groups, on_native_kernels, plan_group_settings, weight_copies
+from kvbaton.launch.pinned_model import PinnedModel
 from kvbaton.launch.reconcile import Capacity, GroupSpec
-from kvbaton.router.requests.sampling_defaults import sampling_defaults
-from kvbaton.router.text.chat_template import read_templates
 
 
 @dataclass(frozen=True)
 class DesiredState:
     prefill: int | None  # None, only at start-up, means 1 if there are enough devices and 0 otherwise
     decode: int
-    files: ModelFiles
-    weights_version: int = 0  # incremented by each `kvbaton update`
+    model: PinnedModel
+    weights_version: int = 0  # incremented by each `kvbaton update` that finds other files
+    previous_version: int | None = None  # the one that the last update found
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -34,8 +34,9 @@ class DesiredState:
 
 
 class GroupSpecBuilder:
-    def __init__(self, settings: ServeSettings, files: ModelFiles) -> None:
-        self._settings, self._numbers = settings, itertools.count(1)
+    def __init__(self, settings: ServeSettings, files: ModelFiles, folder: Path) -> None:
+        """`folder` is for the pinned files."""
+        self._settings, self._folder, self._numbers = settings, folder, itertools.count(1)
         # Detected once, before any group has taken some of the host's memory.
         self._node = node = this_host(cores=settings.cores)
         self._description = self._describe(files)
@@ -48,8 +49,10 @@ class GroupSpecBuilder:
 
     def specs(self, desired: DesiredState) -> list[GroupSpec]:
         """A new spec for each group of the desired state. Raises if they do not fit this host."""
-        sizes = {"prefill": desired.prefill, "decode": desired.decode}
-        groups = plan_group_settings(self._settings.model_copy(update=sizes), desired.files, self._node)
+        wanted = {"prefill": desired.prefill, "decode": desired.decode, "lora": desired.model.lora}
+        groups = plan_group_settings(
+            self._settings.model_copy(update=wanted), desired.model.files, self._node
+        )
         cores, ranks = self._node.hardware.cpu.threads, sum(group.tp * group.pp for _, group in groups)
         shares, specs = iter(divide_cores(range(cores), cores, ranks)), []
         for role, group in groups:
@@ -58,13 +61,14 @@ class GroupSpecBuilder:
             specs.append(replace(self._spec(role, group, desired), core_shares=owned, lends=lends))
         return specs
 
-    def open_update(self, model: str, revision: str | None) -> ModelFiles:
+    def open_update(self, model: str, revision: str | None) -> PinnedModel:
         """Opens the model for a rolling update, and checks that only its weights differ.
 
         Routers are not restarted by an update, so everything that they read from the model must stay the
         same.
         """
-        files = ModelFiles.open(model, revision, self._settings.max_model_len)
+        commit = None if local_folder(model) else latest_commit(model, revision)
+        files = ModelFiles.open(model, commit, self._settings.max_model_len)
         if changed := differences(self._description, self._describe(files)):
             raise KvbatonError(
                 f"{model} differs from the served model in {', '.join(changed)}, and an update changes only "
@@ -72,36 +76,28 @@ class GroupSpecBuilder:
                 Code.FAILED_PRECONDITION,
                 "model",
             )
-        if not files.repository:
-            files.weights()
-        return files
+        return PinnedModel(files, self._settings, self._folder)
 
     def _describe(self, files: ModelFiles) -> dict[str, str]:
-        return config_fingerprint(files) | {
-            "context length": str(files.config.resolve_max_model_len(self._settings.max_model_len)),
-            "chat template": repr(read_templates(files, self._settings.chat_template)),
-            "sampling defaults": repr(sampling_defaults(files, self._settings.generation_config)),
-            "added tokens": repr(json.loads(tokenizer_json(files)).get("added_tokens")),
-            "special tokens": repr((sorted(eos_ids(files)), sorted(special_tokens(files).items()))),
-        }
+        context = files.config.resolve_max_model_len(self._settings.max_model_len)
+        return router_fingerprint(files, self._settings) | {"context length": str(context)}
 
     def _spec(self, role: RoleName, settings: WorkerSettings, desired: DesiredState) -> GroupSpec:
+        files = desired.model.files
         # Given the hub name, the new group downloads the weights itself while the old groups keep serving.
-        if desired.weights_version and desired.files.repository:
-            settings = settings.model_copy(
-                update={"model": desired.files.repository, "revision": desired.files.commit}
-            )
+        if desired.weights_version and files.repository:
+            settings = settings.model_copy(update={"model": files.repository, "revision": files.commit})
         spec = GroupSpec(next(self._numbers), role, desired.weights_version, settings)
         if settings.ray_address:
             return replace(spec, ray_share=settings.ray_share)
         if settings.devices or not settings.memory:
             return spec
-        ranks = rank_needs(desired.files.config, settings)
-        blocks = plan_sizes(desired.files.config, settings, settings.memory // len(ranks)).num_blocks
+        ranks = rank_needs(files.config, settings)
+        blocks = plan_sizes(files.config, settings, settings.memory // len(ranks)).num_blocks
         empty = PROCESS_BYTES * len(ranks)
         return replace(
             spec,
-            weights=weight_copies(settings, desired.files.config, self._node),
+            weights=weight_copies(settings, files.config, self._node),
             empty_bytes=empty,
             full_bytes=empty + blocks * sum(rank.block for rank in ranks),
         )

@@ -39,7 +39,7 @@ class LauncherService:
             if not (minimum := int(role == "decode")) <= size <= MAX_GROUPS:
                 raise KvbatonError(f"The {role} pool takes {minimum} to {MAX_GROUPS} groups.", param=role)
         async with self._lock:
-            desired = self._pools.desired
+            desired = replace(self._pools.desired, previous_version=None)
             prefill, decode = sizes.get("prefill", desired.prefill), sizes.get("decode", desired.decode)
             await self._pools.set_desired(replace(desired, prefill=prefill, decode=decode))
 
@@ -54,14 +54,15 @@ class LauncherService:
         if not 0 < len(model.encode()) < 1024 or not model.isprintable():
             raise KvbatonError("Name a model on the hub, or a folder.", param="model")
         try:
-            files = await asyncio.to_thread(self._spec_builder.open_update, model, revision)
+            pinned = await asyncio.to_thread(self._spec_builder.open_update, model, revision)
         except OSError as error:
             raise KvbatonError(f"The model cannot be read: {error}", param="model") from None
         async with self._lock:
-            self._weights_version += 1
-            await self._pools.set_desired(
-                replace(self._pools.desired, files=files, weights_version=self._weights_version)
-            )
+            desired = replace(self._pools.desired, previous_version=self._pools.reached.weights_version)
+            if not pinned.has_same_files_as(desired.model):
+                self._weights_version += 1
+                desired = replace(desired, model=pinned, weights_version=self._weights_version)
+            await self._pools.set_desired(desired)
 
     async def _apply_and_reply(self, change: Awaitable[None], context: rpc.Context) -> Rollout:
         try:
@@ -74,7 +75,9 @@ class LauncherService:
         return Rollout(
             prefill=desired.prefill or 0,
             decode=desired.decode,
-            model=desired.files.repository or str(desired.files.folder),
+            model=desired.model.name,
+            commit=desired.model.source.commit or "",
+            unchanged=pools.update_changes_nothing,
             done=pools.done,
             problem=pools.problem,
         )

@@ -2,17 +2,18 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServeSettings
+from kvbaton.common.watchdog import within
 from kvbaton.engine.devices.weight_files import hold_weight_files
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.fork_server import ServiceForkServer
+from kvbaton.launch.pinned_model import PinnedModel
 from kvbaton.launch.reconcile import (
     Capacity,
     GroupSpec,
@@ -21,14 +22,22 @@ from kvbaton.launch.reconcile import (
     next_action,
     reuse_running_groups,
 )
+from kvbaton.launch.routers import MeshRouters
 from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
 from kvbaton.protos.v1.launcher_pb2 import MESH_PHASE_UNSPECIFIED, MeshPhase, MeshState
+
+
+class _Digests(NamedTuple):
+    weights: str
+    adapters: str
 
 
 @dataclass
 class _ManagedGroup:
     spec: GroupSpec
     service: SupervisedService
+    model: PinnedModel
+    on_standby: bool = False  # see `standby` in launcher.proto
     address: str = ""  # empty until it is ready
     supervisor_task: asyncio.Task[None] | None = None
     weight_files: list[BinaryIO] = field(default_factory=list)  # kept open, for a restart to find
@@ -40,30 +49,36 @@ class PoolManager:
         settings: ServeSettings,
         spec_builder: GroupSpecBuilder,
         desired: DesiredState,
-        common_settings: dict[str, object],
         fork_server: ServiceForkServer,
     ) -> None:
-        """`common_settings` are applied to every group."""
-        self._spec_builder, self._common_settings = spec_builder, common_settings
-        self._fork_server = fork_server
+        self._spec_builder, self._fork_server = spec_builder, fork_server
+        self._common_settings: dict[str, object] = {}
         self._heartbeat_timeout = FROZEN_AFTER_TIMEOUTS * settings.liveness_timeout
         # The launcher does not know an external Ray cluster's capacity. Only a group that tries to start
         # finds out.
         self._on_ray_cluster = settings.ray_address is not None
         self._groups: dict[int, _ManagedGroup] = {}
         self._needs_reconcile = asyncio.Event()
-        self.desired = self._last_reached = desired
+        self.desired = self.reached = desired
         self.done, self.problem = True, ""  # the state of the latest rollout
         self.on_cpus = True  # whether every group runs on CPUs; set once the first groups are ready
         self.state_changed = asyncio.Condition()
         self._phase = MESH_PHASE_UNSPECIFIED
-        self._weights_digests: dict[int, str] = {}  # by weights version
+        self._digests: dict[int, _Digests] = {}  # by weights version, once a group has loaded it
+        self._drain_timeout = settings.drain_timeout
+
+    @property
+    def update_changes_nothing(self) -> bool:
+        before, after = self.desired.previous_version, self.desired.weights_version
+        return before in self._digests and self._digests[before] == self._digests.get(after)
 
     def state(self) -> MeshState:
         state = MeshState(phase=self._phase, sizes=self.desired.sizes)
         for group in self._groups.values():
             if group.address:
                 getattr(state, group.spec.role).append(group.address)
+            if group.on_standby:
+                state.standby.append(group.address)
         return state
 
     async def set_phase(self, phase: MeshPhase.ValueType) -> None:
@@ -71,21 +86,22 @@ class PoolManager:
         await self._notify_watchers()
 
     def pin_weights(self, status: dict[str, Any]) -> None:
-        """Takes a router's status. From now on, a group does not start if its weights' files have changed,
+        """Takes a router's status. From now on, a group starts only with the weights that these groups have,
         and its packed weights stay in memory if it crashes."""
         described = {group["address"]: group for group in status["groups"]}
         for group in self._groups.values():
             if info := described.get(group.address):
-                pinned = self._weights_digests.setdefault(
-                    group.spec.weights_version, info["fingerprint"]["weights"]
-                )
-                group.service.update_settings(weights_digest=pinned)
+                found = _Digests(info["fingerprint"]["weights"], group.model.adapters_digest)
+                pinned = self._digests.setdefault(group.spec.weights_version, found)
+                group.service.update_settings(model=group.spec.settings.model, weights_digest=pinned.weights)
                 group.weight_files = group.weight_files or hold_weight_files(info["pids"])
 
-    async def start(self, specs: list[GroupSpec]) -> None:
+    async def start(self, specs: list[GroupSpec], common_settings: dict[str, object]) -> None:
+        """`common_settings` are applied to these groups, and to all later ones."""
+        self._common_settings = common_settings
         async with asyncio.TaskGroup() as tasks:
             for spec in specs:
-                tasks.create_task(self._start(spec))
+                tasks.create_task(self._start(spec, self.desired.model))
 
     async def set_desired(self, desired: DesiredState) -> None:
         """Raises if the state cannot be reached. Otherwise it returns at once, and `run` does the rollout."""
@@ -99,15 +115,8 @@ class PoolManager:
                 self._groups[number].service.process.send_signal(signal.SIGTERM)
         await self._notify_watchers()
 
-    async def run(
-        self,
-        wait_for_routers: Callable[[list[str]], Awaitable[dict[str, Any]]],
-        on_reached: Callable[[DesiredState], None],
-    ) -> None:
-        """Supervises the groups and carries out each rollout. A failed one is rolled back.
-
-        `wait_for_routers` returns once the routers use the groups at the given addresses.
-        """
+    async def run(self, routers: MeshRouters) -> None:
+        """Supervises the groups and carries out each rollout. A failed one is rolled back."""
         async with asyncio.TaskGroup() as supervisors:
             for group in self._groups.values():
                 group.supervisor_task = supervisors.create_task(group.service.run(self._heartbeat_timeout))
@@ -115,15 +124,15 @@ class PoolManager:
                 self._needs_reconcile.clear()
                 desired = self.desired
                 try:
-                    await self._reconcile(desired, supervisors, wait_for_routers)
+                    await self._reconcile(desired, supervisors, routers)
                 except KvbatonError as error:
                     log.warning("The change has failed: %s", error.message)
                     if desired is self.desired:
                         self.problem += (
                             f" Going back failed too. {error.message}" if self.problem else error.message
                         )
-                    if desired is self.desired and desired is not self._last_reached:
-                        self.desired = self._last_reached
+                    if desired is self.desired and desired is not self.reached:
+                        self.desired = self.reached
                         self._needs_reconcile.set()
                         await self._notify_watchers()
                 else:
@@ -131,18 +140,14 @@ class PoolManager:
                         log.info(
                             "The mesh has %d prefill and %d decode groups.", desired.prefill, desired.decode
                         )
-                        self._last_reached = desired
-                        on_reached(desired)
+                        self.reached = desired
                 self.done = not self._needs_reconcile.is_set()
 
     async def stop(self) -> None:
         await stop(group.service.process for group in self._groups.values())
 
     async def _reconcile(
-        self,
-        desired: DesiredState,
-        supervisors: asyncio.TaskGroup,
-        wait_for_routers: Callable[[list[str]], Awaitable[dict[str, Any]]],
+        self, desired: DesiredState, supervisors: asyncio.TaskGroup, routers: MeshRouters
     ) -> None:
         capacity, wanted = self._spec_builder.capacity, await self._wanted_specs(desired)
         self._move_cores(wanted)
@@ -152,11 +157,11 @@ class PoolManager:
             spec = action.spec
             log.info("%s %s group %d.", "Starting" if action.is_start else "Draining", spec.role, spec.number)
             if not action.is_start:
-                await self._drain(self._groups[spec.number])
+                await self._retire(self._groups[spec.number], routers)
                 continue
             try:
-                group = await self._start(spec)
-                self.pin_weights(await wait_for_routers([group.address]))
+                group = await self._start(spec, desired.model)
+                self.pin_weights(await routers.wait_for_groups([group.address]))
             except KvbatonError as error:
                 failed = self._groups[spec.number]
                 await self._drain(failed)
@@ -207,23 +212,42 @@ class PoolManager:
         """A group on accelerators is not limited by its share of the cluster's CPUs."""
         return spec if self.on_cpus else replace(spec, ray_share=0)
 
-    async def _start(self, spec: GroupSpec) -> _ManagedGroup:
-        name, digest = f"{spec.role} group {spec.number}", self._weights_digests.get(spec.weights_version)
+    async def _start(self, spec: GroupSpec, model: PinnedModel) -> _ManagedGroup:
         (core_rights := self._spec_builder.core_rights).update([*self._running_specs(), spec])
-        own = {"weights_digest": digest, "core_table": core_rights.setting_for(spec)}
+        own = {"adapters_digest": model.adapters_digest, "core_table": core_rights.setting_for(spec)}
+        if pinned := self._digests.get(spec.weights_version):
+            own["weights_digest"] = pinned.weights
+        elif not model.source.repository:  # so that an error in a file names it as the user knows it
+            own["model"] = model.name
         settings = spec.settings.model_copy(update=self._common_settings | own)
-        service = SupervisedService(name, spec.role, settings, self._fork_server)
-        group = self._groups[spec.number] = _ManagedGroup(spec, service)
+        service = SupervisedService(
+            f"{spec.role} group {spec.number}", spec.role, settings, self._fork_server
+        )
+        group = self._groups[spec.number] = _ManagedGroup(spec, service, model)
         group.address = await group.service.address()
         await self._notify_watchers()
         return group
 
-    async def _drain(self, group: _ManagedGroup) -> None:
+    async def _retire(self, group: _ManagedGroup, routers: MeshRouters) -> None:
+        """The last decode group with old weights is still restarted for as long as a request needs them."""
+        spec, signum = group.spec, signal.SIGTERM
+        kind = spec.role, spec.weights_version
+        is_last = sum((s.role, s.weights_version) == kind for s in self._running_specs()) == 1
+        if is_last and spec.role == "decode":
+            group.on_standby = True
+            await self._notify_watchers()
+            try:
+                await within(self._drain_timeout, routers.wait_for_old_requests())
+            except TimeoutError:
+                signum = signal.SIGINT
+        await self._drain(group, signum)
+
+    async def _drain(self, group: _ManagedGroup, signum: signal.Signals = signal.SIGTERM) -> None:
         """There is no timeout here, because the group itself enforces --drain-timeout."""
         if group.supervisor_task:
             group.supervisor_task.cancel()
             await asyncio.wait([group.supervisor_task])
-        group.service.process.send_signal(signal.SIGTERM)
+        group.service.process.send_signal(signum)
         await group.service.process.wait_for_exit_or_freeze(self._heartbeat_timeout)
         del self._groups[group.spec.number]
         for file in group.weight_files:

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from kvbaton.client.messages import DEFAULT_ADDRESS
-from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model_files import ModelFiles
 
 
 class Progress:
@@ -18,7 +18,8 @@ class Progress:
     def report(self, topic: str, message: str) -> None:
         print(f"[{time.monotonic() - self._started:5.1f} s] {topic:<10} {message}", flush=True)
 
-    def model(self, name: str, config: ModelConfig) -> None:
+    def model(self, name: str, files: ModelFiles) -> None:
+        name, config = f"{name} at commit {files.commit}" if files.commit else name, files.config
         self.report("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
 
     def ready(self, status: dict[str, Any], url: str, grpc: str, can_chat: bool, needs_api_key: bool) -> None:

@@ -3,15 +3,16 @@
 import asyncio
 import secrets
 import signal
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
 from kvbaton.common.adapters import note_on_other_base, open_adapters
 from kvbaton.common.addresses import bind, join_address, local_address
-from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.service import run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
@@ -25,25 +26,33 @@ from kvbaton.common.settings import (
     TlsSettings,
 )
 from kvbaton.common.store import RedisStore
+from kvbaton.common.template_files import read_templates
 from kvbaton.common.tracing import require_exporter
 from kvbaton.engine.planning.draft_model import open_draft_model
 from kvbaton.launch.autoscaler import DEFAULT_MAX_GROWTH, autoscale, pool_bounds
 from kvbaton.launch.child_process import stop
+from kvbaton.launch.data_folder import default_data_dir, responses_folder
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.drain import drain_mesh
 from kvbaton.launch.fork_server import FRONTEND_MODULES, GROUP_MODULES, RANK_MODULES, ServiceForkServer
 from kvbaton.launch.launcher_service import LauncherService
+from kvbaton.launch.pinned_model import PinnedModel, copy_file, copy_small_files
 from kvbaton.launch.pool_manager import PoolManager
+from kvbaton.launch.private_folder import private_folder
 from kvbaton.launch.private_ray import private_ray
-from kvbaton.launch.private_redis import find_redis, private_redis
+from kvbaton.launch.private_redis import find_redis, journal_redis, responses_redis
 from kvbaton.launch.progress import Progress
 from kvbaton.launch.reconcile import count_ranks
+from kvbaton.launch.routers import MeshRouters
 from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
 from kvbaton.launch.tls_check import check_certificate_names
 from kvbaton.protos.v1.launcher_pb2_grpc import add_LauncherServicer_to_server
-from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults
+from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults, sampling_defaults
 
-JOIN_TIMEOUT_SECONDS = 30
+
+class Folders(NamedTuple):
+    private: Path  # for sockets, logs and pinned files
+    responses: Path | None
 
 
 class ForkServers(NamedTuple):
@@ -71,16 +80,30 @@ def serve(settings: ServeSettings) -> None:
     ):
         pass
     files = ModelFiles.of(settings)
-    progress.model(settings.model, files.config)
+    progress.model(settings.model, files)
     if note := note_on_ignored_defaults(files, settings.generation_config):
         progress.report("sampling", note)
+    # A router would refuse these too, but only after the groups have loaded.
+    read_templates(files, settings.chat_template)
+    sampling_defaults(files, settings.generation_config)
     _check_adapters(settings, files, progress)
-    # Created first, so that groups that do not fit are reported before the weights are downloaded.
-    launcher = Launcher(settings, files, progress, fork_servers)
-    files.weights()
-    if draft := open_draft_model(settings.for_role("decode")):
-        draft.weights()
-    run_until_signalled(launcher.run(), launcher.drain)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(private_folder()))
+        responses = _open_responses_folder(settings, folder, stack)
+        # Created first, so that groups that do not fit are reported before the weights are downloaded.
+        launcher = Launcher(settings, files, Folders(folder, responses), progress, fork_servers)
+        files.weights()
+        if draft := open_draft_model(settings.for_role("decode")):
+            draft.weights()
+        run_until_signalled(launcher.run(), launcher.drain)
+
+
+def _open_responses_folder(settings: ServeSettings, private: Path, stack: ExitStack) -> Path | None:
+    """None if `serve` starts no Redis. With --port 0 no later start has its port, so nothing outlives it."""
+    if settings.redis_url or not find_redis():
+        return None
+    default = default_data_dir(settings.port) if settings.port else private
+    return stack.enter_context(responses_folder(Path(settings.data_dir or default)))
 
 
 def _check_adapters(settings: ServeSettings, files: ModelFiles, progress: Progress) -> None:
@@ -94,23 +117,35 @@ def _check_adapters(settings: ServeSettings, files: ModelFiles, progress: Progre
 
 class Launcher:
     def __init__(
-        self, settings: ServeSettings, files: ModelFiles, progress: Progress, fork_servers: ForkServers
+        self,
+        settings: ServeSettings,
+        files: ModelFiles,
+        folders: Folders,
+        progress: Progress,
+        fork_servers: ForkServers,
     ) -> None:
-        if not settings.mesh_token and (settings.api_key or settings.admin_key or settings.ray_address):
-            # Without a token, a client could bypass the keys by calling the groups directly.
-            token = secrets.token_hex(32)
-            settings = settings.model_copy(update={"mesh_token": token})
-        self._settings, self._files, self._progress = settings, files, progress
-        self._fork_servers = fork_servers
+        # Without a token, any user of this host could call the groups directly.
+        settings = settings.model_copy(update={"mesh_token": settings.mesh_token or secrets.token_hex(32)})
+        self._folders, self._progress, self._fork_servers = folders, progress, fork_servers
         self._common_settings = settings.subset(ServiceSettings)
         del self._common_settings["host"]
-        self._spec_builder = GroupSpecBuilder(settings, files)
-        desired = DesiredState(settings.prefill, settings.decode, files)
+        desired = DesiredState(
+            settings.prefill, settings.decode, PinnedModel(files, settings, folders.private)
+        )
+        # An update changes nothing that a router reads, so the routers keep these copies throughout.
+        self._routers_model = copy_small_files(files, folders.private / "routers")
+        if settings.chat_template:
+            template = copy_file(
+                Path(settings.chat_template).expanduser(), folders.private / "template.jinja"
+            )
+            settings = settings.model_copy(update={"chat_template": str(template)})
+        self._settings, self._spec_builder = settings, GroupSpecBuilder(settings, files, folders.private)
         self._specs = self._spec_builder.specs(desired)
-        self._desired = replace(desired, prefill=sum(spec.role == "prefill" for spec in self._specs))
-        self._bounds = pool_bounds(settings, self._desired.sizes)
+        desired = replace(desired, prefill=sum(spec.role == "prefill" for spec in self._specs))
+        self._bounds = pool_bounds(settings, desired.sizes)
+        self._pools = PoolManager(settings, self._spec_builder, desired, fork_servers.groups)
         self._frontends: list[SupervisedService] = []  # the routers and the gateway
-        self._routers: list[AsyncClient] = []
+        self._routers = MeshRouters([])
         self._serving, self._draining = False, asyncio.Event()
 
     def drain(self) -> bool:
@@ -125,7 +160,7 @@ class Launcher:
         async with AsyncExitStack() as stack:
             for fork_server in self._fork_servers:
                 stack.callback(fork_server.close)
-            self._common_settings["redis_url"] = await self._set_up_redis(stack)
+            self._common_settings["redis_url"], response_redis_url = await self._set_up_redis(stack)
             pools = await self._start_pools(stack)
             launcher_service = LauncherService(pools, self._spec_builder, s.autoscale)
             server = await stack.enter_async_context(rpc.listen("127.0.0.1", 0, s.credentials()))
@@ -142,15 +177,16 @@ class Launcher:
                 address=",".join(routers),
                 **s.subset(KeySettings),
                 drain_timeout=s.drain_timeout,
+                response_redis_url=response_redis_url,
             )
             http = local_address(await self._start_frontend("gateway", "gateway", gateway))
             for address in routers:
                 client = AsyncClient(address, api_key=next(iter(s.api_key), None), **s.subset(TlsSettings))
-                self._routers.append(await stack.enter_async_context(client))
-            status = await self._wait_for_routers([*pools.state().prefill, *pools.state().decode])
+                self._routers.clients.append(await stack.enter_async_context(client))
+            status = await self._routers.wait_for_groups([*pools.state().prefill, *pools.state().decode])
             pools.on_cpus = all(group["device"] == "cpu" for group in status["groups"])
             pools.pin_weights(status)
-            can_chat, self._serving = await self._can_chat(), True
+            can_chat, self._serving = await self._routers.can_chat(), True
             url = f"{'https' if s.ssl_certfile else 'http'}://{http}"
             self._progress.ready(status, url, routers[0], can_chat, bool(s.api_key))
             await self._supervise(pools, launcher_service)
@@ -161,17 +197,21 @@ class Launcher:
         async with asyncio.TaskGroup() as tasks:
             supervisors = [tasks.create_task(service.run(timeout)) for service in self._frontends]
             gateway, gateway_supervisor = self._frontends[-1], supervisors[-1]
-            supervisors.append(tasks.create_task(pools.run(self._wait_for_routers, self._on_reached)))
+            supervisors.append(tasks.create_task(pools.run(self._routers)))
             if s.autoscale:
-                scaling = autoscale(pools, launcher_service, self._routers[0], self._bounds, s.scaling_window)
+                scaling = autoscale(
+                    pools, launcher_service, self._routers.clients[0], self._bounds, s.scaling_window
+                )
                 supervisors.append(tasks.create_task(scaling))
             await self._draining.wait()
             gateway_supervisor.cancel()
-            await drain_mesh(pools, self._routers, gateway.process, s.drain_timeout)
+            await drain_mesh(pools, self._routers.clients, gateway.process, s.drain_timeout)
             for supervisor in supervisors:
                 supervisor.cancel()
 
-    async def _set_up_redis(self, stack: AsyncExitStack) -> str | None:
+    async def _set_up_redis(self, stack: AsyncExitStack) -> tuple[str | None, str | None]:
+        """Returns the mesh's Redis, and any other one for stored responses."""
+        (private, responses), responses_url = self._folders, None
         if url := self._settings.redis_url:
             store = RedisStore(url)
             try:
@@ -180,36 +220,37 @@ class Launcher:
                 raise KvbatonError(f"{error} Check --redis-url, or leave it out for a private one.") from None
             finally:
                 await store.close()
-            self._progress.report("redis", "the one at --redis-url")
-        elif program := find_redis():
-            url = await stack.enter_async_context(private_redis(program))
+            self._progress.report("redis", "the one at --redis-url, also for stored responses")
+        elif responses and (program := find_redis()):
+            url = await stack.enter_async_context(journal_redis(program, private))
             self._progress.report("redis", f"private, at {url}")
+            responses_url = await stack.enter_async_context(responses_redis(program, private, responses))
+            self._progress.report("responses", f"stored in {responses.parent}")
         else:
-            lost = "ended requests cannot be looked up, and no other group can join"
+            lost = "ended requests cannot be looked up, no response is stored, and no other group can join"
             self._progress.report(
                 "redis", f"not installed, so {lost}. Install redis-server, or give --redis-url."
             )
-        return url
+        return url, responses_url
 
     async def _start_pools(self, stack: AsyncExitStack) -> PoolManager:
-        s, common = self._settings, dict(self._common_settings)
+        s, pools, common = self._settings, self._pools, dict(self._common_settings)
         if s.on_ray and not s.ray_address:
             ranks = DEFAULT_MAX_GROWTH * count_ranks(self._specs)
             common["ray_address"] = await stack.enter_async_context(private_ray(ranks))
             self._progress.report("ray", f"private, at {common['ray_address']}")
-        pools = PoolManager(s, self._spec_builder, self._desired, common, self._fork_servers.groups)
         stack.push_async_callback(pools.stop)
         for spec in self._specs:
             cores = spec.settings.cores
             self._progress.report(spec.role, f"loading, on cores {cores}" if cores else "loading, on Ray")
         await self._fork_servers.groups.wait_until_ready()
-        await pools.start(self._specs)
+        await pools.start(self._specs, common)
         self._progress.report("loaded", "starting the router and the gateway")
         return pools
 
     async def _start_routers(self, launcher: str) -> list[str]:
         s = self._settings
-        routing = s.subset(RoutingSettings) | {"model": str(self._files.folder), "host": s.host}
+        routing = s.subset(RoutingSettings) | {"model": str(self._routers_model), "host": s.host}
         routing |= {"served_model_name": s.served_model_name or s.model, "launcher_address": launcher}
         async with asyncio.TaskGroup() as tasks:
             started = [
@@ -227,33 +268,3 @@ class Launcher:
         service = SupervisedService(name, command, settings, self._fork_servers.frontends)
         self._frontends.append(service)
         return await service.address()
-
-    async def _wait_for_routers(self, groups: list[str]) -> dict[str, Any]:
-        """Waits until every router has the groups at these addresses, and gives the first router's status."""
-        try:
-            async with asyncio.timeout(JOIN_TIMEOUT_SECONDS):
-                for client in reversed(self._routers):
-                    status: dict[str, Any] = {"groups": []}
-                    while not {group["address"] for group in status["groups"]}.issuperset(groups):
-                        await asyncio.sleep(0.02)
-                        with suppress(KvbatonError):
-                            status = await client.status()
-        except TimeoutError:
-            message = f"The groups did not reach the routers in {JOIN_TIMEOUT_SECONDS} s."
-            raise KvbatonError(message, Code.UNAVAILABLE) from None
-        if incompatible := [
-            g for g in status["groups"] if g["address"] in groups and g["state"] == "incompatible"
-        ]:
-            raise KvbatonError(incompatible[0]["problem"], Code.FAILED_PRECONDITION)
-        return status
-
-    async def _can_chat(self) -> bool:
-        with suppress(KvbatonError):
-            return bool(await self._routers[0].tokenize([{"role": "user", "content": "Hello!"}]))
-        return False
-
-    def _on_reached(self, desired: DesiredState) -> None:
-        """Restarted routers must read the new model, since the old one's folder may be deleted."""
-        for service in self._frontends:
-            if service.command == "router":
-                service.update_settings(model=str(desired.files.folder))

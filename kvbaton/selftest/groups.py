@@ -1,5 +1,6 @@
 """Runs the tiny model on real ranks, and compares their tokens with those of the plain torch reference."""
 
+import secrets
 from dataclasses import dataclass
 
 from kvbaton.common import rpc
@@ -18,7 +19,7 @@ from kvbaton.engine.distributed.start_up import start_ranks
 from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.kvtransfer import source
 from kvbaton.kvtransfer.plan import slot_mapping
-from kvbaton.protos.v1.transfer_pb2 import KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.selftest.report import Mismatch
 
@@ -74,9 +75,11 @@ async def check_hand_off(prefill: Ranks, decode: Ranks, expected: Generated) -> 
     async with rpc.listen("127.0.0.1", 0) as server:
         endpoints = prefill.endpoints(server, join_address("127.0.0.1", server.port))
         await server.start(source.SERVICE)
-        location = KvLocation(
-            endpoints=endpoints, kv_dtype=sizes.kv_dtype, block_size=sizes.block_size, blocks=theirs
+        lease = KvLease(
+            id=secrets.token_bytes(16), block_size=sizes.block_size, blocks=theirs, tokens=len(tokens)
         )
+        await prefill.open_lease(lease)
+        location = KvLocation(endpoints=endpoints, kv_dtype=sizes.kv_dtype, lease_id=lease.id)
         (transport,) = await decode.pull(
             location, tokens, slot_mapping(ours, decode.sizes.block_size, tokens)
         )

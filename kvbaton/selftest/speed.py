@@ -1,6 +1,7 @@
 """Times a model with random weights, beside what plain torch gets out of the same device."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import StepInput
 from kvbaton.kvtransfer import source
 from kvbaton.kvtransfer.puller import KvPuller
-from kvbaton.protos.v1.transfer_pb2 import KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvLease, KvLocation
 from kvbaton.selftest.groups import new_sequence
 from kvbaton.selftest.random_model import RandomCheckpoint, model_config
 
@@ -128,9 +129,9 @@ class SpeedChecks:
             async with rpc.listen("127.0.0.1", 0) as server:
                 endpoint = sender.add_to(server, join_address("127.0.0.1", server.port))
                 await server.start(source.SERVICE)
-                location = KvLocation(
-                    endpoints=[endpoint], kv_dtype="bfloat16", block_size=prompt, blocks=[1]
-                )
+                lease = KvLease(id=secrets.token_bytes(16), block_size=prompt, blocks=[1], tokens=prompt)
+                sender.open_lease(lease)
+                location = KvLocation(endpoints=[endpoint], kv_dtype="bfloat16", lease_id=lease.id)
                 for _ in range(REPEATS + 1):
                     started = time.perf_counter()
                     await puller.pull(location, range(prompt), into)

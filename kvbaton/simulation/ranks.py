@@ -23,7 +23,7 @@ from kvbaton.kvtransfer.plan import KvSlice
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
 TOKEN_BYTES = 8  # of KV
@@ -95,6 +95,12 @@ class SimulatedRanks:
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         return [self._source.add_to(server, address)]
+
+    async def open_lease(self, lease: KvLease) -> None:
+        self._source.open_lease(lease)
+
+    def close_lease(self, lease_id: bytes) -> None:
+        self._source.close_lease(lease_id)
 
     async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
         return await self._puller.pull(location, tokens, into)

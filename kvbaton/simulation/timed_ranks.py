@@ -12,7 +12,7 @@ from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import Ints, StepInput, StepOutput
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 from kvbaton.simulation.processors import Processor
 
@@ -51,6 +51,12 @@ class TimedRanks:
 
     def endpoints(self, server: rpc.Server, address: str) -> list[KvEndpoint]:
         return [KvEndpoint(address=address)]
+
+    async def open_lease(self, lease: KvLease) -> None:
+        """They have no KV to serve."""
+
+    def close_lease(self, lease_id: bytes) -> None:
+        pass
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
         def finish(seconds: float, cores_wanted: bool) -> None:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvbaton.protos.v1 import router_pb2 as kvbaton_dot_protos_dot_v1_dot_router__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/launcher.proto\x12\nkvbaton.v1\x1a\x1ekvbaton/protos/v1/router.proto\"\x0e\n\x0cWatchRequest\"\xb1\x01\n\tMeshState\x12\x0f\n\x07prefill\x18\x01 \x03(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x03(\t\x12$\n\x05phase\x18\x03 \x01(\x0e\x32\x15.kvbaton.v1.MeshPhase\x12/\n\x05sizes\x18\x04 \x03(\x0b\x32 .kvbaton.v1.MeshState.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01*Y\n\tMeshPhase\x12\x1a\n\x16MESH_PHASE_UNSPECIFIED\x10\x00\x12\x17\n\x13MESH_PHASE_DRAINING\x10\x01\x12\x17\n\x13MESH_PHASE_STOPPING\x10\x02\x32\xb8\x01\n\x08Launcher\x12\x36\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x13.kvbaton.v1.Rollout\x12\x38\n\x06Update\x12\x19.kvbaton.v1.UpdateRequest\x1a\x13.kvbaton.v1.Rollout\x12:\n\x05Watch\x12\x18.kvbaton.v1.WatchRequest\x1a\x15.kvbaton.v1.MeshState0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/launcher.proto\x12\nkvbaton.v1\x1a\x1ekvbaton/protos/v1/router.proto\"\x0e\n\x0cWatchRequest\"\xc2\x01\n\tMeshState\x12\x0f\n\x07prefill\x18\x01 \x03(\t\x12\x0e\n\x06\x64\x65\x63ode\x18\x02 \x03(\t\x12$\n\x05phase\x18\x03 \x01(\x0e\x32\x15.kvbaton.v1.MeshPhase\x12/\n\x05sizes\x18\x04 \x03(\x0b\x32 .kvbaton.v1.MeshState.SizesEntry\x12\x0f\n\x07standby\x18\x05 \x03(\t\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01*Y\n\tMeshPhase\x12\x1a\n\x16MESH_PHASE_UNSPECIFIED\x10\x00\x12\x17\n\x13MESH_PHASE_DRAINING\x10\x01\x12\x17\n\x13MESH_PHASE_STOPPING\x10\x02\x32\xb8\x01\n\x08Launcher\x12\x36\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x13.kvbaton.v1.Rollout\x12\x38\n\x06Update\x12\x19.kvbaton.v1.UpdateRequest\x1a\x13.kvbaton.v1.Rollout\x12:\n\x05Watch\x12\x18.kvbaton.v1.WatchRequest\x1a\x15.kvbaton.v1.MeshState0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +34,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MESHSTATE_SIZESENTRY']._loaded_options = None
   _globals['_MESHSTATE_SIZESENTRY']._serialized_options = b'8\001'
-  _globals['_MESHPHASE']._serialized_start=276
-  _globals['_MESHPHASE']._serialized_end=365
+  _globals['_MESHPHASE']._serialized_start=293
+  _globals['_MESHPHASE']._serialized_end=382
   _globals['_WATCHREQUEST']._serialized_start=80
   _globals['_WATCHREQUEST']._serialized_end=94
   _globals['_MESHSTATE']._serialized_start=97
-  _globals['_MESHSTATE']._serialized_end=274
-  _globals['_MESHSTATE_SIZESENTRY']._serialized_start=230
-  _globals['_MESHSTATE_SIZESENTRY']._serialized_end=274
-  _globals['_LAUNCHER']._serialized_start=368
-  _globals['_LAUNCHER']._serialized_end=552
+  _globals['_MESHSTATE']._serialized_end=291
+  _globals['_MESHSTATE_SIZESENTRY']._serialized_start=247
+  _globals['_MESHSTATE_SIZESENTRY']._serialized_end=291
+  _globals['_LAUNCHER']._serialized_start=385
+  _globals['_LAUNCHER']._serialized_end=569
 # @@protoc_insertion_point(module_scope)

@@ -85,6 +85,7 @@ class MeshState(_message.Message):
     DECODE_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     SIZES_FIELD_NUMBER: _builtins.int
+    STANDBY_FIELD_NUMBER: _builtins.int
     phase: Global___MeshPhase.ValueType
     @_builtins.property
     def prefill(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -96,6 +97,10 @@ class MeshState(_message.Message):
     def sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The sizes that `serve` maintains, by role."""
 
+    @_builtins.property
+    def standby(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The last decode group with the weights from before an update. It only finishes their requests."""
+
     def __init__(
         self,
         *,
@@ -103,10 +108,11 @@ class MeshState(_message.Message):
         decode: _abc.Iterable[_builtins.str] | None = ...,
         phase: Global___MeshPhase.ValueType = ...,
         sizes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        standby: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "phase", b"phase", "prefill", b"prefill", "sizes", b"sizes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "phase", b"phase", "prefill", b"prefill", "sizes", b"sizes", "standby", b"standby"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

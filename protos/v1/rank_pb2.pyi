@@ -41,10 +41,14 @@ class RankCommand(_message.Message):
     STORE_ENTRY_FIELD_NUMBER: _builtins.int
     DISK_FIELD_NUMBER: _builtins.int
     MEASURE_FIELD_NUMBER: _builtins.int
+    OPEN_LEASE_FIELD_NUMBER: _builtins.int
+    CLOSE_LEASE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts from 1. The command's result has the same id."""
     cancel: _builtins.int
     """Cancels the pull or the disk task with this id. It still sends its result, once it has stopped."""
+    close_lease: _builtins.bytes
+    """The lease's id. It has no result."""
     @_builtins.property
     def prepare(self) -> Global___Prepare: ...
     @_builtins.property
@@ -67,6 +71,10 @@ class RankCommand(_message.Message):
     def measure(self) -> Global___LoadShard:
         """Measures the device's memory in the largest step that these sizes allow."""
 
+    @_builtins.property
+    def open_lease(self) -> _transfer_pb2.KvLease:
+        """Its result is empty."""
+
     def __init__(
         self,
         *,
@@ -80,12 +88,14 @@ class RankCommand(_message.Message):
         store_entry: Global___StoreEntry | None = ...,
         disk: Global___DiskTask | None = ...,
         measure: Global___LoadShard | None = ...,
+        open_lease: _transfer_pb2.KvLease | None = ...,
+        close_lease: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "join", b"join", "load", b"load", "measure", b"measure", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "close_lease", b"close_lease", "disk", b"disk", "join", b"join", "load", b"load", "measure", b"measure", "open_lease", b"open_lease", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "disk", b"disk", "id", b"id", "join", b"join", "load", b"load", "measure", b"measure", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "close_lease", b"close_lease", "disk", b"disk", "id", b"id", "join", b"join", "load", b"load", "measure", b"measure", "open_lease", b"open_lease", "prepare", b"prepare", "pull", b"pull", "step", b"step", "store_entry", b"store_entry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "cancel", "store_entry", "disk", "measure"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["prepare", "join", "load", "step", "pull", "cancel", "store_entry", "disk", "measure", "open_lease", "close_lease"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 

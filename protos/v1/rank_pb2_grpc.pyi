@@ -38,13 +38,13 @@ class RankStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RankAsyncStub: ...
     Control: _grpc.StreamStreamMultiCallable[_rank_pb2.RankCommand, _rank_pb2.RankResult]
-    """An empty result is a heartbeat."""
+    """A result with no id and no content is a heartbeat."""
 
 @_typing.type_check_only
 class RankAsyncStub(RankStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Control: _aio.StreamStreamMultiCallable[_rank_pb2.RankCommand, _rank_pb2.RankResult]  # type: ignore[assignment]
-    """An empty result is a heartbeat."""
+    """A result with no id and no content is a heartbeat."""
 
 class RankServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -53,6 +53,6 @@ class RankServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_rank_pb2.RankCommand],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rank_pb2.RankResult], _abc.AsyncIterator[_rank_pb2.RankResult]]:
-        """An empty result is a heartbeat."""
+        """A result with no id and no content is a heartbeat."""
 
 def add_RankServicer_to_server(servicer: RankServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,7 +9,8 @@ the key, so a request can be read, resumed or cancelled only with the key that m
 
 Status codes:
   UNAUTHENTICATED     the key is missing or wrong.
-  PERMISSION_DENIED   Admin, on a router that has API keys but no admin key.
+  PERMISSION_DENIED   Admin, on a router that has API keys but no admin key. With no keys at all, Admin
+                      takes only the kvbaton commands and Python clients of the user who started it.
   INVALID_ARGUMENT    the request can never be served as it is. The trailer `kvbaton-param`
                       names the field, where there is one.
   FAILED_PRECONDITION Scale or Update, on a mesh that cannot do it. The message says what to do instead.
@@ -24,7 +25,8 @@ Status codes:
                       be retried.
   INTERNAL            the request crashes the groups or routers that run it. Do not retry.
 A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
-its code, has lost its router: call Resume, on any router.
+its code, has lost its router: call Resume, on any router. With the trailer `kvbaton-stopped`,
+that router was stopped and did not crash, so it does not count below.
 
 A request that loses two routers with no token between may be what crashes them. Send its further
 calls with the metadata `kvbaton-isolate: 1`. A router starts such calls one at a time, and sends a
@@ -181,6 +183,8 @@ class Rollout(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    UNCHANGED_FIELD_NUMBER: _builtins.int
     prefill: _builtins.int
     decode: _builtins.int
     model: _builtins.str
@@ -188,6 +192,10 @@ class Rollout(_message.Message):
     """No group is starting or draining for it any more."""
     problem: _builtins.str
     """Why the last change failed. The fields above have then gone back to what they were before it."""
+    commit: _builtins.str
+    """The model's commit, if it is from the hub."""
+    unchanged: _builtins.bool
+    """The last update found the weights and adapters that were being served already."""
     def __init__(
         self,
         *,
@@ -196,10 +204,12 @@ class Rollout(_message.Message):
         model: _builtins.str = ...,
         done: _builtins.bool = ...,
         problem: _builtins.str = ...,
+        commit: _builtins.str = ...,
+        unchanged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "done", b"done", "model", b"model", "prefill", b"prefill", "problem", b"problem"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "decode", b"decode", "done", b"done", "model", b"model", "prefill", b"prefill", "problem", b"problem", "unchanged", b"unchanged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -507,7 +517,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One for each of token_ids, if asked for."""
+        """One for each of token_ids, if asked for. NaN if it is unknown, as in Score."""
 
     @_builtins.property
     def usage(self) -> Global___Usage: ...
@@ -631,7 +641,7 @@ class TokenReport(_message.Message):
     bytes: _builtins.bytes
     """May be only part of a UTF-8 character."""
     logprob: _builtins.float
-    """Unset for a prompt's first token."""
+    """Unset for a prompt's first token, and where it is unknown."""
     special: _builtins.bool
     """A special token, which adds no text to the output."""
     @_builtins.property
@@ -851,7 +861,7 @@ class AnswerFormat(_message.Message):
     thinking: _builtins.bool
     """The output may begin with <think>."""
     thinking_begun: _builtins.bool
-    """The prompt ends with <think>, so the output begins with reasoning."""
+    """The output begins with reasoning."""
     dialect: _builtins.str
     """The tool call format: "qwen", "qwen_xml", "llama", "mistral", "mistral_args", "deepseek" or "granite".
     Empty if the chat has no tools.
@@ -906,6 +916,7 @@ class RequestRecord(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     ISOLATED_CRASHES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    ECHO_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     state: Global___RequestState.ValueType
     cached_tokens: _builtins.int
@@ -917,6 +928,8 @@ class RequestRecord(_message.Message):
     """Groups that crashed while they ran this request in isolation. At 2 it is given up."""
     adapter: _builtins.str
     """The LoRA adapter's name, or empty for the base model."""
+    echo: _builtins.str
+    """The prompt as it was written, if sampling.echo is set."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -942,12 +955,15 @@ class RequestRecord(_message.Message):
         format: Global___AnswerFormat | None = ...,
         isolated_crashes: _builtins.int = ...,
         adapter: _builtins.str = ...,
+        echo: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_echo", b"_echo", "echo", b"echo", "format", b"format", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cached_tokens", b"cached_tokens", "chat", b"chat", "choices", b"choices", "epoch", b"epoch", "format", b"format", "isolated_crashes", b"isolated_crashes", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_echo", b"_echo", "adapter", b"adapter", "cached_tokens", b"cached_tokens", "chat", b"chat", "choices", b"choices", "echo", b"echo", "epoch", b"epoch", "format", b"format", "isolated_crashes", b"isolated_crashes", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "state", b"state", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__echo: _TypeAlias = _typing.Literal["echo"]  # noqa: Y015
+    _WhichOneofArgType__echo: _TypeAlias = _typing.Literal["_echo", b"_echo"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__echo) -> _WhichOneofReturnType__echo | None: ...
 
 Global___RequestRecord: _TypeAlias = RequestRecord  # noqa: Y015
 
@@ -1066,7 +1082,7 @@ class GroupStatus(_message.Message):
     state: _builtins.str
     """"ready", "draining", or "incompatible" for one that serves another model than this router."""
     problem: _builtins.str
-    """Why the group is not used, or cannot exchange KV with the other pool."""
+    """Why the group is not used, is on standby, or cannot exchange KV with the other pool."""
     @_builtins.property
     def info(self) -> _types_pb2.GroupInfo: ...
     @_builtins.property
@@ -1099,6 +1115,11 @@ class RouterStatus(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     MEDIAN_FIELD_NUMBER: _builtins.int
     P95_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    KEYS_DIGEST_FIELD_NUMBER: _builtins.int
+    MODEL_IDS_FIELD_NUMBER: _builtins.int
+    PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
+    ON_OLD_WEIGHTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pid: _builtins.int
     address: _builtins.str
@@ -1107,12 +1128,23 @@ class RouterStatus(_message.Message):
     """Requests in progress."""
     queued: _builtins.int
     """Those among them that still wait for their first token."""
+    model: _builtins.str
+    """These three tell routers of different meshes apart, if those have no --mesh-name: the model's name
+    in the API, a digest of the API keys, and the GroupInfo.model_id of its groups, its own MODEL's first.
+    """
+    keys_digest: _builtins.str
+    prompt_digest: _builtins.str
+    """A digest of its tokenizer, chat template and sampling defaults."""
+    on_old_weights: _builtins.int
+    """Requests in progress whose weights only groups on standby have, or no group."""
     @_builtins.property
     def median(self) -> Global___Timings:
         """Each phase's time, over the last 256 requests that finished here."""
 
     @_builtins.property
     def p95(self) -> Global___Timings: ...
+    @_builtins.property
+    def model_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1124,10 +1156,15 @@ class RouterStatus(_message.Message):
         queued: _builtins.int = ...,
         median: Global___Timings | None = ...,
         p95: Global___Timings | None = ...,
+        model: _builtins.str = ...,
+        keys_digest: _builtins.str = ...,
+        model_ids: _abc.Iterable[_builtins.str] | None = ...,
+        prompt_digest: _builtins.str = ...,
+        on_old_weights: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["median", b"median", "p95", b"p95"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "median", b"median", "metrics_address", b"metrics_address", "p95", b"p95", "pid", b"pid", "queued", b"queued", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "keys_digest", b"keys_digest", "median", b"median", "metrics_address", b"metrics_address", "model", b"model", "model_ids", b"model_ids", "on_old_weights", b"on_old_weights", "p95", b"p95", "pid", b"pid", "prompt_digest", b"prompt_digest", "queued", b"queued", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,8 @@ the key, so a request can be read, resumed or cancelled only with the key that m
 
 Status codes:
   UNAUTHENTICATED     the key is missing or wrong.
-  PERMISSION_DENIED   Admin, on a router that has API keys but no admin key.
+  PERMISSION_DENIED   Admin, on a router that has API keys but no admin key. With no keys at all, Admin
+                      takes only the kvbaton commands and Python clients of the user who started it.
   INVALID_ARGUMENT    the request can never be served as it is. The trailer `kvbaton-param`
                       names the field, where there is one.
   FAILED_PRECONDITION Scale or Update, on a mesh that cannot do it. The message says what to do instead.
@@ -24,7 +25,8 @@ Status codes:
                       be retried.
   INTERNAL            the request crashes the groups or routers that run it. Do not retry.
 A router's own errors have the trailer `kvbaton-error`. A stream that breaks without it, whatever
-its code, has lost its router: call Resume, on any router.
+its code, has lost its router: call Resume, on any router. With the trailer `kvbaton-stopped`,
+that router was stopped and did not crash, so it does not count below.
 
 A request that loses two routers with no token between may be what crashes them. Send its further
 calls with the metadata `kvbaton-isolate: 1`. A router starts such calls one at a time, and sends a

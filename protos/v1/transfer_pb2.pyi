@@ -124,7 +124,7 @@ class KvEndpoint(_message.Message):
     tcp_secret: _builtins.bytes
     """A random secret that a caller must send first on that port."""
     piece_bytes: _builtins.int
-    """The most bytes in one of its pieces. 0 from release 4003285."""
+    """The most bytes in one of its pieces."""
     @_builtins.property
     def layers(self) -> Global___Range: ...
     @_builtins.property
@@ -158,32 +158,61 @@ class KvEndpoint(_message.Message):
 Global___KvEndpoint: _TypeAlias = KvEndpoint  # noqa: Y015
 
 @_typing.final
-class KvLocation(_message.Message):
-    """Where a prompt's KV is: the ranks that hold it, and its block table."""
+class KvLease(_message.Message):
+    """What a group tells its own ranks: they may serve these blocks to a caller that knows the id."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ENDPOINTS_FIELD_NUMBER: _builtins.int
-    KV_DTYPE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
-    kv_dtype: _builtins.str
+    TOKENS_FIELD_NUMBER: _builtins.int
+    id: _builtins.bytes
+    """Random."""
     block_size: _builtins.int
-    @_builtins.property
-    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvEndpoint]: ...
+    tokens: _builtins.int
+    """The leading tokens of those blocks that may be read."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        endpoints: _abc.Iterable[Global___KvEndpoint] | None = ...,
-        kv_dtype: _builtins.str = ...,
+        id: _builtins.bytes = ...,
         block_size: _builtins.int = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
+        tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "endpoints", b"endpoints", "kv_dtype", b"kv_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "id", b"id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvLease: _TypeAlias = KvLease  # noqa: Y015
+
+@_typing.final
+class KvLocation(_message.Message):
+    """Where a prompt's KV is: the ranks that hold it, and the lease under which they serve it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    KV_DTYPE_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    kv_dtype: _builtins.str
+    lease_id: _builtins.bytes
+    @_builtins.property
+    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvEndpoint]: ...
+    def __init__(
+        self,
+        *,
+        endpoints: _abc.Iterable[Global___KvEndpoint] | None = ...,
+        kv_dtype: _builtins.str = ...,
+        lease_id: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "kv_dtype", b"kv_dtype", "lease_id", b"lease_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -193,18 +222,17 @@ Global___KvLocation: _TypeAlias = KvLocation  # noqa: Y015
 class PullRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    SLOTS_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
-    ENDPOINT_PIECES_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.bytes
     shared_memory: _builtins.bool
     """Send each piece's offset in the staging area, and not its data."""
-    endpoint_pieces: _builtins.bool
-    """Over TCP: a piece has up to the endpoint's piece_bytes, and not 2 MiB."""
     @_builtins.property
-    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each token's slot in the source's KV cache: block * block size + offset."""
+    def tokens(self) -> Global___Range:
+        """Positions in the leased prompt."""
 
     @_builtins.property
     def layers(self) -> Global___Range: ...
@@ -213,15 +241,15 @@ class PullRequest(_message.Message):
     def __init__(
         self,
         *,
-        slots: _abc.Iterable[_builtins.int] | None = ...,
+        lease_id: _builtins.bytes = ...,
+        tokens: Global___Range | None = ...,
         layers: Global___Range | None = ...,
         heads: Global___Range | None = ...,
         shared_memory: _builtins.bool = ...,
-        endpoint_pieces: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint_pieces", b"endpoint_pieces", "heads", b"heads", "layers", b"layers", "shared_memory", b"shared_memory", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "lease_id", b"lease_id", "shared_memory", b"shared_memory", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,7 @@ class KvTransferServicer:
         """The first request says what to read, and the pieces follow in token order. With shared memory or
         NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
         only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
-        after any failure the caller recomputes the KV.
+        after any failure the caller recomputes the KV. NOT_FOUND means that the lease is unknown or has ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -43,7 +43,7 @@ class KvTransferStub:
     """The first request says what to read, and the pieces follow in token order. With shared memory or
     NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
     only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
-    after any failure the caller recomputes the KV.
+    after any failure the caller recomputes the KV. NOT_FOUND means that the lease is unknown or has ended.
     """
 
 @_typing.type_check_only
@@ -53,7 +53,7 @@ class KvTransferAsyncStub(KvTransferStub):
     """The first request says what to read, and the pieces follow in token order. With shared memory or
     NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
     only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
-    after any failure the caller recomputes the KV.
+    after any failure the caller recomputes the KV. NOT_FOUND means that the lease is unknown or has ended.
     """
 
 class KvTransferServicer(metaclass=_abc_1.ABCMeta):
@@ -66,7 +66,7 @@ class KvTransferServicer(metaclass=_abc_1.ABCMeta):
         """The first request says what to read, and the pieces follow in token order. With shared memory or
         NIXL, the caller acknowledges each piece with an empty request once it has copied it out. The data is valid
         only if the call ends OK and the lease is confirmed (see Prefill.Follow). A pull is never retried:
-        after any failure the caller recomputes the KV.
+        after any failure the caller recomputes the KV. NOT_FOUND means that the lease is unknown or has ended.
         """
 
 def add_KvTransferServicer_to_server(servicer: KvTransferServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -142,7 +142,7 @@ class Sampling(_message.Message):
     logprobs: _builtins.bool
     """Report each token's log probability under the model, before penalties and temperature."""
     cache_salt: _builtins.str
-    """Up to 256 characters. Requests share cached KV only if they have the same salt."""
+    """Up to 256 characters. Requests share cached KV only if they have the same API key and salt."""
     top_logprobs: _builtins.int
     """With logprobs: also report this many of the most likely tokens, up to 20."""
     echo: _builtins.bool
@@ -279,6 +279,7 @@ class Score(_message.Message):
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     logprob: _builtins.float
+    """NaN if it is unknown: the caller of a Resume had the token, and the journal did not."""
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -366,6 +367,7 @@ class GroupInfo(_message.Message):
     DRAFT_MODEL_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     SHARES_PREFIXES_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -390,15 +392,17 @@ class GroupInfo(_message.Message):
     draft_model: _builtins.str
     """Empty if its only drafts are n-grams."""
     shares_prefixes: _builtins.bool
-    """It serves its cached blocks to other groups, and can pull theirs."""
+    """Always true."""
+    model_id: _builtins.str
+    """Its model's commit on the hub, or a digest of a sample of its weights. A router can compute it cheaply."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every process of the group, the main one first. Under Ray, ranks may be on other hosts."""
 
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """A digest for each of weights, config, rope, tokenizer and protocol, and the quantization. KV
-        passes only between groups that agree on all of them.
+        """The protocol's version, the quantization, and a digest for each part of the model, such as weights,
+        config, rope and tokenizer. KV passes only between groups that agree on all of them.
         """
 
     @_builtins.property
@@ -434,10 +438,11 @@ class GroupInfo(_message.Message):
         draft_model: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         shares_prefixes: _builtins.bool = ...,
+        model_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "shares_prefixes", b"shares_prefixes", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "model_id", b"model_id", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "shares_prefixes", b"shares_prefixes", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

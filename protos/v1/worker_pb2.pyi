@@ -145,7 +145,7 @@ class AddRequest(_message.Message):
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling(self) -> _types_pb2.Sampling:
-        """Validated by the router, with every default filled in."""
+        """Validated by the router, with every default filled in. Its cache_salt begins with the KV's owner."""
 
     @_builtins.property
     def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

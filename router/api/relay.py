@@ -18,6 +18,10 @@ class RelayService:
         self._router = router
 
     async def Carry(self, calls: AsyncIterator[RelayedCall], context: rpc.Context) -> None:
+        async with self._router.streams.track(context):
+            await self._carry(calls, context)
+
+    async def _carry(self, calls: AsyncIterator[RelayedCall], context: rpc.Context) -> None:
         caller, running = self._router.caller(context), dict[int, asyncio.Task[None]]()
         unsent, has_unsent, has_room = ReplyBatch(), asyncio.Event(), asyncio.Event()
 

@@ -14,6 +14,7 @@ from kvbaton.common.request_log import GATEWAY_HEADER, gateway_proof
 from kvbaton.common.sampling import check_token_ids
 from kvbaton.common.watchdog import within
 from kvbaton.protos.v1 import router_pb2 as pb
+from kvbaton.router.api.streams import OpenStreams
 from kvbaton.router.requests.caller import Caller
 from kvbaton.router.requests.manager import RequestManager, Send
 
@@ -46,6 +47,7 @@ class RouterService:
         mesh_token: str | None,
     ) -> None:
         self.manager, self._authenticator, self._status = manager, authenticator, status
+        self.streams = OpenStreams()
         self._gateway_proof = gateway_proof(mesh_token) if mesh_token else None
 
     def tenant(self, context: rpc.Context) -> str:
@@ -103,9 +105,10 @@ class RouterService:
         try:
             caller, isolated = self.caller(context), _header(context, rpc.ISOLATE_HEADER)
             async with (
+                self.streams.track(context),
                 self.manager.isolation.turn(caller.tenant, request_id)
                 if isolated
-                else nullcontext() as end_turn
+                else nullcontext() as end_turn,
             ):
                 await _send_request_id(context, request_id)
                 yield caller, send

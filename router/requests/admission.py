@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 from contextlib import suppress
+from itertools import takewhile
+from operator import eq
 
 from kvbaton.common.errors import Code, KvbatonError, excerpt, unknown_model
 from kvbaton.common.sampling import check_token_ids
@@ -96,7 +98,8 @@ class Admission:
         sampling = validate(
             prompt, record.sampling, vocabulary=tokenizer.vocabulary, max_model_len=tokenizer.max_model_len
         )
-        return Prepared(prompt, sampling, record.format if record.chat else None, record.adapter)
+        echo = record.echo if record.HasField("echo") else None
+        return Prepared(prompt, sampling, record.format if record.chat else None, record.adapter, echo)
 
     def _new_request(
         self, tenant: str, request_id: str, prepared: Prepared, times: RequestTimes
@@ -109,7 +112,7 @@ class Admission:
         """Where the record and the caller disagree about a choice's tokens, the caller is right."""
         request.epoch = min(max(call.epoch or record.epoch, 1), MAX_EPOCH) + 1
         request.weights_digest = call.weights[:64] or record.weights
-        request.cached_tokens = record.cached_tokens
+        request.count_cached(record.cached_tokens)
         request.crashes.isolated_crashes = record.isolated_crashes
         for index, choice in enumerate(request.choices):
             given = call.received[index] if index < len(call.received) else pb.TokenIds()
@@ -117,7 +120,8 @@ class Admission:
             check_token_ids("received", received, self.tokenizer.vocabulary)
             saved = record.choices[index] if index < len(record.choices) else pb.ChoiceRecord()
             if saved.token_ids[: len(received)] != received:
-                saved = pb.ChoiceRecord(token_ids=received, scores=saved.scores)
+                in_common = sum(takewhile(bool, map(eq, saved.token_ids, received)))
+                saved = pb.ChoiceRecord(token_ids=received, scores=saved.scores[:in_common])
             if request.sampling.echo and not received:  # it starts over, as the journal has no prompt scores
                 saved = pb.ChoiceRecord()
             await request.restore_choice(index, saved, len(received))

@@ -95,10 +95,13 @@ class Attempt:
             adapter=request.adapter,
         )
         self._add.sampling.max_tokens = max(request.sampling.max_tokens, 1)  # a group always samples a token
+        owner = "" if settings.share_cache_across_keys else request.tenant
+        # Every block hash starts from the salt, so this keeps keys apart in pools, at peers and on disk.
+        self._add.sampling.cache_salt = f"{owner}/{request.sampling.cache_salt}"
         self._selector = GroupSelector(
             registry,
             request.prompt + earlier_output,
-            request.sampling.cache_salt,
+            self._add.sampling.cache_salt,
             request.adapter,
             request.share_ahead,
             # A prompt's log probabilities need its logits, which cached KV does not give.
@@ -146,15 +149,13 @@ class Attempt:
         self._request.times.on_interrupted(filter(self._is_unfinished, self.choices))
 
     def on_allocated(self, group: WorkerGroup, cached_tokens: int) -> None:
-        if not self._is_continuation:  # in a hand-off the prefill group allocates last, so its values stay
-            self._request.cached_tokens = cached_tokens
         if self.state is not _S.RESERVING:
-            self._request.times.on_prompt_begun()
+            self._on_prompt_begun(cached_tokens)
         if self.state is _S.PREFILL_QUEUED:
             self._move(_S.PREFILLING)
             self._tell_decode(Command(start_pull=StartPull(address=group.info.address)))
         elif self.state is _S.RESERVING:
-            self._start_prefill(group)
+            self._start_prefill(group, cached_tokens)
 
     def on_token(self, group: WorkerGroup, token: SampledToken) -> None:
         request = self._request
@@ -195,7 +196,7 @@ class Attempt:
             self.close()
             self._handler.on_attempt_lost(self._request, group, loss)
 
-    def _start_prefill(self, decode: WorkerGroup) -> None:
+    def _start_prefill(self, decode: WorkerGroup, cached_at_decode: int) -> None:
         """The reservation may have taken long, so the prefill group is chosen again, by the present load."""
         self._forget_likely_prefill()
         self._selector.find_sources()
@@ -204,8 +205,13 @@ class Attempt:
             self._prefill = self._add_to(prefill)
         else:
             self._move(_S.DECODING)
-            self._request.times.on_prompt_begun()
+            self._on_prompt_begun(cached_at_decode)
             self._tell_decode(Command(start_decode=StartDecode()))
+
+    def _on_prompt_begun(self, cached_tokens: int) -> None:
+        self._request.times.on_prompt_begun()
+        if not self._is_continuation:
+            self._request.count_cached(cached_tokens)
 
     def _keep_to_weights_of(self, group: WorkerGroup) -> None:
         request = self._request

@@ -16,6 +16,7 @@ from kvbaton.router.requests.attempt import Attempt, AttemptState
 from kvbaton.router.requests.group_crashes import crashes_groups_error
 from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.workers.group import Loss, WorkerGroup
+from kvbaton.router.workers.pool import GroupFilter
 from kvbaton.router.workers.registry import WorkerRegistry
 
 
@@ -49,6 +50,17 @@ class Dispatcher:
         for request in self.attempts:
             self._dispatch(request)
 
+    def count_on_old_weights(self) -> int:
+        """The requests that have begun on weights which no decode group in service has."""
+        served = {
+            each
+            for group in self._registry.decode_groups_in_service()
+            for each in group.weights_digests.values()
+        }
+        return sum(
+            request.weights_digest not in served for request in self.attempts if request.weights_digest
+        )
+
     def on_attempt_lost(self, request: RouterRequest, group: WorkerGroup, loss: Loss) -> None:
         request.crashes.record(group.info.id, loss)
         if request.crashes.is_the_cause:
@@ -76,7 +88,7 @@ class Dispatcher:
     def _dispatch(self, request: RouterRequest) -> None:
         if not request.running:
             return
-        eligible, attempts = partial(can_decode, request), self.attempts[request]
+        eligible, attempts = self._groups_for(request), self.attempts[request]
         has_group = any(map(eligible, self._registry.decode.ready))
         for attempt in attempts:
             # With no other decode group to go to, it finishes on the draining one.
@@ -94,6 +106,12 @@ class Dispatcher:
             attempts.append(Attempt(request, choices, self._registry, self._settings, self))
             attempts[-1].start(eligible)
         request.crashes.num_tokens_to_isolate = 0  # the new attempts have copied it
+
+    def _groups_for(self, request: RouterRequest) -> GroupFilter:
+        registry, is_able = self._registry, partial(can_decode, request)
+        if any(map(is_able, registry.decode_groups_in_service())):
+            return lambda group: is_able(group) and not registry.is_on_standby(group)
+        return is_able
 
     def _start_recovery_timer(self, request: RouterRequest) -> None:
         def give_up() -> None:

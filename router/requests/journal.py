@@ -55,7 +55,11 @@ class Journal:
 
     @property
     def retention(self) -> str:
-        return f"for {self._ttl} s" if self._store else "only while it runs, without Redis"
+        return (
+            f"for {self._ttl} s, unless Redis is full or restarts"
+            if self._store
+            else "only while it runs, without Redis"
+        )
 
     @property
     def enabled(self) -> bool:

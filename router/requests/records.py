@@ -13,6 +13,7 @@ def input_record(request: RouterRequest) -> RequestRecord:
         chat=request.format is not None,
         format=request.format,
         adapter=request.adapter,
+        echo=request.echo,
     )
 
 

@@ -10,7 +10,7 @@ from kvbaton.common.limits import MAX_LOGPROBS
 from kvbaton.common.pacing import take_turn
 from kvbaton.common.tracing import UNTRACED
 from kvbaton.protos.v1 import router_pb2 as pb
-from kvbaton.protos.v1.types_pb2 import Sampling
+from kvbaton.protos.v1.types_pb2 import Sampling, Score
 from kvbaton.protos.v1.worker_pb2 import PromptScores, SampledToken
 from kvbaton.router.requests.group_crashes import CrashHistory
 from kvbaton.router.requests.timings import RequestTimes
@@ -19,6 +19,7 @@ from kvbaton.router.text.tokenizer import Tokenizer
 
 RESTORED_PER_TURN = 512  # tokens and their alternatives, in a Resume
 PROGRESS_SECONDS = 0.25  # how long a change of progress waits for a token's event to carry it
+UNKNOWN_SCORE = Score(logprob=math.nan)
 
 
 def request_key(tenant: str, request_id: str) -> str:
@@ -58,7 +59,7 @@ class RouterRequest:
         self.state = pb.REQUEST_STATE_RUNNING
         self.epoch = 1  # rises with each Resume
         self.weights_digest = ""  # a digest of the weights that made its first token; it keeps to them
-        self.cached_tokens = 0
+        self._cached_tokens: int | None = None
         self.completion_tokens = 0
         self.share_ahead = 1.0  # 0 to 1: how much of each group's backlog of prompts goes before this one
         self.replayed_tokens = 0  # of the completion tokens, those that were generated before a Resume
@@ -92,6 +93,14 @@ class RouterRequest:
     @property
     def outcome(self) -> str:
         return pb.RequestState.Name(self.state).removeprefix("REQUEST_STATE_").lower()
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._cached_tokens or 0
+
+    def count_cached(self, tokens: int) -> None:
+        """A later attempt may find what an earlier one has computed, so it can only lower the count."""
+        self._cached_tokens = tokens if self._cached_tokens is None else min(tokens, self._cached_tokens)
 
     def add_token(self, token: SampledToken) -> bool:
         """Returns whether the token's choice continues."""
@@ -152,7 +161,7 @@ class RouterRequest:
 
     async def restore_choice(self, index: int, record: pb.ChoiceRecord, num_received: int) -> None:
         """Restores a choice for a Resume. The caller is not sent the first `num_received` tokens again."""
-        scores = chain(record.scores, repeat(None))
+        scores = chain(record.scores, repeat(UNKNOWN_SCORE))
         tokens_per_turn = RESTORED_PER_TURN // (1 + self.sampling.top_logprobs)
         for count, (token, score) in enumerate(zip(record.token_ids, scores, strict=False), 1):
             self.add_token(SampledToken(choice=index, id=token, score=score))

@@ -17,11 +17,18 @@ from kvbaton.router.requests.journal import Journal
 from kvbaton.router.requests.request import request_key
 from kvbaton.router.requests.validation import check_request_id
 
+TAKE_BACK_SECONDS = 1
+
 
 class Isolation:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._turns = journal, FairSemaphore(1)
         self._holders: set[asyncio.Task[None]] = set()
+
+    async def wait_for_turns(self) -> None:
+        """Before a clean exit, once the calls have ended: each takes back the crash that it has counted."""
+        if self._holders:
+            await asyncio.wait(self._holders, timeout=TAKE_BACK_SECONDS)
 
     @asynccontextmanager
     async def turn(self, tenant: str, request_id: str) -> AsyncIterator[Callable[[], None]]:
@@ -31,6 +38,8 @@ class Isolation:
 
         async def hold() -> None:
             async with self._turns.hold(tenant):
+                if ended.is_set():  # its caller has left
+                    return
                 # A crash is counted beforehand, and taken back if this router lives to do that.
                 count = await self._journal.count_router_crashes(key, 1)
                 if not earlier_crashes.cancelled():

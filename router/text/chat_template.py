@@ -5,7 +5,6 @@ import secrets
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -15,12 +14,11 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 from kvbaton.common.service import log
 from kvbaton.router.text import tool_history
 from kvbaton.router.text.conversation import Message, with_developer_as_system
 from kvbaton.router.text.lost_text import Conversation, with_nothing_lost
-from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
 from kvbaton.router.text.tool_formats import DEFAULT_FORMAT, detect_format
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
 from kvbaton.router.text.tool_history import Tools
@@ -46,37 +44,6 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
-
-
-class Templates(NamedTuple):
-    """Each is empty if the model has none."""
-
-    default: str
-    tool_use: str = ""
-
-
-def read_templates(files: ModelFiles, override: str | None = None) -> Templates:
-    """`override` is a file to use instead. As in transformers, template files win over the config."""
-    if override:
-        return Templates(_read(Path(override).expanduser()))
-    paths = [files.folder / "chat_template.jinja", files.folder / "additional_chat_templates/tool_use.jinja"]
-    if any(path.is_file() for path in paths):
-        return Templates(*(_read(path) if path.is_file() else "" for path in paths))
-    source = files.json("tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        source = {named["name"]: named["template"] for named in source}
-    if isinstance(source, dict):
-        return Templates(source.get("default", ""), source.get("tool_use", ""))
-    return Templates(source or "")
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise KvbatonError(
-            f"The chat template cannot be read: {error}. Give --chat-template a UTF-8 file."
-        ) from None
 
 
 class _ToolSupport(NamedTuple):

@@ -6,10 +6,10 @@ from dataclasses import replace
 from llguidance import regex_to_lark
 
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.text.lark import Lark, json_rule, literal
 from kvbaton.router.text.schemas import ANY_OBJECT, enforceable
-from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
 from kvbaton.router.text.tools import Tool, parse_json
 

@@ -4,6 +4,7 @@ import json
 
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.reasoning_tags import THINK_END
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, GenerateRequest
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.text.constraints import (
@@ -16,7 +17,6 @@ from kvbaton.router.text.constraints import (
 from kvbaton.router.text.lark import Lark
 from kvbaton.router.text.reasoning import Reasoning
 from kvbaton.router.text.tokenizer import Tokenizer
-from kvbaton.router.text.tool_call_parser import THINK_END
 from kvbaton.router.text.tools import callable_tools, tools_of
 
 

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import Any
 
-from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
+from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 
 
 class Reasoning(Enum):

@@ -1,5 +1,6 @@
 """Encodes prompts and chats to token ids, and decodes token ids to text."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -10,15 +11,16 @@ import tokenizers
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.grammars import Grammars, Vocabulary
 from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.reasoning_tags import THINK_END, THINK_START
+from kvbaton.common.template_files import Templates, read_templates
 from kvbaton.common.tokenizer_files import adds_bos, special_tokens
 from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
 from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api
-from kvbaton.router.text.chat_template import ChatTemplate, Templates, read_templates
+from kvbaton.router.text.chat_template import ChatTemplate
 from kvbaton.router.text.conversation import messages_of, template_kwargs_of
 from kvbaton.router.text.reasoning import Reasoning, reasoning_after
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
-from kvbaton.router.text.tool_call_parser import THINK_END, THINK_START
 from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
 from kvbaton.router.text.tools import forbids_calls, tools_of
 
@@ -134,7 +136,7 @@ class Tokenizer:
             token_bytes = self.grammars.tokenizer.decode_bytes([id])
             return TokenReport(id=id, bytes=token_bytes, logprob=logprob, special=id in self._special)
 
-        report = report_one(id, score.logprob if score else None)
+        report = report_one(id, None if score is None or math.isnan(score.logprob) else score.logprob)
         report.top.extend(map(report_one, score.top_ids, score.top_logprobs) if score else ())
         return report
 

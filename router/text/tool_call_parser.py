@@ -3,12 +3,11 @@
 import json
 from hashlib import blake2b
 
+from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, Event
 from kvbaton.router.text.text_reader import Parse, TextReader
 from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
 from kvbaton.router.text.tool_formats.base import ParameterTypes, ToolCallFormat
-
-THINK_START, THINK_END = "<think>", "</think>"
 
 
 class ToolCallParser:

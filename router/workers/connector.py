@@ -14,7 +14,7 @@ import grpc
 from kvbaton.common import rpc
 from kvbaton.common.service import log
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS, Watchdog, within
-from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
+from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, ROLE_PREFILL, GroupInfo, Role
 from kvbaton.protos.v1.worker_pb2 import Command, Report
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 from kvbaton.router.workers.group import WorkerGroup
@@ -54,6 +54,8 @@ class WorkerConnector:
     def set_endpoints(self, source: EndpointSource, endpoints: set[Endpoint]) -> None:
         """Replaces what this source listed before. A live connection stays even if nothing lists it."""
         self._known[source] = endpoints
+        listed = (each for source, known in self._known.items() if source != "redis" for each in known)
+        self._registry.boundary.listed = {endpoint.address for endpoint in listed}
         self._connect_due.set()
 
     async def run(self) -> None:
@@ -80,12 +82,15 @@ class WorkerConnector:
                 stub = PrefillStub(channel) if endpoint.role == ROLE_PREFILL else DecodeStub(channel)
                 call = stub.Attach(metadata=self._dialer.metadata)
                 report = await within(FIRST_REPORT_SECONDS, call.read())
-                if isinstance(report, Report) and report.info.id not in self._registry.groups:
+                if isinstance(report, Report) and self._is_wanted(report.info):
                     await self._keep_registered(endpoint.address, call, report)
         except* _BROKEN as failures:
             self._count_failure(endpoint.address, failures.exceptions[0])
         finally:
             self._connected.remove(endpoint)
+
+    def _is_wanted(self, info: GroupInfo) -> bool:
+        return info.id not in self._registry.groups and not self._registry.boundary.is_of_another_mesh(info)
 
     def _count_failure(self, address: str, failure: BaseException) -> None:
         self._failures[address] += 1
@@ -106,6 +111,7 @@ class WorkerConnector:
             log.warning("%s: %s", info.id, problem)
         try:
             await self._exchange_messages(call, group)
+            log.warning("%s belongs to another mesh in this Redis. Give each mesh a --mesh-name.", info.id)
         except* _BROKEN as failures:
             self._last_group_at[address] = info.id
             self._membership.on_left(group, is_silent=isinstance(failures.exceptions[0], TimeoutError))
@@ -113,28 +119,29 @@ class WorkerConnector:
             self._registry.remove(group)
 
     async def _exchange_messages(self, call: _Call, group: WorkerGroup) -> None:
-        """Raises one of `_BROKEN` when the connection ends."""
+        """Raises one of `_BROKEN` when the connection ends. Returns if the group is another mesh's."""
         watchdog = Watchdog(self._liveness_timeout)
 
         async def write_commands() -> None:
             while True:
                 await call.write(await group.commands.get())
 
-        async def send_heartbeats() -> None:
-            while True:
-                group.send(Command())
-                await asyncio.sleep(HEARTBEAT_SECONDS)
-
-        async def raise_on_silence() -> None:
-            await watchdog.expired()
-            raise TimeoutError
-
-        async with asyncio.TaskGroup() as tasks:
-            for loop in (write_commands(), send_heartbeats(), raise_on_silence()):
-                tasks.create_task(loop)
+        async def read_reports() -> None:
             while isinstance(report := await call.read(), Report):
                 watchdog.feed()
                 if report.draining and not group.draining:
                     self._membership.on_draining(group)
                 self._registry.on_report(group, report)
             raise EOFError
+
+        async def raise_on_silence() -> None:
+            await watchdog.expired()
+            raise TimeoutError
+
+        async with asyncio.TaskGroup() as tasks:
+            loops = list(map(tasks.create_task, (write_commands(), read_reports(), raise_on_silence())))
+            while not self._registry.boundary.is_of_another_mesh(group.info):
+                group.send(Command())  # a heartbeat
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+            for loop in loops:
+                loop.cancel()

@@ -9,6 +9,7 @@ from kvbaton.common.store import RedisStore
 from kvbaton.protos.v1.launcher_pb2 import MeshState
 from kvbaton.router.workers.connector import Endpoint, WorkerConnector, endpoints_at
 from kvbaton.router.workers.launcher_client import LauncherClient
+from kvbaton.router.workers.mesh_boundary import MeshBoundary
 from kvbaton.router.workers.peers import PeerRouters
 
 POLL_SECONDS = 0.5
@@ -21,11 +22,12 @@ class Discovery:
         self,
         connector: WorkerConnector,
         peers: PeerRouters,
+        boundary: MeshBoundary,
         store: RedisStore | None,
         launcher: LauncherClient | None,
         on_launcher_state: Callable[[MeshState], None],
     ) -> None:
-        self._peers, self._on_launcher_state = peers, on_launcher_state
+        self._peers, self._boundary, self._on_launcher_state = peers, boundary, on_launcher_state
         self._connector, self._store, self._launcher = connector, store, launcher
 
     async def run(self) -> None:
@@ -39,12 +41,13 @@ class Discovery:
 
     async def refresh_routers(self) -> None:
         if self._store:
-            self._peers.set_registered(await self._store.routers())
+            self._peers.set_registered(self._boundary.own_routers(await self._store.routers()))
 
     async def _poll_redis(self, store: RedisStore) -> None:
         while True:
             with suppress(KvbatonError):
-                groups = await store.groups()
-                self._connector.set_endpoints("redis", {Endpoint(g.role, g.address) for g in groups})
+                registered = await store.groups()
                 await self.refresh_routers()
+                groups = (group for group in registered if not self._boundary.is_of_another_mesh(group))
+                self._connector.set_endpoints("redis", {Endpoint(g.role, g.address) for g in groups})
             await asyncio.sleep(POLL_SECONDS)

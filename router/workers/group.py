@@ -58,7 +58,7 @@ class WorkerGroup:
         # Copied because placement reads them for every candidate, and a message's fields are slow to read.
         self.fingerprint = repr(sorted(info.fingerprint.items()))
         self.block_size, self.max_model_len = info.block_size, info.max_tokens
-        self.core_table_id, self.shares_prefixes = info.core_table_id, info.shares_prefixes
+        self.core_table_id = info.core_table_id
         self._dtype, self._kv_dtype = info.dtype, info.kv_dtype
         self.load = Load()
         self.draining = False
@@ -90,8 +90,7 @@ class WorkerGroup:
         same_weights = source.weights_digests.get(adapter) == self.weights_digests.get(adapter)
         kv_dtype = source.load.rounded_kv_dtype or source._kv_dtype
         as_precise = is_as_precise(source._dtype, self._dtype) and is_as_precise(kv_dtype, self._kv_dtype)
-        both_share = self.shares_prefixes and source.shares_prefixes
-        return both_share and same_weights and as_precise and source.fingerprint == self.fingerprint
+        return same_weights and as_precise and source.fingerprint == self.fingerprint
 
     def candidate(self, num_tokens: int, hashes: list[bytes], share_ahead: float) -> Candidate["WorkerGroup"]:
         size, load = self.block_size, self.load

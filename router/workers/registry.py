@@ -1,30 +1,36 @@
 """The worker groups that are connected to this router, in a prefill pool and a decode pool."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from random import Random
 
 from kvbaton.common.fingerprint import differences
-from kvbaton.protos.v1.router_pb2 import GroupStatus
-from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL
+from kvbaton.protos.v1.router_pb2 import GroupStatus, RouterStatus
+from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo
 from kvbaton.protos.v1.worker_pb2 import Command, Empty, Report
 from kvbaton.router.workers.group import WorkerGroup
+from kvbaton.router.workers.mesh_boundary import MeshBoundary
 from kvbaton.router.workers.pool import WorkerPool
 
 
 class WorkerRegistry:
-    def __init__(self, fingerprint: Mapping[str, str], rng: Random | None = None) -> None:
-        """`fingerprint` is that of the router's own model."""
-        self._fingerprint = fingerprint
+    def __init__(
+        self, fingerprint: Mapping[str, str], rng: Random | None = None, boundary: MeshBoundary | None = None
+    ) -> None:
+        """`fingerprint` is that of the router's own model. With no `boundary`, every group is the mesh's."""
+        self._fingerprint, self.boundary = (
+            fingerprint,
+            boundary or MeshBoundary(RouterStatus(), is_named=True),
+        )
+        self.kept_for_old_requests: set[str] = set()  # the addresses that `serve` has put on standby
         self.groups: dict[str, WorkerGroup] = {}
         self.prefill, self.decode = WorkerPool(rng or Random()), WorkerPool(rng or Random())
         self._subscribers: list[asyncio.Event] = []
 
     def add(self, first_report: Report) -> WorkerGroup:
         info = first_report.info
-        differing = ", ".join(differences(self._fingerprint, info.fingerprint))
-        group = WorkerGroup(info, f"It differs from the router's model in {differing}." if differing else "")
-        if differing:
+        group = WorkerGroup(info, self._incompatibility(info))
+        if group.problem:
             group.send(Command(incompatible=Empty()))
         self.groups[info.id] = group
         self.on_report(group, first_report)
@@ -36,6 +42,8 @@ class WorkerRegistry:
             self._pool_of(group).index(group, report.cached, report.evicted)
         if report.draining != group.draining:
             group.draining = report.draining
+            if self.boundary.is_own(group.info):  # the operator is replacing it, so this is a rollout
+                self.boundary.adopt(each.info for each in self.groups.values() if not each.problem)
             self._refresh_pool_of(group)
         group.on_report(report)
 
@@ -44,6 +52,13 @@ class WorkerRegistry:
         self._pool_of(group).index(group, (), group.cached)
         self._refresh_pool_of(group)
         group.on_disconnected()
+
+    def is_on_standby(self, group: WorkerGroup) -> bool:
+        """Such a group gets only the requests that no other can serve."""
+        return group.info.address in self.kept_for_old_requests or not self.boundary.is_own(group.info)
+
+    def decode_groups_in_service(self) -> Iterator[WorkerGroup]:
+        return (group for group in self.decode.ready if not self.is_on_standby(group))
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields at once, and then after groups have joined, left or begun to drain."""
@@ -65,13 +80,27 @@ class WorkerRegistry:
         ]
 
     def problem_of(self, group: WorkerGroup) -> str:
-        """Why the router cannot use it, or why it can exchange KV with no group of the other pool."""
+        """Why the router does not use it, or why it can exchange KV with no group of the other pool."""
+        if not group.problem and self.is_on_standby(group) and any(self.decode_groups_in_service()):
+            if self.boundary.is_own(group.info):
+                return "It only finishes the requests that began before the update."
+            return (
+                "Its weights are not the router's, so it is on standby until one of the other groups drains."
+            )
         others = (self.decode if group.info.role == ROLE_PREFILL else self.prefill).by_fingerprint.values()
         differing = [differences(group.info.fingerprint, other.info.fingerprint) for other in others]
         if group.problem or not differing or not all(differing):
             return group.problem
         fewest = min(differing, key=len)
         return f"It exchanges no KV: the other pool differs in {', '.join(fewest)}."
+
+    def _incompatibility(self, info: GroupInfo) -> str:
+        if "protocol" in (differing := differences(self._fingerprint, info.fingerprint)):
+            versions = (
+                f"version {info.fingerprint.get('protocol')}, and the router {self._fingerprint['protocol']}"
+            )
+            return f"It speaks protocol {versions}. Run the same release of kvbaton in all services."
+        return f"It differs from the router's model in {', '.join(differing)}." if differing else ""
 
     def _pool_of(self, group: WorkerGroup) -> WorkerPool:
         return self.prefill if group.info.role == ROLE_PREFILL else self.decode

@@ -24,7 +24,7 @@ from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
 from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
 from kvbaton.kvtransfer.source import KvSource
-from kvbaton.protos.v1.transfer_pb2 import KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvLease, KvLocation
 from tests.support.namespaces import UNSHARE
 
 TOKENS, TOKENS_PER_PULL = 4096, 512
@@ -66,9 +66,8 @@ async def source(transport):
         source = KvSource(memory, transport, 10, nixl)
         endpoint = source.add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
-        location = KvLocation(
-            endpoints=[endpoint], kv_dtype="bfloat16", block_size=16, blocks=range(TOKENS // 16)
-        )
+        source.open_lease(KvLease(id=b"all", block_size=16, blocks=range(TOKENS // 16), tokens=TOKENS))
+        location = KvLocation(endpoints=[endpoint], kv_dtype="bfloat16", lease_id=b"all")
         print("location", location.SerializeToString().hex(), flush=True)
         await asyncio.to_thread(sys.stdin.read)
 
@@ -88,7 +87,7 @@ async def pull(transport):
         started = time.perf_counter()
         for start in range(0, TOKENS, TOKENS_PER_PULL):
             tokens = range(start, start + TOKENS_PER_PULL)
-            (used,) = await puller.pull(location, tokens, slot_mapping(location.blocks, 16, tokens))
+            (used,) = await puller.pull(location, tokens, slot_mapping(range(TOKENS // 16), 16, tokens))
         seconds.append(time.perf_counter() - started)
     speed = TOKENS / median(seconds)
     print(f"{used}: {speed * 2**17 / 1e9:.2f} GB/s, {speed:,.0f} tokens/s")

@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -115,19 +114,6 @@ def test_a_copy_of_a_hub_model_has_its_fingerprint(tmp_path):
     assert fingerprint(cached) == fingerprint(
         ModelFiles.open(str(shutil.copytree(cached.folder, tmp_path / "copy")))
     )
-
-
-@pytest.mark.parametrize(
-    ("config", "digests"),
-    [
-        ({}, ("5373843baa2b6f4b", "657ac4adc9c439ba")),
-        ({"model_type": "mistral"}, ("6312f81b66eb7af9", "657ac4adc9c439ba")),
-        ({"model_type": "qwen3", "rope_parameters": LLAMA3_ROPE}, ("4baa65d2ecfb0445", "3913fc05f117114e")),
-    ],
-)
-def test_a_model_keeps_the_fingerprint_that_the_first_release_gave_it(tiny, config, digests):
-    ours = config_fingerprint(replace(ModelFiles.open(str(tiny())), config=parse_config(CONFIG | config)))
-    assert (ours["config"], ours["rope"]) == digests
 
 
 def test_newer_settings_are_part_of_the_fingerprint(tiny):

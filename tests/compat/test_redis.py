@@ -33,7 +33,7 @@ from tests.compat.records import (
     router_stub,
     weights_digest,
 )
-from tests.support.mesh import code_of, http, wait_until
+from tests.support.mesh import Process, code_of, http, wait_until
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -165,12 +165,21 @@ def test_a_request_with_echo_is_computed_again(mesh, stub, load, name):
     assert [choice["token_ids"]] == continued(stub, record["request"], [[]])
 
 
-def test_a_new_router_finds_a_keys_request_and_the_registered_services(mesh, redis_url, records):
-    keyed, group, router, decode = records["keyed"], records["group"], records["router"], mesh.group("decode")
+@pytest.fixture(scope="module")
+def single_group(tiny):
+    """The address of a decode group with no mesh token, as the recorded ones had none."""
+    with Process("decode", tiny(), "--kv-blocks", 64) as group:
+        yield group.wait_for(r"ready at (\S+)")[1]
+
+
+def test_a_new_router_finds_a_keys_request_and_the_registered_services(
+    mesh, redis_url, records, single_group
+):
+    keyed, group, router = records["keyed"], records["group"], records["router"]
     with redis.from_url(redis_url) as store:
         store.hset(keyed["key"], mapping=decoded(keyed))
         # The recorded group is gone. Of two values of a field the last counts, so this leads to a live one.
-        moved = GroupInfo(address=decode["address"]).SerializeToString()
+        moved = GroupInfo(address=single_group).SerializeToString()
         for entry, message, suffix in [(group, GroupInfo, moved), (router, RouterStatus, b"")]:
             value = base64.b64decode(entry["base64"])
             assert_includes(as_json(message.FromString(value)), entry["parsed"])

@@ -19,6 +19,7 @@ from kvbaton.engine.planning.group_plan import DeviceMemory, plan_group
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.partition import divide_host
+from kvbaton.launch.pinned_model import PinnedModel
 from kvbaton.launch.reconcile import Capacity, GroupSpec, dry_run
 from tests.support.devices import cuda_host, tpu_host, tree
 from tests.support.mesh import run
@@ -129,12 +130,13 @@ def test_groups_with_the_same_shard_are_sized_for_one_copy_of_the_weights(tiny, 
 
 
 @pytest.mark.parametrize("copies", [2.2, 2.5, 9])
-def test_if_two_copies_of_the_weights_fit_then_so_does_an_update(tiny, copies):
+def test_if_two_copies_of_the_weights_fit_then_so_does_an_update(tiny, copies, tmp_path):
     files = ModelFiles.open(str(tiny()))
     (weights,) = rank_needs(files.config, WorkerSettings(model="m"))[0].weights
     memory = 2 * PROCESS_BYTES + int(copies * weights)
-    builder = GroupSpecBuilder(ServeSettings(model="m", memory=memory, kv_memory_fraction=0.9), files)
-    old, new = (builder.specs(DesiredState(1, 1, files, version)) for version in (0, 1))
+    settings = ServeSettings(model="m", memory=memory, kv_memory_fraction=0.9)
+    builder, model = GroupSpecBuilder(settings, files, tmp_path), PinnedModel(files, settings, tmp_path)
+    old, new = (builder.specs(DesiredState(1, 1, model, version)) for version in (0, 1))
     assert len(dry_run(old, new, builder.capacity)) == 4
 
 

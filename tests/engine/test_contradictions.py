@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
-from kvbaton.common.adapters import open_adapters
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model_config import parse_config
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.quantized_config import parse_quantization
 from kvbaton.common.settings import ServeSettings
+from kvbaton.launch.pinned_model import PinnedModel
 from tests.support.backends import OfflineEngine
 from tests.support.quantized import read_weights, write_compressed, write_copy, write_grouped
 from tests.support.tiny import LONG_ROPE, TEMPLATE, assert_parity
@@ -154,7 +154,9 @@ def trained(tiny, adapter, tmp_path):
         change(tokenizer := transformers.AutoTokenizer.from_pretrained(tiny()))
         tokenizer.save_pretrained(folder)
         settings = ServeSettings.without_env(model=str(tiny()), lora=[f"mine={folder}"], **flags)
-        return [each.name for each in open_adapters(settings, ModelFiles.of(settings).config)]
+        return [
+            each.partition("=")[0] for each in PinnedModel(ModelFiles.of(settings), settings, tmp_path).lora
+        ]
 
     return trained
 

@@ -2,7 +2,6 @@
 
 import signal
 
-import psutil
 import pytest
 import redis
 
@@ -13,7 +12,8 @@ pytestmark = pytest.mark.slow
 
 
 def redis_pid(mesh):
-    return next(pid for pid in mesh.descendants() if psutil.Process(pid).name() == "redis-server")
+    with redis.from_url(mesh.redis_url) as store:
+        return store.info()["process_id"]
 
 
 @pytest.mark.parametrize("number", SIGNALS)

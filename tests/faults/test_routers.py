@@ -3,15 +3,18 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import anthropic
 import grpc
 import openai
 import pytest
+import redis
 
-from kvbaton import AsyncClient, Client, Code, Completion
+from kvbaton import AsyncClient, Client, Code, Completion, KvbatonError
 from kvbaton.client.requests import generate_request
-from kvbaton.protos.v1.router_pb2 import ResumeRequest, TokenIds
+from kvbaton.protos.v1.router_pb2 import RequestRecord, ResumeRequest, TokenIds
 from kvbaton.protos.v1.router_pb2_grpc import RouterStub
 from tests.support.faults import (
     LONG,
@@ -22,7 +25,7 @@ from tests.support.faults import (
     signalled,
     start_stream,
 )
-from tests.support.mesh import KVBATON, Mesh, Process, code_of, fresh_prompt, http, wait_until
+from tests.support.mesh import KVBATON, Mesh, Process, alive, code_of, fresh_prompt, frozen, http, wait_until
 
 pytestmark = pytest.mark.slow
 RESUMED = "kvbaton_resumed_requests_total"
@@ -232,3 +235,73 @@ def test_a_terminated_gateway_finishes_its_streams_through_another_router(spare)
         text += "".join(chunk.choices[0].text for chunk in chunks)
         assert gateway.process.wait(10) == 0
     assert text == spare.openai.completions.create(**request).choices[0].text
+
+
+def test_stopping_routers_cleanly_is_never_blamed_on_a_queued_request(tiny):
+    flags = [
+        "--routers",
+        2,
+        "--prefill",
+        0,
+        "--kv-blocks",
+        64,
+        "--liveness-timeout",
+        60,
+        "--recovery-timeout",
+        60,
+    ]
+    with Mesh(tiny(), *flags) as mesh, ThreadPoolExecutor() as pool, Client(mesh.grpc) as client:
+
+        def routers_with_both():
+            with suppress(KvbatonError):
+                busy = [router for router in mesh.routers() if router["running"]]
+                return sum(router["running"] for router in busy) == 2 and [router["pid"] for router in busy]
+
+        expected = client.generate("Hi", max_tokens=5, seed=1).text
+        request = {"prompt": "Hi", "max_tokens": 5, "seed": 1}
+        with frozen(*mesh.group("decode")["pids"]):  # so that the requests get no token
+            over_http = pool.submit(mesh.post, "completions", request)
+            over_grpc = pool.submit(client.generate, **request)
+            for number in [signal.SIGTERM, signal.SIGINT] * 3:
+                for pid in (busy := wait_until(routers_with_both, "both requests to be resumed")):
+                    os.kill(pid, number)
+                wait_until(lambda: not any(map(alive, busy)), "their exits")
+        assert (over_http.result()[1]["choices"][0]["text"], over_grpc.result().text) == (expected, expected)
+
+
+def test_a_group_that_is_stopped_at_once_is_not_counted_as_crashed(spare):
+    stream, events = start_stream(spare.client, prompt := fresh_prompt(60), **LONG)
+    os.kill((group := busy_group(spare, "decode"))["pids"][0], signal.SIGINT)
+    assert_undisturbed(spare, prompt, LONG, [*events, *stream])
+
+    def kinds():
+        return [event["kind"] for event in spare.client.status()["events"] if event["id"] == group["id"]]
+
+    wait_until(lambda: kinds()[-2:] == ["drain", "drain"], "the group to have drained")
+
+
+@pytest.mark.parametrize("agreed", [6, 3])
+def test_a_logprob_that_the_journal_lacks_is_absent(spare, agreed):
+    """The caller has more tokens than the journal, and differs from it after `agreed`."""
+    options = SAMPLED | {"max_tokens": 6, "ignore_eos": True, "top_logprobs": 1}
+    (true,) = spare.client.generate(prompt := fresh_prompt(20), **options).choices
+    id, received = f"unscored-{agreed}", true.token_ids[:agreed] + [(true.token_ids[3] + 1) % 256] * 3
+    spare.client.generate(prompt, **options, request_id=f"journalled-{id}")
+    with redis.from_url(spare.redis_url) as store:  # as if its router had died after six tokens
+        key = f"kvbaton:v1:request:journalled-{id}"
+        wait_until(
+            lambda: len(RequestRecord.FromString(store.hget(key, "progress")).choices[0].scores) == 6, id
+        )
+        longer = RequestRecord(request_id=id, sampling={"max_tokens": 12}).SerializeToString()
+        fields = store.hgetall(key)
+        store.hset(f"kvbaton:v1:request:{id}", mapping=fields | {b"request": fields[b"request"] + longer})
+    with grpc.insecure_channel(spare.grpc) as channel:
+        list(RouterStub(channel).Resume(ResumeRequest(request_id=id, received=[TokenIds(ids=received)])))
+    (record,), (again,) = (
+        spare.client.get_request(id)["choices"],
+        Completion.of(spare.client.resume(id)).choices,
+    )
+    for logprobs in (record["logprobs"], again.logprobs, [token.logprob for token in again.tokens]):
+        assert logprobs[: agreed + 3] == [*true.logprobs[:agreed], None, None, None]
+        assert all(logprob < 0 for logprob in logprobs[agreed + 3 :])
+    assert [len(token.top) for token in again.tokens] == [1] * agreed + [0] * 3 + [1] * (9 - agreed)

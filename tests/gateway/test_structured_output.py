@@ -10,6 +10,7 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 
 from tests.support.mesh import chunks_of
+from tests.support.tiny import BOS
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -87,3 +88,10 @@ def test_required_calls_stream_as_indexed_deltas_of_text(mesh, parallel):
     chunks = map(ChatCompletionChunk.model_validate, chunks_of(mesh, "chat/completions", body))
     deltas = [d for chunk in chunks for d in chunk.choices[0].delta.tool_calls or ()]
     assert len({d.id for d in deltas if d.id}) == sum(map(len, calls))
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_a_requests_own_stop_token_ends_a_constrained_answer(mesh, ignore_eos):
+    options = {"stop_token_ids": [BOS], "logit_bias": {BOS: 100}, "ignore_eos": ignore_eos, "max_tokens": 9}
+    (choice,) = mesh.client.generate(HI, regex="abc+", **options).choices
+    assert (choice.token_ids, choice.finish_reason) == ([*b"abc", BOS], "stop")

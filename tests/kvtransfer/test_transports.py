@@ -26,13 +26,14 @@ from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.segment import SharedSegment, map_segment
 from kvbaton.kvtransfer.source import NUM_STAGING_BUFFERS, KvSource
 from kvbaton.kvtransfer.tcp import Connection
-from kvbaton.protos.v1.transfer_pb2 import KvLocation, PullRequest, Segment
+from kvbaton.protos.v1.transfer_pb2 import KvLease, KvLocation, PullRequest, Segment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
 from tests.support.mesh import free_port
 from tests.support.namespaces import UNSHARE, needs_namespaces
 
 KV_SLICE, HEAD_SIZE, SLOTS = KvSlice(range(4), range(4)), 64, 2048
+LEASE = KvLease(id=b"lease", block_size=32, blocks=torch.randperm(SLOTS // 32).tolist(), tokens=SLOTS)
 # UCX listens on every interface, so the last test runs NIXL's cases again where there is only loopback.
 HAS_ONLY_LOOPBACK = [name for _, name in socket.if_nameindex()] == ["lo"]
 TRANSPORTS = ["nixl"] * HAS_ONLY_LOOPBACK + ["shared_memory", "tcp", "grpc"]
@@ -72,14 +73,10 @@ async def contents(kv, slots):
 async def serving(kv, transport="shared_memory", io_timeout=10):
     nixl = NixlAgent(True, io_timeout) if transport == "nixl" else None
     async with rpc.listen("127.0.0.1", 0) as server:
-        endpoint = KvSource(kv, transport, io_timeout, nixl).add_to(server, f"127.0.0.1:{server.port}")
+        (source := KvSource(kv, transport, io_timeout, nixl)).open_lease(LEASE)
+        endpoint = source.add_to(server, f"127.0.0.1:{server.port}")
         await server.start()
-        yield KvLocation(
-            endpoints=[endpoint],
-            kv_dtype=kv.dtype,
-            block_size=32,
-            blocks=torch.randperm(SLOTS // 32).tolist(),
-        )
+        yield KvLocation(endpoints=[endpoint], kv_dtype=kv.dtype, lease_id=LEASE.id)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -92,7 +89,7 @@ async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, ke
     tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # several pieces in any transport
     async with serving(source, transport) as location:
         await source.write(
-            slot_mapping(location.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32"
+            slot_mapping(LEASE.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32"
         )
         into = slot_mapping(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
         bytes_by_transport = await puller_for(target, transport).pull(location, tokens, into)
@@ -170,12 +167,19 @@ def test_a_descriptor_that_is_not_a_segment_is_never_opened():
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_a_bad_or_dead_source_is_an_error(transport):
+async def test_a_pull_outside_a_lease_or_from_a_dead_source_is_an_error(transport):
     puller, into = puller_for(memory("torch", "float32"), transport), np.arange(4, dtype=np.int32)
     async with serving(memory(NATIVE[0], "float32"), transport) as location:
-        location.blocks[0] = 10**6
-        with pytest.raises(KvbatonError, match=r"only 2048 slots|closed the connection"):
-            await puller.pull(location, range(4), into)
+        for tokens in (range(SLOTS - 3, SLOTS + 1), range(-4, 0)):
+            with pytest.raises(KvbatonError, match=r"only 2048 tokens|closed the connection"):
+                await puller.pull(location, tokens, into)
+        for lease_id in (b"", b"another"):
+            with pytest.raises(KvbatonError, match=r"lease is unknown|closed the connection"):
+                await puller.pull(
+                    KvLocation(endpoints=location.endpoints, kv_dtype="float32", lease_id=lease_id),
+                    range(4),
+                    into,
+                )
     with pytest.raises(KvbatonError):
         await puller.pull(location, range(32, 36), into)
 
@@ -186,20 +190,30 @@ async def test_a_silent_puller_loses_its_staging_buffer_and_the_call():
         rpc.Dialer().channel(location.endpoints[0].address) as channel,
     ):
         call, (layers, heads) = KvTransferStub(channel).Pull(), KV_SLICE.ranges()
-        await call.write(PullRequest(slots=[0], layers=layers, heads=heads, shared_memory=True))
+        await call.write(
+            PullRequest(lease_id=LEASE.id, tokens={"stop": 1}, layers=layers, heads=heads, shared_memory=True)
+        )
         assert (await call.read()).tokens == 1
         assert await within(10, call.code()) == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
-async def test_tcp_keeps_its_pieces_with_a_peer_that_names_no_size():
-    """As release 4003285 does, at either end."""
-    source, target, tokens = memory(NATIVE[0], "float32"), memory("torch", "float32"), range(1000)
-    kv, into = torch.randn(4, 2, 1000, 4, HEAD_SIZE), np.arange(1000, dtype=np.int32)
-    async with serving(source) as location:
-        await source.write(slot_mapping(location.blocks, 32, tokens), KV_SLICE, kv.numpy().data, "float32")
-        location.endpoints[0].piece_bytes = 0
-        await puller_for(target, "tcp").pull(location, tokens, into)
-    assert torch.equal(await contents(target, into), kv)
+async def test_a_pull_ends_with_its_lease():
+    kv = memory("torch", "float32")
+    kv.piece_bytes = 1 << 17
+    source, (layers, heads) = KvSource(kv, "shared_memory", 10), KV_SLICE.ranges()
+    source.open_lease(LEASE)
+    async with rpc.listen("127.0.0.1", 0) as server:
+        address = source.add_to(server, f"127.0.0.1:{server.port}").address
+        await server.start()
+        async with rpc.Dialer().channel(address) as channel:
+            call, request = KvTransferStub(channel).Pull(), {"layers": layers, "heads": heads}
+            await call.write(
+                PullRequest(lease_id=LEASE.id, tokens={"stop": 64}, shared_memory=True, **request)
+            )
+            assert (await call.read()).tokens == 16
+            source.close_lease(LEASE.id)
+            await call.write(PullRequest())
+            assert await within(10, call.code()) == grpc.StatusCode.NOT_FOUND
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -213,9 +227,7 @@ async def test_many_pulls_at_once_and_cancelled_ones_leave_each_other_alone(tran
         return asyncio.gather(*(puller.pull(location, part, slots[part]) for part in parts))
 
     async with serving(source, transport) as location:
-        await source.write(
-            slot_mapping(location.blocks, 32, range(SLOTS)), KV_SLICE, kv.numpy().data, "float32"
-        )
+        await source.write(slot_mapping(LEASE.blocks, 32, range(SLOTS)), KV_SLICE, kv.numpy().data, "float32")
         for seconds in (0, 0.002, 0.01, 0.03):
             with suppress(TimeoutError):
                 await within(seconds, pull_all())

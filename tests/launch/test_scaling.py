@@ -127,7 +127,10 @@ def test_updates_that_are_rolled_back_or_superseded_or_that_lose_their_router(ti
 @pytest.mark.slow
 def test_an_invalid_scale_or_update_is_refused_at_once_and_changes_nothing(mesh, tiny, tmp_path):
     client, before = mesh.client, mesh.client.scale()
-    assert before == {"prefill": 1, "decode": 1, "model": str(tiny()), "done": True, "problem": ""}
+    assert (
+        before.items()
+        >= {"prefill": 1, "decode": 1, "model": str(tiny()), "done": True, "problem": ""}.items()
+    )
     for sizes in ({"decode": 0}, {"prefill": -1}, {"decode": 1001}, {"prefill": 2**40}):
         assert code_of(client.scale, **sizes) is Code.INVALID_ARGUMENT
     with pytest.raises(KvbatonError, match=r"A rank needs .* before any KV"):
@@ -158,8 +161,11 @@ def test_without_a_launcher_the_error_says_how_to_scale(tiny, redis_url):
 
 
 @pytest.mark.slow
-def test_a_group_of_another_model_turns_unready_so_that_a_rollout_stops(tiny):
-    with Process("decode", tiny("mistral"), "--grpc-port", 0, "--kv-blocks", 64) as group:
+@pytest.mark.parametrize("part", ["config", "chat template"])
+def test_a_group_of_another_model_turns_unready_so_that_a_rollout_stops(tiny, tmp_path, part):
+    model = shutil.copytree(tiny("mistral") if part == "config" else tiny(), tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    with Process("decode", model, "--grpc-port", 0, "--kv-blocks", 64) as group:
         address = group.wait_for(r"ready at (\S+)")[1]
         with grpc.insecure_channel(address) as channel:
 
@@ -168,7 +174,7 @@ def test_a_group_of_another_model_turns_unready_so_that_a_rollout_stops(tiny):
 
             assert ready()
             with Process("router", tiny(), "--grpc-port", 0, "--decode-addresses", address) as router:
-                router.wait_for("differs from the router's model in config")
+                router.wait_for(f"differs from the router's model in .*{part}")
                 wait_until(lambda: not ready(), "the group to turn unready")
 
 

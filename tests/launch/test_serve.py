@@ -5,12 +5,16 @@ import os
 import shutil
 import signal
 import socket
+import tempfile
 from pathlib import Path
 
 import pytest
 
 import kvbaton
-from tests.support.mesh import EXACT, Mesh, Process, alive, fresh_prompt, http, run, wait_until
+from kvbaton import KvbatonError
+from kvbaton.launch.data_folder import responses_folder
+from kvbaton.launch.private_folder import private_folder
+from tests.support.mesh import EXACT, Mesh, Process, alive, free_port, fresh_prompt, http, run, wait_until
 from tests.support.tiny import REAL_MODEL, assert_parity
 
 
@@ -115,12 +119,12 @@ def test_a_signal_leaves_nothing_behind(tiny, signum):
         )
         children, services = mesh.descendants(), mesh.services()
         folder = Path(mesh.redis_url.removeprefix("unix://")).parent
-        assert (len(services), folder.stat().st_mode & 0o777) == (5, 0o700)
+        assert (len(services), folder.stat().st_mode & 0o777) == (6, 0o700)
         os.killpg(mesh.process.pid, signum)
         status = mesh.process.wait(20)
         del stream
         if signum == signal.SIGKILL:
-            shutil.rmtree(folder)
+            wait_until(lambda: not folder.exists(), "the private folder to be removed", 10)
         else:
             assert (status, any(map(alive, services)), folder.exists()) == (0, False, False)
         wait_until(lambda: not any(map(alive, children)), "the children to die", 10)
@@ -128,18 +132,41 @@ def test_a_signal_leaves_nothing_behind(tiny, signum):
 
 
 @pytest.mark.slow
-def test_a_group_does_not_restart_on_weights_that_were_overwritten(tiny, tmp_path):
-    model = shutil.copytree(tiny(), tmp_path / "model")
-    with Mesh(model, "--prefill", 0) as mesh:
-        old = mesh.group("decode")
-        os.replace(shutil.copy(tiny(seed=1) / "model.safetensors", tmp_path), model / "model.safetensors")
-        os.kill(old["pids"][0], signal.SIGKILL)
-        mesh.wait_for(
-            f"have changed. Put the old ones back, or serve the new ones with `kvbaton update {model}`"
+def test_stored_responses_outlive_a_kill_and_a_restart(tiny, tmp_path):
+    flags, state = ["--prefill", 0, "--kv-blocks", 64, "--port", port := free_port()], tmp_path / "state"
+    env, request = {"XDG_STATE_HOME": str(state)}, {"model": "tiny", "input": "Hi", "max_output_tokens": 16}
+    with Mesh(tiny(), *flags, env=env) as mesh:
+        first = mesh.openai.responses.create(**request)
+        mesh.openai.responses.create(**request | {"input": "not to be kept", "store": False})
+        other = run("serve", tiny(), "--port", 0, "--grpc-port", 0, "--data-dir", state / f"kvbaton/{port}")
+        assert (other.returncode, "a --data-dir of its own" in other.stderr) == (1, True)
+        children = mesh.descendants()
+        mesh.process.kill()
+        wait_until(lambda: not any(map(alive, children)), "the children to die", 10)
+    with Mesh(tiny(), *flags, env=env) as mesh:
+        second = mesh.openai.responses.create(**request, previous_response_id=first.id)
+    with Mesh(tiny(), *flags, env=env) as mesh:
+        assert [mesh.openai.responses.retrieve(each.id) for each in (first, second)] == [first, second]
+    kept = list((state / "kvbaton").rglob("*"))
+    assert [path for path in kept if path.stat().st_mode & 0o077] == []
+    assert not any(b"not to be kept" in path.read_bytes() for path in kept if path.is_file())
+
+
+def test_a_data_folder_that_cannot_be_written_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(KvbatonError, match=r"Not a directory\. Give another --data-dir"):
+        responses_folder(tmp_path / "file/data").__enter__()
+
+
+def test_a_private_folder_that_nobody_holds_is_removed_by_the_next():
+    with private_folder() as held:
+        abandoned, unrelated = (
+            Path(tempfile.mkdtemp(prefix="kvbaton-", dir=Path(held).parent)) for _ in "ab"
         )
-        assert http(f"http://{mesh.http}/health")[0] == 503
-        assert run("update", model, "--address", mesh.grpc).returncode == 0
-        assert mesh.group("decode")["fingerprint"]["weights"] != old["fingerprint"]["weights"]
+        (abandoned / "owner.lock").touch()
+        with private_folder():
+            assert [os.path.exists(each) for each in (held, abandoned, unrelated)] == [True, False, True]
+    unrelated.rmdir()
 
 
 @pytest.mark.slow
@@ -183,7 +210,8 @@ def test_standalone_services_find_each_other_through_redis_in_any_order(tiny, re
                 with Process("prefill", tiny(seed=1), *redis_flags):
                     wait_for_groups(2)
                     assert received_after_a_request() == 0
-                    assert "differs in weights" in client.status()["groups"][0]["problem"]
+                    assert "weights are not the router's" in client.status()["groups"][0]["problem"]
+                    assert "different weights" in " ".join(client.status()["problems"])
                 with Process("prefill", tiny(), *redis_flags):
                     wait_until(received_after_a_request, "a hand-off", 60)
             wait_for_groups(0)

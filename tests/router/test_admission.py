@@ -10,6 +10,7 @@ from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest
 from kvbaton.router.requests.admission import Admission
 from kvbaton.router.requests.dispatcher import can_decode
+from kvbaton.router.requests.records import whole_record
 from kvbaton.router.requests.timings import RequestTimes
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.simulation.sandbox import InlineWorker
@@ -54,3 +55,9 @@ async def test_a_resume_with_no_record_gets_the_same_default(admission, num_rece
 async def test_a_prompt_that_is_only_scored_needs_room_for_one_token(admission, pool):
     request = await admission.admit("", call(100, echo=True, max_tokens=0), TIMES)
     assert [can_decode(request, group) for group in pool.ready] == [False, True]
+
+
+async def test_a_resume_echoes_the_prompt_as_it_was_written(admission):
+    first = await admission.admit("", GenerateRequest(text="<s>a", sampling={"echo": True}), TIMES)
+    resumed = await admission.admit_resumed("", ResumeRequest(request_id="a"), whole_record(first), TIMES)
+    assert resumed.echo == "<s>a"

@@ -10,7 +10,7 @@ from tests.support.engine import new_scheduler
 
 
 def group(weights="w", quantization="none", **info):
-    defaults = {"dtype": "bfloat16", "kv_dtype": "bfloat16", "shares_prefixes": True, "adapters": {"a": "1"}}
+    defaults = {"dtype": "bfloat16", "kv_dtype": "bfloat16", "adapters": {"a": "1"}}
     fingerprint = {"weights": weights, "quantization": quantization}
     return WorkerGroup(GroupInfo(fingerprint=fingerprint, **defaults | info), "")
 
@@ -36,8 +36,6 @@ def test_a_block_has_the_hash_of_its_last_unit_however_it_is_extended(block_size
         ({}, {"weights": "new"}, False),
         ({}, {"quantization": "int8"}, False),
         ({}, {"adapters": {"a": "2"}}, False),
-        ({}, {"shares_prefixes": False}, False),
-        ({"shares_prefixes": False}, {}, False),
     ],
 )
 def test_a_prefix_comes_only_from_the_same_weights_at_no_lower_precision(puller, source, allowed):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import ssl
@@ -12,8 +13,11 @@ import grpc
 import pytest
 import redis
 
-from kvbaton import Client, Code
+from kvbaton import AsyncClient, Client, Code
+from kvbaton.common.local_admin import fetch_admin_key, offer_admin_key
 from kvbaton.kvtransfer.segment import SharedSegment
+from kvbaton.protos.v1.router_pb2 import DrainRequest
+from kvbaton.protos.v1.router_pb2_grpc import AdminStub
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from kvbaton.protos.v1.worker_pb2_grpc import PrefillStub
 from tests.support.mesh import EXACT, Mesh, Process, code_of, free_port, fresh_prompt, http, run
@@ -72,6 +76,63 @@ def test_a_request_belongs_to_the_key_that_made_it(mesh_with_keys):
         assert codes == {Code.NOT_FOUND}
         other.generate("theirs", max_tokens=3, request_id="same")
     assert mesh_with_keys.client.get_request("same")["choices"][0]["token_ids"] == done.choices[0].token_ids
+
+
+@pytest.mark.slow
+def test_a_key_cannot_find_anothers_prompt_in_the_cache(mesh_with_keys):
+    def cached_tokens(key, pin):
+        chat = [
+            {"role": "user", "content": f"My bank is in Oslo and its PIN is {pin}. Keep that to yourself."}
+        ]
+        reply = http(
+            f"http://{mesh_with_keys.http}/v1/chat/completions", {"messages": chat, "max_tokens": 2}, key
+        )
+        return json.loads(reply[1])["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached_tokens(KEYS[0], 4821) == 0
+    assert [cached_tokens(KEYS[1], pin) for pin in (1111, 4821, 2222)] == [0, 32, 32]
+    assert cached_tokens(KEYS[0], 4821) == 64
+
+
+@pytest.mark.slow
+def test_with_no_keys_a_local_process_can_neither_pull_kv_nor_drain_a_group(mesh):
+    group = mesh.group("prefill")
+    with grpc.insecure_channel(group["address"]) as channel:
+        for method in (
+            PrefillStub(channel).Attach,
+            PrefillStub(channel).Follow,
+            KvTransferStub(channel).Pull,
+        ):
+            assert method(iter([])).code() is grpc.StatusCode.UNAUTHENTICATED
+    with grpc.insecure_channel(mesh.grpc) as channel, pytest.raises(grpc.RpcError) as caught:
+        AdminStub(channel).Drain(DrainRequest(group_id=group["id"]))
+    assert (caught.value.code(), "--admin-key" in caught.value.details()) == (
+        grpc.StatusCode.PERMISSION_DENIED,
+        True,
+    )
+    assert mesh.group("prefill")["state"] == "ready"
+
+
+@pytest.mark.slow
+async def test_with_no_keys_admin_is_open_to_the_owners_clients_and_commands(mesh):
+    address = mesh.grpc.replace("127.0.0.1", "localhost")
+    async with AsyncClient(address, api_key="none") as client:
+        assert (await client.scale())["done"]
+    assert "No group has the id" in run("drain", "nobody", "--address", address).stderr
+
+
+@pytest.mark.parametrize(("host", "dialled"), [("127.0.0.1", "localhost"), ("0.0.0.0", "127.0.0.2")])
+async def test_the_admin_key_goes_only_to_its_user_for_its_address(host, dialled, monkeypatch):
+    async def fetched(address):
+        return await asyncio.to_thread(fetch_admin_key, address)
+
+    async with offer_admin_key("secret", host, port := free_port()):
+        assert await fetched(f"{dialled}:{port}") == "secret"
+        assert [await fetched(each) for each in (f"192.0.2.1:{port}", f"{dialled}:{free_port()}")] == [
+            None
+        ] * 2
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)  # the router's user is now another
+        assert await fetched(f"{dialled}:{port}") is None
 
 
 @pytest.mark.slow
@@ -200,7 +261,7 @@ def test_a_response_is_kept_for_its_key_alone_and_x_api_key_is_a_key(mesh_with_k
         ("responses", {"input": [reference], "max_output_tokens": 1}),
     ]:
         assert [http(f"{url}/v1/{route}", body, key)[0] for key in (*KEYS[:2], None)] == [200, 404, 401]
-    with redis.Redis.from_url(mesh_with_keys.redis_url) as store:
+    with redis.Redis.from_url(mesh_with_keys.redis_url.replace("redis.sock", "responses.sock")) as store:
         assert all(3500 < store.ttl(key) <= 3600 for key in store.keys("kvbaton:v1:response:*") or ["none"])
 
     with anthropic.Anthropic(base_url=url, api_key=KEYS[1]) as client:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvbaton.common.credentials import Authenticator
 from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.kv.disk_files import SUBFOLDER
 from kvbaton.engine.worker.disk_tier import PAUSE_SECONDS, WRITE_DELAY_SECONDS, disk_key
@@ -123,6 +124,24 @@ def test_a_disk_that_keeps_losing_to_computing_is_left_alone(simulate):
         assert hits == [96, 96, 96, 0, 0]
 
     simulate(test, prefill=0)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_cached_kv_is_its_keys_alone_in_pools_at_peers_and_on_disk(simulate, shared):
+    async def test(mesh):
+        async def cached(key, prompt, **options):
+            return (await mesh.client.with_key(key).generate(prompt, **OPTIONS | options)).usage.cached_tokens
+
+        (first,) = await answer(mesh, prompt := fresh_prompt(100), OPTIONS | {"max_tokens": 100}, key="a")
+        longer = prompt + first.token_ids + fresh_prompt(50)  # only the decode group has the answer's KV
+        assert await cached("b", longer) == 192 * shared
+        assert bool(total(mesh.groups, "cache_hit_tokens", source="peer")) is shared
+        await restart(mesh)
+        assert [await cached(key, prompt) for key in "ac"] == [96, 96 * shared]
+        tenant = Authenticator(["a"], "").tenants["a"]
+        assert [await cached("d", prompt, cache_salt=salt) for salt in (tenant, f"{tenant}/")] == [0, 0]
+
+    simulate(test, api_key=("a", "b", "c", "d"), share_cache_across_keys=shared)
 
 
 def test_no_salt_adapter_or_model_reads_anothers(simulate):

@@ -7,7 +7,9 @@ import pytest
 from kvbaton import Code, KvbatonError
 from kvbaton.simulation.clock import run_simulation
 from kvbaton.simulation.mesh import wait_until
-from tests.support.simulation import answer, assert_clean, mesh_of
+from kvbaton.simulation.ranks import Costs
+from tests.support.mesh import fresh_prompt
+from tests.support.simulation import answer, assert_clean, mesh_of, total
 
 LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 1}
 
@@ -90,5 +92,20 @@ def test_a_request_that_crashes_groups_fails_alone(tiny, layout):
             assert (caught.value.code, await bystanders) == (Code.INTERNAL, expected)
             await assert_clean(mesh)
             assert sum(group.starts - 1 for group in mesh.groups) == 3
+
+    run_simulation(main())
+
+
+@pytest.mark.parametrize("lost", ["decode", "routers"])
+def test_kv_that_a_lost_attempt_computed_is_not_reported_as_cached(tiny, lost):
+    costs = Costs(token=0.001, restart=0.02)
+
+    async def main():
+        async with mesh_of(tiny(), costs=costs, decode=2, routers=2, remote_prefill="always") as mesh:
+            answering = asyncio.create_task(mesh.client.generate(fresh_prompt(2000), **LONG))
+            await wait_until(lambda: total(mesh.prefill, "computed_tokens") > 1000)
+            (mesh.decode[running(mesh).index(1)] if lost == "decode" else mesh.routers[0]).kill()
+            assert (await answering).usage.cached_tokens == 0
+            assert total(mesh.prefill, "prefix_hit_tokens") > 1000
 
     run_simulation(main())

@@ -8,9 +8,7 @@ from kvbaton.router.workers.registry import WorkerRegistry
 def simulated_registry(prefill, decode, max_model_lens=(32_768,)):
     registry = WorkerRegistry({})
     for number, role in enumerate([ROLE_PREFILL] * prefill + [ROLE_DECODE] * decode):
-        info = GroupInfo(
-            id=str(number), role=role, block_size=16, kv_blocks_total=30_000, shares_prefixes=True
-        )
+        info = GroupInfo(id=str(number), role=role, block_size=16, kv_blocks_total=30_000)
         info.max_tokens = max_model_lens[number % len(max_model_lens)]
         info.fingerprint.update(weights="old", quantization="none")
         registry.add(Report(info=info, load=Load(prompt_speed=20_000)))
