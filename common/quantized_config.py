@@ -13,11 +13,12 @@ _WHICH_MATRICES = """block_name_to_quantize ignore ignored_layers inside_layer_m
     module_name_preceding_first_block modules_in_block_to_quantize modules_to_convert modules_to_not_convert
     quant_block_list targets to_quant_block_names extra_config"""
 _CALIBRATION = """act_group_aware amp batch_size cache_block_outputs damp_auto_increment damp_percent dataset
-    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters
-    low_gpu_mem_usage lr minmax_lr model_seqlen mse n_samples nsamples observer observer_kwargs pad_token_id
-    seqlen tokenizer train_bs true_sequential use_quant_input"""
-_PROVENANCE = """autoround_version global_compression_ratio meta method model_file_base_name
-    model_name_or_path provider quant_method quantization_status version"""
+    enable_full_range enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input fail_safe
+    gradient_accumulate_steps hyb_act iters low_gpu_mem_usage lr minmax_lr model_seqlen mse n_samples nsamples
+    observer observer_kwargs pad_token_id seqlen tokenizer train_bs true_sequential use_quant_input
+    v2 v2_alpha v2_memory_device"""  # v2 is GPTQModel's name for a method, not for the layout gptq_v2
+_PROVENANCE = """autoround_version global_compression_ratio is_checkpoint_fp8_serialized meta method
+    model_file_base_name model_name_or_path provider quant_method quantization_status version"""
 _KERNELS = """backend dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length
     modules_to_fuse pack_impl run_compressed use_cuda_fp16 use_exllama use_exllama_v2"""
 _STORED_DTYPES = "fmt scale_dtype scale_fmt zp_dtype"  # each tensor has its own
@@ -93,9 +94,12 @@ class _Grouped(_Section):
     static_groups: bool | None = False  # with it, desc_act leaves the groups in order
     data_type: Literal["int"] = "int"
     pack_dtype: str = "int32"
+    packing_format: str | None = None  # AutoRound's name for the layout
     dynamic: dict[str, Any] | None = None  # a key that starts with "-:" only leaves matrices unquantized
 
-    def check_packing(self) -> None:
+    def check_packing(self, layout: str) -> None:
+        if self.packing_format and self.packing_format.removeprefix("auto_round:") != f"auto_{layout}":
+            raise _refusal(f"packing_format {excerpt(self.packing_format)} is not supported with {layout}")
         _require("pack_dtype", self.pack_dtype, "int32")
         if any(value and not key.startswith("-:") for key, value in (self.dynamic or {}).items()):
             raise _refusal("dynamic is not supported")
@@ -114,7 +118,7 @@ class _Awq(_Grouped):
     def stored(self) -> StoredFormat:
         _require("bits", self.bits, 4)
         _require("version", (self.checkpoint_format or "gemm").lower(), "gemm")
-        self.check_packing()
+        self.check_packing("awq")
         _require("zero_point", self.zero_point, True)
         if self.backend == "llm-awq":
             _require("backend", self.backend, "autoawq")
@@ -128,7 +132,7 @@ class _Gptq(_Grouped):
         layout = "marlin" if self.is_marlin_format else self.checkpoint_format or "gptq"
         _require("bits", self.bits, 4, 8)
         _require("checkpoint_format", layout, "gptq", "gptq_v2")
-        self.check_packing()
+        self.check_packing(layout)
         return StoredFormat(
             "gptq" if layout == "gptq" else "gptq_v2",
             self.bits,

@@ -17,7 +17,7 @@ _KEYS_BY_TYPE = {
     "yarn": "factor attention_factor attn_factor mscale mscale_all_dim beta_fast beta_slow truncate",
     "longrope": "factor attention_factor short_factor long_factor short_mscale long_mscale",
 }
-# With these values, a key changes nothing in a type that does not use it.
+# With these values, a key changes nothing in a type that does not use it. Nor does any other that is false.
 _NEUTRAL = dict.fromkeys(["factor", "attention_factor", "attn_factor", "mscale", "extrapolation_factor"], 1)
 _NEUTRAL |= {"mscale_all_dim": 0, "beta_fast": 32, "beta_slow": 1, "apply_yarn_scaling": True}
 
@@ -100,7 +100,7 @@ def _object(place: str, value: object) -> dict[str, Any]:
 def parse_rope(given: dict[str, Any], context: int, max_model_len: int | None) -> Rope:
     """`context` is the config's max_position_embeddings. Raises pydantic's error for a malformed value."""
     rope, more = Rope.model_validate(given), _Extensions.model_validate(given)
-    _check_keys(rope.type, given)
+    _check_keys(rope.type, given, context)
     if rope.type in ("default", "linear"):
         return rope
     original = (
@@ -131,14 +131,15 @@ def parse_rope(given: dict[str, Any], context: int, max_model_len: int | None) -
     return rope.model_copy(update=derived)
 
 
-def _check_keys(kind: str, given: dict[str, Any]) -> None:
+def _check_keys(kind: str, given: dict[str, Any], context: int) -> None:
     if kind not in _KEYS_BY_TYPE:
         raise KvbatonError(
             f"config.json: the RoPE type {kind} is not supported, only {one_of(_KEYS_BY_TYPE)}."
         )
     known = f"{_COMMON_KEYS} {_KEYS_BY_TYPE[kind]}".split()
+    neutral = _NEUTRAL | {"max_position_embeddings": context}
     for key, value in given.items():
-        if key not in known and value != _NEUTRAL.get(key):
+        if key not in known and (value != neutral[key] if key in neutral else value):
             raise KvbatonError(
                 f"config.json: {key}: {excerpt(value)} is not supported with the RoPE type {kind}. "
                 "Correct rope_type, or remove the key if the model does not need it."

@@ -180,3 +180,44 @@ def test_an_adapter_s_own_tokens_are_refused(trained):
         trained(lambda tokenizer: tokenizer.add_tokens(["<sql>"]))
     with pytest.raises(KvbatonError, match="ends an answer with '<s>'"):
         trained(lambda tokenizer: tokenizer.add_special_tokens({"eos_token": "<s>"}))
+
+
+def with_yarn(**keys):
+    return parse_config(CONFIG | {"max_position_embeddings": 131072, "rope_scaling": YARN | keys}).rope
+
+
+def test_a_rope_key_is_refused_only_if_it_could_change_something():
+    assert with_yarn(interleaved=False, max_position_embeddings=131072) == with_yarn()
+    for key, value in {
+        "interleaved": True,
+        "max_position_embeddings": 9,
+        "apply_yarn_scaling": False,
+    }.items():
+        with pytest.raises(KvbatonError, match=f"{key}: {value} is not supported"):
+            with_yarn(**{key: value})
+
+
+@pytest.mark.parametrize(
+    ("config", "keys"),
+    [
+        (GPTQ, {"hyb_act": True, "v2": True, "v2_alpha": 0.25, "enable_full_range": True}),
+        (GPTQ, {"packing_format": "auto_round:auto_gptq"}),
+        ({"quant_method": "awq"}, {"packing_format": "auto_round:auto_awq"}),
+        ({"quant_method": "fp8"}, {"is_checkpoint_fp8_serialized": True}),
+    ],
+)
+def test_keys_that_leave_the_layout_as_it_is_are_accepted(config, keys):
+    assert parse_quantization(config | keys) == parse_quantization(config)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"packing_format": "auto_round:auto_awq"},
+        {"packing_format": "auto_round"},
+        {"packing_format": "auto_round:auto_gptq", "checkpoint_format": "gptq_v2"},
+    ],
+)
+def test_another_packing_format_is_refused(keys):
+    with pytest.raises(KvbatonError, match="packing_format"):
+        parse_quantization(GPTQ | keys)
