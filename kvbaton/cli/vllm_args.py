@@ -124,7 +124,8 @@ def _read_config(path: Path, max_values: Mapping[str, int], repeated: set[str]) 
         else:
             given = text if _NAMES.search(flag) else value
             items = given if isinstance(given, list) else [given]
-            if len(items) > max_values[flag] and flag not in repeated:
+            takes_any = flag in repeated or (flag in RULES and RULES[flag].ignores_values)
+            if len(items) > max_values[flag] and not takes_any:
                 raise KvbatonError(f"--config {path}: {name} takes one value, not a list.")
             flags[flag] = [json.dumps(i, default=str) if isinstance(i, dict) else str(i) for i in items]
     return flags

@@ -21,6 +21,7 @@ class Outcome:
 class Rule:
     apply: Callable[[list[str]], Outcome]  # takes the values. It raises ValueError with what to do instead.
     max_values: int = 1
+    ignores_values: bool = False  # so --config may give it a list
 
 
 MANY = 1024
@@ -34,7 +35,7 @@ def _not_needed(reason: str, max_values: int = 1, only: tuple[str, ...] = (), in
             raise ValueError(instead)
         return Outcome(note=f"is not needed: {reason}")
 
-    return Rule(apply, max_values)
+    return Rule(apply, max_values, ignores_values=not only)
 
 
 def _refused(instead: str) -> Rule:
