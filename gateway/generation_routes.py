@@ -5,17 +5,19 @@ from typing import TypeVar
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.client.messages import Prompt
+from kvbaton.client.messages import ChatOptions, Prompt
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
 from kvbaton.gateway.openapi import described
 from kvbaton.gateway.protocol import schemas
+from kvbaton.gateway.protocol.base import Json
 from kvbaton.gateway.protocol.messages_api.reply import MessagesFormatter
 from kvbaton.gateway.protocol.messages_api.request import CountTokensRequest, MessagesRequest
 from kvbaton.gateway.protocol.requests import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from kvbaton.gateway.protocol.responses import ChatFormatter, CompletionFormatter, TokenIdsFormatter
 from kvbaton.gateway.protocol.responses_api.reply import ResponsesFormatter
 from kvbaton.gateway.protocol.responses_api.request import ResponsesRequest
+from kvbaton.gateway.protocol.triggers import check_trigger
 from kvbaton.gateway.serving.blocks import BlockResponse
 from kvbaton.gateway.serving.completions import CompletionResponse
 from kvbaton.gateway.serving.generation import Generation
@@ -30,6 +32,12 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
     async def read(request: Request, kind: type[Body]) -> Body:
         upstream.client(request)  # authenticates before the body is read
         return await uploads.read(request, kind)
+
+    async def check_length(
+        request: Request, chat: list[Json], options: ChatOptions, trigger: int | None
+    ) -> None:
+        if trigger is not None:
+            check_trigger(len(await upstream.client(request).tokenize(chat, **options)), trigger, "tokens")
 
     async def generation_of(
         request: Request, body: GenerationRequest, prompts: list[Prompt], id_prefix: str
@@ -74,6 +82,7 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
         body, stored = await read(request, ResponsesRequest), upstream.responses(request)
         if not (messages := body.chat(history := await stored.history(body))):
             raise KvbatonError("input is empty. Give a text, or a list of items.", param="input")
+        await check_length(request, messages, body.chat_options(), body.token_trigger())
         generation = await generation_of(request, body, [messages], "resp_")
         save = stored.saver(history) if body.store else None
         return BlockResponse(
@@ -95,7 +104,9 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
     @app.post("/v1/messages", **described(schemas.Message, MessagesRequest, True, schemas.AnthropicError))
     async def create_message(request: Request) -> Response:
         body = await read(request, MessagesRequest)
-        generation = await generation_of(request, body, [body.chat()], "msg_")
+        trigger = body.context_management.token_trigger(messages := body.chat())
+        await check_length(request, messages, body.chat_options(), trigger)
+        generation = await generation_of(request, body, [messages], "msg_")
         return BlockResponse(generation, MessagesFormatter(generation.id, generation.model))
 
     @app.post(

@@ -26,7 +26,7 @@ _PAGE_HEADER = "x-kvbaton-page"  # the live page sends it, since a proxy may lea
 
 @dataclass(frozen=True)
 class Sites:
-    """Those that may use the gateway, beside IP addresses and pages of its own origin."""
+    """Those that may use the gateway, beside IP addresses, apps and pages of its own origin."""
 
     hosts: tuple[str, ...]  # patterns
     origins: tuple[str, ...]
@@ -46,7 +46,7 @@ class Sites:
             return _refusal(f"the host name {excerpt(host)}", "--allowed-hosts")
         # A preflight fails unless its origin is listed. The page's files hold no data, and a browser
         # fetches its scripts with an Origin that a proxy may make look foreign.
-        if origin is None or method == "OPTIONS" or path in page.FILES:
+        if origin is None or _is_an_apps(origin) or method == "OPTIONS" or path in page.FILES:
             return None
         if not ({origin, "*"}.intersection(self.origins) or _is_same_origin(origin, headers)):
             return _refusal(f"pages of the origin {excerpt(origin)}", "--allowed-origins")
@@ -67,6 +67,12 @@ class SitesMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._sites.refusal(scope["method"], scope["path"], Headers(scope=scope))
         await (error_response(error, scope) if error else self._app)(scope, receive, send)
+
+
+def _is_an_apps(origin: str) -> bool:
+    """Desktop apps and browser extensions have schemes of their own, which no web page can send."""
+    scheme, found, _ = origin.lower().partition("://")
+    return bool(found) and scheme not in ("http", "https", "file")
 
 
 def _is_same_origin(origin: str, headers: Headers) -> bool:

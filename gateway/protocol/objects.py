@@ -109,7 +109,15 @@ class Tool(RequestModel):
 
 
 def _check_tool(tool: Any, info: ValidationInfo) -> Any:
-    """A tool is passed on as it was given, since its fields and their order appear in the prompt."""
+    """A tool is passed on as it was given, since its fields and their order appear in the prompt.
+
+    Only `strict` and `parameters` beside the function are dropped, if they repeat the function's own.
+    """
+    if isinstance(tool, dict) and isinstance(function := tool.get("function"), dict):
+        repeated = [
+            key for key in ("strict", "parameters") if key in function and function[key] == tool.get(key)
+        ]
+        tool = {key: value for key, value in tool.items() if key not in repeated}
     Tool.model_validate(tool, context=info.context)
     return tool
 

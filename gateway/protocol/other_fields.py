@@ -66,7 +66,6 @@ _OTHER_SERVERS = (
     )
     | unsupported("tfs num_beams num_return_sequences guidance_scale", 1)
     | unsupported("num_predict thinking_budget", -1)
-    | unsupported("do_sample", True)
 )
 # What another route calls a field. A route that does not implement the name refuses it.
 _OTHER_ROUTES = (

@@ -24,16 +24,23 @@ class ReasoningOptions(RequestModel):
     no_effect: ClassVar = {"summary", "generate_summary"}  # the reasoning is given whole
     unsupported_defaults: ClassVar = (
         unsupported("max_tokens budget_tokens")
-        | unsupported("context", "auto")
         | unsupported("mode", "standard")
         | unsupported("exclude", False)
         | unsupported("experimental", {})
     )
     effort: ReasoningEffort | None = None
     enabled: bool | None = Field(None, exclude=True)
+    context: Literal["auto", "all_turns", "current_turn"] = Field("auto", exclude=True)
 
     def variables(self) -> Json:
         return effort_variables(self.effort) | given(enable_thinking=self.enabled)
+
+    def applied_to(self, messages: list[Json]) -> list[Json]:
+        """The current turn lasts through its tool calls, from the user's last message."""
+        if self.context != "current_turn":
+            return messages
+        start = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
+        return [message | {"reasoning_content": ""} for message in messages[:start]] + messages[start:]
 
 
 class Thinking(RequestModel):

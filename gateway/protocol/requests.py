@@ -48,6 +48,7 @@ class GenerationRequest(RequestModel):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    do_sample: bool = Field(True, description="That of transformers. False needs a temperature of 0.")
     seed: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -73,6 +74,13 @@ class GenerationRequest(RequestModel):
         """An empty string is how some clients say that they have none."""
         stops = [stop] if isinstance(stop, str) else stop
         return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+
+    @field_validator("do_sample")
+    @classmethod
+    def _agrees_with_the_sampler(cls, do_sample: bool, info: ValidationInfo) -> bool:
+        if not (do_sample or info.data.get("temperature") == 0 or info.data.get("top_k") == 1):
+            raise ValueError("false is not supported by itself. Set temperature to 0")
+        return do_sample
 
     @field_validator("repeat_last_n")
     @classmethod
@@ -173,7 +181,7 @@ class _ChatFields(RequestModel):
     continue_final_message: bool | None = None
 
     def chat(self) -> list[Json]:
-        return [message.to_message() for message in self.messages]
+        return self.reasoning.applied_to([message.to_message() for message in self.messages])
 
     def chat_options(self) -> ChatOptions:
         variables = effort_variables(self.reasoning_effort) | self.reasoning.variables()

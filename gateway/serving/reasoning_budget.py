@@ -17,20 +17,22 @@ _SPACES = " \t\r\n"
 
 async def events_within(budget: int, client: RouterClient, request: TrackedRequest) -> AsyncGenerator[Event]:
     """The events of a request that has one choice. The budget counts from its first token."""
-    sent: list[str] = []  # the reasoning so far
-    is_checked = False
+    sent = 0  # characters of reasoning
+    is_checked, cut = False, None
     async with aclosing(client.raw_events(request)) as events:
         async for event in events:
             if not is_checked and (sent or event.reasoning) and len(request.tokens) > budget:
                 is_checked = True
-                if cut := await _cut(client, list(request.tokens), budget):
-                    break
-            sent += filter(None, [event.reasoning])
+                cut = await _cut(client, list(request.tokens), budget)
+            # If a tool call has ended the reasoning within the budget, it never gets as long as the cut's.
+            if cut and sent + len(event.reasoning) >= len(cut[1]):
+                break
+            sent += len(event.reasoning)
             yield event
         else:
             return
     tokens, reasoning = cut
-    yield Event(reasoning=reasoning[sum(map(len, sent)) :])
+    yield Event(reasoning=reasoning[sent:])
     cached_tokens = request.continue_from(tokens)
     async with aclosing(client.raw_events(request)) as events:
         async for event in events:
@@ -40,7 +42,7 @@ async def events_within(budget: int, client: RouterClient, request: TrackedReque
 
 
 async def _cut(client: RouterClient, tokens: list[int], budget: int) -> tuple[list[int], str] | None:
-    """The tokens to go on from and their reasoning, or None if the reasoning has ended within the budget."""
+    """The tokens to go on from and their reasoning, or None if </think> came within the budget."""
     start, end = [
         await client.tokenize(marker, add_special_tokens=False) for marker in (THINK_START, THINK_END)
     ]

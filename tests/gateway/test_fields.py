@@ -178,12 +178,17 @@ def with_tool(function, **fields):
         (ResponsesRequest, {"top_logprobs": 2}, "top_logprobs"),
         (ResponsesRequest, {"thinking": {"type": "disabled"}}, "thinking"),
         (ResponsesRequest, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
-        (ResponsesRequest, {"reasoning": {"context": "all_turns"}}, "reasoning.context"),
+        (ResponsesRequest, {"reasoning": {"context": "some_turns"}}, "reasoning.context"),
+        (ChatCompletionRequest, {"do_sample": False}, "do_sample"),
+        (ChatCompletionRequest, {"do_sample": False, "temperature": 0.5}, "do_sample"),
+        (ChatCompletionRequest, with_tool({"strict": False}, strict=True), "tools.0.strict"),
+        (ChatCompletionRequest, with_tool({"parameters": {}}, parameters={"a": 1}), "tools.0.parameters"),
+        (ResponsesRequest, with_tool({"strict": True}, name="f"), "tools.0.function"),
         (MessagesRequest, {"reasoning": {"effort": "low"}}, "reasoning"),
         (MessagesRequest, {"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
         (
             MessagesRequest,
-            {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
+            {"context_management": {"edits": [{"type": "clear_everything"}]}},
             "context_management.edits.0",
         ),
     ],
@@ -203,6 +208,7 @@ def test_a_nested_field_that_would_change_the_answer_is_refused(kind, fields, pa
             {"reasoning": {"effort": "low"}},
             {"enable_thinking": True, "reasoning_effort": "low"},
         ),
+        (ResponsesRequest, {"enable_thinking": False}, {"enable_thinking": False}),
         (ChatCompletionRequest, {"verbosity": "low"}, {"verbosity": "low"}),
         (ResponsesRequest, {"text": {"verbosity": "low"}}, {"verbosity": "low"}),
         (MessagesRequest, with_message(output_config={"effort": "max"}), {"reasoning_effort": "max"}),
@@ -211,6 +217,69 @@ def test_a_nested_field_that_would_change_the_answer_is_refused(kind, fields, pa
 )
 def test_fields_for_reasoning_and_verbosity_reach_the_template(kind, fields, variables):
     assert parsed(kind, fields).options()["chat_template_kwargs"] == variables
+
+
+@pytest.mark.parametrize("kind", BODIES)
+@pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_k": 1}])
+def test_do_sample_may_repeat_that_the_answer_is_greedy(kind, greedy):
+    assert parsed(kind, {"do_sample": False} | greedy).options() == parsed(kind, greedy).options()
+
+
+@pytest.mark.parametrize("fields", [{"strict": True}, {"parameters": {"type": "object"}}])
+def test_a_tool_may_repeat_its_functions_fields(fields):
+    expected = with_tool(fields)["tools"]
+    assert parsed(ChatCompletionRequest, with_tool(fields, **fields)).options()["tools"] == expected
+    assert parsed(ResponsesRequest, with_tool(fields, name="f", **fields)).options()["tools"] == expected
+
+
+@pytest.mark.parametrize(("context", "kept"), [("auto", "abc"), ("all_turns", "abc"), ("current_turn", "bc")])
+def test_reasoning_context_says_which_reasoning_is_kept(context, kept):
+    a, b, c = ({"role": "assistant", "reasoning_content": text} for text in "abc")
+    history, fields = (
+        [*HI, a, *HI, b, {"role": "tool", "content": ""}, c],
+        {"reasoning": {"context": context}},
+    )
+    for messages in (
+        parsed(ResponsesRequest, fields).chat(history),
+        parsed(ChatCompletionRequest, fields | {"messages": history}).chat(),
+    ):
+        assert "".join(message.get("reasoning_content", "") for message in messages) == kept
+    assert a["reasoning_content"] == "a"  # the history is stored whole
+
+
+USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f"}]}
+RESULT = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"}]}
+CLEAR, COMPACT = {"type": "clear_tool_uses_20250919"}, {"type": "compact_20260112"}
+
+
+def above(value, type):
+    return {"trigger": {"type": type, "value": value}}
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_refused"),
+    [
+        (CLEAR, False),
+        (CLEAR | above(180_000, "input_tokens") | {"clear_tool_inputs": True}, False),
+        (CLEAR | above(10, "input_tokens"), True),
+        (CLEAR | above(4, "tool_uses"), False),
+        (CLEAR | above(3, "tool_uses"), True),
+        (CLEAR | above(3, "tool_uses") | {"exclude_tools": ["f"]}, False),
+        (CLEAR | above(3, "tool_uses") | {"keep": {"type": "tool_uses", "value": 4}}, False),
+        (COMPACT, False),
+        (COMPACT | above(10, "input_tokens"), True),
+    ],
+)
+def test_an_edit_of_the_history_is_refused_only_where_it_would_be_made(mesh, edit, is_refused):
+    body = {"messages": HI + [USE, RESULT] * 4, "max_tokens": 1, "context_management": {"edits": [edit]}}
+    status, reply = mesh.post("messages", body)
+    assert (status, "asks to shorten it" in str(reply)) == (400 if is_refused else 200, is_refused)
+
+
+def test_compaction_is_refused_only_above_its_threshold(mesh):
+    body = {"max_output_tokens": 1, "context_management": [{"type": "compaction", "compact_threshold": 50}]}
+    assert mesh.post("responses", body | {"input": "Hi"})[0] == 200
+    assert mesh.post("responses", body | {"input": "Hi" * 50})[1]["error"]["param"] == "context_management"
 
 
 def test_truncation_is_refused_only_where_it_would_shorten_the_prompt(mesh):

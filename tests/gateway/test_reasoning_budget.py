@@ -86,6 +86,8 @@ class Scripted:
         (("<think>", "One", ""), 0, "", "<think></think>"),
         (("<think>", "One", "</think>A long answer"), 20, "One", None),
         (("A long answer", "", ""), 8, "", None),
+        (("", "One", "<tool_call>A long call"), 6, "One", None),
+        (("", "One", "<tool_call>A long call"), 18, "One", None),
     ],
 )
 async def test_the_cut_is_the_same_however_events_are_merged(output, budget, reasoning, continued_from, size):

@@ -44,7 +44,16 @@ def test_another_host_name_is_refused_but_for_probes(host):
 @pytest.mark.parametrize("settings", [{}, INSECURE, {"allowed_hosts": "*"}, {"allowed_origins": PROXY}])
 @pytest.mark.parametrize(
     "origin",
-    [OTHER, "null", "", "http://127.0.0.1:3000", "http://127.0.0.1", f"http://{LOCAL}.other.example"],
+    [
+        OTHER,
+        OTHER.upper(),
+        "file://",
+        "null",
+        "",
+        "http://127.0.0.1:3000",
+        "http://127.0.0.1",
+        f"http://{LOCAL}.other.example",
+    ],
 )
 def test_another_origin_is_refused(settings, origin):
     assert flag_named(settings, LOCAL, origin) == ORIGINS
@@ -74,6 +83,13 @@ def test_another_origin_is_refused(settings, origin):
 )
 def test_the_flags_and_proxies(settings, host, origin, others, expected):
     assert flag_named(settings, host, origin, **others) == expected
+
+
+@pytest.mark.parametrize(
+    "origin", ["chrome-extension://abc", "tauri://localhost", "app://notes.example", "vscode-webview://a"]
+)
+def test_an_apps_origin_is_accepted_with_a_known_host(origin):
+    assert (flag_named({}, LOCAL, origin), flag_named({}, "other.example", origin)) == (None, HOSTS)
 
 
 def test_a_gateway_with_keys_checks_neither():

@@ -83,7 +83,9 @@ def _chat_messages(role: str, blocks: list[Block]) -> Iterator[Json]:
 
 
 # Claude Code starts its system prompt with this line. It differs each time, so no prefix would be cached.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)+ *(?:\r?\n)?")
+# A value may have spaces if another entry or the line's end follows its semicolon.
+_VALUE = r"[^;\r\n]{0,200};(?= *(?:[\w-]+=|[\r\n]|\Z))|[^;\s]*;?"
+_BILLING_HEADER = re.compile(rf"\Ax-anthropic-billing-header:(?: *[\w-]+=(?:{_VALUE}))+ *(?:\r?\n)?")
 
 
 def _system_text(system: Content) -> str:

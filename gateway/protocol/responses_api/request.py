@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import to_json
 
-from kvbaton.client.messages import Options
+from kvbaton.client.messages import ChatOptions, Options
 from kvbaton.common import limits
 from kvbaton.gateway.protocol.base import Json, RequestModel, unsupported
 from kvbaton.gateway.protocol.objects import ANY_OBJECT, CACHE_HINTS, JsonSchema
@@ -27,6 +27,14 @@ class FunctionTool(RequestModel):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_a_repeated_function(cls, tool: Any) -> Any:
+        """Some clients send a chat's form of the tool too."""
+        function = tool.get("function") if isinstance(tool, dict) else None
+        is_repeated = isinstance(function, dict) and function.items() <= tool.items()
+        return tool | {"function": None} if is_repeated else tool
 
     def to_chat_tool(self) -> Json:
         return {"type": "function", "function": self.model_dump(exclude={"type"}, exclude_none=True)}
@@ -58,6 +66,11 @@ class TextOptions(RequestModel):
     format: TextFormat = TextFormat()
 
 
+class Compaction(RequestModel):
+    type: Literal["compaction"]
+    compact_threshold: int | None = None  # in tokens; the default is the model's context
+
+
 class ResponsesRequest(GenerationRequest):
     no_effect: ClassVar = (GenerationRequest.no_effect - {"metadata"}) | {
         "access_programs",
@@ -69,7 +82,6 @@ class ResponsesRequest(GenerationRequest):
         GenerationRequest.unsupported_defaults
         | unsupported("conversation background_options previous_input_messages")
         | unsupported("background enable_response_messages", False)
-        | unsupported("context_management", [])
     )
     n: Literal[1] = 1
     input: list[InputItem] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
@@ -82,6 +94,8 @@ class ResponsesRequest(GenerationRequest):
     max_output_tokens: int | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    enable_thinking: bool | None = None
+    context_management: Annotated[list[Compaction], FAIL_FAST] = Field([])
     tools: list[Annotated[FunctionTool, ByType({"function": FunctionTool})]] = Field(
         [], max_length=limits.MAX_TOOLS, fail_fast=True
     )
@@ -123,18 +137,27 @@ class ResponsesRequest(GenerationRequest):
             (i for i, m in enumerate(history) if m["role"] not in ("system", "developer")), len(history)
         )
         system = "\n\n".join(filter(None, [self.instructions, *(m["content"] for m in history[:count])]))
-        return [{"role": "system", "content": system}] * bool(system) + history[count:]
+        return [{"role": "system", "content": system}] * bool(system) + self.reasoning.applied_to(
+            history[count:]
+        )
+
+    def token_trigger(self) -> int | None:
+        return min(filter(None, (edit.compact_threshold for edit in self.context_management)), default=None)
 
     def options(self) -> Options:
+        limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
+        return cast(Options, {**super().options(), **self.chat_options(), "max_tokens": limit})
+
+    def chat_options(self) -> ChatOptions:
         tools, choice = [tool.to_chat_tool() for tool in self.tools], cast(str | Json, self.tool_choice)
         if isinstance(self.tool_choice, AllowedFunctions):
             tools = only_tools([tool.name for tool in self.tool_choice.tools], tools)
             choice = self.tool_choice.mode
         elif isinstance(self.tool_choice, FunctionChoice):
             choice = {"function": {"name": self.tool_choice.name}}
-        variables = self.reasoning.variables() | given(verbosity=self.text.verbosity)
-        return super().options() | {
-            "max_tokens": self.max_tokens if self.max_output_tokens is None else self.max_output_tokens,
+        variables = self.reasoning.variables()
+        variables |= given(enable_thinking=self.enable_thinking, verbosity=self.text.verbosity)
+        return {
             "tools": tools,
             "tool_choice": choice,
             "chat_template_kwargs": variables | self.chat_template_kwargs or None,
