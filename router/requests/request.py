@@ -52,8 +52,9 @@ class RouterRequest:
         self.tenant, self.id, self.key = tenant, request_id, request_key(tenant, request_id)
         self.prompt, self.sampling, self.format = prompt, sampling, format
         self.adapter = adapter  # its name, or empty for the base model
+        stops = tokenizer.stop_strings(sampling.stop)
         self.choices = [
-            OutputProcessor(tokenizer, prompt, sampling, format, f"{request_id} {index}")
+            OutputProcessor(tokenizer, prompt, sampling, stops, format, f"{request_id} {index}")
             for index in range(sampling.n)
         ]
         self.state = pb.REQUEST_STATE_RUNNING

@@ -17,8 +17,9 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 from kvbaton.common.service import log
 from kvbaton.router.text import tool_history
+from kvbaton.router.text.call_text import rendered_with_call_text, with_text_before_calls
 from kvbaton.router.text.conversation import Message, with_developer_as_system
-from kvbaton.router.text.lost_text import Conversation, with_nothing_lost
+from kvbaton.router.text.lost_text import Conversation, with_nothing_lost, with_system_in_last_question
 from kvbaton.router.text.tool_formats import DEFAULT_FORMAT, detect_format
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
 from kvbaton.router.text.tool_history import Tools
@@ -53,6 +54,7 @@ class _ToolSupport(NamedTuple):
     calls: bool = False
     null_content: bool = False  # it takes None as the content of a message that has only calls
     results: bool = False
+    drops_call_text: bool = False  # it writes a message's calls without its text
 
 
 class ChatTemplate:
@@ -89,11 +91,26 @@ class ChatTemplate:
         self.supports_reasoning = any(tag in source + tool_use for tag in (THINK_START, THINK_END))
         self._reads_messages = "messages" in source
         self._needs_parts = not self._shows("_TEXT_") and self._shows(_as_parts("_TEXT_"))
+        self._moves_system = self._probe_system()
         self._support = self._probe(has_tool_role=any(quoted in source for quoted in ("'tool'", '"tool"')))
 
     def render(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
+        prompt = self._render_whole(messages, tools, variables)
+        if variables.get("documents"):
+            without = None
+            with suppress(KvbatonError):  # the template needs them
+                without = self._render_whole(messages, tools, variables | {"documents": None})
+            if prompt == without:
+                raise KvbatonError(
+                    "The model's chat template leaves out documents, so the model would not see them. "
+                    "Put their text in a message.",
+                    param="documents",
+                )
+        return prompt
+
+    def _render_whole(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         if tools and self._for_tools:
-            return self._for_tools.render(messages, tools, variables)
+            return self._for_tools._render_whole(messages, tools, variables)
         if self._template is None:
             raise KvbatonError(
                 "This model has no chat template. Send a text prompt, or serve it with --chat-template.",
@@ -136,21 +153,29 @@ class ChatTemplate:
     def _fit(self, messages: list[Message], tools: Tools) -> Conversation:
         if not self._support.calls:
             messages = tool_history.with_calls_as_text(messages, self.tool_call_format)
+        elif self._support.drops_call_text and not self.tool_call_format.opening:
+            messages = with_text_before_calls(messages)
         if not self._support.results:
             messages = tool_history.with_results_as_text(messages)
         if not self._support.tools_variable:
-            return tool_history.with_tools_as_text(messages, tools, self.tool_call_format), []
-        return messages, tools
+            messages, tools = tool_history.with_tools_as_text(messages, tools, self.tool_call_format), []
+        return with_system_in_last_question(messages) if self._moves_system else messages, tools
 
     def _render_fitted(self, chat: Conversation, variables: dict[str, Any]) -> str:
         (messages, tools), support = chat, self._support
-        if self._needs_parts:
-            messages = [m | {"content": _as_parts(m["content"])} for m in messages]
-        elif support.calls and support.null_content:
-            messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         if tools and support.tools_variable:
             variables = variables | {support.tools_variable: tools}
-        return self._render(messages, variables)
+
+        def render(turns: list[Message]) -> str:
+            if self._needs_parts:
+                turns = [m | {"content": _as_parts(m["content"])} for m in turns]
+            elif support.calls and support.null_content:
+                turns = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in turns]
+            return self._render(turns, variables)
+
+        if support.drops_call_text and (opening := self.tool_call_format.opening):
+            return rendered_with_call_text(messages, render, opening)
+        return render(messages)
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         defaults = {"documents": None, "tools": None, "add_generation_prompt": True}
@@ -160,6 +185,15 @@ class ChatTemplate:
         """Whether a user's message with this content appears in the prompt."""
         with suppress(Exception):
             return "_TEXT_" in self._render([{"role": "user", "content": content}], {})
+        return False
+
+    def _probe_system(self) -> bool:
+        """Whether the system text is written only into a last message of the user's, as by Mistral NeMo."""
+        roles = ("system", "user", "assistant", "user")
+        chat = [{"role": role, "content": f"_{role}_"} for role in roles]
+        with suppress(Exception):
+            after_answer = self._render(chat, {}).partition("_assistant_")[2]
+            return "_system_" in after_answer and "_system_" not in self._render(chat[:-1], {})
         return False
 
     def _probe(self, has_tool_role: bool) -> _ToolSupport:
@@ -173,21 +207,26 @@ class ChatTemplate:
             "type": "function",
             "function": {"name": "f", "arguments": {"x": "_CALL_"}},
         }
-        question = {"role": "user", "content": "Hi"}
+        question = {"role": "user", "content": "_QUESTION_"}
         result = {"role": "tool", "content": "_RESULT_", "tool_call_id": call["id"]}
 
-        def rendered(content: str | None = "", variable: str = "tools", turns: int = 3) -> str:
+        def rendered(
+            content: str | None = "", variable: str = "tools", turns: int = 3, as_text: bool = False
+        ) -> str:
             chat: list[Message] = [
                 question,
                 {"role": "assistant", "content": content, "tool_calls": [call]},
                 result,
             ]
+            if as_text:
+                chat = tool_history.with_calls_as_text(chat, self.tool_call_format)
             with suppress(Exception):
                 return self._render(chat[:turns], {variable: tools})
             return ""
 
         if not self._own_format:  # the model is asked to write calls in the default format
-            return _ToolSupport(results=has_tool_role and "_RESULT_" in rendered())
+            shows_results = "_RESULT_" in rendered() and "_RESULT_" in rendered(as_text=True)
+            return _ToolSupport(results=has_tool_role and shows_results)
         if not (rendered() or rendered(None)):  # it needs more than this chat has, so nothing can be learnt
             return _ToolSupport("tools", calls=True, results=True)
         # SmolLM3's template has a variable of its own.
@@ -196,9 +235,12 @@ class ChatTemplate:
             for name in ("tools", "xml_tools")
             if rendered(turns=1, variable=name) != rendered(turns=1, variable="_")
         ]
+        before_arguments, has_call, _ = rendered().partition("_QUESTION_")[2].partition("_CALL_")
+        has_opening = bool(has_call) and self._own_format.opening in before_arguments
         return _ToolSupport(
             tools_variable=next(iter(variables), None),
             calls="_CALL_" in rendered(),
             null_content="_CALL_" in rendered(None) and "None" not in rendered(None),
             results="_RESULT_" in rendered(),
+            drops_call_text=has_opening and "_TEXT_" not in rendered("_TEXT_"),
         )

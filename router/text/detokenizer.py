@@ -1,5 +1,6 @@
 """Turns a choice's tokens into text that is safe to send: whole characters, and no part of a stop string."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 
@@ -45,23 +46,31 @@ class Detokenizer:
         return text
 
 
-class StopChecker:
-    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str] | None = None) -> None:
-        """`special_tokens` are those that a stop string spells out.
+class StopStrings:
+    """A request's stop strings, in the form that is matched. Its choices share them."""
 
-        The output may lack their text. Each then takes part as one character, its entry in `stand_ins`, which
-        is never returned. So "<|end|>" stops at that token, and "end" does not.
+    def __init__(self, stops: Sequence[str], special_token: re.Pattern[str], ids: Mapping[str, int]) -> None:
+        """The output may lack the text of a special token that a stop string spells out.
+
+        Each such token takes part as one character, its entry in `stand_ins`, which is never returned.
+        So "<|end|>" stops at that token, and "end" does not.
         """
-        longest_first = sorted((special_tokens or {}).items(), key=lambda token: -len(token[1]))
-        self.stand_ins = {id: chr(code) for (id, _), code in zip(longest_first, _SURROGATES, strict=False)}
-        self._without_stand_ins = dict.fromkeys(map(ord, self.stand_ins.values()))
-        self._as_written = {stop: stop for stop in stops}
-        for stop in stops:
-            form = stop
-            for id, text in longest_first:
-                form = form.replace(text, self.stand_ins.get(id, text))
-            self._as_written[form] = stop
-        self._stops = tuple(sorted(self._as_written))
+        self.stand_ins: dict[int, str] = {}
+
+        def stand_in(token: re.Match[str]) -> str:
+            if (id := ids[token[0]]) not in self.stand_ins and len(self.stand_ins) < len(_SURROGATES):
+                self.stand_ins[id] = chr(_SURROGATES[len(self.stand_ins)])
+            return self.stand_ins.get(id, token[0])
+
+        self.as_written = {form: stop for stop in stops for form in (stop, special_token.sub(stand_in, stop))}
+        self.forms = tuple(sorted(self.as_written))
+        self.without_stand_ins = dict.fromkeys(map(ord, self.stand_ins.values()))
+
+
+class StopChecker:
+    def __init__(self, stops: StopStrings) -> None:
+        self._stops, self._as_written = stops.forms, stops.as_written
+        self._without_stand_ins = stops.without_stand_ins
         self._pending = ""  # the longest end of the text that a stop string starts with
         self.found = ""  # the stop string that has matched
 

@@ -4,8 +4,6 @@ A search for a message's text in the prompt would not do: a template may trim or
 there by chance. So a copy of the chat is rendered, with a number of its own added to each part.
 """
 
-import re
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,15 +12,16 @@ from typing import Any
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.router.text import tool_history
+from kvbaton.router.text.call_text import with_text_before_calls
 from kvbaton.router.text.conversation import SYSTEM_ROLES, Message, with_developer_as_system
+from kvbaton.router.text.marks import Marks
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
 from kvbaton.router.text.tool_history import Tools
 
 Conversation = tuple[list[Message], Tools]
 _Repair = Callable[[list[Message], Tools], Conversation]
 
-_MARK = str(10**17 + secrets.randbelow(10**17))  # digits, which no filter of a template changes
-_MARKS = re.compile(rf"{_MARK}(\d{{9}})")
+_MARKS = Marks()
 
 
 def with_nothing_lost(
@@ -32,7 +31,7 @@ def with_nothing_lost(
     marked, parts = _marked(*chat)
 
     def lost_in(chat: Conversation) -> set[int]:
-        return set(range(len(parts))) - set(map(int, _MARKS.findall(render(chat))))
+        return set(range(len(parts))) - set(map(int, _MARKS.pattern.findall(render(chat))))
 
     try:
         lost = lost_in(marked)
@@ -59,7 +58,7 @@ def _marked(messages: list[Message], tools: Tools) -> tuple[Conversation, list[s
 
     def mark(part: str) -> str:
         parts.append(part)
-        return f"{_MARK}{len(parts) - 1:09}"
+        return _MARKS.of(len(parts) - 1)
 
     def marked_function(entry: dict[str, Any], part: str) -> dict[str, Any]:
         """A tool or a call. It counts as shown if its name or its arguments are."""
@@ -99,7 +98,7 @@ def _repairs(format: ToolCallFormat) -> Iterator[_Repair]:
     yield _in_turn(_with_one_first_system_message, partial(_with_system_as_user, start=1))
     yield _in_turn(no_system)
     yield _in_turn(tool_history.with_one_call_a_turn)
-    yield _in_turn(calls_in_their_text if format.opening else _with_text_before_calls)
+    yield _in_turn(calls_in_their_text if format.opening else with_text_before_calls)
     yield _in_turn(results_as_text)
     yield _in_turn(calls_as_text)
     yield _in_turn(calls_as_text, results_as_text)
@@ -123,6 +122,16 @@ def _with_one_first_system_message(messages: list[Message]) -> list[Message]:
     return [_joined(*first), *messages[len(first) :]] if first else messages
 
 
+def with_system_in_last_question(messages: list[Message]) -> list[Message]:
+    """For a template that writes the system text there itself, but only if no other message follows."""
+    system, *turns = _with_one_first_system_message(messages)
+    questions = [index for index, message in enumerate(turns) if message["role"] == "user"]
+    if system["role"] not in SYSTEM_ROLES or not questions or turns[-1]["role"] == "user":
+        return messages
+    turns[questions[-1]] = _joined(system, turns[questions[-1]]) | {"role": "user"}
+    return turns
+
+
 def _with_system_as_user(messages: list[Message], start: int) -> list[Message]:
     """Each system message from `start` on keeps its place, so the prefix before it stays cached.
 
@@ -136,17 +145,6 @@ def _with_system_as_user(messages: list[Message], start: int) -> list[Message]:
             message = _joined(turns.pop(), message)
         turns.append(message)
         was_system = is_system
-    return turns
-
-
-def _with_text_before_calls(messages: list[Message]) -> list[Message]:
-    """In Llama's format, a call is a whole turn."""
-    turns = []
-    for message in messages:
-        if "tool_calls" in message and message["content"].strip():
-            turns.append({"role": message["role"], "content": message["content"]})
-            message = message | {"content": ""}
-        turns.append(message)
     return turns
 
 

@@ -14,9 +14,12 @@ from kvbaton.protos.v1.types_pb2 import (
     Sampling,
 )
 from kvbaton.protos.v1.worker_pb2 import SampledToken
-from kvbaton.router.text.detokenizer import Detokenizer, StopChecker
+from kvbaton.router.text.detokenizer import Detokenizer, StopChecker, StopStrings
+from kvbaton.router.text.reasoning import opens_reasoning
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_call_parser import ToolCallParser
+
+_PROMPT_END = 32  # tokens; enough for <think> and the whitespace after it
 
 
 class OutputProcessor:
@@ -27,6 +30,7 @@ class OutputProcessor:
         tokenizer: Tokenizer,
         prompt: Sequence[int],
         sampling: Sampling,
+        stops: StopStrings,
         format: AnswerFormat | None,
         call_id_seed: str,
     ) -> None:
@@ -41,9 +45,12 @@ class OutputProcessor:
         # Output that continues the prompt's text needs that text, which decides if it starts with a space.
         self._detokenizer = Detokenizer(decode, () if format and not format.continues else prompt)
         self._keep_special = keep_special
-        self._stops = StopChecker(tuple(sampling.stop), tokenizer.special_tokens_in("\0".join(sampling.stop)))
+        self._stops, self._stand_ins = StopChecker(stops), stops.stand_ins
         needs_parser = format and (format.thinking or format.dialect)
-        self._parser = ToolCallParser(format, call_id_seed) if format and needs_parser else None
+        self._parser = None
+        if format and needs_parser:
+            is_opened = opens_reasoning(tokenizer.decode(prompt[-_PROMPT_END:], special=True))
+            self._parser = ToolCallParser(format, call_id_seed, is_opened)
         self._markers = tokenizer.parser_markers if needs_parser and not keep_special else {}
 
     @property
@@ -76,7 +83,7 @@ class OutputProcessor:
         # A special token that adds no text, but that the parser or a stop string needs.
         marker = self._markers.get(token, "")
         if not marker and (is_dropped or not self._keep_special):
-            marker = self._stops.stand_ins.get(token, "")
+            marker = self._stand_ins.get(token, "")
         if reason or marker:
             text += self._detokenizer.flush() + marker
         text = self._stops.push(text, may_stop=len(self.tokens) > self._sampling.min_tokens)

@@ -9,8 +9,12 @@ from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 class Reasoning(Enum):
     NONE = auto()
     POSSIBLE = auto()  # if the output begins with <think>
-    ASSUMED = auto()  # up to </think>, with or without a <think>
-    OPENED = auto()  # the same, because the prompt ends with <think>
+    ASSUMED = auto()  # up to </think>, with or without a <think>. Without one, a tool call also ends it.
+    OPENED = auto()  # up to </think>, because the prompt ends with <think>
+
+
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK_START)
 
 
 def reasoning_after(
@@ -20,7 +24,7 @@ def reasoning_after(
 
     As in vLLM, a named parser needs no <think>, and qwen3 also heeds enable_thinking.
     """
-    if (prompt := prompt.rstrip()).endswith(THINK_START):
+    if opens_reasoning(prompt):
         return Reasoning.OPENED
     if parser == "auto":
         return Reasoning.POSSIBLE if template_has_tags else Reasoning.NONE
@@ -28,5 +32,5 @@ def reasoning_after(
         assumed = continued.rfind(THINK_START) > continued.rfind(THINK_END)
     else:
         is_off = parser == "qwen3" and not variables.get("enable_thinking", True)
-        assumed = not (is_off or prompt.endswith(THINK_END))
+        assumed = not (is_off or prompt.rstrip().endswith(THINK_END))
     return Reasoning.ASSUMED if assumed else Reasoning.POSSIBLE

@@ -21,16 +21,13 @@ class SpecialTokenEscaper:
         self._definition, self._added = definition, added
         self._ids = {token.content: id for id, token in self._added.items() if token.special}
         longest_first = sorted(self._ids, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._placeholder, self._alias = (f"x{secrets.token_hex(16)}x" for _ in range(2))
-
-    def find(self, text: str) -> list[str]:
-        return self._pattern.findall(text)
 
     def escape(self, value: Any) -> Any:
         """Replaces special tokens with placeholders, in every string of a JSON value."""
         if isinstance(value, str):
-            return self._pattern.sub(lambda match: f"{self._placeholder}{self._ids[match[0]]}x", value)
+            return self.pattern.sub(lambda match: f"{self._placeholder}{self._ids[match[0]]}x", value)
         if isinstance(value, dict):
             escaped = {self._escape_name(key): self.escape(item) for key, item in value.items()}
             return escaped | (
@@ -47,7 +44,7 @@ class SpecialTokenEscaper:
         return self._placeholder in rendered
 
     def encode(self, rendered: str) -> list[int]:
-        text = self._pattern.sub(lambda match: f"{self._alias}{self._ids[match[0]]}x", rendered)
+        text = self.pattern.sub(lambda match: f"{self._alias}{self._ids[match[0]]}x", rendered)
         text = text.replace(f"{self._placeholder}x", "")
         text = re.sub(rf"{self._placeholder}(\d+)x", lambda match: self._added[int(match[1])].content, text)
         tokenizer, original_ids = self.alias_tokenizer

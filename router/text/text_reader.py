@@ -61,24 +61,30 @@ class TextReader:
             self.position += len(word)
         return True
 
-    def until(self, marker: str, emit: Emit, strip: bool = True) -> Parse[bool]:
+    def until(self, marker: str, emit: Emit, strip: bool = True, or_before: str = "") -> Parse[bool]:
         """Emits the text before the marker, and reads the marker. False if it never comes.
 
         The text is emitted without its trailing whitespace, or with `strip` off, without one last newline.
+        `or_before` is a second marker that ends the text, and is left unread.
         """
 
         def trimmed(text: str) -> str:
             return text.rstrip(WHITESPACE) if strip else text.removesuffix("\n")
 
-        while (index := (rest := self._text[self.position :]).find(marker)) < 0 and not self._gives_up():
-            emit(self._take(len(trimmed(rest[: partial_match_start(rest, marker)]))))
+        def first_in(text: str) -> int:
+            return min((index for index in map(text.find, markers) if index >= 0), default=-1)
+
+        markers = (marker, or_before) if or_before else (marker,)
+        while (index := first_in(rest := self._text[self.position :])) < 0 and not self._gives_up():
+            emit(self._take(len(trimmed(rest[: min(partial_match_start(rest, m) for m in markers)]))))
             seen = len(self._text)
             yield
             while strip and not (self._text[seen:].strip(WHITESPACE) or self._ended):  # it would only be held
                 seen = len(self._text)
                 yield
         emit(self._take(len(rest)) if index < 0 else trimmed(self._take(index)))
-        self._take(len(marker))
+        if self._text.startswith(marker, self.position):
+            self._take(len(marker))
         return index >= 0
 
     def json(self, emit: Emit, depth: int = 0) -> Parse[bool]:

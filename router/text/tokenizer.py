@@ -19,6 +19,7 @@ from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api
 from kvbaton.router.text.chat_template import ChatTemplate
 from kvbaton.router.text.conversation import messages_of, template_kwargs_of
+from kvbaton.router.text.detokenizer import StopStrings
 from kvbaton.router.text.reasoning import Reasoning, reasoning_after
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
 from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
@@ -109,8 +110,8 @@ class Tokenizer:
         """The text that a prompt's tokens most likely came from."""
         return self.decode(ids[self._adds_bos and ids[:1] == self._bos :], special=True)
 
-    def special_tokens_in(self, text: str) -> dict[int, str]:
-        return {self.added_ids[token]: token for token in self._escaper.find(text)}
+    def stop_strings(self, stops: Sequence[str]) -> StopStrings:
+        return StopStrings(stops, self._escaper.pattern, self.added_ids)
 
     def encode_chat(self, chat: Chat) -> tuple[list[int], Reasoning]:
         continues = chat.continue_final_message

@@ -11,15 +11,18 @@ from kvbaton.router.text.tool_formats.base import ParameterTypes, ToolCallFormat
 
 
 class ToolCallParser:
-    def __init__(self, format: AnswerFormat, call_id_seed: str) -> None:
-        """Tool call ids are derived from `call_id_seed`, so they are the same after a Resume."""
+    def __init__(self, format: AnswerFormat, call_id_seed: str, is_opened: bool = True) -> None:
+        """Tool call ids are derived from `call_id_seed`, so they are the same after a Resume.
+
+        `is_opened` says that the prompt ends with <think>.
+        """
         self.num_calls = 0  # including one that is still being parsed
         self.in_call = False  # the last call's arguments have not ended
         self.in_reasoning = format.thinking_begun
         self.complete = False  # the output ends here: its one call has ended, or it has begun a forbidden one
         self._format, self._call_id_seed = format, call_id_seed
         self._reader, self._event, self._is_cut = TextReader(), Event(), False
-        self._parser = self._parse()
+        self._parser = self._parse(is_opened)
 
     def push(self, text: str, last: bool, event: Event, is_cut: bool = False) -> None:
         """`is_cut` says that a limit has ended the text. The start of a call is then not taken for text."""
@@ -28,15 +31,19 @@ class ToolCallParser:
         if not self.complete:
             next(self._parser, None)
 
-    def _parse(self) -> Parse[None]:
+    def _parse(self, is_opened: bool) -> Parse[None]:
         format, reader = self._format, self._reader
-        if (format.thinking and (yield from reader.accept(THINK_START))) or format.thinking_begun:
+        call_format = TOOL_CALL_FORMATS.get(format.dialect)
+        has_tag = format.thinking and (yield from reader.accept(THINK_START))
+        if has_tag or format.thinking_begun:
+            # Reasoning that no <think> has opened is only assumed, and the model may never write </think>.
+            call_opening = call_format.opening if call_format and not (has_tag or is_opened) else ""
             self.in_reasoning = True
             yield from reader.span()
-            yield from reader.until(THINK_END, self._emit_reasoning)
+            yield from reader.until(THINK_END, self._emit_reasoning, or_before=call_opening)
             self.in_reasoning = False
             yield from reader.span()
-        if call_format := TOOL_CALL_FORMATS.get(format.dialect):
+        if call_format:
             # Text may come before and between the calls, unless the format has no opening marker.
             while (yield from reader.until(call_format.opening, self._emit_content)):
                 self.complete = format.calls_forbidden and bool(call_format.opening)

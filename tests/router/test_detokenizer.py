@@ -1,9 +1,11 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from kvbaton.router.text.detokenizer import Detokenizer, StopChecker
+from kvbaton.router.text.detokenizer import Detokenizer, StopChecker, StopStrings
 from tests.support.tiny import byte_tokenizer
 
 BYTES = byte_tokenizer()
@@ -48,9 +50,13 @@ def test_a_stray_byte_does_not_undo_the_character_before_it():
     assert "".join(streamed(PIECES, [*"中".encode(), 0xE4, 256])) == "中� a"
 
 
+def plain(stops):
+    return StopStrings(stops, re.compile("(?!)"), {})
+
+
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_no_part_of_a_stop_string_leaks(pieces, stops):
-    text, checker, sent = "".join(pieces), StopChecker(stops), ""
+    text, checker, sent = "".join(pieces), StopChecker(plain(stops)), ""
     for piece in pieces:
         sent += "" if checker.found else checker.push(piece)
     matches = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
@@ -60,7 +66,7 @@ def test_no_part_of_a_stop_string_leaks(pieces, stops):
 
 @pytest.mark.parametrize(("text", "sent"), [("say EN", "say "), ("say ENX", "say ENX"), ("EEN", "E")])
 def test_only_a_partial_stop_string_is_held_back(text, sent):
-    assert StopChecker(["END"]).push(text) == sent
+    assert StopChecker(plain(["END"])).push(text) == sent
 
 
 def test_stop_strings_that_nearly_match_are_tried_once_for_each_character():
@@ -71,6 +77,6 @@ def test_stop_strings_that_nearly_match_are_tried_once_for_each_character():
             self.tries += 1
             return super()._may_become_stop(text)
 
-    checker = Counting(["a" * 1022 + f"{number:02}" for number in range(64)])
+    checker = Counting(plain(["a" * 1022 + f"{number:02}" for number in range(64)]))
     assert "".join(map(checker.push, "a" * 3000)) + checker.flush() == "a" * 3000
     assert checker.tries <= 2 * 3000

@@ -121,3 +121,57 @@ def test_a_continued_message_loses_nothing_either():
     assert template.render_open_ended(chat("s1 u1 a1"), [], {}) == "[user:s1\n\nu1][assistant:a1"
     with pytest.raises(KvbatonError, match="has tool calls"):
         template.render_open_ended(ROUND[:2], [], {})
+
+
+# As Mistral's templates do, it drops the text beside calls, and takes one answer for each question.
+ONLY_CALLS = loop(
+    "{% if m.tool_calls %}[TOOL_CALLS]{% for c in m.tool_calls %}{{ c.function.name }}#{{ c.id }}"
+    "[ARGS]{{ c.function.arguments.x }}{% endfor %};"
+    "{% elif m.role == 'tool' %}[{{ m.tool_call_id }}:{{ m.content }}]"
+    "{% else %}{{ m.content }};{% endif %}",
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('Alternate') if (m.role == 'user') != (loop.index0 is even) }}{% endfor %}",
+)
+
+
+def test_calls_keep_their_ids_and_results_beside_a_text_as_the_chat_grows():
+    first = "u1;a1[TOOL_CALLS]f1#000000001[ARGS]1f2#000000002[ARGS]2;[000000001:t1][000000002:t2]"
+    assert render(ONLY_CALLS, ROUND) == first
+    assert render(ONLY_CALLS, [*ROUND, *chat("a2"), *ROUND]) == f"{first}a2;{first}"
+
+
+SYSTEM_LAST = loop(
+    "{{ messages[0].content + '\n\n' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    + only_if("m.role != 'system'", "{{ m.content }};")
+)
+
+
+def test_a_system_text_that_goes_with_the_last_question_stays_there_during_the_answer():
+    assert render(SYSTEM_LAST, chat("s1 u1 a1 u2")) == "u1;a1;s1\n\nu2;"
+    assert render(SYSTEM_LAST, chat("s1 u1 a1 u2 a2")) == "u1;a1;s1\n\nu2;a2;"
+
+
+@pytest.mark.parametrize(
+    ("source", "parser"),
+    [
+        (ONLY_CALLS, "auto"),
+        (loop("{{ m.tool_calls or m.content }}"), "llama3_json"),
+        (loop(only_if("m.role != 'tool' or messages[1].tool_calls")), "auto"),
+    ],
+)
+def test_what_a_template_always_drops_needs_no_search_for_a_repair(source, parser, monkeypatch):
+    template, renders = ChatTemplate(source, {}, parser=parser), []
+    real = template._render
+    monkeypatch.setattr(template, "_render", lambda *given: renders.append(1) or real(*given))
+    prompt = template.render(ROUND, [], {})
+    assert ([prompt.count(word) for word in ("a1", "f1", "t1")], len(renders)) == ([1, 1, 1], 2)
+
+
+def test_documents_are_in_the_prompt_or_refused():
+    documents = {"documents": [{"text": "d1"}]}
+    uses_them = ChatTemplate(loop("{{ m.content }}", "{{ documents | map(attribute='text') | first }}"), {})
+    assert uses_them.render(chat("u1"), [], documents) == "d1u1"
+    for source in (ALL, ALL + "{{ documents if tools }}"):
+        with pytest.raises(KvbatonError, match="leaves out documents") as caught:
+            ChatTemplate(source, {}).render(chat("u1"), [], documents)
+        assert caught.value.param == "documents"

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.router.test_tool_call_formats import generate_choice, sampler, tokenizer_with, writes
+from kvbaton.protos.v1.router_pb2 import AnswerFormat, Event
+from kvbaton.router.text.tool_call_parser import ToolCallParser
+from tests.router.test_tool_call_formats import generate_choice, sampler, tokenizer_with, tool, writes
 
 ONLY_END = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
 NO_TAGS = "{{ messages[0].content }}"
@@ -38,3 +40,34 @@ async def test_a_constrained_answer_is_never_taken_for_reasoning(tiny, tmp_path)
     tokenizer = tokenizer_with(tiny, tmp_path, ONLY_END, reasoning_parser="deepseek_r1")
     choice = await generate_choice(tokenizer, sampler(tokenizer, None, "So"), regex="So")
     assert (choice.reasoning, choice.text) == ("", "So")
+
+
+CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "output", "expected"),
+    [
+        (NO_TAGS, [tool()], CALL, ("", ["f"])),
+        (NO_TAGS, [tool()], f"Hm\n{CALL}", ("Hm", ["f"])),
+        (NO_TAGS, [tool()], f"Hm</think>{CALL}", ("Hm", ["f"])),
+        (NO_TAGS, [], CALL, (CALL, [])),
+        (NO_TAGS, [tool()], f"<think>{CALL}</think>", (CALL, [])),
+        (NO_TAGS + "<think>\n", [tool()], f"{CALL}</think>", (CALL, [])),
+    ],
+)
+async def test_a_call_ends_reasoning_that_no_tag_has_opened(
+    tiny, tmp_path, template, tools, output, expected
+):
+    tokenizer = tokenizer_with(tiny, tmp_path, template, reasoning_parser="qwen3")
+    choice = await generate_choice(tokenizer, writes(tokenizer, output), tools=tools)
+    assert (choice.reasoning, [call.name for call in choice.tool_calls], choice.text) == (*expected, "")
+
+
+@pytest.mark.parametrize("size", [1, 5, 100])
+def test_a_call_ends_reasoning_in_chunks_of_any_size(size):
+    format = AnswerFormat(thinking=True, thinking_begun=True, dialect="qwen", tools=["f"])
+    parser, event, text = ToolCallParser(format, "", is_opened=False), Event(), f"a <tool b\n{CALL}"
+    for start in range(0, len(text), size):
+        parser.push(text[start : start + size], start + size >= len(text), event)
+    assert (event.reasoning, event.text, event.tool_calls[0].arguments) == ("a <tool b", "", "{}")

@@ -33,7 +33,7 @@ from tests.support.tiny import BOS, END_OF_TURN, EOS
 def test_a_stop_string_may_have_a_special_token(tiny, tmp_path, output, options, text, stop_string):
     tokenizer, event = tokenizer_with(tiny, tmp_path, ""), Event()
     sampling = Sampling(max_tokens=99, stop_token_ids=[EOS], **options)
-    processor = OutputProcessor(tokenizer, [BOS], sampling, None, "")
+    processor = OutputProcessor(tokenizer, [BOS], sampling, tokenizer.stop_strings(sampling.stop), None, "")
     tokens = iter([*(tokenizer.encode_text(output) if isinstance(output, str) else output), EOS])
     while not event.finish_reason:
         processor.add(SampledToken(id=next(tokens)), event)

@@ -15,6 +15,7 @@ from kvbaton.client.requests import generate_request, tokenize_request
 from kvbaton.common.grammars import next_mask
 from kvbaton.common.model_files import ModelFiles
 from kvbaton.common.settings import ToolCallParser
+from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.protos.v1.worker_pb2 import SampledToken
 from kvbaton.router.requests.request import RouterRequest
 from kvbaton.router.requests.timings import RequestTimes
@@ -294,3 +295,16 @@ def test_a_template_cannot_complete_a_special_token_that_an_arguments_name_begin
     call = {"id": "1", "function": {"name": "f", "arguments": '{"</s": 1}'}}
     ids = tokenizer.encode(tokenize_request([*HI, {"role": "assistant", "tool_calls": [call]}]))
     assert (EOS in ids, tokenizer.decode(ids).endswith("</s>")) == (False, True)
+
+
+async def test_choices_share_their_stop_strings(tiny, tmp_path, monkeypatch):
+    tokenizer, built = tokenizer_with(tiny, tmp_path, "Hi"), []
+    build = tokenizer.stop_strings
+    monkeypatch.setattr(tokenizer, "stop_strings", lambda stops: built.append(list(stops)) or build(stops))
+    sampling = Sampling(n=3, max_tokens=9, stop=["a[ARGS]"])
+    times = RequestTimes(time.monotonic, 0)
+    request = RouterRequest("", "id", [0], sampling, None, "", None, tokenizer, times)
+    a, marker = tokenizer.encode_text("a[ARGS]")
+    for choice, token in [(0, a), (1, marker), (0, marker)]:
+        request.add_token(SampledToken(choice=choice, id=token))
+    assert (built, [choice.stop_string for choice in request.choices]) == ([["a[ARGS]"]], ["a[ARGS]", "", ""])
