@@ -17,7 +17,14 @@ from kvbaton.common.adapter_tokenizer import TOKENIZER_FILES, check_tokenizer
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
 from kvbaton.common.families import FAMILIES
 from kvbaton.common.fingerprint import file_digest
-from kvbaton.common.hub import cached_snapshot, download, local_folder, read_json
+from kvbaton.common.hub import (
+    cached_snapshot,
+    download,
+    latest_commit,
+    local_folder,
+    read_json,
+    set_cached_revision,
+)
 from kvbaton.common.limits import MAX_LORA_RANK
 from kvbaton.common.model_config import ModelConfig
 from kvbaton.common.model_files import ADAPTER_CONFIG, ModelFiles
@@ -112,6 +119,16 @@ def open_adapters(settings: EngineSettings, config: ModelConfig) -> list[Adapter
         with _naming(name):
             adapters.append(_open(name, source, config))
     return adapters
+
+
+def fetch_latest_adapters(settings: EngineSettings) -> None:
+    """Brings the cache's copies of the adapters on the hub up to date."""
+    for name, _, source in (each.partition("=") for each in settings.lora):
+        with _naming(name):
+            if not local_folder(source):
+                commit = latest_commit(source, None, ADAPTER_CONFIG)
+                if snapshot := download(source, commit, [ADAPTER_CONFIG, _WEIGHTS, *TOKENIZER_FILES]):
+                    set_cached_revision(snapshot, "main")
 
 
 def check_tokenizers(adapters: list[Adapter], base: ModelFiles, chat_template: str | None = None) -> None:

@@ -53,6 +53,11 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]
     return sorted(part for part, digest in ours.items() if theirs.get(part) != digest)
 
 
+def protocol_mismatch(group: Mapping[str, str]) -> str:
+    versions = f"version {group.get('protocol')}, and the router {PROTOCOL}"
+    return f"It speaks protocol {versions}. Run the same release of kvbaton in all services."
+
+
 def digest(value: object) -> str:
     """Of anything that pydantic can write as JSON. The order of a mapping's keys does not count."""
     canonical = json.dumps(to_jsonable_python(value), sort_keys=True)

@@ -34,18 +34,28 @@ def cached_snapshot(repository: str, revision: str | None, names: list[str]) -> 
     return None
 
 
-def latest_commit(repository: str, revision: str | None) -> str:
-    """Asks the hub, and notes its answer in the cache. Unlike a download, it fails if the hub is away."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+def is_commit(revision: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision))
 
-    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+
+def latest_commit(repository: str, revision: str | None, name: str = "config.json") -> str:
+    """Asks the hub for the commit of a file. Unlike a download, it never falls back on the cache."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if revision and is_commit(revision):
         return revision
     with _hub_errors(repository, revision):
-        commit = get_hf_file_metadata(hf_hub_url(repository, "config.json", revision=revision)).commit_hash
-        hf_hub_download(repository, "config.json", revision=revision)
-        if commit:
+        if commit := get_hf_file_metadata(hf_hub_url(repository, name, revision=revision)).commit_hash:
             return commit
-    raise KvbatonError(f"{repository} has no config.json. Give a model in the transformers format.")
+    raise KvbatonError(f"{repository} has no {name} on the hub. Check its name.")
+
+
+def set_cached_revision(snapshot: Path, revision: str) -> None:
+    """Makes the cache resolve a branch or a tag to this snapshot, as a download by that name would."""
+    if not is_commit(revision):
+        with suppress(OSError):  # the cache may be read-only
+            (ref := snapshot.parents[1] / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(snapshot.name)
 
 
 def download(repository: str, revision: str | None, names: list[str]) -> Path | None:

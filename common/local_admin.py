@@ -22,10 +22,7 @@ _ANY_HOST = "*"
 @asynccontextmanager
 async def offer_admin_key(key: str, host: str, port: int) -> AsyncIterator[None]:
     def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        caller = writer.get_extra_info("socket").getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size
-        )
-        if _UCRED.unpack(caller)[1] == os.geteuid():
+        if _is_this_user(writer.get_extra_info("socket")):
             writer.write(key.encode())
         writer.close()
 
@@ -47,8 +44,13 @@ def fetch_admin_key(address: str) -> str | None:
         with suppress(OSError, UnicodeError), socket.socket(socket.AF_UNIX) as router:
             router.settimeout(ANSWER_SECONDS)
             router.connect(_socket_name(name, port))
-            return router.recv(256).decode() or None
+            return (router.recv(256).decode() or None) if _is_this_user(router) else None
     return None
+
+
+def _is_this_user(peer: socket.socket) -> bool:
+    _, uid, _ = _UCRED.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
+    return bool(uid == os.geteuid())
 
 
 def _own_addresses(host: str) -> list[str]:

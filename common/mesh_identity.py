@@ -4,6 +4,7 @@ import hashlib
 import os
 
 from kvbaton.common.fingerprint import digest
+from kvbaton.common.hub import is_commit
 from kvbaton.common.model_files import ModelFiles, has_weights
 from kvbaton.common.settings import KeySettings
 from kvbaton.protos.v1.router_pb2 import RouterStatus
@@ -13,7 +14,7 @@ NUM_SAMPLES, SAMPLE_BYTES = 256, 4096  # of each file of weights
 
 def model_id(files: ModelFiles) -> str:
     """Names the weights without fetching or reading them whole, which a router does not do."""
-    if files.folder.parent.name == "snapshots":  # the hub's cache names the folder after its commit
+    if files.folder.parent.name == "snapshots" and is_commit(files.folder.name):  # in the hub's cache
         return files.folder.name[:16]
     if not has_weights(files.folder):
         return digest(str(files.folder))

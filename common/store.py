@@ -99,13 +99,21 @@ class RedisStore:
             ) from None
         self.prefix = f"{PREFIX}:mesh:{mesh_name}" if mesh_name else PREFIX  # of every key
         self._signing_key = slow_hash(mesh_token, b"kvbaton registration", 32) if mesh_token else None
-        self._ignored: dict[_Kind, set[str]] = {}  # the ids that have another signature
+        self._ignored: dict[_Kind, dict[str, Any]] = {
+            "group": {},
+            "router": {},
+        }  # with another signature, by id
         self.reachable: bool | None = None  # not known before the first call
         self._last_refusal: float | None = None  # None while it takes writes
 
     @property
     def writable(self) -> bool:
         return bool(self.reachable) and self._last_refusal is None
+
+    @property
+    def ignored_groups(self) -> list[GroupInfo]:
+        """Those that the last call of `groups` left out."""
+        return list(self._ignored["group"].values())
 
     async def ping(self) -> None:
         async with self._call():
@@ -207,15 +215,15 @@ class RedisStore:
             found = await self._redis.mget(keys) if ids else []
             if expired := [id for id, value in zip(ids, found[::2], strict=True) if value is None]:
                 await self._redis.srem(f"{self.prefix}:{kind}s", *expired)
-        entries, ignored = [], set()
+        entries, ignored = [], {}
         for value, signature in zip(found[::2], found[1::2], strict=True):
             if value is not None:
                 entry = message.FromString(value)
                 if with_any_token or hmac.compare_digest(signature or b"", self._signature(entry)):
                     entries.append(entry)
                 else:
-                    ignored.add(entry.id)
-        for id in sorted(ignored - self._ignored.get(kind, set())):
+                    ignored[entry.id] = entry
+        for id in sorted(ignored.keys() - self._ignored[kind].keys()):
             log.warning("Ignoring %s in Redis: its --mesh-token or its protocol is not this service's.", id)
         self._ignored[kind] = ignored
         return entries

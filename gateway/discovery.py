@@ -14,6 +14,7 @@ class RouterPicker:
     def __init__(self, settings: GatewaySettings) -> None:
         self._is_named, self._keys_digest = bool(settings.mesh_name), keys_digest(settings)
         self._last_picked: RouterStatus | None = None
+        self._other_meshes: set[tuple[str, ...]] = set()
 
     def addresses(self, registered: list[RouterStatus]) -> list[str]:
         """Raises if there are none."""
@@ -25,10 +26,21 @@ class RouterPicker:
         return [router.address for router in routers]
 
     def _of_own_mesh(self, registered: list[RouterStatus]) -> list[RouterStatus]:
-        if last := self._last_picked:
-            return [router for router in registered if not are_of_different_meshes(last, router)]
-        routers = [router for router in registered if router.keys_digest == self._keys_digest]
-        if any(are_of_different_meshes(a, b) for a, b in combinations(routers, 2)):
+        if (last := self._last_picked) and (
+            own := [r for r in registered if not are_of_different_meshes(last, r)]
+        ):
+            self._other_meshes |= {_mesh_of(router) for router in registered if router not in own}
+            return own
+        # A router that never ran beside the gateway's own may have replaced them.
+        with_keys = [router for router in registered if router.keys_digest == self._keys_digest]
+        routers = [router for router in with_keys if _mesh_of(router) not in self._other_meshes]
+        if (with_keys and not routers) or any(
+            are_of_different_meshes(a, b) for a, b in combinations(routers, 2)
+        ):
             message = "Redis has several meshes. Give each a --mesh-name, or give this gateway --address."
             raise KvbatonError(message, Code.UNAVAILABLE)
         return routers
+
+
+def _mesh_of(router: RouterStatus) -> tuple[str, ...]:
+    return router.model, router.keys_digest

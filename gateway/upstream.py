@@ -12,6 +12,7 @@ from kvbaton.common.credentials import bearer_key
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.request_log import GATEWAY_HEADER, gateway_proof
 from kvbaton.common.response_store import ResponseStore
+from kvbaton.common.service import log
 from kvbaton.common.settings import GatewaySettings, TlsSettings
 from kvbaton.common.store import RedisStore
 from kvbaton.gateway.discovery import RouterPicker
@@ -79,6 +80,8 @@ class Upstream:
                     self._client = self._client or self._connect(addresses[0])
                     self._client.add_routers(addresses)
                 except KvbatonError as error:
+                    if error.message != self._why_no_router and self._store.reachable:
+                        log.info(error.message)
                     self._why_no_router = error.message
             elif self._client:  # otherwise failovers would leave all sidecar gateways on the oldest routers
                 await self._client.prefer_first_router()

@@ -37,7 +37,7 @@ from kvbaton.router.workers.events import EventLog
 from kvbaton.router.workers.launcher_client import LauncherClient
 from kvbaton.router.workers.membership import Membership
 from kvbaton.router.workers.peers import PeerRouters
-from kvbaton.router.workers.problems import group_problems, router_problems
+from kvbaton.router.workers.problems import group_problems, router_problems, unused_group_problems
 from kvbaton.router.workers.registry import WorkerRegistry
 
 
@@ -163,6 +163,9 @@ class Router:
                 some = f"Only {pool.ready} of {pool.size} {role} groups {'is' if pool.ready == 1 else 'are'}"
                 yield f"{some if pool.ready else f'No {role} group is'} ready."
         yield from group_problems(list(self.registry.groups.values()))
+        yield from unused_group_problems(
+            self.registry.boundary.disputed, self._store.ignored_groups if self._store else []
+        )
         yield from router_problems([self._me, *self._peers.live()])
         if self._store and not self._store.writable:
             yield "Redis refuses writes." if self._store.reachable else "Redis is unreachable."

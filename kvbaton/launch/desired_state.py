@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kvbaton.common.adapters import fetch_latest_adapters
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.fingerprint import differences, router_fingerprint
 from kvbaton.common.hub import latest_commit, local_folder
@@ -76,7 +77,8 @@ class GroupSpecBuilder:
                 Code.FAILED_PRECONDITION,
                 "model",
             )
-        return PinnedModel(files, self._settings, self._folder)
+        fetch_latest_adapters(self._settings)
+        return PinnedModel(files, self._settings, self._folder, revision or "main")
 
     def _describe(self, files: ModelFiles) -> dict[str, str]:
         context = files.config.resolve_max_model_len(self._settings.max_model_len)

@@ -8,13 +8,14 @@ import os
 import shutil
 import tempfile
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.common.adapters import Adapter, check_tokenizers, open_adapters
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.fingerprint import digest
+from kvbaton.common.hub import set_cached_revision
 from kvbaton.common.model_files import ADAPTER_CONFIG, SMALL_FILES, ModelFiles
 from kvbaton.common.settings import ServeSettings
 
@@ -22,7 +23,11 @@ from kvbaton.common.settings import ServeSettings
 class PinnedModel:
     """Its copies are removed once nothing refers to it."""
 
-    def __init__(self, source: ModelFiles, settings: ServeSettings, parent: Path) -> None:
+    def __init__(
+        self, source: ModelFiles, settings: ServeSettings, parent: Path, revision: str | None = None
+    ) -> None:
+        """`revision` is the one that an update has named."""
+        self._revision = revision
         self.source = self.files = source
         self.name, self.lora = source.repository or str(source.folder), settings.lora
         folder, self._held = Path(tempfile.mkdtemp(dir=parent)), ExitStack()
@@ -38,13 +43,30 @@ class PinnedModel:
                 self.files = replace(source, folder=copy_small_files(source, folder / "model"))
                 self._hold_weights()
         self.adapters_digest = digest({adapter.name: adapter.digest for adapter in adapters})
-        stats = [] if source.repository else map(Path.stat, source.weights())
-        self._version = source.commit, [(s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in stats]
+        self._version = self._version_of_source()
+
+    @property
+    def source_is_unchanged(self) -> bool:
+        with suppress(OSError, KvbatonError):
+            return self._version == self._version_of_source()
+        return False
+
+    def on_served(self) -> None:
+        """Call once an update has succeeded. The next `serve` then starts from the same commit."""
+        if self.source.repository and self._revision:
+            set_cached_revision(self.source.folder, self._revision)
 
     def has_same_files_as(self, other: "PinnedModel") -> bool:
         """It reads no weights, so it is false for a copy."""
         same_adapters = self.adapters_digest == other.adapters_digest
         return (self.name, self._version) == (other.name, other._version) and same_adapters
+
+    def _version_of_source(self) -> object:
+        if self.source.repository:
+            return self.source.commit
+        small = filter(Path.is_file, (self.source.folder / name for name in SMALL_FILES))
+        stats = map(Path.stat, [*self.source.weights(), *small])
+        return [(s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in stats]
 
     def _hold_weights(self) -> None:
         for path in self.source.weights():

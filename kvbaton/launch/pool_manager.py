@@ -141,6 +141,7 @@ class PoolManager:
                             "The mesh has %d prefill and %d decode groups.", desired.prefill, desired.decode
                         )
                         self.reached = desired
+                        desired.model.on_served()
                 self.done = not self._needs_reconcile.is_set()
 
     async def stop(self) -> None:
@@ -217,8 +218,8 @@ class PoolManager:
         own = {"adapters_digest": model.adapters_digest, "core_table": core_rights.setting_for(spec)}
         if pinned := self._digests.get(spec.weights_version):
             own["weights_digest"] = pinned.weights
-        elif not model.source.repository:  # so that an error in a file names it as the user knows it
-            own["model"] = model.name
+        elif not model.source.repository and model.source_is_unchanged:
+            own["model"] = model.name  # so that an error in a file names it as the user knows it
         settings = spec.settings.model_copy(update=self._common_settings | own)
         service = SupervisedService(
             f"{spec.role} group {spec.number}", spec.role, settings, self._fork_server

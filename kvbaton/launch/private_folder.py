@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PREFIX, _LOCK = "kvbaton-", "owner.lock"
@@ -22,8 +22,11 @@ def private_folder() -> Iterator[str]:
     with (
         tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True) as folder,
         open(f"{folder}/new.lock", "w") as lock,
+        ExitStack() as stack,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
+        stack.callback(os.close, directory := os.open(folder, os.O_RDONLY))
+        fcntl.flock(directory, fcntl.LOCK_SH)  # or systemd-tmpfiles would delete its files after some days
         os.rename(lock.name, f"{folder}/{_LOCK}")
         quiet = subprocess.DEVNULL
         command = ["/bin/sh", "-c", _REMOVE_LATER, folder]

@@ -90,7 +90,7 @@ class WorkerConnector:
             self._connected.remove(endpoint)
 
     def _is_wanted(self, info: GroupInfo) -> bool:
-        return info.id not in self._registry.groups and not self._registry.boundary.is_of_another_mesh(info)
+        return info.id not in self._registry.groups and not self._registry.boundary.excludes(info)
 
     def _count_failure(self, address: str, failure: BaseException) -> None:
         self._failures[address] += 1
@@ -111,7 +111,9 @@ class WorkerConnector:
             log.warning("%s: %s", info.id, problem)
         try:
             await self._exchange_messages(call, group)
-            log.warning("%s belongs to another mesh in this Redis. Give each mesh a --mesh-name.", info.id)
+            log.warning(
+                "%s seems to be another mesh's, so it is left. Give each mesh a --mesh-name.", info.id
+            )
         except* _BROKEN as failures:
             self._last_group_at[address] = info.id
             self._membership.on_left(group, is_silent=isinstance(failures.exceptions[0], TimeoutError))
@@ -140,7 +142,7 @@ class WorkerConnector:
 
         async with asyncio.TaskGroup() as tasks:
             loops = list(map(tasks.create_task, (write_commands(), read_reports(), raise_on_silence())))
-            while not self._registry.boundary.is_of_another_mesh(group.info):
+            while not self._registry.boundary.excludes(group.info):
                 group.send(Command())  # a heartbeat
                 await asyncio.sleep(HEARTBEAT_SECONDS)
             for loop in loops:

@@ -46,8 +46,8 @@ class Discovery:
     async def _poll_redis(self, store: RedisStore) -> None:
         while True:
             with suppress(KvbatonError):
-                registered = await store.groups()
-                await self.refresh_routers()
-                groups = (group for group in registered if not self._boundary.is_of_another_mesh(group))
+                registered, routers = await store.groups(), await store.routers()
+                groups = self._boundary.own_groups(registered, routers)
+                self._peers.set_registered(self._boundary.own_routers(routers))
                 self._connector.set_endpoints("redis", {Endpoint(g.role, g.address) for g in groups})
             await asyncio.sleep(POLL_SECONDS)

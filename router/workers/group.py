@@ -69,7 +69,7 @@ class WorkerGroup:
         # a decode group has reserved blocks; and in order, those of each request that was sent since.
         self.expected_tokens: dict[int, int] = {}
         self._unreported_tokens: deque[int] = deque()
-        self._requests_sent = 0
+        self.requests_sent = 0
         self.passed_over = 0  # see Candidate
         self._isolated_attempt_id = 0
 
@@ -102,7 +102,7 @@ class WorkerGroup:
             queued=round(queued * share_ahead),
             sequences=load.running + load.waiting + len(self._unreported_tokens),
             has_room=uncached <= size * (self.info.kv_blocks_total - load.kv_blocks_in_use),
-            placed=self._requests_sent,
+            placed=self.requests_sent,
             speed=max(load.prompt_speed, 1e-3),
             core_table_id=self.core_table_id,
             pull_speed=load.pull_speed,
@@ -115,7 +115,7 @@ class WorkerGroup:
         is_prefill = self.info.role == ROLE_PREFILL
         computes = is_prefill or not add.hand_off
         self.attempts[attempt_id] = listener
-        self._requests_sent += 1
+        self.requests_sent += 1
         self.passed_over = 0
         self._unreported_tokens.append(placed.to_compute if computes else 0)
         command = Command(attempt_id=attempt_id, add_request=add)
@@ -143,7 +143,7 @@ class WorkerGroup:
         for index, threads in enumerate(report.rank_threads):
             self.info.ranks[index].threads = threads
         self._isolated_attempt_id = report.isolated_attempt_id
-        while len(self._unreported_tokens) > self._requests_sent - report.requests_seen:
+        while len(self._unreported_tokens) > self.requests_sent - report.requests_seen:
             self._unreported_tokens.popleft()
         self.cached.update(report.cached)
         self.cached.difference_update(report.evicted)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from random import Random
 
-from kvbaton.common.fingerprint import differences
+from kvbaton.common.fingerprint import differences, protocol_mismatch
 from kvbaton.protos.v1.router_pb2 import GroupStatus, RouterStatus
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo
 from kvbaton.protos.v1.worker_pb2 import Command, Empty, Report
@@ -42,7 +42,7 @@ class WorkerRegistry:
             self._pool_of(group).index(group, report.cached, report.evicted)
         if report.draining != group.draining:
             group.draining = report.draining
-            if self.boundary.is_own(group.info):  # the operator is replacing it, so this is a rollout
+            if self.boundary.is_own(group.info) or group.requests_sent:  # so this may be a rollout
                 self.boundary.adopt(each.info for each in self.groups.values() if not each.problem)
             self._refresh_pool_of(group)
         group.on_report(report)
@@ -96,10 +96,7 @@ class WorkerRegistry:
 
     def _incompatibility(self, info: GroupInfo) -> str:
         if "protocol" in (differing := differences(self._fingerprint, info.fingerprint)):
-            versions = (
-                f"version {info.fingerprint.get('protocol')}, and the router {self._fingerprint['protocol']}"
-            )
-            return f"It speaks protocol {versions}. Run the same release of kvbaton in all services."
+            return protocol_mismatch(info.fingerprint)
         return f"It differs from the router's model in {', '.join(differing)}." if differing else ""
 
     def _pool_of(self, group: WorkerGroup) -> WorkerPool:

@@ -65,6 +65,9 @@ class Model:
 
 
 class CheckpointInMemory(dict):
+    def unread(self, prefix=""):
+        return []
+
     def read(self, name, shape, dtype, *part, **_):
         return self[name].to(dtype) if len(shape) > 1 else self[name].to("cpu", dtype)
 

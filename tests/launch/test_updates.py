@@ -102,10 +102,25 @@ def test_an_update_asks_the_hub_and_prints_the_commit(tiny, tmp_path):
                     not changes,
                 )
                 assert model_of(mesh, commits.values()) == commits[commit]
+            commits["c" * 40], refs["main"] = tiny("mistral"), "c" * 40
+            assert "differs from the served model" in update(mesh, "owner/model")[1]
             assert (tmp_path / "models--owner--model/refs/main").read_text() == b  # for the next `serve`
             hub.is_away = True
             status, output = update(mesh, "owner/model")
             assert (status, "Could not download owner/model" in output) == (1, True)
+
+
+def test_an_update_asks_the_hub_for_the_adapters_too(tiny, adapter, tmp_path):
+    commits, refs = (
+        {name * 40: adapter(tiny(), seed=seed) for seed, name in enumerate("ab")},
+        {"main": "a" * 40},
+    )
+    with mock_hub("owner/sql", commits, refs) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path)}
+        with Mesh(tiny(), *ONE_GROUP, "--lora", "sql=owner/sql", env=env) as mesh:
+            before, refs["main"] = mesh.group("decode")["adapters"], "b" * 40
+            assert "Nothing has changed" not in update(mesh, tiny())[1]
+            assert mesh.group("decode")["adapters"] != before
 
 
 def test_a_stream_outlives_the_last_old_group_and_its_router_during_an_update(tiny, tmp_path):

@@ -11,7 +11,7 @@ from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE, GroupInfo
 from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.router.workers.mesh_boundary import MeshBoundary
-from kvbaton.router.workers.problems import group_problems, router_problems
+from kvbaton.router.workers.problems import group_problems, router_problems, unused_group_problems
 from kvbaton.router.workers.registry import WorkerRegistry
 
 NO_KEYS = keys_digest(GatewaySettings.without_env())
@@ -41,12 +41,33 @@ def test_routers_of_one_mesh_may_differ_in_one_way():
 def test_a_drain_adopts_the_groups_on_standby_but_not_another_meshs():
     registry = registry_of(me := router())
     own, new, theirs = (add(registry, weights, weights) for weights in "anb")
-    assert registry.boundary.own_routers([me, router("b", "b")]) == [me]
+    routers, groups = [me, router("b", "b")], [own.info, new.info, theirs.info]
+    assert (registry.boundary.own_routers(routers), registry.boundary.own_groups(groups, routers)) == (
+        [me],
+        groups[:2],
+    )
     assert [registry.is_on_standby(group) for group in (own, new, theirs)] == [False, True, True]
     registry.on_report(own, Report(draining=True))
     assert (me.model_ids, list(registry.decode_groups_in_service())) == (["a", "n"], [new])
-    registry.boundary.own_routers([me])
-    assert registry.boundary.is_of_another_mesh(theirs.info)
+    assert registry.boundary.own_groups(groups, [me]) == groups[:2]  # the other mesh's router is down
+    assert registry.boundary.own_groups(groups, [me, router("n", "n")]) == groups[:1]  # it was no rollout
+
+
+def test_a_restarted_router_follows_a_rollback_from_the_groups_that_it_has_used():
+    registry = registry_of(router())
+    draining, staying, own = (add(registry, id, id[0]) for id in ("n1", "n2", "a"))
+    draining.requests_sent = 1
+    registry.on_report(draining, Report(draining=True))
+    assert list(registry.decode_groups_in_service()) == [staying, own]
+
+
+def test_groups_that_might_be_either_meshs_are_not_used_and_the_status_says_why():
+    """As when the routers' folders have no weights."""
+    boundary = MeshBoundary(me := router("folder-a"), is_named=False)
+    groups = [GroupInfo(id=id, model_id=id, fingerprint={"protocol": "1"}) for id in "ab"]
+    assert boundary.own_groups(groups, [me, router("folder-b", "b")]) == []
+    disputed, unsigned = unused_group_problems(boundary.disputed, groups[:1])
+    assert ("--mesh-name" in disputed, "speaks protocol version 1" in unsigned) == (True, True)
 
 
 def test_a_named_mesh_uses_new_weights_at_once():
@@ -77,5 +98,6 @@ def test_a_gateway_keeps_to_one_mesh_or_says_why_it_has_none():
     with pytest.raises(KvbatonError, match="--mesh-name"):
         picker.addresses([a, b])
     assert picker.addresses([a]) == picker.addresses([a, b]) == ["a"]
-    with pytest.raises(KvbatonError):
+    with pytest.raises(KvbatonError, match="--mesh-name"):
         picker.addresses([b])
+    assert picker.addresses([b, router("c", "c")]) == ["c"]  # which has replaced a
