@@ -9,7 +9,10 @@ import psutil
 import pytest
 
 from kvbaton import Completion
+from kvbaton.common.credentials import bearer
 from kvbaton.common.sampling import with_defaults
+from kvbaton.protos.v1.transfer_pb2 import PullRequest
+from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, FollowRequest
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
@@ -17,12 +20,15 @@ from tests.support.mesh import EXACT, Mesh, fresh_prompt, frozen, wait_until
 from tests.support.tiny import assert_parity
 
 pytestmark = pytest.mark.slow
+TOKEN = bearer("token")
 
 
 @pytest.fixture(scope="module")
 def running_short_lease(tiny):
     flags = ["--remote-prefill", "always", "--transfer-timeout", 0.5, "--liveness-timeout", 60]
-    with Mesh(tiny(), *flags, "--prefill-kv-blocks", 8, "--decode-kv-blocks", 16) as mesh:
+    with Mesh(
+        tiny(), *flags, "--mesh-token", "token", "--prefill-kv-blocks", 8, "--decode-kv-blocks", 16
+    ) as mesh:
         yield mesh
 
 
@@ -52,7 +58,7 @@ def attach(stack, group, commands):
 
     channel, closed = stack.enter_context(grpc.insecure_channel(group["address"])), threading.Event()
     stack.callback(closed.set)
-    return (PrefillStub if group["role"] == "prefill" else DecodeStub)(channel).Attach(send())
+    return (PrefillStub if group["role"] == "prefill" else DecodeStub)(channel).Attach(send(), metadata=TOKEN)
 
 
 def test_kv_whose_blocks_were_reused_meanwhile_is_recomputed(short_lease):
@@ -91,8 +97,39 @@ def test_transfers_that_never_match_leave_nothing(short_lease):
         stub = PrefillStub(stack.enter_context(grpc.insecure_channel(prefill["address"])))
         for attempt_id in range(1, 200):
             assert (
-                stub.Follow(iter([FollowRequest(attempt_id=attempt_id)])).code() is grpc.StatusCode.NOT_FOUND
+                stub.Follow(iter([FollowRequest(attempt_id=attempt_id)]), metadata=TOKEN).code()
+                is grpc.StatusCode.NOT_FOUND
             )
+
+
+def test_even_with_the_token_kv_is_served_only_while_its_lease_lasts(short_lease):
+    prefill = short_lease.group("prefill")
+    with ExitStack() as stack:
+        channel, followed = stack.enter_context(grpc.insecure_channel(prefill["address"])), threading.Event()
+        stack.callback(followed.set)
+
+        def renewals():
+            yield FollowRequest(attempt_id=1)
+            while not followed.wait(0.05):
+                yield FollowRequest()
+
+        def pull(tokens):
+            slice = {"layers": location.endpoints[0].layers, "heads": location.endpoints[0].heads}
+            request = PullRequest(lease_id=location.lease_id, tokens={"stop": tokens}, **slice)
+            try:
+                return sum(
+                    piece.tokens for piece in KvTransferStub(channel).Pull(iter([request]), metadata=TOKEN)
+                )
+            except grpc.RpcError as error:
+                return error.code()
+
+        reports = attach(stack, prefill, [start(1)])
+        next(report for report in reports if report.allocated)
+        location = next(follow := PrefillStub(channel).Follow(renewals(), metadata=TOKEN)).location
+        assert [pull(20), pull(21)] == [20, grpc.StatusCode.INVALID_ARGUMENT]
+        follow.cancel()
+        short_lease.assert_clean()
+        assert pull(20) is grpc.StatusCode.NOT_FOUND
 
 
 def test_a_group_keeps_only_the_highest_epoch_of_a_request(short_lease):
