@@ -79,7 +79,8 @@ def test_latency_sends_what_its_flags_say(mesh, tmp_path):
     flags = ["--input-len", 20, "--output-len", 5, "--batch-size", 3, "--n", 2, "--num-iters", 4]
     done = run("bench", "latency", "--url", f"http://{mesh.http}/v1", *flags, "--json", tmp_path / "out.json")
     assert "batch p90, s" in done.stdout
-    assert len(json.loads((tmp_path / "out.json").read_text())["results"]) == 3
+    figures = [each["figure"] for each in json.loads((tmp_path / "out.json").read_text())["results"]]
+    assert len([name for name in figures if "draft" not in name]) == 3  # sampled tokens may repeat by chance
     assert metric(router, "kvbaton_generated_tokens_total") - before == 8 + 5 * 3 * 2 * 4
 
 

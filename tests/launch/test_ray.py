@@ -190,4 +190,4 @@ def test_a_private_cluster_keeps_to_loopback_and_dies_with_its_parent(tiny):
         group.process.kill()
         wait_until(lambda: not any(alive(p.pid) for p in descendants), "Ray to die", 10)
     assert Path(home).name.startswith("kvbaton-")
-    shutil.rmtree(home)
+    wait_until(lambda: not Path(home).exists(), "its folder to be removed", 10)
