@@ -24,6 +24,7 @@ def main(release):
     print(f"Recording {kvbaton.__file__}")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # or `python -m kvbaton` would run the checkout
+        os.environ["KVBATON_MESH_TOKEN"] = "recording"  # so that single routers can join the mesh
         model = write_model(Path(scratch, "model"), "llama3")
         # torch's kernels are slow enough for an answer to be cut off.
         flags = ["--remote-prefill", "always", "--kernels", "torch", "--kv-blocks", 512]

@@ -16,6 +16,8 @@ import redis
 from google.protobuf.json_format import ParseDict
 
 import kvbaton
+from kvbaton.common.mesh_identity import keys_digest
+from kvbaton.common.settings import KeySettings
 from kvbaton.protos.v1.router_pb2 import GetRequestRequest, ResumeRequest, RouterStatus
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from tests.compat import RELEASES
@@ -180,7 +182,10 @@ def test_a_new_router_finds_a_keys_request_and_the_registered_services(
         store.hset(keyed["key"], mapping=decoded(keyed))
         # The recorded group is gone. Of two values of a field the last counts, so this leads to a live one.
         moved = GroupInfo(address=single_group).SerializeToString()
-        for entry, message, suffix in [(group, GroupInfo, moved), (router, RouterStatus, b"")]:
+        # Likewise, this makes the recorded router one of the new router's mesh.
+        keys = keys_digest(KeySettings.without_env(api_key=(API_KEY,)))
+        ours = RouterStatus(model=str(mesh.model), keys_digest=keys).SerializeToString()
+        for entry, message, suffix in [(group, GroupInfo, moved), (router, RouterStatus, ours)]:
             value = base64.b64decode(entry["base64"])
             assert_includes(as_json(message.FromString(value)), entry["parsed"])
             store.set(entry["key"], value + suffix)
