@@ -107,7 +107,7 @@ async def serve_router(
                     await server.set_health(me.id, False)
                     await _exit_unless_draining(router)
                 finally:
-                    if terminated.is_set():
+                    if terminated.is_set():  # SIGINT may have cancelled the lines above
                         await server.set_health(me.id, False)
                         await router.stop_streams()
                 for task in running:

@@ -6,10 +6,11 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PREFIX, _LOCK = "kvbaton-", "owner.lock"
+_PREFIX = "kvbaton-"
+_MARKER = "owner.lock"  # a folder with this file is locked for as long as it is in use
 # In the background, it waits for the pipe to close, which happens however this process ends.
 _REMOVE_LATER = 'exec 3<&0; (read _ <&3; exec /bin/rm -rf "$0") &'
 
@@ -21,13 +22,9 @@ def private_folder() -> Iterator[str]:
     _remove_abandoned(parent)
     with (
         tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True) as folder,
-        open(f"{folder}/new.lock", "w") as lock,
-        ExitStack() as stack,
+        _locked(Path(folder)),  # which also keeps systemd-tmpfiles from deleting its files after some days
     ):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        stack.callback(os.close, directory := os.open(folder, os.O_RDONLY))
-        fcntl.flock(directory, fcntl.LOCK_SH)  # or systemd-tmpfiles would delete its files after some days
-        os.rename(lock.name, f"{folder}/{_LOCK}")
+        Path(folder, _MARKER).touch()
         quiet = subprocess.DEVNULL
         command = ["/bin/sh", "-c", _REMOVE_LATER, folder]
         with subprocess.Popen(
@@ -41,7 +38,17 @@ def _remove_abandoned(parent: Path) -> None:
     """Those whose remover died too, as when the host lost power."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            if folder.lstat().st_uid == os.geteuid():
-                with (folder / _LOCK).open() as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if folder.lstat().st_uid == os.geteuid() and (folder / _MARKER).exists():
+                with _locked(folder):
                     shutil.rmtree(folder)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Raises OSError if another holds the lock."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

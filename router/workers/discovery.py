@@ -7,6 +7,7 @@ from contextlib import suppress
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.store import RedisStore
 from kvbaton.protos.v1.launcher_pb2 import MeshState
+from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.router.workers.connector import Endpoint, WorkerConnector, endpoints_at
 from kvbaton.router.workers.launcher_client import LauncherClient
 from kvbaton.router.workers.mesh_boundary import MeshBoundary
@@ -39,15 +40,15 @@ class Discovery:
                     self._connector.set_endpoints("launcher", endpoints_at(state.prefill, state.decode))
                     self._on_launcher_state(state)
 
-    async def refresh_routers(self) -> None:
-        if self._store:
-            self._peers.set_registered(self._boundary.own_routers(await self._store.routers()))
+    async def refresh_routers(self) -> list[RouterStatus]:
+        """Returns all that are registered, of any mesh."""
+        routers = await self._store.routers() if self._store else []
+        self._peers.set_registered(self._boundary.own_routers(routers))
+        return routers
 
     async def _poll_redis(self, store: RedisStore) -> None:
         while True:
             with suppress(KvbatonError):
-                registered, routers = await store.groups(), await store.routers()
-                groups = self._boundary.own_groups(registered, routers)
-                self._peers.set_registered(self._boundary.own_routers(routers))
+                groups = self._boundary.own_groups(await store.groups(), await self.refresh_routers())
                 self._connector.set_endpoints("redis", {Endpoint(g.role, g.address) for g in groups})
             await asyncio.sleep(POLL_SECONDS)
