@@ -15,8 +15,8 @@ from typing import Self
 from llguidance import LLMatcher, LLTokenizer
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.tokenizer_files import eos_ids, tokenizer_json
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.tokenizer_files import eos_ids, tokenizer_json
 
 MAX_DRAFT_SECONDS = 0.002  # of CPU time. Once a call has taken this long, it cuts the drafts short.
 

@@ -3,9 +3,9 @@
 import hashlib
 import os
 
-from kvbaton.common.fingerprint import digest
-from kvbaton.common.hub import is_commit
-from kvbaton.common.model_files import ModelFiles, has_weights
+from kvbaton.common.model.files import ModelFiles, has_weights
+from kvbaton.common.model.fingerprint import digest
+from kvbaton.common.model.hub import is_commit
 from kvbaton.common.settings import KeySettings
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 

@@ -19,7 +19,7 @@ from kvbaton.common.credentials import Authenticator, Credentials, Tls
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.limits import MAX_ADAPTERS
 from kvbaton.common.log_format import LogFormat
-from kvbaton.common.model_config import Dtype
+from kvbaton.common.model.config import Dtype
 from kvbaton.common.setting_types import (
     Adapters,
     BatchTokens,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvbaton.common.model_config import DTYPE_BYTES
-from kvbaton.common.quantized_config import StoredFormat
+from kvbaton.common.model.cache import DTYPE_BYTES
+from kvbaton.common.model.quantized import StoredFormat
 
 
 @dataclass(frozen=True)

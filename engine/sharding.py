@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model.cache import RankCache
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.kvtransfer.plan import KvSlice
 
 
@@ -113,6 +114,11 @@ class Shard:
     @property
     def kv(self) -> KvSlice:
         return KvSlice(self.layers, self.kv_heads)
+
+    @property
+    def cache(self) -> RankCache:
+        spec = self.config.cache
+        return RankCache.of(spec, self.layers, {part.index: self.kv_heads for part in spec.parts})
 
     @property
     def parameters(self) -> int:

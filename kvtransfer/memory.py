@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.common.model_config import DTYPE_BYTES
+from kvbaton.common.model.cache import DTYPE_BYTES
 from kvbaton.kvtransfer.plan import KvSlice, Slots
 
 

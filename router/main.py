@@ -10,10 +10,10 @@ from functools import partial
 from kvbaton.common import rpc
 from kvbaton.common.addresses import advertised, join_address
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.fingerprint import digest, router_fingerprint
 from kvbaton.common.mesh_identity import keys_digest, model_id
 from kvbaton.common.metrics import serve_metrics
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.fingerprint import digest, router_fingerprint
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.sandbox.process import ForkServer
 from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvbaton.common.adapters import Adapter
+from kvbaton.common.model.adapters import Adapter
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import AsyncBackend, Backend, CacheShape, KvCache, StepLimits

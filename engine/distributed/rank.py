@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.common import rpc
-from kvbaton.common.adapters import Adapter
 from kvbaton.common.addresses import is_loopback
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.adapters import Adapter
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.distributed.loaded_model import load_model, step_limits

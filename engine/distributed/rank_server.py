@@ -17,11 +17,11 @@ import grpc
 import numpy as np
 
 from kvbaton.common import rpc
-from kvbaton.common.adapters import Adapter, adapter_digests, open_adapters
 from kvbaton.common.addresses import join_address
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.fingerprint import config_fingerprint, fingerprint
-from kvbaton.common.model_files import ModelFiles, has_weights
+from kvbaton.common.model.adapters import Adapter, adapter_digests, open_adapters
+from kvbaton.common.model.files import ModelFiles, has_weights
+from kvbaton.common.model.fingerprint import config_fingerprint, fingerprint
 from kvbaton.common.service import log
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_table import open_rows

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.engine.distributed.loaded_model import load_model, step_limits
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import Runtime, WarmupShape

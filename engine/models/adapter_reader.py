@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kvbaton.common.adapters import Adapter
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model.adapters import Adapter
 from kvbaton.engine.kernels.interface import LoraWeights
 from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
 

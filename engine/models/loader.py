@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.families import FAMILIES
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.families import FAMILIES
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     Backend,

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.quantized_config import StoredFormat
+from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.engine.kernels.weights import SLICE_ROWS, QuantizedWeights, Weights
 from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice, fix_for
 

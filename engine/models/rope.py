@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 
 
 def cos_sin_table(rope: Rope | None, head_size: int, positions: int, score_multiplier: float = 1) -> Tensor:

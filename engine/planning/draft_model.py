@@ -1,7 +1,7 @@
 """Opens a group's draft model, and checks that it suits the model."""
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import EngineSettings
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import RankPlacement, choose_kind, place

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from kvbaton.common.adapters import open_adapters
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
-from kvbaton.common.quantized_config import StoredFormat
+from kvbaton.common.model.adapters import open_adapters
+from kvbaton.common.model.cache import DTYPE_BYTES
+from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.tpu import check_page_table, padded_kv_shape

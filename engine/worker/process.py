@@ -8,14 +8,14 @@ from contextlib import closing
 from functools import partial
 
 from kvbaton.common import rpc
-from kvbaton.common.adapters import adapter_digests, check_tokenizers, open_adapters
 from kvbaton.common.addresses import advertised, bind, join_address
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.fingerprint import digest, fingerprint
 from kvbaton.common.grammars import Grammars, Vocabulary
 from kvbaton.common.mesh_identity import model_id
 from kvbaton.common.metrics import serve_metrics
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.adapters import adapter_digests, check_tokenizers, open_adapters
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.fingerprint import digest, fingerprint
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.sandbox.process import ForkServer
 from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging

@@ -72,7 +72,7 @@ def plan(
     """Rank the layouts for a workload by predicted goodput, and print the command for the best."""
     from kvbaton.bench.plot import plot
     from kvbaton.cli.plan_output import print_plan
-    from kvbaton.common.model_files import ModelFiles
+    from kvbaton.common.model.files import ModelFiles
     from kvbaton.planner import inputs
     from kvbaton.planner.datasheets import estimate
     from kvbaton.planner.layouts import MeshLayout

@@ -147,7 +147,7 @@ def _config_entries(path: Path) -> list[tuple[str, Any, Any]]:
 
 
 def _refuse_a_plain_model(flags: Flags) -> None:
-    from kvbaton.common.model_files import ModelFiles  # only now, since the hub's library reads its variables
+    from kvbaton.common.model.files import ModelFiles  # only now, since the hub's library reads its variables
 
     try:
         files = ModelFiles.open(flags["--model"][0], flags.get("--revision", [None])[0])

@@ -4,11 +4,11 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvbaton.common.adapters import fetch_latest_adapters
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.fingerprint import differences, router_fingerprint
-from kvbaton.common.hub import latest_commit, local_folder
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.adapters import fetch_latest_adapters
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.fingerprint import differences, router_fingerprint
+from kvbaton.common.model.hub import latest_commit, local_folder
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_config import DTYPE_BYTES, ModelConfig
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.cache import DTYPE_BYTES
+from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import Quantization, WorkerSettings
 from kvbaton.engine.devices import diagnostics, host
 from kvbaton.engine.devices.detect import this_host

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.model_config import ModelConfig
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import RoleName, ServeSettings, WorkerSettings
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_shares import divide_cores

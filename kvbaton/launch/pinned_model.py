@@ -12,11 +12,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kvbaton.common.adapters import Adapter, check_tokenizers, open_adapters
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.fingerprint import digest
-from kvbaton.common.hub import set_cached_revision
-from kvbaton.common.model_files import ADAPTER_CONFIG, SMALL_FILES, ModelFiles
+from kvbaton.common.model.adapters import Adapter, check_tokenizers, open_adapters
+from kvbaton.common.model.files import ADAPTER_CONFIG, SMALL_FILES, ModelFiles
+from kvbaton.common.model.fingerprint import digest
+from kvbaton.common.model.hub import set_cached_revision
 from kvbaton.common.settings import ServeSettings
 
 

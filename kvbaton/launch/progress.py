@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from kvbaton.client.messages import DEFAULT_ADDRESS
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 
 
 class Progress:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.common import rpc
-from kvbaton.common.adapters import note_on_other_base, open_adapters
 from kvbaton.common.addresses import bind, join_address, local_address
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.adapters import note_on_other_base, open_adapters
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.template_files import read_templates
 from kvbaton.common.service import run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
     GatewaySettings,
@@ -26,7 +27,6 @@ from kvbaton.common.settings import (
     TlsSettings,
 )
 from kvbaton.common.store import RedisStore
-from kvbaton.common.template_files import read_templates
 from kvbaton.common.tracing import require_exporter
 from kvbaton.engine.planning.draft_model import open_draft_model
 from kvbaton.launch.autoscaler import DEFAULT_MAX_GROWTH, autoscale, pool_bounds

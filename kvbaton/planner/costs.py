@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
-from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.sharding import Layout

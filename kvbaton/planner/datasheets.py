@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.planning.sizing import rank_needs
 from kvbaton.planner.costs import Platform, StepCosts

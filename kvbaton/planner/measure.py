@@ -16,8 +16,8 @@ from typing import Any, cast
 
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.common.errors import Code, KvbatonError
-from kvbaton.common.fingerprint import config_fingerprint
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.fingerprint import config_fingerprint
 from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.devices.detect import this_host

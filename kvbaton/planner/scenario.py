@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvbaton.bench.goodput import LatencyTargets
 from kvbaton.bench.traffic import BLOCK_TOKENS, TraceTraffic, Traffic
-from kvbaton.common.model_config import ModelConfig
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.settings import ServeSettings
 from kvbaton.planner.costs import Platform
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.distributed.rank import Rank

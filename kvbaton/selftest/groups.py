@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvbaton.common import rpc
 from kvbaton.common.addresses import join_address
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.sampling import with_defaults
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.core.batching import prepare_input

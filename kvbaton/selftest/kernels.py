@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     Backend,

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.placement import choose_kind, place

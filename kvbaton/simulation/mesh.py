@@ -21,7 +21,7 @@ from typing import Self
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.routers import Routers
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.worker.role import RoleService

@@ -1,7 +1,7 @@
 """The defaults for sampling that a checkpoint recommends in generation_config.json."""
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.requests.validation import RANGES
 

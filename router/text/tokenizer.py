@@ -10,10 +10,10 @@ import tokenizers
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.grammars import Grammars, Vocabulary
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.template_files import Templates, read_templates
+from kvbaton.common.model.tokenizer_files import adds_bos, special_tokens
 from kvbaton.common.reasoning_tags import THINK_END, THINK_START
-from kvbaton.common.template_files import Templates, read_templates
-from kvbaton.common.tokenizer_files import adds_bos, special_tokens
 from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
 from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from kvbaton.common.fingerprint import PROTOCOL, protocol_mismatch
+from kvbaton.common.model.fingerprint import PROTOCOL, protocol_mismatch
 from kvbaton.protos.v1.router_pb2 import RouterStatus
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.router.workers.group import WorkerGroup

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from random import Random
 
-from kvbaton.common.fingerprint import differences, protocol_mismatch
+from kvbaton.common.model.fingerprint import differences, protocol_mismatch
 from kvbaton.protos.v1.router_pb2 import GroupStatus, RouterStatus
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo
 from kvbaton.protos.v1.worker_pb2 import Command, Empty, Report

@@ -18,8 +18,8 @@ import uvloop
 from kvbaton import AsyncClient
 from kvbaton.common import rpc
 from kvbaton.common.block_hash import extend_hashes
-from kvbaton.common.fingerprint import config_fingerprint
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.fingerprint import config_fingerprint
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest

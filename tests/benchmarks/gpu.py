@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from kvbaton.common.model_config import parse_config
+from kvbaton.common.model.config import parse_config
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.kernels.interface import CacheShape, StepLimits

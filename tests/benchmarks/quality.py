@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader

@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvbaton.bench.client import random_prompt
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from tests.benchmarks.faults import closed_loop, report, with_server
 from tests.support.mesh import Mesh
 from tests.support.tiny import REAL_MODEL

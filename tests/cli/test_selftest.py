@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.detect import detect
 from kvbaton.engine.kernels.native.backend import NativeKvCache

@@ -5,10 +5,10 @@ import huggingface_hub
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.fingerprint import config_fingerprint, differences, fingerprint
-from kvbaton.common.model_config import parse_config
-from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.tokenizer_files import eos_ids
+from kvbaton.common.model.config import parse_config
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.fingerprint import config_fingerprint, differences, fingerprint
+from kvbaton.common.model.tokenizer_files import eos_ids
 from tests.support.tiny import END_OF_TURN, EOS, LLAMA3_ROPE, REAL_MODEL
 
 CONFIG = {"model_type": "llama", "vocab_size": 259, "hidden_size": 64, "intermediate_size": 104}

@@ -10,7 +10,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from kvbaton.client.requests import generate_request, tokenize_request
 from kvbaton.common.grammars import Grammars, Vocabulary
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.router.requests.preparation import LengthLimits, _prepare
 from kvbaton.router.text.tokenizer import Tokenizer
 from tests.router.test_special_tokens import allowed_after

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 import kvbaton
 from kvbaton.common.block_hash import extend_hashes
-from kvbaton.common.fingerprint import PROTOCOL
+from kvbaton.common.model.fingerprint import PROTOCOL
 from kvbaton.common.version import RELEASE, source_digest
 from kvbaton.protos.v1 import transfer_pb2, worker_pb2
 from tests.compat import CHANGELOG

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import ServeSettings, WorkerSettings
 from kvbaton.engine.devices.detect import detect, this_host
 from kvbaton.engine.devices.hardware import Node

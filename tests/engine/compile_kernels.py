@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.cuda.backend import CudaBackend
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, RmsNorm, RouterSpec
 from kvbaton.engine.models.rope import cos_sin_table

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.engine.models.rope import cos_sin_table
 from tests.support.backends import NATIVE, OfflineEngine
 from tests.support.mesh import fresh_prompt

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_config import parse_config
-from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.quantized_config import parse_quantization
+from kvbaton.common.model.config import parse_config
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.quantized import parse_quantization
 from kvbaton.common.settings import ServeSettings
 from kvbaton.launch.pinned_model import PinnedModel
 from tests.support.backends import OfflineEngine

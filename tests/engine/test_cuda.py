@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,

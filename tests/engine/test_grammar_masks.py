@@ -2,7 +2,7 @@ import asyncio
 from functools import partial
 
 from kvbaton.common.grammars import Vocabulary
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.sandbox.pool import TooCostly
 from kvbaton.engine.core.grammar_masks import GrammarMasks
 from kvbaton.simulation.mesh import wait_until

@@ -5,7 +5,7 @@ import platform
 import pytest
 import torch
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.devices import host
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, RmsNorm, RouterSpec
 from kvbaton.engine.kernels.native import abi

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.cli.options import parse
-from kvbaton.common.adapters import open_adapters
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.adapters import open_adapters
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import EngineSettings
 from tests.support.backends import DEVICES, NATIVE, NATIVE_PARAMS, OfflineEngine
 from tests.support.mesh import fresh_prompt

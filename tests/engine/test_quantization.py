@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.grouped import quantize_groups, quantize_rows, regroup
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
 from kvbaton.engine.kernels.native import abi

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import ModelFiles
-from kvbaton.common.quantized_config import parse_quantization
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.quantized import parse_quantization
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice

@@ -66,8 +66,8 @@ def test_the_weights_last_as_long_as_somebody_holds_them(description):
 
 ATTACH = """
 import sys, torch
-from kvbaton.common.adapters import open_adapters
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.adapters import open_adapters
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.kernels.native.backend import NativeBackend

@@ -1,7 +1,7 @@
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.model_config import parse_config
+from kvbaton.common.model.config import parse_config
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
 

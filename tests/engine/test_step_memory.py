@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 from torch.profiler import profile
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.distributed.step_memory import measure_memory
 from kvbaton.engine.kernels.runtimes import CpuRuntime

@@ -6,7 +6,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.common.model_config import parse_config
+from kvbaton.common.model.config import parse_config
 from kvbaton.engine.sharding import Layout, shards
 from kvbaton.kvtransfer.plan import plan, slot_mapping
 

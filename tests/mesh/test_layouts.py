@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from tests.support.mesh import EXACT, Mesh, fresh_prompt
 from tests.support.tiny import REAL_MODEL, assert_half_precision_parity, assert_parity, assert_scores
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvbaton.common.fingerprint import fingerprint
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.fingerprint import fingerprint
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk

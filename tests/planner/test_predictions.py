@@ -6,7 +6,7 @@ import pytest
 
 from kvbaton import KvbatonError
 from kvbaton.bench.traffic import Lengths, RandomTraffic, Request, TraceTraffic
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.sharding import Layout

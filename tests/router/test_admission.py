@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RoutingSettings
 from kvbaton.protos.v1.router_pb2 import GenerateRequest, ResumeRequest

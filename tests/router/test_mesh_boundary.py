@@ -3,8 +3,8 @@
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.fingerprint import PROTOCOL
 from kvbaton.common.mesh_identity import are_of_different_meshes, keys_digest
+from kvbaton.common.model.fingerprint import PROTOCOL
 from kvbaton.common.settings import GatewaySettings
 from kvbaton.gateway.discovery import RouterPicker
 from kvbaton.protos.v1.router_pb2 import RouterStatus

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.requests.sampling_defaults import note_on_ignored_defaults, sampling_defaults
 from tests.support.mesh import Mesh

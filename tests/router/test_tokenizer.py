@@ -6,7 +6,7 @@ import transformers
 
 from kvbaton import KvbatonError
 from kvbaton.client.requests import tokenize_request
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.router.text.tokenizer import Tokenizer
 from tests.support.tiny import BOS, END_OF_TURN, REAL_MODEL
 

@@ -13,7 +13,7 @@ from kvbaton import KvbatonError
 from kvbaton.client.messages import Completion, Event
 from kvbaton.client.requests import generate_request, tokenize_request
 from kvbaton.common.grammars import next_mask
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import ToolCallParser
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.protos.v1.worker_pb2 import SampledToken

@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kvbaton.common.adapters import open_adapters
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.adapters import open_adapters
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.sequence import Draft

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 
 import kvbaton
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.devices.detect import this_host

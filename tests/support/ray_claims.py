@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from kvbaton import KvbatonError
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.launch import ray_cluster

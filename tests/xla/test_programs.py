@@ -9,7 +9,7 @@ import torch_xla
 from torch_xla.debug import metrics
 from torch_xla.experimental import custom_kernel
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, StepLimits
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.ragged import RaggedKvCache

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch_xla.experimental.pallas_kernels.ragged_paged_attention_v2 import ragged_paged_attention
 
-from kvbaton.common.rope_config import Rope
+from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
 from kvbaton.engine.kernels.xla.ragged import VMEM_LIMITS, RaggedKvCache
 from kvbaton.engine.models.rope import cos_sin_table

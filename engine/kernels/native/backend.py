@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
-from kvbaton.common.model_config import Activation
+from kvbaton.common.model.config import Activation
 from kvbaton.engine.kernels.grouped import to_groups
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,

@@ -1,17 +1,18 @@
 """Reads config.json into one description of a decoder, and refuses what cannot be served."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from kvbaton.common.errors import KvbatonError, first_validation_error, one_of
-from kvbaton.common.families import FAMILIES, MULTIMODAL, Family
-from kvbaton.common.quantized_config import StoredFormat, parse_quantization
-from kvbaton.common.rope_config import LAYER_TYPES, Rope, gather_rope, parse_rope
+from kvbaton.common.model.cache import CacheSpec, KeepAll, KeepWindow, LayerCache
+from kvbaton.common.model.families import FAMILIES, MULTIMODAL, Family
+from kvbaton.common.model.quantized import StoredFormat, parse_quantization
+from kvbaton.common.model.rope import LAYER_TYPES, Rope, gather_rope, parse_rope
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
 Activation = Literal["silu", "gelu_pytorch_tanh"]
 MAX_HEAD_SIZE, MAX_EXPERTS = 256, 1024
 _ROPE_DEFAULTS = ("rope_theta", "original_max_position_embeddings")  # those that a family may have
@@ -56,6 +57,11 @@ class ModelConfig:
         if max_model_len and max_model_len > self.context:
             raise KvbatonError(f"--max-model-len {max_model_len} is more than this model's {self.context}.")
         return max_model_len or self.context
+
+    @cached_property
+    def cache(self) -> CacheSpec:
+        keeps = (KeepWindow(window) if window else KeepAll() for window in self.windows)
+        return CacheSpec.of({i: LayerCache(self.kv_heads, self.head_size, k) for i, k in enumerate(keeps)})
 
     @property
     def parameters(self) -> int:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.template_files import read_templates
+from kvbaton.common.model.tokenizer_files import adds_bos, eos_ids, special_tokens, tokenizer_json
 from kvbaton.common.settings import RoutingSettings
-from kvbaton.common.template_files import read_templates
-from kvbaton.common.tokenizer_files import adds_bos, eos_ids, special_tokens, tokenizer_json
 
 # The version of worker.proto, transfer.proto and the block hashes. A test fails if they change without it.
 PROTOCOL = "2"

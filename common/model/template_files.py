@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model_files import TEMPLATE_FILES, ModelFiles
+from kvbaton.common.model.files import TEMPLATE_FILES, ModelFiles
 
 
 class Templates(NamedTuple):

@@ -13,11 +13,14 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from kvbaton.common.adapter_tokenizer import TOKENIZER_FILES, check_tokenizer
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
-from kvbaton.common.families import FAMILIES
-from kvbaton.common.fingerprint import file_digest
-from kvbaton.common.hub import (
+from kvbaton.common.limits import MAX_LORA_RANK
+from kvbaton.common.model.adapter_tokenizer import TOKENIZER_FILES, check_tokenizer
+from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.families import FAMILIES
+from kvbaton.common.model.files import ADAPTER_CONFIG, ModelFiles
+from kvbaton.common.model.fingerprint import file_digest
+from kvbaton.common.model.hub import (
     cached_snapshot,
     download,
     latest_commit,
@@ -25,9 +28,6 @@ from kvbaton.common.hub import (
     read_json,
     set_cached_revision,
 )
-from kvbaton.common.limits import MAX_LORA_RANK
-from kvbaton.common.model_config import ModelConfig
-from kvbaton.common.model_files import ADAPTER_CONFIG, ModelFiles
 from kvbaton.common.settings import EngineSettings
 
 _WEIGHTS = "adapter_model.safetensors"

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kvbaton.common.model_files import ModelFiles
+from kvbaton.common.model.files import ModelFiles
 
 _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 _TOKEN_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins

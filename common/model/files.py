@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.hub import cached_snapshot, download, local_folder, read_json
-from kvbaton.common.model_config import ModelConfig, parse_config
+from kvbaton.common.model.config import ModelConfig, parse_config
+from kvbaton.common.model.hub import cached_snapshot, download, local_folder, read_json
 from kvbaton.common.sampling import with_defaults
 from kvbaton.common.settings import ModelSettings
 from kvbaton.protos.v1.types_pb2 import Sampling

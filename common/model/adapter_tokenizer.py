@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.common.errors import KvbatonError, excerpt
-from kvbaton.common.model_files import TEMPLATE_FILES, ModelFiles
-from kvbaton.common.template_files import Templates, read_templates
-from kvbaton.common.tokenizer_files import eos_ids, special_tokens
+from kvbaton.common.model.files import TEMPLATE_FILES, ModelFiles
+from kvbaton.common.model.template_files import Templates, read_templates
+from kvbaton.common.model.tokenizer_files import eos_ids, special_tokens
 
 _TOKEN_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TOKENIZER_FILES = [*TEMPLATE_FILES, *_TOKEN_FILES]
