@@ -41,8 +41,10 @@ class ForwardBatch:
     tokens: Ints  # [rows]
     row_starts: Ints  # [chunks + 1] each chunk's first row, then the end of the last chunk
     start_positions: Ints  # [chunks] the position of each chunk's first token in its sequence
-    table_starts: Ints  # [chunks + 1] where each chunk's block table starts in `block_tables`
-    block_tables: Ints  # the block tables of all chunks, concatenated
+    table_starts: Ints  # [chunks + 1] where each chunk's entries start in each of the `block_tables`
+    # [tables, entries], C-contiguous: the page of each block of each chunk. A layer uses one of the tables.
+    # The entry of a block that lies wholly before the window of its chunk's first query may name any page.
+    block_tables: Ints
     block_size: int
     # [chunks] each chunk's LoRA adapter, from 1, or 0 for the base model. Empty if no chunk has one.
     adapters: Ints = field(default_factory=lambda: NO_ADAPTERS, kw_only=True)

@@ -77,7 +77,9 @@ def _forward_batch(
         row_starts=np.array([0, *accumulate(chunk.stop - chunk.start for chunk in chunks)], np.int32),
         start_positions=np.array([chunk.start for chunk in chunks], np.int32),
         table_starts=np.array([0, *accumulate(len(chunk.sequence.blocks) for chunk in chunks)], np.int32),
-        block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32),
+        block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32)[
+            None
+        ],
         block_size=block_size,
         adapters=adapters,
         urgent=urgent,

@@ -26,6 +26,7 @@ def pack(step: StepInput) -> RunStep:
 
 def unpack(message: RunStep) -> StepInput:
     arrays = {name: np.frombuffer(getattr(message, name), np.int32) for name in _BATCH_ARRAYS}
+    arrays["block_tables"] = arrays["block_tables"].reshape(-1, arrays["table_starts"][-1])
     sampling = SamplingBatch(
         np.frombuffer(message.sample_rows, np.int32).copy(),  # torch needs a writable array
         np.frombuffer(message.sampling_params, SAMPLING_PARAMS),

@@ -35,12 +35,13 @@ class RmsNorm:
 class AttentionSpec:
     """The parameters of one layer's attention, apart from its projections."""
 
-    layer: int  # its index in this rank's KV cache
+    layer: int  # its place within a page of the KV cache
     head_starts: tuple[int, ...]  # [KV heads + 1] each KV head's first query head
     cos_sin: Tensor  # [positions, (cos, sin), head size / 2]
     window: int | None  # the sliding window in tokens; None for full attention
     q_norm: RmsNorm | None = None
     k_norm: RmsNorm | None = None
+    table: int = 0  # which of a batch's block tables names its pages
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,14 @@ class LoraWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheShape:
-    layers: int
+    layers: int  # in a page
     heads: int  # KV heads
     head_size: int
     slots: int  # a slot holds one token's KV
     dtype: torch.dtype
     block_size: int = 16
     queries_per_kv: int = 1  # the largest number of query heads that share a KV head
+    tables: int = 1  # how many of a batch's block tables its layers use. A batch may have more.
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ class Projection(Protocol):
 
 
 class KvCache(Protocol):
+    shape: CacheShape
+
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
         """Called once per step. Returns the batch in the form that `attend` takes, possibly padded."""
 

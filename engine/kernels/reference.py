@@ -55,6 +55,7 @@ class TorchMatrix:
 
 class TorchKvCache:
     def __init__(self, shape: CacheShape) -> None:
+        self.shape = shape
         self._data = torch.empty(
             shape.layers, 2, shape.slots, shape.heads, shape.head_size, dtype=shape.dtype
         )
@@ -66,23 +67,23 @@ class TorchKvCache:
         keys, values = self._data[attention.layer]  # [slots, KV heads, head size]
         _, heads, head_size = keys.shape
         queries_per_kv = torch.tensor(attention.head_starts).diff()
-        out = []
+        blocks, out = batch.block_tables[attention.table], []
         for chunk, start in enumerate(batch.start_positions.tolist()):
             rows = qkv[batch.row_starts[chunk] : batch.row_starts[chunk + 1]].unflatten(1, (-1, head_size))
             q, k, v = rows.split([attention.head_starts[-1], heads, heads], dim=1)
-            positions = torch.arange(start + len(rows))
-            table = torch.tensor(
-                batch.block_tables[batch.table_starts[chunk] : batch.table_starts[chunk + 1]]
-            )
+            end = start + len(rows)
+            window = attention.window or end
+            positions = torch.arange(max(start + 1 - window, 0), end)  # those that any of its queries sees
+            table = torch.tensor(blocks[batch.table_starts[chunk] : batch.table_starts[chunk + 1]])
             slots = table[positions // batch.block_size] * batch.block_size + positions % batch.block_size
-            cos_sin = attention.cos_sin[start : len(positions)]
-            keys[slots[start:]] = saturate(_apply_rope(_rms_norm(k, attention.k_norm), cos_sin), keys.dtype)
-            values[slots[start:]] = saturate(v, values.dtype)
+            cos_sin, new_slots = attention.cos_sin[start:end], slots[-len(rows) :]
+            keys[new_slots] = saturate(_apply_rope(_rms_norm(k, attention.k_norm), cos_sin), keys.dtype)
+            values[new_slots] = saturate(v, values.dtype)
 
             q = _apply_rope(_rms_norm(q, attention.q_norm), cos_sin)
             k, v = (x[slots].float().repeat_interleave(queries_per_kv, dim=1) for x in (keys, values))
-            distance = positions[start:, None] - positions
-            visible = (distance >= 0) & (distance < (attention.window or len(positions)))
+            distance = positions[-len(rows) :, None] - positions
+            visible = (distance >= 0) & (distance < window)
             q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, head size]
             out.append(F.scaled_dot_product_attention(q, k, v, visible)[0].transpose(0, 1).flatten(1))
         return torch.cat(out)

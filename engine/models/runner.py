@@ -90,7 +90,7 @@ class ModelRunner:
             self.run_shape(shape, block_size)
 
     def run_shape(self, shape: WarmupShape, block_size: int) -> None:
-        self.run(_warmup_step(shape, block_size))
+        self.run(_warmup_step(shape, block_size, self._cache.shape.tables))
 
     def _sample(self, logits: Tensor | None, sampling: SamplingBatch) -> StepOutput:
         if logits is None:
@@ -109,12 +109,13 @@ class ModelRunner:
         )
 
 
-def _warmup_step(shape: WarmupShape, block_size: int) -> StepInput:
+def _warmup_step(shape: WarmupShape, block_size: int, tables: int) -> StepInput:
     """One short chunk plus padding."""
     row_starts, table_starts, zero = (
         np.array(a, np.int32) for a in ([0, 1 + shape.has_prefill], [0, 1], [0])
     )
-    batch = ForwardBatch(zero.repeat(shape.rows), row_starts, zero, table_starts, zero, block_size)
+    block_tables = np.zeros((tables, 1), np.int32)
+    batch = ForwardBatch(zero.repeat(shape.rows), row_starts, zero, table_starts, block_tables, block_size)
     if shape.is_greedy:
         params = np.array([SampleParams(temperature=0)] * shape.samples, SAMPLING_PARAMS)
         return StepInput(

@@ -141,7 +141,7 @@ class SimulatedRanks:
         contexts = []
         rows, tables, tokens = batch.row_starts.tolist(), batch.table_starts.tolist(), batch.tokens.tolist()
         for chunk, start in enumerate(batch.start_positions.tolist()):
-            blocks = batch.block_tables[tables[chunk] : tables[chunk + 1]]
+            blocks = batch.block_tables[0, tables[chunk] : tables[chunk + 1]]
             slots = (blocks[:, None] * batch.block_size + self._offsets).ravel()
             context, new = int(kv[slots[:start]].sum()), []
             weights = self._weights[batch.adapters[chunk] if len(batch.adapters) else 0]

@@ -37,7 +37,7 @@ def perplexity(files, windows, format):
     losses = []
     for tokens in windows:
         batch = ForwardBatch(
-            *(np.array(a, np.int32) for a in (tokens, [0, WINDOW], [0], [0, 1], [0])), WINDOW
+            *(np.array(a, np.int32) for a in (tokens, [0, WINDOW], [0], [0, 1], [[0]])), WINDOW
         )
         logits = decoder.lm_head(decoder.forward(cache, decoder.embed(batch.tokens), batch))
         losses.append(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])))

@@ -11,7 +11,16 @@ from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWe
 from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.abi import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table
-from tests.support.backends import DEVICES, DTYPES, NATIVE, attend, batch_of, ints, make_backend
+from tests.support.backends import (
+    DEVICES,
+    DTYPES,
+    NATIVE,
+    attend,
+    batch_of,
+    check_block_tables,
+    ints,
+    make_backend,
+)
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-4, torch.bfloat16: 2e-2}
 reference = make_backend("torch")
@@ -146,6 +155,12 @@ def test_attention(backend, dtype, head_starts, head_size, block_size, window, n
         atol = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 4e-2}[dtype]
         expected = plain.attend(qkv, attention, batch)
         torch.testing.assert_close(attend(backend, ours, qkv, attention, batch), expected, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("backend", ["torch", *NATIVE, *DEVICES], indirect=True)
+def test_a_layer_uses_its_own_table_and_no_block_before_its_window(backend, dtype):
+    check_block_tables(backend, backend.kv_cache, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -12,13 +12,14 @@ import torch.nn.functional as F
 
 from kvbaton.common.model.adapters import open_adapters
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.rope import Rope
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import AsyncBackend, CacheShape, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend, AttentionSpec, CacheShape, StepLimits
 from kvbaton.engine.kernels.native.abi import usable_variants
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
@@ -29,6 +30,7 @@ from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
+from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import ForwardBatch
@@ -115,13 +117,13 @@ def ints(values):
 
 
 def batch_of(chunks, block_size):
-    """Each chunk is (first position, tokens, blocks)."""
+    """Each chunk is (first position, tokens, its blocks in each table...)."""
     return ForwardBatch(
         tokens=ints([0] * sum(c[1] for c in chunks)),
         row_starts=ints(np.cumsum([0, *(c[1] for c in chunks)])),
         start_positions=ints([c[0] for c in chunks]),
         table_starts=ints(np.cumsum([0, *(len(c[2]) for c in chunks)])),
-        block_tables=ints([block for c in chunks for block in c[2]]),
+        block_tables=np.hstack([ints(c[2:]) for c in chunks]),
         block_size=block_size,
     )
 
@@ -130,6 +132,30 @@ def attend(backend, cache, qkv, attention, batch):
     batch = cache.prepare(batch)
     padded = backend.upload(F.pad(qkv, (0, 0, 0, len(batch.tokens) - len(qkv)), value=torch.nan))
     return cache.attend(padded, attention, batch).cpu()[: len(qkv)].float().clone()
+
+
+def check_block_tables(backend, make_cache, dtype):
+    """A full and a windowed layer have the same place in a page. Page 0 is not theirs, and is all NaN."""
+    torch.manual_seed(0)
+    shape = CacheShape(1, 1, 32, 29 * 16, dtype, 16, 2, tables=2)
+    full = AttentionSpec(0, (0, 2), cos_sin_table(Rope(), 32, 112), None)
+    layers = full, replace(full, window=20, table=1)
+    kept, freed = make_cache(shape), make_cache(shape)
+    apart = [make_backend("torch").kv_cache(shape) for _ in layers]
+    freed.write(ints(range(16)), range(1), range(1), torch.full((1, 2, 16, 1, 32), torch.nan, dtype=dtype))
+    tables = 1 + torch.randperm(28).view(2, 2, 7).numpy()  # [sequence, table, block]
+    for step in [[(0, 70), (0, 35)], [(70, 29), (35, 1)], [(99, 1), (36, 1)]]:
+        passed, chunks = tables.copy(), []
+        for (start, rows), (first, second) in zip(step, passed, strict=True):
+            second[: max(start - 19, 0) // 16] = 0
+            chunks.append((start, rows, first, second, [0] * 7))  # a table that this cache does not use
+        whole = [(*chunk, *pages) for chunk, pages in zip(step, tables, strict=True)]
+        for layer, plain in zip(layers, apart, strict=True):
+            qkv = torch.randn(sum(rows for _, rows in step), 4 * 32)
+            expected = plain.attend(qkv, replace(layer, table=0), batch_of(whole, 16))
+            ours = attend(backend, freed, qkv, layer, batch_of(chunks, 16))
+            assert torch.equal(ours, attend(backend, kept, qkv, layer, batch_of(whole, 16)))
+            torch.testing.assert_close(ours, expected, atol=1e-5 if dtype == torch.float32 else 6e-2, rtol=0)
 
 
 @dataclass

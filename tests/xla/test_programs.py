@@ -14,7 +14,16 @@ from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm,
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.ragged import RaggedKvCache
 from kvbaton.engine.models.rope import cos_sin_table
-from tests.support.backends import LIMITS, OfflineEngine, attend, batch_of, ints, make_backend, xla_device
+from tests.support.backends import (
+    LIMITS,
+    OfflineEngine,
+    attend,
+    batch_of,
+    check_block_tables,
+    ints,
+    make_backend,
+    xla_device,
+)
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import assert_parity
 
@@ -98,6 +107,18 @@ def test_xlas_collectives_trace_and_run_in_a_world_of_one():
         assert torch.equal(communicator.gather(part, (6,)).cpu(), part)
 
 
+def ragged_reference(q, *arguments, **options):
+    # Unwrapped, because the wrapper requires jax although this path does not use it.
+    out = custom_kernel.ragged_paged_attention.__wrapped__(q, *arguments, **options, use_kernel=False)
+    return torch.cat([out, q[len(out) :]])  # the kernel also returns the rows of padding
+
+
+def test_ragged_attention_uses_a_layer_s_own_table_and_no_block_before_its_window():
+    backend = make_backend("static")
+    make_cache = partial(RaggedKvCache, backend.device, limits=LIMITS, kernel=ragged_reference)
+    check_block_tables(backend, make_cache, torch.float32)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("head_starts", "head_size", "block_size", "window", "stored"),
@@ -114,11 +135,8 @@ def test_ragged_attention_arguments_are_correct_for_the_tpu_kernels_reference(
     def kernel(q, pages, *metadata, **options):
         assert (pages.shape[1:], q.dtype) == ((block_size, *stored), pages.dtype)
         assert [(t.dtype, *t.shape[:1]) for t in metadata] == [(torch.int32, n) for n in (64, 64, 65, 1)]
-        out = reference(q, pages, *metadata, **options)
-        return torch.cat([out, q[len(out) :]])  # the kernel also returns the rows of padding
+        return ragged_reference(q, pages, *metadata, **options)
 
-    # Unwrapped, because the wrapper requires jax although this path does not use it.
-    reference = partial(custom_kernel.ragged_paged_attention.__wrapped__, use_kernel=False)
     torch.manual_seed(0)
     heads, blocks, backend = len(head_starts) - 1, -(-150 // block_size), make_backend("static")
     norms = [RmsNorm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)]

@@ -11,7 +11,7 @@ from kvbaton.engine.kernels.cuda.attention import attend_kernel, merge_kernel
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fused import PROGRAM_ELEMENTS, rotate_and_store_kernel
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
-from kvbaton.engine.kernels.static.cache import DeviceBatch, describe_rows
+from kvbaton.engine.kernels.static.cache import DeviceBatch, describe_step, for_table
 from kvbaton.engine.kernels.static.device import padded
 from kvbaton.engine.step import ForwardBatch, Ints
 
@@ -30,7 +30,7 @@ def is_decode_only(batch: DeviceBatch) -> bool:
 
 class CudaKvCache:
     def __init__(self, device: CudaDevice, shape: CacheShape, limits: StepLimits) -> None:
-        self._device, self._shape, self._graph_sizes = device, shape, graph_sizes(limits)
+        self._device, self.shape, self._graph_sizes = device, shape, graph_sizes(limits)
         self._is_fp8 = shape.dtype.itemsize == 1
         stored = torch.uint8 if self._is_fp8 else shape.dtype
         self._data = device.zeros(
@@ -42,25 +42,27 @@ class CudaKvCache:
         self._tile_queries = max(64, triton.next_power_of_2(shape.queries_per_kv))  # in a prefill tile
         # All steps share one buffer, because a CUDA graph reads the addresses that it was captured with.
         max_table_entries = limits.sequences * -(-limits.max_model_len // shape.block_size)
-        self._metadata = device.zeros(7 * limits.rows + 20 + max_table_entries, dtype=torch.int32)
+        for_each_table = 5 * limits.rows + 20 + max_table_entries
+        self._metadata = device.zeros(2 * limits.rows + shape.tables * for_each_table, dtype=torch.int32)
         device.wait()
 
     def prepare(self, batch: ForwardBatch) -> DeviceBatch:
-        """Its tensors are the adapters, positions, slots, decode tiles, prefill tiles and block tables."""
+        """A table's metadata is its decode tiles and prefill tiles. The last tensor is the block tables."""
         lengths, rows = np.diff(batch.row_starts), len(batch.tokens)
         decodes = batch.tiles(lengths == 1, 1)
-        prefills = batch.tiles(lengths > 1, self._tile_queries // self._shape.queries_per_kv)
+        prefills = batch.tiles(lengths > 1, self._tile_queries // self.shape.queries_per_kv)
         for tiles in (decodes, prefills):
             tiles[:, 0] = batch.table_starts[tiles[:, 0]]
         if not len(prefills):
             rows = next((size for size in self._graph_sizes if size >= rows), rows)
             decodes = padded(decodes, rows)
-        parts = [
-            *describe_rows(batch, rows, self._shape.slots),
-            decodes,
-            prefills[::-1],  # a chunk's last tile has the longest context, so it starts first
-            batch.block_tables,
-        ]
+
+        def tiles_in(table: int) -> list[Ints]:
+            offset = np.array([table * batch.block_tables.shape[1], 0, 0, 0], np.int32)
+            # A chunk's last tile has the longest context, so it starts first.
+            return [decodes + offset, prefills[::-1] + offset]
+
+        parts = [*describe_step(batch, rows, self.shape, tiles_in), batch.block_tables[: self.shape.tables]]
         # Each part is aligned to 16 bytes, or Triton would recompile its kernels for an unaligned address.
         starts = np.cumsum([0, *(part.size + -part.size % 4 for part in parts)])
         packed = np.zeros(starts[-1], np.int32)
@@ -75,8 +77,9 @@ class CudaKvCache:
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
-        a, shape = attention, self._shape
-        _, positions, slots, decodes, prefills, block_tables = batch.tensors
+        a, shape = attention, self.shape
+        *described, block_tables = batch.tensors
+        positions, slots, decodes, prefills = for_table(described, a.table, shape)
         layer, heads, size = self._data[a.layer], a.head_starts[-1], shape.head_size
         q = self._rotate_and_store(qkv, a, positions, slots)
         out = torch.empty_like(q)
@@ -122,7 +125,7 @@ class CudaKvCache:
         return whole[layers.start : layers.stop, :, :, heads.start : heads.stop]
 
     def _rotate_and_store(self, qkv: Tensor, a: AttentionSpec, positions: Tensor, slots: Tensor) -> Tensor:
-        shape, constant_on_device, half = self._shape, self._device.constant_on_device, self._padded_size // 2
+        shape, constant_on_device, half = self.shape, self._device.constant_on_device, self._padded_size // 2
         dtype = qkv.dtype if self._is_fp8 else shape.dtype
         q = qkv.new_empty(len(qkv), a.head_starts[-1] * shape.head_size, dtype=dtype)
         norms = [constant_on_device(norm.weight if norm else a.cos_sin) for norm in (a.q_norm, a.k_norm)]

@@ -36,7 +36,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class CBatch(Structure):
     _fields_ = _fields(c_void_p, "row_starts start_positions table_starts block_tables adapter_tiles")
-    _fields_ += _fields(c_int64, "chunks num_adapter_tiles block_size urgent has_prompt")
+    _fields_ += _fields(c_int64, "chunks table_entries num_adapter_tiles block_size urgent has_prompt")
 
 
 class CCall(Structure):
@@ -118,7 +118,7 @@ class AttentionArguments(Structure):
     _fields_ = (
         ("cache", CKvCache),
         *_fields(c_void_p, "qkv out head_starts cos_sin q_norm k_norm"),
-        *_fields(c_int64, "layer window"),
+        *_fields(c_int64, "table layer window"),
         ("eps", c_double),
     )
 

@@ -35,7 +35,7 @@ PREFAULT_BYTES = 256 << 20
 
 class NativeKvCache:
     def __init__(self, graph_runner: CpuGraphRunner, shape: CacheShape) -> None:
-        self._graph_runner, self._shape = graph_runner, shape
+        self._graph_runner, self.shape = graph_runner, shape
         slabs = -(-shape.slots // abi.SLAB_SLOTS)
         sizes = (shape.layers, shape.heads, shape.head_size)
         self._data = graph_runner.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
@@ -44,10 +44,12 @@ class NativeKvCache:
         self._head_starts: dict[tuple[int, ...], Ints] = {}
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
+        if len(batch.block_tables) < self.shape.tables:
+            raise ValueError(f"{len(batch.block_tables)} block tables, but the cache has {self.shape.tables}")
         if self._prefaulted_bytes == (total := self._data.nbytes):
             return batch
         slots = (int(batch.block_tables.max()) + 1) * batch.block_size
-        wanted = min(slots * total // self._shape.slots + PREFAULT_BYTES, total)
+        wanted = min(slots * total // self.shape.slots + PREFAULT_BYTES, total)
         if wanted - self._prefaulted_bytes > PREFAULT_BYTES // 8 or self._prefaulted_bytes < wanted == total:
             self._graph_runner.library.prefault(
                 self._data.data_ptr() + self._prefaulted_bytes, wanted - self._prefaulted_bytes
@@ -56,7 +58,7 @@ class NativeKvCache:
         return batch
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
-        a, graph_runner, head_size = attention, self._graph_runner, self._shape.head_size
+        a, graph_runner, head_size = attention, self._graph_runner, self.shape.head_size
         graph_runner.reserve_scratch(graph_runner.library.attention_scratch_bytes(len(a.cos_sin), head_size))
         out = graph_runner.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
         head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
@@ -68,6 +70,7 @@ class NativeKvCache:
             cos_sin=address_of(a.cos_sin),
             q_norm=address_of(a.q_norm.weight if a.q_norm else None),
             k_norm=address_of(a.k_norm.weight if a.k_norm else None),
+            table=a.table,
             layer=a.layer,
             window=a.window or len(a.cos_sin),
             eps=a.q_norm.eps if a.q_norm else 0,
@@ -82,9 +85,9 @@ class NativeKvCache:
         self._copy(slots, layers, heads, wire, to_cache=True)
 
     def _copy(self, slots: Ints, layers: range, heads: range, wire: Tensor, to_cache: bool) -> None:
-        expected = (len(layers), 2, len(slots), len(heads), self._shape.head_size)
-        if (wire.shape, wire.dtype) != (expected, self._shape.dtype) or not wire.is_contiguous():
-            raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self._shape.dtype}")
+        expected = (len(layers), 2, len(slots), len(heads), self.shape.head_size)
+        if (wire.shape, wire.dtype) != (expected, self.shape.dtype) or not wire.is_contiguous():
+            raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self.shape.dtype}")
         extent = (len(slots), layers.start, len(layers), heads.start, len(heads))
         self._graph_runner.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *extent)
 

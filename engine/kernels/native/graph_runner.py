@@ -138,6 +138,7 @@ class CpuGraphRunner:
             batch.block_tables.ctypes.data,
             tiles.ctypes.data,
             len(batch.start_positions),
+            batch.block_tables.shape[1],
             len(tiles),
             batch.block_size,
             batch.urgent,

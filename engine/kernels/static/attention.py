@@ -22,11 +22,11 @@ class PlainKvCache(StaticKvCache):
     def __init__(self, device: TorchDevice, shape: CacheShape, limits: StepLimits) -> None:
         super().__init__(device, shape, limits, shape.heads, shape.head_size)
 
-    def _metadata(self, batch: ForwardBatch, rows: int) -> list[Ints]:
+    def _metadata(self, batch: ForwardBatch, rows: int, table: int) -> list[Ints]:
         lengths = np.diff(batch.row_starts)
-        passes = _passes(batch, batch.tiles(lengths == 1, 1), min(rows, DECODES_PER_PASS), 1, rows)
+        passes = _passes(batch, table, batch.tiles(lengths == 1, 1), min(rows, DECODES_PER_PASS), 1, rows)
         height = min(rows, PREFILL_ROWS_PER_PASS)
-        return passes + _passes(batch, batch.tiles(lengths > 1, height), 1, height, rows)
+        return passes + _passes(batch, table, batch.tiles(lengths > 1, height), 1, height, rows)
 
     def _attend(self, q: Tensor, attention: AttentionSpec, positions: Tensor, *metadata: Tensor) -> Tensor:
         jit, window = self._device.jit, attention.window or len(attention.cos_sin)
@@ -36,7 +36,9 @@ class PlainKvCache(StaticKvCache):
         return jit(_finalise)(state)
 
 
-def _passes(batch: ForwardBatch, tiles: Ints, count: int, height: int, padding_row: int) -> list[Ints]:
+def _passes(
+    batch: ForwardBatch, table: int, tiles: Ints, count: int, height: int, padding_row: int
+) -> list[Ints]:
     """One array for each pass. No row appears twice in a pass, except the padding row.
 
     The array has a line for each tile: the position of its first key, the slots of its keys, and its rows.
@@ -50,10 +52,11 @@ def _passes(batch: ForwardBatch, tiles: Ints, count: int, height: int, padding_r
         active = last[:, 0] >= first
         # Keys past the sequence's end are masked. They repeat its last slot, because another request's values
         # might not be finite.
-        slots = slots_at(batch, chunk[active], np.minimum(first + np.arange(KEYS_PER_PASS), last[active]))
-        table = np.hstack([np.full((len(slots), 1), first), slots, rows[active]]).astype(np.int32)
+        keys = np.minimum(first + np.arange(KEYS_PER_PASS), last[active])
+        slots = slots_at(batch, table, chunk[active], keys)
+        lines = np.hstack([np.full((len(slots), 1), first), slots, rows[active]]).astype(np.int32)
         passes += [
-            padded(table[start : start + count], count, padding_tile) for start in range(0, len(table), count)
+            padded(lines[start : start + count], count, padding_tile) for start in range(0, len(lines), count)
         ]
     return passes
 
@@ -74,10 +77,13 @@ def _accumulate(
         return torch.unflatten(source.index_select(0, index.flatten()), 0, index.shape)
 
     clamped_rows = rows.clamp_max(len(q) - 1)
+    keys = first + torch.arange(KEYS_PER_PASS, dtype=torch.int32, device=q.device)
+    distance = take(positions, clamped_rows)[:, :, None] - keys[:, None]  # [tile, query, key]
+    # The sequence may not own the slots before a tile's window. The last slot replaces them: it holds zeros.
+    slots = slots.masked_fill(distance[:, 0] >= window, len(layer) - 1)
     k, v = take(layer, slots).float().unflatten(2, (-1, 2)).unbind(3)  # [tile, key, head, channel]
     scores = torch.einsum("tqhgc,tkhc->tqhgk", take(q, clamped_rows) * q.shape[-1] ** -0.5, k)
-    keys = first + torch.arange(KEYS_PER_PASS, dtype=torch.int32, device=q.device)
-    distance = (take(positions, clamped_rows)[:, :, None] - keys[:, None])[:, :, None, None]
+    distance = distance[:, :, None, None]
     scores = torch.where((distance >= 0) & (distance < window), scores, -torch.inf)
 
     before = take(state, rows)

@@ -5,9 +5,9 @@ A layer is [slot, (K, V) of each head, channel]. Padding rows write to an extra 
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -26,7 +26,7 @@ COPY_TOKENS = 128  # tokens that a transfer copies at a time
 class DeviceBatch(ForwardBatch):
     """A batch with its attention metadata on the device. `tokens` is padded to a bucket."""
 
-    tensors: tuple[Tensor, ...]  # each row's adapter, position and slot, then whatever its attention needs
+    tensors: tuple[Tensor, ...]  # as `describe_step` lists them
 
     @classmethod
     def of(cls, batch: ForwardBatch, rows: int, tensors: tuple[Tensor, ...]) -> "DeviceBatch":
@@ -41,18 +41,31 @@ def adapters_on_device(batch: ForwardBatch) -> Tensor:
     return batch.tensors[0]
 
 
-def describe_rows(batch: ForwardBatch, rows: int, padding_slot: int) -> Ints:
-    """[(adapter, position, slot), rows]. A padding row has position 0 and the slot `padding_slot`."""
+def describe_step(
+    batch: ForwardBatch, rows: int, shape: CacheShape, metadata: Callable[[int], list[Ints]]
+) -> list[Ints]:
+    """Each row's adapter and position. Then, for each block table, each row's slot and that table's metadata.
+
+    A padding row has position 0 and the first slot past the cache's own.
+    """
     chunk = np.repeat(np.arange(len(batch.start_positions), dtype=np.int32), np.diff(batch.row_starts))
     positions = batch.start_positions[chunk] + np.arange(len(chunk)) - batch.row_starts[chunk]
-    slots = slots_at(batch, chunk, positions)
-    adapters = padded(batch.row_adapters(), rows)
-    return np.stack([adapters, padded(positions, rows), padded(slots, rows, padding_slot)]).astype(np.int32)
+    arrays = [padded(batch.row_adapters(), rows), padded(positions, rows)]
+    for table in range(shape.tables):
+        arrays += [padded(slots_at(batch, table, chunk, positions), rows, shape.slots), *metadata(table)]
+    return [array.astype(np.int32, copy=False) for array in arrays]
 
 
-def slots_at(batch: ForwardBatch, chunk: Ints, positions: Ints) -> Ints:
+def for_table(described: Sequence[Tensor], table: int, shape: CacheShape) -> list[Tensor]:
+    """From what `describe_step` listed: the positions, and one block table's slots and metadata."""
+    _, positions, *rest = described
+    each = len(rest) // shape.tables
+    return [positions, *rest[table * each : (table + 1) * each]]
+
+
+def slots_at(batch: ForwardBatch, table: int, chunk: Ints, positions: Ints) -> Ints:
     index, offset = np.divmod(positions, batch.block_size)
-    slots: Ints = batch.block_tables[batch.table_starts[chunk] + index] * batch.block_size + offset
+    slots: Ints = batch.block_tables[table, batch.table_starts[chunk] + index] * batch.block_size + offset
     return slots
 
 
@@ -61,7 +74,7 @@ class StaticKvCache(ABC):
         self, device: TorchDevice, shape: CacheShape, limits: StepLimits, heads: int, width: int
     ) -> None:
         """It stores `heads` heads of `width` channels, which may be padded beyond those in `shape`."""
-        self._device, self._shape, self._limits = device, shape, limits
+        self._device, self.shape, self._limits = device, shape, limits
         self._buckets = buckets(limits.rows)
         # An in-place update invalidates the layer's old tensor, which a transfer may be about to read.
         self.lock = threading.RLock()
@@ -75,7 +88,7 @@ class StaticKvCache(ABC):
         self.read(padding_slot, one, one, wire)
 
     @abstractmethod
-    def _metadata(self, batch: ForwardBatch, rows: int) -> list[Ints]:
+    def _metadata(self, batch: ForwardBatch, rows: int, table: int) -> list[Ints]:
         """The attention metadata that `_attend` needs for a step, in shapes that depend only on `rows`."""
 
     @abstractmethod
@@ -84,12 +97,13 @@ class StaticKvCache(ABC):
 
     def prepare(self, batch: ForwardBatch) -> DeviceBatch:
         rows = bucket_of(len(batch.tokens), self._buckets)
-        arrays = [*describe_rows(batch, rows, self._shape.slots), *self._metadata(batch, rows)]
+        arrays = describe_step(batch, rows, self.shape, partial(self._metadata, batch, rows))
         return DeviceBatch.of(batch, rows, tuple(map(self._device.upload, arrays)))
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
-        a, device, (_, positions, slots, *metadata) = attention, self._device, batch.tensors
+        a, device = attention, self._device
+        positions, slots, *metadata = for_table(batch.tensors, a.table, self.shape)
         group_index, ungroup_index = map(
             device.constant_on_device, _grouping_indices(a.head_starts, self.layers[0].shape[1] // 2)
         )
@@ -98,13 +112,13 @@ class StaticKvCache(ABC):
         )
         cos_sin = device.constant_on_device(a.cos_sin)
         eps = a.q_norm.eps if a.q_norm else 0
-        heads = self._shape.heads
+        heads = self.shape.heads
         with self.lock:
             self.layers[a.layer], q = device.jit(_rotate_and_store, 1)(
                 self.layers[a.layer], qkv, positions, slots, cos_sin, group_index, heads, q_norm, k_norm, eps
             )
             attended = self._attend(q, a, positions, *metadata)
-        return device.jit(_ungroup)(attended, ungroup_index, self._shape.head_size)
+        return device.jit(_ungroup)(attended, ungroup_index, self.shape.head_size)
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         """One program copies every layer and head, whichever are wanted, so that no transfer compiles."""
@@ -130,7 +144,7 @@ class StaticKvCache(ABC):
     def _slot_batches(self, slots: Ints) -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, len(slots), COPY_TOKENS):
             tokens = slice(start, start + COPY_TOKENS)
-            yield tokens, self._device.upload(padded(slots[tokens], COPY_TOKENS, self._shape.slots))
+            yield tokens, self._device.upload(padded(slots[tokens], COPY_TOKENS, self.shape.slots))
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -27,14 +27,13 @@ class RaggedKvCache(StaticKvCache):
         )
         self._kernel = kernel
 
-    def _metadata(self, batch: ForwardBatch, rows: int) -> list[Ints]:
+    def _metadata(self, batch: ForwardBatch, rows: int, table: int) -> list[Ints]:
         """The kernel's kv_lens, page_indices, cu_q_lens and num_seqs."""
         chunks, max_sequences = len(batch.start_positions), self._limits.sequences
         pages = np.zeros((max_sequences, -(-self._limits.max_model_len // batch.block_size)), np.int32)
-        for page_row, table in zip(
-            pages, np.split(batch.block_tables, batch.table_starts[1:-1]), strict=False
-        ):
-            page_row[: len(table)] = table
+        by_chunk = np.split(batch.block_tables[table], batch.table_starts[1:-1])
+        for page_row, entries in zip(pages, by_chunk, strict=False):
+            page_row[: len(entries)] = entries
         return [
             padded(batch.start_positions + np.diff(batch.row_starts), max_sequences),
             pages,
@@ -46,11 +45,14 @@ class RaggedKvCache(StaticKvCache):
         return self._device.jit(self._call)(q, self.layers[attention.layer], attention.window, *metadata)
 
     def _call(self, q: Tensor, layer: Tensor, window: int | None, *metadata: Tensor) -> Tensor:
-        pages, scale = layer.unflatten(0, (-1, self._shape.block_size)), self._shape.head_size**-0.5
-        block_size, page_bytes = self._shape.block_size, pages.shape[1:].numel() * layer.dtype.itemsize
-        tile_pages = min(
-            TILE_PAGES, TILE_KEYS // block_size, TILE_KV_BYTES // page_bytes, metadata[1].shape[1]
-        )
+        pages, scale = layer.unflatten(0, (-1, self.shape.block_size)), self.shape.head_size**-0.5
+        block_size, page_bytes = self.shape.block_size, pages.shape[1:].numel() * layer.dtype.itemsize
+        kv_lens, indices, row_starts, sequences = metadata
+        tile_pages = min(TILE_PAGES, TILE_KEYS // block_size, TILE_KV_BYTES // page_bytes, indices.shape[1])
+        if window:  # The kernel reads the blocks before the window too, so the padding block replaces them.
+            oldest = kv_lens - (row_starts[1:] - row_starts[:-1]) + 1 - window
+            ends = torch.arange(1, indices.shape[1] + 1, dtype=torch.int32, device=q.device) * block_size
+            indices = indices.masked_fill(ends <= oldest[:, None], len(pages) - 1)
         # In float32 the kernel takes four KV heads at a time, and needs eight query heads with them.
         group = q.shape[2]
         if group == 1 and layer.dtype == torch.float32:
@@ -58,7 +60,7 @@ class RaggedKvCache(StaticKvCache):
         out = self._kernel(
             q.flatten(1, 2).to(layer.dtype),
             pages,
-            *metadata,
+            *(kv_lens, indices, row_starts, sequences),
             sm_scale=scale,
             sliding_window=window,
             num_kv_pages_per_block=max(tile_pages, 1),

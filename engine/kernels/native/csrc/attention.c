@@ -118,16 +118,17 @@ static void init_task(task *t, const context *c, int64_t chunk, int64_t head, sp
             store_operand(a->cache.type, t->q + i * t->row_stride, j,
                           vec_load_part(qkv_row(a, row) + offset + j, size - j, 0));
     }
-    const int64_t last = t->position[t->queries - 1];
-    t->first = MAX(t->position[0] + 1 - a->window, 0) / STRIDE_TOKENS * STRIDE_TOKENS;
+    const int64_t oldest = MAX(t->position[0] + 1 - a->window, 0), last = t->position[t->queries - 1];
+    t->first = oldest / STRIDE_TOKENS * STRIDE_TOKENS;
     t->tokens = round_up(last + 1, STRIDE_TOKENS) - t->first;
     t->score_stride = t->tokens + 16;  // an odd number of cache lines avoids cache set conflicts
     t->keys = head_pages(&a->cache, a->layer, KEYS, head);
     t->values = head_pages(&a->cache, a->layer, VALUES, head);
     t->page_offsets = (int64_t *)(t->scores + TASK_QUERIES * t->score_stride);
-    // Pages past the sequence's end are only prefetched or masked, so they repeat its last page.
+    // Pages before the window or past the sequence's end are only prefetched or masked, and the sequence may
+    // not own them. They repeat the nearest page that a query sees.
     for (int64_t page = 0; page < t->tokens / PAGE_TOKENS + VALUE_PAGES; page++) {
-        int64_t slot = slot_of(b, chunk, MIN(t->first + page * PAGE_TOKENS, last));
+        int64_t slot = slot_of(b, a->table, chunk, MIN(MAX(t->first + page * PAGE_TOKENS, oldest), last));
         t->page_offsets[page] = page_offset(&a->cache, slot);
     }
 }

@@ -26,10 +26,10 @@ typedef struct {
 typedef struct {
     const int32_t *row_starts;       // [chunks + 1] each chunk's first row
     const int32_t *start_positions;  // [chunks] position of that row in its sequence
-    const int32_t *table_starts;     // [chunks] where its block table starts in `block_tables`
-    const int32_t *block_tables;
+    const int32_t *table_starts;     // [chunks] where its blocks start in each table
+    const int32_t *block_tables;     // [tables, table_entries]
     const adapter_tile *adapter_tiles;  // the rows of the base model are in none
-    int64_t chunks, num_adapter_tiles, block_size;
+    int64_t chunks, table_entries, num_adapter_tiles, block_size;
     int64_t urgent, has_prompt;  // cores.h
 } batch;
 
@@ -184,7 +184,8 @@ typedef struct {
     const int32_t *head_starts;    // [cache.heads + 1] each KV head's first query head
     const float *cos_sin;          // [position][cos, sin][head_size / 2]
     const float *q_norm, *k_norm;  // or NULL
-    int64_t layer, window;         // a query sees `window` positions, its own included
+    int64_t table, layer;          // its block table, and its place within that table's blocks
+    int64_t window;                // a query sees `window` positions, its own included
     double eps;
 } attention_arguments;
 

@@ -115,7 +115,7 @@ static int rotate_rows(const context *c, const void *arguments, int64_t task) {
     for (int64_t row = rows.start, chunk = 0; row < rows.stop; row++) {
         while (row >= b->row_starts[chunk + 1]) chunk++;
         int64_t position = b->start_positions[chunk] + row - b->row_starts[chunk];
-        int64_t slot = slot_of(b, chunk, position);
+        int64_t slot = slot_of(b, a->table, chunk, position);
         float *x = qkv_row(a, row);
         for (int64_t head = 0; head < query_heads(a); head++, x += size)
             norm_and_rope(a, x, a->q_norm, position);

@@ -20,9 +20,9 @@ INLINE int64_t page_offset(const kv_cache *cache, int64_t slot) {
     return (page / SLAB_PAGES * slab_pages + page % SLAB_PAGES) * page_bytes(cache);
 }
 
-INLINE int64_t slot_of(const batch *b, int64_t chunk, int64_t position) {
-    return b->block_tables[b->table_starts[chunk] + position / b->block_size] * b->block_size +
-           position % b->block_size;
+INLINE int64_t slot_of(const batch *b, int64_t table, int64_t chunk, int64_t position) {
+    const int32_t *blocks = b->block_tables + table * b->table_entries + b->table_starts[chunk];
+    return blocks[position / b->block_size] * b->block_size + position % b->block_size;
 }
 
 INLINE int64_t query_heads(const attention_arguments *a) { return a->head_starts[a->cache.heads]; }
