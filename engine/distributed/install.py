@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from kvbaton.common.version import VERSION
-from kvbaton.engine.kernels.native.abi import built_variants
+from kvbaton.engine.kernels.native.variants import built_variants
 
 PACKAGE = Path(__file__).parents[2]  # not resolved, because in a checkout its folders are symlinks
 

@@ -101,7 +101,7 @@ class ProcessGroups:
             return None
         if isinstance(backend, NativeBackend):
             if shard.tp_rank == 0:
-                self._segment = SharedSegment(shared_bytes(shard, backend.graph_runner.max_rows))
+                self._segment = SharedSegment(shared_bytes(shard, backend.graph_runner))
                 self._store.set(key, self._segment.description.SerializeToString())
             memory = map_segment(Segment.FromString(self._store.get(key)))
             if all(self._tp_group.all_gather(torch.tensor(int(memory is not None)))) and memory:

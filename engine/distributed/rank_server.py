@@ -29,7 +29,7 @@ from kvbaton.engine.distributed.install import describe_install, import_torch, s
 from kvbaton.engine.distributed.rendezvous import RendezvousStore
 from kvbaton.engine.distributed.start_up import bind_to_cores
 from kvbaton.engine.distributed.wire import unpack
-from kvbaton.engine.kernels.native.abi import choose_kernels
+from kvbaton.engine.kernels.native.variants import choose_kernels
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Layout, Shard
 from kvbaton.kvtransfer import source

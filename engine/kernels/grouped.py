@@ -1,6 +1,5 @@
 """Quantized weights before they are packed, made from a checkpoint's floats or from its own values."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -34,7 +33,7 @@ def to_groups(
     parts: Sequence[Weights],
     quantization: str,
     sensitive: bool,
-    library: Callable[[], ctypes.CDLL],
+    quantize: Callable[[Tensor, GroupFormat, Tensor | None], GroupedWeights],
     scale_inputs: bool,
     keeps_fp8: bool = False,
     word_bits: int = 0,
@@ -52,7 +51,7 @@ def to_groups(
         return []
     plain = list(map(widen, parts))
     scales = find_input_scales(plain[-1]) if scale_inputs else None
-    return [quantize_groups(library(), part, format, scales) for part in plain]
+    return [quantize(part, format, scales) for part in plain]
 
 
 def regroup(weights: QuantizedWeights, activation_bits: int, multiple: int = 1) -> GroupedWeights:
@@ -101,24 +100,6 @@ def find_input_scales(weights: Tensor) -> Tensor:
     squares = np.square(weights[-SAMPLE_ROWS:].double().numpy()).mean(0) + 1e-30
     root = np.sqrt(np.sqrt(np.sqrt(squares / np.median(squares))))
     return torch.from_numpy(root * root * root).float().clamp(1 / MAX_INPUT_SCALE, MAX_INPUT_SCALE)
-
-
-def quantize_groups(
-    library: ctypes.CDLL, weights: Tensor, format: GroupFormat, input_scales: Tensor | None = None
-) -> GroupedWeights:
-    (outputs, inputs), size = weights.shape, format.group_size
-    groups = -(-inputs // size)
-    values = weights.new_empty(outputs, groups * size, dtype=torch.uint8)
-    scales, zeros = weights.new_empty(2, outputs, groups, dtype=torch.float16)
-    buffer = torch.zeros(SLICE_ROWS, groups * size)
-    for start in range(0, 0 if weights.is_meta else outputs, SLICE_ROWS):
-        rows = weights[start : start + SLICE_ROWS]
-        part = buffer[: len(rows), :inputs].copy_(rows)
-        if input_scales is not None:
-            part /= input_scales
-        results = (each[start].data_ptr() for each in (values, scales, zeros))
-        library.quantize_groups(buffer.data_ptr(), len(rows) * groups, size, format.bits, *results)
-    return GroupedWeights(format, inputs, values, scales, zeros, input_scales=input_scales)
 
 
 def quantize_rows(weights: Tensor) -> tuple[Tensor, Tensor]:

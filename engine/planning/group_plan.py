@@ -11,7 +11,7 @@ from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import RankPlacement, choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
-from kvbaton.engine.kernels.native.abi import built_variants
+from kvbaton.engine.kernels.native.variants import built_variants
 from kvbaton.engine.planning.sizing import EngineSizes, plan_sizes
 from kvbaton.engine.sharding import Layout
 from kvbaton.kvtransfer.nixl import require_nixl

@@ -11,7 +11,7 @@ from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.tpu import check_page_table, padded_kv_shape
-from kvbaton.engine.kernels.native.abi import built_variants
+from kvbaton.engine.kernels.native.variants import built_variants
 from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
 from kvbaton.engine.quantization import bytes_per_stored_weight, bytes_per_weight
 from kvbaton.engine.sharding import Layout, Shard, shards

@@ -30,7 +30,7 @@ from kvbaton.engine.devices.hardware import Node
 from kvbaton.engine.distributed.executor import Executor
 from kvbaton.engine.distributed.install import import_torch, set_variables
 from kvbaton.engine.distributed.start_up import bind_to_cores, own_settings, start_ranks
-from kvbaton.engine.kernels.native.abi import NOT_BUILT
+from kvbaton.engine.kernels.native.variants import NOT_BUILT
 from kvbaton.engine.planning.draft_model import check_draft_model
 from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
 from kvbaton.engine.planning.sizing import note_on_widening

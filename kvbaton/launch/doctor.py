@@ -15,7 +15,7 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
-from kvbaton.engine.kernels.native.abi import NOT_BUILT, usable_variants
+from kvbaton.engine.kernels.native.variants import NOT_BUILT, usable_variants
 from kvbaton.engine.planning.group_plan import CUDA_FORMATS, plan_group
 from kvbaton.engine.planning.sizing import RankNeeds, gib, note_on_widening, rank_needs
 from kvbaton.engine.sharding import Layout, shards

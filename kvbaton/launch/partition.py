@@ -11,7 +11,7 @@ from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Node, pluralize
 from kvbaton.engine.devices.placement import choose_kind, pick_devices
-from kvbaton.engine.kernels.native.abi import choose_kernels
+from kvbaton.engine.kernels.native.variants import choose_kernels
 from kvbaton.engine.planning.draft_model import check_draft_model
 from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.engine.planning.sizing import CPU_DEFAULTS, PROCESS_BYTES, rank_needs

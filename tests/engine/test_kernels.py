@@ -2,15 +2,17 @@
 
 import platform
 
+import numpy as np
 import pytest
 import torch
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.devices import host
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, RmsNorm, RouterSpec
-from kvbaton.engine.kernels.native import abi
-from kvbaton.engine.kernels.native.abi import VARIANTS
+from kvbaton.engine.kernels.native import library, variants
+from kvbaton.engine.kernels.native.variants import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table
+from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS
 from tests.support.backends import (
     DEVICES,
     DTYPES,
@@ -38,10 +40,20 @@ def on_host(x):
 
 def test_every_variant_that_this_cpu_runs_was_built():
     flags = set(host.cpu_field("flags").split())
-    if "amx_tile" in flags and not abi.request_amx():
+    if "amx_tile" in flags and not variants.request_amx():
         flags.remove("amx_tile")
     assert {name for name, needs in VARIANTS.items() if needs <= flags} == set(NATIVE)
     assert len(NATIVE) > (platform.machine() == "x86_64")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("sampling_params", SAMPLING_PARAMS), ("logit_adjustment", LOGIT_ADJUSTMENT)]
+)
+def test_a_step_s_records_are_the_header_s_structures(name, dtype):
+    library.load(NATIVE[0])
+    types = {"double": "f8", "float": "f4", "int64_t": "i8", "int32_t": "i4"}
+    fields = [(field, types[each.type.cname]) for field, each in library.ffi.typeof(name).fields]
+    assert dtype == np.dtype(fields, align=True)
 
 
 @pytest.mark.parametrize(
@@ -55,17 +67,17 @@ def test_every_variant_that_this_cpu_runs_was_built():
 def test_the_bf16_variant_is_not_chosen_where_it_is_slow(monkeypatch, vendor, more_flags, fastest):
     fields = {"vendor_id": vendor, "flags": " ".join([*VARIANTS["avx512_bf16"], more_flags])}
     monkeypatch.setattr(host, "cpu_field", fields.get)
-    monkeypatch.setattr(abi, "built_variants", lambda: list(VARIANTS))
-    assert abi.choose_kernels("auto") == fastest
+    monkeypatch.setattr(variants, "built_variants", lambda: list(VARIANTS))
+    assert variants.choose_kernels("auto") == fastest
 
 
 @pytest.mark.parametrize(("granted", "fastest"), [(True, "amx"), (False, "avx512_vnni")])
 def test_amx_is_chosen_only_if_linux_grants_it(monkeypatch, granted, fastest):
     fields = {"vendor_id": "GenuineIntel", "flags": " ".join([*VARIANTS["amx"], "avx512_fp16"])}
     monkeypatch.setattr(host, "cpu_field", fields.get)
-    monkeypatch.setattr(abi, "built_variants", lambda: list(VARIANTS))
-    monkeypatch.setattr(abi, "request_amx", lambda: granted)
-    assert abi.choose_kernels("auto") == fastest
+    monkeypatch.setattr(variants, "built_variants", lambda: list(VARIANTS))
+    monkeypatch.setattr(variants, "request_amx", lambda: granted)
+    assert variants.choose_kernels("auto") == fastest
 
 
 @pytest.mark.parametrize("variant", NATIVE)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.grouped import quantize_groups, quantize_rows, regroup
+from kvbaton.engine.kernels.grouped import quantize_rows, regroup
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm
-from kvbaton.engine.kernels.native import abi
+from kvbaton.engine.kernels.native.quantize import quantize_groups
 from kvbaton.engine.kernels.torch_ops import saturate
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.rope import cos_sin_table
@@ -108,7 +108,7 @@ def test_rounding_to_groups_loses_little(variant, bits, error):
     weights = torch.randn(300, 1000) * 0.02
     weights[0], weights[1], weights[2] = 0, -3, weights[2] * 1e-9
     weights[3] = 0.01 - torch.rand(1000) / 8000  # all of a group round to the same value
-    rounded = dequantized(quantize_groups(abi.load(variant), weights, GroupFormat(bits, 64, 16)))
+    rounded = dequantized(quantize_groups(variant, weights, GroupFormat(bits, 64, 16)))
     assert (rounded - weights)[4:].norm() < error * weights[4:].norm()
     torch.testing.assert_close(rounded[:4], weights[:4], atol=1e-6, rtol=0.02)
 

@@ -7,6 +7,7 @@ for a row, and no value has to move between threads.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.grouped import GroupedWeights, quantize_rows, to_groups
-from kvbaton.engine.kernels.native import abi
+from kvbaton.engine.kernels.native.quantize import quantize_groups
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.quantization import GroupFormat
 
@@ -45,7 +46,7 @@ class CudaWeights:
         dtype = parts[0].dtype
         keeps_fp8, scale_inputs = quantization == "none", not (sensitive or is_expert)
         groups = to_groups(
-            parts, quantization, sensitive, lambda: abi.load("auto"), scale_inputs, keeps_fp8, 16
+            parts, quantization, sensitive, partial(quantize_groups, "auto"), scale_inputs, keeps_fp8, 16
         )
         if groups and (scale_inputs or groups[0].order is None):
             return cls._pack(device, groups, dtype)

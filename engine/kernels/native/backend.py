@@ -1,10 +1,9 @@
 """The back end on the C library: it fills in each kernel's arguments."""
 
-import ctypes
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from torch import Tensor
@@ -19,11 +18,12 @@ from kvbaton.engine.kernels.interface import (
     RmsNorm,
     RouterSpec,
 )
-from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.experts import NativeExperts
-from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_of
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.kernels.native.library import Pointer, array_of, c_dtype, ffi, floats, new, pointer
 from kvbaton.engine.kernels.native.matrix import PackedMatrix
-from kvbaton.engine.kernels.native.packing import TYPES, Packer
+from kvbaton.engine.kernels.native.packing import Packer
+from kvbaton.engine.kernels.native.quantize import quantize_groups
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
 from kvbaton.engine.kernels.torch_ops import CpuBackendMixin
 from kvbaton.engine.kernels.weights import Weights, widen
@@ -36,11 +36,19 @@ PREFAULT_BYTES = 256 << 20
 class NativeKvCache:
     def __init__(self, graph_runner: CpuGraphRunner, shape: CacheShape) -> None:
         self._graph_runner, self.shape = graph_runner, shape
-        slabs = -(-shape.slots // abi.SLAB_SLOTS)
-        sizes = (shape.layers, shape.heads, shape.head_size)
-        self._data = graph_runner.arena.zeros(slabs, 2 * abi.SLAB_SLOTS * math.prod(sizes), dtype=shape.dtype)
+        library, sizes = graph_runner.library, (shape.layers, shape.heads, shape.head_size)
+        slab_slots = library.PAGE_TOKENS * library.SLAB_PAGES
+        slabs = -(-shape.slots // slab_slots)
+        self._data = graph_runner.arena.zeros(slabs, 2 * slab_slots * math.prod(sizes), dtype=shape.dtype)
         self._prefaulted_bytes = 0
-        self._abi = abi.CKvCache(self._data.data_ptr(), TYPES[shape.dtype], *sizes)
+        self._cache = new(
+            "kv_cache",
+            data=pointer(self._data),
+            type=c_dtype(library, shape.dtype),
+            layers=shape.layers,
+            heads=shape.heads,
+            head_size=shape.head_size,
+        )
         self._head_starts: dict[tuple[int, ...], Ints] = {}
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
@@ -52,7 +60,7 @@ class NativeKvCache:
         wanted = min(slots * total // self.shape.slots + PREFAULT_BYTES, total)
         if wanted - self._prefaulted_bytes > PREFAULT_BYTES // 8 or self._prefaulted_bytes < wanted == total:
             self._graph_runner.library.prefault(
-                self._data.data_ptr() + self._prefaulted_bytes, wanted - self._prefaulted_bytes
+                self._cache.data + self._prefaulted_bytes, wanted - self._prefaulted_bytes
             )
             self._prefaulted_bytes = wanted
         return batch
@@ -62,20 +70,21 @@ class NativeKvCache:
         graph_runner.reserve_scratch(graph_runner.library.attention_scratch_bytes(len(a.cos_sin), head_size))
         out = graph_runner.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
         head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
-        arguments = abi.AttentionArguments(
-            cache=self._abi,
-            qkv=address_of(qkv),
-            out=address_of(out),
-            head_starts=head_starts.ctypes.data,
-            cos_sin=address_of(a.cos_sin),
-            q_norm=address_of(a.q_norm.weight if a.q_norm else None),
-            k_norm=address_of(a.k_norm.weight if a.k_norm else None),
+        arguments = new(
+            "attention_arguments",
+            cache=self._cache[0],
+            qkv=floats(qkv),
+            out=floats(out),
+            head_starts=array_of("int32_t", head_starts),
+            cos_sin=floats(a.cos_sin),
+            q_norm=floats(a.q_norm.weight if a.q_norm else None),
+            k_norm=floats(a.k_norm.weight if a.k_norm else None),
             table=a.table,
             layer=a.layer,
             window=a.window or len(a.cos_sin),
             eps=a.q_norm.eps if a.q_norm else 0,
         )
-        graph_runner.call(abi.ATTENTION, arguments, len(qkv), batch)
+        graph_runner.call(["rotate_and_store", "attend"], arguments, len(qkv), batch)
         return out
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
@@ -89,7 +98,8 @@ class NativeKvCache:
         if (wire.shape, wire.dtype) != (expected, self.shape.dtype) or not wire.is_contiguous():
             raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self.shape.dtype}")
         extent = (len(slots), layers.start, len(layers), heads.start, len(heads))
-        self._graph_runner.library.kv_copy(self._abi, wire.data_ptr(), to_cache, slots.ctypes.data, *extent)
+        library = self._graph_runner.library
+        library.kv_copy(self._cache, pointer(wire), to_cache, array_of("int32_t", slots), *extent)
 
 
 class NativeBackend(CpuBackendMixin):
@@ -105,9 +115,8 @@ class NativeBackend(CpuBackendMixin):
 
     def share_weights(self, description: str, weight_bytes: int) -> SharedWeights:
         """The matrices that are made from now on go into the host's file for this description."""
-        library = self.graph_runner.library
-        shared = SharedWeights(library, f"{description} {self._quantization}", weight_bytes)
-        self._packer = Packer(library, shared)
+        shared = SharedWeights(self.graph_runner.variant, f"{description} {self._quantization}", weight_bytes)
+        self._packer = Packer(self.graph_runner.library, shared)
         self.graph_runner.used_by_threads.append(shared)
         return shared
 
@@ -159,32 +168,37 @@ class NativeBackend(CpuBackendMixin):
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> StepOutput:
         rows, vocabulary = logits.shape
         tokens, logprobs = np.empty(rows, np.int32), np.empty(rows, np.float32)
-        arrays = (array.ctypes.data for array in (sampling.params, sampling.adjustments, tokens, logprobs))
-        masks = (ctypes.c_char_p * len(sampling.masks))(*sampling.masks)
-        self.graph_runner.reserve_scratch(self._sample_scratch_bytes(vocabulary))
-        self.graph_runner.call(
-            ["sample"],
-            abi.SampleArguments(address_of(logits), *arrays, ctypes.addressof(masks), vocabulary),
-            rows,
+        masks = ffi.new("uint8_t *[]", [array_of("uint8_t", mask) for mask in sampling.masks])
+        arguments = new(
+            "sample_arguments",
+            logits=floats(logits),
+            params=array_of("sampling_params", sampling.params),
+            adjustments=array_of("logit_adjustment", sampling.adjustments),
+            tokens=array_of("int32_t", tokens),
+            logprobs=array_of("float", logprobs),
+            masks=masks,
+            vocabulary=vocabulary,
         )
+        self.graph_runner.reserve_scratch(self._sample_scratch_bytes(vocabulary))
+        self.graph_runner.call(["sample"], arguments, rows)
         self.wait()
         return StepOutput(tokens.tolist(), logprobs.tolist())
 
     def _scale(self, x: Tensor, factor: float, norm: RmsNorm | None, out: Tensor, accumulate: bool) -> Tensor:
-        weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
-        arguments = abi.ScaleArguments(
-            *map(address_of, (x, weight, out)), x.shape[1], accumulate, factor, eps
-        )
+        arguments = new("scale_arguments", x=floats(x), out=floats(out), width=x.shape[1])
+        arguments.factor, arguments.accumulate = factor, accumulate
+        if norm:
+            arguments.norm, arguments.eps = floats(norm.weight), norm.eps
         self.graph_runner.call(["scale_rows"], arguments, len(x))
         return out
 
-    def _pack_gated(self, gate: Weights, up: Weights, activation: Activation) -> abi.CMatrix:
+    def _pack_gated(self, gate: Weights, up: Weights, activation: Activation) -> Pointer:
         matrix = self._pack([gate, up])
         matrix.gelu = activation != "silu"
         return matrix
 
-    def _pack(self, parts: list[Weights], sensitive: bool = False) -> abi.CMatrix:
-        library = self.graph_runner.library
-        if groups := to_groups(parts, self._quantization, sensitive, lambda: library, not sensitive):
+    def _pack(self, parts: list[Weights], sensitive: bool = False) -> Pointer:
+        quantize = partial(quantize_groups, self.graph_runner.variant)
+        if groups := to_groups(parts, self._quantization, sensitive, quantize, not sensitive):
             return self._packer.grouped(groups)
         return self._packer.plain(list(map(widen, parts)), self._quantization == "int8")

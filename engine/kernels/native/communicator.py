@@ -6,20 +6,20 @@ An all-reduce over gloo takes about a millisecond, and each token needs about si
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.kernels.native.library import new, pointer
 from kvbaton.engine.sharding import Shard
 
 
-def shared_bytes(shard: Shard, max_rows: int) -> int:
+def shared_bytes(shard: Shard, graph_runner: CpuGraphRunner) -> int:
     """The segment's size. A page costs memory only once touched, and most of the logits' never are."""
-    return sum(_sizes(shard, max_rows))
+    return sum(_sizes(shard, graph_runner))
 
 
-def _sizes(shard: Shard, max_rows: int) -> list[int]:
-    ranks, config = shard.layout.tp, shard.config
+def _sizes(shard: Shard, graph_runner: CpuGraphRunner) -> list[int]:
+    ranks, config, max_rows = shard.layout.tp, shard.config, graph_runner.max_rows
     return [
-        ranks * abi.COUNTER_BYTES,
+        ranks * graph_runner.library.COUNTER_BYTES,
         4 * 2 * ranks * max_rows * config.hidden,
         4 * max_rows * config.vocabulary,
     ]
@@ -32,18 +32,24 @@ class SharedMemoryCommunicator:
     def __init__(self, graph_runner: CpuGraphRunner, shard: Shard, memory: memoryview) -> None:
         self._graph_runner, self._shard = graph_runner, shard
         segment = torch.frombuffer(memory, dtype=torch.uint8)
-        self._counters, self._buffers, logits = segment.split(_sizes(shard, graph_runner.max_rows))
+        self._counters, self._buffers, logits = segment.split(_sizes(shard, graph_runner))
         self._logits: Tensor = logits.view(torch.float32).view(graph_runner.max_rows, -1)
         self._dummy = torch.zeros(1, 1)
 
     def add_to(self, residual: Tensor, part: Tensor) -> Tensor:
         shard, (rows, width) = self._shard, part.shape
-        tensors = (self._counters, self._buffers, part, residual)
-        buffer_floats = self._graph_runner.max_rows * shard.config.hidden
-        arguments = abi.AllReduceArguments(
-            *map(Tensor.data_ptr, tensors), shard.tp_rank, shard.layout.tp, buffer_floats, width
+        arguments = new(
+            "all_reduce_arguments",
+            counters=pointer(self._counters),
+            buffers=pointer(self._buffers),
+            part=pointer(part),
+            residual=pointer(residual),
+            rank=shard.tp_rank,
+            ranks=shard.layout.tp,
+            buffer_floats=self._graph_runner.max_rows * shard.config.hidden,
+            width=width,
         )
-        self._graph_runner.call(abi.ALL_REDUCE, arguments, rows)
+        self._graph_runner.call(["publish_part", "wait_for_parts", "add_up_parts"], arguments, rows)
         return residual
 
     def gather(self, local: Tensor, widths: tuple[int, ...]) -> Tensor:

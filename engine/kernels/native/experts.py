@@ -1,12 +1,10 @@
 """A mixture of experts on the C library. csrc/experts.c explains its kernels."""
 
-import ctypes
-
 from torch import Tensor
 
 from kvbaton.engine.kernels.interface import Matrix, RouterSpec
-from kvbaton.engine.kernels.native import abi
-from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_of
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.kernels.native.library import Pointer, ffi, floats, new, pointer
 from kvbaton.engine.step import ForwardBatch
 
 
@@ -16,13 +14,13 @@ class NativeExperts:
         graph_runner: CpuGraphRunner,
         router: RouterSpec,
         logits: Matrix,
-        experts: list[tuple[abi.CMatrix, abi.CMatrix]],
+        experts: list[tuple[Pointer, Pointer]],
     ) -> None:
         """Each expert is its packed gate and up projections, and its down projection."""
         self._graph_runner, self._logits, self._count = graph_runner, logits, len(experts)
         self._norm, self._top_k, self._renormalize = router.norm, router.top_k, router.renormalize
         self._gate_ups, self._downs = (
-            (abi.CMatrix * len(experts))(*each) for each in zip(*experts, strict=True)
+            ffi.new("matrix[]", [matrix[0] for matrix in each]) for each in zip(*experts, strict=True)
         )
         self._operand_width = max(graph_runner.library.operand_floats(m) for pair in experts for m in pair)
 
@@ -35,37 +33,38 @@ class NativeExperts:
     def _run(self, x: Tensor, out: Tensor, accumulate: bool) -> Tensor:
         (rows, hidden), graph_runner, top_k = x.shape, self._graph_runner, self._top_k
 
-        def for_each_pair(name: str, width: int) -> int:
-            return graph_runner.buffer(("experts", name), rows, top_k * width).data_ptr()
+        def for_each_pair(name: str, width: int) -> Pointer:
+            return pointer(graph_runner.buffer(("experts", name), rows, top_k * width))
 
-        routing = abi.CRouting(
-            address_of(self._logits.project(x, self._norm)),
-            *(for_each_pair(name, 1) for name in ("weights", "places", "rows")),
-            graph_runner.buffer(("experts", "blocks"), rows, 1 + 3 * (self._count + top_k)).data_ptr(),
-            self._count,
-            top_k,
-            self._renormalize,
+        routing = new(
+            "routing",
+            logits=floats(self._logits.project(x, self._norm)),
+            **{name: for_each_pair(name, 1) for name in ("weights", "places", "rows")},
+            blocks=pointer(graph_runner.buffer(("experts", "blocks"), rows, 1 + 3 * (self._count + top_k))),
+            experts=self._count,
+            top_k=top_k,
+            renormalize=self._renormalize,
         )
         operand = for_each_pair("operand", self._operand_width)
-        activated, results = (
-            for_each_pair("activated", self._downs[0].inputs),
-            for_each_pair("results", hidden),
-        )
-        gate_up = abi.LinearArguments(
-            x=address_of(x),
-            norm=address_of(self._norm.weight),
-            eps=self._norm.eps,
-            operand=operand,
-            out=activated,
-        )
-        down = abi.LinearArguments(x=activated, operand=operand, out=results)
-        graph_runner.call(["route"], routing, rows)
-        for linear, matrices in ((gate_up, self._gate_ups), (down, self._downs)):
-            arguments = abi.ExpertArguments(
-                routing, linear, ctypes.addressof(matrices), linear is gate_up, self._operand_width
+        activated = for_each_pair("activated", self._downs[0].inputs)
+        results = for_each_pair("results", hidden)
+
+        def multiply(matrices: Pointer, gathers: bool, **linear: object) -> None:
+            arguments = new(
+                "expert_arguments",
+                routing=routing[0],
+                linear={"operand": operand, **linear},
+                matrices=matrices,
+                gathers=gathers,
+                operand_width=self._operand_width,
             )
-            graph_runner.call(abi.EXPERT_LINEAR, arguments, rows)
-        graph_runner.call(
-            ["combine"], abi.CombineArguments(routing, results, address_of(out), hidden, accumulate), rows
-        )
+            graph_runner.call(["prepare_pairs", "multiply_pairs"], arguments, rows)
+
+        graph_runner.call(["route"], routing, rows)
+        norm, eps = floats(self._norm.weight), self._norm.eps
+        multiply(self._gate_ups, gathers=True, x=floats(x), norm=norm, eps=eps, out=activated)
+        multiply(self._downs, gathers=False, x=activated, out=results)
+        combine = new("combine_arguments", routing=routing[0], results=results, out=floats(out), width=hidden)
+        combine.accumulate = accumulate
+        graph_runner.call(["combine"], combine, rows)
         return out

@@ -4,11 +4,10 @@ A recorded list of calls is the CPU's version of a CUDA graph: the decoder's few
 call from Python, with one release of the GIL and one wake-up of the threads.
 """
 
-import ctypes
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -18,30 +17,26 @@ from torch import Tensor
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.devices.core_table import RankCores
 from kvbaton.engine.kernels.interface import ForwardFn
-from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.arena import Arena
+from kvbaton.engine.kernels.native.library import Library, Pointer, array_of, ffi, floats, load, new, pointer
 from kvbaton.engine.step import NO_ADAPTERS, ForwardBatch, Ints
 
-_Call = tuple[str, ctypes.Structure]
+ADAPTER_TILE_ROWS = 30  # whole register tiles, within one of AMX's
 
-
-def address_of(tensor: Tensor | None) -> int | None:
-    if tensor is None:
-        return None
-    if tensor.dtype != torch.float32 or not tensor.is_contiguous():
-        raise ValueError("the kernels take contiguous float32 tensors")
-    return tensor.data_ptr()
+_Call = tuple[Pointer, Pointer]  # a kernel and its arguments
 
 
 class CpuGraphRunner:
     def __init__(self, variant: str, cores: RankCores, max_rows: int) -> None:
         """Starts a thread for each core of the table, which runs whenever this rank may use that core."""
-        self.library, self._kernels = abi.load(variant), abi.kernel_addresses(variant)
+        self.library = load(variant)
+        self._kernel: Callable[[str], Pointer] = cache(partial(ffi.addressof, self.library))
         self.variant, self.arena, self.max_rows = variant, Arena(), max_rows
         self.cores_wanted = False  # whether another rank had a prompt for our cores, when the last run ended
         table, threads = cores.table, len(cores.rights)
-        addresses = (array.ctypes.data for array in (table.cpus, table.leases, cores.rights))
-        self._pool = self.library.pool_open(threads, *addresses, cores.row + 1)
+        leases, rights = array_of("uint8_t", table.leases), array_of("uint8_t", cores.rights)
+        cpus = array_of("int32_t", table.cpus)
+        self._pool = self.library.pool_open(threads, cpus, leases, rights, cores.row + 1)
         if not self._pool:
             raise KvbatonError(
                 f"Could not start {threads} threads. Lower --threads.", Code.RESOURCE_EXHAUSTED
@@ -74,24 +69,21 @@ class CpuGraphRunner:
             )
 
     def call(
-        self,
-        kernels: Sequence[str],
-        arguments: ctypes.Structure,
-        rows: int,
-        batch: ForwardBatch | None = None,
+        self, kernels: Sequence[str], arguments: Pointer, rows: int, batch: ForwardBatch | None = None
     ) -> None:
         """Runs these kernels in turn, all with the same arguments."""
-        calls = [(kernel, arguments) for kernel in kernels]
+        calls = [(self._kernel(kernel), arguments) for kernel in kernels]
         if self._recording is None:
-            self._launch(_CallList(calls, self._kernels), rows, batch)
+            self._launch(_CallList(calls), rows, batch)
         else:
             self._recording += calls
 
     def copy_rows(self, source: Tensor, key: Hashable, rows: int, indices: Ints | None = None) -> Tensor:
         """Copies those rows of `source` that `indices` names, or else its first, to the buffer `key`."""
         out = self.buffer(key, rows, width := source.shape[1])
-        index_address = None if indices is None else indices.ctypes.data
-        arguments = abi.CopyRowsArguments(address_of(source), index_address, out.data_ptr(), width)
+        arguments = new("copy_rows_arguments", source=floats(source), out=pointer(out), width=width)
+        if indices is not None:
+            arguments.indices = array_of("int32_t", indices)
         self.call(["copy_rows"], arguments, rows)
         return out
 
@@ -108,7 +100,7 @@ class CpuGraphRunner:
                 self._recording = calls
                 out = layers(self.buffer(replay, self.max_rows, width), batch)
                 self._recording = None
-                recorded = _CallList(calls, self._kernels), out
+                recorded = _CallList(calls), out
             self._launch(recorded[0], rows, batch)
             return self._first_rows(recorded[1], rows)
 
@@ -127,24 +119,10 @@ class CpuGraphRunner:
         queued, batch, self._queued, self._batch = self._queued, self._batch, [], None
         if not queued:
             return
-        segments = (abi.CSegment * len(queued))(
-            *(abi.CSegment(c.address, c.count, rows) for c, rows in queued)
-        )
+        segments = [(calls.array, len(calls.array), rows) for calls, rows in queued]
         tiles = _adapter_tiles(batch) if batch and len(batch.adapters) else NO_ADAPTERS
-        c_batch = batch and abi.CBatch(
-            batch.row_starts.ctypes.data,
-            batch.start_positions.ctypes.data,
-            batch.table_starts.ctypes.data,
-            batch.block_tables.ctypes.data,
-            tiles.ctypes.data,
-            len(batch.start_positions),
-            batch.block_tables.shape[1],
-            len(tiles),
-            batch.block_size,
-            batch.urgent,
-            batch.has_prompt,
-        )
-        scratch = self._scratch.data_ptr(), self._scratch.shape[1]
+        c_batch = _c_batch(batch, tiles) if batch else ffi.NULL
+        scratch = pointer(self._scratch), self._scratch.shape[1]
         self.cores_wanted = bool(self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch))
 
     def _launch(self, calls: "_CallList", rows: int, batch: ForwardBatch | None) -> None:
@@ -155,17 +133,31 @@ class CpuGraphRunner:
 
 
 class _CallList:
-    def __init__(self, calls: list[_Call], kernels: dict[str, int]) -> None:
-        self._calls = calls  # the array points into these
-        self._array = (abi.CCall * len(calls))(
-            *(abi.CCall(kernels[k], ctypes.addressof(a)) for k, a in calls)
-        )
-        self.address, self.count = ctypes.addressof(self._array), len(calls)
+    def __init__(self, calls: list[_Call]) -> None:
+        self._calls = calls  # the array points to their arguments
+        self.array = ffi.new("call[]", calls)
+
+
+def _c_batch(batch: ForwardBatch, adapter_tiles: Ints) -> Pointer:
+    return new(
+        "batch",
+        row_starts=array_of("int32_t", batch.row_starts),
+        start_positions=array_of("int32_t", batch.start_positions),
+        table_starts=array_of("int32_t", batch.table_starts),
+        block_tables=array_of("int32_t", batch.block_tables),
+        adapter_tiles=array_of("adapter_tile", adapter_tiles),
+        chunks=len(batch.start_positions),
+        table_entries=batch.block_tables.shape[1],
+        num_adapter_tiles=len(adapter_tiles),
+        block_size=batch.block_size,
+        urgent=batch.urgent,
+        has_prompt=batch.has_prompt,
+    )
 
 
 def _adapter_tiles(batch: ForwardBatch) -> Ints:
     """[tiles, (adapter, first row, end)]: consecutive rows that have the same adapter."""
-    tiles, start, height = [], 0, abi.ADAPTER_TILE_ROWS
+    tiles, start, height = [], 0, ADAPTER_TILE_ROWS
     ends = zip(batch.adapters.tolist(), batch.row_starts[1:].tolist(), strict=True)
     for adapter, chunks in groupby(ends, lambda chunk: chunk[0]):
         *_, (_, stop) = chunks
@@ -174,5 +166,5 @@ def _adapter_tiles(batch: ForwardBatch) -> Ints:
     return np.array(tiles, np.int32)
 
 
-def _close(library: ctypes.CDLL, pool: int, _used_by_threads: object) -> None:
+def _close(library: Library, pool: Pointer, _used_by_threads: object) -> None:
     library.pool_close(pool)

@@ -1,57 +1,53 @@
 """A packed matrix and its adapters, as calls of the C library."""
 
 import copy
-import ctypes
 from collections.abc import Sequence
 from typing import Self
 
 from torch import Tensor
 
 from kvbaton.engine.kernels.interface import LoraWeights, RmsNorm
-from kvbaton.engine.kernels.native import abi
-from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner, address_of
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.kernels.native.library import Pointer, array_of, ffi, floats, new, pointer
 from kvbaton.engine.kernels.native.packing import Packer, pad
 from kvbaton.engine.step import ForwardBatch, Ints
 
 
 class PackedMatrix:
     def __init__(
-        self, graph_runner: CpuGraphRunner, packer: Packer, matrix: abi.CMatrix, bias: Tensor | None
+        self, graph_runner: CpuGraphRunner, packer: Packer, matrix: Pointer, bias: Tensor | None
     ) -> None:
-        self._graph_runner, self._packer, self._abi, library = (
-            graph_runner,
-            packer,
-            matrix,
-            graph_runner.library,
-        )
+        self._graph_runner, self._packer, self._matrix = graph_runner, packer, matrix
+        library = graph_runner.library
         self._bias = None if bias is None else pad(bias.float()[:, None], library.panel_columns()).clone()
-        matrix.bias = address_of(self._bias)
+        matrix.bias = floats(self._bias)
         self._inputs, self._outputs = matrix.inputs, matrix.outputs
         self._operand_width = library.operand_floats(matrix)
         self._buffer_key = "project", matrix.inputs, matrix.gated
-        self._lora = abi.CLora()
+        self._lora = new("lora")
         graph_runner.reserve_scratch(library.linear_scratch_bytes())
 
     def with_adapters(self, adapters: Sequence[LoraWeights | None]) -> Self:
-        graph_runner, pack, parts = self._graph_runner, self._packer.plain, 1 + self._abi.gated
-        packed = (abi.CAdapter * len(adapters))()
+        graph_runner, pack, parts = self._graph_runner, self._packer.plain, 1 + self._matrix.gated
+        packed = ffi.new("adapter[]", len(adapters))
         for into, weights in zip(packed, adapters, strict=True):
             if weights:
-                into.a, into.b = pack([weights.a], int8=False), pack(weights.b.chunk(parts), int8=False)
+                into.a, into.b = (pack(each, int8=False)[0] for each in ([weights.a], weights.b.chunk(parts)))
         graph_runner.used_by_threads.append(packed)
-        operand_floats, rows = graph_runner.library.operand_floats, graph_runner.max_rows
+
+        def operand_floats(matrix: Pointer) -> int:
+            return int(graph_runner.library.operand_floats(ffi.addressof(matrix)))
+
         width = max(operand_floats(each.b) + each.a.outputs + operand_floats(each.a) for each in packed)
-        adapted = copy.copy(self)
-        adapted._lora = abi.CLora(
-            ctypes.addressof(packed), graph_runner.buffer("lora", rows, width).data_ptr(), width
-        )
+        adapted, buffer = copy.copy(self), graph_runner.buffer("lora", graph_runner.max_rows, width)
+        adapted._lora = new("lora", adapters=packed, buffer=floats(buffer), width=width)
         return adapted
 
     def lookup(self, tokens: Ints) -> Tensor:
         out = self._graph_runner.buffer("lookup", len(tokens), self._inputs)
-        self._graph_runner.call(
-            ["lookup"], abi.LookupArguments(self._abi, tokens.ctypes.data, out.data_ptr()), len(tokens)
-        )
+        arguments = new("lookup_arguments", matrix=self._matrix[0], out=pointer(out))
+        arguments.tokens = array_of("int32_t", tokens)
+        self._graph_runner.call(["lookup"], arguments, len(tokens))
         return out
 
     def project(self, x: Tensor, norm: RmsNorm | None = None, *, batch: ForwardBatch | None = None) -> Tensor:
@@ -66,9 +62,16 @@ class PackedMatrix:
     ) -> Tensor:
         rows = x.shape[0]
         operand = self._graph_runner.buffer("operand", rows, self._operand_width)
-        weight, eps = (norm.weight, norm.eps) if norm else (None, 0)
-        arguments = abi.LinearArguments(
-            self._abi, *map(address_of, (x, weight, operand, out)), accumulate, eps, self._lora
+        arguments = new(
+            "linear_arguments",
+            matrix=self._matrix[0],
+            x=floats(x),
+            operand=pointer(operand),
+            out=floats(out),
+            accumulate=accumulate,
+            lora=self._lora[0],
         )
-        self._graph_runner.call(abi.LINEAR, arguments, rows, batch)
+        if norm:
+            arguments.norm, arguments.eps = floats(norm.weight), norm.eps
+        self._graph_runner.call(["prepare_operand", "multiply"], arguments, rows, batch)
         return out

@@ -4,7 +4,6 @@
 torch's meta device, which has shapes but no data, the arena has them packed already.
 """
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,12 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.engine.kernels.grouped import GroupedWeights, quantize_rows
-from kvbaton.engine.kernels.native import abi
 from kvbaton.engine.kernels.native.arena import Arena
+from kvbaton.engine.kernels.native.library import Library, Pointer, c_dtype, ffi, new, pointer
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
 
-TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.float8_e4m3fn: 4}
-_GROUPED_TYPE = 5
 _PLANE_GAP = 288  # words between planes, so that they do not map to the same CPU cache sets
 
 
@@ -30,19 +27,20 @@ def pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
 
 @dataclass(frozen=True)
 class Packer:
-    library: ctypes.CDLL
+    library: Library
     arena: Arena | SharedWeights
 
-    def plain(self, parts: Sequence[Tensor], int8: bool) -> abi.CMatrix:
+    def plain(self, parts: Sequence[Tensor], int8: bool) -> Pointer:
         (outputs, inputs), dtype = parts[0].shape, torch.int8 if int8 else parts[0].dtype
-        depth, planes = self.library.word_depth(TYPES[dtype]), self.library.weight_planes()
+        c_type = c_dtype(self.library, dtype)
+        depth, planes = self.library.word_depth(c_type), self.library.weight_planes()
         word = torch.int32 if depth * dtype.itemsize == 4 else torch.int16
-        matrix = abi.CMatrix(type=TYPES[dtype], inputs=inputs, outputs=outputs, gated=len(parts) == 2)
+        matrix = new("matrix", type=c_type, inputs=inputs, outputs=outputs, gated=len(parts) == 2)
         packed = self._allocate_words(matrix, planes, -(-inputs // (depth * planes)), word)
         _, panels, _, _, width = packed.shape
         if int8:
             all_scales = self.arena.zeros(panels, len(parts), width)
-            matrix.scales = all_scales.data_ptr()
+            matrix.scales = pointer(all_scales)
         for index, part in enumerate([] if parts[0].is_meta else parts):
             if int8:
                 part, scales = quantize_rows(part)
@@ -50,18 +48,19 @@ class Packer:
             _store_words(packed, index, pad(part, width, depth * planes).view(word))
         return matrix
 
-    def grouped(self, parts: Sequence[GroupedWeights]) -> abi.CMatrix:
+    def grouped(self, parts: Sequence[GroupedWeights]) -> Pointer:
         """The parts must have the same format, order and input scales."""
         first, format = parts[0], parts[0].format
         (outputs, groups), size, param_type = first.scales.shape, format.group_size, first.scales.dtype
-        matrix = abi.CMatrix(type=_GROUPED_TYPE, inputs=first.inputs, outputs=outputs, gated=len(parts) == 2)
+        library, is_gated = self.library, len(parts) == 2
+        matrix = new("matrix", type=library.GROUPED, inputs=first.inputs, outputs=outputs, gated=is_gated)
         matrix.bits, matrix.group_size, matrix.activation_bits = format.bits, size, format.activation_bits
-        matrix.padded_inputs, matrix.param_type = groups * size, TYPES[param_type]
-        rounds = groups * size * format.bits // (32 * abi.GROUP_PLANES)
-        packed = self._allocate_words(matrix, abi.GROUP_PLANES, rounds, torch.int32)
+        matrix.padded_inputs, matrix.param_type = groups * size, c_dtype(library, param_type)
+        rounds = groups * size * format.bits // (32 * library.GROUP_PLANES)
+        packed = self._allocate_words(matrix, library.GROUP_PLANES, rounds, torch.int32)
         _, panels, _, _, width = packed.shape
         group_params = self.arena.zeros(panels, groups, 2, len(parts), width, dtype=param_type)
-        matrix.group_params = group_params.data_ptr()
+        matrix.group_params = pointer(group_params)
         is_packed = first.values.is_meta
         matrix.order, matrix.input_scales = (
             self._store(t, is_packed) for t in (first.order, first.input_scales)
@@ -76,20 +75,20 @@ class Packer:
                 group_params[:, :, kind, index] = pad(each, width).view(panels, width, -1).transpose(1, 2)
         return matrix
 
-    def _store(self, tensor: Tensor | None, is_packed: bool) -> int | None:
+    def _store(self, tensor: Tensor | None, is_packed: bool) -> Pointer:
         if tensor is None:
-            return None
+            return ffi.NULL
         stored = self.arena.zeros(*tensor.shape, dtype=tensor.dtype)
-        return (stored if is_packed else stored.copy_(tensor)).data_ptr()
+        return pointer(stored if is_packed else stored.copy_(tensor))
 
-    def _allocate_words(self, matrix: abi.CMatrix, planes: int, rounds: int, word: torch.dtype) -> Tensor:
+    def _allocate_words(self, matrix: Pointer, planes: int, rounds: int, word: torch.dtype) -> Tensor:
         """Gives the matrix its weights, and returns them as [plane, panel, round, part, column]."""
         parts = 1 + matrix.gated
         width = self.library.panel_columns() // parts
         panels = -(-matrix.outputs // width)
         plane = panels * rounds * parts * width
         words = self.arena.zeros(planes, plane + _PLANE_GAP, dtype=word)
-        matrix.weights, matrix.plane_bytes = words.data_ptr(), words[0].nbytes
+        matrix.weights, matrix.plane_bytes = pointer(words), words[0].nbytes
         return torch.unflatten(words[:, :plane], 1, (panels, rounds, parts, width))
 
 

@@ -5,7 +5,6 @@ Until the file is marked complete, every rank packs the weights itself. They all
 has to wait for another, and one that dies leaves nothing to repair.
 """
 
-import ctypes
 import hashlib
 import math
 import os
@@ -18,17 +17,20 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.weight_files import open_weight_file
 from kvbaton.engine.kernels.native.arena import HUGE_PAGE
+from kvbaton.engine.kernels.native.library import ffi, load, pointer
+from kvbaton.engine.kernels.native.variants import library_path
 
 LAYOUT_VERSION = 2  # raise it when the loader or packing.py changes what is stored, or in which order
 _HEADER_BYTES = 64  # its first byte says whether the file is complete
 
 
 class SharedWeights:
-    def __init__(self, library: ctypes.CDLL, description: str, weight_bytes: int) -> None:
+    def __init__(self, variant: str, description: str, weight_bytes: int) -> None:
         """`description` must differ whenever the weights do. `weight_bytes` is their size before padding."""
         # Each NUMA node gets a copy of its own, since reading another node's memory is much slower.
         nodes = host.numa_nodes_of(os.sched_getaffinity(0))
-        build = library._name, os.stat(library._name).st_mtime_ns, LAYOUT_VERSION
+        library, path = load(variant), library_path(variant)
+        build = path, os.stat(path).st_mtime_ns, LAYOUT_VERSION
         key = hashlib.sha256(repr((description, nodes, build)).encode()).hexdigest()[:32]
         size = (2 * weight_bytes // HUGE_PAGE + 64) * HUGE_PAGE  # what is never touched costs no memory
         self._library, self._file = library, open_weight_file(key, size)
@@ -36,7 +38,7 @@ class SharedWeights:
             raise KvbatonError(f"Could not map {size >> 20} MiB for the weights.", Code.RESOURCE_EXHAUSTED)
         weakref.finalize(self, library.unmap_shared, address, size).atexit = False
         weakref.finalize(self, self._file.close)
-        self._memory = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+        self._memory = torch.frombuffer(ffi.buffer(address, size), dtype=torch.uint8)
         self._used = _HEADER_BYTES
         self.was_complete = bool(self._memory[0])
 
@@ -45,9 +47,9 @@ class SharedWeights:
         size = math.prod(shape) * dtype.itemsize
         tensor = self._memory[self._used : self._used + size].view(dtype).view(shape)
         self._used += size + -size % 64
-        self._library.use_huge_pages(tensor.data_ptr(), size)
+        self._library.use_huge_pages(pointer(tensor), size)
         return tensor
 
     def finish(self) -> None:
         self._memory[0] = 1
-        self._library.make_read_only(self._memory.data_ptr(), len(self._memory))
+        self._library.make_read_only(pointer(self._memory), len(self._memory))

@@ -1,4 +1,4 @@
-// The library's interface. abi.py mirrors these structures field for field.
+// The library's interface. library.py gives it to cffi, which has no preprocessor: EXPORT is its only macro.
 //
 // Results do not depend on the batch, the chunking, the block size or the thread count, because of one rule:
 // each output is summed by a single thread, in an order that depends only on that output's position.
@@ -62,14 +62,6 @@ typedef struct {
     int64_t count, rows;
 } segment;
 
-#if defined(__AMX_BF16__)
-enum { PLANES = 16 };  // so that a round is the AMX_STEPS of amx.h
-#elif defined(__AVX512BF16__)
-enum { PLANES = 2 };  // on Zen 5, decoding is an eighth slower with 8
-#else
-enum { PLANES = 8 };
-#endif
-
 enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
 
 // Packed weights, laid out as weights[plane][panel][round][column][depth].
@@ -78,7 +70,7 @@ enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
 //   word    the `depth` (1 or 2) consecutive inputs of a column that one vector lane multiplies at once.
 //   step    one word of each column: one iteration of the loop over the inputs. In linear.c, tile.h and
 //           attention.c, "step" always means this, and never a step of the scheduler.
-//   plane   a separate region of memory. Step s is stored in plane s % PLANES.
+//   plane   a separate region of memory. Step s is stored in plane s % PLANES, which is weight_planes().
 //   round   PLANES consecutive steps, one from each plane.
 // A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
 //
@@ -189,7 +181,7 @@ typedef struct {
     double eps;
 } attention_arguments;
 
-// SAMPLING_PARAMS and LOGIT_ADJUSTMENT in engine/step.py describe the next two structures.
+// The next two are SAMPLING_PARAMS and LOGIT_ADJUSTMENT of engine/step.py. A test compares them.
 typedef struct {
     double temperature, top_p, min_p, uniform;  // temperature 0 is greedy
     int64_t top_k, wants_logprob, first_adjustment, num_adjustments, mask_index;  // -1 for no mask

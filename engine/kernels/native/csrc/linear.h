@@ -4,6 +4,14 @@
 #include "pool.h"
 #include "tile.h"
 
+#if defined(__AMX_BF16__)
+enum { PLANES = 16 };  // so that a round is the AMX_STEPS of amx.h
+#elif defined(__AVX512BF16__)
+enum { PLANES = 2 };  // on Zen 5, decoding is an eighth slower with 8
+#else
+enum { PLANES = 8 };
+#endif
+
 enum {
     BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
     WIDE_STEPS = 192,             // the scratch after the sums holds this many steps of a panel, at 32 bits
