@@ -1,4 +1,4 @@
-"""Limits on requests and on a mesh. docs/api.md lists those of a request."""
+"""Limits on requests and on a mesh. docs/api.md lists the main ones of a request."""
 
 import re
 

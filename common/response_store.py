@@ -1,4 +1,4 @@
-"""Keeps the replies of /v1/responses in Redis, within a quota for each tenant. See docs/redis.md.
+"""Keeps the replies of /v1/responses in Redis, within a quota for each tenant. See docs/architecture.md.
 
 A tenant's responses are made of parts, which are pieces of JSON. A response needs its large fields and the
 last message of its conversation, and a message needs the one before it. Fields and messages are named by a

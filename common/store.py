@@ -1,4 +1,4 @@
-"""The connection to Redis, and its registrations, the request journal and events. See docs/redis.md."""
+"""The connection to Redis, for registrations, the journal and events. docs/architecture.md has the keys."""
 
 import asyncio
 import hmac

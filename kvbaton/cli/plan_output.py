@@ -38,7 +38,7 @@ def print_plan(report: dict[str, Any]) -> None:
         needed = math.ceil(report["budget"] * rate / best["goodput"])
         print(f"No layout serves {_number(rate)} requests/s on target. That takes about {needed:,} {units}.")
     if best["routers"] > 1:
-        print("Several routers are needed. Give each its own gateway: see docs/scaling.md.")
+        print("Several routers are needed. Give each its own gateway: see docs/deploying.md.")
     if best["meshes"] > 1:
         print(f"One mesh's routers cannot follow so many groups. Run {best['meshes']} meshes, each with:")
     print(f"\n  {best['command']}")

@@ -1,4 +1,4 @@
-"""What becomes of each of vLLM's common flags in `kvbaton serve`. docs/vllm.md has the same for users."""
+"""What becomes of each of vLLM's common flags in `kvbaton serve`. docs/vllm.md has a summary."""
 
 import json
 import re
