@@ -6,8 +6,9 @@ import math
 import os
 import secrets
 import signal
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvloop
@@ -17,7 +18,7 @@ from kvbaton.common.errors import KvbatonError, first_cause
 from kvbaton.common.log_format import LogFormat, formatter_for
 from kvbaton.common.watchdog import HEARTBEAT_SECONDS
 
-# This variable holds the descriptor of a pipe to the launcher. A service writes its address to the pipe
+# This variable holds the descriptor of a socket to the launcher. A service writes its address to it
 # and then heartbeats. If it cannot start, it writes the error instead.
 READY_FD = "KVBATON_READY_FD"
 # A SIGTERM to a process group can arrive twice, because a parent such as make passes its own on.
@@ -47,17 +48,25 @@ def announce_ready(address: str) -> None:
         log.info("ready at %s", address)
 
 
-def announce_startup_error(error: KvbatonError) -> None:
-    """Tells a launcher why the service will not be ready."""
-    if descriptor := os.environ.pop(READY_FD, None):
-        with suppress(BrokenPipeError):
-            os.write(int(descriptor), f"!{error.code.name} {error.message}".encode(errors="replace")[:4096])
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Prints a `KvbatonError`, and tells it to a launcher that still waits for this service to be ready."""
+    try:
+        yield
+    except KvbatonError as error:
+        sys.stdout.flush()
+        print(f"kvbaton: {error.message}", file=sys.stderr, flush=True)
+        if descriptor := os.environ.pop(READY_FD, None):
+            report = f"!{error.code.name} {error.message}".encode(errors="replace")
+            with suppress(ConnectionError):
+                os.write(int(descriptor), report[:4096])
+        os._exit(1)  # a normal exit would wait for a thread that is stuck in a step
 
 
-def _send_heartbeat(pipe: int) -> None:
-    with suppress(RuntimeError, BrokenPipeError, BlockingIOError):  # no event loop, or no reader
-        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, _send_heartbeat, pipe)
-        os.write(pipe, b"\n")
+def _send_heartbeat(descriptor: int) -> None:
+    with suppress(RuntimeError, ConnectionError, BlockingIOError):  # no event loop, or no reader
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, _send_heartbeat, descriptor)
+        os.write(descriptor, b"\n")
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], bool] = bool) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 from pydantic_settings import NoDecode
@@ -11,6 +11,7 @@ from pydantic_settings import NoDecode
 from kvbaton.common.credentials import is_valid_key
 from kvbaton.common.limits import MAX_BATCH_TOKENS, MAX_GROUPS
 
+Dtype = Literal["bfloat16", "float16", "float32"]
 ParallelSize = Annotated[int, Field(ge=1, le=1024)]
 BatchTokens = Annotated[int, Field(ge=1, le=MAX_BATCH_TOKENS)]
 Port = Annotated[int, Field(ge=0, le=65535)]

@@ -2,7 +2,8 @@
 
 import json
 import ssl
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     ByteSize,
@@ -10,21 +11,22 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
+    create_model,
     field_validator,
 )
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvbaton.common.addresses import is_loopback
 from kvbaton.common.credentials import Authenticator, Credentials, Tls
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.limits import MAX_ADAPTERS
 from kvbaton.common.log_format import LogFormat
-from kvbaton.common.model.config import Dtype
 from kvbaton.common.setting_types import (
     Adapters,
     BatchTokens,
     BlockSize,
     DecodeSize,
+    Dtype,
     Folder,
     HostNames,
     JsonObject,
@@ -60,14 +62,39 @@ ToolCallParser = Literal[
     "granite",
 ]
 DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
+S = TypeVar("S", bound="Settings")
 
 
 def setting(default: Any, help: str, **checks: Any) -> Any:
     return Field(default, description=help, **checks)
 
 
+@dataclass(frozen=True)
+class FromLauncher:
+    """What `serve` tells a service that it starts. It has no flag and no variable."""
+
+    address: str | None = None  # of the launcher, for a router
+    core_table: str | None = None  # a group's rows of the table through which groups lend each other cores
+    weights_digest: str | None = None  # a group starts only with such weights
+    adapters_digest: str | None = None  # and with such adapters
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KVBATON_", env_ignore_empty=True, frozen=True)
+
+    @classmethod
+    def of_users(cls) -> list[str]:
+        """The names of the settings that have a flag and a variable."""
+        return [name for name, field in cls.model_fields.items() if field.annotation is not FromLauncher]
+
+    @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls, _: type[BaseSettings], init_settings: Any, env_settings: Any, **others: Any
+    ) -> tuple[Any, ...]:
+        def variables() -> dict[str, Any]:
+            return {name: value for name, value in env_settings().items() if name in cls.of_users()}
+
+        return init_settings, variables
 
     @classmethod
     def without_env(cls, **given: Any) -> Self:
@@ -189,6 +216,7 @@ class GrpcServiceSettings(ServiceSettings):
     grpc_port: Port = setting(0, "gRPC port; 0 takes a free one.")
     metrics_port: Port = setting(0, "Port of /metrics; 0 takes a free one, which the status lists.")
     advertise_address: str | None = setting(None, "HOST or HOST:PORT by which peers reach this service.")
+    from_launcher: Annotated[FromLauncher, NoDecode] = FromLauncher()
 
 
 class PoolSettings(Settings):
@@ -289,19 +317,8 @@ class WorkerSettings(EngineSettings, GrpcServiceSettings):
     devices: str | None = setting(
         None, "This host's accelerators to use, such as 0,1. Default: all visible ones."
     )
-    core_table: str | None = setting(
-        None,
-        "The table through which groups lend each other cores. `serve` sets it for its own groups.",
-        pattern=r"^([0-9a-f]{2})+:\d{1,4}(,([0-9a-f]{2})+:\d{1,4})*$",
-    )
-    weights_digest: str | None = setting(
-        None, "Start only if the weights have this digest. `serve` sets it for its own groups."
-    )
-    adapters_digest: str | None = setting(
-        None, "Start only if the adapters have this digest. `serve` sets it for its own groups."
-    )
     kv_disk_salt: str | None = setting(
-        None, "Part of the key of --kv-disk's files. `serve` sets it if its pools round KV differently."
+        None, "Part of the key of --kv-disk's files. Groups share files only if theirs are equal."
     )
     ray_share: float = setting(
         0.5, "Share of the Ray cluster's CPUs to use if --threads is not set.", gt=0, le=1
@@ -355,9 +372,6 @@ class RouterSettings(RoutingSettings, GrpcServiceSettings):
     grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
     prefill_addresses: str = setting("", "Prefill groups to use besides those in Redis, comma-separated.")
     decode_addresses: str = setting("", "Decode groups to use besides those in Redis, comma-separated.")
-    launcher_address: str | None = setting(
-        None, "The launcher's address. `serve` sets it for its own routers."
-    )
 
 
 class HttpSettings(Settings):
@@ -407,6 +421,20 @@ class AdminSettings(ClientSettings):
     admin_key: Key | None = setting(None, "The router's --admin-key.")
 
 
+def _with_settings_for_each_pool(kind: type[S]) -> type[S]:
+    """Adds --prefill-X and --decode-X for each --X of `PoolSettings`. Read them with `pool_settings`."""
+    fields: dict[str, Any] = {
+        f"{role}_{name}": (
+            field.rebuild_annotation() | None,
+            setting(None, f"--{name.replace('_', '-')} for the {role} groups."),
+        )
+        for role in ROLES
+        for name, field in PoolSettings.model_fields.items()
+    }
+    return create_model(kind.__name__, __base__=kind, __module__=__name__, **fields)
+
+
+@_with_settings_for_each_pool
 class ServeSettings(EngineSettings, RoutingSettings, HttpSettings, ServiceSettings):
     redis_url: RedisUrl | None = setting(None, "A Redis for request state. Default: start a private one.")
     grpc_port: Port = setting(50051, "gRPC port; 0 takes a free one.")
@@ -431,21 +459,6 @@ class ServeSettings(EngineSettings, RoutingSettings, HttpSettings, ServiceSettin
     max_decode: DecodeSize | None = setting(
         None, "Maximum decode groups with --autoscale. Default: four times --decode."
     )
-
-    prefill_tp: ParallelSize | None = setting(None, "--tp for the prefill groups.")
-    prefill_pp: ParallelSize | None = setting(None, "--pp for the prefill groups.")
-    prefill_device: DeviceOrAuto | None = setting(None, "--device for the prefill groups.")
-    prefill_block_size: BlockSize | None = setting(None, "--block-size for the prefill groups.")
-    prefill_kv_dtype: KvDtype | None = setting(None, "--kv-dtype for the prefill groups.")
-    prefill_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the prefill groups.")
-    prefill_max_batch_tokens: BatchTokens | None = setting(None, "--max-batch-tokens for the prefill groups.")
-    decode_tp: ParallelSize | None = setting(None, "--tp for the decode groups.")
-    decode_pp: ParallelSize | None = setting(None, "--pp for the decode groups.")
-    decode_device: DeviceOrAuto | None = setting(None, "--device for the decode groups.")
-    decode_block_size: BlockSize | None = setting(None, "--block-size for the decode groups.")
-    decode_kv_dtype: KvDtype | None = setting(None, "--kv-dtype for the decode groups.")
-    decode_kv_blocks: PositiveInt | None = setting(None, "--kv-blocks for the decode groups.")
-    decode_max_batch_tokens: BatchTokens | None = setting(None, "--max-batch-tokens for the decode groups.")
 
     def pool_settings(self, role: RoleName) -> dict[str, Any]:
         """The worker's settings for one pool."""

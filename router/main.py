@@ -15,7 +15,7 @@ from kvbaton.common.metrics import serve_metrics
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.fingerprint import digest, router_fingerprint
 from kvbaton.common.sandbox.pool import Sandbox
-from kvbaton.common.sandbox.process import ForkServer
+from kvbaton.common.sandbox.process import ForkedWorkers
 from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import RouterSettings
 from kvbaton.common.store import open_store
@@ -38,7 +38,7 @@ def run_router(settings: RouterSettings) -> None:
     set_up_logging(me.id, settings.log_level, settings.log_format)
     export_traces(settings.otlp_traces_endpoint, me.id)
     settings.check_exposure(settings.host, bool(settings.api_key or settings.tls_mutual), "--api-key")
-    if not (settings.redis_url or settings.decode_addresses or settings.launcher_address):
+    if not (settings.redis_url or settings.decode_addresses or settings.from_launcher.address):
         raise KvbatonError("A router needs --redis-url, or --decode-addresses, to find its worker groups.")
     use_one_thread()
     terminated = asyncio.Event()
@@ -46,7 +46,7 @@ def run_router(settings: RouterSettings) -> None:
     def on_sigterm() -> bool:
         is_first = not terminated.is_set()
         terminated.set()
-        return is_first and bool(settings.launcher_address)
+        return is_first and bool(settings.from_launcher.address)
 
     run_until_signalled(serve_router(settings, ModelFiles.of(settings), me, terminated), on_sigterm)
 
@@ -68,16 +68,16 @@ async def serve_router(
     me.model, me.keys_digest = settings.served_model_name or settings.model, keys_digest(settings)
     me.model_ids.append(model_id(files))
     me.prompt_digest = digest([fingerprint, tokenizer.spec.templates, tokenizer.spec.template_kwargs])
-    if not settings.launcher_address and (
+    if not settings.from_launcher.address and (
         note := note_on_ignored_defaults(files, settings.generation_config)
     ):
         log.info(note)  # `serve` says it for its own routers
     tokenizer.grammars.preload()  # logprobs need it. Loading it holds the GIL, and would pause all streams.
     async with (
         open_store(settings.redis_url, settings.mesh_name, settings.mesh_token) as store,
-        open_launcher(settings.launcher_address, dialer) as launcher,
+        open_launcher(settings.from_launcher.address, dialer) as launcher,
     ):
-        sandbox = Sandbox[Tokenizer](ForkServer(partial(Tokenizer.preloaded, tokenizer.spec)))
+        sandbox = Sandbox[Tokenizer](ForkedWorkers(partial(Tokenizer.preloaded, tokenizer.spec)))
         router = Router(
             settings, me, tokenizer, sandbox, registry, dialer, store, launcher, sampling_defaults=defaults
         )

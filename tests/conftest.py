@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from kvbaton.common.sandbox.pool import Sandbox
-from kvbaton.common.sandbox.process import ForkServer
+from kvbaton.common.sandbox.process import ForkedWorkers
 from tests.support.mesh import Mesh, Process, free_port, prompt_generator
 from tests.support.tiny import write_adapter, write_model
 
@@ -94,4 +94,4 @@ async def open_sandbox(monkeypatch):
     """open_sandbox(build) is a real sandbox, which can run the functions of tests/support/sandboxed.py."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     with ExitStack() as stack:
-        yield lambda build: stack.enter_context(closing(Sandbox(ForkServer(build))))
+        yield lambda build: stack.enter_context(closing(Sandbox(ForkedWorkers(build))))

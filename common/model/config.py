@@ -11,8 +11,8 @@ from kvbaton.common.model.cache import CacheSpec, KeepAll, KeepWindow, LayerCach
 from kvbaton.common.model.families import FAMILIES, MULTIMODAL, Family
 from kvbaton.common.model.quantized import StoredFormat, parse_quantization
 from kvbaton.common.model.rope import LAYER_TYPES, Rope, gather_rope, parse_rope
+from kvbaton.common.setting_types import Dtype
 
-Dtype = Literal["bfloat16", "float16", "float32"]
 Activation = Literal["silu", "gelu_pytorch_tanh"]
 MAX_HEAD_SIZE, MAX_EXPERTS = 256, 1024
 _ROPE_DEFAULTS = ("rope_theta", "original_max_position_embeddings")  # those that a family may have

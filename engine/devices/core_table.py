@@ -70,12 +70,12 @@ class RankCores:
 
 
 def format_rows(segment: SharedSegment, rows: Sequence[int]) -> str:
-    """The --core-table setting of a group whose ranks have these rows."""
+    """The `FromLauncher.core_table` of a group whose ranks have these rows."""
     return ",".join(f"{segment.description.SerializeToString().hex()}:{row}" for row in rows)
 
 
 def table_id(setting: str | None) -> str:
-    """A short name for the table in a --core-table setting."""
+    """A short name for the table in a `FromLauncher.core_table`."""
     return sha256(setting.partition(":")[0].encode()).hexdigest()[:8] if setting else ""
 
 
@@ -83,6 +83,6 @@ def open_rows(setting: str | None) -> list[RankCores]:
     ranks = []
     for segment, row in (each.split(":") for each in setting.split(",")) if setting else ():
         if (memory := map_segment(Segment.FromString(bytes.fromhex(segment)))) is None:
-            raise KvbatonError("--core-table names no table of a running `kvbaton serve`. Leave it out.")
+            raise KvbatonError("The core table of `kvbaton serve` cannot be opened. Start `serve` again.")
         ranks.append(RankCores(CoreTable(memory), int(row)))
     return ranks

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model.files import ModelFiles
-from kvbaton.common.settings import WorkerSettings
+from kvbaton.common.settings import FromLauncher, WorkerSettings
 from kvbaton.engine.devices import host
 from kvbaton.engine.devices.core_table import open_rows
 from kvbaton.engine.devices.detect import host_id
@@ -29,11 +29,11 @@ _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # for a node tha
 
 def own_settings(settings: WorkerSettings, group_plan: GroupPlan, rank: int) -> WorkerSettings:
     """The group's settings, with one rank's cores, threads and device."""
-    share = group_plan.placements[rank].share
+    share, table = group_plan.placements[rank].share, settings.from_launcher.core_table
     overrides = {
         "cores": host.format_ranges(share.cores),
         "threads": share.threads,
-        "core_table": settings.core_table and settings.core_table.split(",")[rank],
+        "from_launcher": FromLauncher(core_table=table and table.split(",")[rank]),
         "device": group_plan.kind,
     }
     return settings.model_copy(update=overrides)
@@ -49,7 +49,7 @@ def inherited_variables(ours: Mapping[str, str], collective_interface: str | Non
 
 def bind_to_cores(settings: WorkerSettings) -> None:
     """Takes one rank's settings. If it lends and borrows, its Python may run on any core near its memory."""
-    nearby = [cpu for cores in open_rows(settings.core_table) for cpu in cores.nearby_cpus]
+    nearby = [cpu for cores in open_rows(settings.from_launcher.core_table) for cpu in cores.nearby_cpus]
     os.sched_setaffinity(0, nearby or host.allowed_cores(settings.cores))
 
 

@@ -55,7 +55,7 @@ class CpuRuntime:
     def __init__(self, settings: WorkerSettings) -> None:
         self._kernels, self._threads = choose_kernels(settings.kernels), settings.threads or 1
         self._quantization, self._format_flags = settings.quantization, settings.quantization_flags
-        self._shared_cores = open_rows(settings.core_table)
+        self._shared_cores = open_rows(settings.from_launcher.core_table)
 
     def init_thread(self) -> None:
         # With the native kernels, torch's idle threads would spin on the cores of their thread pool.

@@ -17,7 +17,7 @@ from kvbaton.common.model.adapters import adapter_digests, check_tokenizers, ope
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.fingerprint import digest, fingerprint
 from kvbaton.common.sandbox.pool import Sandbox
-from kvbaton.common.sandbox.process import ForkServer
+from kvbaton.common.sandbox.process import ForkedWorkers
 from kvbaton.common.service import announce_ready, log, new_id, run_until_signalled, set_up_logging
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.common.store import open_store
@@ -77,7 +77,7 @@ class Worker:
         self._role: RoleService | None = None
         self._files = ModelFiles.of(settings)
         self._adapters = adapters = open_adapters(settings, self._files.config)
-        if settings.adapters_digest is None:  # otherwise `serve` has checked, against its --chat-template
+        if settings.from_launcher.adapters_digest is None:  # or `serve` has, with its --chat-template
             check_tokenizers(adapters, self._files)
         # With these names, a rank finds them from any working directory.
         lora = tuple(f"{adapter.name}={adapter.source}" for adapter in adapters)
@@ -127,7 +127,7 @@ class Worker:
 
     async def serve(self, group_plan: GroupPlan, ranks: Ranks) -> None:
         s, config, info = self._settings, self._files.config, self._describe(group_plan, ranks)
-        grammars = Sandbox[Grammars](ForkServer(partial(Grammars.preloaded, Vocabulary.read(self._files))))
+        grammars = Sandbox[Grammars](ForkedWorkers(partial(Grammars.preloaded, Vocabulary.read(self._files))))
         engine = Engine(ranks, s, grammars)
         await engine.warm_up()
         gc.freeze()  # otherwise a full collection walks all of torch's objects, and every answer pauses
@@ -151,7 +151,7 @@ class Worker:
                 await server.start(role.service)
                 await server.set_serving(True)
                 loops = [role.run(), engine.watch_for_hung_step(), _report_health(server, role)]
-                loops.append(_report_threads(role, open_rows(s.core_table)))
+                loops.append(_report_threads(role, open_rows(s.from_launcher.core_table)))
                 loops += [store.stay_registered(info)] if store else []
                 running = list(map(tasks.create_task, loops))
                 announce_ready(info.address)
@@ -169,8 +169,8 @@ class Worker:
     def _fingerprint(self) -> dict[str, str]:
         digests, s = fingerprint(self._files), self._settings
         for what, pinned, found in (
-            ("weights", s.weights_digest, digests["weights"]),
-            ("adapters", s.adapters_digest, digest(dict(self._info.adapters))),
+            ("weights", s.from_launcher.weights_digest, digests["weights"]),
+            ("adapters", s.from_launcher.adapters_digest, digest(dict(self._info.adapters))),
         ):
             if pinned not in (None, found):
                 fix = "Put the old ones back, or serve the new ones with `kvbaton update`."
@@ -192,7 +192,7 @@ class Worker:
                 ranks=ranks.infos,
                 device=group_plan.kind,
                 kernels=kernels,
-                core_table_id=table_id(self._settings.core_table),
+                core_table_id=table_id(self._settings.from_launcher.core_table),
             )
         )
         self._info.MergeFrom(describe_sizes(ranks.sizes, self._settings))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from typing import Annotated
 
 import typer
@@ -16,8 +15,7 @@ from kvbaton.cli.options import client_of, with_settings
 from kvbaton.cli.plan import plan
 from kvbaton.cli.selftest import selftest
 from kvbaton.cli.vllm_args import ServeCommand
-from kvbaton.common.errors import KvbatonError
-from kvbaton.common.service import announce_ready, announce_startup_error, run_until_signalled, set_up_logging
+from kvbaton.common.service import exit_on_error
 from kvbaton.common.settings import (
     ClientSettings,
     GatewaySettings,
@@ -26,6 +24,7 @@ from kvbaton.common.settings import (
     ServiceSettings,
     WorkerSettings,
 )
+from kvbaton.launch.services import run_decode, run_gateway, run_prefill, run_router
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -59,8 +58,6 @@ def serve(settings: ServeSettings) -> None:
 @with_settings(RouterSettings)
 def router(settings: RouterSettings) -> None:
     """Run one router."""
-    from kvbaton.router.main import run_router
-
     run_router(settings)
 
 
@@ -68,30 +65,20 @@ def router(settings: RouterSettings) -> None:
 @with_settings(WorkerSettings)
 def prefill(settings: WorkerSettings) -> None:
     """Run one prefill group."""
-    from kvbaton.engine.worker.process import run_worker
-    from kvbaton.launch.executors import executor_for
-    from kvbaton.prefill_svc.service import Prefill
-
-    run_worker(Prefill, settings, executor_for(settings))
+    run_prefill(settings)
 
 
 @app.command()
 @with_settings(WorkerSettings)
 def decode(settings: WorkerSettings) -> None:
     """Run one decode group."""
-    from kvbaton.decode_svc.service import Decode
-    from kvbaton.engine.worker.process import run_worker
-    from kvbaton.launch.executors import executor_for
-
-    run_worker(Decode, settings, executor_for(settings))
+    run_decode(settings)
 
 
 @app.command()
 @with_settings(GatewaySettings)
 def gateway(settings: GatewaySettings) -> None:
     """Run one OpenAI gateway."""
-    from kvbaton.gateway.main import run_gateway
-
     run_gateway(settings)
 
 
@@ -139,15 +126,13 @@ for command in (scale, update, drain, doctor, selftest, plan, bench, batch):
 @app.command(hidden=True)
 @with_settings(ServiceSettings)
 def rank(settings: ServiceSettings) -> None:
-    from kvbaton.engine.distributed.rank_server import serve_rank
+    from kvbaton.launch.executors import run_rank
 
-    set_up_logging("rank", settings.log_level, settings.log_format)
-    # It ignores SIGTERM, because its group needs it in order to drain.
-    run_until_signalled(serve_rank(settings, announce_ready), lambda: True)
+    run_rank(settings)
 
 
 @app.command(hidden=True)
-def ray_head(cpus: Annotated[int, typer.Option(envvar="KVBATON_CPUS")]) -> None:
+def ray_head(cpus: Annotated[int, typer.Option()]) -> None:
     from kvbaton.launch.ray_cluster import run_head
 
     run_head(cpus)
@@ -157,10 +142,5 @@ def main() -> None:
     # Numpy is used only for index arrays, so BLAS needs no threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    try:
+    with exit_on_error():
         app(prog_name="kvbaton")
-    except KvbatonError as error:
-        sys.stdout.flush()
-        print(f"kvbaton: {error.message}", file=sys.stderr, flush=True)
-        announce_startup_error(error)
-        os._exit(1)  # a normal exit would wait for a thread that is stuck in a step

@@ -15,7 +15,7 @@ from kvbaton.common.settings import ClientSettings, Settings, TlsSettings
 
 S = TypeVar("S", bound=Settings)
 
-_ADVANCED_PREFIXES = ("tls_", "mesh_token", "insecure", "admin_key", "prefill_", "decode_", "launcher_")
+_ADVANCED_PREFIXES = ("tls_", "mesh_token", "insecure", "admin_key", "prefill_", "decode_")
 _VLLM_ALIASES = {
     "tp": "--tensor-parallel-size",
     "pp": "--pipeline-parallel-size",
@@ -80,7 +80,7 @@ def with_settings(
         command.__name__, command.__doc__ = run.__name__, run.__doc__
         # Advanced flags come last in --help.
         names = sorted(
-            only or settings_class.model_fields, key=lambda name: name.startswith(_ADVANCED_PREFIXES)
+            only or settings_class.of_users(), key=lambda name: name.startswith(_ADVANCED_PREFIXES)
         )
         flags = [_parameter(settings_class, name) for name in names]
         command.__signature__ = Signature([*own_parameters, *flags])  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ Start at serve.py.
     launcher_service.py               the gRPC service behind `kvbaton scale` and `kvbaton update`
     autoscaler.py                     `--autoscale`
     supervisor.py                     restarts processes, using service_process.py and child_process.py
+    services.py, service_forks.py     each service's main function, and how its process is forked
     executors.py, ray_cluster.py      start a group's ranks, as local processes or as Ray actors
     private_redis.py, private_ray.py  the Redis servers and the Ray cluster that a mesh starts for itself
     private_folder.py, data_folder.py the folders for its temporary files, and for stored responses

@@ -6,10 +6,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
+from kvbaton.common import parent_death
+from kvbaton.common.fork_server import ForkedProcess
 from kvbaton.common.watchdog import within
-from kvbaton.launch.fork_server import ForkedProcess
 
 GRACE_SECONDS = 3
 
@@ -22,7 +22,7 @@ def spawn(
     umask: int = -1,
 ) -> subprocess.Popen[bytes]:
     """Call it on the main thread: the kernel kills the child when the thread that started it exits."""
-    wrapper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("parent_death.py")), str(os.getpid())]
+    wrapper = [sys.executable, "-I", "-S", parent_death.__file__, str(os.getpid())]
     # In a session of its own it does not get Ctrl-C, so the parent can stop its children in order.
     return subprocess.Popen(
         [*wrapper, *command],

@@ -31,5 +31,5 @@ class CoreRights:
             self._table.rights[row] = rights
 
     def setting_for(self, spec: GroupSpec) -> str | None:
-        """Its --core-table, after an `update` that included it."""
+        """Its `FromLauncher.core_table`, after an `update` that included it."""
         return format_rows(self._segment, self._rows.get(spec.number, [])) or None

@@ -5,14 +5,16 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 
 from kvbaton.common.addresses import advertised, local_address
+from kvbaton.common.service import announce_ready, run_until_signalled, set_up_logging
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.distributed.executor import Executor, PlanGroupFn, RankProcess
 from kvbaton.engine.planning.group_plan import GroupPlan
-from kvbaton.launch.fork_server import RANK_MODULES, ServiceForkServer
 from kvbaton.launch.private_ray import private_ray, require_ray
+from kvbaton.launch.service_forks import RANK_MODULES, ServiceForkServer
 from kvbaton.launch.service_process import ServiceProcess
 
 Launched = tuple[GroupPlan, list[RankProcess]]
@@ -40,14 +42,12 @@ class LocalExecutor:
         s = self.settings
         group_plan = plan([this_host(cores=s.cores, devices=s.devices)])
         (advertised_host, _) = advertised(s.host, 0, s.advertise_address)
-        rank_settings = ServiceSettings.without_env(**s.subset(ServiceSettings))
-        with closing(self.fork_server):
-            await self.fork_server.wait_until_ready()
-            ranks = [
-                ServiceProcess(f"rank {index}", "rank", rank_settings, self.fork_server)
-                for index in range(len(group_plan.placements))
-            ]
+        main = partial(run_rank, ServiceSettings.without_env(**s.subset(ServiceSettings)))
+        ranks: list[ServiceProcess] = []
         try:
+            with closing(self.fork_server):
+                for index in range(len(group_plan.placements)):
+                    ranks.append(await ServiceProcess.fork(f"rank {index}", self.fork_server, "rank", main))
             addresses = await asyncio.gather(*(rank.address() for rank in ranks))
             yield (
                 group_plan,
@@ -61,6 +61,14 @@ class LocalExecutor:
                 # SIGKILL, because a rank has nothing to clean up and may be frozen.
                 rank.send_signal(signal.SIGKILL)
             await asyncio.gather(*(rank.wait() for rank in ranks))
+
+
+def run_rank(settings: ServiceSettings) -> None:
+    from kvbaton.engine.distributed.rank_server import serve_rank
+
+    set_up_logging("rank", settings.log_level, settings.log_format)
+    # It ignores SIGTERM, because its group needs it in order to drain.
+    run_until_signalled(serve_rank(settings, announce_ready), lambda: True)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
-from kvbaton.common.settings import ServeSettings
+from kvbaton.common.settings import FromLauncher, ServeSettings
 from kvbaton.common.watchdog import within
 from kvbaton.engine.devices.weight_files import hold_weight_files
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
-from kvbaton.launch.fork_server import ServiceForkServer
 from kvbaton.launch.pinned_model import PinnedModel
 from kvbaton.launch.reconcile import (
     Capacity,
@@ -23,6 +22,7 @@ from kvbaton.launch.reconcile import (
     reuse_running_groups,
 )
 from kvbaton.launch.routers import MeshRouters
+from kvbaton.launch.service_forks import ServiceForkServer
 from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
 from kvbaton.protos.v1.launcher_pb2 import MESH_PHASE_UNSPECIFIED, MeshPhase, MeshState
 
@@ -37,6 +37,7 @@ class _ManagedGroup:
     spec: GroupSpec
     service: SupervisedService
     model: PinnedModel
+    given: FromLauncher
     on_standby: bool = False  # see `standby` in launcher.proto
     address: str = ""  # empty until it is ready
     supervisor_task: asyncio.Task[None] | None = None
@@ -93,12 +94,14 @@ class PoolManager:
             if info := described.get(group.address):
                 found = _Digests(info["fingerprint"]["weights"], group.model.adapters_digest)
                 pinned = self._digests.setdefault(group.spec.weights_version, found)
-                group.service.update_settings(model=group.spec.settings.model, weights_digest=pinned.weights)
+                group.given = replace(group.given, weights_digest=pinned.weights)
+                group.service.update_settings(model=group.spec.settings.model, from_launcher=group.given)
                 group.weight_files = group.weight_files or hold_weight_files(info["pids"])
 
     async def start(self, specs: list[GroupSpec], common_settings: dict[str, object]) -> None:
         """`common_settings` are applied to these groups, and to all later ones."""
         self._common_settings = common_settings
+        self._spec_builder.core_rights.update(specs)
         async with asyncio.TaskGroup() as tasks:
             for spec in specs:
                 tasks.create_task(self._start(spec, self.desired.model))
@@ -160,11 +163,13 @@ class PoolManager:
             if not action.is_start:
                 await self._retire(self._groups[spec.number], routers)
                 continue
+            self._spec_builder.core_rights.update([*self._running_specs(), spec])
             try:
                 group = await self._start(spec, desired.model)
                 self.pin_weights(await routers.wait_for_groups([group.address]))
             except KvbatonError as error:
-                failed = self._groups[spec.number]
+                if not (failed := self._groups.get(spec.number)):  # it could not even be forked
+                    raise
                 await self._drain(failed)
                 if desired is self.desired:
                     capacity = self._reduce_capacity(
@@ -214,17 +219,22 @@ class PoolManager:
         return spec if self.on_cpus else replace(spec, ray_share=0)
 
     async def _start(self, spec: GroupSpec, model: PinnedModel) -> _ManagedGroup:
-        (core_rights := self._spec_builder.core_rights).update([*self._running_specs(), spec])
-        own = {"adapters_digest": model.adapters_digest, "core_table": core_rights.setting_for(spec)}
-        if pinned := self._digests.get(spec.weights_version):
-            own["weights_digest"] = pinned.weights
-        elif not model.source.repository and model.source_is_unchanged:
+        """The core table must have its rows."""
+        desired, pinned = self.desired, self._digests.get(spec.weights_version)
+        given = FromLauncher(
+            core_table=self._spec_builder.core_rights.setting_for(spec),
+            weights_digest=pinned.weights if pinned else None,
+            adapters_digest=model.adapters_digest,
+        )
+        own: dict[str, object] = {"from_launcher": given}
+        if not pinned and not model.source.repository and model.source_is_unchanged:
             own["model"] = model.name  # so that an error in a file names it as the user knows it
         settings = spec.settings.model_copy(update=self._common_settings | own)
-        service = SupervisedService(
-            f"{spec.role} group {spec.number}", spec.role, settings, self._fork_server
-        )
-        group = self._groups[spec.number] = _ManagedGroup(spec, service, model)
+        name = f"{spec.role} group {spec.number}"
+        service = await SupervisedService(name, spec.role, settings, self._fork_server).start()
+        group = self._groups[spec.number] = _ManagedGroup(spec, service, model, given)
+        if desired is not self.desired:  # `set_desired` could not see it yet
+            service.process.send_signal(signal.SIGTERM)
         group.address = await group.service.address()
         await self._notify_watchers()
         return group

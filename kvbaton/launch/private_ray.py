@@ -8,17 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.settings import Settings
 from kvbaton.engine.devices import host
 from kvbaton.launch.child_process import stop
 from kvbaton.launch.private_folder import private_folder
 from kvbaton.launch.service_process import ServiceProcess
 
 NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
-
-
-class HeadSettings(Settings):
-    cpus: int
 
 
 def require_ray() -> None:
@@ -55,8 +50,8 @@ async def private_ray(ranks: int) -> AsyncIterator[str]:
     with private_folder() as folder:
         shared, cluster_only = isolated_environments(Path(folder))
         os.environ.update(shared)
-        settings = HeadSettings(cpus=2 * max(len(host.usable_cores()), ranks))
-        head = ServiceProcess("Ray", "ray-head", settings, variables=cluster_only)
+        cpus = 2 * max(len(host.usable_cores()), ranks)
+        head = ServiceProcess.spawn("Ray", ["ray-head", f"--cpus={cpus}"], cluster_only)
         try:
             yield await head.address()
         finally:

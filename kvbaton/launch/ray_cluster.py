@@ -22,6 +22,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.parent_death import set_parent_death_signal
 from kvbaton.common.service import announce_ready, log, set_up_logging
 from kvbaton.common.settings import ServiceSettings, WorkerSettings
 from kvbaton.common.watchdog import within
@@ -32,7 +33,6 @@ from kvbaton.engine.distributed.executor import PlanGroupFn, RankProcess
 from kvbaton.engine.distributed.install import PACKAGE, describe_install, mismatch
 from kvbaton.engine.distributed.rank_server import serve_rank
 from kvbaton.engine.planning.group_plan import GroupPlan
-from kvbaton.launch.parent_death import set_parent_death_signal
 from kvbaton.launch.private_ray import NO_USAGE_STATS
 
 NAMESPACE = "kvbaton"  # for actor names; a group claims a device by naming an actor after it

@@ -17,6 +17,7 @@ from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.template_files import read_templates
 from kvbaton.common.service import run_until_signalled, set_up_logging
 from kvbaton.common.settings import (
+    FromLauncher,
     GatewaySettings,
     HttpSettings,
     KeySettings,
@@ -34,7 +35,6 @@ from kvbaton.launch.child_process import stop
 from kvbaton.launch.data_folder import default_data_dir, responses_folder
 from kvbaton.launch.desired_state import DesiredState, GroupSpecBuilder
 from kvbaton.launch.drain import drain_mesh
-from kvbaton.launch.fork_server import FRONTEND_MODULES, GROUP_MODULES, RANK_MODULES, ServiceForkServer
 from kvbaton.launch.launcher_service import LauncherService
 from kvbaton.launch.pinned_model import PinnedModel, copy_file, copy_small_files
 from kvbaton.launch.pool_manager import PoolManager
@@ -44,6 +44,7 @@ from kvbaton.launch.private_redis import find_redis, journal_redis, responses_re
 from kvbaton.launch.progress import Progress
 from kvbaton.launch.reconcile import count_ranks
 from kvbaton.launch.routers import MeshRouters
+from kvbaton.launch.service_forks import FRONTEND_MODULES, GROUP_MODULES, RANK_MODULES, ServiceForkServer
 from kvbaton.launch.supervisor import FROZEN_AFTER_TIMEOUTS, SupervisedService
 from kvbaton.launch.tls_check import check_certificate_names
 from kvbaton.protos.v1.launcher_pb2_grpc import add_LauncherServicer_to_server
@@ -169,7 +170,6 @@ class Launcher:
             # The routers and the gateway are stopped before the groups, so that the groups have no requests
             # to drain. SIGINT, unlike SIGTERM, stops the gateway without draining.
             stack.push_async_callback(lambda: stop([each.process for each in self._frontends], signal.SIGINT))
-            await self._fork_servers.frontends.wait_until_ready()
             routers = await self._start_routers(join_address(server.host, server.port))
             gateway = GatewaySettings.without_env(
                 host=s.host,
@@ -243,7 +243,6 @@ class Launcher:
         for spec in self._specs:
             cores = spec.settings.cores
             self._progress.report(spec.role, f"loading, on cores {cores}" if cores else "loading, on Ray")
-        await self._fork_servers.groups.wait_until_ready()
         await pools.start(self._specs, common)
         self._progress.report("loaded", "starting the router and the gateway")
         return pools
@@ -251,7 +250,10 @@ class Launcher:
     async def _start_routers(self, launcher: str) -> list[str]:
         s = self._settings
         routing = s.subset(RoutingSettings) | {"model": str(self._routers_model), "host": s.host}
-        routing |= {"served_model_name": s.served_model_name or s.model, "launcher_address": launcher}
+        routing |= {
+            "served_model_name": s.served_model_name or s.model,
+            "from_launcher": FromLauncher(launcher),
+        }
         async with asyncio.TaskGroup() as tasks:
             started = [
                 tasks.create_task(
@@ -265,6 +267,6 @@ class Launcher:
 
     async def _start_frontend(self, name: str, command: str, settings: ServiceSettings) -> str:
         settings = settings.model_copy(update=self._common_settings)
-        service = SupervisedService(name, command, settings, self._fork_servers.frontends)
+        service = await SupervisedService(name, command, settings, self._fork_servers.frontends).start()
         self._frontends.append(service)
         return await service.address()

@@ -1,48 +1,49 @@
 """Runs one service, such as `kvbaton router`, as a child process.
 
-The child writes its address to a pipe once it is ready, and heartbeats after that. If it cannot start, it
+The child writes its address to a socket once it is ready, and heartbeats after that. If it cannot start, it
 writes "!CODE message" instead. common/service.py has the child's side.
 """
 
 import asyncio
 import os
 import signal
+import socket
+import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.fork_server import ForkedProcess, until_readable
 from kvbaton.common.service import READY_FD
-from kvbaton.common.settings import Settings
 from kvbaton.common.watchdog import Watchdog
 from kvbaton.launch.child_process import ChildProcess, spawn
-from kvbaton.launch.fork_server import ServiceForkServer
+from kvbaton.launch.service_forks import ServiceForkServer
 
 START_TIMEOUT_SECONDS = 2 * 3600  # a large model may have to be fetched on several hosts
 
 
 class ServiceProcess(ChildProcess):
     def __init__(
-        self,
-        name: str,
-        command: str,
-        settings: Settings,
-        fork_server: ServiceForkServer | None = None,
-        variables: Mapping[str, str] = {},
+        self, name: str, process: subprocess.Popen[bytes] | ForkedProcess, reports: socket.socket
     ) -> None:
-        read_end, write_end = os.pipe()
-        # Settings go in the environment, since other users can read a command line and a URL may hold a
-        # password.
-        environment = {
-            k: v for k, v in os.environ.items() if k == "KVBATON_ROOT" or not k.upper().startswith("KVBATON_")
-        }
-        environment |= settings.environment() | dict(variables)
-        forked = fork_server.fork([command], environment, {READY_FD: write_end}) if fork_server else None
-        # -P keeps the working directory off the path, so that the child runs this very install.
-        python = [sys.executable, "-P", "-m", "kvbaton", command]
-        super().__init__(name, forked or spawn(python, environment | {READY_FD: str(write_end)}, [write_end]))
-        os.close(write_end)
-        self._pipe = os.fdopen(read_end, "rb", buffering=0)
-        self.start_error: KvbatonError | None = None  # the error that it reported on the pipe, if any
+        super().__init__(name, process)
+        self._reports = reports
+        self.start_error: KvbatonError | None = None  # the error that it has reported, if any
+
+    @classmethod
+    async def fork(cls, name: str, server: ServiceForkServer, command: str, main: Callable[[], None]) -> Self:
+        return cls(name, *await server.fork_service(command, main, os.environ))
+
+    @classmethod
+    def spawn(cls, name: str, arguments: Sequence[str], variables: Mapping[str, str]) -> Self:
+        """Runs `kvbaton ARGUMENTS` in a new interpreter, for variables that are read when Python starts."""
+        reports, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working directory off the path, so that the child runs this very install.
+            command = [sys.executable, "-P", "-m", "kvbaton", *arguments]
+            environment = {**os.environ, **variables, READY_FD: str(theirs.fileno())}
+            return cls(name, spawn(command, environment, [theirs.fileno()]), reports)
 
     async def address(self, seconds: float = START_TIMEOUT_SECONDS) -> str:
         """Waits until the service is ready. Call it once."""
@@ -52,7 +53,7 @@ class ServiceProcess(ChildProcess):
                 if reply.startswith("!"):
                     code, _, message = reply[1:].partition(" ")
                     self.start_error, reply = KvbatonError(message, Code[code]), ""
-                    self._pipe.close()
+                    self._reports.close()
         except TimeoutError:
             self.send_signal(signal.SIGKILL)
             raise KvbatonError(f"{self.name} was not ready in {seconds:g} s.", Code.UNAVAILABLE) from None
@@ -84,14 +85,9 @@ class ServiceProcess(ChildProcess):
 
     async def _read(self) -> bytes:
         """Returns no bytes once the service has exited."""
-        if self._pipe.closed:
+        if self._reports.fileno() < 0:
             return b""
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._pipe.fileno(), readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(self._pipe.fileno())
-        if not (data := self._pipe.read(4096)):
-            self._pipe.close()
+        await until_readable(self._reports)
+        if not (data := self._reports.recv(4096)):
+            self._reports.close()
         return data

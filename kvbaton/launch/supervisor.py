@@ -3,12 +3,15 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Self
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import Settings
-from kvbaton.launch.fork_server import ServiceForkServer
+from kvbaton.launch.service_forks import ServiceForkServer
 from kvbaton.launch.service_process import ServiceProcess
+from kvbaton.launch.services import SERVICES
 
 STABLE_SECONDS = 5  # a process that has been up this long resets the backoff
 MIN_BACKOFF, MAX_BACKOFF = 0.25, 16.0  # seconds
@@ -43,12 +46,19 @@ async def restart_forever(
 class SupervisedService:
     """One of a mesh's services, which is restarted whenever it exits or freezes."""
 
+    process: ServiceProcess
+
     def __init__(self, name: str, command: str, settings: Settings, fork_server: ServiceForkServer) -> None:
-        self.name, self.command, self._settings = name, command, settings
+        self.name, self.command, self.settings = name, command, settings
         self._fork_server = fork_server
-        self.process = ServiceProcess(name, command, settings, fork_server)
         self.down = False  # True from an exit until the restarted process is ready
         self._restart_timeout = 0.0  # seconds; derived from how long the first start took
+
+    async def start(self) -> Self:
+        """Forks its process. The settings go to it as they are, and not as flags or variables."""
+        main = partial(SERVICES[self.command], self.settings)
+        self.process = await ServiceProcess.fork(self.name, self._fork_server, self.command, main)
+        return self
 
     async def address(self) -> str:
         """Waits for the first start. Restarts use the same port, so that its peers find it again."""
@@ -60,7 +70,7 @@ class SupervisedService:
 
     def update_settings(self, **settings: object) -> None:
         """The new values take effect at the next restart."""
-        self._settings = self._settings.model_copy(update=settings)
+        self.settings = self.settings.model_copy(update=settings)
 
     async def run(self, heartbeat_timeout: float) -> None:
         async def wait_for_exit() -> str:
@@ -71,6 +81,6 @@ class SupervisedService:
         await restart_forever(self.name, wait_for_exit, self._restart)
 
     async def _restart(self) -> None:
-        self.process = ServiceProcess(self.name, self.command, self._settings, self._fork_server)
+        await self.start()
         await self.process.address(self._restart_timeout)
         self.down = False

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.launch.parent_death import set_parent_death_signal
+from kvbaton.common.parent_death import set_parent_death_signal
 from kvbaton.planner.arithmetic import Arithmetic, Capacity
 from kvbaton.planner.layouts import MeshLayout
 from kvbaton.planner.pruning import promising_layouts

@@ -18,7 +18,7 @@ from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.distributed.install import import_torch, set_variables
 from kvbaton.engine.sharding import Layout
 from kvbaton.launch.executors import LocalExecutor
-from kvbaton.launch.fork_server import RANK_MODULES, ServiceForkServer
+from kvbaton.launch.service_forks import RANK_MODULES, ServiceForkServer
 from kvbaton.selftest.report import Report, Result, Skipped
 
 

@@ -1,5 +1,6 @@
 """The deliberate exceptions to the promise that a program for an earlier release keeps working."""
 
+from itertools import product
 from typing import NamedTuple
 
 
@@ -43,5 +44,17 @@ BREAKS = [
     Break("Tokenizer options", "test_spaces_are_added_as_in_transformers"),
     Break("Checkpoints that contradict themselves", "test_tensors_that_disprove_the_config_are_refused"),
     Break("An adapter's own template or tokens", "test_an_adapter_s_own_template_must_be_the_served_one"),
+    Break(
+        "The launcher's own flags",
+        "test_what_a_launcher_tells_its_services_has_no_flag_and_no_variable",
+        tuple(
+            f"command {command} --{name.lower().replace('_', '-')} {fact}"
+            for command, name in [
+                *product(["prefill", "decode"], ["CORE_TABLE", "WEIGHTS_DIGEST"]),
+                ("router", "LAUNCHER_ADDRESS"),
+            ]
+            for fact in ("VALUE", f"from KVBATON_{name}")
+        ),
+    ),
     Break("Times in a trace", "test_a_bare_number_in_an_unclear_unit_is_refused_with_the_fix"),
 ]

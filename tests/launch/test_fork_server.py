@@ -1,4 +1,4 @@
-"""`serve` forks its services from two fork servers, and does not depend on them."""
+"""`serve` forks its services from two fork servers, and replaces one that is lost."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ def test_services_have_their_own_names_and_only_groups_hold_torch(tiny):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_group_serves_and_restarts_without_its_fork_server(tiny, signum):
+def test_a_group_outlives_its_fork_server_and_restarts_from_a_new_one(tiny, signum):
     with Mesh(tiny(), "--prefill", 0) as mesh:
         for pid in mesh.fork_servers():
             os.kill(pid, signum)

@@ -107,8 +107,6 @@ def test_updates_that_are_rolled_back_or_superseded_or_that_lose_their_router(ti
         assert (done.returncode, "model.safetensors is damaged" in done.stderr) == (1, True)
         assert (mesh.group("decode")["id"], mesh.client.scale()["model"]) == (before, str(tiny()))
 
-        for pid in mesh.fork_servers():
-            os.kill(pid, signal.SIGKILL)  # so that the new group starts slowly enough to be caught
         others = mesh.services()
         mesh.client.update(str(tiny(seed=1)))
         (loading,) = wait_until(lambda: mesh.services() - others, "the new group")

@@ -5,16 +5,23 @@ import atexit
 import functools
 import os
 import signal
-import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
-from kvbaton.launch import fork_server
+from kvbaton.cli.main import main
+from kvbaton.common.fork_server import ForkedProcess
+from kvbaton.common.service import READY_FD
+from kvbaton.launch.service_forks import FRONTEND_MODULES, GROUP_MODULES, RANK_MODULES, ServiceForkServer
+
+_MODULES = [__name__, "kvbaton.launch.serve", "kvbaton.launch.executors"]
+# A test may be running an event loop on its own thread. The server lives as long as this one.
+_thread = ThreadPoolExecutor(1)
 
 
-class Forked(fork_server.ForkedProcess):
+class Forked(ForkedProcess):
     """Adds the other methods of Popen that tests use."""
 
     def kill(self):
@@ -33,24 +40,25 @@ class Forked(fork_server.ForkedProcess):
 
 @functools.cache
 def _server():
-    """It is a new interpreter, because pytest's process has threads."""
-    control, theirs = socket.socketpair()
-    variables = os.environ | {"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "ERROR"}  # as `main` sets them
-    with theirs:
-        command = [sys.executable, "-P", __file__, str(theirs.fileno())]
-        process = subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()])
-    server = fork_server.ServiceForkServer(control, process.pid)
-    with ThreadPoolExecutor(1) as thread:  # a test may be running an event loop on this one
-        thread.submit(asyncio.run, server.wait_until_ready()).result()
-    atexit.register(lambda: (control.close(), process.wait()))
+    server = ServiceForkServer(_MODULES + FRONTEND_MODULES + GROUP_MODULES + RANK_MODULES)
+    atexit.register(server.close)
+    variables = {"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "ERROR"}  # as `main` sets them
+    with mock.patch.dict(os.environ, variables, PYTHONPATH=str(Path(__file__).parents[2])):
+        _thread.submit(asyncio.run, server.fork()).result().close()
     return server
 
 
 def fork_kvbaton(arguments, environment, log):
-    return Forked(_server().fork(arguments, environment, {}, (log.fileno(), log.fileno())).pid)
+    forking = _server().fork_service(arguments[0], functools.partial(_run, arguments, log.name), environment)
+    process, connection = _thread.submit(asyncio.run, forking).result()
+    connection.close()
+    return Forked(process.pid)
 
 
-if __name__ == "__main__":
-    modules = ["kvbaton.cli.main", "kvbaton.launch.serve", "kvbaton.launch.executors"]
-    modules += fork_server.FRONTEND_MODULES + fork_server.GROUP_MODULES + fork_server.RANK_MODULES
-    fork_server.run_fork_server(socket.socket(fileno=int(sys.argv[1])), os.getppid(), modules)
+def _run(arguments, log):
+    os.close(int(os.environ.pop(READY_FD)))  # it has no launcher
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.argv[1:] = arguments
+    main()

@@ -22,7 +22,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvbaton
-from tests.support.forks import fork_kvbaton
 
 KVBATON = [sys.executable, "-m", "kvbaton"]
 EXACT = {"temperature": 0, "ignore_eos": True, "logprobs": True}
@@ -165,6 +164,8 @@ class Process:
                 [*(command or KVBATON), *arguments], env=env, cwd=cwd, start_new_session=True, **output
             )
         else:
+            from tests.support.forks import fork_kvbaton  # only here, so that benchmarks run on any release
+
             self.process = fork_kvbaton(arguments, env, self._log)
 
     def __enter__(self):

@@ -15,6 +15,13 @@ def set_parent_death_signal(signum: signal.Signals) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signum)
 
 
+def die_with(parent: int) -> None:
+    """From now on the kernel kills this process when `parent` dies. It exits at once if that has happened."""
+    set_parent_death_signal(signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 def set_child_subreaper(enabled: bool) -> None:
     """While it is set, a descendant whose parent exits becomes a child of this process."""
     if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, int(enabled)):
@@ -22,6 +29,5 @@ def set_child_subreaper(enabled: bool) -> None:
 
 
 if __name__ == "__main__":
-    set_parent_death_signal(signal.SIGKILL)
-    if os.getppid() == int(sys.argv[1]):  # otherwise the parent died before the signal was set
-        os.execv(sys.argv[2], sys.argv[2:])
+    die_with(int(sys.argv[1]))
+    os.execv(sys.argv[2], sys.argv[2:])
