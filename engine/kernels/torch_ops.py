@@ -1,6 +1,8 @@
 """Small operations in plain torch that several back ends share."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,11 @@ from kvbaton.common.limits import MAX_TOP_LOGPROBS
 from kvbaton.common.model.config import Activation
 from kvbaton.engine.kernels.interface import WarmupShape
 from kvbaton.engine.step import Ints
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 class CpuBackendMixin:
@@ -49,7 +56,7 @@ def top_logits(logits: Tensor, tokens: Tensor) -> Tensor:
 
 def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -137,6 +137,28 @@ def test_the_activation_is_correct_for_extreme_inputs(backend):
     assert ours.isfinite().all()
 
 
+def test_an_unknown_activation_is_an_error(backend):
+    with pytest.raises(Exception, match="relu"):  # Triton raises an error of its own
+        backend.gated_matrix(*torch.ones(2, 1, 1), "relu").project(backend.upload(torch.ones(1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "operation"),
+    [
+        ("mul", lambda x: x * 2),
+        ("tanh_", torch.Tensor.tanh_),
+        ("__getitem__", lambda x: x[:, [1, 0]]),
+        ("item", lambda x: x[0, 0].item()),
+    ],
+)
+def test_a_torch_operation_in_a_recorded_layer_is_an_error(name, operation):
+    backend, batch, x = make_backend(NATIVE[0]), batch_of([(0, 1, [0])], 16), torch.ones(1, 2)
+    with pytest.raises(RuntimeError, match=f"recorded layer used torch's `{name}`"):
+        backend.compile(lambda x, _: operation(backend.scale(x, 2)))(x, batch)
+    assert backend.scale(x, 3).tolist() == [[3, 3]]  # it is no longer recording
+    assert backend.compile(lambda x, _: backend.scale(x.view(-1, 2), 4))(x, batch).tolist() == [[4, 4]]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_lookup(backend, dtype):
     table, tokens = torch.randn(259, 35).to(dtype), ints([0, 258, 64, -1, 259, 63])

@@ -89,7 +89,11 @@ def activation_kernel(
 @triton.jit
 def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic."""
-    inner = gate if ACTIVATION == "silu" else gate * (1.5957691216 + 0.0713548163 * gate * gate)
+    if ACTIVATION == "silu":
+        inner = gate
+    else:
+        tl.static_assert(ACTIVATION == "gelu_pytorch_tanh", "the kernels lack the activation " + ACTIVATION)
+        inner = gate * (1.5957691216 + 0.0713548163 * gate * gate)
     return gate / (1 + tl.exp(tl.minimum(-inner, 88.0)))
 
 

@@ -31,6 +31,7 @@ from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 # How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.
 PREFAULT_BYTES = 256 << 20
+_ACTIVATIONS: dict[Activation, str] = {"silu": "SILU", "gelu_pytorch_tanh": "GELU_TANH"}  # as in kernels.h
 
 
 class NativeKvCache:
@@ -194,7 +195,7 @@ class NativeBackend(CpuBackendMixin):
 
     def _pack_gated(self, gate: Weights, up: Weights, activation: Activation) -> Pointer:
         matrix = self._pack([gate, up])
-        matrix.gelu = activation != "silu"
+        matrix.activation = getattr(self.graph_runner.library, _ACTIVATIONS[activation])
         return matrix
 
     def _pack(self, parts: list[Weights], sensitive: bool = False) -> Pointer:

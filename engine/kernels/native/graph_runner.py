@@ -19,6 +19,7 @@ from kvbaton.engine.devices.core_table import RankCores
 from kvbaton.engine.kernels.interface import ForwardFn
 from kvbaton.engine.kernels.native.arena import Arena
 from kvbaton.engine.kernels.native.library import Library, Pointer, array_of, ffi, floats, load, new, pointer
+from kvbaton.engine.kernels.native.recording import OnlyViews
 from kvbaton.engine.step import NO_ADAPTERS, ForwardBatch, Ints
 
 ADAPTER_TILE_ROWS = 30  # whole register tiles, within one of AMX's
@@ -96,11 +97,7 @@ class CpuGraphRunner:
             rows, width = x.shape
             self.copy_rows(x, replay, rows)
             if recorded is None:
-                calls: list[_Call] = []
-                self._recording = calls
-                out = layers(self.buffer(replay, self.max_rows, width), batch)
-                self._recording = None
-                recorded = _CallList(calls), out
+                recorded = self._record(layers, self.buffer(replay, self.max_rows, width), batch)
             self._launch(recorded[0], rows, batch)
             return self._first_rows(recorded[1], rows)
 
@@ -124,6 +121,15 @@ class CpuGraphRunner:
         c_batch = _c_batch(batch, tiles) if batch else ffi.NULL
         scratch = pointer(self._scratch), self._scratch.shape[1]
         self.cores_wanted = bool(self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch))
+
+    def _record(self, layers: ForwardFn, x: Tensor, batch: ForwardBatch) -> tuple["_CallList", Tensor]:
+        self._recording = []
+        try:
+            with OnlyViews():
+                out = layers(x, batch)
+            return _CallList(self._recording), out
+        finally:
+            self._recording = None
 
     def _launch(self, calls: "_CallList", rows: int, batch: ForwardBatch | None) -> None:
         self._queued.append((calls, rows))

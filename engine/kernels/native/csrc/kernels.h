@@ -11,6 +11,7 @@
 
 // I8 and GROUPED are only for weights. F8, which is e4m3, is only for KV.
 typedef enum { F32, F16, BF16, I8, F8, GROUPED } dtype;
+typedef enum { SILU, GELU_TANH } activation;
 
 enum {
     PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
@@ -84,8 +85,7 @@ typedef struct {
     const int32_t *order;       // GROUPED only: the input of each weight of a column, or -1 for none; or NULL
     const float *input_scales;  // GROUPED only: a further factor for each input's weights, or NULL
     int64_t type, inputs, outputs;
-    int64_t gated;  // a panel is half gate, half up, and yields silu(gate) * up
-    int64_t gelu;   // in place of silu, in its tanh form
+    int64_t gated, activation;  // a gated panel is half gate, half up, and yields activation(gate) * up
     int64_t plane_bytes;
     int64_t bits, group_size, activation_bits, padded_inputs, param_type;  // GROUPED only
 } matrix;

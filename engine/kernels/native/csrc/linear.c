@@ -186,21 +186,25 @@ static void dequantize_sums(const linear_arguments *a, int64_t panel, span block
 }
 
 // Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic.
-INLINE vec activated(vec gate, int gelu) {
-    return gate / (1.0f + vec_exp(gelu ? -gate * (1.5957691216f + 0.0713548163f * gate * gate) : -gate));
+INLINE vec activated(vec gate, activation kind) {
+    switch (kind) {
+    case SILU: return gate / (1.0f + vec_exp(-gate));
+    case GELU_TANH: return gate / (1.0f + vec_exp(-gate * (1.5957691216f + 0.0713548163f * gate * gate)));
+    }
+    __builtin_trap();
 }
 
 INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, const float *sums, int gated,
                         int64_t count) {
     const int64_t width = gated ? PANEL / 2 : PANEL, outputs = a->matrix.outputs, accumulate = a->accumulate;
     const float *bias = a->matrix.bias;
-    const int gelu = (int)a->matrix.gelu;
+    const activation kind = a->matrix.activation;
     float *out = a->out + block.start * outputs + panel * width;
     for (int64_t row = block.start; row < block.stop; row++, sums += PANEL, out += outputs)
         EACH_PART(i, left, count, {
             vec v = vec_load(sums + i);
             if (bias) v += vec_load(bias + panel * PANEL + i);
-            if (gated) v = activated(v, gelu) * vec_load(sums + width + i);
+            if (gated) v = activated(v, kind) * vec_load(sums + width + i);
             if (accumulate) v += vec_load_part(out + i, left, 0);
             vec_store_part(out + i, v, left);
         });
