@@ -2,6 +2,7 @@
 // the experts' two matrices is then `prepare_pairs` and `multiply_pairs`, which read only the experts that have
 // pairs, once for a block of them. `combine` adds up each row's results, in the order of their logits.
 #include "linear.h"
+#include "matrix.h"
 
 typedef struct {
     int32_t expert, start, stop;

@@ -8,7 +8,7 @@
 // One instruction multiplies `depth` weights of each lane: 2 by int16 activations, or 4 by int8 ones. A word
 // may hold more weights than that. It is then taken in `parts`, each of which is a shift and a mask. So part
 // p has the weights p, p + parts and so on, and the activations are stored in that order.
-#include "linear.h"
+#include "grouped.h"
 
 enum {
     BLOCK_STEPS = 128,  // multiplications of each lane in an input block: whole groups, within WIDE_STEPS

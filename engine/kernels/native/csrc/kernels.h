@@ -69,7 +69,7 @@ enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
 //   column  one output channel.
 //   panel   the PANEL adjacent columns that one register tile computes (tile.h).
 //   word    the `depth` (1 or 2) consecutive inputs of a column that one vector lane multiplies at once.
-//   step    one word of each column: one iteration of the loop over the inputs. In linear.c, tile.h and
+//   step    one word of each column: one iteration of the loop over the inputs. In matrix.c, tile.h and
 //           attention.c, "step" always means this, and never a step of the scheduler.
 //   plane   a separate region of memory. Step s is stored in plane s % PLANES, which is weight_planes().
 //   round   PLANES consecutive steps, one from each plane.

@@ -1,7 +1,9 @@
 // LoRA, as two more products within a linear layer's kernels. While the layer's operand is prepared, each tile
 // of rows (kernels.h) is multiplied by its adapter's A. Each panel then adds the product with B to its sums,
 // before the activation. Rows of the base model get exactly the results that they have without any adapter.
-#include "linear.h"
+#include "lora.h"
+
+#include "matrix.h"
 
 // A tile's part of the buffer has B's operand, then the product with A, and then A's operand.
 static linear_arguments expand_arguments(const lora *l, adapter_tile tile) {
