@@ -5,10 +5,12 @@ its hashes for every block size.
 """
 
 from array import array
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
+
+from kvbaton.common.model.cache import CachePart, CacheSpec
 
 UNIT = 16  # tokens. Every block size is a multiple of it.
 
@@ -34,6 +36,28 @@ def for_block_size(unit_hashes: list[bytes], block_size: int) -> list[bytes]:
     return unit_hashes[block_size // UNIT - 1 :: block_size // UNIT]
 
 
-def reusable_blocks(hashes: Sequence[bytes], cached: Container[bytes], tokens: int, block_size: int) -> int:
-    """How many leading blocks are cached. The last token is always computed, for its logits."""
-    return len(list(takewhile(cached.__contains__, hashes[: (tokens - 1) // block_size])))
+def block_keys(part: CachePart, hashes: Iterable[bytes]) -> Iterable[bytes]:
+    """What that part's blocks with these hashes are called in a prefix cache."""
+    return (each + bytes([part.index]) for each in hashes) if part.index else hashes
+
+
+def resumable_blocks(
+    spec: CacheSpec, hashes: Sequence[bytes], cached: Container[bytes], block_size: int
+) -> int:
+    """The most leading blocks after which a sequence can go on: every part has all that it needs there.
+
+    A missing block rules out each end from there to the one that was tried, so the next try ends before it.
+    """
+    count, tried = len(hashes), None
+    while tried != (firsts := [part.first_block(count * block_size, block_size) for part in spec.parts]):
+        for part, first in zip(spec.parts, tried := firsts, strict=True):
+            found = takewhile(cached.__contains__, block_keys(part, hashes[first:count]))
+            count = min(count, first + len(list(found)))
+    return count
+
+
+def reusable_blocks(
+    spec: CacheSpec, hashes: Sequence[bytes], cached: Container[bytes], tokens: int, block_size: int
+) -> int:
+    """`resumable_blocks` for a prompt. Its last token is always computed, for its logits."""
+    return resumable_blocks(spec, hashes[: (tokens - 1) // block_size], cached, block_size)

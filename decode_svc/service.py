@@ -1,5 +1,6 @@
 """The Decode service of worker.proto: the receiving side of a hand-off."""
 
+import asyncio
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -7,21 +8,21 @@ from weakref import WeakKeyDictionary
 
 from kvbaton.common import rpc
 from kvbaton.common.service import log
+from kvbaton.engine.core.kv_sources import FromHandOff
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.kv_receiver import PullResult
+from kvbaton.engine.worker.kv_receiver import Received
 from kvbaton.engine.worker.role import RoleService, WorkerContext
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
-from kvbaton.protos.v1.worker_pb2 import Command, SampledToken
+from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, SampledToken
 
 
 class PullState(Enum):
     NOT_STARTED = auto()
     RUNNING = auto()
-    CONFIRMED = auto()  # the prefill group held the blocks until all had arrived
-    FAILED = auto()
+    ENDED = auto()
 
 
 @dataclass
@@ -31,6 +32,7 @@ class HandOff:
 
     sequence: Sequence
     pull: PullState = PullState.NOT_STARTED
+    received: Received | None = None  # only if the prefill group held the blocks until all had arrived
     first_tokens: list[SampledToken] | None = None  # None until StartDecode
 
 
@@ -47,8 +49,17 @@ class Decode(RoleService):
     def add_to(self, server: rpc.Server) -> None:
         worker_pb2_grpc.add_DecodeServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
 
-    def begin_hand_off(self, sequence: Sequence) -> None:
-        self.hand_offs[sequence.request] = HandOff(sequence)
+    def admit(self, add: AddRequest, sequence: Sequence) -> None:
+        if add.hand_off:
+            sequence.request.kv_sources = [FromHandOff()]
+            self.scheduler.add(sequence, receives_kv=True)
+        else:
+            super().admit(add, sequence)
+
+    def on_ready(self, sequence: Sequence, cached: int) -> None:
+        super().on_ready(sequence, cached)
+        if sequence.request.is_handed_off:
+            self.hand_offs[sequence.request] = HandOff(sequence)
 
     def handle_command(self, request: EngineRequest, command: Command) -> None:
         hand_off = self.hand_offs.get(request)
@@ -58,7 +69,7 @@ class Decode(RoleService):
             hand_off.first_tokens = list(command.start_decode.first_tokens)
             self._finish_if_complete(hand_off)
         elif command.HasField("stop_pull"):
-            self.cancel_transfer(request)
+            self.transfers.cancel(request)
         else:
             super().handle_command(request, command)
 
@@ -78,21 +89,22 @@ class Decode(RoleService):
         super().on_outputs(outputs)
 
     def _start_pull(self, hand_off: HandOff, address: str) -> None:
-        hand_off.pull, sequence = PullState.RUNNING, hand_off.sequence
-        cancel = self.receiver.start(sequence, address, partial(self._on_pull_ended, hand_off))
-        self.pin_for_transfer(sequence, cancel)
+        hand_off.pull = PullState.RUNNING
+        self.transfers.pull_hand_off(hand_off.sequence, address, partial(self._on_pull_ended, hand_off))
 
-    def _on_pull_ended(self, hand_off: HandOff, result: PullResult) -> None:
-        hand_off.pull = PullState.CONFIRMED if result.num_tokens else PullState.FAILED
-        if result.error:
-            self._failed_pulls[hand_off.sequence.request] = result.error
-        self.unpin_after_transfer(hand_off.sequence)
+    def _on_pull_ended(self, hand_off: HandOff, pull: asyncio.Task[Received]) -> None:
+        hand_off.pull = PullState.ENDED
+        if not pull.cancelled():
+            if error := pull.exception():
+                self._failed_pulls[hand_off.sequence.request] = str(error)
+            else:
+                hand_off.received = pull.result()
         self._finish_if_complete(hand_off)
 
     def _finish_if_complete(self, hand_off: HandOff) -> None:
         sequence, request = hand_off.sequence, hand_off.sequence.request
         if request.sequences and hand_off.pull is not PullState.RUNNING and hand_off.first_tokens is not None:
             del self.hand_offs[request]
-            has_kv = hand_off.pull is PullState.CONFIRMED
-            self.scheduler.finish_receiving(sequence, has_kv, hand_off.first_tokens)
+            starts = hand_off.received.starts if hand_off.received else None
+            self.scheduler.finish_receiving(sequence, starts, hand_off.first_tokens)
             self.forget_if_done(request)

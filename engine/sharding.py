@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model.cache import RankCache
+from kvbaton.common.model.cache import CacheSpec, RankCache
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.kvtransfer.plan import KvSlice
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class Shard:
     layout: Layout = Layout()
     stage: int = 0
     tp_rank: int = 0  # its index within its stage, in the order of the stage's collective
+    drafts_for: CacheSpec | None = None  # if it is a draft model: the served model's cache
 
     @property
     def has_embedding(self) -> bool:
@@ -112,12 +112,8 @@ class Shard:
         return max(stop - start for start, stop in pairwise(self.head_starts))
 
     @property
-    def kv(self) -> KvSlice:
-        return KvSlice(self.layers, self.kv_heads)
-
-    @property
     def cache(self) -> RankCache:
-        spec = self.config.cache
+        spec = self.drafts_for.for_draft_model(self.config.cache) if self.drafts_for else self.config.cache
         return RankCache.of(spec, self.layers, {part.index: self.kv_heads for part in spec.parts})
 
     @property

@@ -1,12 +1,15 @@
 """The interface through which a transfer reads and writes a rank's KV cache."""
 
-from typing import Protocol
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.common.model.cache import DTYPE_BYTES
-from kvbaton.kvtransfer.plan import KvSlice, Slots
+from kvbaton.common.model.cache import KvSlice, RankCache
+from kvbaton.kvtransfer.plan import Slots
 
 
 class KvMemory(Protocol):
@@ -16,10 +19,8 @@ class KvMemory(Protocol):
     can land in a block after it has been freed and reused.
     """
 
-    kv_slice: KvSlice  # the layers and heads that this rank holds
+    held: RankCache  # this rank's layers and heads
     dtype: str
-    head_size: int
-    slots: int
     piece_bytes: int  # the best size for one copy
 
     def pin(self, buffer: memoryview) -> None:
@@ -30,10 +31,14 @@ class KvMemory(Protocol):
     async def write(self, slots: Slots, kv_slice: KvSlice, data: memoryview, dtype: str) -> None: ...
 
 
-def token_bytes(kv_slice: KvSlice, head_size: int, dtype: str) -> int:
-    return 2 * len(kv_slice) * head_size * DTYPE_BYTES[dtype]
+async def wait_for_writes(writes: Collection[asyncio.Future[Any]]) -> None:
+    """For a caller that has been cancelled: waits until they have ended, whatever cancels it again."""
+    while not all(write.done() for write in writes):
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait(writes)
 
 
 def by_token(wire: bytes | memoryview, kv_slice: KvSlice, tokens: int) -> NDArray[np.uint8]:
     """A view as [layer and (K, V), token, byte], in which tokens can be split off or joined."""
-    return np.frombuffer(wire, np.uint8).reshape(2 * len(kv_slice.layers), tokens, -1)
+    layers, planes, *_ = kv_slice.shape(tokens)
+    return np.frombuffer(wire, np.uint8).reshape(layers * planes, tokens, -1)

@@ -1,44 +1,28 @@
 """Pure functions that work out which source rank sends which slice of the KV.
 
-Layers and heads are numbered as in the whole model, so the two groups may differ in TP and PP size.
+Layers and heads are numbered as in the whole cache part, so the two groups may differ in TP and PP size.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, PullRequest, Range
+from kvbaton.common.model.cache import KvSlice
+from kvbaton.protos.v1.transfer_pb2 import Range, Slice
 
-Slots = NDArray[np.int32]
-
-
-@dataclass(frozen=True)
-class KvSlice:
-    """Some layers and KV heads of every token's KV."""
-
-    layers: range
-    heads: range
-
-    @classmethod
-    def of(cls, message: KvEndpoint | PullRequest) -> Self:
-        return cls(*(range(span.start, span.stop) for span in (message.layers, message.heads)))
-
-    def ranges(self) -> tuple[Range, Range]:
-        layers, heads = (Range(start=r.start, stop=r.stop) for r in (self.layers, self.heads))
-        return layers, heads
-
-    def __and__(self, other: "KvSlice") -> "KvSlice":
-        return KvSlice(_overlap(self.layers, other.layers), _overlap(self.heads, other.heads))
-
-    def __len__(self) -> int:
-        return len(self.layers) * len(self.heads)
+Slots = NDArray[np.int32]  # [tokens, pages]: each token's slot in each page of its block
 
 
-def _overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
+def to_message(kv_slice: KvSlice) -> Slice:
+    layers, heads = (Range(start=r.start, stop=r.stop) for r in (kv_slice.layers, kv_slice.heads))
+    return Slice(part=kv_slice.part, layers=layers, heads=heads, head_size=kv_slice.head_size)
+
+
+def from_message(message: Slice) -> KvSlice:
+    layers, heads = (range(r.start, r.stop) for r in (message.layers, message.heads))
+    return KvSlice(message.part, layers, heads, message.head_size)
 
 
 def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice]]:
@@ -51,7 +35,7 @@ def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice
     next_head: dict[range, int] = {}
     for index, source in enumerate(sources):
         missing = range(next_head.get(source.layers, wanted.heads.start), wanted.heads.stop)
-        if kv_slice := source & KvSlice(wanted.layers, missing):
+        if kv_slice := source & replace(wanted, heads=missing):
             reads.append((index, kv_slice))
             next_head[source.layers] = kv_slice.heads.stop
     if sum(len(kv_slice) for _, kv_slice in reads) != len(wanted):
@@ -59,10 +43,10 @@ def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice
     return reads
 
 
-def slot_mapping(blocks: Sequence[int], block_size: int, tokens: range) -> Slots:
-    """The slot mapping: the KV cache slot of each of these token positions, given the block table."""
-    index, offset = np.divmod(np.arange(tokens.start, tokens.stop), block_size)
-    slots: Slots = (np.array(blocks, np.int64)[index] * block_size + offset).astype(np.int32)
+def slot_mapping(tables: ArrayLike, block_size: int, tokens: range) -> Slots:
+    """The slots of these token positions, given one part's block tables as [pages, block number]."""
+    number, offset = np.divmod(np.arange(tokens.start, tokens.stop, dtype=np.int32), block_size)
+    slots: Slots = np.asarray(tables, np.int32).T[number] * block_size + offset[:, None]
     return slots
 
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.model.cache import KvSlice
 from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
-from kvbaton.kvtransfer.memory import KvMemory, by_token, token_bytes
+from kvbaton.kvtransfer.memory import KvMemory, by_token
 from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.peers import Peer, Peers
-from kvbaton.kvtransfer.plan import KvSlice, Slots, plan, split
+from kvbaton.kvtransfer.plan import Slots, from_message, plan, split, to_message
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation, KvPiece, PullRequest, Range
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 
@@ -42,7 +43,7 @@ class _Target:
 
     @property
     def token_bytes(self) -> int:
-        return token_bytes(self.kv_slice, self.memory.head_size, self.dtype)
+        return self.kv_slice.token_bytes(self.dtype)
 
     async def write(self, slots: Slots, data: memoryview) -> None:
         await self.memory.write(slots, self.kv_slice, data, self.dtype)
@@ -65,22 +66,22 @@ class KvPuller:
         self._memory, self._timeout, self._nixl = memory, timeout, nixl
         self._transports, self._peers = TRANSPORTS[TRANSPORTS.index(transport) :], Peers(dialer)
 
-    async def pull(self, location: KvLocation, tokens: range, into: Slots) -> Counter[str]:
+    async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes that each transport carried. Raises UNAVAILABLE unless all arrived."""
         positions = Range(start=tokens.start, stop=tokens.stop)
-        sources, bytes_by_transport = [KvSlice.of(each) for each in location.endpoints], Counter[str]()
+        sources = [from_message(each.slices[part]) for each in location.endpoints]
+        bytes_by_transport = Counter[str]()
 
         async def pull_slice(endpoint: KvEndpoint, kv_slice: KvSlice) -> None:
-            layers, heads = kv_slice.ranges()
             target = _Target(self._memory, kv_slice, into, location.kv_dtype)
-            request = PullRequest(lease_id=location.lease_id, tokens=positions, layers=layers, heads=heads)
+            request = PullRequest(lease_id=location.lease_id, tokens=positions, slice=to_message(kv_slice))
             async with self._peers.use(endpoint.address) as peer:
                 transport = await self._pull_by_best_transport(peer, endpoint, request, target)
             bytes_by_transport[transport] += len(into) * target.token_bytes
 
         try:
             async with asyncio.TaskGroup() as reads:
-                for index, kv_slice in plan(self._memory.kv_slice, sources):
+                for index, kv_slice in plan(self._memory.held.slices[part], sources):
                     reads.create_task(pull_slice(location.endpoints[index], kv_slice))
         except* TRANSFER_ERRORS as failures:
             raise transfer_error(failures.exceptions[0], self._timeout) from None

@@ -5,14 +5,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
+
 from kvbaton.common import rpc
 from kvbaton.common.addresses import bind
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.model.cache import KvSlice
 from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
-from kvbaton.kvtransfer.memory import KvMemory, by_token, token_bytes
+from kvbaton.kvtransfer.memory import KvMemory, by_token
 from kvbaton.kvtransfer.nixl import NixlAgent
-from kvbaton.kvtransfer.plan import KvSlice, slot_mapping, split
+from kvbaton.kvtransfer.plan import from_message, slot_mapping, split, to_message
 from kvbaton.kvtransfer.segment import SharedSegment
 from kvbaton.kvtransfer.staging import Piece, Staging
 from kvbaton.protos.v1 import transfer_pb2_grpc
@@ -29,9 +32,9 @@ class KvSource:
     ) -> None:
         """`transport` is the first one to offer. The later ones in TRANSPORTS are offered too."""
         self._memory, self._transport, self._timeout = memory, transport, timeout
-        size = max(memory.piece_bytes, token_bytes(memory.kv_slice, memory.head_size, memory.dtype))
-        layers, heads = memory.kv_slice.ranges()
-        self._endpoint, host_memory = KvEndpoint(layers=layers, heads=heads, piece_bytes=size), None
+        size = max(memory.piece_bytes, *(each.token_bytes(memory.dtype) for each in memory.held.slices))
+        self._endpoint = KvEndpoint(slices=map(to_message, memory.held.slices), piece_bytes=size)
+        host_memory = None
         if transport in ("nixl", "shared_memory"):
             segment = SharedSegment(size * NUM_STAGING_BUFFERS)
             self._endpoint.segment.CopyFrom(segment.description)
@@ -42,6 +45,7 @@ class KvSource:
         self._leases: dict[bytes, KvLease] = {}
 
     def open_lease(self, lease: KvLease) -> None:
+        """It replaces an open lease with the same id."""
         self._leases[lease.id] = lease
 
     def close_lease(self, lease_id: bytes) -> None:
@@ -68,7 +72,7 @@ class KvSource:
                     if by_offset:
                         await self._send_offset(context, piece)
                     else:
-                        await self._send_data(context, piece, KvSlice.of(request))
+                        await self._send_data(context, piece, from_message(request.slice))
         except TimeoutError:
             silent = f"The puller was silent for {self._timeout} s."
             await rpc.abort(context, KvbatonError(silent, Code.DEADLINE_EXCEEDED))
@@ -89,15 +93,15 @@ class KvSource:
             await within(self._timeout, context.write(KvPiece(tokens=part.shape[1], data=part.tobytes())))
 
     async def _read(self, request: PullRequest, by_offset: bool = False) -> AsyncGenerator[Piece]:
-        memory, kv_slice, lease = self._memory, KvSlice.of(request), self._lease_of(request)
-        if not kv_slice or kv_slice & memory.kv_slice != kv_slice:
-            raise KvbatonError(f"This rank holds {memory.kv_slice}, not {kv_slice}.")
-        if not 0 <= request.tokens.start <= request.tokens.stop <= lease.tokens:
-            raise KvbatonError(f"The lease covers only {lease.tokens} tokens.")
-        slots = slot_mapping(lease.blocks, lease.block_size, range(request.tokens.start, request.tokens.stop))
-        parts = split(
-            slots, token_bytes(kv_slice, memory.head_size, memory.dtype), self._endpoint.piece_bytes
-        )
+        memory, kv_slice, lease = self._memory, from_message(request.slice), self._lease_of(request)
+        if not kv_slice or not any(each & kv_slice == kv_slice for each in memory.held.slices):
+            raise KvbatonError(f"This rank holds {memory.held.slices}, not {kv_slice}.")
+        spec, tokens = memory.held.spec, range(request.tokens.start, request.tokens.stop)
+        if not (start := lease.starts[kv_slice.part]) <= tokens.start <= tokens.stop <= lease.tokens:
+            raise KvbatonError(f"The lease covers only the tokens from {start} to {lease.tokens}.")
+        tables = np.array(lease.pages, np.int32).reshape(spec.pages_per_block, -1)
+        slots = slot_mapping(tables[spec.tables_of(spec.parts[kv_slice.part])], lease.block_size, tokens)
+        parts = split(slots, kv_slice.token_bytes(memory.dtype), self._endpoint.piece_bytes)
         async with aclosing(self._staging.read(parts, kv_slice, by_offset)) as pieces:
             async for piece in pieces:
                 self._lease_of(request)  # once it has ended, the blocks may hold another request's KV

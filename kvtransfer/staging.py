@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvbaton.kvtransfer.memory import KvMemory, token_bytes
-from kvbaton.kvtransfer.plan import KvSlice, Slots
+from kvbaton.common.model.cache import KvSlice
+from kvbaton.kvtransfer.memory import KvMemory
+from kvbaton.kvtransfer.plan import Slots
 
 
 class Piece(NamedTuple):
@@ -70,7 +71,7 @@ class Staging:
                 copy.add_done_callback(self._release_unused)
 
     async def _copy(self, slots: Slots, kv_slice: KvSlice, needs_offset: bool) -> Piece:
-        size = len(slots) * token_bytes(kv_slice, self._memory.head_size, self._memory.dtype)
+        size = len(slots) * kv_slice.token_bytes(self._memory.dtype)
         offset = await self._free.get() if needs_offset or not self._free.empty() else None
         data = memoryview(bytearray(size)) if offset is None else self._host[offset : offset + size]
         piece = Piece(len(slots), data, offset)

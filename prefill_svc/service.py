@@ -4,14 +4,16 @@ The router asks a prefill group for only one token, so the sequence finishes whe
 A lease then keeps its blocks for the decode group.
 """
 
-from functools import partial
+from weakref import WeakSet
 
 from kvbaton.common import rpc
 from kvbaton.engine.core.outputs import ChunkOutput
+from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.role import RoleService
+from kvbaton.engine.worker.role import RoleService, WorkerContext
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL
+from kvbaton.protos.v1.worker_pb2 import AddRequest
 
 
 class Prefill(RoleService):
@@ -19,19 +21,25 @@ class Prefill(RoleService):
     name = "prefill"
     service = "kvbaton.v1.Prefill"
 
+    def __init__(self, worker: WorkerContext) -> None:
+        super().__init__(worker)
+        self._to_hand_off: WeakSet[EngineRequest] = WeakSet()
+
     def add_to(self, server: rpc.Server) -> None:
         worker_pb2_grpc.add_PrefillServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
 
-    def begin_hand_off(self, sequence: Sequence) -> None:
-        on_end = partial(self.unpin_after_transfer, sequence)
-        lease = self.leases.lease_hand_off(
-            sequence.request.attempt_id, sequence.blocks, len(sequence.tokens), on_end
-        )
-        self.pin_for_transfer(sequence, lease.end)
-        lease.advance(sequence.num_computed)
+    def admit(self, add: AddRequest, sequence: Sequence) -> None:
+        if add.hand_off:
+            self._to_hand_off.add(sequence.request)
+        super().admit(add, sequence)
+
+    def on_ready(self, sequence: Sequence, cached: int) -> None:
+        super().on_ready(sequence, cached)
+        if sequence.request in self._to_hand_off:
+            self.transfers.lease_hand_off(sequence)
 
     def on_outputs(self, outputs: list[ChunkOutput]) -> None:
         for chunk in (output.chunk for output in outputs):
-            if lease := self.leases.hand_offs.get(chunk.sequence.request.attempt_id):
-                lease.advance(chunk.stop)
+            if lease := self.transfers.leases.hand_offs.get(chunk.sequence.request.attempt_id):
+                lease.advance(chunk.sequence.tables, chunk.stop)
         super().on_outputs(outputs)

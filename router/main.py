@@ -55,7 +55,9 @@ async def serve_router(
     settings: RouterSettings, files: ModelFiles, me: RouterStatus, terminated: asyncio.Event
 ) -> None:
     dialer, fingerprint = rpc.Dialer(settings.credentials()), router_fingerprint(files, settings)
-    registry = WorkerRegistry(fingerprint, boundary=MeshBoundary(me, bool(settings.mesh_name)))
+    registry = WorkerRegistry(
+        fingerprint, files.config.cache, boundary=MeshBoundary(me, bool(settings.mesh_name))
+    )
     tokenizer = Tokenizer.open(
         files,
         files.config.resolve_max_model_len(settings.max_model_len),

@@ -5,10 +5,10 @@ It is the only source of KV's shapes and sizes. Layers that store the same form 
 more pages for a block. Where there is only one part, a block is one page.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, partial
 from typing import Self
 
 DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
@@ -90,7 +90,8 @@ class CachePart:
 
     def most_blocks(self, length: int, block_size: int, step_tokens: int) -> int:
         """The most that a sequence holds at once, on its way to `length` in steps of up to `step_tokens`."""
-        sliding = -(-(self.tokens_needed(length) + step_tokens) // block_size) + 1  # both ends may be partial
+        # It keeps what its last full block needed, and both ends may be partial blocks.
+        sliding = -(-(self.tokens_needed(length) + step_tokens) // block_size) + 2
         return min(-(-length // block_size), sliding)
 
 
@@ -111,9 +112,19 @@ class CacheSpec:
         """For a block of every part. That is the unit of --kv-blocks and of the status."""
         return sum(part.pages for part in self.parts)
 
+    def tables_of(self, part: CachePart) -> slice:
+        """Its rows among a step's block tables."""
+        start = sum(each.pages for each in self.parts[: part.index])
+        return slice(start, start + part.pages)
+
     def most_pages(self, length: int, block_size: int, step_tokens: int) -> int:
         """As `CachePart.most_blocks`. A pool of this size can serve such a sequence."""
         return sum(part.pages * part.most_blocks(length, block_size, step_tokens) for part in self.parts)
+
+    def longest_sequence(self, num_blocks: int, block_size: int, step_tokens: int, limit: int) -> int:
+        """In tokens, up to `limit`, for a pool with so many blocks of every part."""
+        pages = partial(self.most_pages, block_size=block_size, step_tokens=step_tokens)
+        return bisect_right(range(1, limit + 1), num_blocks * self.pages_per_block, key=pages)
 
     def bytes_needed(self, length: int, dtype: str) -> int:
         """The KV that a sequence of this length needs for its next token. A step reads that much of it."""
@@ -154,14 +165,11 @@ class RankCache:
 
     def locate(self, layer: int) -> tuple[int, int]:
         """For a layer's number in the model: its block table in a step, and its place within a page."""
-        first_tables = accumulate((part.pages for part in self.spec.parts), initial=0)
-        part, first_table = next(
-            pair for pair in zip(self.spec.parts, first_tables, strict=False) if layer in pair[0].layers
-        )
+        part = next(part for part in self.spec.parts if layer in part.layers)
         page, place = divmod(
             part.layers.index(layer) - self.slices[part.index].layers.start, self.page_layers
         )
-        return first_table + page, place
+        return self.spec.tables_of(part).start + page, place
 
     def by_page(self, kv_slice: KvSlice) -> Iterator[tuple[int, range]]:
         """Its layers in order: each of a block's pages that has some, and their places within that page."""

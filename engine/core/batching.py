@@ -72,14 +72,13 @@ def _forward_batch(
 ) -> ForwardBatch:
     # A pending token is past the end of its sequence's tokens. The runner fills it in.
     tokens = ([*c.sequence.tokens[c.start : c.stop], *c.draft.tokens] or [0] for c in chunks)
+    tables = [chunk.sequence.tables.pages for chunk in chunks]
     return ForwardBatch(
         tokens=np.fromiter(chain.from_iterable(tokens), np.int32),
         row_starts=np.array([0, *accumulate(chunk.stop - chunk.start for chunk in chunks)], np.int32),
         start_positions=np.array([chunk.start for chunk in chunks], np.int32),
-        table_starts=np.array([0, *accumulate(len(chunk.sequence.blocks) for chunk in chunks)], np.int32),
-        block_tables=np.fromiter(chain.from_iterable(chunk.sequence.blocks for chunk in chunks), np.int32)[
-            None
-        ],
+        table_starts=np.array([0, *accumulate(each.shape[1] for each in tables)], np.int32),
+        block_tables=np.concatenate(tables, 1),
         block_size=block_size,
         adapters=adapters,
         urgent=urgent,

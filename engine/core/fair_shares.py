@@ -109,7 +109,7 @@ class FairShares:
 
     def _spare_blocks(self, waiting: Sequence) -> int:
         """What will be left of the pool when it has its blocks and all older sequences have ended."""
-        younger = sum(len(s.blocks) for s in self._running if s.arrival_time > waiting.arrival_time)
+        younger = sum(s.tables.num_pages for s in self._running if s.arrival_time > waiting.arrival_time)
         return self._kv.pool.size - younger - self._blocks(waiting)
 
     def _share(self, sequence: Sequence) -> int:
@@ -117,7 +117,7 @@ class FairShares:
         return max(self._kv.pool.size, self._blocks(sequence) * self._max_sequences)
 
     def _blocks(self, sequence: Sequence) -> int:
-        return self._kv.blocks_for(len(sequence.tokens))
+        return self._kv.most_pages(sequence)
 
 
 def keep_order(running: list[Sequence]) -> list[Sequence]:

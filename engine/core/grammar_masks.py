@@ -107,4 +107,4 @@ class GrammarMasks:
 
 
 def _lacking_masks(request: EngineRequest) -> list[Sequence]:
-    return [s for s in request.sequences if s.lacks_mask and s.blocks]
+    return [s for s in request.sequences if s.lacks_mask and s.has_blocks]

@@ -61,7 +61,7 @@ class LoadMeter:
                 len(s.tokens) - s.num_computed if s.state is SequenceState.RUNNING else _tokens_to_come(s)
                 for s in (*running, *waiting)
             ),
-            kv_blocks_in_use=self._scheduler.kv.pool.in_use,
+            kv_blocks_in_use=self._scheduler.kv.num_blocks_in_use,
             kv_bytes_received=self.kv_bytes_received,
             rounded_kv_dtype=self.rounded_kv_dtype,
             pull_speed=self._pull_speed(now),
@@ -90,7 +90,7 @@ class LoadMeter:
             prompt_speed=policy.prompt_speed(scheduler.running, TYPICAL_PROMPT),
             streams=streams,
             # Running sequences may share blocks, such as those of a system prompt.
-            stream_tokens=min(sum(running), kv.pool.in_use * kv.block_size) + sum(waiting),
+            stream_tokens=min(sum(running), kv.num_blocks_in_use * kv.block_size) + sum(waiting),
             stream_step=policy.cost_model.seconds(step) if streams else 0,
             quickest_step=policy.cost_model.quickest_step,
         )

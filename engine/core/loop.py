@@ -18,6 +18,7 @@ from typing import NamedTuple, Protocol
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.grammars import Grammars
+from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.sampling import with_defaults
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import EngineSettings
@@ -37,7 +38,8 @@ from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.engine.core.urgency import Urgency
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.step import Ints, StepInput, StepOutput
+from kvbaton.engine.step import StepInput, StepOutput
+from kvbaton.kvtransfer.plan import Slots
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
@@ -59,14 +61,14 @@ class Ranks(Protocol):
         """Where their KV can be pulled from. A rank in this process serves it on the group's own server."""
 
     async def open_lease(self, lease: KvLease) -> None:
-        """Once it returns, every rank serves the lease's blocks. They serve no others."""
+        """Once it returns, every rank serves the lease's blocks, and no others. It may be opened again."""
 
     def close_lease(self, lease_id: bytes) -> None:
         """It takes effect before any later step or pull."""
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]: ...
 
-    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
+    async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:
         """Returns the bytes by transport. However it ends, no rank writes to the slots `into` afterwards."""
 
     async def use_disk(self, task: DiskTask) -> list[DiskResult]:
@@ -104,6 +106,7 @@ class Engine:
     def __init__(
         self,
         ranks: Ranks,
+        cache: CacheSpec,
         settings: EngineSettings,
         grammars: Sandbox[Grammars],
         clock: Callable[[], float] = time.monotonic,
@@ -116,7 +119,8 @@ class Engine:
             settings.tpot_target,
             settings.ttft_target,
         )
-        self.scheduler = Scheduler(KvManager(sizes.num_blocks, sizes.block_size), policy)
+        kv = KvManager(cache, sizes.num_blocks, sizes.block_size, sizes.max_batch_tokens)
+        self.scheduler = Scheduler(kv, policy)
         self.load_meter = LoadMeter(self.scheduler)
         self.metrics = WorkerMetrics(self.scheduler, self.load_meter.hits)
         self.max_draft_tokens = _max_draft_length(settings, ranks)

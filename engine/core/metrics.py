@@ -54,8 +54,10 @@ class WorkerMetrics:
 
     def collect(self) -> Iterable[Metric]:
         s = self._scheduler
-        yield GaugeMetricFamily("kvbaton_kv_blocks", "Blocks in the pool", s.kv.pool.size)
-        yield GaugeMetricFamily("kvbaton_kv_blocks_in_use", "Blocks that sequences hold", s.kv.pool.in_use)
+        yield GaugeMetricFamily("kvbaton_kv_blocks", "Blocks in the pool", s.kv.num_blocks)
+        yield GaugeMetricFamily(
+            "kvbaton_kv_blocks_in_use", "Blocks that sequences hold", s.kv.num_blocks_in_use
+        )
         yield GaugeMetricFamily("kvbaton_running_sequences", "Sequences that hold blocks", len(s.running))
         yield GaugeMetricFamily("kvbaton_waiting_sequences", "Sequences that wait for blocks", len(s.waiting))
         yield CounterMetricFamily(

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kvbaton.common.tracing import UNTRACED, Span
+from kvbaton.engine.core.kv_sources import FromDisk, FromHandOff, FromPeer, KvSource
 from kvbaton.protos.v1.types_pb2 import Sampling
-from kvbaton.protos.v1.worker_pb2 import PrefixSource
 
 if TYPE_CHECKING:
     from kvbaton.engine.core.sequence import Sequence
@@ -21,16 +21,11 @@ class EngineRequest:
     sampling: Sampling  # validated by the router, with every default filled in
     key: str = ""  # the same for every attempt of a request
     epoch: int = 0
-    hand_off: bool = False
     span: Span = UNTRACED
     tenant: str = ""
     adapter_id: int = 0  # as in a step: from 1, or 0 for the base model
     adapter_digest: str = ""
-
-    # Where it may fetch the KV of its leading tokens, before it computes the rest.
-    peer: PrefixSource | None = None
-    num_disk_tokens: int = 0
-    awaits_disk_look_up: bool = False  # it gets no blocks meanwhile
+    kv_sources: list[KvSource] = field(default_factory=list)
 
     # The scheduler keeps these current.
     sequences: list["Sequence"] = field(default_factory=list)  # the unfinished ones
@@ -38,8 +33,20 @@ class EngineRequest:
     num_preemptions: int = 0
 
     @property
+    def is_handed_off(self) -> bool:
+        return FromHandOff() in self.kv_sources
+
+    @property
+    def prefix_sources(self) -> list[FromPeer | FromDisk]:
+        return [source for source in self.kv_sources if not isinstance(source, FromHandOff)]
+
+    @property
     def num_prefix_tokens(self) -> int:
-        return max(self.peer.tokens, self.num_disk_tokens) if self.peer else self.num_disk_tokens
+        return max((source.tokens for source in self.prefix_sources), default=0)
+
+    @property
+    def awaits_look_up(self) -> bool:
+        return any(source.is_pending for source in self.prefix_sources)
 
     @cached_property
     def grammar(self) -> str:

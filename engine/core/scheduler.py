@@ -71,7 +71,7 @@ class Scheduler:
         decision that depends on the tokens: a preemption, a penalty, a grammar or a draft.
         """
         running = [s for s in self.running if s.state is State.RUNNING]
-        if self.waiting or self.isolated or self.kv.pool.free < len(running):
+        if self.waiting or self.isolated or not self.kv.can_all_grow(len(running)):
             return []
         one_token_each = all(chunk.is_decode and not chunk.draft.tokens for chunk in in_flight)
         if not (one_token_each and all(s.can_run_ahead for s in running)):
@@ -125,16 +125,24 @@ class Scheduler:
                 num_receivers -= self._allocate(sequence) and sequence.state is State.RECEIVING
         return len(self.waiting) < num_waiting
 
-    def finish_receiving(self, sequence: Sequence, has_kv: bool, first_tokens: list[SampledToken]) -> None:
-        """Ends a hand-off. Whatever did not arrive, the KV or the first tokens, is then computed here."""
+    def finish_receiving(
+        self, sequence: Sequence, starts: list[int] | None, first_tokens: list[SampledToken]
+    ) -> None:
+        """Ends a hand-off. `starts` are as in `add_fetched`, or None if the KV did not arrive.
+
+        Whatever did not, the KV or the first tokens, is then computed here.
+        """
         self._move(sequence, State.RUNNING)
         sequence.just_handed_off = bool(first_tokens)
-        if has_kv:  # to sample the first tokens here, the last prompt token must be computed here
-            self._mark_computed(sequence, len(sequence.tokens) - (0 if first_tokens else 1))
+        if starts is None:  # its blocks were for the end of the prompt, and computing needs others
+            self._start_again(sequence)
+        else:  # to sample the first tokens here, the last prompt token must be computed here
+            self.add_fetched(sequence, starts, len(sequence.tokens) - (0 if first_tokens else 1))
         self._append(sequence, first_tokens)
 
-    def add_fetched(self, sequence: Sequence, num_tokens: int) -> None:
-        """Its first `num_tokens` now have their KV, from a peer or the disk."""
+    def add_fetched(self, sequence: Sequence, starts: list[int], num_tokens: int) -> None:
+        """Each cache part now has the KV from its start to `num_tokens`, from another group or the disk."""
+        self.kv.skip_to(sequence, starts)
         self._mark_computed(sequence, num_tokens)
 
     def finish_fetching(self, sequence: Sequence) -> None:
@@ -143,11 +151,7 @@ class Scheduler:
 
     def grow_for_draft(self, sequence: Sequence, num_tokens: int) -> bool:
         """It leaves a free block for each other sequence, so that a draft never causes a preemption."""
-        missing, spare = (
-            self.kv.blocks_for(num_tokens) - len(sequence.blocks),
-            self.kv.pool.free - len(self.running) + 1,
-        )
-        return missing <= max(spare, 0) and self.kv.grow(sequence, num_tokens)
+        return self.kv.grow(sequence, num_tokens, leaving_for=len(self.running) - 1)
 
     def take_allocated(self) -> list[Sequence]:
         """The first sequence of each request that has got blocks since the last call."""
@@ -206,7 +210,7 @@ class Scheduler:
             return
         waiting = (s for s in self._order_prompts(now) if s.is_waiting)
         for needy in shares.without_deferred(waiting, [], now - self.policy.overdue_after):
-            if self._has_room(needy) or needy.request.awaits_disk_look_up or self._must_wait_to_fetch(needy):
+            if self._has_room(needy) or needy.request.awaits_look_up or self._must_wait_to_fetch(needy):
                 return
             for victim in reversed(keep_order(self.running)):
                 if not self.kv.is_pinned(victim) and shares.goes_before(needy, victim):
@@ -244,7 +248,7 @@ class Scheduler:
 
     def _add_chunk(self, step: StepBuilder, sequence: Sequence, max_tokens: int) -> bool:
         chunk = step.next_chunk(sequence, max_tokens)
-        if chunk is None or not self._grow(sequence):
+        if chunk is None or not self._grow(sequence, chunk.stop):
             return False
         if chunk.is_decode and sequence.draft.tokens:
             longer = step.with_draft(chunk)
@@ -257,7 +261,7 @@ class Scheduler:
         return True
 
     def _allocate(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.policy.max_sequences or sequence.request.awaits_disk_look_up:
+        if len(self.running) >= self.policy.max_sequences or sequence.request.awaits_look_up:
             return False
         if self._must_wait_to_fetch(sequence) or (cached := self.kv.allocate(sequence)) is None:
             return False
@@ -285,9 +289,9 @@ class Scheduler:
         )
         return is_coming or len(fetching) >= MAX_PREFIX_FETCHES
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Gets it blocks for all its tokens, preempting others if it must. False if it has to wait."""
-        while not self.kv.grow(sequence, len(sequence.tokens)):
+    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Gets it blocks for so many tokens, preempting others if it must. False if it has to wait."""
+        while not self.kv.grow(sequence, num_tokens):
             others = self.policy.preemption_order(self.running, sequence)
             victim = next((s for s in others if s.state is State.RUNNING and not self.kv.is_pinned(s)), None)
             if victim is None:
@@ -300,13 +304,16 @@ class Scheduler:
             self.finish(victim)
             self._preempted_receivers.append(victim)
             return
-        self._move(victim, State.WAITING)
-        victim.num_computed = victim.num_scheduled = victim.num_draft_computed = 0
+        self._start_again(victim)
         victim.request.num_preemptions += 1
         self.num_preemptions += 1
 
+    def _start_again(self, sequence: Sequence) -> None:
+        self._move(sequence, State.WAITING)
+        sequence.num_computed = sequence.num_scheduled = sequence.num_draft_computed = 0
+
     def _mark_computed(self, sequence: Sequence, num_computed: int) -> None:
-        self.kv.cache(sequence, sequence.num_computed, num_computed)
+        self.kv.advance(sequence, sequence.num_computed, num_computed)
         sequence.num_computed = num_computed
         sequence.num_scheduled = max(sequence.num_scheduled, num_computed)
 

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from kvbaton.engine.core.request import EngineRequest
+from kvbaton.engine.kv.block_tables import NO_TABLES, BlockTables
 
 
 class SequenceState(Enum):
@@ -59,13 +60,13 @@ class Sequence:
     priority: float = field(init=False)  # its request's, until it is promoted for having waited too long
     last_step: int = 0  # the number of the last step in which it decoded
 
-    num_computed: int = 0  # tokens whose KV is in `blocks`
+    num_computed: int = 0  # tokens whose KV is in place
     num_scheduled: int = 0  # what `num_computed` will be once the steps in flight have ended
-    blocks: list[int] = field(default_factory=list)
+    tables: BlockTables = NO_TABLES
     block_hashes: list[bytes] = field(default_factory=list)
     grammar_mask: bytes | None = None  # the tokens that may come next; None while that is being computed
     draft: Draft = NO_DRAFT  # for its next step
-    num_draft_computed: int = 0  # tokens for which `blocks` have the draft model's KV
+    num_draft_computed: int = 0  # tokens for which its blocks have the draft model's KV
 
     # For the time budget.
     next_token_deadline: float = 0.0  # to keep its mean time per token on target; 0 if it has none
@@ -81,6 +82,10 @@ class Sequence:
     @property
     def is_waiting(self) -> bool:
         return self.state in WITHOUT_BLOCKS
+
+    @property
+    def awaits_hand_off(self) -> bool:
+        return self.state is SequenceState.WAITING_TO_RECEIVE
 
     @property
     def num_output(self) -> int:

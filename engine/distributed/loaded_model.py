@@ -33,6 +33,25 @@ def step_limits(sizes: EngineSizes, max_sequences: int) -> StepLimits:
     return StepLimits(sizes.max_batch_tokens, max_samples(max_sequences), max_sequences, sizes.max_model_len)
 
 
+def cache_shape(shard: Shard, num_blocks: int, block_size: int, dtype: torch.dtype) -> CacheShape:
+    """Of a pool with `num_blocks` blocks of every cache part. A draft model has the same pages."""
+    held, pages = shard.cache, num_blocks * (shard.drafts_for or shard.config.cache).pages_per_block
+    ((heads, head_size),) = {
+        (len(each.heads), each.head_size) for each in held.slices
+    }  # pages have one shape
+    tables = held.spec.pages_per_block
+    return CacheShape(
+        held.page_layers,
+        heads,
+        head_size,
+        pages * block_size,
+        dtype,
+        block_size,
+        shard.queries_per_kv,
+        tables,
+    )
+
+
 def load_model(
     checkpoint: Checkpoint,
     backend: Backend,
@@ -49,10 +68,8 @@ def load_model(
         decoder = loader.decoder(sizes.max_model_len)
         for adapter in adapters:
             adapter.check_unchanged()
-    slots, kv_dtype = sizes.num_blocks * sizes.block_size, torch_dtype(sizes.kv_dtype)
-    heads = len(shard.kv_heads), shard.config.head_size
     cache = backend.kv_cache(
-        CacheShape(len(shard.layers), *heads, slots, kv_dtype, sizes.block_size, shard.queries_per_kv)
+        cache_shape(shard, sizes.num_blocks, sizes.block_size, torch_dtype(sizes.kv_dtype))
     )
     is_alone = shard.layout.ranks == 1
     runner = (AsyncModelRunner if is_alone and isinstance(backend, AsyncBackend) else ModelRunner)(

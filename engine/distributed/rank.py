@@ -27,8 +27,9 @@ from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.sharding import Shard
-from kvbaton.engine.step import Ints, StepInput, StepOutput
+from kvbaton.engine.step import StepInput, StepOutput
 from kvbaton.kvtransfer.nixl import NixlAgent
+from kvbaton.kvtransfer.plan import Slots
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
@@ -52,7 +53,7 @@ class Rank:
         process_groups: ProcessGroups,
         runtime: Runtime,
     ) -> None:
-        self.sizes, shard, head_size = sizes, process_groups.shard, files.config.head_size
+        self.sizes, shard = sizes, process_groups.shard
         disk_files = DiskFiles(Path(settings.kv_disk), settings.kv_disk_size) if settings.kv_disk else None
         backend = runtime.backend(step_limits(sizes, settings.max_sequences))
         self._model = model = load_model(
@@ -63,7 +64,7 @@ class Rank:
             backend = backend.for_another_model(
                 draft_quantization(settings, isinstance(backend, NativeBackend))
             )
-            alone = ProcessGroups(Shard(draft.config))
+            alone = ProcessGroups(Shard(draft.config, drafts_for=files.config.cache))
             self._draft_model = load_model(Checkpoint(draft.weights()), backend, sizes, alone)
         self._last_token_id = files.config.vocabulary - 1
         runtime.init_thread()
@@ -75,12 +76,12 @@ class Rank:
             progress = _progress_logger(shard.is_sampler)
             self._thread.submit(each.runner.warm_up, sizes.block_size, progress).result()
 
-        on_cpu, slots = settings.device == "cpu", sizes.num_blocks * sizes.block_size
+        on_cpu = settings.device == "cpu"
         copy_thread = ThreadPoolExecutor(1, "copy", runtime.init_thread)
 
         def memory(thread: ThreadPoolExecutor | None) -> KvCacheMemory:
             piece_bytes = CPU_PIECE_BYTES if on_cpu else DEVICE_PIECE_BYTES
-            return KvCacheMemory(model.cache, shard.kv, sizes.kv_dtype, head_size, slots, thread, piece_bytes)
+            return KvCacheMemory(model.cache, shard.cache, sizes.kv_dtype, thread, piece_bytes)
 
         self._source, self._puller = _open_transfers(memory(None if on_cpu else copy_thread), settings)
         self._disk = RankDisk(disk_files, memory(copy_thread), sizes.block_size) if disk_files else None
@@ -114,8 +115,8 @@ class Rank:
             return loop.run_in_executor(self._output_thread, lambda: started.result()())
         return loop.run_in_executor(self._thread, runner.run, step)
 
-    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
-        return await self._puller.pull(location, tokens, into)
+    async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:
+        return await self._puller.pull(location, part, tokens, into)
 
     async def use_disk(self, task: DiskTask) -> list[DiskResult]:
         assert self._disk

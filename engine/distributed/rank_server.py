@@ -211,11 +211,11 @@ class RankServer:
         self._rank.close_lease(lease_id)
 
     async def _on_pull(self, pull: pb.PullKv) -> pb.RankResult:
-        tokens, into = range(pull.tokens.start, pull.tokens.stop), np.array(pull.into_slots, np.int32)
+        tokens = range(pull.tokens.start, pull.tokens.stop)
+        into = np.array(pull.into_slots, np.int32).reshape(len(tokens), -1)
         try:
-            return pb.RankResult(
-                pulled=pb.Pulled(bytes_by_transport=await self._rank.pull(pull.location, tokens, into))
-            )
+            received = await self._rank.pull(pull.location, pull.part, tokens, into)
+            return pb.RankResult(pulled=pb.Pulled(bytes_by_transport=received))
         except KvbatonError as error:
             return pb.RankResult(pulled=pb.Pulled(error=error.message))
         except asyncio.CancelledError:

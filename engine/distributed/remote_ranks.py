@@ -10,7 +10,9 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.distributed.rank_client import RankClient
 from kvbaton.engine.distributed.wire import pack
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.step import Ints, StepInput, StepOutput
+from kvbaton.engine.step import StepInput, StepOutput
+from kvbaton.kvtransfer.memory import wait_for_writes
+from kvbaton.kvtransfer.plan import Slots
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask, Loaded, PullKv, RankCommand, RankResult
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation, Range
 
@@ -44,10 +46,9 @@ class RemoteRanks:
                 client.send(RankCommand(step=message))
         return asyncio.ensure_future(_step_output(self._sampler.call(RankCommand(step=message))))
 
-    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
-        pull = PullKv(
-            location=location, tokens=Range(start=tokens.start, stop=tokens.stop), into_slots=into.tolist()
-        )
+    async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:
+        positions = Range(start=tokens.start, stop=tokens.stop)
+        pull = PullKv(location=location, part=part, tokens=positions, into_slots=into.ravel().tolist())
         pulled = [result.pulled for result in await self._call_all(RankCommand(pull=pull), fills_pool=True)]
         if error := next((each.error for each in pulled if each.error), None):
             raise KvbatonError(error, Code.UNAVAILABLE)
@@ -66,7 +67,7 @@ class RemoteRanks:
             for client, each in commands.items():
                 client.send(RankCommand(cancel=each.id))
             if fills_pool:  # a rank may do so until it has answered
-                await asyncio.wait(futures)
+                await wait_for_writes(futures)
             raise
         return [future.result() for future in futures]
 

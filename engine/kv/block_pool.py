@@ -1,72 +1,85 @@
-"""The pool of KV blocks: their reference counts, and the prefix cache that finds a block by its hash."""
+"""The pool of KV pages, the blocks that are made of them, and the prefix cache that finds a block by key."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+Block = tuple[int, ...]  # its pages. common/model/cache.py says how many a block of each cache part has.
 
 
 class BlockPool:
     def __init__(self, size: int) -> None:
-        self.size = size
-        self.cached: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
-        self._ref_counts = [0] * size
-        self.num_evictions = [0] * size  # of each block. While that stays the same, so does its cached KV.
+        self.size = self.free = size  # pages. Those of a cached block count as free while nobody holds it.
+        self.cached: dict[bytes, Block] = {}
+        self._key_of: dict[Block, bytes] = {}
+        self._ref_counts: dict[Block, int] = {}
+        self._num_evictions = [0] * size
         # A stack, so that the pool touches no more memory than the load needs.
         self._empty = list(reversed(range(size)))
         # Cached and unused; least recently used first.
-        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._evictable: OrderedDict[Block, None] = OrderedDict()
         self._changes: dict[bytes, bool] = {}
-
-    @property
-    def free(self) -> int:
-        return len(self._empty) + len(self._evictable)
 
     @property
     def in_use(self) -> int:
         return self.size - self.free
 
-    def can_take(self, new: int, reused: Sequence[bytes] = ()) -> bool:
-        return new + sum(self.cached[block_hash] in self._evictable for block_hash in reused) <= self.free
+    def pages_to_reuse(self, blocks: Iterable[Block]) -> int:
+        """How many free pages it takes to hold these cached blocks."""
+        return sum(len(block) for block in blocks if block in self._evictable)
 
-    def take(self, new: int, reused: Sequence[bytes] = ()) -> list[int] | None:
-        """The cached blocks with the hashes `reused`, then `new` empty ones. None if too few are free."""
-        if not self.can_take(new, reused):
-            return None
-        blocks = [self.cached[block_hash] for block_hash in reused]
-        for block in blocks:
-            self._evictable.pop(block, None)
-        blocks += [self._empty.pop() if self._empty else self._evict() for _ in range(new)]
-        for block in blocks:
-            self._ref_counts[block] += 1
-        return blocks
+    def reuse(self, block: Block) -> Block:
+        """Holds a cached block."""
+        if block in self._evictable:
+            del self._evictable[block]
+            self.free -= len(block)
+        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
+        return block
 
-    def cache(self, block: int, block_hash: bytes) -> None:
-        """Adds a full block to the prefix cache, unless another block there has the same hash."""
-        if block_hash not in self.cached:
-            self.cached[block_hash] = block
-            self._hash_of[block] = block_hash
-            self._changes[block_hash] = True
+    def take(self, num_pages: int) -> Block:
+        """Holds a new block. So many pages must be free."""
+        while len(self._empty) < num_pages:
+            self._evict()
+        block = tuple([self._empty.pop() for _ in range(num_pages)])
+        self._ref_counts[block] = 1
+        self.free -= num_pages
+        return block
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def cache(self, block: Block, key: bytes) -> bool:
+        """Adds a full block to the prefix cache. False if that has a block with this key already."""
+        if key in self.cached:
+            return False
+        self.cached[key], self._key_of[block], self._changes[key] = block, key, True
+        return True
+
+    def is_cached(self, block: Block) -> bool:
+        return block in self._key_of
+
+    def version(self, block: Block) -> int:
+        """While that stays the same, so does a cached block's KV."""
+        return self._num_evictions[block[0]]
+
+    def release(self, blocks: Sequence[Block]) -> None:
         # In reverse, so that a sequence's last blocks are evicted first. They are useless without its first.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
                 continue
-            if block in self._hash_of:
+            del self._ref_counts[block]
+            self.free += len(block)
+            if block in self._key_of:
                 self._evictable[block] = None
             else:
-                self._empty.append(block)
+                self._empty += block
 
     def take_changes(self) -> dict[bytes, bool]:
-        """Each hash that entered or left the cache since the last call, and whether it is cached now."""
+        """Each key that entered or left the cache since the last call, and whether it is cached now."""
         changes, self._changes = self._changes, {}
         return changes
 
-    def _evict(self) -> int:
+    def _evict(self) -> None:
         block, _ = self._evictable.popitem(last=False)
-        block_hash = self._hash_of.pop(block)
-        del self.cached[block_hash]
-        self.num_evictions[block] += 1
-        self._changes[block_hash] = False
-        return block
+        key = self._key_of.pop(block)
+        del self.cached[key]
+        self._num_evictions[block[0]] += 1
+        self._changes[key] = False
+        self._empty += block

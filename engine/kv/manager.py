@@ -1,19 +1,25 @@
-"""Gives sequences their KV blocks, reusing those of the prefix cache."""
+"""Gives sequences their KV blocks, reusing those of the prefix cache, and takes back those that have passed.
+
+It knows no kinds of layer. Each cache part says which positions it needs (common/model/cache.py).
+"""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from kvbaton.common.block_hash import extend_hashes, reusable_blocks
-from kvbaton.engine.kv.block_pool import BlockPool
+from kvbaton.common.block_hash import block_keys, extend_hashes, resumable_blocks, reusable_blocks
+from kvbaton.common.model.cache import CachePart, CacheSpec
+from kvbaton.engine.kv.block_pool import Block, BlockPool
+from kvbaton.engine.kv.block_tables import NO_TABLES, BlockTables
 
 
 class BlockOwner(Protocol):
-    """The part of a sequence that the manager uses. Only the manager writes its blocks."""
+    """The part of a sequence that the manager uses. Only the manager writes its tables."""
 
     tokens: list[int]
-    blocks: list[int]
+    num_computed: int
+    tables: BlockTables
     block_hashes: list[bytes]
 
     @property
@@ -25,63 +31,97 @@ class BlockOwner(Protocol):
     @property
     def may_use_cache(self) -> bool: ...
 
+    @property
+    def awaits_hand_off(self) -> bool: ...
+
+
+class _Wanted(NamedTuple):
+    """The blocks of one part that are to be held, by number."""
+
+    part: CachePart
+    reused: dict[int, Block]
+    new: Sequence[int]
+
 
 class KvManager:
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.pool, self.block_size = BlockPool(num_blocks), block_size
+    def __init__(self, spec: CacheSpec, num_blocks: int, block_size: int, step_tokens: int) -> None:
+        """The pool has room for `num_blocks` blocks of every part. A step has at most `step_tokens`."""
+        self.spec, self.block_size, self._step_tokens = spec, block_size, step_tokens
+        self.pool = BlockPool(num_blocks * spec.pages_per_block)
+        # It is told the keys of newly cached blocks, if a later request is likely to need them.
+        self.on_cached: Callable[[CachePart, list[bytes]], None] | None = None
         self._pins: Counter[BlockOwner] = Counter()
         self._free_when_unpinned: set[BlockOwner] = set()
 
+    # Sizes
+
+    @property
+    def num_blocks(self) -> int:
+        return self.pool.size // self.spec.pages_per_block
+
+    @property
+    def num_blocks_in_use(self) -> int:
+        return -(-self.pool.in_use // self.spec.pages_per_block)
+
+    def most_pages(self, sequence: BlockOwner) -> int:
+        """The most that it holds at once while the tokens that it has now are computed."""
+        return self.spec.most_pages(len(sequence.tokens), self.block_size, self._step_tokens)
+
+    def can_all_grow(self, num_sequences: int, pages_taken: int = 0) -> bool:
+        """Whether so many sequences could each get their next block, after `pages_taken` have gone."""
+        return self.pool.free - pages_taken >= num_sequences * self.spec.pages_per_block
+
+    # A sequence's blocks
+
     def num_cached(self, sequence: BlockOwner) -> int:
-        """How many of its leading tokens the prefix cache has."""
+        """How many of its leading tokens need not be computed, thanks to the prefix cache."""
         cached = self.pool.cached if sequence.may_use_cache else ()
         hashes, size = self._hashes(sequence), self.block_size
-        return size * reusable_blocks(hashes, cached, len(sequence.tokens), size)
+        return size * reusable_blocks(self.spec, hashes, cached, len(sequence.tokens), size)
 
     def allocate(self, sequence: BlockOwner) -> int | None:
-        """Returns how many tokens came from the prefix cache, or None if the pool is too full.
+        """Returns `num_cached`, or None if the pool is too full.
 
-        It takes blocks for all the tokens at once, so that a prompt which starts can also finish.
+        It takes as many blocks as the sequence will hold at once, so that a prompt which starts can finish.
         """
-        new, reused = self._needs(sequence)
-        if (blocks := self.pool.take(new, reused)) is None:
+        cached = self.num_cached(sequence)
+        if self._pages_for(wanted := self._first_blocks(sequence, cached)) > self.pool.free:
             return None
-        sequence.blocks = blocks
-        return len(reused) * self.block_size
+        sequence.tables = self._take(BlockTables(self.spec), wanted)
+        return cached
 
     def can_allocate(self, sequence: BlockOwner) -> bool:
-        return self.pool.can_take(*self._needs(sequence))
+        return self._pages_for(self._first_blocks(sequence, self.num_cached(sequence))) <= self.pool.free
 
-    def take_cached(self, hashes: Iterable[bytes], keep_free: int) -> list[int]:
-        """The blocks of the leading hashes that are cached, for a peer. Release them to the pool afterwards.
+    def grow(self, sequence: BlockOwner, num_tokens: int, leaving_for: int = 0) -> bool:
+        """Gets it blocks for its tokens up to `num_tokens`. False if the pool is too full, or if it would
+        then lack a next block for each of `leaving_for` other sequences."""
+        numbers, tables = self._numbers(sequence.num_computed, num_tokens), sequence.tables
+        wanted = [
+            _Wanted(part, {}, new) for part in self.spec.parts if (new := tables.missing(part, numbers))
+        ]
+        if wanted and not self.can_all_grow(leaving_for, self._pages_for(wanted)):
+            return False
+        self._take(tables, wanted)
+        return True
 
-        It is empty if that would leave fewer than `keep_free` blocks.
-        """
-        found = list(takewhile(self.pool.cached.__contains__, hashes))
-        return (self.pool.take(0, found) or []) if self.pool.can_take(keep_free, found) else []
-
-    def grow(self, sequence: BlockOwner, num_tokens: int) -> bool:
-        """Makes its blocks hold `num_tokens`. False if the pool is too full."""
-        if (missing := self.blocks_for(num_tokens) - len(sequence.blocks)) <= 0:
-            return True
-        blocks = self.pool.take(missing)
-        sequence.blocks += blocks or []
-        return blocks is not None
-
-    def cache(self, sequence: BlockOwner, start: int, stop: int) -> None:
-        """The KV of these tokens is now in place: adds the blocks that they fill to the prefix cache."""
-        if filled := range(start // self.block_size, stop // self.block_size):
-            hashes = self._hashes(sequence)
-            for index in filled:
-                self.pool.cache(sequence.blocks[index], hashes[index])
+    def advance(self, sequence: BlockOwner, start: int, stop: int) -> None:
+        """The KV of these tokens is now in place. Caches the blocks that they fill, and releases those that
+        no later token needs. These stay in the prefix cache, for a prompt that shares only a beginning."""
+        size, tables = self.block_size, sequence.tables
+        for part in self.spec.parts:
+            if filled := range(max(start // size, tables.first_complete[part.index]), stop // size):
+                self._cache(sequence, part, filled)
+            if first := self._first_kept(part, stop):
+                self.pool.release(tables.remove(part, range(self._first_kept(part, start), first)))
 
     def free(self, sequence: BlockOwner) -> None:
         """At once, or else when its last pin is removed."""
         if sequence in self._pins:
             self._free_when_unpinned.add(sequence)
         else:
-            self.pool.release(sequence.blocks)
-            sequence.blocks = []
+            self.pool.release(sequence.tables.in_order())
+            sequence.tables = NO_TABLES
 
     def pin(self, sequence: BlockOwner) -> None:
         """A step or a transfer pins the blocks that it uses, so that no other sequence gets them."""
@@ -98,13 +138,113 @@ class KvManager:
     def is_pinned(self, sequence: BlockOwner) -> bool:
         return sequence in self._pins
 
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
+    # Transfers. A list of `starts` has a position for each part: its first token that is moved.
 
-    def _needs(self, sequence: BlockOwner) -> tuple[int, list[bytes]]:
-        """How many empty blocks it needs, and the hashes of the cached blocks that it can reuse."""
-        reused = self.num_cached(sequence) // self.block_size
-        return self.blocks_for(len(sequence.tokens)) - reused, sequence.block_hashes[:reused]
+    def hand_off_starts(self, num_tokens: int) -> list[int]:
+        """What a sequence still holds when so many tokens are computed."""
+        return [self._first_kept(part, num_tokens) * self.block_size for part in self.spec.parts]
+
+    def hold_prefix(self, hashes: Sequence[bytes], leaving_for: int) -> tuple[BlockTables, int]:
+        """For a peer: the blocks of the longest prefix that is cached, and its tokens. Release the blocks
+        to the pool afterwards. It has none unless `leaving_for` sequences can still grow."""
+        count = resumable_blocks(self.spec, hashes, self.pool.cached, self.block_size)
+        wanted = [
+            self._reusing(
+                part, hashes, range(part.first_block(count * self.block_size, self.block_size), count)
+            )
+            for part in self.spec.parts
+        ]
+        if not self.can_all_grow(leaving_for, self._pages_for(wanted)):
+            return NO_TABLES, 0
+        return self._take(BlockTables(self.spec), wanted), count * self.block_size
+
+    def reserve(self, sequence: BlockOwner, num_tokens: int) -> list[int] | None:
+        """Gets it the blocks to receive its first `num_tokens`, and returns the starts of what it lacks.
+
+        None if the pool is too full. Afterwards call `skip_to` if the KV has come, and `trim` in any case.
+        """
+        size, tables, wanted, starts = self.block_size, sequence.tables, [], []
+        position = self._resume_position(num_tokens) if num_tokens == len(sequence.tokens) else num_tokens
+        for part in self.spec.parts:
+            numbers = self._numbers(max(part.first_needed(position), sequence.num_computed), num_tokens)
+            wanted.append(_Wanted(part, {}, tables.missing(part, numbers)))
+            held = (tables.blocks[part.index].get(number, ()) for number in numbers)
+            first_empty = numbers.start + len(list(takewhile(self.pool.is_cached, held)))
+            starts.append(max(first_empty * size, sequence.num_computed))
+        if self._pages_for(wanted) > self.pool.free:
+            return None
+        self._take(tables, wanted)
+        return starts
+
+    def skip_to(self, sequence: BlockOwner, starts: list[int]) -> None:
+        """It has received KV from these starts on. No block that begins earlier may be cached."""
+        for index, start in enumerate(starts):
+            if start > sequence.num_computed:
+                sequence.tables.first_complete[index] = -(-start // self.block_size)
+
+    def trim(self, sequence: BlockOwner) -> None:
+        """Releases the blocks that it reserved far ahead, for KV that has not come."""
+        for part in self.spec.parts:
+            stop = self._held_at_once(sequence, part, sequence.num_computed).stop
+            ahead = [number for number in sequence.tables.blocks[part.index] if number >= stop]
+            self.pool.release(sequence.tables.remove(part, ahead))
+
+    def _first_blocks(self, sequence: BlockOwner, cached: int) -> list[_Wanted]:
+        """A hand-off fills what the end of the prompt needs, and each part reuses what it has of that."""
+        size, length, wanted = self.block_size, len(sequence.tokens), []
+        for part in self.spec.parts:
+            if sequence.awaits_hand_off:
+                numbers = self._numbers(self._first_kept(part, length) * size, length)
+                reusable = self._resume_position(length) if sequence.may_use_cache else 0
+            else:
+                numbers, reusable = self._held_at_once(sequence, part, cached), cached
+            wanted.append(self._reusing(part, sequence.block_hashes[: reusable // size], numbers))
+        return wanted
+
+    def _held_at_once(self, sequence: BlockOwner, part: CachePart, position: int) -> range:
+        size, length = self.block_size, len(sequence.tokens)
+        first = part.first_block(position, size)
+        return range(
+            first, min(first + part.most_blocks(length, size, self._step_tokens), -(-length // size))
+        )
+
+    def _first_kept(self, part: CachePart, num_computed: int) -> int:
+        return part.first_block(self._resume_position(num_computed), self.block_size)
+
+    def _resume_position(self, num_tokens: int) -> int:
+        """Where a fork of these tokens, or the same prompt again, can leave the prefix cache."""
+        return max(num_tokens - 1, 0) // self.block_size * self.block_size
+
+    def _numbers(self, start: int, stop: int) -> range:
+        """Of the blocks that have these tokens."""
+        return range(start // self.block_size, -(-stop // self.block_size))
+
+    def _reusing(self, part: CachePart, hashes: Sequence[bytes], numbers: range) -> _Wanted:
+        """Those blocks: the leading ones from the cache, as far as `hashes` go, and the rest new."""
+        found = map(self.pool.cached.get, block_keys(part, hashes[numbers.start : numbers.stop]))
+        reused = dict(enumerate(filter(None, takewhile(bool, found)), numbers.start))
+        return _Wanted(part, reused, numbers[len(reused) :])
+
+    def _pages_for(self, wanted: list[_Wanted]) -> int:
+        return sum(
+            part.pages * len(new) + self.pool.pages_to_reuse(reused.values()) for part, reused, new in wanted
+        )
+
+    def _take(self, tables: BlockTables, wanted: list[_Wanted]) -> BlockTables:
+        for part, reused, _ in wanted:  # first, or a new block could evict them
+            tables.add(part, {number: self.pool.reuse(block) for number, block in reused.items()})
+        for part, _, new in wanted:
+            tables.add(part, {number: self.pool.take(part.pages) for number in new})
+        return tables
+
+    def _cache(self, sequence: BlockOwner, part: CachePart, numbers: range) -> None:
+        blocks, hashes = sequence.tables.blocks[part.index], self._hashes(sequence)
+        keys = zip(numbers, block_keys(part, hashes[numbers.start : numbers.stop]), strict=True)
+        new = {number: key for number, key in keys if self.pool.cache(blocks[number], key)}
+        if self.on_cached:
+            # The next request is likely to leave this one's tokens within their last window, if not later.
+            first = part.first_block(part.first_needed(len(sequence.tokens)), self.block_size)
+            self.on_cached(part, [key for number, key in new.items() if number >= first])
 
     def _hashes(self, sequence: BlockOwner) -> list[bytes]:
         s = sequence

@@ -4,18 +4,19 @@ worker/disk_tier.py decides what to move. rank.proto describes the tasks.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import aclosing
 from hashlib import blake2b
-from itertools import takewhile
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model.cache import KvSlice
 from kvbaton.engine.kv.disk_files import CorruptFile, DiskFiles
-from kvbaton.kvtransfer.memory import KvMemory, by_token, token_bytes
+from kvbaton.kvtransfer.memory import KvMemory, by_token
 from kvbaton.kvtransfer.plan import Slots, slot_mapping, split
 from kvbaton.kvtransfer.staging import Piece, Staging
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
@@ -28,62 +29,56 @@ NUM_READERS = 6  # more than the loads that may run at once, so that a look-up w
 class RankDisk:
     def __init__(self, files: DiskFiles, memory: KvMemory, block_size: int) -> None:
         self._files, self._memory, self._block_size = files, memory, block_size
-        self._token_bytes = token_bytes(memory.kv_slice, memory.head_size, memory.dtype)
-        self._block_bytes = block_size * self._token_bytes
-        if not files.can_hold(self._block_bytes):
-            raise KvbatonError(f"--kv-disk-size is too small for one block of {self._block_bytes:,} bytes.")
-        self._piece_bytes = max(memory.piece_bytes, self._block_bytes)
+        largest = max(map(self._block_bytes, memory.held.slices))
+        if not files.can_hold(largest):
+            raise KvbatonError(f"--kv-disk-size is too small for one block of {largest:,} bytes.")
+        self._piece_bytes = max(memory.piece_bytes, largest)
         self._staging = Staging(memory, self._piece_bytes, num_buffers=2)
         self._readers, self._writer = ThreadPoolExecutor(NUM_READERS, "disk"), ThreadPoolExecutor(1, "disk")
         self._copied: dict[str, memoryview] = {}  # by the last COPY, for the next WRITE
 
     async def run(self, task: DiskTask) -> DiskResult:
         """It writes nothing to the pool after it has ended, even if it is cancelled."""
-        names, result = [self._name(task.key, block_hash) for block_hash in task.hashes], DiskResult()
+        held, result = self._memory.held.slices[task.part], DiskResult()
+        names = [_name(task.key, held, key) for key in task.block_keys]
         try:
-            if task.kind == DiskTask.KIND_FIND:
-                result.blocks = await _run_in(self._readers, self._count_leading, names)
-            elif task.kind == DiskTask.KIND_LOAD:
-                await self._load(names, task.blocks, result)
-            elif task.kind == DiskTask.KIND_COPY:
-                await self._copy(names, task.blocks)
-                result.blocks = len(self._copied)
-            else:
+            if task.kind == DiskTask.KIND_WRITE:
                 files, self._copied = {n: self._copied[n] for n in names if n in self._copied}, {}
                 result.bytes = await _run_in(self._writer, self._files.write, files)
+            elif not held:  # its pipeline stage has no layer of this part, so it lacks nothing
+                result.found[:] = [True] * len(names)
+                result.blocks = len(names) if task.kind == DiskTask.KIND_LOAD else 0
+            elif task.kind == DiskTask.KIND_FIND:
+                result.found[:] = await _run_in(self._readers, lambda: list(map(self._files.has, names)))
+            elif task.kind == DiskTask.KIND_LOAD:
+                await self._load(names, held, self._slots(task), result)
+            else:
+                await self._copy(names, held, self._slots(task))
+                result.blocks = len(self._copied)
         except Exception as error:  # whatever it is, the KV can be computed
             result.fault, result.error = "error", repr(error)
         return result
 
-    def _name(self, key: bytes, block_hash: bytes) -> str:
-        layers, heads = self._memory.kv_slice.layers, self._memory.kv_slice.heads
-        return blake2b(f"{layers} {heads}".encode() + block_hash, digest_size=20, key=key).hexdigest()
-
-    def _count_leading(self, names: list[str]) -> int:
-        return len(list(takewhile(self._files.has, names)))
-
-    async def _load(self, names: list[str], blocks: Sequence[int], result: DiskResult) -> None:
+    async def _load(self, names: list[str], held: KvSlice, slots: Slots, result: DiskResult) -> None:
         """Each piece's files are read while the last piece is copied into the pool."""
-        memory, step, slots = self._memory, self._piece_bytes // self._block_bytes, self._slots(blocks)
         reading: asyncio.Future[tuple[memoryview, DiskResult]] | None
-        reading = _run_in(self._readers, self._read_piece, names, step)
+        reading = _run_in(self._readers, self._read_piece, names, held)
         while reading:
             data, read = await reading
             start, result.fault, result.error = result.blocks * self._block_size, read.fault, read.error
             result.blocks, result.bytes = result.blocks + read.blocks, result.bytes + len(data)
             rest = [] if read.fault else names[result.blocks :]
-            reading = _run_in(self._readers, self._read_piece, rest, step) if rest else None
+            reading = _run_in(self._readers, self._read_piece, rest, held) if rest else None
             if data:
                 into = slots[start : result.blocks * self._block_size]
-                await memory.write(into, memory.kv_slice, data, memory.dtype)
+                await self._memory.write(into, held, data, self._memory.dtype)
 
-    def _read_piece(self, names: list[str], most: int) -> tuple[memoryview, DiskResult]:
+    def _read_piece(self, names: list[str], held: KvSlice) -> tuple[memoryview, DiskResult]:
         """The leading files in the wire layout, as far as the first that cannot be read."""
-        parts, result = [], DiskResult()
+        parts, result, size = [], DiskResult(), self._block_bytes(held)
         try:
-            for name in names[:most]:
-                data = self._files.read(name, self._block_bytes)
-                parts.append(by_token(data, self._memory.kv_slice, self._block_size))
+            for name in names[: self._piece_bytes // size]:
+                parts.append(by_token(self._files.read(name, size), held, self._block_size))
         except FileNotFoundError as error:
             result.fault, result.error = "missing", str(error)
         except OSError as error:
@@ -95,24 +90,31 @@ class RankDisk:
         result.blocks = len(parts)
         return np.concatenate(parts, 1).ravel().data if parts else memoryview(b""), result
 
-    async def _copy(self, names: list[str], blocks: Sequence[int]) -> None:
+    async def _copy(self, names: list[str], held: KvSlice, slots: Slots) -> None:
         """It skips the blocks that have files, and marks those as just used."""
-        self._copied = {}
-        exists = await _run_in(self._writer, lambda: list(map(self._files.touch, names)))
-        missing = {name: block for name, block, found in zip(names, blocks, exists, strict=True) if not found}
-        slots, copies = self._slots(list(missing.values())), list[memoryview]()
-        pieces = split(slots, self._token_bytes, self._piece_bytes, self._block_size)
-        async with aclosing(self._staging.read(pieces, self._memory.kv_slice)) as staged:
+        self._copied, copies = {}, list[memoryview]()
+        is_new = await _run_in(self._writer, lambda: [not self._files.touch(name) for name in names])
+        slots = slots[np.repeat(np.array(is_new, bool), self._block_size)]
+        pieces = split(slots, held.token_bytes(self._memory.dtype), self._piece_bytes, self._block_size)
+        async with aclosing(self._staging.read(pieces, held)) as staged:
             async for piece in staged:
-                copies += await _run_in(self._writer, self._split_into_blocks, piece)
-        self._copied = dict(zip(missing, copies, strict=True))
+                copies += await _run_in(self._writer, self._split_into_blocks, piece, held)
+        self._copied = dict(zip(compress(names, is_new), copies, strict=True))
 
-    def _split_into_blocks(self, piece: Piece) -> list[memoryview]:
-        tokens = by_token(piece.data, self._memory.kv_slice, piece.tokens)
+    def _split_into_blocks(self, piece: Piece, held: KvSlice) -> list[memoryview]:
+        tokens = by_token(piece.data, held, piece.tokens)
         return [block.flatten().data for block in np.split(tokens, piece.tokens // self._block_size, 1)]
 
-    def _slots(self, blocks: Sequence[int]) -> Slots:
-        return slot_mapping(blocks, self._block_size, range(len(blocks) * self._block_size))
+    def _block_bytes(self, held: KvSlice) -> int:
+        return self._block_size * held.token_bytes(self._memory.dtype)
+
+    def _slots(self, task: DiskTask) -> Slots:
+        blocks = np.array(task.pages).reshape(-1, self._memory.held.spec.parts[task.part].pages)
+        return slot_mapping(blocks.T, self._block_size, range(len(blocks) * self._block_size))
+
+
+def _name(group_key: bytes, held: KvSlice, block_key: bytes) -> str:
+    return blake2b(repr(held).encode() + block_key, digest_size=20, key=group_key).hexdigest()
 
 
 def _run_in(threads: Executor, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:

@@ -1,73 +1,70 @@
 """Adapts a back end's KV cache to kvtransfer's `KvMemory`.
 
-A transfer works with bytes, and numbers layers and heads as in the whole model. The cache works with tensors,
-and numbers them within this rank's shard.
+A transfer works with bytes, and numbers layers and heads as in a whole cache part. The cache works with
+tensors, and numbers heads within this rank's shard and layers within a page.
 """
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.common.model.cache import KvSlice, RankCache
 from kvbaton.engine.kernels.interface import KvCache, PinningCache
 from kvbaton.engine.kernels.torch_ops import saturate, torch_dtype
-from kvbaton.kvtransfer.plan import KvSlice, Slots
+from kvbaton.engine.step import Ints
+from kvbaton.kvtransfer.memory import wait_for_writes
+from kvbaton.kvtransfer.plan import Slots
 
 # A CPU copies fastest what stays in its cache. A device pays for each copy with launches and a wait.
 CPU_PIECE_BYTES, DEVICE_PIECE_BYTES = 4 << 20, 16 << 20
+
+_Copy = Callable[[Ints, range, range, Tensor], None]  # `KvCache.read` or `write`
 
 
 class KvCacheMemory:
     def __init__(
         self,
         cache: KvCache,
-        kv_slice: KvSlice,
+        held: RankCache,
         dtype: str,
-        head_size: int,
-        slots: int,
         copy_executor: Executor | None = None,
         piece_bytes: int = CPU_PIECE_BYTES,
     ) -> None:
         """A device's copies may wait for a step, so they run in `copy_executor` and not on the event loop."""
         self._cache, self._copy_executor, self.piece_bytes = cache, copy_executor, piece_bytes
-        self.kv_slice, self.dtype, self.head_size, self.slots = kv_slice, dtype, head_size, slots
+        self.held, self.dtype = held, dtype
 
     def pin(self, buffer: memoryview) -> None:
         if isinstance(self._cache, PinningCache):
             self._cache.pin(torch.frombuffer(buffer, dtype=torch.uint8))
 
     async def read(self, slots: Slots, kv_slice: KvSlice, into: memoryview) -> None:
-        await self._copy(
-            lambda: self._cache.read(
-                slots, *self._local_ranges(kv_slice), self._as_tensor(into, self.dtype, kv_slice)
-            )
-        )
+        await self._copy(self._cache.read, slots, kv_slice, _as_tensor(into, self.dtype, kv_slice))
 
     async def write(self, slots: Slots, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
-        tensor = saturate(self._as_tensor(data, dtype, kv_slice), torch_dtype(self.dtype))
-        await self._copy(lambda: self._cache.write(slots, *self._local_ranges(kv_slice), tensor))
+        wire = saturate(_as_tensor(data, dtype, kv_slice), torch_dtype(self.dtype))
+        await self._copy(self._cache.write, slots, kv_slice, wire)
 
-    async def _copy(self, copy: Callable[[], None]) -> None:
+    async def _copy(self, copy: _Copy, slots: Slots, kv_slice: KvSlice, wire: Tensor) -> None:
+        def copy_each_page() -> None:
+            first_head, done = self.held.slices[kv_slice.part].heads.start, 0
+            heads = range(kv_slice.heads.start - first_head, kv_slice.heads.stop - first_head)
+            for page, layers in self.held.by_page(kv_slice):
+                copy(np.ascontiguousarray(slots[:, page]), layers, heads, wire[done : done + len(layers)])
+                done += len(layers)
+
         if self._copy_executor is None:
-            return copy()
-        running = asyncio.get_running_loop().run_in_executor(self._copy_executor, copy)
+            return copy_each_page()
+        running = asyncio.get_running_loop().run_in_executor(self._copy_executor, copy_each_page)
         try:
             return await asyncio.shield(running)
         finally:
-            while not running.done():
-                with suppress(asyncio.CancelledError):  # the first cancellation is already propagating
-                    await asyncio.wait([running])
+            await wait_for_writes([running])
 
-    def _as_tensor(self, buffer: memoryview, dtype: str, kv_slice: KvSlice) -> Tensor:
-        flat = torch.frombuffer(buffer, dtype=torch_dtype(dtype))
-        return flat.view(len(kv_slice.layers), 2, -1, len(kv_slice.heads), self.head_size)
 
-    def _local_ranges(self, kv_slice: KvSlice) -> tuple[range, range]:
-        layer, head = self.kv_slice.layers.start, self.kv_slice.heads.start
-        return (
-            range(kv_slice.layers.start - layer, kv_slice.layers.stop - layer),
-            range(kv_slice.heads.start - head, kv_slice.heads.stop - head),
-        )
+def _as_tensor(buffer: memoryview, dtype: str, kv_slice: KvSlice) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch_dtype(dtype)).view(kv_slice.shape(-1))

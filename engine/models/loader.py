@@ -89,11 +89,13 @@ class Loader:
         keys = Outputs(c.kv_heads * c.head_size, self._channels(s.kv_heads))
         after_attention, mlp_norm, after_mlp = self._block_norms(layer)
         feed_forward = self._experts if index in c.routed_layers else self._dense_mlp
+        table, place = s.cache.locate(index)
         return Layer(
             attention_norm=self._norm(f"{layer}.input_layernorm", c.hidden),
             qkv=self._qkv(attn, {"q_proj": queries, "k_proj": keys, "v_proj": keys}),
             attention=AttentionSpec(
-                layer=index - s.layers.start,
+                layer=place,
+                table=table,
                 head_starts=s.head_starts,
                 cos_sin=cos_sin,
                 window=c.windows[index],

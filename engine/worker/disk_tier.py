@@ -1,27 +1,32 @@
 """A group's side of the disk tier: what its ranks write to disk, and what they read back.
 
-Every block that enters the prefix cache is written soon after. No block is held for that, so the scheduler
-never waits for the disk: a block that is evicted before it has been copied is simply not written.
+A block that enters the prefix cache is written soon after, unless a sliding window has passed it long before
+the end of its prompt. No block is held for that, so the scheduler never waits for the disk: a block that is
+evicted before it has been copied is simply not written.
 """
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from hashlib import blake2b
-from itertools import islice
+from itertools import chain, compress, islice
 
+from kvbaton.common.block_hash import block_keys, resumable_blocks
+from kvbaton.common.model.cache import CachePart
 from kvbaton.common.service import log
 from kvbaton.common.version import VERSION
 from kvbaton.common.watchdog import within
+from kvbaton.engine.core.kv_sources import FromDisk
 from kvbaton.engine.core.loop import Engine
-from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.kv_receiver import PullResult
+from kvbaton.engine.kv.block_pool import Block
+from kvbaton.engine.worker.kv_receiver import Received
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
-FORMAT = 1  # of the files and their names
+FORMAT = 2  # of the files and their names
 WRITE_DELAY_SECONDS = 0.5  # so that the blocks of many steps are written together
 WRITE_TOKENS = 512  # at a time
 FIND_SECONDS = 1.0
@@ -40,8 +45,9 @@ def disk_key(info: GroupInfo, salt: str | None) -> bytes:
 class DiskTier:
     def __init__(self, engine: Engine, key: bytes) -> None:
         self._engine, self._kv, self._key = engine, engine.scheduler.kv, key
-        # Hashes in the pool, in order: those that are new there, and those that have been reused.
-        self._new, self._reused = dict[bytes, None](), dict[bytes, None]()
+        # Keys in the pool, in order: those that are new there, and those that have been reused.
+        self._new, self._reused = dict[bytes, CachePart](), dict[bytes, CachePart]()
+        self._kv.on_cached = partial(self._queue, self._new)
         self._has_work, self._is_idle = asyncio.Event(), asyncio.Event()
         self._look_ups: set[asyncio.Task[None]] = set()
         self._paused_until, self._lost_seconds = -math.inf, 0.0
@@ -53,21 +59,20 @@ class DiskTier:
     def is_readable(self) -> bool:
         return self._engine.clock() >= self._paused_until
 
-    def look_up(self, sequence: Sequence) -> None:
+    def look_up(self, sequence: Sequence) -> FromDisk | None:
         """Call before a sequence that is to be computed here goes to the scheduler.
 
         What the pool has now is taken to be on disk too, since it may be evicted while the sequence waits.
         """
         if not (self.is_readable and sequence.may_use_cache):
-            return
-        request, size = sequence.request, self._kv.block_size
-        request.num_disk_tokens = self._kv.num_cached(sequence)
-        if hashes := sequence.block_hashes[
-            request.num_disk_tokens // size : (len(sequence.tokens) - 1) // size
-        ]:
-            request.awaits_disk_look_up = True
-            self._look_ups.add(task := asyncio.create_task(self._find(request, hashes)))
+            return None
+        cached, size = self._kv.num_cached(sequence), self._kv.block_size
+        hashes = sequence.block_hashes[: (len(sequence.tokens) - 1) // size]
+        source = FromDisk(cached, is_pending=cached < len(hashes) * size)
+        if source.is_pending:
+            self._look_ups.add(task := asyncio.create_task(self._find(source, hashes)))
             task.add_done_callback(self._look_ups.discard)
+        return source
 
     def observe_load(self, seconds: float, saved_seconds: float) -> None:
         """Pauses reads if recent loads have together taken longer than computing would have."""
@@ -75,30 +80,44 @@ class DiskTier:
         if self._lost_seconds > MAX_LOST_SECONDS:
             self._pause_reads(f"loads took {self._lost_seconds:.1f} s longer than computing")
 
-    def start_load(self, s: Sequence, on_end: Callable[[PullResult], None]) -> Callable[[], object]:
-        """As `KvReceiver.start`. It keeps the blocks before a missing or corrupt one."""
-        size = self._kv.block_size
-        wanted = slice(s.num_computed // size, s.request.num_disk_tokens // size)
+    async def load(self, s: Sequence, num_tokens: int) -> Received | None:
+        """As `KvReceiver.pull`. It keeps what it can of the blocks before a missing or corrupt one."""
+        if (starts := self._kv.reserve(s, num_tokens)) is None:
+            return None
+        size, num_bytes = self._kv.block_size, 0
+        hashes = s.block_hashes[: num_tokens // size]
+        present = set(chain(*self._keys_needed(hashes, s.num_computed).values()))
+        for part, start in zip(self._kv.spec.parts, starts, strict=True):
+            keys, held = list(block_keys(part, hashes[start // size :])), s.tables.blocks[part.index]
+            blocks = (held[number] for number in range(start // size, len(hashes)))
+            results = await self._run(DiskTask.KIND_LOAD, part, keys, blocks)
+            present.update(keys[: min(result.blocks for result in results)])
+            num_bytes += sum(result.bytes for result in results)
+        stop = size * resumable_blocks(self._kv.spec, hashes, present, size)
+        return Received(starts, stop, num_bytes) if stop > s.num_computed else None
 
-        def finish(_: object) -> None:
-            results = [DiskResult()] if load.cancelled() else load.result()
-            loaded = min(result.blocks for result in results)
-            num_tokens = (wanted.start + loaded) * size if loaded else 0
-            on_end(PullResult(num_tokens, sum(result.bytes for result in results)))
-
-        load = asyncio.create_task(self._run(DiskTask.KIND_LOAD, s.block_hashes[wanted], s.blocks[wanted]))
-        load.add_done_callback(finish)
-        return lambda: load.cancelling() or load.cancel()
-
-    async def _find(self, request: EngineRequest, hashes: list[bytes]) -> None:
+    async def _find(self, source: FromDisk, hashes: list[bytes]) -> None:
+        size, present = self._kv.block_size, set(chain(*self._keys_needed(hashes, source.tokens).values()))
         try:
-            results = await within(FIND_SECONDS, self._run(DiskTask.KIND_FIND, hashes))
-            request.num_disk_tokens += self._kv.block_size * min(result.blocks for result in results)
+            async with asyncio.timeout(FIND_SECONDS):
+                for part in self._kv.spec.parts:
+                    keys = list(block_keys(part, hashes[source.tokens // size :]))
+                    by_rank = (result.found for result in await self._run(DiskTask.KIND_FIND, part, keys))
+                    present.update(compress(keys, map(all, zip(*by_rank, strict=False))))
+            source.tokens = size * resumable_blocks(self._kv.spec, hashes, present, size)
         except TimeoutError:
             self._pause_reads(f"a look-up took over {FIND_SECONDS:g} s")
         finally:
-            request.awaits_disk_look_up = False
+            source.is_pending = False
             self._engine.wake()
+
+    def _keys_needed(self, hashes: list[bytes], position: int) -> dict[CachePart, Iterable[bytes]]:
+        """Of the full blocks that a sequence needs to go on from there."""
+        size = self._kv.block_size
+        return {
+            part: block_keys(part, hashes[part.first_block(position, size) : position // size])
+            for part in self._kv.spec.parts
+        }
 
     def _pause_reads(self, cause: str) -> None:
         self._paused_until, self._lost_seconds = self._engine.clock() + PAUSE_SECONDS, 0
@@ -107,22 +126,19 @@ class DiskTier:
     # Writing
 
     def on_cache_changes(self, changes: Mapping[bytes, bool]) -> None:
-        for block_hash, is_cached in changes.items():
-            if is_cached:
-                self._queue(block_hash, self._new)
-            else:
-                self._reused.pop(block_hash, None)
-                if block_hash in self._new:
-                    del self._new[block_hash]
-                    self._engine.metrics.disk_skipped.inc()
+        for key in (key for key, is_cached in changes.items() if not is_cached):
+            self._reused.pop(key, None)
+            if self._new.pop(key, None):
+                self._engine.metrics.disk_skipped.inc()
 
-    def on_pool_hit(self, hashes: list[bytes]) -> None:
+    def on_pool_hit(self, sequence: Sequence, num_tokens: int) -> None:
         """Their files count as used too, or the most popular prefixes would be the first to be evicted."""
-        for block_hash in hashes:
-            self._queue(block_hash, self._reused)
+        for part, keys in self._keys_needed(sequence.block_hashes, num_tokens).items():
+            self._queue(self._reused, part, keys)
 
     async def write_behind(self) -> None:
-        await self._run(DiskTask.KIND_WRITE, [])  # the folder may hold more than its bound now allows
+        # The folder may hold more than its bound now allows.
+        await self._run(DiskTask.KIND_WRITE, self._kv.spec.parts[0], [])
         while True:
             self._has_work.clear()
             while queue := self._new or self._reused:
@@ -135,30 +151,39 @@ class DiskTier:
         with suppress(TimeoutError):
             await within(FLUSH_SECONDS, self._is_idle.wait())
 
-    def _queue(self, block_hash: bytes, queue: dict[bytes, None]) -> None:
+    def _queue(self, queue: dict[bytes, CachePart], part: CachePart, keys: Iterable[bytes]) -> None:
         """A pool that holds less precise KV than its dtype writes nothing, since the key would be untrue."""
-        if not self._engine.load_meter.rounded_kv_dtype:
-            queue[block_hash] = None
+        for key in () if self._engine.load_meter.rounded_kv_dtype else keys:
+            queue[key] = part
             self._is_idle.clear()
             self._has_work.set()
 
-    async def _write_oldest(self, queue: dict[bytes, None]) -> None:
-        pool, metrics = self._kv.pool, self._engine.metrics
-        oldest = list(islice(queue, max(WRITE_TOKENS // self._kv.block_size, 1)))
-        for block_hash in oldest:
-            del queue[block_hash]
-        blocks = {block_hash: pool.cached[block_hash] for block_hash in oldest if block_hash in pool.cached}
-        evictions = {block: pool.num_evictions[block] for block in blocks.values()}
-        if any(result.blocks for result in await self._run(DiskTask.KIND_COPY, blocks, blocks.values())):
+    async def _write_oldest(self, queue: dict[bytes, CachePart]) -> None:
+        pool, metrics, part = self._kv.pool, self._engine.metrics, next(iter(queue.values()))
+        oldest = [
+            key for key in islice(queue, max(WRITE_TOKENS // self._kv.block_size, 1)) if queue[key] is part
+        ]
+        for key in oldest:
+            del queue[key]
+        blocks = {key: pool.cached[key] for key in oldest if key in pool.cached}
+        versions = {key: pool.version(block) for key, block in blocks.items()}
+        if any(
+            result.blocks for result in await self._run(DiskTask.KIND_COPY, part, blocks, blocks.values())
+        ):
             # A step may have overwritten an evicted block while it was being copied.
-            intact = [each for each, block in blocks.items() if pool.num_evictions[block] == evictions[block]]
+            intact = [key for key, block in blocks.items() if pool.version(block) == versions[key]]
             metrics.disk_skipped.inc(len(oldest) - len(intact))
-            metrics.disk_written_bytes.inc(sum(r.bytes for r in await self._run(DiskTask.KIND_WRITE, intact)))
+            written = await self._run(DiskTask.KIND_WRITE, part, intact)
+            metrics.disk_written_bytes.inc(sum(result.bytes for result in written))
 
     async def _run(
-        self, kind: DiskTask.Kind.ValueType, hashes: Iterable[bytes], blocks: Iterable[int] = ()
+        self,
+        kind: DiskTask.Kind.ValueType,
+        part: CachePart,
+        keys: Iterable[bytes],
+        blocks: Iterable[Block] = (),
     ) -> list[DiskResult]:
-        task = DiskTask(kind=kind, key=self._key, hashes=list(hashes), blocks=list(blocks))
+        task = DiskTask(kind=kind, key=self._key, part=part.index, block_keys=keys, pages=chain(*blocks))
         results = await self._engine.ranks.use_disk(task)
         for fault, error in {result.fault: result.error for result in results if result.fault}.items():
             self._count_fault(fault, error)

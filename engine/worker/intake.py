@@ -31,10 +31,9 @@ class Intake:
         span.set_attributes(earlier_tokens=len(add.output_token_ids))
         prompt = add.prompt_token_ids[:]
         request = EngineRequest(
-            attempt_id, prompt, add.sampling, add.request_key, add.epoch, add.hand_off, span, add.tenant
+            attempt_id, prompt, add.sampling, add.request_key, add.epoch, span, add.tenant
         )
         if add.adapter:
             request.adapter_id = self._adapter_ids[add.adapter]
             request.adapter_digest = self._info.adapters[add.adapter]
-        request.peer = add.prefix if add.HasField("prefix") else None
         return request

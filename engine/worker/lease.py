@@ -6,25 +6,23 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kvbaton.common.watchdog import within
-from kvbaton.protos.v1.transfer_pb2 import KvLease
+from kvbaton.engine.kv.block_tables import NO_TABLES, BlockTables
 
 
 class Lease:
     def __init__(
-        self, blocks: list[int], block_size: int, num_tokens: int, timeout: float, on_end: Callable[[], None]
+        self, starts: list[int], num_tokens: int, timeout: float, on_end: Callable[[], None]
     ) -> None:
-        self.terms = KvLease(
-            id=secrets.token_bytes(16), block_size=block_size, blocks=blocks, tokens=num_tokens
-        )
-        self.num_tokens = num_tokens
-        self.num_ready = 0  # tokens whose KV is computed
+        """It covers each cache part from its start to `num_tokens`."""
+        self.id, self.starts, self.num_tokens = secrets.token_bytes(16), starts, num_tokens
+        self.tables, self.num_ready = NO_TABLES, 0  # the blocks, and the tokens whose KV they have
         self.held = True
         self._timeout, self._on_end = timeout, on_end
         self._expiry: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
-    def advance(self, num_ready: int) -> None:
-        self.num_ready = num_ready
+    def advance(self, tables: BlockTables, num_ready: int) -> None:
+        self.tables, self.num_ready = tables, num_ready
         self._changed.set()
         self.renew()
 

@@ -9,9 +9,12 @@ import grpc
 from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
 from kvbaton.engine.core.loop import Engine
+from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.worker.lease import Lease
-from kvbaton.protos.v1.transfer_pb2 import KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvLease, KvLocation
 from kvbaton.protos.v1.worker_pb2 import FollowRequest, LeaseProgress
+
+MOVE_SECONDS = 1.0  # that a draining group waits for the next pull of its moved streams' KV
 
 
 class LeaseService:
@@ -25,14 +28,23 @@ class LeaseService:
     def __len__(self) -> int:
         return len(self.hand_offs) + len(self._prefixes)
 
-    def lease_hand_off(
-        self, attempt_id: int, blocks: list[int], num_tokens: int, on_end: Callable[[], None]
-    ) -> Lease:
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another group is pulling KV, or soon may."""
+        return bool(len(self)) or self._engine.clock() < self.last_wanted + MOVE_SECONDS
+
+    def lease_hand_off(self, sequence: Sequence, on_end: Callable[[], None]) -> Lease:
+        """The sequence must keep its blocks until `on_end`."""
+        attempt_id, length = sequence.request.attempt_id, len(sequence.tokens)
+
         def end() -> None:
             del self.hand_offs[attempt_id]
             on_end()
 
-        return self.hand_offs.setdefault(attempt_id, self._new_lease(blocks, num_tokens, end))
+        starts = self._engine.scheduler.kv.hand_off_starts(length)
+        lease = self.hand_offs[attempt_id] = self._new_lease(starts, length, end)
+        lease.advance(sequence.tables, sequence.num_computed)
+        return lease
 
     async def follow(self, context: rpc.Context) -> None:
         request, lease = None, None
@@ -47,26 +59,37 @@ class LeaseService:
         if lease is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "The group no longer has those blocks to spare.")
         try:
-            await self._engine.ranks.open_lease(lease.terms)
-            progress = LeaseProgress(location=self._pool, ready_tokens=lease.num_ready)
-            progress.location.lease_id = lease.terms.id
+            progress = LeaseProgress(location=self._pool, starts=lease.starts)
+            progress.location.lease_id, ready = lease.id, None
             while lease.held:
+                if ready != lease.num_ready:
+                    ready = await self._open(lease)
+                progress.ready_tokens = ready
                 await context.write(progress)
-                if progress.ready_tokens == lease.num_tokens:
+                if ready == lease.num_tokens:
                     break
                 await lease.wait_for_change()
-                progress = LeaseProgress(ready_tokens=lease.num_ready)
+                progress = LeaseProgress()
             if not await self._held_until_pulled(lease, context):
                 await context.abort(grpc.StatusCode.ABORTED, "The lease ended before the pull did.")
         finally:
             lease.end()
 
-    def _new_lease(self, blocks: list[int], num_tokens: int, on_end: Callable[[], None]) -> Lease:
+    async def _open(self, lease: Lease) -> int:
+        """Lets the ranks serve the tokens that are computed so far, and returns their number."""
+        size, pages = self._engine.scheduler.kv.block_size, lease.tables.pages.ravel().tolist()
+        terms = KvLease(
+            id=lease.id, block_size=size, pages=pages, starts=lease.starts, tokens=lease.num_ready
+        )
+        await self._engine.ranks.open_lease(terms)
+        return terms.tokens
+
+    def _new_lease(self, starts: list[int], num_tokens: int, on_end: Callable[[], None]) -> Lease:
         def end() -> None:
-            self._engine.ranks.close_lease(lease.terms.id)
+            self._engine.ranks.close_lease(lease.id)
             on_end()
 
-        lease = Lease(blocks, self._engine.scheduler.kv.block_size, num_tokens, self._timeout, end)
+        lease = Lease(starts, num_tokens, self._timeout, end)
         return lease
 
     def _lease_prefix(self, request: FollowRequest) -> Lease | None:
@@ -74,19 +97,20 @@ class LeaseService:
         scheduler, kv = self._engine.scheduler, self._engine.scheduler.kv
         if request.group_id != self._group_id:
             return None
-        blocks = kv.take_cached(request.block_hashes, keep_free=len(scheduler.running))
-        if (num_tokens := len(blocks) * kv.block_size) <= request.pulled_tokens:
-            kv.pool.release(blocks)
+        tables, num_tokens = kv.hold_prefix(request.block_hashes, leaving_for=len(scheduler.running))
+        if num_tokens <= request.pulled_tokens:
+            kv.pool.release(tables.in_order())
             return None
 
         def on_end() -> None:
             self._prefixes.remove(lease)
-            kv.pool.release(blocks)
+            kv.pool.release(tables.in_order())
             self.last_wanted = self._engine.clock()
             self._engine.wake()
 
-        self._prefixes.add(lease := self._new_lease(blocks, num_tokens, on_end))
-        lease.advance(num_tokens)
+        starts = [part.first_block(num_tokens, kv.block_size) * kv.block_size for part in kv.spec.parts]
+        self._prefixes.add(lease := self._new_lease(starts, num_tokens, on_end))
+        lease.advance(tables, num_tokens)
         return lease
 
     async def _held_until_pulled(self, lease: Lease, context: rpc.Context) -> bool:

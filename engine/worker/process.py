@@ -36,7 +36,6 @@ from kvbaton.engine.planning.group_plan import GroupPlan, plan_group
 from kvbaton.engine.planning.sizing import note_on_widening
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
-from kvbaton.kvtransfer.memory import token_bytes
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
 
@@ -128,7 +127,7 @@ class Worker:
     async def serve(self, group_plan: GroupPlan, ranks: Ranks) -> None:
         s, config, info = self._settings, self._files.config, self._describe(group_plan, ranks)
         grammars = Sandbox[Grammars](ForkedWorkers(partial(Grammars.preloaded, Vocabulary.read(self._files))))
-        engine = Engine(ranks, s, grammars)
+        engine = Engine(ranks, config.cache, s, grammars)
         await engine.warm_up()
         gc.freeze()  # otherwise a full collection walks all of torch's objects, and every answer pauses
         with (
@@ -144,8 +143,7 @@ class Worker:
                 info.address = join_address(name, port)
                 info.metrics_address = join_address(name, metrics_port)
                 endpoints, dialer = ranks.endpoints(server, info.address), rpc.Dialer(self._credentials)
-                size = token_bytes(Shard(config).kv, config.head_size, info.kv_dtype)
-                context = WorkerContext(info, engine, endpoints, config.vocabulary, size, s, dialer)
+                context = WorkerContext(info, engine, endpoints, config.vocabulary, s, dialer)
                 role = self._role = self._role_class(context)
                 role.add_to(server)
                 await server.start(role.service)

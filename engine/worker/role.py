@@ -3,34 +3,28 @@ engine's output goes back to them in reports."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from kvbaton.common import rpc
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.settings import RoleName, WorkerSettings
-from kvbaton.common.watchdog import Watchdog
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.worker.disk_tier import DiskTier, disk_key
 from kvbaton.engine.worker.intake import Intake
-from kvbaton.engine.worker.kv_receiver import KvReceiver
-from kvbaton.engine.worker.lease_service import LeaseService
-from kvbaton.engine.worker.prefix_fetch import PrefixFetch
-from kvbaton.engine.worker.router_connection import RouterConnection
+from kvbaton.engine.worker.router_connection import RouterConnection, RouterConnections
+from kvbaton.engine.worker.transfers import Transfers
 from kvbaton.protos.v1 import types_pb2
-from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation
+from kvbaton.protos.v1.transfer_pb2 import KvEndpoint
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.protos.v1.worker_pb2 import AddRequest, Command, Report
-
-MAX_REPORT_WAIT_SECONDS = 0.5  # how long a router that reads slowly may hold up an isolated step
-MOVE_SECONDS = 1.0  # that a draining group waits for the next pull of its moved streams' KV
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,6 @@ class WorkerContext:
     engine: Engine
     kv_endpoints: list[KvEndpoint]
     vocabulary: int
-    token_bytes: int  # of one token's KV
     settings: WorkerSettings
     dialer: rpc.Dialer
 
@@ -75,15 +68,12 @@ class RoleService(ABC):
         self.requests: dict[int, EngineRequest] = {}  # by attempt id
         self.draining = asyncio.Event()
         self.rank_threads: list[int] = []  # see `Report`
-        self._routers: list[RouterConnection] = []
+        self.routers = RouterConnections()
+        self.transfers = Transfers(
+            self.engine, worker.info, worker.kv_endpoints, worker.settings, worker.dialer, self.forget_if_done
+        )
         self._router_of: dict[EngineRequest, RouterConnection] = {}
-        self._cancel_transfer: dict[EngineRequest, Callable[[], object]] = {}
         self._intake = Intake(self.name, worker.info, worker.vocabulary)
-        info, s, timeout = worker.info, worker.settings, worker.settings.transfer_timeout
-        pool = KvLocation(endpoints=worker.kv_endpoints, kv_dtype=info.kv_dtype)
-        self.leases = LeaseService(self.engine, info.id, pool, timeout)
-        self.receiver = KvReceiver(self.engine, timeout, worker.dialer)
-        self._disk = DiskTier(self.engine, disk_key(info, s.kv_disk_salt)) if s.kv_disk else None
         worker.info.shares_prefixes = True
         worker.info.max_draft_tokens = worker.engine.max_draft_tokens
         worker.info.draft_model = worker.settings.draft_model or ""
@@ -92,68 +82,57 @@ class RoleService(ABC):
     @abstractmethod
     def add_to(self, server: rpc.Server) -> None: ...
 
-    @abstractmethod
-    def begin_hand_off(self, sequence: Sequence) -> None:
-        """The sequence of a request with `hand_off` has got its blocks."""
+    def admit(self, add: AddRequest, sequence: Sequence) -> None:
+        """Gives a new request's sequence to the scheduler, to be computed here."""
+        sequence.request.kv_sources = self.transfers.prefix_sources(add, sequence)
+        self.scheduler.add(sequence)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.engine.run(self))
-            if self._disk:
-                tasks.create_task(self._disk.write_behind())
+            if self.transfers.disk:
+                tasks.create_task(self.transfers.disk.write_behind())
 
     # From the routers
 
     async def Attach(self, commands: AsyncIterator[Command], context: rpc.Context) -> None:
         router = RouterConnection(self.worker.info, list(self.scheduler.kv.pool.cached))
-        watchdog = Watchdog(self.worker.settings.liveness_timeout)
-
-        async def read() -> None:
-            async for command in commands:
-                watchdog.feed()
-                try:
-                    self._handle(router, command)
-                except Exception as error:
-                    self._fail(router, command.attempt_id, error)
-
-        self._routers.append(router)
         self.engine.wake()
-        loops = (read(), watchdog.expired(), router.write_reports(context), router.send_heartbeats())
-        tasks = list(map(asyncio.create_task, loops))
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await self.routers.serve(
+                router, commands, context, self._handle, self.worker.settings.liveness_timeout
+            )
         finally:
-            self._routers.remove(router)
             for request in [request for request, owner in self._router_of.items() if owner is router]:
                 self.abort(request)
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
     def handle_command(self, request: EngineRequest, command: Command) -> None:
         if command.HasField("abort"):
             if self.draining.is_set() and any(s.num_computed for s in request.sequences):
-                self.leases.last_wanted = self.engine.clock()
+                self.transfers.leases.last_wanted = self.engine.clock()
             self.abort(request, command.abort.choice if command.abort.HasField("choice") else None)
 
     def abort(self, request: EngineRequest, choice: int | None = None) -> None:
         for sequence in [s for s in request.sequences if choice is None or s.choices == [choice]]:
             self.scheduler.finish(sequence)
         if not request.sequences:
-            self.cancel_transfer(request)
+            self.transfers.cancel(request)
         self.forget_if_done(request)
 
     def _handle(self, router: RouterConnection, command: Command) -> None:
-        if command.HasField("add_request"):
-            self._add_request(router, command.attempt_id, command.add_request)
-        elif command.HasField("drain"):
-            self.drain()
-        elif command.HasField("incompatible"):
-            router.compatible = False
-        elif request := self.requests.get(command.attempt_id):
-            self.handle_command(request, command)
-        else:  # a heartbeat, or a command for a request that has just ended
-            return
+        try:
+            if command.HasField("add_request"):
+                self._add_request(router, command.attempt_id, command.add_request)
+            elif command.HasField("drain"):
+                self.drain()
+            elif command.HasField("incompatible"):
+                router.compatible = False
+            elif request := self.requests.get(command.attempt_id):
+                self.handle_command(request, command)
+            else:  # a heartbeat, or a command for a request that has just ended
+                return
+        except Exception as error:
+            self._fail(router, command.attempt_id, error)
         self.engine.wake()
 
     def _add_request(self, router: RouterConnection, attempt_id: int, add: AddRequest) -> None:
@@ -175,34 +154,35 @@ class RoleService(ABC):
         request = self._intake.request(attempt_id, add)
         tokens = request.prompt + add.output_token_ids[:]
         self.requests[attempt_id], self._router_of[request] = request, router
-        sequence = Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
-        if self._disk and not self._is_handed_kv(request):
-            self._disk.look_up(sequence)
-        self.scheduler.add(sequence, receives_kv=self._is_handed_kv(request))
-
-    def _is_handed_kv(self, request: EngineRequest) -> bool:
-        return request.hand_off and self.kind == types_pb2.ROLE_DECODE
+        self.admit(
+            add, Sequence(request, add.choices[:], tokens, add.num_tokens_to_isolate, self.engine.clock())
+        )
 
     # From the engine
 
     def on_allocated(self, sequence: Sequence) -> None:
         request, cached = sequence.request, sequence.request.num_cached_tokens or 0
         self.engine.metrics.cached_tokens.inc(cached)
-        if not self._is_handed_kv(request):
-            self.engine.load_meter.count_hit("pool", cached, cached * self.worker.token_bytes)
-        if self._disk:
-            self._disk.on_pool_hit(sequence.block_hashes[: cached // self.scheduler.kv.block_size])
+        if self.transfers.disk:
+            self.transfers.disk.on_pool_hit(sequence, cached)
+        if not request.is_handed_off:  # else its prefill group counts the hit
+            num_bytes = self.scheduler.kv.spec.bytes_needed(cached, self.worker.info.kv_dtype)
+            self.engine.load_meter.count_hit("pool", cached, num_bytes)
         if request.num_prefix_tokens and sequence.state is SequenceState.RECEIVING:
-            self._fetch_prefix(sequence)
+            self.transfers.fetch_prefix(sequence, partial(self._on_fetched, sequence))
         else:
-            self._report_allocated(sequence, cached)
+            self.on_ready(sequence, cached)
 
-    def _report_allocated(self, sequence: Sequence, cached: int) -> None:
+    def _on_fetched(self, sequence: Sequence) -> None:
+        if sequence.state is SequenceState.RECEIVING:
+            self.scheduler.finish_fetching(sequence)
+            self.on_ready(sequence, sequence.num_computed)
+
+    def on_ready(self, sequence: Sequence, cached: int) -> None:
+        """A request has its blocks, and all of its prefix that any cache had."""
         request = sequence.request
         request.span.add_event("has its blocks", cached_tokens=cached)
         self._router_of[request].report.allocated.add(attempt_id=request.attempt_id, cached_tokens=cached)
-        if request.hand_off:
-            self.begin_hand_off(sequence)
 
     def on_outputs(self, outputs: list[ChunkOutput]) -> None:
         for output in outputs:
@@ -246,48 +226,18 @@ class RoleService(ABC):
             rank_threads=self.rank_threads,
         )
         cache_changes = self.scheduler.kv.pool.take_changes()
-        if self._disk:
-            self._disk.on_cache_changes(cache_changes)
-        for router in self._routers:
-            router.flush(state, cache_changes)
+        if self.transfers.disk:
+            self.transfers.disk.on_cache_changes(cache_changes)
+        self.routers.flush(state, cache_changes)
 
     async def wait_until_reported(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(MAX_REPORT_WAIT_SECONDS):
-                for router in list(self._routers):
-                    await router.written.wait()
-
-    # KV transfers
+        await self.routers.wait_until_written()
 
     async def Follow(self, _: Any, context: rpc.Context) -> None:
-        await self.leases.follow(context)
-
-    def _fetch_prefix(self, sequence: Sequence) -> None:
-        def on_end() -> None:
-            self.unpin_after_transfer(sequence)
-            if sequence.state is SequenceState.RUNNING:
-                self._report_allocated(sequence, sequence.num_computed)
-
-        fetch = PrefixFetch(self.engine, self.receiver, self._disk, sequence, on_end)
-        self.pin_for_transfer(sequence, fetch.cancel)
-
-    def pin_for_transfer(self, sequence: Sequence, cancel: Callable[[], object]) -> None:
-        """The sequence keeps its blocks until `unpin_after_transfer`. Call that even after `cancel`."""
-        self.scheduler.kv.pin(sequence)
-        self._cancel_transfer[sequence.request] = cancel
-
-    def cancel_transfer(self, request: EngineRequest) -> None:
-        if cancel := self._cancel_transfer.get(request):
-            cancel()
-
-    def unpin_after_transfer(self, sequence: Sequence) -> None:
-        self.scheduler.kv.unpin(sequence)
-        del self._cancel_transfer[sequence.request]
-        self.forget_if_done(sequence.request)
-        self.engine.wake()
+        await self.transfers.leases.follow(context)
 
     def forget_if_done(self, request: EngineRequest) -> None:
-        if not request.sequences and request not in self._cancel_transfer and request in self._router_of:
+        if not request.sequences and request not in self.transfers and request in self._router_of:
             del self.requests[request.attempt_id], self._router_of[request]
             request.span.end(preemptions=request.num_preemptions)
             self.engine.wake()
@@ -297,8 +247,7 @@ class RoleService(ABC):
     @property
     def ready(self) -> bool:
         """False if every router finds it incompatible, so that a rolling update keeps the old groups."""
-        wanted = not self._routers or any(router.compatible for router in self._routers)
-        return wanted and not self.draining.is_set()
+        return self.routers.want_this_group and not self.draining.is_set()
 
     def drain(self) -> None:
         self.draining.set()
@@ -306,14 +255,13 @@ class RoleService(ABC):
 
     async def wait_until_drained(self) -> None:
         """The routers move the requests that they can to other groups, and the rest finish here."""
-        await asyncio.sleep(0.1 if self._routers else 0)  # for requests that are already on their way
+        await asyncio.sleep(0.1 if self.routers else 0)  # for requests that are already on their way
         with suppress(TimeoutError):
             async with asyncio.timeout(self.worker.settings.drain_timeout):
                 while self._has_work():  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
-        if self._disk:
-            await self._disk.flush()
+        if self.transfers.disk:
+            await self.transfers.disk.flush()
 
     def _has_work(self) -> bool:
-        is_kv_wanted = len(self.leases) or self.engine.clock() < self.leases.last_wanted + MOVE_SECONDS
-        return bool(self.requests or is_kv_wanted) or not all(r.written.is_set() for r in self._routers)
+        return bool(self.requests) or self.transfers.leases.is_wanted or not self.routers.all_written

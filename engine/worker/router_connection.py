@@ -1,11 +1,15 @@
-"""A group's end of one router's connection. All that happens between two writes goes out as one report."""
+"""A group's end of its routers' connections. All that happens between two writes goes out as one report."""
 
 import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
 from kvbaton.common import rpc
-from kvbaton.common.watchdog import HEARTBEAT_SECONDS
+from kvbaton.common.watchdog import HEARTBEAT_SECONDS, Watchdog
 from kvbaton.protos.v1.types_pb2 import GroupInfo
-from kvbaton.protos.v1.worker_pb2 import Report
+from kvbaton.protos.v1.worker_pb2 import Command, Report
+
+MAX_REPORT_WAIT_SECONDS = 0.5  # how long a router that reads slowly may hold up an isolated step
 
 
 class RouterConnection:
@@ -43,3 +47,56 @@ class RouterConnection:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._write_due.set()
+
+
+class RouterConnections:
+    def __init__(self) -> None:
+        self._routers: list[RouterConnection] = []
+
+    def __len__(self) -> int:
+        return len(self._routers)
+
+    @property
+    def want_this_group(self) -> bool:
+        return not self._routers or any(router.compatible for router in self._routers)
+
+    @property
+    def all_written(self) -> bool:
+        return all(router.written.is_set() for router in self._routers)
+
+    async def serve(
+        self,
+        router: RouterConnection,
+        commands: AsyncIterator[Command],
+        context: rpc.Context,
+        handle: Callable[[RouterConnection, Command], None],
+        liveness_timeout: float,
+    ) -> None:
+        """Returns when the router has left, or has been silent for `liveness_timeout`."""
+        watchdog = Watchdog(liveness_timeout)
+
+        async def read() -> None:
+            async for command in commands:
+                watchdog.feed()
+                handle(router, command)
+
+        self._routers.append(router)
+        loops = (read(), watchdog.expired(), router.write_reports(context), router.send_heartbeats())
+        tasks = list(map(asyncio.create_task, loops))
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._routers.remove(router)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def flush(self, state: Report, cache_changes: dict[bytes, bool]) -> None:
+        for router in self._routers:
+            router.flush(state, cache_changes)
+
+    async def wait_until_written(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(MAX_REPORT_WAIT_SECONDS):
+                for router in list(self._routers):
+                    await router.written.wait()

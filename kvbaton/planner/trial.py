@@ -118,7 +118,7 @@ class SimulatedTrial:
 
     async def _send_and_explain(self, prompt: list[int], tokens: int) -> Timing:
         for group in self._mesh.groups:
-            role, in_use = group.role_class.name, group.role.scheduler.kv.pool.in_use
+            role, in_use = group.role_class.name, group.role.scheduler.kv.num_blocks_in_use
             self._peak_kv_blocks[role] = max(self._peak_kv_blocks[role], in_use)
         lack, targets = self._lack_of_room(), self._scenario.targets
         try:
@@ -138,7 +138,10 @@ class SimulatedTrial:
         lack = None
         for scheduler in (group.role.scheduler for group in self._mesh.decode):
             running, is_full = scheduler.running, len(scheduler.running) >= scheduler.policy.max_sequences
-            lacks_blocks = scheduler.kv.pool.free < scheduler.kv.blocks_for(round(self._scenario.mean.prompt))
+            kv = scheduler.kv
+            lacks_blocks = kv.pool.free < kv.spec.most_pages(
+                round(self._scenario.mean.prompt), kv.block_size, 0
+            )
             if not (is_full or lacks_blocks) or sum(s.num_output > 0 for s in running) < 0.75 * len(running):
                 return None
             lack = Limit.SEQUENCES if is_full else Limit.KV_MEMORY

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvbaton.common import rpc
 from kvbaton.common.addresses import join_address
+from kvbaton.common.model.cache import CacheSpec, LayerCache
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.sampling import with_defaults
 from kvbaton.common.settings import WorkerSettings
@@ -16,6 +17,7 @@ from kvbaton.engine.distributed.executor import Executor
 from kvbaton.engine.distributed.rank import Rank
 from kvbaton.engine.distributed.remote_ranks import RemoteRanks
 from kvbaton.engine.distributed.start_up import start_ranks
+from kvbaton.engine.kv.block_tables import BlockTables
 from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.kvtransfer import source
 from kvbaton.kvtransfer.plan import slot_mapping
@@ -26,6 +28,7 @@ from kvbaton.selftest.report import Mismatch
 PROMPT, NUM_TOKENS = list(range(3, 120, 3)), 6
 SETTINGS = {"kv_blocks": 8, "max_batch_tokens": 8, "max_sequences": 1, "max_model_len": 128}
 MAX_LOGPROB_ERROR = 1e-3
+ONE_PART = CacheSpec.of({0: LayerCache(heads=1, head_size=1)})
 Ranks = Rank | RemoteRanks
 
 
@@ -36,8 +39,11 @@ class Generated:
 
 
 def new_sequence(prompt: list[int], blocks: list[int], **sampling: float) -> Sequence:
+    """For a model with one cache part, whose blocks are then these pages."""
     request = EngineRequest(0, prompt, with_defaults(Sampling(max_tokens=1, seed=1, **sampling)))  # type: ignore[arg-type]
-    return Sequence(request, [0], [*prompt], blocks=blocks)
+    tables = BlockTables(ONE_PART)
+    tables.add(ONE_PART.parts[0], dict(enumerate(zip(blocks, strict=True))))
+    return Sequence(request, [0], [*prompt], tables=tables)
 
 
 async def generate(ranks: Ranks, blocks: list[int], known: list[int], num_computed: int = 0) -> Generated:
@@ -76,12 +82,16 @@ async def check_hand_off(prefill: Ranks, decode: Ranks, expected: Generated) -> 
         endpoints = prefill.endpoints(server, join_address("127.0.0.1", server.port))
         await server.start(source.SERVICE)
         lease = KvLease(
-            id=secrets.token_bytes(16), block_size=sizes.block_size, blocks=theirs, tokens=len(tokens)
+            id=secrets.token_bytes(16),
+            block_size=sizes.block_size,
+            pages=theirs,
+            starts=[0],
+            tokens=len(tokens),
         )
         await prefill.open_lease(lease)
         location = KvLocation(endpoints=endpoints, kv_dtype=sizes.kv_dtype, lease_id=lease.id)
         (transport,) = await decode.pull(
-            location, tokens, slot_mapping(ours, decode.sizes.block_size, tokens)
+            location, 0, tokens, slot_mapping([ours], decode.sizes.block_size, tokens)
         )
     generated = await generate(decode, ours, expected.tokens[:1], len(PROMPT))
     return f"by {transport.replace('_', ' ')}: {compare(generated, expected)}"

@@ -16,8 +16,9 @@ from kvbaton.common import rpc
 from kvbaton.common.addresses import join_address
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
+from kvbaton.engine.distributed.loaded_model import cache_shape
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import AsyncBackend, CacheShape, Runtime, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend, Runtime, StepLimits
 from kvbaton.engine.kv.transfer_memory import CPU_PIECE_BYTES, DEVICE_PIECE_BYTES, KvCacheMemory
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.loader import Loader
@@ -55,12 +56,11 @@ class SpeedChecks:
         self._layer_parameters = c.parameters - 2 * c.vocabulary * c.hidden
 
     def load(self) -> str:
-        c, shard, prompt = self._config, Shard(self._config), self._workload.prompt
+        shard, prompt = Shard(self._config), self._workload.prompt
         backend = self._backend = self._runtime.backend(StepLimits(prompt, 8, 1, prompt))
         decoder = Loader(shard, RandomCheckpoint(), backend, torch.bfloat16).decoder(prompt)
-        heads = c.kv_heads, c.head_size
         self._cache = backend.kv_cache(
-            CacheShape(c.layers, *heads, 2 * prompt, torch.bfloat16, BLOCK_SIZE, shard.queries_per_kv)
+            cache_shape(shard, 2 * prompt // BLOCK_SIZE, BLOCK_SIZE, torch.bfloat16)
         )
         runner = AsyncModelRunner if isinstance(backend, AsyncBackend) else ModelRunner
         self._runner = runner(backend, decoder, self._cache, ProcessGroups(shard), defer=True)
@@ -118,23 +118,25 @@ class SpeedChecks:
             ThreadPoolExecutor(1, "write", self._runtime.init_thread) as writer,
         ):
             ours, theirs = (
-                KvCacheMemory(self._cache, Shard(c).kv, "bfloat16", c.head_size, 2 * prompt, thread, size)
+                KvCacheMemory(self._cache, Shard(c).cache, "bfloat16", thread, size)
                 for thread in ((None, None) if self._on_cpu else (writer, reader))
             )
             sender = source.KvSource(theirs, "shared_memory", TRANSFER_TIMEOUT)
             puller, into = (
                 KvPuller(ours, "shared_memory", TRANSFER_TIMEOUT),
-                np.arange(prompt, dtype=np.int32),
+                np.arange(prompt, dtype=np.int32)[:, None],
             )
             async with rpc.listen("127.0.0.1", 0) as server:
                 endpoint = sender.add_to(server, join_address("127.0.0.1", server.port))
                 await server.start(source.SERVICE)
-                lease = KvLease(id=secrets.token_bytes(16), block_size=prompt, blocks=[1], tokens=prompt)
+                lease = KvLease(
+                    id=secrets.token_bytes(16), block_size=prompt, pages=[1], starts=[0], tokens=prompt
+                )
                 sender.open_lease(lease)
                 location = KvLocation(endpoints=[endpoint], kv_dtype="bfloat16", lease_id=lease.id)
                 for _ in range(REPEATS + 1):
                     started = time.perf_counter()
-                    await puller.pull(location, range(prompt), into)
+                    await puller.pull(location, 0, range(prompt), into)
                     times.append(time.perf_counter() - started)
         return median(times[1:])
 

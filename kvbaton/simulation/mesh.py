@@ -21,6 +21,7 @@ from typing import Self
 
 from kvbaton.client.aio import AsyncClient
 from kvbaton.client.routers import Routers
+from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
@@ -30,7 +31,7 @@ from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.workers.connector import endpoints_at
 from kvbaton.simulation.channels import MemoryGrpc
 from kvbaton.simulation.network import Host, Network
-from kvbaton.simulation.ranks import Costs
+from kvbaton.simulation.ranks import Costs, fake_cache
 from kvbaton.simulation.services import Environment, SimulatedGroup, SimulatedRouter, SimulatedService
 
 POLL_SECONDS = 0.02
@@ -46,10 +47,11 @@ class SimulatedMesh:
     def __init__(self, settings: ServeSettings, costs: Costs | None = None, seed: int = 0) -> None:
         rng, costs = Random(seed), costs or Costs()
         self.network = Network(rng, costs.latency)
-        self.tokenizer = tokenizer = _tokenizer(
+        tokenizer, cache = _open_model(
             settings.model, settings.revision, settings.max_model_len, settings.chat_template
         )
-        environment = Environment(self.network, rng, costs, tokenizer, self._announce_groups)
+        self.tokenizer = tokenizer
+        environment = Environment(self.network, rng, costs, tokenizer, cache, self._announce_groups)
 
         def pool(role: type[RoleService], size: int) -> list[SimulatedGroup]:
             own = WorkerSettings.without_env(**settings.pool_settings(role.name))
@@ -105,8 +107,9 @@ async def wait_until(condition: Callable[[], object], seconds: float = 60) -> No
 
 
 @lru_cache(4)
-def _tokenizer(
+def _open_model(
     model: str, revision: str | None, max_model_len: int | None, chat_template: str | None
-) -> Tokenizer:
+) -> tuple[Tokenizer, CacheSpec]:
     files = ModelFiles.open(model, revision)
-    return Tokenizer.open(files, files.config.resolve_max_model_len(max_model_len), chat_template)
+    tokenizer = Tokenizer.open(files, files.config.resolve_max_model_len(max_model_len), chat_template)
+    return tokenizer, fake_cache(files.config.cache)

@@ -1,8 +1,9 @@
 """A group's ranks with a fake model, whose steps take virtual time and almost no real time.
 
-A token's KV is one number, which depends on the token and on all before it. A sampled token depends on the
-KV of its whole context, read through the block table. So stale, missing or misplaced KV changes the answer,
-as it would with a real model. The draft model is the same model, but wrong for a quarter of all contexts.
+It has a layer for each block table of the real model, with the same window. A token's KV in a layer is one
+number, which depends on the token and on all the KV that the layer sees, read through its block table. So
+stale, missing or misplaced KV changes the answer, as it would with a real model. The draft model is the same
+model, but wrong for a quarter of all contexts.
 """
 
 import asyncio
@@ -15,18 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.common import rpc
+from kvbaton.common.model.cache import CachePart, CacheSpec, KvSlice, LayerCache, RankCache
 from kvbaton.engine.kv.disk_files import DiskFiles
 from kvbaton.engine.kv.rank_disk import RankDisk
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.step import ForwardBatch, Ints, SampleParams, SamplingBatch, StepInput, StepOutput
-from kvbaton.kvtransfer.plan import KvSlice
+from kvbaton.engine.step import ForwardBatch, SampleParams, SamplingBatch, StepInput, StepOutput
+from kvbaton.kvtransfer.plan import Slots
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
-TOKEN_BYTES = 8  # of KV
 DECISIVE_BIAS = 50  # if any tokens have a logit bias of at least this, one of them is sampled
 
 
@@ -43,23 +44,36 @@ class Costs:
     restart: float = 0.25  # from a process's end until it starts again
 
 
+def fake_cache(real: CacheSpec) -> CacheSpec:
+    """The same parts and pages, but a page has one layer, with one float32 each of K and V for a token."""
+
+    def fake(part: CachePart) -> CachePart:
+        layers = range(real.pages_per_block)[real.tables_of(part)]
+        return replace(part, layers=tuple(layers), stores=LayerCache(1, 1, part.stores.keeps))
+
+    return CacheSpec(tuple(map(fake, real.parts)))
+
+
 class _FakeKv:
-    """A pool of one 64-bit number for each slot. To a transfer that is one float32 each of K and V."""
+    """A pool of one 64-bit number for each slot."""
 
-    kv_slice, dtype, head_size, piece_bytes = KvSlice(range(1), range(1)), "float32", 1, 4096
+    dtype, piece_bytes = "float32", 4096
 
-    def __init__(self, slots: int, costs: Costs) -> None:
-        self.slots, self.values, self._costs = slots, np.zeros(slots, np.int64), costs
+    def __init__(self, cache: CacheSpec, slots: int, costs: Costs) -> None:
+        self.held = RankCache(cache, tuple(part.whole for part in cache.parts))
+        self.values, self._costs = np.zeros(slots, np.int64), costs
 
     def pin(self, buffer: memoryview) -> None:
         """There is no device."""
 
-    async def read(self, slots: Ints, kv_slice: KvSlice, into: memoryview) -> None:
-        await asyncio.sleep(self._costs.transfer_token * len(slots))
-        into[:] = self.values[slots].view(np.int32).reshape(-1, 2).T.tobytes()
+    async def read(self, slots: Slots, kv_slice: KvSlice, into: memoryview) -> None:
+        await asyncio.sleep(self._costs.transfer_token * slots.size / self.held.spec.pages_per_block)
+        halves = self.values[slots.T.ravel()].view(np.int32).reshape(-1, len(slots), 2)
+        into[:] = halves.swapaxes(1, 2).tobytes()
 
-    async def write(self, slots: Ints, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
-        self.values[slots] = np.frombuffer(data, np.int32).reshape(2, -1).T.ravel().view(np.int64)
+    async def write(self, slots: Slots, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
+        halves = np.frombuffer(data, np.int32).reshape(-1, 2, len(slots)).swapaxes(1, 2)
+        self.values[slots.T.ravel()] = halves.ravel().view(np.int64)
 
 
 class SimulatedRanks:
@@ -67,6 +81,7 @@ class SimulatedRanks:
 
     def __init__(
         self,
+        cache: CacheSpec,
         sizes: EngineSizes,
         pipeline_depth: int,
         vocabulary: int,
@@ -79,12 +94,12 @@ class SimulatedRanks:
     ) -> None:
         """`weights` names the base model's, and then each adapter's. Other names give other tokens.
 
-        `on_step` is called as each step ends, to inject a crash.
+        `cache` is from `fake_cache`. `on_step` is called as each step ends, to inject a crash.
         """
         self.sizes, self.pipeline_depth, self.infos = sizes, pipeline_depth, [RankInfo(kernels="simulated")]
         self._weights, self._on_step = [zlib.crc32(each.encode()) for each in weights], on_step
         self._vocabulary, self._costs = vocabulary, costs
-        self._kv = _FakeKv(sizes.num_blocks * sizes.block_size, costs)
+        self._kv = _FakeKv(cache, sizes.num_blocks * cache.pages_per_block * sizes.block_size, costs)
         self._draft_kv = np.zeros_like(self._kv.values)
         self._source = KvSource(self._kv, "grpc", transfer_timeout)
         self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
@@ -102,8 +117,8 @@ class SimulatedRanks:
     def close_lease(self, lease_id: bytes) -> None:
         self._source.close_lease(lease_id)
 
-    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
-        return await self._puller.pull(location, tokens, into)
+    async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:
+        return await self._puller.pull(location, part, tokens, into)
 
     async def use_disk(self, task: DiskTask) -> list[DiskResult]:
         assert self.disk
@@ -137,18 +152,17 @@ class SimulatedRanks:
         return self._sample([context if context % 4 else 0 for context in contexts], step.sampling)
 
     def _forward(self, batch: ForwardBatch, kv: NDArray[np.int64]) -> list[int]:
-        """Writes the KV of each row, and returns each row's sum of the KV up to its position."""
-        contexts = []
+        """Writes the KV of each row, and returns each row's sum of the KV that the last layer sees."""
+        contexts, layers = [], [(part, layer) for part in self._kv.held.spec.parts for layer in part.layers]
         rows, tables, tokens = batch.row_starts.tolist(), batch.table_starts.tolist(), batch.tokens.tolist()
         for chunk, start in enumerate(batch.start_positions.tolist()):
-            blocks = batch.block_tables[0, tables[chunk] : tables[chunk + 1]]
-            slots = (blocks[:, None] * batch.block_size + self._offsets).ravel()
-            context, new = int(kv[slots[:start]].sum()), []
             weights = self._weights[batch.adapters[chunk] if len(batch.adapters) else 0]
-            for token in tokens[rows[chunk] : rows[chunk + 1]]:
-                new.append(hash((weights, context, token)) & 0xFFFFFFFF)
-                contexts.append(context := context + new[-1])
-            kv[slots[start : start + len(new)]] = new
+            hidden = tokens[rows[chunk] : rows[chunk + 1]]
+            for part, layer in layers:
+                pages = batch.block_tables[layer, tables[chunk] : tables[chunk + 1]]
+                slots = (pages[:, None] * batch.block_size + self._offsets).ravel()
+                hidden = _attend(part, kv, slots, start, hidden, weights)
+            contexts += hidden
         return contexts
 
     def _sample(self, contexts: list[int], batch: SamplingBatch) -> StepOutput:
@@ -173,3 +187,16 @@ class SimulatedRanks:
             output.top_ids.extend((token + rank) % self._vocabulary for rank in range(batch.num_top_logprobs))
             output.top_logprobs.extend(output.logprobs[-1] - rank for rank in range(batch.num_top_logprobs))
         return output
+
+
+def _attend(
+    part: CachePart, kv: NDArray[np.int64], slots: Slots, start: int, inputs: list[int], weights: int
+) -> list[int]:
+    first, outputs = part.first_needed(start), []
+    context = int(kv[slots[first:start]].sum())
+    for position, each in enumerate(inputs, start):
+        if first < part.first_needed(position):
+            context, first = context - int(kv[slots[first]]), first + 1
+        kv[slots[position]] = value = hash((weights, context, each)) & 0xFFFFFFFF
+        outputs.append(context := context + value)
+    return outputs

@@ -10,6 +10,7 @@ from random import Random
 
 from kvbaton.common import rpc
 from kvbaton.common.grammars import Grammars
+from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RouterSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
@@ -25,7 +26,7 @@ from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.workers.registry import WorkerRegistry
 from kvbaton.simulation.channels import MemoryGrpc
 from kvbaton.simulation.network import Host, Network
-from kvbaton.simulation.ranks import TOKEN_BYTES, Costs, SimulatedRanks
+from kvbaton.simulation.ranks import Costs, SimulatedRanks
 from kvbaton.simulation.sandbox import InlineWorker
 
 DEFAULT_KV_BLOCKS = 1024
@@ -39,6 +40,7 @@ class Environment:
     rng: Random
     costs: Costs
     tokenizer: Tokenizer
+    cache: CacheSpec
     on_ready: Callable[[], None]  # called when any service has started
 
 
@@ -106,7 +108,7 @@ class SimulatedRouter(SimulatedService):
             RouterStatus(id=id, address=self.address),
             environment.tokenizer,
             Sandbox(InlineWorker(environment.tokenizer)),
-            WorkerRegistry({}, environment.rng),
+            WorkerRegistry({}, environment.cache, environment.rng),
             rpc.Dialer(api=grpc),
             clock=asyncio.get_running_loop().time,
         )
@@ -151,6 +153,7 @@ class SimulatedGroup(SimulatedService):
 
         environment, s, host = self._environment, self._settings, self.host
         return SimulatedRanks(
+            environment.cache,
             sizes,
             s.pp,
             environment.tokenizer.vocabulary,
@@ -167,21 +170,20 @@ class SimulatedGroup(SimulatedService):
         fingerprint = {"weights": self.weights, "quantization": "none"}
         tokenizer, dialer, server = environment.tokenizer, rpc.Dialer(api=grpc), grpc.server()
         blocks = s.kv_blocks or DEFAULT_KV_BLOCKS
-        context = min(tokenizer.max_model_len, blocks * s.block_size)
-        sizes = EngineSizes(
-            "float32", "float32", s.block_size, blocks, context, s.max_batch_tokens or CPU_DEFAULTS[1]
+        step_tokens = s.max_batch_tokens or CPU_DEFAULTS[1]
+        context = environment.cache.longest_sequence(
+            blocks, s.block_size, step_tokens, tokenizer.max_model_len
         )
+        sizes = EngineSizes("float32", "float32", s.block_size, blocks, context, step_tokens)
         ranks = self.open_ranks(sizes, dialer)
         self._grammars = Sandbox[Grammars](InlineWorker(tokenizer.grammars))
-        engine = Engine(ranks, s, self._grammars, asyncio.get_running_loop().time)
+        engine = Engine(ranks, environment.cache, s, self._grammars, asyncio.get_running_loop().time)
         info = GroupInfo(id=id, role=self.role_class.kind, address=self.address, fingerprint=fingerprint)
         info.MergeFrom(describe_sizes(sizes, s))
         info.adapters.update(self.adapters)
         info.core_table_id = self.core_table_id
         endpoints = ranks.endpoints(server, self.address)
-        role = self.role_class(
-            WorkerContext(info, engine, endpoints, tokenizer.vocabulary, TOKEN_BYTES, s, dialer)
-        )
+        role = self.role_class(WorkerContext(info, engine, endpoints, tokenizer.vocabulary, s, dialer))
         self.role, self.ranks = role, ranks
         role.add_to(server)
         await engine.warm_up()
@@ -199,6 +201,6 @@ class SimulatedGroup(SimulatedService):
             "sequences": len(scheduler.running) + len(scheduler.waiting),
             "blocks": scheduler.kv.pool.in_use,
             "grammar sessions": len(self._grammars.sessions),
-            "leases": len(role.leases),
+            "leases": len(role.transfers.leases),
             "hand-offs": len(role.hand_offs) if isinstance(role, Decode) else 0,
         }

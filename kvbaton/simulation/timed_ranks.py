@@ -10,7 +10,8 @@ import numpy as np
 from kvbaton.common import rpc
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.step import Ints, StepInput, StepOutput
+from kvbaton.engine.step import StepInput, StepOutput
+from kvbaton.kvtransfer.plan import Slots
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
@@ -71,7 +72,7 @@ class TimedRanks:
         self._processor.run(self._step_work(size, samples), step.batch, finish)
         return output
 
-    async def pull(self, location: KvLocation, tokens: range, into: Ints) -> Counter[str]:
+    async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:
         now, ends = asyncio.get_running_loop().time(), (location.endpoints[0].address, self._address)
         await asyncio.sleep(max(self._links[end].carry(len(tokens), now) for end in ends) - now)
         return Counter()

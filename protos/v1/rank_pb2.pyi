@@ -550,13 +550,15 @@ class PullKv(_message.Message):
     LOCATION_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     INTO_SLOTS_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    part: _builtins.int
     @_builtins.property
     def location(self) -> _transfer_pb2.KvLocation: ...
     @_builtins.property
     def tokens(self) -> _transfer_pb2.Range: ...
     @_builtins.property
     def into_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The slots to fill in the pulling rank's KV cache."""
+        """The slots to fill in the pulling rank's KV cache: for each token, one in each page of its block."""
 
     def __init__(
         self,
@@ -564,10 +566,11 @@ class PullKv(_message.Message):
         location: _transfer_pb2.KvLocation | None = ...,
         tokens: _transfer_pb2.Range | None = ...,
         into_slots: _abc.Iterable[_builtins.int] | None = ...,
+        part: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["into_slots", b"into_slots", "location", b"location", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["into_slots", b"into_slots", "location", b"location", "part", b"part", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -619,7 +622,7 @@ Global___Pulled: _TypeAlias = Pulled  # noqa: Y015
 
 @_typing.final
 class DiskTask(_message.Message):
-    """Each rank has a file for its slice of each block."""
+    """Each rank has a file for its slice of each block. A task is for one cache part."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -631,47 +634,52 @@ class DiskTask(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         KIND_UNSPECIFIED: DiskTask._Kind.ValueType  # 0
         KIND_FIND: DiskTask._Kind.ValueType  # 1
-        """Counts the leading hashes that have files."""
+        """Says which blocks have files."""
         KIND_LOAD: DiskTask._Kind.ValueType  # 2
         """Reads their files into the blocks, as far as the first that is missing or corrupt."""
         KIND_COPY: DiskTask._Kind.ValueType  # 3
         """Copies the blocks that have no files out of the pool."""
         KIND_WRITE: DiskTask._Kind.ValueType  # 4
-        """Writes the files of those hashes that the last KIND_COPY copied, and discards its other copies."""
+        """Writes the files of those blocks that the last KIND_COPY copied, and discards its other copies."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: DiskTask.Kind.ValueType  # 0
     KIND_FIND: DiskTask.Kind.ValueType  # 1
-    """Counts the leading hashes that have files."""
+    """Says which blocks have files."""
     KIND_LOAD: DiskTask.Kind.ValueType  # 2
     """Reads their files into the blocks, as far as the first that is missing or corrupt."""
     KIND_COPY: DiskTask.Kind.ValueType  # 3
     """Copies the blocks that have no files out of the pool."""
     KIND_WRITE: DiskTask.Kind.ValueType  # 4
-    """Writes the files of those hashes that the last KIND_COPY copied, and discards its other copies."""
+    """Writes the files of those blocks that the last KIND_COPY copied, and discards its other copies."""
 
     KIND_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
-    HASHES_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
+    BLOCK_KEYS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
     kind: Global___DiskTask.Kind.ValueType
     key: _builtins.bytes
     """A digest of all that decides the bits of the group's KV. It is part of every file's name."""
+    part: _builtins.int
     @_builtins.property
-    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def block_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of each block, in turn."""
+
     def __init__(
         self,
         *,
         kind: Global___DiskTask.Kind.ValueType = ...,
         key: _builtins.bytes = ...,
-        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        block_keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        part: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "hashes", b"hashes", "key", b"key", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_keys", b"block_keys", "key", b"key", "kind", b"kind", "pages", b"pages", "part", b"part"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -681,20 +689,26 @@ Global___DiskTask: _TypeAlias = DiskTask  # noqa: Y015
 class DiskResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    FOUND_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     BYTES_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
-    """Found, loaded or copied."""
+    """Loaded or copied."""
     bytes: _builtins.int
     """Loaded or written."""
     fault: _builtins.str
     """The label of kvbaton_disk_faults_total, or empty; and the cause."""
     error: _builtins.str
+    @_builtins.property
+    def found(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """For each block."""
+
     def __init__(
         self,
         *,
+        found: _abc.Iterable[_builtins.bool] | None = ...,
         blocks: _builtins.int = ...,
         bytes: _builtins.int = ...,
         fault: _builtins.str = ...,
@@ -702,7 +716,7 @@ class DiskResult(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bytes", b"bytes", "error", b"error", "fault", b"fault"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bytes", b"bytes", "error", b"error", "fault", b"fault", "found", b"found"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

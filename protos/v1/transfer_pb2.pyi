@@ -3,8 +3,8 @@
 isort:skip_file
 Moves KV from one rank to another. Internal.
 
-The wire layout is [layer][K, V][token][KV head][channel], in the source's KV dtype and
-little-endian. Layers and heads are numbered as in the whole model, not within a shard.
+A pull moves one cache part (common/model/cache.py). The wire layout is
+[layer][K, V][token][KV head][channel], in the source's KV dtype and little-endian.
 
 Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
 gRPC. The caller sends the endpoint's tcp_secret once. For each pull it then sends a 4-byte length
@@ -49,6 +49,38 @@ class Range(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Range: _TypeAlias = Range  # noqa: Y015
+
+@_typing.final
+class Slice(_message.Message):
+    """Some layers and heads of one cache part. They are numbered within the whole part, not within a shard."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PART_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    HEAD_SIZE_FIELD_NUMBER: _builtins.int
+    part: _builtins.int
+    head_size: _builtins.int
+    @_builtins.property
+    def layers(self) -> Global___Range: ...
+    @_builtins.property
+    def heads(self) -> Global___Range: ...
+    def __init__(
+        self,
+        *,
+        part: _builtins.int = ...,
+        layers: Global___Range | None = ...,
+        heads: Global___Range | None = ...,
+        head_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "layers", b"layers", "part", b"part"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slice: _TypeAlias = Slice  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
@@ -106,13 +138,12 @@ Global___NixlRegion: _TypeAlias = NixlRegion  # noqa: Y015
 
 @_typing.final
 class KvEndpoint(_message.Message):
-    """One rank, and the slice of every token's KV that it holds."""
+    """One rank, and what it holds of every token's KV."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ADDRESS_FIELD_NUMBER: _builtins.int
-    LAYERS_FIELD_NUMBER: _builtins.int
-    HEADS_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     SEGMENT_FIELD_NUMBER: _builtins.int
     TCP_PORT_FIELD_NUMBER: _builtins.int
     TCP_SECRET_FIELD_NUMBER: _builtins.int
@@ -126,9 +157,9 @@ class KvEndpoint(_message.Message):
     piece_bytes: _builtins.int
     """The most bytes in one of its pieces."""
     @_builtins.property
-    def layers(self) -> Global___Range: ...
-    @_builtins.property
-    def heads(self) -> Global___Range: ...
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
+        """One for each cache part."""
+
     @_builtins.property
     def segment(self) -> Global___Segment:
         """Unset if the rank offers no shared memory."""
@@ -141,17 +172,16 @@ class KvEndpoint(_message.Message):
         self,
         *,
         address: _builtins.str = ...,
-        layers: Global___Range | None = ...,
-        heads: Global___Range | None = ...,
+        slices: _abc.Iterable[Global___Slice] | None = ...,
         segment: Global___Segment | None = ...,
         tcp_port: _builtins.int = ...,
         tcp_secret: _builtins.bytes = ...,
         piece_bytes: _builtins.int = ...,
         nixl: Global___NixlRegion | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "nixl", b"nixl", "segment", b"segment"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl", "segment", b"segment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "heads", b"heads", "layers", b"layers", "nixl", b"nixl", "piece_bytes", b"piece_bytes", "segment", b"segment", "tcp_port", b"tcp_port", "tcp_secret", b"tcp_secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "nixl", b"nixl", "piece_bytes", b"piece_bytes", "segment", b"segment", "slices", b"slices", "tcp_port", b"tcp_port", "tcp_secret", b"tcp_secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,26 +195,34 @@ class KvLease(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     """Random."""
     block_size: _builtins.int
     tokens: _builtins.int
-    """The leading tokens of those blocks that may be read."""
+    """The end of the tokens that may be read."""
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The block tables, one after another."""
+
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each cache part, the first token that may be read."""
+
     def __init__(
         self,
         *,
         id: _builtins.bytes = ...,
         block_size: _builtins.int = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        starts: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "id", b"id", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "id", b"id", "pages", b"pages", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -224,8 +262,7 @@ class PullRequest(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    LAYERS_FIELD_NUMBER: _builtins.int
-    HEADS_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.bytes
     shared_memory: _builtins.bool
@@ -235,21 +272,18 @@ class PullRequest(_message.Message):
         """Positions in the leased prompt."""
 
     @_builtins.property
-    def layers(self) -> Global___Range: ...
-    @_builtins.property
-    def heads(self) -> Global___Range: ...
+    def slice(self) -> Global___Slice: ...
     def __init__(
         self,
         *,
         lease_id: _builtins.bytes = ...,
         tokens: Global___Range | None = ...,
-        layers: Global___Range | None = ...,
-        heads: Global___Range | None = ...,
+        slice: Global___Slice | None = ...,
         shared_memory: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["slice", b"slice", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers", "lease_id", b"lease_id", "shared_memory", b"shared_memory", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "shared_memory", b"shared_memory", "slice", b"slice", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

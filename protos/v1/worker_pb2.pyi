@@ -321,7 +321,7 @@ class Report(_message.Message):
     def dropped(self) -> _containers.RepeatedCompositeFieldContainer[Global___DroppedAttempt]: ...
     @_builtins.property
     def cached(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Hashes of the blocks that entered and left the prefix cache. None is in both lists."""
+        """Keys of the blocks that entered and left the prefix cache. None is in both lists."""
 
     @_builtins.property
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
@@ -492,8 +492,8 @@ class FollowRequest(_message.Message):
     """With block_hashes: the group that is meant. A later one at its address may have other weights."""
     @_builtins.property
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """In a first request: lease the cached blocks with these hashes, as far as the first that is missing,
-        instead of the attempt's. They are for the source's block size.
+        """In a first request: lease the longest cached prefix of the blocks with these hashes, instead of the
+        attempt's blocks. They are for the source's block size.
         """
 
     def __init__(
@@ -520,21 +520,27 @@ class LeaseProgress(_message.Message):
 
     LOCATION_FIELD_NUMBER: _builtins.int
     READY_TOKENS_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
     ready_tokens: _builtins.int
     """The KV of this many prompt tokens may be pulled."""
     @_builtins.property
     def location(self) -> _transfer_pb2.KvLocation:
         """In the first message only."""
 
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In the first message only: for each cache part, the first token that the lease has."""
+
     def __init__(
         self,
         *,
         location: _transfer_pb2.KvLocation | None = ...,
         ready_tokens: _builtins.int = ...,
+        starts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "ready_tokens", b"ready_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "ready_tokens", b"ready_tokens", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kvbaton.common.block_hash import reusable_blocks
 from kvbaton.common.cache_sources import is_as_precise
+from kvbaton.common.model.cache import CacheSpec
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo, Load
 from kvbaton.protos.v1.worker_pb2 import (
     Abort,
@@ -49,8 +50,8 @@ class AttemptListener(Protocol):
 
 
 class WorkerGroup:
-    def __init__(self, info: GroupInfo, problem: str) -> None:
-        self.info = info
+    def __init__(self, info: GroupInfo, cache: CacheSpec, problem: str) -> None:
+        self.info, self._cache = info, cache
         self.problem = problem  # why the router cannot use it; empty if it can
         # By adapter, with "" for the base model: a digest of all the weights that would serve a request.
         base = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"
@@ -62,7 +63,7 @@ class WorkerGroup:
         self._dtype, self._kv_dtype = info.dtype, info.kv_dtype
         self.load = Load()
         self.draining = False
-        self.cached: set[bytes] = set()  # the block hashes in its prefix cache
+        self.cached: set[bytes] = set()  # the keys of the blocks in its prefix cache
         self.commands: asyncio.Queue[Command] = asyncio.Queue()  # connector.py sends them
         self.attempts: dict[int, AttemptListener] = {}
         # Prompt tokens that `load` does not include yet: by attempt, those that will probably come here once
@@ -83,7 +84,9 @@ class WorkerGroup:
         return max(self.load.pending_tokens - self.load.streams, 0) / max(self.load.prompt_speed, 1e-3)
 
     def num_cached(self, num_tokens: int, hashes: list[bytes]) -> int:
-        return self.block_size * reusable_blocks(hashes, self.cached, num_tokens, self.block_size)
+        return self.block_size * reusable_blocks(
+            self._cache, hashes, self.cached, num_tokens, self.block_size
+        )
 
     def may_pull_from(self, source: "WorkerGroup", adapter: str) -> bool:
         """The source must have the same weights, and must not be less precise."""
@@ -96,12 +99,13 @@ class WorkerGroup:
         size, load = self.block_size, self.load
         queued = load.pending_tokens + sum(self._unreported_tokens) + sum(self.expected_tokens.values())
         uncached = num_tokens - self.num_cached(num_tokens, hashes)
+        free_blocks = self.info.kv_blocks_total - load.kv_blocks_in_use
         return Candidate(
             group=self,
             uncached=uncached,
             queued=round(queued * share_ahead),
             sequences=load.running + load.waiting + len(self._unreported_tokens),
-            has_room=uncached <= size * (self.info.kv_blocks_total - load.kv_blocks_in_use),
+            has_room=self._cache.most_pages(uncached, size, 0) <= free_blocks * self._cache.pages_per_block,
             placed=self.requests_sent,
             speed=max(load.prompt_speed, 1e-3),
             core_table_id=self.core_table_id,

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from random import Random
 
+from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.fingerprint import differences, protocol_mismatch
 from kvbaton.protos.v1.router_pb2 import GroupStatus, RouterStatus
 from kvbaton.protos.v1.types_pb2 import ROLE_PREFILL, GroupInfo
@@ -15,9 +16,14 @@ from kvbaton.router.workers.pool import WorkerPool
 
 class WorkerRegistry:
     def __init__(
-        self, fingerprint: Mapping[str, str], rng: Random | None = None, boundary: MeshBoundary | None = None
+        self,
+        fingerprint: Mapping[str, str],
+        cache: CacheSpec,
+        rng: Random | None = None,
+        boundary: MeshBoundary | None = None,
     ) -> None:
-        """`fingerprint` is that of the router's own model. With no `boundary`, every group is the mesh's."""
+        """The first two are of the router's own model. With no `boundary`, every group is the mesh's."""
+        self._cache = cache
         self._fingerprint, self.boundary = (
             fingerprint,
             boundary or MeshBoundary(RouterStatus(), is_named=True),
@@ -29,7 +35,7 @@ class WorkerRegistry:
 
     def add(self, first_report: Report) -> WorkerGroup:
         info = first_report.info
-        group = WorkerGroup(info, self._incompatibility(info))
+        group = WorkerGroup(info, self._cache, self._incompatibility(info))
         if group.problem:
             group.send(Command(incompatible=Empty()))
         self.groups[info.id] = group

@@ -17,7 +17,8 @@ from safetensors.torch import save_file
 from kvbaton.common.model.config import parse_config
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
-from kvbaton.engine.kernels.interface import CacheShape, StepLimits
+from kvbaton.engine.distributed.loaded_model import cache_shape
+from kvbaton.engine.kernels.interface import StepLimits
 from kvbaton.engine.kernels.weights import QuantizedWeights
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.loader import Loader
@@ -25,7 +26,7 @@ from kvbaton.engine.sharding import Shard
 from kvbaton.selftest.random_model import RandomCheckpoint, config_json, model_config
 from tests.benchmarks.faults import report
 from tests.support.backends import FP8, make_backend
-from tests.support.engine import new_sequence
+from tests.support.engine import give_pages, new_sequence
 from tests.support.mesh import Mesh, run
 from tests.support.tiny import byte_tokenizer
 
@@ -39,17 +40,16 @@ class Model:
     """A runner with KV for `sequences` of `context` tokens each."""
 
     def __init__(self, config, loader, checkpoint, context, sequences, kv_dtype=torch.bfloat16):
-        c, shard, self.context = config, Shard(config), context
+        shard, self.context = Shard(config), context
         backend = make_backend("triton", limits=StepLimits(context, 128, sequences, context))
         decoder = loader(shard, checkpoint, backend, torch.bfloat16).decoder(context)
-        heads = c.kv_heads, c.head_size
-        shape = CacheShape(c.layers, *heads, sequences * context, kv_dtype, 16, shard.queries_per_kv)
+        shape = cache_shape(shard, sequences * context // 16, 16, kv_dtype)
         self.runner = AsyncModelRunner(backend, decoder, backend.kv_cache(shape), None)
 
     def step(self, prompts, start, **sampling):
         chunks, blocks = [], self.context // 16
         for i, prompt in enumerate(prompts):
-            (sequence := new_sequence(prompt, **sampling)).blocks = [*range(i * blocks, (i + 1) * blocks)]
+            sequence = give_pages(new_sequence(prompt, **sampling), range(i * blocks, (i + 1) * blocks))
             chunks.append(Chunk(sequence, start, len(prompt), (0,)))
         return prepare_input(chunks, 16)
 

@@ -14,6 +14,7 @@ from kvbaton.bench.client import random_prompt
 from kvbaton.bench.trace import read_trace
 from kvbaton.common.block_hash import extend_hashes, reusable_blocks
 from tests.benchmarks.faults import report
+from tests.support.engine import ONE_PART
 from tests.support.mesh import Mesh, alive, run, wait_until
 
 FLAGS = ["--kv-blocks", 1024, "--draft-tokens", 0]
@@ -70,7 +71,7 @@ def trace(model, path, requests, stretch, *flags):
     blocks, hits, arrivals = set(), 0, read_trace(Path(path), int(requests))
     for arrival in arrivals:
         hashes = extend_hashes([], arrival.prompt, 16)
-        hits += 16 * reusable_blocks(hashes, blocks, len(arrival.prompt), 16)
+        hits += 16 * reusable_blocks(ONE_PART, hashes, blocks, len(arrival.prompt), 16)
         blocks.update(hashes)
     share = 100 * hits / sum(len(arrival.prompt) for arrival in arrivals)
     report("an endless cache", cached_percent=share, blocks=len(blocks))

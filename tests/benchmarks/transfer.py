@@ -21,10 +21,11 @@ from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.variants import usable_variants
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.kvtransfer.nixl import NixlAgent
-from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
+from kvbaton.kvtransfer.plan import slot_mapping
 from kvbaton.kvtransfer.puller import TRANSPORTS, KvPuller
 from kvbaton.kvtransfer.source import KvSource
 from kvbaton.protos.v1.transfer_pb2 import KvLease, KvLocation
+from tests.support.engine import held_by_rank
 from tests.support.namespaces import UNSHARE
 
 TOKENS, TOKENS_PER_PULL = 4096, 512
@@ -38,7 +39,7 @@ def kv_memory(core):
     cache = NativeBackend(CpuGraphRunner(usable_variants()[0], RankCores.unshared([UNPINNED]), 1)).kv_cache(
         CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
     )
-    return KvCacheMemory(cache, KvSlice(range(32), range(8)), "bfloat16", 128, TOKENS)
+    return KvCacheMemory(cache, held_by_rank(range(32), range(8), 128), "bfloat16")
 
 
 def ip(*commands):
@@ -56,8 +57,8 @@ async def source(transport):
     sys.stdin.readline()  # UCX needs both ends of the link to be up
     memory = kv_memory(0)
     await memory.write(
-        slot_mapping(range(TOKENS), 16, range(TOKENS)),
-        memory.kv_slice,
+        slot_mapping([range(TOKENS)], 16, range(TOKENS)),
+        memory.held.slices[0],
         memoryview(bytearray(TOKENS << 17)),
         "bfloat16",
     )
@@ -66,7 +67,9 @@ async def source(transport):
         source = KvSource(memory, transport, 10, nixl)
         endpoint = source.add_to(server, f"192.0.2.1:{server.port}")
         await server.start()
-        source.open_lease(KvLease(id=b"all", block_size=16, blocks=range(TOKENS // 16), tokens=TOKENS))
+        source.open_lease(
+            KvLease(id=b"all", block_size=16, pages=range(TOKENS // 16), starts=[0], tokens=TOKENS)
+        )
         location = KvLocation(endpoints=[endpoint], kv_dtype="bfloat16", lease_id=b"all")
         print("location", location.SerializeToString().hex(), flush=True)
         await asyncio.to_thread(sys.stdin.read)
@@ -87,7 +90,7 @@ async def pull(transport):
         started = time.perf_counter()
         for start in range(0, TOKENS, TOKENS_PER_PULL):
             tokens = range(start, start + TOKENS_PER_PULL)
-            (used,) = await puller.pull(location, tokens, slot_mapping(range(TOKENS // 16), 16, tokens))
+            (used,) = await puller.pull(location, 0, tokens, slot_mapping([range(TOKENS // 16)], 16, tokens))
         seconds.append(time.perf_counter() - started)
     speed = TOKENS / median(seconds)
     print(f"{used}: {speed * 2**17 / 1e9:.2f} GB/s, {speed:,.0f} tokens/s")

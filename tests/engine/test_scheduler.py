@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvbaton.common.model.cache import CacheSpec, KeepAll, KeepWindow, LayerCache
 from kvbaton.engine.core.cost_model import StepCostModel, StepSize
 from kvbaton.engine.core.deadlines import order_by_deadline
 from kvbaton.engine.core.load_meter import LoadMeter
@@ -15,7 +16,7 @@ from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import size_of
 from kvbaton.engine.kv.block_pool import BlockPool
 from kvbaton.engine.step import StepOutput
-from tests.support.engine import new_scheduler, new_sequence
+from tests.support.engine import ONE_PART, new_scheduler, new_sequence
 
 BLOCK = 4
 
@@ -32,20 +33,32 @@ def complete(scheduler, chunks):
 
 
 class CacheModel:
-    def __init__(self, blocks, budget, depth):
+    def __init__(self, blocks, budget, depth, cache=ONE_PART):
         self.scheduler = new_scheduler(
-            blocks, BLOCK, budget, 5, pipeline_depth=depth, tpot_target=0.02, ttft_target=0.04
+            blocks, BLOCK, budget, 5, cache, pipeline_depth=depth, tpot_target=0.02, ttft_target=0.04
         )
-        self.num_sampled = Counter()
+        self.num_sampled, self.parts = Counter(), cache.parts
         self.now = 0.0
         self.scheduler.policy.cost_model.observe(StepSize(1), 0.01)
         self.scheduler.policy.cost_model.observe(StepSize(11), 0.02)
         self.budget, self.depth, self.in_flight = budget, depth, deque()
         self.slots, self.index, self.everyone = {}, set(), []
 
-    def write(self, s, start, stop):
-        assert all(self.slots[s.blocks[i // BLOCK], i % BLOCK] == s.tokens[: i + 1] for i in range(start))
-        self.slots |= {(s.blocks[i // BLOCK], i % BLOCK): s.tokens[: i + 1] for i in range(start, stop)}
+    def write(self, s, part, positions):
+        for i in positions:
+            self.slots |= {(page, i % BLOCK): (part, s.tokens[: i + 1]) for page in self.pages(s, part, i)}
+
+    def compute(self, s, start, stop):
+        for part in self.parts:
+            for i in range(part.first_needed(start), start):
+                found = [self.slots[page, i % BLOCK] for page in self.pages(s, part, i)]
+                assert found == [(part, s.tokens[: i + 1])] * part.pages
+            self.write(s, part, range(start, stop))
+
+    def pages(self, s, part, position):
+        block = s.tables.blocks[part.index][position // BLOCK]
+        assert list(block) == s.tables.pages_of(part)[:, position // BLOCK].tolist()
+        return block
 
     def tick(self):
         scheduler, self.now = self.scheduler, self.now + 0.01
@@ -56,12 +69,14 @@ class CacheModel:
             assert len(in_flight) == 1 or not any(chunk.sequence.num_tokens_to_isolate for chunk in in_flight)
         elif self.in_flight:
             for chunk in (chunks := self.in_flight.popleft()):
-                self.write(chunk.sequence, chunk.start, chunk.stop)
+                self.compute(chunk.sequence, chunk.start, chunk.stop)
             self.num_sampled.update(out.chunk.sequence for out in complete(scheduler, chunks) if out.tokens)
         else:
             for s in [s for s in scheduler.running if s.state is SequenceState.RECEIVING]:
-                self.write(s, s.num_computed, len(s.tokens))
-                scheduler.finish_receiving(s, True, [])
+                starts = scheduler.kv.reserve(s, len(s.tokens))
+                for part, start in zip(self.parts, starts, strict=True):
+                    self.write(s, part, range(start, len(s.tokens)))
+                scheduler.finish_receiving(s, starts, [])
         scheduler.allocate_for_receivers(self.now)
         for preempted in scheduler.take_preempted_receivers():  # its router starts it again
             self.everyone.remove(preempted)
@@ -71,18 +86,28 @@ class CacheModel:
 
     def check(self):
         pool = self.scheduler.kv.pool
-        held = Counter(block for s in self.everyone for block in s.blocks)
-        assert len(held) == pool.in_use
+        held = Counter(block for s in self.everyone for block in s.tables.in_order())
+        assert len({page for block in held for page in block}) == sum(map(len, held)) == pool.in_use
         assert all(block in pool.cached.values() for block, holders in held.items() if holders > 1)
-        assert not any(s.blocks for s in self.scheduler.waiting)
+        assert not any(s.tables.num_pages for s in self.scheduler.waiting)
         for block_hash, cached in pool.take_changes().items():
             (self.index.add if cached else self.index.discard)(block_hash)
         assert self.index == pool.cached.keys()
 
 
-@given(st.integers(0, 2**32), st.integers(8, 20), st.integers(1, 24), st.integers(1, 3))
-def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, blocks, budget, depth):
-    rng, model = random.Random(seed), CacheModel(blocks, budget, depth)
+@given(
+    st.integers(0, 2**32),
+    st.integers(0, 12),
+    st.integers(1, 24),
+    st.integers(1, 3),
+    st.lists(
+        st.sampled_from([KeepAll(), KeepWindow(1), KeepWindow(5), KeepWindow(8)]), min_size=1, max_size=4
+    ),
+)
+def test_every_sequence_finishes_on_its_own_kv_and_no_block_leaks(seed, spare_blocks, budget, depth, keeps):
+    cache = CacheSpec.of({layer: LayerCache(1, 1, each) for layer, each in enumerate(keeps)})
+    blocks = -(-cache.most_pages(32, BLOCK, budget) // cache.pages_per_block) + spare_blocks
+    rng, model = random.Random(seed), CacheModel(blocks, budget, depth, cache)
     scheduler, cancelled = model.scheduler, set()
     for _ in range(20):
         owner = {"priority": rng.choice([0, 0, 1]), "batch_id": rng.choice(["", "b"])}
@@ -113,7 +138,7 @@ def test_a_long_prompt_is_chunked_behind_the_running_streams():
     scheduler.add(stream, receives_kv=True)
     complete(scheduler, scheduler.schedule())
     scheduler.allocate_for_receivers()
-    scheduler.finish_receiving(stream, False, [])
+    scheduler.finish_receiving(stream, [0], [])
     assert [(c.sequence, c.start, c.stop) for c in scheduler.schedule()] == [(stream, 0, 1), (long, 8, 15)]
 
 
@@ -241,7 +266,7 @@ def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():
     scheduler.add(arriving := sequence([7]), receives_kv=True)
     scheduler.schedule()
     scheduler.allocate_for_receivers()
-    assert arriving.blocks
+    assert arriving.has_blocks
 
 
 def test_allocating_for_a_receiver_reports_the_prompt_ahead_that_now_needs_a_step():
@@ -266,12 +291,13 @@ def test_a_pinned_sequence_keeps_its_blocks_after_it_ends():
 def test_eviction_takes_the_least_recently_used_and_ends_before_starts():
     pool = BlockPool(4)
     for hashes in ([b"a1", b"a2"], [b"b1", b"b2"]):
-        blocks = pool.take(2)
+        blocks = [pool.take(1), pool.take(1)]
         for block, block_hash in zip(blocks, hashes, strict=True):
             pool.cache(block, block_hash)
         pool.release(blocks)
-    pool.release(pool.take(0, [b"a1", b"a2"]))
-    assert pool.take(3, [b"a1", b"a2"]) is None
+    first = [pool.cached[b"a1"], pool.cached[b"a2"]]
+    assert (pool.free, pool.pages_to_reuse(first)) == (4, 2)
+    pool.release(list(map(pool.reuse, first)))
     pool.take(1)
     assert pool.cached.keys() == {b"a1", b"a2", b"b1"}
 

@@ -20,19 +20,39 @@ def two_groups(draw):
         "num_attention_heads": kv_heads * group,
         "num_key_value_heads": kv_heads,
     }
-    config = parse_config({"model_type": "llama", **sizes})
+    kinds = st.lists(
+        st.sampled_from(["full_attention", "sliding_attention"]), min_size=layers, max_size=layers
+    )
+    config = parse_config(
+        {"model_type": "qwen2", "use_sliding_window": True, "layer_types": draw(kinds), **sizes}
+    )
     layouts = st.builds(Layout, st.integers(1, kv_heads * group), st.integers(1, layers))
     return shards(config, draw(layouts)), shards(config, draw(layouts))
 
 
 @given(two_groups())
 def test_every_element_arrives_exactly_once_from_a_rank_that_holds_it(groups):
-    sources = [shard.kv for shard in groups[0]]
-    for target in groups[1]:
-        reads = plan(target.kv, sources)
-        arrived = Counter(cell for _, kv_slice in reads for cell in product(kv_slice.layers, kv_slice.heads))
-        assert arrived == Counter(product(target.layers, target.kv_heads))
+    for target, part in product(groups[1], groups[0][0].config.cache.parts):
+        sources = [shard.cache.slices[part.index] for shard in groups[0]]
+        reads = plan(target.cache.slices[part.index], sources)
+        arrived = Counter(
+            (part.layers[i], head) for _, each in reads for i, head in product(each.layers, each.heads)
+        )
+        assert arrived == Counter(product(set(target.layers) & set(part.layers), target.kv_heads))
         assert all(kv_slice & sources[index] == kv_slice for index, kv_slice in reads)
+
+
+@given(two_groups())
+def test_each_layer_has_a_place_of_its_own_in_its_parts_pages_where_transfers_find_it(groups):
+    for held in (shard.cache for shard in groups[0]):
+        places = []
+        for part, kv_slice in zip(held.spec.parts, held.slices, strict=True):
+            tables = range(held.spec.pages_per_block)[held.spec.tables_of(part)]
+            by_page = [(tables[page], place) for page, each in held.by_page(kv_slice) for place in each]
+            assert by_page == [held.locate(part.layers[i]) for i in kv_slice.layers]
+            places += by_page
+        assert len(set(places)) == len(places)
+        assert all(place < held.page_layers for _, place in places)
 
 
 @given(two_groups())
@@ -51,6 +71,6 @@ def test_shards_cover_the_model_once_and_each_query_head_keeps_its_kv_head(group
 def test_a_token_has_one_slot_in_any_block_size(blocks, size, start, stop):
     every_slot = [block * size + offset for block in blocks for offset in range(size)]
     assert (
-        slot_mapping(blocks, size, range(start, max(start + 1, stop))).tolist()
+        slot_mapping([blocks], size, range(start, max(start + 1, stop)))[:, 0].tolist()
         == every_slot[start : max(start + 1, stop)]
     )

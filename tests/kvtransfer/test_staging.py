@@ -9,13 +9,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvbaton.common.model.cache import KvSlice
 from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kv.transfer_memory import DEVICE_PIECE_BYTES, KvCacheMemory
-from kvbaton.kvtransfer.plan import KvSlice, split
+from kvbaton.kvtransfer.plan import split
 from kvbaton.kvtransfer.staging import Staging
 from tests.support.backends import make_backend
+from tests.support.engine import held_by_rank
 
-LLAMA_8B, TOKEN_BYTES = KvSlice(range(32), range(8)), 128 << 10
+LLAMA_8B, TOKEN_BYTES = held_by_rank(range(32), range(8), 128), 128 << 10
 
 
 class CountedOperations(TorchDispatchMode):
@@ -38,10 +40,10 @@ async def stage_8000_tokens(backend, monkeypatch, counted_methods):
     for name in counted_methods:
         method = getattr(backend.device, name)
         monkeypatch.setattr(backend.device, name, lambda *a, n=name, m=method: counts.update([n]) or m(*a))
-    memory = KvCacheMemory(cache, LLAMA_8B, "bfloat16", 128, 64, piece_bytes=DEVICE_PIECE_BYTES)
-    staging, slots = Staging(memory, DEVICE_PIECE_BYTES, 2), np.arange(8000, dtype=np.int32) % 64
+    memory = KvCacheMemory(cache, LLAMA_8B, "bfloat16", piece_bytes=DEVICE_PIECE_BYTES)
+    staging, slots = Staging(memory, DEVICE_PIECE_BYTES, 2), np.arange(8000, dtype=np.int32)[:, None] % 64
     with CountedOperations(counts):
-        async for piece in staging.read(split(slots, TOKEN_BYTES, DEVICE_PIECE_BYTES), LLAMA_8B):
+        async for piece in staging.read(split(slots, TOKEN_BYTES, DEVICE_PIECE_BYTES), *LLAMA_8B.slices):
             buffers.append(piece.offset)
             await asyncio.sleep(0)  # as a send does
     return counts, buffers
@@ -64,7 +66,7 @@ async def test_a_compiling_device_stages_them_with_63_programs(monkeypatch):
 class NumberedMemory:
     """Each token's KV is its slot's number."""
 
-    kv_slice, dtype, head_size = KvSlice(range(1), range(1)), "fp8", 1
+    kv_slice, dtype = KvSlice(0, range(1), range(1), 1), "fp8"
 
     def __init__(self):
         self.reads = []

@@ -21,7 +21,7 @@ from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.kvtransfer import peers
 from kvbaton.kvtransfer.nixl import NixlAgent
-from kvbaton.kvtransfer.plan import KvSlice, slot_mapping
+from kvbaton.kvtransfer.plan import slot_mapping, to_message
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.segment import SharedSegment, map_segment
 from kvbaton.kvtransfer.source import NUM_STAGING_BUFFERS, KvSource
@@ -29,11 +29,16 @@ from kvbaton.kvtransfer.tcp import Connection
 from kvbaton.protos.v1.transfer_pb2 import KvLease, KvLocation, PullRequest, Segment
 from kvbaton.protos.v1.transfer_pb2_grpc import KvTransferStub
 from tests.support.backends import NATIVE, make_backend
+from tests.support.engine import held_by_rank
 from tests.support.mesh import free_port
 from tests.support.namespaces import UNSHARE, needs_namespaces
 
-KV_SLICE, HEAD_SIZE, SLOTS = KvSlice(range(4), range(4)), 64, 2048
-LEASE = KvLease(id=b"lease", block_size=32, blocks=torch.randperm(SLOTS // 32).tolist(), tokens=SLOTS)
+HEAD_SIZE, SLOTS = 64, 2048
+WHOLE = held_by_rank(range(4), range(4), HEAD_SIZE)
+(KV_SLICE,) = WHOLE.slices
+LEASE = KvLease(
+    id=b"lease", block_size=32, pages=torch.randperm(SLOTS // 32).tolist(), starts=[0], tokens=SLOTS
+)
 # UCX listens on every interface, so the last test runs NIXL's cases again where there is only loopback.
 HAS_ONLY_LOOPBACK = [name for _, name in socket.if_nameindex()] == ["lo"]
 TRANSPORTS = ["nixl"] * HAS_ONLY_LOOPBACK + ["shared_memory", "tcp", "grpc"]
@@ -48,24 +53,23 @@ def puller_for(kv, transport):
     return KvPuller(kv, transport, 10, nixl=pulling_agent() if transport == "nixl" else None)
 
 
-def memory(kernels, dtype, kv_slice=KV_SLICE):
+def memory(kernels, dtype, held=WHOLE):
+    (kv_slice,) = held.slices
     shape = CacheShape(len(kv_slice.layers), len(kv_slice.heads), HEAD_SIZE, SLOTS, getattr(torch, dtype))
     copy_executor = ThreadPoolExecutor(1) if kernels == "static" else None
-    return KvCacheMemory(
-        make_backend(kernels).kv_cache(shape), kv_slice, dtype, HEAD_SIZE, SLOTS, copy_executor
-    )
+    return KvCacheMemory(make_backend(kernels).kv_cache(shape), held, dtype, copy_executor)
 
 
 async def contents(kv, slots):
     out = torch.empty(
-        len(kv.kv_slice.layers),
+        len(kv.held.slices[0].layers),
         2,
         len(slots),
-        len(kv.kv_slice.heads),
+        len(kv.held.slices[0].heads),
         HEAD_SIZE,
         dtype=getattr(torch, kv.dtype),
     )
-    await kv.read(slots, kv.kv_slice, memoryview(out.view(torch.uint8).numpy()))
+    await kv.read(slots, kv.held.slices[0], memoryview(out.view(torch.uint8).numpy()))
     return out
 
 
@@ -85,14 +89,17 @@ async def serving(kv, transport="shared_memory", io_timeout=10):
     [(NATIVE[0], "float32"), (NATIVE[0], "bfloat16"), ("torch", "float16"), ("static", "bfloat16")],
 )
 async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, kernels, dtype):
-    source, target = memory(NATIVE[-1], "float32"), memory(kernels, dtype, KvSlice(range(1, 4), range(2, 4)))
+    source, target = (
+        memory(NATIVE[-1], "float32"),
+        memory(kernels, dtype, held_by_rank(range(1, 4), range(2, 4), HEAD_SIZE)),
+    )
     tokens, kv = range(16, 2000), torch.randn(4, 2, 1984, 4, HEAD_SIZE)  # several pieces in any transport
     async with serving(source, transport) as location:
         await source.write(
-            slot_mapping(LEASE.blocks, 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32"
+            slot_mapping([LEASE.pages], 32, tokens), KV_SLICE, memoryview(kv.numpy()), "float32"
         )
-        into = slot_mapping(torch.randperm(SLOTS // 16).tolist(), 16, tokens)
-        bytes_by_transport = await puller_for(target, transport).pull(location, tokens, into)
+        into = slot_mapping([torch.randperm(SLOTS // 16).tolist()], 16, tokens)
+        bytes_by_transport = await puller_for(target, transport).pull(location, 0, tokens, into)
     assert torch.equal(await contents(target, into), kv[1:, :, :, 2:].to(getattr(torch, dtype)))
     assert bytes_by_transport == {transport: kv[1:, :, :, 2:].numel() * 4}
 
@@ -102,11 +109,11 @@ async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
     copy_executor.submit(busy.wait)
     cache = make_backend("static").kv_cache(CacheShape(4, 4, HEAD_SIZE, SLOTS, torch.float32))
     kv, ones = (
-        KvCacheMemory(cache, KV_SLICE, "float32", HEAD_SIZE, SLOTS, copy_executor),
+        KvCacheMemory(cache, WHOLE, "float32", copy_executor),
         torch.ones(4, 2, 1, 4, HEAD_SIZE),
     )
     copy = asyncio.create_task(
-        kv.write(slot := np.zeros(1, np.int32), KV_SLICE, memoryview(ones.numpy()), "float32")
+        kv.write(slot := np.zeros((1, 1), np.int32), KV_SLICE, memoryview(ones.numpy()), "float32")
     )
     try:
         for _ in range(2):
@@ -122,7 +129,7 @@ async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
 async def test_each_transport_that_cannot_be_used_falls_back_to_the_next():
     async def transports_used():
         puller = KvPuller(memory("torch", "float32"), "shared_memory", 10)
-        return [*await puller.pull(location, range(4), np.arange(4, dtype=np.int32))]
+        return [*await puller.pull(location, 0, range(4), np.arange(4, dtype=np.int32)[:, None])]
 
     async with serving(memory("torch", "float32")) as location:
         (endpoint,) = location.endpoints
@@ -142,7 +149,7 @@ async def test_tcp_is_used_again_after_a_failed_connection(monkeypatch, caplog):
         return await real_open(*arguments)
 
     async def transports_used():
-        return [*await puller.pull(location, range(4), np.arange(4, dtype=np.int32))]
+        return [*await puller.pull(location, 0, range(4), np.arange(4, dtype=np.int32)[:, None])]
 
     real_open, network_is_slow = Connection.open, True
     monkeypatch.setattr(Connection, "open", open_unless_slow)
@@ -168,20 +175,21 @@ def test_a_descriptor_that_is_not_a_segment_is_never_opened():
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_a_pull_outside_a_lease_or_from_a_dead_source_is_an_error(transport):
-    puller, into = puller_for(memory("torch", "float32"), transport), np.arange(4, dtype=np.int32)
+    puller, into = puller_for(memory("torch", "float32"), transport), np.arange(4, dtype=np.int32)[:, None]
     async with serving(memory(NATIVE[0], "float32"), transport) as location:
         for tokens in (range(SLOTS - 3, SLOTS + 1), range(-4, 0)):
-            with pytest.raises(KvbatonError, match=r"only 2048 tokens|closed the connection"):
-                await puller.pull(location, tokens, into)
+            with pytest.raises(KvbatonError, match=r"only the tokens from 0 to 2048|closed the connection"):
+                await puller.pull(location, 0, tokens, into)
         for lease_id in (b"", b"another"):
             with pytest.raises(KvbatonError, match=r"lease is unknown|closed the connection"):
                 await puller.pull(
                     KvLocation(endpoints=location.endpoints, kv_dtype="float32", lease_id=lease_id),
+                    0,
                     range(4),
                     into,
                 )
     with pytest.raises(KvbatonError):
-        await puller.pull(location, range(32, 36), into)
+        await puller.pull(location, 0, range(32, 36), into)
 
 
 async def test_a_silent_puller_loses_its_staging_buffer_and_the_call():
@@ -189,9 +197,9 @@ async def test_a_silent_puller_loses_its_staging_buffer_and_the_call():
         serving(memory("torch", "float32"), io_timeout=0.1) as location,
         rpc.Dialer().channel(location.endpoints[0].address) as channel,
     ):
-        call, (layers, heads) = KvTransferStub(channel).Pull(), KV_SLICE.ranges()
+        call = KvTransferStub(channel).Pull()
         await call.write(
-            PullRequest(lease_id=LEASE.id, tokens={"stop": 1}, layers=layers, heads=heads, shared_memory=True)
+            PullRequest(lease_id=LEASE.id, tokens={"stop": 1}, slice=to_message(KV_SLICE), shared_memory=True)
         )
         assert (await call.read()).tokens == 1
         assert await within(10, call.code()) == grpc.StatusCode.DEADLINE_EXCEEDED
@@ -200,13 +208,13 @@ async def test_a_silent_puller_loses_its_staging_buffer_and_the_call():
 async def test_a_pull_ends_with_its_lease():
     kv = memory("torch", "float32")
     kv.piece_bytes = 1 << 17
-    source, (layers, heads) = KvSource(kv, "shared_memory", 10), KV_SLICE.ranges()
+    source = KvSource(kv, "shared_memory", 10)
     source.open_lease(LEASE)
     async with rpc.listen("127.0.0.1", 0) as server:
         address = source.add_to(server, f"127.0.0.1:{server.port}").address
         await server.start()
         async with rpc.Dialer().channel(address) as channel:
-            call, request = KvTransferStub(channel).Pull(), {"layers": layers, "heads": heads}
+            call, request = KvTransferStub(channel).Pull(), {"slice": to_message(KV_SLICE)}
             await call.write(
                 PullRequest(lease_id=LEASE.id, tokens={"stop": 64}, shared_memory=True, **request)
             )
@@ -220,14 +228,16 @@ async def test_a_pull_ends_with_its_lease():
 async def test_many_pulls_at_once_and_cancelled_ones_leave_each_other_alone(transport):
     source, target = memory(NATIVE[0], "float32"), memory(NATIVE[0], "float32")
     source.piece_bytes, kv = 1 << 17, torch.randn(4, 2, SLOTS, 4, HEAD_SIZE)  # four pieces for each pull
-    puller, slots = puller_for(target, transport), np.arange(SLOTS, dtype=np.int32)
+    puller, slots = puller_for(target, transport), np.arange(SLOTS, dtype=np.int32)[:, None]
 
     def pull_all():
         parts = (range(start, start + 64) for start in range(0, SLOTS, 64))
-        return asyncio.gather(*(puller.pull(location, part, slots[part]) for part in parts))
+        return asyncio.gather(*(puller.pull(location, 0, part, slots[part]) for part in parts))
 
     async with serving(source, transport) as location:
-        await source.write(slot_mapping(LEASE.blocks, 32, range(SLOTS)), KV_SLICE, kv.numpy().data, "float32")
+        await source.write(
+            slot_mapping([LEASE.pages], 32, range(SLOTS)), KV_SLICE, kv.numpy().data, "float32"
+        )
         for seconds in (0, 0.002, 0.01, 0.03):
             with suppress(TimeoutError):
                 await within(seconds, pull_all())
@@ -238,20 +248,20 @@ async def test_many_pulls_at_once_and_cancelled_ones_leave_each_other_alone(tran
 if HAS_ONLY_LOOPBACK:
 
     async def test_nixl_exposes_nothing_once_a_pull_has_ended_and_is_not_needed_at_both_ends():
-        source, into = memory("torch", "float32"), np.arange(SLOTS, dtype=np.int32)
+        source, into = memory("torch", "float32"), np.arange(SLOTS, dtype=np.int32)[:, None]
         await source.write(into, KV_SLICE, torch.ones(4, 2, SLOTS, 4, HEAD_SIZE).numpy().data, "float32")
         nixl, plain = (puller_for(memory("torch", "float32"), each) for each in ("nixl", "tcp"))
         async with serving(source, "nixl") as location, serving(source, "tcp") as without_nixl:
-            assert [*await nixl.pull(location, range(SLOTS), into)] == ["nixl"]
+            assert [*await nixl.pull(location, 0, range(SLOTS), into)] == ["nixl"]
             (endpoint,), size = location.endpoints, NUM_STAGING_BUFFERS * source.piece_bytes
             async with pulling_agent().read(endpoint.nixl, 0, size) as staging:
                 assert not np.frombuffer(staging, np.uint8).any()
             with pytest.raises(ConnectionError):
                 async with pulling_agent().read(endpoint.nixl, size, 16):
                     pass
-            assert [*await nixl.pull(location, range(SLOTS), into)] == ["nixl"]
-            assert [*await nixl.pull(without_nixl, range(SLOTS), into)] == ["tcp"]
-            assert [*await plain.pull(location, range(SLOTS), into)] == ["tcp"]
+            assert [*await nixl.pull(location, 0, range(SLOTS), into)] == ["nixl"]
+            assert [*await nixl.pull(without_nixl, 0, range(SLOTS), into)] == ["tcp"]
+            assert [*await plain.pull(location, 0, range(SLOTS), into)] == ["tcp"]
 
 else:
 

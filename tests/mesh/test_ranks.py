@@ -19,7 +19,7 @@ from kvbaton.engine.distributed.executor import RankProcess
 from kvbaton.engine.distributed.start_up import start_ranks
 from kvbaton.engine.planning.group_plan import plan_group
 from tests.support.backends import Generated
-from tests.support.engine import new_sequence
+from tests.support.engine import give_pages, new_sequence
 from tests.support.mesh import KVBATON, Mesh, Process, alive, fresh_prompt, http, run, services_of, wait_until
 from tests.support.namespaces import OWN_PIDS, UNSHARE, needs_namespaces
 from tests.support.tiny import assert_parity
@@ -37,7 +37,8 @@ async def generate_on_ranks(model, prompt, ordinals, pp, command=None):
         for placement, ordinal in zip(group_plan.placements, ordinals, strict=True)
     ]
     sequence = new_sequence(prompt, max_tokens=10, temperature=0, logprobs=True)
-    sequence.blocks, generated = list(range(8)), Generated()
+    give_pages(sequence, range(8))
+    generated = Generated()
     with ExitStack() as stack:
         ranks = [stack.enter_context(Process("rank", command=command)) for _ in placements]
         processes = [

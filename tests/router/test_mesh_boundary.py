@@ -13,6 +13,7 @@ from kvbaton.protos.v1.worker_pb2 import Report
 from kvbaton.router.workers.mesh_boundary import MeshBoundary
 from kvbaton.router.workers.problems import group_problems, router_problems, unused_group_problems
 from kvbaton.router.workers.registry import WorkerRegistry
+from tests.support.engine import ONE_PART
 
 NO_KEYS = keys_digest(GatewaySettings.without_env())
 
@@ -28,7 +29,7 @@ def add(registry, id, weights, protocol=PROTOCOL, **fields):
 
 
 def registry_of(me, is_named=False):
-    return WorkerRegistry({"protocol": PROTOCOL}, boundary=MeshBoundary(me, is_named))
+    return WorkerRegistry({"protocol": PROTOCOL}, ONE_PART, boundary=MeshBoundary(me, is_named))
 
 
 def test_routers_of_one_mesh_may_differ_in_one_way():

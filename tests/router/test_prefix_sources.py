@@ -6,13 +6,13 @@ from kvbaton.common.block_hash import extend_hashes, for_block_size
 from kvbaton.engine.core.load_meter import LoadMeter
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 from kvbaton.router.workers.group import WorkerGroup
-from tests.support.engine import new_scheduler
+from tests.support.engine import ONE_PART, new_scheduler
 
 
 def group(weights="w", quantization="none", **info):
     defaults = {"dtype": "bfloat16", "kv_dtype": "bfloat16", "adapters": {"a": "1"}}
     fingerprint = {"weights": weights, "quantization": quantization}
-    return WorkerGroup(GroupInfo(fingerprint=fingerprint, **defaults | info), "")
+    return WorkerGroup(GroupInfo(fingerprint=fingerprint, **defaults | info), ONE_PART, "")
 
 
 @pytest.mark.parametrize("block_size", [16, 48, 128])

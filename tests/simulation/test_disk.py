@@ -107,7 +107,7 @@ def test_the_disk_makes_up_for_a_peer_that_fails(simulate):
         await asyncio.sleep(WRITTEN)
         mesh.prefill[0].kill()
         await assert_clean(mesh)
-        mesh.decode[0].role.leases._group_id = "another"
+        mesh.decode[0].role.transfers.leases._group_id = "another"
         assert await cached_tokens(mesh, prompt, expected) == 192
         assert total(mesh.groups, "peer_misses") == 1
 

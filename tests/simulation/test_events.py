@@ -13,6 +13,7 @@ from kvbaton.router.workers.membership import MISSED_SECONDS, Membership
 from kvbaton.simulation.clock import run_simulation
 from kvbaton.simulation.mesh import wait_until
 from kvbaton.simulation.ranks import Costs
+from tests.support.engine import ONE_PART
 from tests.support.request_log import fields_of
 from tests.support.simulation import mesh_of
 
@@ -135,7 +136,7 @@ def test_drains_are_no_losses_and_do_not_push_one_out_of_the_list(tiny):
 def test_a_lost_group_that_nothing_replaces_is_missed_for_an_hour_or_while_its_pool_is_empty():
     now, events = 0, EventLog()
     membership = Membership(events, {"prefill": 0, "decode": 0}, lambda: now)
-    membership.on_left(WorkerGroup(GroupInfo(id="a", role=ROLE_PREFILL), ""), is_silent=False)
+    membership.on_left(WorkerGroup(GroupInfo(id="a", role=ROLE_PREFILL), ONE_PART, ""), is_silent=False)
     assert membership.size("prefill", 2) == 3
     now = MISSED_SECONDS + 1
     assert (membership.size("prefill", 2), membership.size("prefill", 0)) == (2, 1)
@@ -145,7 +146,7 @@ def test_a_lost_group_that_nothing_replaces_is_missed_for_an_hour_or_while_its_p
 
 
 def test_a_group_that_freezes_while_it_drains_is_a_loss():
-    events, group = EventLog(), WorkerGroup(GroupInfo(id="a", role=ROLE_PREFILL), "")
+    events, group = EventLog(), WorkerGroup(GroupInfo(id="a", role=ROLE_PREFILL), ONE_PART, "")
     group.draining = True
     Membership(events, {"prefill": 0, "decode": 0}, lambda: 0).on_left(group, is_silent=True)
     assert (events.is_lost("a"), events.is_lost("b")) == (True, False)

@@ -165,7 +165,9 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, cases, role, fault):
 
 
 def trust_unconfirmed_kv(real):
-    return lambda scheduler, sequence, has_kv, tokens: real(scheduler, sequence, True, tokens)
+    return lambda self, sequence, starts, tokens: real(
+        self, sequence, self.kv.reserve(sequence, len(sequence.tokens)), tokens
+    )
 
 
 def forget_to_abort(_):
@@ -186,7 +188,7 @@ def ignore_a_lost_prefill_group(real):
     [
         (Scheduler, "finish_receiving", trust_unconfirmed_kv, "an answer has changed"),
         (WorkerGroup, "abort", forget_to_abort, "something is left behind"),
-        (KvManager, "cache", cache_blocks_before_they_are_full, "an answer has changed"),
+        (KvManager, "advance", cache_blocks_before_they_are_full, "an answer has changed"),
         (Attempt, "on_lost", ignore_a_lost_prefill_group, "TimeoutError"),
     ],
 )

@@ -73,7 +73,7 @@ def test_another_group_at_the_sources_address_serves_nothing(tiny):
     async def main():
         async with mesh_of(tiny(), costs=COSTS) as mesh:
             prompt = await first_turn(mesh)
-            mesh.decode[0].role.leases._group_id = "restarted with other weights"
+            mesh.decode[0].role.transfers.leases._group_id = "restarted with other weights"
             assert (await mesh.client.generate(prompt, **OPTIONS)).usage.cached_tokens == 96
             assert total(mesh.prefill, "peer_misses") == 1
             await assert_clean(mesh)
@@ -130,7 +130,7 @@ def test_a_fault_at_either_end_after_any_message_changes_no_answer(tiny, monkeyp
             def count_down():
                 nonlocal messages_left, struck_in_a_pull
                 if (messages_left := messages_left - 1) == -1:
-                    struck_in_a_pull += len(mesh.decode[0].role.leases)
+                    struck_in_a_pull += len(mesh.decode[0].role.transfers.leases)
                     fault(victim)
 
             for number in range(26):

@@ -64,8 +64,8 @@ def test_a_request_is_cancelled_and_its_prefill_group_then_dies(tiny):
     async def main():
         async with mesh_of(tiny(), prefill=2, remote_prefill="always") as mesh:
             answering = asyncio.create_task(answer(mesh, [1] * 2000, {"request_id": "a"}))
-            await wait_until(lambda: any(group.role.leases for group in mesh.prefill))
-            (holder,) = (group for group in mesh.prefill if group.role.leases)
+            await wait_until(lambda: any(group.role.transfers.leases for group in mesh.prefill))
+            (holder,) = (group for group in mesh.prefill if group.role.transfers.leases)
             holder.pause(0.5)
             await mesh.client.cancel("a")
             holder.kill()

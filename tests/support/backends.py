@@ -17,6 +17,7 @@ from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
+from kvbaton.engine.distributed.loaded_model import cache_shape
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.interface import AsyncBackend, AttentionSpec, CacheShape, StepLimits
@@ -193,19 +194,10 @@ class OfflineEngine:
         decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype, adapters=adapters).decoder(
             1024
         )
-        shape = CacheShape(
-            c.layers,
-            c.kv_heads,
-            c.head_size,
-            blocks * block_size,
-            kv_dtype or dtype,
-            block_size,
-            Shard(c).queries_per_kv,
-        )
-        self.cache = backend.kv_cache(shape)
+        self.cache = backend.kv_cache(cache_shape(Shard(c), blocks, block_size, kv_dtype or dtype))
         runner = AsyncModelRunner if isinstance(backend, AsyncBackend) else ModelRunner
         self.runner = runner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
-        self.scheduler = new_scheduler(blocks, block_size, batch_tokens, 64)
+        self.scheduler = new_scheduler(blocks, block_size, batch_tokens, 64, c.cache)
 
     def generate(self, *requests, draft_for=lambda sequence: ()):
         """Each request is (prompt, Sampling's fields), and optionally the output tokens so far."""

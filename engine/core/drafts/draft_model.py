@@ -1,7 +1,7 @@
 """Runs passes of the draft model, and keeps track of its KV.
 
-That KV is in a second cache, in the same blocks as the sequence's own. It is never handed off, so the draft
-model must first catch up with the prompt. Wrong KV there could only spoil drafts.
+That KV is in a second cache, in the sequence's blocks of the model's first cache part. It is never handed
+off, so the draft model must first catch up with the prompt. Wrong KV there could only spoil drafts.
 """
 
 import math
@@ -12,6 +12,7 @@ from kvbaton.engine.core.cost_model import StepCostModel, StepSize
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Draft, Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
+from kvbaton.engine.kv.block_pool import Block
 from kvbaton.engine.step import StepInput, StepOutput
 
 MIN_PASS_TOKENS = 32  # that a pass may have, however long they take
@@ -22,10 +23,12 @@ class DraftModel:
         self._run, self._scheduler, self._kv = run, scheduler, scheduler.kv
         self._max_batch_tokens = scheduler.policy.max_batch_tokens
         self.cost_model = StepCostModel()
-        self._hash_in_block: dict[int, bytes] = {}  # of the full blocks whose draft KV has been computed
+        self._hash_in_block: dict[Block, bytes] = {}  # of the full blocks whose draft KV has been computed
 
     def catch_up_seconds(self, sequence: Sequence) -> float:
         """The time to compute the KV that it lacks, beyond that of a usual pass."""
+        if not self._keeps_all(len(sequence.tokens)):
+            return math.inf
         start = self._first_missing(sequence)
         missing = StepSize().plus(start, len(sequence.tokens) - 1 - start)
         return self.cost_model.seconds(missing) - self.cost_model.seconds(StepSize())
@@ -42,7 +45,8 @@ class DraftModel:
         for sequence in sorted(drafts, key=lambda s: len(s.tokens) - s.num_draft_computed):
             draft = drafts[sequence]
             end = len(sequence.tokens) + len(draft)
-            if tokens_left and sequence.is_decoding and self._scheduler.grow_for_draft(sequence, end + 1):
+            can_run = tokens_left and sequence.is_decoding and self._keeps_all(end)
+            if can_run and self._scheduler.grow_for_draft(sequence, end + 1):
                 start = end - 1 if draft else self._first_missing(sequence)
                 stop = min(end, start + tokens_left)
                 choices = tuple(sequence.choices) if stop == end else ()
@@ -67,16 +71,21 @@ class DraftModel:
             if not chunk.draft.tokens:
                 s.num_draft_computed = chunk.stop
                 # A block's hash may become known only after its pass, so the block before is included.
-                recent = slice(max(chunk.start // kv.block_size - 1, 0), chunk.stop // kv.block_size)
-                self._hash_in_block.update(zip(s.blocks[recent], s.block_hashes[recent], strict=False))
+                stop = min(chunk.stop // kv.block_size, len(s.block_hashes))
+                for number in range(max(chunk.start // kv.block_size - 1, 0), stop):
+                    self._hash_in_block[s.tables.blocks[0][number]] = s.block_hashes[number]
             kv.unpin(s)
         return output
+
+    def _keeps_all(self, num_tokens: int) -> bool:
+        """False once a sequence outgrows the window of a model in which every layer has one."""
+        return not self._kv.spec.parts[0].first_needed(num_tokens)
 
     def _first_missing(self, sequence: Sequence) -> int:
         """The last token always counts as missing, because a pass samples from its row."""
         if not sequence.num_draft_computed:  # blocks from the prefix cache may have their draft KV already
-            for block, block_hash in zip(sequence.blocks, sequence.block_hashes, strict=False):
-                if self._hash_in_block.get(block) != block_hash:
+            for number, block_hash in enumerate(sequence.block_hashes):
+                if self._hash_in_block.get(sequence.tables.blocks[0].get(number, ())) != block_hash:
                     break
                 sequence.num_draft_computed += self._kv.block_size
         return min(sequence.num_draft_computed, len(sequence.tokens) - 1)
