@@ -17,7 +17,6 @@ from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error,
 from kvbaton.common.limits import MAX_LORA_RANK
 from kvbaton.common.model.adapter_tokenizer import TOKENIZER_FILES, check_tokenizer
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.families import FAMILIES
 from kvbaton.common.model.files import ADAPTER_CONFIG, ModelFiles
 from kvbaton.common.model.fingerprint import file_digest
 from kvbaton.common.model.hub import (
@@ -28,6 +27,7 @@ from kvbaton.common.model.hub import (
     read_json,
     set_cached_revision,
 )
+from kvbaton.common.model.matrices import WHOLE
 from kvbaton.common.settings import EngineSettings
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -199,13 +199,13 @@ def _find_modules(
             f"It is for another model: {cause}. Serve it with {base or 'its own base model'}."
         )
 
-    modules, layers = {}, set()
+    modules, layers, depth = {}, set(), len(config.layers)
     for tensor in shapes:
         parts = _TENSOR.fullmatch(tensor)
         layer = int(parts[2]) if parts else 0
-        if layer >= config.layers:
-            raise wrong_base(f"it has a layer {layer}, and this model has {config.layers} layers")
-        matrices = _matrices_of(config, layer)
+        if layer >= depth:
+            raise wrong_base(f"it has a layer {layer}, and this model has {depth} layers")
+        matrices = {each.module: each.shape for each in config.layers[layer].matrices(WHOLE)}
         if not (parts and parts[3] in matrices):
             names = one_of(name.partition(".")[2] for name in matrices)
             raise KvbatonError(f"{tensor} is not supported, only LoRA on {names}. {_MERGE}")
@@ -221,25 +221,9 @@ def _find_modules(
         layers.add(layer)
     if not modules:
         raise KvbatonError(f"{_WEIGHTS} has no weights for the text model. Save the adapter again.")
-    if lora.targets_every_layer and max(layers) + 1 < config.layers:
-        raise wrong_base(f"it has {max(layers) + 1} layers, and this model has {config.layers}")
+    if lora.targets_every_layer and max(layers) + 1 < depth:
+        raise wrong_base(f"it has {max(layers) + 1} layers, and this model has {depth}")
     return modules
-
-
-def _matrices_of(c: ModelConfig, layer: int) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each matrix that an adapter may change."""
-    queries, keys = c.query_heads * c.head_size, c.kv_heads * c.head_size
-    if FAMILIES[c.family].fused_projections:
-        attention, mlp = {"qkv_proj": queries + 2 * keys}, {"gate_up_proj": 2 * c.intermediate}
-    else:
-        attention = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        mlp = {"gate_proj": c.intermediate, "up_proj": c.intermediate}
-    matrices = {f"self_attn.{name}": (outputs, c.hidden) for name, outputs in attention.items()}
-    matrices["self_attn.o_proj"] = c.hidden, queries
-    if layer not in c.routed_layers:
-        matrices |= {f"mlp.{name}": (outputs, c.hidden) for name, outputs in mlp.items()}
-        matrices["mlp.down_proj"] = c.hidden, c.intermediate
-    return matrices
 
 
 def adapter_digests(adapters: list[Adapter]) -> dict[str, str]:

@@ -1,64 +1,123 @@
-"""The model families. Each is a row that says how it differs from Llama."""
+"""The model families. Each is a row of `FAMILIES`, with a function from its config.json to its layers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any
 
+from pydantic import ValidationError
 
-@dataclass(frozen=True)
-class ExpertNames:
-    """The tensors of a mixture of experts, within a layer. `{}` is the expert's number.
-
-    Names without it are of tensors that stack all the experts. If `gate` and `up` are the same, the gate
-    projection is its first half.
-    """
-
-    router: str
-    gate: str
-    up: str
-    down: str
+from kvbaton.common.errors import KvbatonError, first_validation_error
+from kvbaton.common.model.attention import AttentionNames
+from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.config_json import ConfigReader, Windows, require
+from kvbaton.common.model.feed_forward import MlpNames
+from kvbaton.common.model.layers import FeedForward, NormNames
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
+    model: Callable[[ConfigReader], ModelConfig]
     defaults: Mapping[str, object] = field(default_factory=dict)  # where transformers' differ from Llama's
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
-    partial_rope: bool = False  # it may rotate only the first channels of a head
-    multipliers: bool = False  # Granite's, on the embeddings, attention scores, residuals and logits
-    # Gemma's: a norm after each block too, norm weights that are stored minus 1, embeddings times the root of
-    # the hidden size, and another RoPE in the sliding layers.
-    gemma_layers: bool = False
-    skips_rope: bool = False  # some layers have no position embedding
-    # Which layers have the sliding window, unless the config lists them in layer_types.
-    sliding_window: Literal[
-        "never", "always", "if enabled", "last layers", "most layers", "layers without RoPE"
-    ] = "never"
-    experts: ExpertNames | None = None
+
+
+def _llama(c: ConfigReader) -> ModelConfig:
+    return c.model(c.attention(), c.dense())
+
+
+def _mistral(c: ConfigReader) -> ModelConfig:
+    return c.model(c.attention(c.windows(enabled=True)), c.dense())
+
+
+def _mixtral(c: ConfigReader) -> ModelConfig:
+    gate, down, up = (f"block_sparse_moe.experts.{{}}.w{i}" for i in (1, 2, 3))
+    experts = c.routed("block_sparse_moe.gate", MlpNames((gate, up), down))
+    return c.model(c.attention(c.windows(enabled=True)), experts)
+
+
+def _qwen_windows(c: ConfigReader) -> Windows:
+    return c.windows(c.keys.use_sliding_window, lambda layer: layer >= c.keys.max_window_layers)
+
+
+def _qwen2(c: ConfigReader) -> ModelConfig:
+    return c.model(c.attention(_qwen_windows(c), qkv_bias=True, output_bias=False), c.dense())
+
+
+def _qwen3(c: ConfigReader) -> ModelConfig:
+    return c.model(c.attention(_qwen_windows(c), qk_norm=True), c.dense())
+
+
+def _qwen3_moe(c: ConfigReader) -> ModelConfig:
+    gate, up, down = (f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
+    experts = c.routed("mlp.gate", MlpNames((gate, up), down))
+    return c.model(c.attention(c.windows(c.keys.use_sliding_window), qk_norm=True), experts)
+
+
+def _phi3(c: ConfigReader) -> ModelConfig:
+    windows, fused = c.windows(enabled=True), AttentionNames(("self_attn.qkv_proj",) * 3)
+    attention = c.attention(windows, c.ropes(windows, partial=True), names=fused)
+    return c.model(attention, c.dense(names=MlpNames(("mlp.gate_up_proj",) * 2)))
+
+
+def _granite(c: ConfigReader, experts: Sequence[FeedForward] = ()) -> ModelConfig:
+    return c.model(
+        c.attention(score_multiplier=c.keys.attention_multiplier * c.head_size**0.5),
+        experts or c.dense(),
+        embedding_multiplier=c.keys.embedding_multiplier,
+        residual_multiplier=c.keys.residual_multiplier,
+        logits_divisor=c.keys.logits_scaling,
+    )
+
+
+def _granite_moe(c: ConfigReader) -> ModelConfig:
+    names = MlpNames(("block_sparse_moe.input_linear",) * 2, "block_sparse_moe.output_linear")
+    return _granite(c, c.routed("block_sparse_moe.router.layer", names))
+
+
+def _smollm3(c: ConfigReader) -> ModelConfig:
+    """Some layers have no position embedding, and those are the ones that may have a window."""
+    if (has_rope := c.keys.no_rope_layers) is None:
+        has_rope = [(layer + 1) % c.keys.no_rope_layer_interval for layer in c.layers]
+    if len(has_rope) < len(c.layers):
+        raise KvbatonError(f"config.json: no_rope_layers has {len(has_rope)} of {len(c.layers)} layers.")
+    windows = c.windows(c.keys.use_sliding_window, lambda layer: not has_rope[layer])
+    ropes = [rope if has_rope[layer] else None for layer, rope in enumerate(c.ropes(windows))]
+    return c.model(c.attention(windows, ropes), c.dense())
+
+
+def _gemma3(c: ConfigReader) -> ModelConfig:
+    keys = c.keys
+    windows = c.windows(keys.use_sliding_window, lambda layer: (layer + 1) % keys.sliding_window_pattern > 0)
+    multiplier = (c.head_size / keys.query_pre_attn_scalar) ** 0.5
+    return c.model(
+        c.attention(windows, c.ropes(windows, local=True), qk_norm=True, score_multiplier=multiplier),
+        c.dense("hidden_activation"),
+        NormNames("input_layernorm", "post_attention_layernorm"),
+        NormNames("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        norm_offset=1.0,
+        embedding_multiplier=keys.hidden_size**0.5,
+    )
 
 
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM", sliding_window="always"),
-    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True, sliding_window="last layers"),
-    "qwen3": Family("Qwen3ForCausalLM", {"head_dim": 128}, qk_norm=True, sliding_window="last layers"),
+    "llama": Family("LlamaForCausalLM", _llama),
+    "mistral": Family("MistralForCausalLM", _mistral),
+    "qwen2": Family("Qwen2ForCausalLM", _qwen2),
+    "qwen3": Family("Qwen3ForCausalLM", _qwen3, {"head_dim": 128}),
     "phi3": Family(
         "Phi3ForCausalLM",
+        _phi3,
         {
             "rms_norm_eps": 1e-5,
             "max_position_embeddings": 4096,
             "original_max_position_embeddings": 4096,
             "sliding_window": None,
         },
-        fused_projections=True,
-        partial_rope=True,
-        sliding_window="always",
     ),
-    "granite": Family("GraniteForCausalLM", multipliers=True),
+    "granite": Family("GraniteForCausalLM", _granite),
     "smollm3": Family(
         "SmolLM3ForCausalLM",
+        _smollm3,
         {
             "num_key_value_heads": 4,
             "max_position_embeddings": 32768,
@@ -66,11 +125,10 @@ FAMILIES = {
             "sliding_window": None,
             "tie_word_embeddings": True,
         },
-        skips_rope=True,
-        sliding_window="layers without RoPE",
     ),
     "gemma3_text": Family(
         "Gemma3ForCausalLM",
+        _gemma3,
         {  # published multimodal checkpoints leave most of these out
             "vocab_size": 262208,
             "num_attention_heads": 8,
@@ -83,12 +141,10 @@ FAMILIES = {
             "tie_word_embeddings": True,
             "use_sliding_window": True,
         },
-        qk_norm=True,
-        gemma_layers=True,
-        sliding_window="most layers",
     ),
     "mixtral": Family(
         "MixtralForCausalLM",
+        _mixtral,
         {
             "num_key_value_heads": 8,
             "max_position_embeddings": 131072,
@@ -96,13 +152,10 @@ FAMILIES = {
             "rope_theta": 1e6,
             "sliding_window": None,
         },
-        sliding_window="always",
-        experts=ExpertNames(
-            "block_sparse_moe.gate", *(f"block_sparse_moe.experts.{{}}.w{i}" for i in (1, 3, 2))
-        ),
     ),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
+        _qwen3_moe,
         {
             "num_key_value_heads": 4,
             "max_position_embeddings": 32768,
@@ -111,22 +164,43 @@ FAMILIES = {
             "moe_intermediate_size": 768,
             "norm_topk_prob": False,
         },
-        qk_norm=True,
-        sliding_window="if enabled",
-        experts=ExpertNames(
-            "mlp.gate", *(f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
-        ),
     ),
-    "granitemoe": Family(
-        "GraniteMoeForCausalLM",
-        multipliers=True,
-        experts=ExpertNames(
-            *(
-                f"block_sparse_moe.{name}"
-                for name in ("router.layer", "input_linear", "input_linear", "output_linear")
-            )
-        ),
-    ),
+    "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe),
 }
 # Of these, the text model is served. Each has its architecture, and the model_type of that text model.
 MULTIMODAL = {"gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text")}
+
+
+def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> ModelConfig:
+    """`max_model_len` matters only to LongRoPE."""
+    raw = _text_config(raw)
+    family = FAMILIES[raw["model_type"]]
+    try:
+        return family.model(ConfigReader(raw, family.defaults, max_model_len))
+    except ValidationError as error:
+        raise KvbatonError("config.json: {}: {}.".format(*first_validation_error(error))) from None
+
+
+def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """Checks the kind of model. For a multimodal one, returns the config of its text model."""
+    kind = raw.get("model_type")
+    require("model_type", kind, *FAMILIES, *MULTIMODAL)
+    architecture, text_kind = MULTIMODAL.get(str(kind)) or (FAMILIES[str(kind)].architecture, kind)
+    if raw.get("architectures") and architecture not in raw["architectures"]:
+        require("the architecture", raw["architectures"][0], architecture)
+    if kind == text_kind:
+        return raw
+    if not isinstance(raw.get("text_config"), dict):
+        raise KvbatonError(f"config.json: a {kind} model needs a text_config.")
+    text, agreed = (
+        raw["text_config"],
+        ("quantization_config", "rope_theta", "rope_scaling", "rope_parameters"),
+    )
+    for key in agreed:
+        if raw.get(key) and text.get(key) and raw[key] != text[key]:
+            raise KvbatonError(
+                f"config.json: {key} differs from text_config's. Remove the one that is wrong."
+            )
+    shared = ("dtype", "torch_dtype", "tie_word_embeddings", *agreed)
+    outer = {key: raw[key] for key in shared if raw.get(key) is not None}
+    return {**text, **outer, "model_type": text_kind}

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model.config import ModelConfig, parse_config
+from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.families import parse_config
 from kvbaton.common.model.hub import cached_snapshot, download, local_folder, read_json
 from kvbaton.common.sampling import with_defaults
 from kvbaton.common.settings import ModelSettings

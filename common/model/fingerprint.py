@@ -4,12 +4,13 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.rope import Rope
 from kvbaton.common.model.template_files import read_templates
 from kvbaton.common.model.tokenizer_files import adds_bos, eos_ids, special_tokens, tokenizer_json
 from kvbaton.common.settings import RoutingSettings
@@ -20,18 +21,33 @@ PROTOCOL = "3"
 
 def config_fingerprint(files: ModelFiles) -> dict[str, str]:
     """The digests that do not need the weights."""
-    config, tokenizer = asdict(files.config), tokenizer_json(files)
-    ropes = config.pop("rope"), config.pop("sliding_rope")
-    del config["context"], config["dtype"]  # groups that differ in these can use each other's KV
+    ropes, tokenizer = dict[Rope, int](), tokenizer_json(files)
+    # Groups that differ only in their context or dtype can use each other's KV.
+    config = _canonical(replace(files.config, context=0, dtype="float32"), ropes)
     return {
         "protocol": PROTOCOL,
         "config": digest(config),
-        "rope": digest(ropes),
+        "rope": digest(list(ropes)),
         "tokenizer": hashlib.sha256(tokenizer).hexdigest()[:16],
         "special tokens": digest([special_tokens(files), sorted(eos_ids(files, tokenizer)), adds_bos(files)]),
         "chat template": digest(read_templates(files).for_comparison()),
         "sampling defaults": digest(files.recommended_sampling()),
     }
+
+
+def _canonical(spec: object, ropes: dict[Rope, int]) -> object:
+    """A specification as its kind and the fields that are not at their defaults.
+
+    So a field that is added for a new family changes no other's digest. Each RoPE is moved to `ropes`.
+    """
+    if isinstance(spec, Rope):
+        return ropes.setdefault(spec, len(ropes))
+    if isinstance(spec, tuple):
+        return [_canonical(each, ropes) for each in spec]
+    if not is_dataclass(spec):
+        return spec
+    given = (each.name for each in fields(spec) if getattr(spec, each.name) != each.default)
+    return {type(spec).__name__: {name: _canonical(getattr(spec, name), ropes) for name in given}}
 
 
 def router_fingerprint(files: ModelFiles, settings: RoutingSettings) -> dict[str, str]:

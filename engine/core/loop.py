@@ -36,6 +36,7 @@ from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.engine.core.urgency import Urgency
+from kvbaton.engine.kernels.capabilities import capabilities_of
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import StepInput, StepOutput
@@ -265,7 +266,8 @@ def _hung_step() -> KvbatonError:
 
 
 def _max_draft_length(settings: EngineSettings, ranks: Ranks) -> int:
-    """Drafts are on by default only on the native kernels, whose results do not depend on a step's rows."""
+    """Drafts are on by default only where they cannot change a token."""
     if settings.draft_tokens is not None:
         return settings.draft_tokens
-    return DEFAULT_DRAFT_TOKENS if settings.draft_model or ranks.infos[0].kernels.startswith("native") else 0
+    backend = capabilities_of(ranks.infos[0].kernels)
+    return DEFAULT_DRAFT_TOKENS if settings.draft_model or backend.batch_invariant else 0

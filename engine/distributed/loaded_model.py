@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
 from kvbaton.common.model.adapters import Adapter
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
+from kvbaton.engine.kernels.capabilities import capabilities_of
 from kvbaton.engine.kernels.interface import AsyncBackend, Backend, CacheShape, KvCache, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.torch_ops import torch_dtype
@@ -36,20 +38,9 @@ def step_limits(sizes: EngineSizes, max_sequences: int) -> StepLimits:
 def cache_shape(shard: Shard, num_blocks: int, block_size: int, dtype: torch.dtype) -> CacheShape:
     """Of a pool with `num_blocks` blocks of every cache part. A draft model has the same pages."""
     held, pages = shard.cache, num_blocks * (shard.drafts_for or shard.config.cache).pages_per_block
-    ((heads, head_size),) = {
-        (len(each.heads), each.head_size) for each in held.slices
-    }  # pages have one shape
-    tables = held.spec.pages_per_block
-    return CacheShape(
-        held.page_layers,
-        heads,
-        head_size,
-        pages * block_size,
-        dtype,
-        block_size,
-        shard.queries_per_kv,
-        tables,
-    )
+    (heads,) = {(len(each.heads), each.head_size) for each in held.slices}  # all pages have one shape
+    slots, tables = pages * block_size, held.spec.pages_per_block
+    return CacheShape(held.page_layers, *heads, slots, dtype, block_size, shard.queries_per_kv, tables)
 
 
 def load_model(
@@ -89,12 +80,12 @@ def _shared_weights(
     backend: Backend, checkpoint: Checkpoint, shard: Shard, dtype: torch.dtype, adapters: Sequence[Adapter]
 ) -> Iterator[bool]:
     """Load the weights inside it. Yields whether this host has them packed already."""
-    if not isinstance(backend, NativeBackend):
+    if not capabilities_of(backend.name).shares_host:
         yield False
         return
     description = repr((checkpoint.version, shard, dtype, [adapter.digest for adapter in adapters]))
     # This only bounds the file's size, so the adapters get a wide margin.
     parameters = shard.parameters + 4 * sum(adapter.padded_parameters for adapter in adapters)
-    shared = backend.share_weights(description, parameters * dtype.itemsize)
+    shared = cast(NativeBackend, backend).share_weights(description, parameters * dtype.itemsize)
     yield shared.was_complete
     shared.finish()

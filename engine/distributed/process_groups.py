@@ -3,13 +3,14 @@
 import socket
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.engine.distributed.rendezvous import RendezvousStore
+from kvbaton.engine.kernels.capabilities import capabilities_of
 from kvbaton.engine.kernels.communicators import NO_TIMEOUT, HostCommunicator, dist
 from kvbaton.engine.kernels.interface import Backend, Communicator, Runtime
 from kvbaton.engine.kernels.native.backend import NativeBackend
@@ -99,13 +100,14 @@ class ProcessGroups:
         shard, key = self.shard, f"segment {self.shard.stage}"
         if shard.layout.tp == 1:
             return None
-        if isinstance(backend, NativeBackend):
+        if capabilities_of(backend.name).shares_host:
+            graph_runner = cast(NativeBackend, backend).graph_runner
             if shard.tp_rank == 0:
-                self._segment = SharedSegment(shared_bytes(shard, backend.graph_runner))
+                self._segment = SharedSegment(shared_bytes(shard, graph_runner))
                 self._store.set(key, self._segment.description.SerializeToString())
             memory = map_segment(Segment.FromString(self._store.get(key)))
             if all(self._tp_group.all_gather(torch.tensor(int(memory is not None)))) and memory:
-                return SharedMemoryCommunicator(backend.graph_runner, shard, memory)
+                return SharedMemoryCommunicator(graph_runner, shard, memory)
         return self._device_communicator or self._tp_group
 
     def broadcast_tokens(self, tokens: Ints) -> Ints:

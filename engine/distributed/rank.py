@@ -17,8 +17,8 @@ from kvbaton.common.service import log
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.distributed.loaded_model import load_model, step_limits
 from kvbaton.engine.distributed.process_groups import ProcessGroups
+from kvbaton.engine.kernels.capabilities import capabilities_of
 from kvbaton.engine.kernels.interface import Runtime
-from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kv.disk_files import DiskFiles
 from kvbaton.engine.kv.rank_disk import RankDisk
 from kvbaton.engine.kv.transfer_memory import CPU_PIECE_BYTES, DEVICE_PIECE_BYTES, KvCacheMemory
@@ -61,9 +61,7 @@ class Rank:
         )
         self._draft_model = None
         if shard.is_sampler and (draft := open_draft_model(settings)):
-            backend = backend.for_another_model(
-                draft_quantization(settings, isinstance(backend, NativeBackend))
-            )
+            backend = backend.for_another_model(draft_quantization(settings, capabilities_of(backend.name)))
             alone = ProcessGroups(Shard(draft.config, drafts_for=files.config.cache))
             self._draft_model = load_model(Checkpoint(draft.weights()), backend, sizes, alone)
         self._last_token_id = files.config.vocabulary - 1

@@ -1,7 +1,7 @@
 """Measures the device memory that the largest step takes, so that the KV pool can leave room for it.
 
-The pool's size is agreed before any weights are loaded. So the step runs on one layer of the model's shape,
-with zeros for weights. One is enough, because the layers reuse each other's buffers.
+The pool's size is agreed before any weights are loaded. So the step runs on one layer of each kind, with
+zeros for weights. That is enough, because the layers reuse each other's buffers.
 """
 
 import gc
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.layers import FeedForward
 from kvbaton.engine.distributed.loaded_model import load_model, step_limits
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import Runtime, WarmupShape
@@ -27,25 +28,21 @@ def measure_memory(
     if runtime.free_memory() is None:
         return None
     runtime.init_thread()
-    step = _step_bytes(runtime, _one_layer(shard), planned, sequences)
+    step = _step_bytes(runtime, _one_layer_of_each_kind(shard), planned, sequences)
     gc.collect()
     runtime.release_memory()
     return DeviceMemory(runtime.free_memory() or 0, step)
 
 
-def _one_layer(shard: Shard) -> ModelConfig:
-    """It has all the heads, and the same part of the feed-forward block on each of a stage's ranks."""
-    c, tp = shard.config, shard.layout.tp
-    return replace(
-        c,
-        layers=1,
-        windows=c.windows[:1],
-        routed_layers=(0,) if c.routed_layers else (),
-        intermediate=-(-c.intermediate // tp),
-        expert_intermediate=-(-c.expert_intermediate // tp),
-        tied_embeddings=True,
-        stored_format=None,
-    )
+def _one_layer_of_each_kind(shard: Shard) -> ModelConfig:
+    """Each has all the heads, and the same part of the feed-forward block on each of a stage's ranks."""
+    kinds = {(type(layer.mixer), type(layer.feed_forward)): layer for layer in shard.config.layers}
+
+    def narrowed(block: FeedForward) -> FeedForward:
+        return replace(block, size=-(-block.size // shard.layout.tp))
+
+    layers = tuple(replace(layer, feed_forward=narrowed(layer.feed_forward)) for layer in kinds.values())
+    return replace(shard.config, layers=layers, tied_embeddings=True, stored_format=None)
 
 
 def _step_bytes(runtime: Runtime, config: ModelConfig, planned: EngineSizes, sequences: int) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.interface import Jit, LoraWeights, Matrix, RmsNorm
 from kvbaton.engine.kernels.torch_ops import activate_and_multiply
 from kvbaton.engine.step import ForwardBatch

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.interface import Backend, ExpertWeights, Jit, RouterSpec
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.step import ForwardBatch

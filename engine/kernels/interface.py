@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
 from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (

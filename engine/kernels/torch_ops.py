@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.limits import MAX_TOP_LOGPROBS
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.interface import WarmupShape
 from kvbaton.engine.step import Ints
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.adapters import Adapter
+from kvbaton.common.model.matrices import MatrixSlice
 from kvbaton.engine.kernels.interface import LoraWeights
-from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
+from kvbaton.engine.models.checkpoint import Checkpoint
 
 
 class AdapterReader:

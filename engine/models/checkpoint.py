@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -31,15 +30,6 @@ def fix_for(name: str) -> str:
     """What to do when a tensor and config.json disagree."""
     keys = next((keys for pattern, keys in _DECIDING_KEYS.items() if re.search(pattern, name)), "model_type")
     return f"Correct {keys}, or use the config.json that was saved with these weights."
-
-
-class MatrixSlice(NamedTuple):
-    """A rank's part of one of the checkpoint's matrices."""
-
-    module: str  # the name of its tensors, without the last part
-    shape: tuple[int, int]  # the whole matrix's outputs and inputs
-    rows: range
-    columns: range
 
 
 class Checkpoint:

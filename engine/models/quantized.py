@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model.matrices import MatrixSlice
 from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.engine.kernels.weights import SLICE_ROWS, QuantizedWeights, Weights
-from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice, fix_for
+from kvbaton.engine.models.checkpoint import Checkpoint, fix_for
 
 _AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in an int32, AWQ has the even outputs and then the odd
 _FLOATS = ("F16", "BF16", "F32", "F64")

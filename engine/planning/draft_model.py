@@ -3,6 +3,7 @@
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.kernels.capabilities import Capabilities
 
 
 def open_draft_model(settings: EngineSettings) -> ModelFiles | None:
@@ -31,8 +32,8 @@ def check_draft_model(files: ModelFiles, settings: EngineSettings) -> str | None
     return draft.repository or str(draft.folder)
 
 
-def draft_quantization(settings: EngineSettings, on_native_kernels: bool) -> str:
-    return settings.draft_quantization or ("int8" if on_native_kernels else "none")
+def draft_quantization(settings: EngineSettings, backend: Capabilities) -> str:
+    return settings.draft_quantization or backend.draft_quantization
 
 
 def _vocabulary(files: ModelFiles) -> object:

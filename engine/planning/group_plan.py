@@ -11,12 +11,12 @@ from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import RankPlacement, choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
+from kvbaton.engine.kernels.capabilities import CUDA, capabilities_for
 from kvbaton.engine.kernels.native.variants import built_variants
 from kvbaton.engine.planning.sizing import EngineSizes, plan_sizes
 from kvbaton.engine.sharding import Layout
 from kvbaton.kvtransfer.nixl import require_nixl
 
-CUDA_FORMATS = ("int8", "int4", "fp8")  # of --quantization and --kv-dtype
 UNKNOWN_MEMORY = 1 << 50  # assumed for a device until its runtime reports the free memory
 
 
@@ -82,10 +82,11 @@ def _sized_for(kind: DeviceKind, placements: list[RankPlacement]) -> DeviceKind:
 
 
 def _check_formats(settings: WorkerSettings, kind: DeviceKind) -> None:
+    if kind == "cpu":  # its ranks check, since only they know whether their node has the native kernels
+        return
     for flag in settings.quantization_flags + ["--kv-dtype fp8"] * (settings.kv_dtype == "fp8"):
-        on_cuda = flag.endswith(CUDA_FORMATS)
-        if kind != "cpu" and not (kind == "cuda" and on_cuda):
-            devices = "CPUs and CUDA" if on_cuda else "CPUs"
+        if not flag.endswith(capabilities_for(kind, settings).formats):
+            devices = "CPUs and CUDA" if flag.endswith(CUDA.formats) else "CPUs"
             raise KvbatonError(f"{flag} is for {devices}, not {kind}. Leave it out, or pass --device cpu.")
-        if kind == "cuda" and flag.endswith("int4") and not built_variants():  # they round the weights
+        if flag.endswith("int4") and not built_variants():  # they round the weights
             raise KvbatonError(f"{flag} needs the native kernels. Leave it out, or build them.")

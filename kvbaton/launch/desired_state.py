@@ -16,7 +16,7 @@ from kvbaton.engine.devices.core_table import UNPINNED
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
 from kvbaton.launch.core_rights import CoreRights
-from kvbaton.launch.partition import memory_for_groups, on_native_kernels, plan_group_settings, weight_copies
+from kvbaton.launch.partition import memory_for_groups, plan_group_settings, shares_host, weight_copies
 from kvbaton.launch.pinned_model import PinnedModel
 from kvbaton.launch.reconcile import Capacity, GroupSpec
 
@@ -58,7 +58,7 @@ class GroupSpecBuilder:
         shares, specs = iter(divide_cores(range(cores), cores, ranks)), []
         for role, group in groups:
             owned = tuple(next(shares).cores for _ in range(group.tp * group.pp))
-            lends = not group.on_ray and on_native_kernels(group, self._node)
+            lends = not group.on_ray and shares_host(group, self._node)
             specs.append(replace(self._spec(role, group, desired), core_shares=owned, lends=lends))
         return specs
 

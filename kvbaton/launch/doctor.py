@@ -15,8 +15,9 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import choose_kind, place
 from kvbaton.engine.devices.runtimes import runtime_problem
+from kvbaton.engine.kernels.capabilities import capabilities_for
 from kvbaton.engine.kernels.native.variants import NOT_BUILT, usable_variants
-from kvbaton.engine.planning.group_plan import CUDA_FORMATS, plan_group
+from kvbaton.engine.planning.group_plan import plan_group
 from kvbaton.engine.planning.sizing import RankNeeds, gib, note_on_widening, rank_needs
 from kvbaton.engine.sharding import Layout, shards
 from kvbaton.launch.private_ray import require_ray
@@ -79,7 +80,7 @@ def _describe_model(
     config: ModelConfig, settings: WorkerSettings, kind: DeviceKind, sized_for: DeviceKind
 ) -> dict[str, Any]:
     """The bytes that the whole model needs with each --quantization and --kv-dtype that the device has."""
-    has = {"cpu": (*get_args(Quantization), "fp8"), "cuda": CUDA_FORMATS}.get(kind, ())
+    has = capabilities_for(kind, settings).formats
     quantizations = [each for each in get_args(Quantization) if each in ("none", *has)]
     kv_dtypes = ["auto", "fp8"] if "fp8" in has else ["auto"]
 
@@ -112,8 +113,8 @@ def _plan(
             "local_rank": placement.local_rank,
             "local_size": placement.local_size,
             "layers": host.format_ranges(shard.layers),
-            "heads": host.format_ranges(shard.query_heads),
-            "kv_heads": host.format_ranges(shard.kv_heads),
+            "heads": host.format_ranges(shard.layer_specs[0].mixer.local_heads(shard.tp)),
+            "kv_heads": host.format_ranges(shard.layer_specs[0].mixer.cache_heads(shard.tp)),
             "environment": dict(placement.environment),
         }
         for rank, (placement, shard) in enumerate(
@@ -122,6 +123,8 @@ def _plan(
     ]
     tokens = group_plan.sizes.num_blocks * group_plan.sizes.block_size
     summary = f"{settings.model} fits at {layout} in {group_plan.sizes.dtype}, with KV for {tokens:,} tokens."
+    if (longest := group_plan.sizes.max_model_len) > tokens:
+        summary += f" With its sliding windows, a sequence may have {longest:,}."
     memory_known = all(
         not p.device or (p.node.hardware.accelerators and p.node.hardware.accelerators.memory)
         for p in group_plan.placements

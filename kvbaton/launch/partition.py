@@ -11,10 +11,11 @@ from kvbaton.engine.devices.core_shares import divide_cores
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, Node, pluralize
 from kvbaton.engine.devices.placement import choose_kind, pick_devices
+from kvbaton.engine.kernels.capabilities import NATIVE, capabilities_for
 from kvbaton.engine.kernels.native.variants import choose_kernels
 from kvbaton.engine.planning.draft_model import check_draft_model
 from kvbaton.engine.planning.group_plan import plan_group
-from kvbaton.engine.planning.sizing import CPU_DEFAULTS, PROCESS_BYTES, rank_needs
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.engine.sharding import Layout
 from kvbaton.launch.private_ray import require_ray
 
@@ -107,7 +108,8 @@ def _divide_memory(
     all_unshared = sum(size for each in copies for size in each.values())
     if all_unshared > weights and memory > 2 * weights and not any(group.kv_blocks for _, group in groups):
         for_kv = min(
-            for_kv, int((memory - 2 * weights) / (groups[0][1].kv_memory_fraction or CPU_DEFAULTS[0]))
+            for_kv,
+            int((memory - 2 * weights) / (groups[0][1].kv_memory_fraction or NATIVE.kv_memory_fraction)),
         )
 
     def sized(group: WorkerSettings, own: dict[Hashable, int]) -> WorkerSettings:
@@ -120,14 +122,17 @@ def _divide_memory(
     return [(role, sized(group, own)) for (role, group), own in zip(groups, copies, strict=True)]
 
 
-def on_native_kernels(group: WorkerSettings, node: Node) -> bool:
-    return choose_kind(group.device, [node]) == "cpu" and choose_kernels(group.kernels) != "torch"
+def shares_host(group: WorkerSettings, node: Node) -> bool:
+    """Whether its ranks share their weights and cores with the host's other groups."""
+    if (kind := choose_kind(group.device, [node])) == "cpu":
+        choose_kernels(group.kernels)  # which refuses a wrong --kernels before any group starts
+    return capabilities_for(kind, group).shares_host
 
 
 def weight_copies(group: WorkerSettings, config: ModelConfig, node: Node) -> dict[Hashable, int]:
     """The bytes of each rank's weights. Ranks of other groups have the same key if they share that copy."""
     shares = divide_cores(host.parse_cores(group.cores or ""), group.threads or 1, group.tp * group.pp)
-    owner = (group.tp, group.pp) if on_native_kernels(group, node) else object()
+    owner = (group.tp, group.pp) if shares_host(group, node) else object()
     return {
         (owner, rank, model, host.numa_nodes_of(shares[rank].cores)): size
         for rank, needs in enumerate(rank_needs(config, group))

@@ -86,7 +86,7 @@ class Arithmetic:
     def _compute_group_rates(self, each: Layout, groups_on_host: int, cores: float) -> GroupRates:
         scenario, mean = self._scenario, self._scenario.mean
         size = size_group(scenario, each, groups_on_host)
-        sizes, costs = size.sizes, scenario.platform.group_costs(scenario.config, each, cores)
+        sizes, costs = size.sizes, scenario.group_costs(each, cores)
         steps = max(mean.output - 1, 1e-3)  # for each request. Its first token comes with its prompt.
 
         def seconds(streams: float, prompts: float) -> float:
@@ -96,7 +96,7 @@ class Arithmetic:
             return costs.seconds(StepSize(round(tokens), round(context), round(pairs)), streams + prompts)
 
         def with_streams(prompts_per_stream: float) -> Rate:
-            kv_tokens = sizes.num_blocks * sizes.block_size
+            kv_tokens = sizes.num_blocks * sizes.block_size / mean.context_share
             by_memory = kv_tokens / mean.context * mean.prompt / mean.uncached  # cached prefixes are shared
             room, limit = min(
                 (scenario.settings.max_sequences, Limit.SEQUENCES), (by_memory, Limit.KV_MEMORY)
@@ -115,6 +115,7 @@ class Arithmetic:
 
         in_full_step = sizes.max_batch_tokens / mean.uncached
         prefill = Rate(each.pp * in_full_step / seconds(0, in_full_step), Limit.PREFILL)
-        transfer = Rate(scenario.platform.kv_bandwidth / size.token_bytes / mean.uncached, Limit.TRANSFER)
+        handed_off = size.token_bytes * mean.uncached * mean.hand_off_share
+        transfer = Rate(scenario.platform.kv_bandwidth / handed_off, Limit.TRANSFER)
         both = min(with_streams(1 / steps), prefill)
         return GroupRates(size, prefill, with_streams(0), both, transfer, seconds(1, 0))

@@ -12,6 +12,13 @@ ALL_REDUCE_SECONDS = 10e-6  # for the smallest, between devices of one host
 TCP_BANDWIDTH = 1.5e9  # bytes of KV a second for each rank: two thirds of the figure in docs/benchmarks.md
 
 
+def kv_share(config: ModelConfig, length: float) -> float:
+    """Of the KV of so many tokens, the share that is within its layer's window, and so is still needed."""
+    tokens = max(round(length), 1)
+    whole = tokens * sum(part.whole.token_bytes(config.dtype) for part in config.cache.parts)
+    return config.cache.bytes_needed(tokens, config.dtype) / whole
+
+
 @dataclass(frozen=True)
 class StepCosts:
     """Seconds for each part of a step."""
@@ -22,7 +29,7 @@ class StepCosts:
     token: float = 0
     all_reduce: float = 0  # for each token
     sample: float = 0
-    kv_read: float = 0
+    kv_read: float = 0  # these two are for a token that is within every window
     attention_pair: float = 0
 
     def divided(self, parts: float) -> Self:
@@ -62,13 +69,15 @@ class Platform:
     def group_costs(self, config: ModelConfig, layout: Layout, cores: float = 1) -> GroupCosts:
         """For a group on `cores` of a CPU, or on a device for each rank."""
         tp, own = layout.tp, self.unit.divided(cores if self.kind == "cpu" else layout.tp)
-        all_reduces = 2 * config.layers if tp > 1 else 0
+        all_reduces = 2 * len(config.layers) if tp > 1 else 0
         sent = 2 * (tp - 1) / tp * config.hidden * 2  # bytes for a token, in a ring of 16-bit values
+        kv_heads = min(part.stores.heads for part in config.cache.parts)
         own = replace(
             own,
             step=own.step + self.serial.step + all_reduces * ALL_REDUCE_SECONDS,
             sample=own.sample + self.serial.sample,
             all_reduce=all_reduces * sent / self.link_bandwidth,
-            kv_read=own.kv_read * max(tp / config.kv_heads, 1),  # further ranks hold copies
+            kv_read=own.kv_read * max(tp / kv_heads, 1),  # further ranks hold copies
         )
-        return GroupCosts(own, config.experts_per_token / (config.experts or 1))
+        in_experts, used = config.expert_parameters
+        return GroupCosts(own, used / (in_experts or 1))

@@ -37,18 +37,16 @@ def estimate(gpu: Datasheet, config: ModelConfig, settings: EngineSettings) -> P
     c, (needs,) = config, rank_needs(config, settings, "cuda")
     bandwidth, flops = BANDWIDTH_SHARE * gpu.bandwidth * 1e9, gpu.tflops * 1e12
     # These are numbers of parameters.
-    lm_head, experts = c.vocabulary * c.hidden, len(c.routed_layers) * c.experts * 3 * c.expert_intermediate
-    experts *= c.hidden
-    layers = c.parameters - experts - lm_head * (1 if c.tied_embeddings else 2)
-    active = layers + experts * c.experts_per_token / (c.experts or 1)
+    lm_head, (experts, used_experts) = c.vocabulary * c.hidden, c.expert_parameters
+    layers = c.layer_parameters - experts
     weight_seconds = needs.weights[0] / c.parameters / bandwidth
     unit = StepCosts(
         weights=(layers + lm_head) * weight_seconds,
         experts=experts * weight_seconds,
-        token=2 * active / (MATRIX_SHARE * flops),
+        token=2 * (layers + used_experts) / (MATRIX_SHARE * flops),
         sample=2 * lm_head / (MATRIX_SHARE * flops),
         kv_read=needs.block / settings.block_size / bandwidth,
-        attention_pair=4 * c.layers * c.query_heads * c.head_size / (ATTENTION_SHARE * flops),
+        attention_pair=c.pair_operations / (ATTENTION_SHARE * flops),
     )
     return Platform(
         source="estimate",
@@ -57,7 +55,7 @@ def estimate(gpu: Datasheet, config: ModelConfig, settings: EngineSettings) -> P
         count=8,
         memory=int(gpu.memory * 1e9),
         unit=unit,
-        serial=StepCosts(step=PYTHON.step + c.layers * LAYER_SECONDS, sample=PYTHON.sample),
+        serial=StepCosts(step=PYTHON.step + len(c.layers) * LAYER_SECONDS, sample=PYTHON.sample),
         request=REQUEST_SECONDS,
         link_bandwidth=gpu.link * 1e9,
     )

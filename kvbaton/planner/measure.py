@@ -16,6 +16,7 @@ from typing import Any, cast
 
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.fingerprint import config_fingerprint
 from kvbaton.common.settings import ServeSettings
@@ -23,10 +24,11 @@ from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, DeviceKind, pluralize
 from kvbaton.engine.devices.host import format_ranges
-from kvbaton.engine.planning.sizing import CPU_DEFAULTS, DEVICE_DEFAULTS, PROCESS_BYTES, rank_needs
+from kvbaton.engine.kernels.capabilities import capabilities_for
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.launch.child_process import ChildProcess, spawn, stop
 from kvbaton.launch.partition import memory_for_groups
-from kvbaton.planner.costs import TCP_BANDWIDTH, Platform
+from kvbaton.planner.costs import TCP_BANDWIDTH, Platform, kv_share
 from kvbaton.planner.fit import Observation, fit
 
 ROUNDS = 4
@@ -72,7 +74,7 @@ async def _observe(
         groups = _ready_groups(await server.status(), files, settings)
         if any(group["running"] for group in groups):
             print("The mesh is serving other requests, so it will seem slower than it is.", file=sys.stderr)
-        observations = await _Prober(server, groups, settings).run()
+        observations = await _Prober(server, groups, files.config, settings).run()
         return _ready_groups(await server.status(), files, settings), observations
 
 
@@ -84,7 +86,7 @@ def _platform(
     count = sum(_units(group) for group in groups)
     (whole,) = rank_needs(files.config, settings.model_copy(update={"tp": 1}), kind)
     token_bytes = whole.block / settings.block_size
-    fraction = settings.kv_memory_fraction or (CPU_DEFAULTS if kind == "cpu" else DEVICE_DEFAULTS)[0]
+    fraction = settings.kv_memory_fraction or capabilities_for(kind, settings).kv_memory_fraction
     # The memory with which `serve` would have given the groups their pools.
     sharing, parts = (groups, 1) if kind == "cpu" else ([decode], len(decode["ranks"]))
     kv_bytes = token_bytes * sum(group["kv_blocks_total"] * group["block_size"] for group in sharing)
@@ -107,11 +109,16 @@ def _platform(
 class _Prober:
     """Times lone prompts of several lengths, and batches of streams with short and with long contexts."""
 
-    def __init__(self, server: CompletionsClient, groups: list[Group], settings: ServeSettings) -> None:
+    def __init__(
+        self, server: CompletionsClient, groups: list[Group], config: ModelConfig, settings: ServeSettings
+    ) -> None:
+        self._config = config
         self._server, self._decode = server, [group for group in groups if group["role"] == "decode"]
         first, decode = groups[0], self._decode[0]
         on_cpus = decode["device"] == "cpu"
-        self._chunk = settings.max_batch_tokens or (CPU_DEFAULTS if on_cpus else DEVICE_DEFAULTS)[1]
+        self._chunk = (
+            settings.max_batch_tokens or capabilities_for(decode["device"], settings).max_batch_tokens
+        )
         # A stream costs more in a full batch than small batches suggest, so the last is nearly full.
         self._batches = (4, 12, 30, 60 if on_cpus else 120)
         self._max_batch = max(min(decode["max_sequences"], decode["kv_blocks_total"] // 8), 1)
@@ -143,7 +150,8 @@ class _Prober:
 
     async def _time_prompt(self, prompt: list[int]) -> Observation:
         starts = range(0, len(prompt), self._chunk)
-        steps = [StepSize().plus(start, min(self._chunk, len(prompt) - start)) for start in starts]
+        chunks = ((start, min(self._chunk, len(prompt) - start)) for start in starts)
+        steps = [self._within_windows(StepSize().plus(start, n), start + n / 2) for start, n in chunks]
         return Observation(steps, 1, (await self._server.complete(prompt, 1)).ttft, self._prompt_units, True)
 
     async def _time_streams(self, prompts: list[list[int]], tokens: int) -> Observation:
@@ -155,7 +163,12 @@ class _Prober:
         in_step = max(len(prompts) // self._decode[0]["pp"], 1)
         context = (sum(map(len, prompts)) // len(prompts) + tokens // 2) * in_step
         seconds = max(median(timing.tpot for timing in timings), 1e-6)
-        return Observation([StepSize(in_step, context, context)], in_step, seconds, self._decode_units, False)
+        step = self._within_windows(StepSize(in_step, context, context), context / in_step)
+        return Observation([step], in_step, seconds, self._decode_units, False)
+
+    def _within_windows(self, size: StepSize, position: float) -> StepSize:
+        share = kv_share(self._config, position)
+        return StepSize(size.tokens, round(size.kv_reads * share), round(size.attention_pairs * share))
 
 
 def _ready_groups(status: dict[str, Any], files: ModelFiles, settings: ServeSettings) -> list[Group]:

@@ -1,6 +1,7 @@
 """What a plan is for: a model, its traffic and targets, and a budget of some hardware."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from kvbaton.bench.goodput import LatencyTargets
 from kvbaton.bench.traffic import BLOCK_TOKENS, TraceTraffic, Traffic
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.settings import ServeSettings
-from kvbaton.planner.costs import Platform
+from kvbaton.engine.sharding import Layout
+from kvbaton.planner.costs import GroupCosts, Platform, kv_share
 
 MAX_REQUESTS = 20_000  # in a trial
 
@@ -20,6 +22,10 @@ class MeanRequest(NamedTuple):
     attention_pairs: float  # to compute those
     output: float
     context: float  # of a decode step
+    # The shares of KV that are within the windows. Each is 1 for a model that has none.
+    context_share: float  # of what a stream holds and reads
+    pair_share: float  # of a prompt's attention pairs
+    hand_off_share: float  # of the uncached tokens
 
 
 @dataclass(frozen=True)
@@ -49,15 +55,28 @@ class Scenario:
             uncached.append(max(each.prompt_tokens - cached, 1))
             seen.update(each.hash_ids)
         outputs = [each.output_tokens for each in requests]
+        contexts = [each.prompt_tokens + each.output_tokens / 2 for each in requests]
+        middles = [each.prompt_tokens - n / 2 for each, n in zip(requests, uncached, strict=True)]
+
+        def share(lengths: Sequence[float], weights: Sequence[float] | None = None) -> float:
+            return fmean([n * kv_share(self.config, n) for n in lengths], weights) / fmean(lengths, weights)
+
         return MeanRequest(
             prompt=fmean(each.prompt_tokens for each in requests),
             uncached=fmean(uncached),
-            attention_pairs=fmean(
-                n * (r.prompt_tokens - n / 2) for r, n in zip(requests, uncached, strict=True)
-            ),
+            attention_pairs=fmean(n * middle for n, middle in zip(uncached, middles, strict=True)),
             output=fmean(outputs),
-            context=fmean([each.prompt_tokens + each.output_tokens / 2 for each in requests], outputs),
+            context=fmean(contexts, outputs),
+            context_share=share(contexts, outputs),
+            pair_share=share(middles, uncached),
+            hand_off_share=share(uncached),
         )
+
+    def group_costs(self, layout: Layout, cores: float = 1) -> GroupCosts:
+        """The platform's, less the attention that windows save at this traffic's lengths."""
+        group, mean = self.platform.group_costs(self.config, layout, cores), self.mean
+        read, pair = group.costs.kv_read * mean.context_share, group.costs.attention_pair * mean.pair_share
+        return replace(group, costs=replace(group.costs, kv_read=read, attention_pair=pair))
 
     @cached_property
     def longest_request(self) -> int:

@@ -161,13 +161,14 @@ class SimulatedTrial:
     def _attach_hardware(self) -> None:
         scenario, groups, links = self._scenario, self._mesh.groups, dict[str, Link]()
         token = self._mesh.tokenizer.encode_text("a")[-1]
+        part_sizes = [part.whole.token_bytes(scenario.config.dtype) for part in scenario.config.cache.parts]
         is_prefill = [group.role_class.name == "prefill" for group in groups]
         serial = scenario.platform.serial.step
         cores = SharedCores(scenario.budget, is_prefill, serial) if scenario.on_cpus else None
 
         def open_ranks(group: SimulatedGroup, on: Processor, sizes: EngineSizes, _: rpc.Dialer) -> TimedRanks:
             each = self._slice.pools[group.role_class.name].each
-            work = scenario.platform.group_costs(scenario.config, each).seconds
+            work = scenario.group_costs(each).seconds
             self._ranks[group] = TimedRanks(sizes, each.pp, work, on, links, group.address, token)
             return self._ranks[group]
 
@@ -180,4 +181,5 @@ class SimulatedTrial:
             )
             # Nobody pulls the KV of the one-token requests, so their share of a prefill group's link is lost.
             bandwidth = scenario.platform.kv_bandwidth * (self._decoded if is_prefill[index] else 1)
-            links[group.address] = Link(self._capacity.groups[role].size.token_bytes / bandwidth)
+            seconds = self._capacity.groups[role].size.token_bytes / bandwidth
+            links[group.address] = Link([seconds * size / sum(part_sizes) for size in part_sizes])

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kvbaton.common.model.config import ModelConfig, parse_config
+from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.families import parse_config
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader

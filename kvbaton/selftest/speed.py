@@ -51,9 +51,7 @@ class SpeedChecks:
     def __init__(self, runtime: Runtime, workload: Workload, threads: int) -> None:
         self._runtime, self._workload, self._threads = runtime, workload, threads
         self._config, self._on_cpu = model_config(workload.shape), workload.on_cpu
-        c = self._config
-        self._kv_bytes = workload.prompt * c.layers * 2 * c.kv_heads * c.head_size * 2
-        self._layer_parameters = c.parameters - 2 * c.vocabulary * c.hidden
+        self._kv_bytes = self._config.cache.bytes_needed(workload.prompt, "bfloat16")
 
     def load(self) -> str:
         shard, prompt = Shard(self._config), self._workload.prompt
@@ -69,7 +67,7 @@ class SpeedChecks:
     def prefill(self) -> str:
         c, prompt, step = self._config, self._workload.prompt, self._step(0)
         seconds = _seconds(lambda: self._runner.run(step))
-        operations = prompt * (2 * self._layer_parameters + 2 * c.layers * prompt * c.hidden)
+        operations = prompt * (2 * c.layer_parameters + c.pair_operations * prompt / 2)
         # torch's bfloat16 is far slower than float32 on most CPUs.
         size, dtype = (1024, torch.float32) if self._on_cpu else (8192, torch.bfloat16)
         square = self._backend.upload(torch.randn(size, size).to(dtype))

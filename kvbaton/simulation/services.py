@@ -15,8 +15,9 @@ from kvbaton.common.sandbox.pool import Sandbox
 from kvbaton.common.settings import RouterSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.core.loop import Engine, Ranks
+from kvbaton.engine.kernels.capabilities import NATIVE
 from kvbaton.engine.kv.disk_files import DiskFiles
-from kvbaton.engine.planning.sizing import CPU_DEFAULTS, EngineSizes
+from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import StepInput
 from kvbaton.engine.worker.role import RoleService, WorkerContext, describe_sizes
 from kvbaton.protos.v1.router_pb2 import RouterStatus
@@ -170,7 +171,7 @@ class SimulatedGroup(SimulatedService):
         fingerprint = {"weights": self.weights, "quantization": "none"}
         tokenizer, dialer, server = environment.tokenizer, rpc.Dialer(api=grpc), grpc.server()
         blocks = s.kv_blocks or DEFAULT_KV_BLOCKS
-        step_tokens = s.max_batch_tokens or CPU_DEFAULTS[1]
+        step_tokens = s.max_batch_tokens or NATIVE.max_batch_tokens
         context = environment.cache.longest_sequence(
             blocks, s.block_size, step_tokens, tokenizer.max_model_len
         )

@@ -22,12 +22,12 @@ from kvbaton.simulation.processors import Processor
 class Link:
     """A group's way to the others. It carries one pull at a time."""
 
-    token_seconds: float
+    token_seconds: list[float]  # for each part of the cache
     busy_until: float = 0
 
-    def carry(self, tokens: int, now: float) -> float:
+    def carry(self, part: int, tokens: int, now: float) -> float:
         """Returns when they will have passed."""
-        self.busy_until = max(self.busy_until, now) + tokens * self.token_seconds
+        self.busy_until = max(self.busy_until, now) + tokens * self.token_seconds[part]
         return self.busy_until
 
 
@@ -74,7 +74,7 @@ class TimedRanks:
 
     async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:
         now, ends = asyncio.get_running_loop().time(), (location.endpoints[0].address, self._address)
-        await asyncio.sleep(max(self._links[end].carry(len(tokens), now) for end in ends) - now)
+        await asyncio.sleep(max(self._links[end].carry(part, len(tokens), now) for end in ends) - now)
         return Counter()
 
     async def use_disk(self, task: DiskTask) -> list[DiskResult]:

@@ -9,12 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import torch
 import transformers
 from safetensors.torch import save_file
 
-from kvbaton.common.model.config import parse_config
+from kvbaton.common.model.families import parse_config
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.distributed.loaded_model import cache_shape
@@ -22,6 +23,7 @@ from kvbaton.engine.kernels.interface import StepLimits
 from kvbaton.engine.kernels.weights import QuantizedWeights
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.loader import Loader
+from kvbaton.engine.models.weight_loader import WeightLoader
 from kvbaton.engine.sharding import Shard
 from kvbaton.selftest.random_model import RandomCheckpoint, config_json, model_config
 from tests.benchmarks.faults import report
@@ -100,7 +102,11 @@ def loader_for(format):
     """Makes up each matrix in the GPU's memory. Quantized ones have groups of 128, as AWQ's do."""
 
     class RandomLoader(Loader):
-        def _weights(self, part):
+        def decoder(self, context):
+            with patch.object(WeightLoader, "weights", RandomLoader.weights):  # for the layers' loaders
+                return super().decoder(context)
+
+        def weights(self, part):
             (outputs, inputs), device = part.shape, self.backend.device.device
             if format == "bfloat16" or not part.module.endswith("_proj"):
                 return torch.empty(part.shape, dtype=self.dtype, device=device).normal_(0, inputs**-0.5)

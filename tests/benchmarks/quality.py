@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer
 
 from kvbaton.common.model.files import ModelFiles
-from kvbaton.engine.kernels.interface import CacheShape
+from kvbaton.engine.distributed.loaded_model import cache_shape
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.sharding import Shard
@@ -31,9 +31,7 @@ def perplexity(files, windows, format):
     quantization, _, fp8 = format.partition("+")
     c, backend = files.config, make_backend(NATIVE[0], 2, quantization)
     decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, torch.bfloat16).decoder(WINDOW)
-    cache = backend.kv_cache(
-        CacheShape(c.layers, c.kv_heads, c.head_size, WINDOW, FP8 if fp8 else torch.bfloat16)
-    )
+    cache = backend.kv_cache(cache_shape(Shard(c), WINDOW // 16, 16, FP8 if fp8 else torch.bfloat16))
     losses = []
     for tokens in windows:
         batch = ForwardBatch(

@@ -5,7 +5,7 @@ import huggingface_hub
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.model.config import parse_config
+from kvbaton.common.model.families import parse_config
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.fingerprint import config_fingerprint, differences, fingerprint
 from kvbaton.common.model.tokenizer_files import eos_ids
@@ -19,8 +19,10 @@ def test_old_and_new_config_keys_mean_the_same():
     scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
     old = parse_config(CONFIG | {"rope_theta": 5e4, "rope_scaling": scaling, "torch_dtype": "float16"})
     assert old == parse_config(CONFIG | {"rope_parameters": LLAMA3_ROPE, "dtype": "float16", "head_dim": 8})
-    assert (old.rope.type, old.rope.theta, old.dtype, old.kv_heads) == ("llama3", 5e4, "float16", 8)
-    assert parse_config(CONFIG | {"rope_scaling": {"type": "linear", "factor": 4}}).rope.type == "linear"
+    mixer = old.layers[0].mixer
+    assert (mixer.rope.type, mixer.rope.theta, old.dtype, mixer.kv_heads) == ("llama3", 5e4, "float16", 8)
+    linear = parse_config(CONFIG | {"rope_scaling": {"type": "linear", "factor": 4}})
+    assert linear.layers[0].mixer.rope.type == "linear"
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_old_and_new_config_keys_mean_the_same():
     ],
 )
 def test_sliding_windows(config, windows):
-    assert parse_config(CONFIG | config).windows == windows
+    assert tuple(layer.mixer.window for layer in parse_config(CONFIG | config).layers) == windows
 
 
 @pytest.mark.parametrize(
@@ -121,6 +123,7 @@ def test_newer_settings_are_part_of_the_fingerprint(tiny):
         return config_fingerprint(ModelFiles.open(str(model), None, max_model_len))
 
     assert differences(of(tiny("granite")), of(tiny("granite", residual_multiplier=0.5))) == ["config"]
+    assert differences(of(tiny("mistral")), of(tiny("mistral", sliding_window=25))) == ["config"]
     assert differences(of(tiny("phi4")), of(tiny("phi4"), 5)) == []
     assert differences(of(tiny("phi4")), of(tiny("phi4"), 4)) == ["rope"]  # LongRoPE's short factors
 
@@ -133,7 +136,7 @@ def test_yarn_extends_a_context_that_the_config_left_as_it_was():
 def test_yarn_takes_its_original_context_from_the_top_level_too():
     raw = {"max_position_embeddings": 131072, "original_max_position_embeddings": 32768}
     config = parse_config(CONFIG | raw | {"rope_scaling": {"type": "yarn", "factor": 4.0}})
-    assert (config.context, config.rope.original_max_position_embeddings) == (131072, 32768)
+    assert (config.context, config.layers[0].mixer.rope.original_max_position_embeddings) == (131072, 32768)
 
 
 @pytest.mark.parametrize("alone", [False, True])

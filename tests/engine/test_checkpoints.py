@@ -93,8 +93,8 @@ def test_rope_options(tiny, tmp_path, kind, rope, positions):
     folder = shutil.copytree(tiny(kind), tmp_path / "model")
     raw = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(raw | {"rope_parameters": rope}))
-    config = ModelFiles.open(str(folder), None, positions).config
+    attention = ModelFiles.open(str(folder), None, positions).config.layers[0].mixer
     theirs = type(oracle(tiny(kind)).model.rotary_emb)(transformers.AutoConfig.from_pretrained(folder))
     cos, sin = (each[0].chunk(2, -1)[0] for each in theirs(torch.zeros(1), torch.arange(positions)[None]))
-    ours = cos_sin_table(config.rope, config.head_size, positions)[:, :, : cos.shape[1]]
+    ours = cos_sin_table(attention.rope, attention.head_size, positions)[:, :, : cos.shape[1]]
     torch.testing.assert_close(ours, torch.stack([cos, sin], 1), atol=2e-5, rtol=0)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model.config import parse_config
+from kvbaton.common.model.families import parse_config
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.quantized import parse_quantization
 from kvbaton.common.settings import ServeSettings
@@ -29,20 +29,22 @@ SIZES, LAYER = {"intermediate_size": 128, "num_hidden_layers": 2}, "model.layers
 
 @pytest.mark.parametrize("scaling", [YARN, {"type": "yarn", "factor": 4.0}])
 def test_a_scaling_beside_rope_parameters_keeps_theta(scaling):
-    rope = parse_config(CONFIG | {"rope_parameters": SAVED, "rope_scaling": scaling}).rope
+    rope = parse_config(CONFIG | {"rope_parameters": SAVED, "rope_scaling": scaling}).layers[0].mixer.rope
     assert (rope.type, rope.theta, rope.factor) == ("yarn", 5e6, 4)
 
 
 @pytest.mark.parametrize(("family", "sliding_type"), [("gemma3_text", "default"), ("qwen3", "yarn")])
 def test_each_layer_type_keeps_its_theta(family, sliding_type):
-    c = parse_config(
+    sliding, full = parse_config(
         CONFIG | MIXED | {"model_type": family, "rope_parameters": BY_LAYER, "rope_scaling": YARN}
-    )
-    assert [(r.type, r.theta) for r in (c.rope, c.sliding_rope)] == [("yarn", 5e6), (sliding_type, 77)]
+    ).layers
+    ropes = full.mixer.rope, sliding.mixer.rope
+    assert [(r.type, r.theta) for r in ropes] == [("yarn", 5e6), (sliding_type, 77)]
 
 
 def test_mistral_s_layer_types_count():
-    assert parse_config(CONFIG | MIXED | {"model_type": "mistral"}).windows == (4096, None)
+    layers = parse_config(CONFIG | MIXED | {"model_type": "mistral"}).layers
+    assert [layer.mixer.window for layer in layers] == [4096, None]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def test_mistral_s_layer_types_count():
     ],
 )
 def test_the_attention_factor(scaling, factor):
-    rope = parse_config(CONFIG | {"model_type": "phi3", "rope_scaling": scaling}).rope
+    rope = parse_config(CONFIG | {"model_type": "phi3", "rope_scaling": scaling}).layers[0].mixer.rope
     assert rope.attention_factor == pytest.approx(factor)
 
 
@@ -183,7 +185,11 @@ def test_an_adapter_s_own_tokens_are_refused(trained):
 
 
 def with_yarn(**keys):
-    return parse_config(CONFIG | {"max_position_embeddings": 131072, "rope_scaling": YARN | keys}).rope
+    return (
+        parse_config(CONFIG | {"max_position_embeddings": 131072, "rope_scaling": YARN | keys})
+        .layers[0]
+        .mixer.rope
+    )
 
 
 def test_a_rope_key_is_refused_only_if_it_could_change_something():

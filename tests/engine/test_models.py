@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from kvbaton.common.model.files import ModelFiles
 from tests.support.backends import DEVICES, DTYPES, NATIVE, NATIVE_PARAMS, QUANTIZATIONS, OfflineEngine
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
@@ -17,6 +18,12 @@ def test_swapping_kv_heads_changes_a_tiny_models_output(tiny):
     for weights in (attention.k_proj.weight, attention.v_proj.weight):
         weights.copy_(weights.roll(len(weights) // 2, 0))
     assert not torch.equal(model(prompt).logits.argmax(-1), swapped(prompt).logits.argmax(-1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_specifications_count_every_matrix(tiny, kind):
+    theirs = sum(weights.numel() for weights in oracle(tiny(kind)).parameters() if weights.dim() > 1)
+    assert ModelFiles.open(str(tiny(kind))).config.parameters == theirs
 
 
 @pytest.mark.parametrize("kernels", [*NATIVE_PARAMS, "torch"])

@@ -6,10 +6,11 @@ from safetensors.torch import save_file
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.matrices import MatrixSlice
 from kvbaton.common.model.quantized import parse_quantization
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.kernels.weights import widen
-from kvbaton.engine.models.checkpoint import Checkpoint, MatrixSlice
+from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.quantized import QuantizedReader
 from kvbaton.engine.planning.sizing import note_on_widening, rank_needs
 from tests.support.backends import DEVICES, NATIVE, OfflineEngine

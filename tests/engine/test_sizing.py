@@ -1,7 +1,7 @@
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.common.model.config import parse_config
+from kvbaton.common.model.families import parse_config
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
 
@@ -10,6 +10,11 @@ LLAMA_8B = parse_config(
     {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
     | {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
     | {"max_position_embeddings": 131072, "torch_dtype": "bfloat16"}
+)
+GEMMA_1B = parse_config(  # 4 layers with full attention, and 22 with a window
+    {"model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26}
+    | {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+    | {"max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
 )
 
 
@@ -23,6 +28,20 @@ def test_the_kv_pool_takes_its_fraction_of_the_memory_left_after_the_weights():
     assert (sizes(8 * GIB).num_blocks, sizes(8 * GIB).max_model_len) == (2048, 32768)  # 128 KiB a token
     assert sizes(8 * GIB, kv_dtype="float32", block_size=32).num_blocks == 512
     assert sizes(8 * GIB, kv_dtype="fp8").num_blocks == 4096
+
+
+def test_with_windows_the_longest_sequence_is_the_one_whose_pages_fill_the_pool():
+    planned, cache = plan_sizes(GEMMA_1B, EngineSettings(model="m", kv_blocks=200), 8 * GIB), GEMMA_1B.cache
+    fitting, beyond = (cache.most_pages(planned.max_model_len + more, 16, 256) for more in (0, 1))
+    assert fitting <= 200 * cache.pages_per_block < beyond
+    assert planned.max_model_len > 4 * 200 * 16
+
+
+def test_with_windows_a_context_fits_in_less_than_the_kv_of_all_its_tokens():
+    (rank,) = rank_needs(GEMMA_1B, settings := EngineSettings(model="m", max_model_len=32768))
+    assert 26 * 1024 <= rank.block / 16 <= 1.1 * 26 * 1024
+    memory = sum(rank.weights) + PROCESS_BYTES + 32768 * 26 * 1024 // 2  # of which the pool gets half
+    assert plan_sizes(GEMMA_1B, settings, memory).max_model_len == 32768
 
 
 def test_quantized_weights_are_counted_with_their_scales():

@@ -1,11 +1,11 @@
 """The measurement of a step's memory. The CPU stands in for a device, with torch's profiler as the meter."""
 
-from dataclasses import replace
 from itertools import accumulate
 
 import pytest
 from torch.profiler import profile
 
+from kvbaton.common.model.families import parse_config
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.distributed.step_memory import measure_memory
@@ -51,7 +51,7 @@ def test_so_is_one_on_each_back_end(tiny, kernels):
 
 
 def test_it_counts_the_activations_of_all_the_rows(tiny):
-    config = replace(ModelFiles.open(str(tiny())).config, intermediate=4096)
+    config = parse_config(ModelFiles.open(str(tiny())).json("config.json") | {"intermediate_size": 4096})
     few, many = (measured(config, "static", rows).step for rows in (64, 512))
     assert many > max(4 * few, 512 * 2 * 4096 * 4)
     assert measured(config, "static", 512, tp=4).step < many / 3

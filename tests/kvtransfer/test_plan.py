@@ -6,7 +6,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.common.model.config import parse_config
+from kvbaton.common.model.families import parse_config
 from kvbaton.engine.sharding import Layout, shards
 from kvbaton.kvtransfer.plan import plan, slot_mapping
 
@@ -38,7 +38,8 @@ def test_every_element_arrives_exactly_once_from_a_rank_that_holds_it(groups):
         arrived = Counter(
             (part.layers[i], head) for _, each in reads for i, head in product(each.layers, each.heads)
         )
-        assert arrived == Counter(product(set(target.layers) & set(part.layers), target.kv_heads))
+        kv_heads = target.config.layers[0].mixer.cache_heads(target.tp)
+        assert arrived == Counter(product(set(target.layers) & set(part.layers), kv_heads))
         assert all(kv_slice & sources[index] == kv_slice for index, kv_slice in reads)
 
 
@@ -57,13 +58,19 @@ def test_each_layer_has_a_place_of_its_own_in_its_parts_pages_where_transfers_fi
 
 @given(two_groups())
 def test_shards_cover_the_model_once_and_each_query_head_keeps_its_kv_head(groups):
-    c = groups[0][0].config
-    for name, count in [("query_heads", c.query_heads), ("intermediate", 104), ("vocabulary", 259)]:
-        held = Counter(cell for s in groups[0] for cell in product(s.layers, getattr(s, name)))
-        assert held == Counter(product(range(c.layers), range(count)))
-    for s in groups[0]:
-        read = [head for i, head in enumerate(s.kv_heads) for _ in range(*s.head_starts[i : i + 2])]
-        assert read == [head // (c.query_heads // c.kv_heads) for head in s.query_heads]
+    layers = groups[0][0].config.layers
+    mixer, mlp = layers[0].mixer, layers[0].feed_forward
+    for local, count in [
+        (lambda s: mixer.local_heads(s.tp), mixer.heads),
+        (lambda s: mlp.matrices(s.tp)[0].rows, 104),
+        (lambda s: s.vocabulary, 259),
+    ]:
+        held = Counter(cell for s in groups[0] for cell in product(s.layers, local(s)))
+        assert held == Counter(product(range(len(layers)), range(count)))
+    for tp in (shard.tp for shard in groups[0]):
+        starts = mixer.head_starts(tp)
+        read = [head for i, head in enumerate(mixer.cache_heads(tp)) for _ in range(*starts[i : i + 2])]
+        assert read == [head // (mixer.heads // mixer.kv_heads) for head in mixer.local_heads(tp)]
     assert sum(shard.is_sampler for shard in groups[0]) == 1
 
 

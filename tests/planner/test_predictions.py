@@ -79,6 +79,16 @@ def test_an_estimate_follows_from_the_datasheet(scenario):
     assert one.seconds(lone, 1) / 2 < two.seconds(lone, 1) < one.seconds(lone, 1)
 
 
+def test_windows_save_reads_and_hand_offs(scenario):
+    full = scenario(prompt=4000)
+    sliding = replace(full.config.layers[0].mixer, window=1001)
+    layers = tuple(replace(layer, mixer=sliding) for layer in full.config.layers)
+    windowed = replace(full, config=replace(full.config, layers=layers))
+    reads = [s.group_costs(Layout()).costs.kv_read for s in (full, windowed)]
+    hand_offs = [capacity(s, "1+1")[1].groups["decode"].transfer.requests for s in (full, windowed)]
+    assert (reads[0] / reads[1], hand_offs[1] / hand_offs[0]) == pytest.approx((4, 4), rel=0.01)
+
+
 def test_a_fit_to_noisy_times_gives_their_upper_quartile():
     step = StepSize(4, 0, 0)
     costs = fit([Observation([step], 4, seconds, 1, False) for seconds in (0.01, 0.02, 0.03)]).unit

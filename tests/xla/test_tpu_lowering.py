@@ -2,18 +2,18 @@
 
 import math
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import pytest
 import torch
 from torch_xla.experimental.pallas_kernels.ragged_paged_attention_v2 import ragged_paged_attention
 
+from kvbaton.common.model.attention import Attention
+from kvbaton.common.model.matrices import TpRank
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
 from kvbaton.engine.kernels.xla.ragged import VMEM_LIMITS, RaggedKvCache
 from kvbaton.engine.models.rope import cos_sin_table
-from kvbaton.engine.sharding import Layout, Shard
 from tests.support.backends import attend, batch_of, make_backend
 
 pytestmark = pytest.mark.xla
@@ -35,9 +35,9 @@ MODELS = {
 
 def shapes_of(query_heads, kv_heads, head_size, window):
     """Of every rank's attention, at each TP."""
-    config = SimpleNamespace(query_heads=query_heads, kv_heads=kv_heads)
-    ranks = (Shard(config, Layout(tp), 0, rank) for tp in (1, 2, 4, 8) for rank in range(tp))
-    return {(rank.head_starts, head_size, window) for rank in ranks}
+    attention = Attention(query_heads * head_size, query_heads, kv_heads, head_size, None)
+    ranks = (TpRank(rank, tp) for tp in (1, 2, 4, 8) for rank in range(tp))
+    return {(attention.head_starts(rank), head_size, window) for rank in ranks}
 
 
 def check_lowering(q, pages, *metadata, **options):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.cuda import fused
 from kvbaton.engine.kernels.cuda.cache import CudaKvCache, graph_sizes, is_decode_only
 from kvbaton.engine.kernels.cuda.device import CudaDevice

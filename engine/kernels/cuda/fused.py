@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fp8 import to_fp8
 from kvbaton.engine.kernels.interface import RmsNorm

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.cuda import fused
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.matmul import lookup_kernel, matmul_kernel

@@ -8,7 +8,7 @@ from functools import cache, partial
 import numpy as np
 from torch import Tensor
 
-from kvbaton.common.model.config import Activation
+from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.grouped import to_groups
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,

@@ -1,0 +1,48 @@
+"""A layer's specification: a mixer, which moves information between tokens, and a feed-forward block.
+
+A new kind of either is a frozen dataclass like those here, which joins `Mixer` or `FeedForward`, and a file
+in engine/models/ that loads and runs it. Tensor names are relative to the layer. Each kind has:
+
+    matrices(tp)           a rank's slices of the matrices that an adapter may change
+    parameters(tp)         how many weights a rank has, without norms and biases
+
+A mixer also has:
+
+    heads, local_heads(tp)  what it is split by, and a rank's share
+    cache, cache_heads(tp)  what it stores for each token, and a rank's share
+    queries_per_kv(tp), pair_operations
+
+And a feed-forward block has:
+
+    size                   the channels that it is split by
+    expert_parameters(tp)  the weights in all its experts, and in those that one token uses
+"""
+
+from dataclasses import dataclass
+
+from kvbaton.common.model.attention import Attention
+from kvbaton.common.model.feed_forward import Dense, Routed
+from kvbaton.common.model.matrices import MatrixSlice, TpRank
+
+Mixer = Attention
+FeedForward = Dense | Routed
+
+
+@dataclass(frozen=True)
+class NormNames:
+    before: str
+    after: str | None = None  # if the block's output is normalised before it is added to the residual
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: Mixer
+    feed_forward: FeedForward
+    mixer_norms: NormNames = NormNames("input_layernorm")
+    feed_forward_norms: NormNames = NormNames("post_attention_layernorm")
+
+    def matrices(self, tp: TpRank) -> list[MatrixSlice]:
+        return self.mixer.matrices(tp) + self.feed_forward.matrices(tp)
+
+    def parameters(self, tp: TpRank) -> int:
+        return self.mixer.parameters(tp) + self.feed_forward.parameters(tp)

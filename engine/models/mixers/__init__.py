@@ -1,0 +1,11 @@
+"""The mixers. Each file loads and runs one kind of `Mixer` of common/model/layers.py."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvbaton.common.model.attention import Attention
+from kvbaton.engine.models.decoder import MixerBlock
+from kvbaton.engine.models.mixers import attention
+from kvbaton.engine.models.weight_loader import LayerLoader, Norms
+
+MIXERS: dict[type, Callable[[Any, Norms, LayerLoader], MixerBlock]] = {Attention: attention.load}
