@@ -16,7 +16,7 @@ from kvbaton.common.settings import GatewaySettings
 from kvbaton.common.store import open_store
 from kvbaton.common.tracing import export_traces
 from kvbaton.gateway.app import create_app
-from kvbaton.gateway.connection import LimitedHttpProtocol
+from kvbaton.gateway.connection import Connections
 from kvbaton.gateway.shutdown import Shutdown
 from kvbaton.gateway.sites import Sites
 from kvbaton.gateway.upstream import Upstream
@@ -61,10 +61,11 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
             )
             upstream, shutdown = Upstream(settings, store, responses), Shutdown()
             watching = tasks.create_task(upstream.watch_routers())
+            app = create_app(upstream, shutdown, settings.allowed_origins, Sites.of(settings))
             config = uvicorn.Config(
-                create_app(upstream, shutdown, settings.allowed_origins, Sites.of(settings)),
+                connections := Connections(app),
                 lifespan="off",
-                http=LimitedHttpProtocol,
+                http=connections.protocol,  # type: ignore[arg-type]
                 ws="none",
                 log_config=None,
                 access_log=False,
@@ -85,7 +86,4 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
                 await asyncio.wait([serving], timeout=LAST_WRITE_SECONDS)
                 watching.cancel()
             finally:
-                # Each request sees this as a client disconnect, and cleans up in the usual way.
-                for connection in list(server.server_state.connections):
-                    connection.transport.abort()
-                await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
+                await connections.abort()
