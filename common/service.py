@@ -91,8 +91,6 @@ def run_until_signalled(main: Coroutine[Any, Any, None], drain: Callable[[], boo
                 task.cancel()
 
         descriptors.raise_limit()
-        watching = asyncio.create_task(descriptors.warn_when_exhausted())
-        task.add_done_callback(lambda _: watching.cancel())
         loop.add_signal_handler(signal.SIGUSR1, drain)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup

@@ -131,7 +131,8 @@ def test_a_router_that_runs_out_of_files_says_so_and_recovers(mesh):
     before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     try:
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, before[1]))
-        mesh.wait_for("New connections fail: Too many open files")
+        with socket.create_connection(tuple(mesh.grpc.split(":")), 20):
+            mesh.wait_for("File descriptor limit reached")
     finally:
         resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
     assert (mesh.client.generate("a", choice=["yes"]).text, mesh.routers()[0]["pid"]) == ("yes", pid)
