@@ -48,18 +48,22 @@ def create_app(
     app.add_middleware(ObservabilityMiddleware, registry=registry)
     add_generation_routes(app, upstream, uploads, shutdown)
 
-    async def model_cards(request: Request) -> dict[str, Json]:
+    async def model_cards(request: Request) -> dict[str, schemas.Model]:
         status = await upstream.status(upstream.client(request))
-        card = {
-            "object": "model",
-            "created": started,
-            "owned_by": "kvbaton",
-            "max_model_len": status["max_model_len"],
-        }
         parents = dict.fromkeys([status["model"], *status["aliases"]]) | dict.fromkeys(
             status["adapters"], status["model"]
         )
-        return {name: {"id": name, **card, "parent": parent} for name, parent in parents.items()}
+        return {
+            name: schemas.Model(
+                id=name,
+                object="model",
+                created=started,
+                owned_by="kvbaton",
+                max_model_len=status["max_model_len"],
+                parent=parent,
+            )
+            for name, parent in parents.items()
+        }
 
     @app.post("/tokenize", **described(schemas.Tokens, TokenizeRequest))
     async def tokenize(request: Request) -> Response:
@@ -69,17 +73,17 @@ def create_app(
             body.text_or_chat(), body.add_special_tokens is not False, **body.chat_options()
         )
         context = (await upstream.status(client))["max_model_len"]
-        return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+        return JSONResponse(schemas.Tokens(count=len(tokens), max_model_len=context, tokens=tokens))
 
     @app.post("/detokenize", **described(schemas.Text, DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         client = upstream.client(request)
         body = await uploads.read(request, DetokenizeRequest)
-        return JSONResponse({"prompt": await client.detokenize(body.tokens)})
+        return JSONResponse(schemas.Text(prompt=await client.detokenize(body.tokens)))
 
     @app.get("/v1/models", **described(schemas.Models))
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": list((await model_cards(request)).values())})
+        return JSONResponse(schemas.Models(object="list", data=list((await model_cards(request)).values())))
 
     @app.get("/v1/models/{name:path}", **described(schemas.Model))
     async def model(request: Request, name: str) -> Response:
@@ -89,13 +93,13 @@ def create_app(
 
     @app.get("/version", **described(schemas.Version))
     async def version() -> Response:
-        return JSONResponse({"version": __version__})
+        return JSONResponse(schemas.Version(version=__version__))
 
     @app.get("/health", **described(schemas.Health))
     async def health(request: Request) -> Response:
         try:
             if await upstream.ready():
-                return JSONResponse({"status": "ok"})
+                return JSONResponse(schemas.Health(status="ok"))
         except KvbatonError as error:
             return error_response(error, request.scope, 503)
         raise KvbatonError("No decode group is ready. See /status.", Code.UNAVAILABLE)
@@ -113,9 +117,11 @@ def create_app(
         """Every service's metrics address, in the format of Prometheus's HTTP service discovery."""
         status = await upstream.status(upstream.client(request))
         services = [*status["groups"], *(router | {"role": "router"} for router in status["routers"])]
-        targets = [{"targets": [s["metrics_address"]], "labels": {"component": s["role"]}} for s in services]
+        targets = [
+            schemas.Targets(targets=[s["metrics_address"]], labels={"component": s["role"]}) for s in services
+        ]
         own = {"component": "gateway"} | ({"__scheme__": "https"} if request.url.scheme == "https" else {})
-        return JSONResponse([{"targets": [request.url.netloc], "labels": own}, *targets])
+        return JSONResponse([schemas.Targets(targets=[request.url.netloc], labels=own), *targets])
 
     add_openapi(app)
     add_page(app)

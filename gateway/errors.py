@@ -18,7 +18,7 @@ def error_response(error: KvbatonError, scope: Scope, status: int | None = None)
     line.set_error(error)
     line.status = status = status or error.code.http_status
     if scope["path"].startswith("/v1/messages"):
-        return JSONResponse(
-            reply.error_body(error, status) | {"request_id": scope["request_id"]}, status, headers
-        )
+        body = reply.error_body(error, status)
+        body["request_id"] = scope["request_id"]
+        return JSONResponse(body, status, headers)
     return JSONResponse(responses.error_body(error), status, headers)

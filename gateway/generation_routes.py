@@ -99,7 +99,7 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
     @app.delete("/v1/responses/{response_id}", **described(schemas.DeletedResponse))
     async def delete_response(request: Request, response_id: str) -> Response:
         await upstream.responses(request).delete(response_id)
-        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+        return JSONResponse(schemas.DeletedResponse(id=response_id, object="response", deleted=True))
 
     @app.post("/v1/messages", **described(schemas.Message, MessagesRequest, True, schemas.AnthropicError))
     async def create_message(request: Request) -> Response:
@@ -116,7 +116,7 @@ def add_generation_routes(app: FastAPI, upstream: Upstream, uploads: Uploads, sh
     async def count_tokens(request: Request) -> Response:
         body = await read(request, CountTokensRequest)
         tokens = await upstream.client(request).tokenize(body.chat(), **body.chat_options())
-        return JSONResponse({"input_tokens": len(tokens)})
+        return JSONResponse(schemas.TokenCount(input_tokens=len(tokens)))
 
 
 async def _prompt_token_ids(body: CompletionRequest, client: RouterClient) -> list[list[int]]:

@@ -8,6 +8,7 @@ from kvbaton.common import limits
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.response_store import Outcome, ResponseStore
 from kvbaton.common.service import log
+from kvbaton.gateway.protocol import schemas
 from kvbaton.gateway.protocol.base import Json
 from kvbaton.gateway.protocol.responses_api.items import Item, ItemReference, extended, output_item
 from kvbaton.gateway.protocol.responses_api.reply import Save, response_id_of
@@ -59,7 +60,7 @@ class StoredResponses:
         if not (store := self._store):
             return None
 
-        async def save(response: Json) -> bool:
+        async def save(response: schemas.Response) -> bool:
             messages = extended(history, map(output_item, response["output"]))
             try:
                 outcome = await store.write(self._tenant, response, messages, self._inherited)

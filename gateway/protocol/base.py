@@ -4,6 +4,7 @@ A field that another API or server defines is implemented, or is known to have n
 or is refused by name. Any other is ignored and reported, unless it looks like a misspelling.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache
@@ -16,6 +17,7 @@ from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error
 
 Json = dict[str, Any]
+JsonView = Mapping[str, Any]  # a JSON object that is only read. It may be one of the types of schemas.py.
 Unsupported = dict[str, tuple[object, ...]]
 NEAR_MISS = 0.85  # difflib's ratio; top_x is not that near to top_p, and max_token is to max_tokens
 NEAR_MISS_OF_SIX = 0.83  # for six letters, of which one is wrong or two are swapped, as in strikt

@@ -7,7 +7,7 @@ from typing import Literal
 
 from kvbaton.client.messages import Event, ToolCall
 from kvbaton.common.errors import KvbatonError
-from kvbaton.gateway.protocol.base import Json
+from kvbaton.gateway.protocol.base import Json, JsonView
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -67,9 +67,9 @@ class BlockFormatter(ABC):
     def closed(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    async def finish(self) -> tuple[Json, list[Json]]:
+    async def finish(self) -> tuple[JsonView, list[Json]]:
         """The whole reply, and a stream's last events."""
 
     @abstractmethod
-    def failed(self, error: KvbatonError) -> list[Json]:
+    def failed(self, error: KvbatonError) -> list[JsonView]:
         """The last events of a stream that has failed."""

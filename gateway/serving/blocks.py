@@ -7,7 +7,7 @@ from starlette.types import Send
 
 from kvbaton.client.messages import Event
 from kvbaton.common.errors import KvbatonError
-from kvbaton.gateway.protocol.base import Json
+from kvbaton.gateway.protocol.base import JsonView
 from kvbaton.gateway.protocol.blocks import BlockFormatter
 from kvbaton.gateway.serving.generation import Generation, GenerationResponse, Stream, write_part
 
@@ -35,5 +35,5 @@ class BlockResponse(GenerationResponse):
         return [to_json((await self._formatter.finish())[0])]
 
 
-def _encode(events: Iterable[Json]) -> bytes:
+def _encode(events: Iterable[JsonView]) -> bytes:
     return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), to_json(event)) for event in events)

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from kvbaton.gateway.protocol.base import Json, RequestModel
+from kvbaton.gateway.protocol.base import Json, JsonView, RequestModel
 from kvbaton.gateway.protocol.objects import Content, TextPart, text_of
 from kvbaton.gateway.protocol.unions import FAIL_FAST, ByType
 
@@ -58,7 +58,7 @@ _CLASSES = {
 InputItem = Annotated[Item | ItemReference, ByType(_CLASSES, missing="message")]
 
 
-def output_item(item: Json) -> Item:
+def output_item(item: JsonView) -> Item:
     """An item of a response that the gateway has made."""
     found: Item = _CLASSES[item["type"]].model_validate(item)  # type: ignore[attr-defined]
     return found

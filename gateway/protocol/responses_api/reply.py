@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.gateway.protocol.base import Json
+from kvbaton.gateway.protocol import schemas
+from kvbaton.gateway.protocol.base import Json, JsonView
 from kvbaton.gateway.protocol.blocks import Block, BlockFormatter
 from kvbaton.gateway.protocol.responses import error_body
 
-Save = Callable[[Json], Awaitable[bool]]  # returns whether the response was stored
+Save = Callable[[schemas.Response], Awaitable[bool]]  # returns whether the response was stored
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -22,17 +23,21 @@ def response_id_of(item_id: str) -> str:
 
 
 class ResponsesFormatter(BlockFormatter):
-    def __init__(self, response_id: str, model: str, settings: Json, save: Save | None) -> None:
+    def __init__(
+        self, response_id: str, model: str, settings: schemas.ResponseSettings, save: Save | None
+    ) -> None:
         super().__init__()
         self._id, self._save, self._numbers = response_id, save, itertools.count()
-        self._response = {
+        self._response: schemas.StartedResponse = {
             "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
             "status": "in_progress",
             "output": [],
-            **dict.fromkeys(["error", "incomplete_details", "usage"]),
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
             **settings,
             "store": save is not None,
         }
@@ -42,7 +47,7 @@ class ResponsesFormatter(BlockFormatter):
         yield self._event("in_progress", response=self._response)
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"}
+        item = {**self._item(block), "status": "in_progress"}
         if not block.call:
             item["content"] = []
         yield self._event("output_item.added", output_index=block.index, item=item)
@@ -60,10 +65,11 @@ class ResponsesFormatter(BlockFormatter):
             yield self._block_event("content_part.done", block, part=_part(block))
         yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
-    async def finish(self) -> tuple[Json, list[Json]]:
+    async def finish(self) -> tuple[schemas.Response, list[Json]]:
         usage = self.last_event and self.last_event.usage
         assert usage
-        response = self._response | {
+        response: schemas.Response = {
+            **self._response,
             "status": "incomplete" if self._is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
             "completed_at": int(time.time()),
@@ -77,15 +83,18 @@ class ResponsesFormatter(BlockFormatter):
             },
         }
         response["store"] = bool(self._save and await self._save(response))
-        return response, [self._event(str(response["status"]), response=response)]
+        return response, [self._event(response["status"], response=response)]
 
-    def failed(self, error: KvbatonError) -> list[Json]:
+    def failed(self, error: KvbatonError) -> list[JsonView]:
         body = error_body(error)["error"]
         code = {429: "rate_limit_exceeded", 400: "invalid_prompt"}.get(error.code.http_status, "server_error")
-        failure = {"status": "failed", "store": False, "error": {"code": code, "message": error.message}}
-        failed = self._event("failed", response=self._response | failure)
+        response = self._response.copy()
+        response.update(
+            {"status": "failed", "store": False, "error": {"code": code, "message": error.message}}
+        )
+        failed = self._event("failed", response=response)
         # The openai package raises on an event with the field `error`.
-        return [failed, body | {"type": "error", "sequence_number": next(self._numbers), "error": body}]
+        return [failed, {**body, "type": "error", "sequence_number": next(self._numbers), "error": body}]
 
     @property
     def _is_cut(self) -> bool:
@@ -95,22 +104,20 @@ class ResponsesFormatter(BlockFormatter):
         """It contains the response's id, so that an item_reference can be looked up."""
         return f"{_ID_PREFIXES[block.kind]}_{self._id.removeprefix('resp_')}{block.index:0{_INDEX_DIGITS}x}"
 
-    def _item(self, block: Block) -> Json:
-        status = "incomplete" if self._is_cut and block is self.blocks[-1] else "completed"
-        item = {"id": self._item_id(block), "status": status}
+    def _item(self, block: Block) -> schemas.OutputItem:
+        is_cut = self._is_cut and block is self.blocks[-1]
+        item = schemas.ItemHeader(id=self._item_id(block), status="incomplete" if is_cut else "completed")
         if call := block.call:
-            return item | {
+            return {
+                **item,
                 "type": "function_call",
                 "call_id": call.id,
                 "name": call.name,
                 "arguments": block.text,
             }
-        own: Json = (
-            {"type": "message", "role": "assistant"}
-            if block.kind == "text"
-            else {"type": "reasoning", "summary": []}
-        )
-        return item | own | {"content": [_part(block)]}
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": [_reasoning_part(block)]}
+        return {**item, "type": "message", "role": "assistant", "content": [_text_part(block)]}
 
     def _text_event(self, name: str, block: Block, /, **fields: Any) -> Json:
         fields |= {"logprobs": []} if block.kind == "text" else {}
@@ -124,7 +131,13 @@ class ResponsesFormatter(BlockFormatter):
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
 
-def _part(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
+def _part(block: Block) -> JsonView:
+    return _reasoning_part(block) if block.kind == "reasoning" else _text_part(block)
+
+
+def _reasoning_part(block: Block) -> schemas.ReasoningText:
+    return {"type": "reasoning_text", "text": block.text}
+
+
+def _text_part(block: Block) -> schemas.OutputText:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -7,6 +7,7 @@ from pydantic_core import to_json
 
 from kvbaton.client.messages import ChatOptions, Options
 from kvbaton.common import limits
+from kvbaton.gateway.protocol import schemas
 from kvbaton.gateway.protocol.base import Json, RequestModel, unsupported
 from kvbaton.gateway.protocol.objects import ANY_OBJECT, CACHE_HINTS, JsonSchema
 from kvbaton.gateway.protocol.reasoning import ReasoningOptions, given
@@ -170,13 +171,12 @@ class ResponsesRequest(GenerationRequest):
             "prompt": "truncation" if self.truncation == "auto" else "input",
         }
 
-    def settings(self) -> Json:
-        """The fields that a response repeats."""
-        names = "instructions previous_response_id metadata max_output_tokens reasoning tools tool_choice"
-        settings = self.model_dump(include={*names.split(), "parallel_tool_calls", "temperature", "top_p"})
+    def settings(self) -> schemas.ResponseSettings:
+        settings = self.model_dump(include=set(schemas.ResponseSettings.__annotations__) - {"text"})
         format = self.text.format
         shown = None if format.type == "json_schema" else {"type"}
-        return settings | {"text": {"format": format.model_dump(by_alias=True, include=shown)}}
+        settings["text"] = {"format": format.model_dump(by_alias=True, include=shown)}
+        return cast(schemas.ResponseSettings, settings)
 
     def _constraints(self) -> list[Constraint]:
         format = self.text.format
