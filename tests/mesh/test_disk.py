@@ -11,6 +11,7 @@ from kvbaton.engine.kv.disk_files import SUBFOLDER
 from tests.support.faults import start_stream
 from tests.support.in_process import InProcessMesh
 from tests.support.mesh import EXACT, Mesh, alive, fresh_prompt, frozen, run, wait_until
+from tests.support.tiny import assert_parity
 
 pytestmark = pytest.mark.slow
 FLAGS = ["--kv-blocks", 64, "--remote-prefill", "always"]
@@ -24,13 +25,14 @@ def wait_for_files(folder, count):
     return wait_until(found, f"{count} files")
 
 
-def test_ranks_load_after_a_restart_and_recompute_after_damage(tiny, tmp_path):
-    def restart_groups():
-        for pid in (pids := [group["pids"][0] for group in mesh.groups()]):
-            os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: not any(map(alive, pids)), "the groups to die")
-        mesh.wait_until_whole(2)
+def restart_groups(mesh):
+    for pid in (pids := [group["pids"][0] for group in mesh.groups()]):
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(alive, pids)), "the groups to die")
+    mesh.wait_until_whole(2)
 
+
+def test_ranks_load_after_a_restart_and_recompute_after_damage(tiny, tmp_path):
     def cached_tokens():
         done = mesh.client.generate(prompt, max_tokens=8, **EXACT)
         assert done.choices == computed.choices
@@ -40,10 +42,10 @@ def test_ranks_load_after_a_restart_and_recompute_after_damage(tiny, tmp_path):
     with Mesh(tiny(), *FLAGS, "--kv-disk", tmp_path, "--prefill-tp", 2) as mesh:
         computed = mesh.client.generate(prompt := fresh_prompt(200), max_tokens=8, **EXACT)
         files = wait_for_files(tmp_path, 3 * 12)
-        restart_groups()
+        restart_groups(mesh)
         assert (cached_tokens(), mesh.group("prefill")["disk_hit_tokens"]) == (192, 192)
         assert "192 on disk" in run("status", "--address", mesh.grpc).stdout
-        restart_groups()
+        restart_groups(mesh)
         for path in files:
             data = bytearray(path.read_bytes())
             data[-1] ^= 1
@@ -52,6 +54,22 @@ def test_ranks_load_after_a_restart_and_recompute_after_damage(tiny, tmp_path):
             0,
             1,
         )
+
+
+def test_a_long_prompt_of_a_windowed_model_outlives_a_restart_in_a_pool_of_half_its_length(tiny, tmp_path):
+    """Only the last layer sees the whole prompt, so the first pipeline stage has nothing of that part."""
+    model, prompt = tiny("gemma3", sliding_window_pattern=5), fresh_prompt(1000)
+    flags = ["--kv-blocks", 32, "--max-batch-tokens", 32, "--remote-prefill", "always", "--prefill-pp", 2]
+    with Mesh(model, *flags, "--kv-disk", tmp_path) as mesh:
+        computed = mesh.client.generate(prompt, max_tokens=8, **EXACT)
+        assert_parity(model, prompt, computed.choices[0])
+        assert mesh.received() == 2 * 2 * 16 * 4 * (1000 + 4 * (1000 - 960))
+        wait_for_files(tmp_path, 62 + 3 * 2)  # three ranks have windowed layers
+        restart_groups(mesh)
+        loaded = mesh.client.generate(prompt, max_tokens=8, **EXACT)
+        assert (loaded.usage.cached_tokens, loaded.choices) == (992, computed.choices)
+        assert mesh.group("prefill")["disk_hit_bytes"] == 2 * 2 * 16 * 4 * (992 + 4 * 32)
+        mesh.assert_clean()
 
 
 def test_a_group_whose_rank_freezes_while_it_writes_is_replaced(tiny, tmp_path):

@@ -5,6 +5,7 @@ A history is some requests and some faults, each of which strikes after a chosen
 """
 
 import asyncio
+import functools
 import itertools
 import os
 import random
@@ -22,6 +23,8 @@ from tests.support.simulation import COSTS, answer, assert_clean, mesh_of
 
 SEEDS, HISTORIES_PER_SEED = int(os.environ.get("HISTORY_SEEDS", 40)), 50
 KEYS = ("a", "b")
+# They have one cache part that keeps all, two parts whose blocks differ in size, and one part with a window.
+MODELS = {"llama3": {}, "gemma3": {"sliding_window": 12, "sliding_window_pattern": 5}, "mistral": {}}
 FAULTS = {
     "killed": lambda service: service.kill(),
     "drained": lambda group: group.drain(),
@@ -45,7 +48,7 @@ OPTIONS = [
 
 
 def random_request(rng):
-    prompt = rng.choice([[], [1] * 20]) + rng.choices(range(256), k=rng.choice([1, 12, 15, 16, 28, 43]))
+    prompt = rng.choice([[], [1] * 20]) + rng.choices(range(256), k=rng.choice([1, 12, 15, 16, 28, 43, 50]))
     options = {
         "n": rng.choice([1, 1, 1, 3]),
         "max_tokens": rng.choice([1, 2, 3, 6]),
@@ -63,6 +66,7 @@ def random_layout(rng):
         "prefill_pp": rng.choice([1, 2]),
         "decode_pp": rng.choice([1, 2]),
         "prefill_block_size": rng.choice([16, 32]),
+        "decode_block_size": rng.choice([16, 16, 48]),
         "kv_blocks": rng.choice([5, 6, 32]),  # the small pools cause waiting, eviction and preemption
         "max_batch_tokens": rng.choice([24, 64]),
         "max_sequences": rng.choice([2, 3, 128]),
@@ -71,20 +75,24 @@ def random_layout(rng):
 
 
 @pytest.fixture(scope="module")
-def cases(tiny):
-    """Requests, each with its answer from one group that serves nothing else and has nothing cached.
+def cases_for(tiny):
+    """Gives a model, and requests with their answers from a group that is alone and has nothing cached.
 
     With two pipeline stages, it schedules no step ahead.
     """
 
-    async def undisturbed():
+    async def undisturbed(model):
         requests = [random_request(random.Random(seed)) for seed in range(150)]
-        async with mesh_of(tiny(), prefill=0, pp=2) as mesh:
+        async with mesh_of(model, prefill=0, pp=2) as mesh:
             return [
                 (p, o, await answer(mesh, p, o | {"cache_salt": str(i)})) for i, (p, o) in enumerate(requests)
             ]
 
-    return run_simulation(undisturbed())
+    @functools.cache
+    def cases_for(kind):
+        return (model := tiny(kind, **MODELS[kind])), run_simulation(undisturbed(model))
+
+    return cases_for
 
 
 async def run_history(mesh, cases, faults, salt, leave_after=None):
@@ -115,8 +123,13 @@ def random_fault(mesh, rng):
     return strike
 
 
-async def random_histories(model, cases, seed):
-    """They run one after another on one mesh, so each starts with the caches that the last one left."""
+def random_histories(cases_for, seed):
+    kind = ["llama3", "gemma3", "llama3", "gemma3", "mistral"][seed % 5]
+    return run_simulation(histories_on_one_mesh(*cases_for(kind), seed))
+
+
+async def histories_on_one_mesh(model, cases, seed):
+    """They run one after another, so each starts with the caches that the last one left."""
     rng, messages = random.Random(seed), []
     costs = replace(COSTS, token=0.001) if seed % 2 else COSTS  # then even a short prefix is worth pulling
     async with mesh_of(model, seed, costs, **random_layout(rng)) as mesh:
@@ -132,20 +145,21 @@ async def random_histories(model, cases, seed):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 5)) for s in range(SEEDS)])
-def test_random_histories(tiny, cases, seed):
-    run_simulation(random_histories(tiny(), cases, seed))
+def test_random_histories(cases_for, seed):
+    random_histories(cases_for, seed)
 
 
-def test_a_seed_gives_the_same_histories_every_time(tiny, cases):
-    first, second = (run_simulation(random_histories(tiny(), cases, 1)) for _ in range(2))
-    assert first == second
+def test_a_seed_gives_the_same_histories_every_time(cases_for):
+    assert random_histories(cases_for, 1) == random_histories(cases_for, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_a_fault_after_each_message_of_a_hand_off(tiny, cases, role, fault):
+def test_a_fault_after_each_message_of_a_hand_off(tiny, role, fault):
     prompt, options, states = list(range(50)), {"n": 2, "max_tokens": 3, "seed": 1}, set()
+
+    model = tiny("gemma3", **MODELS["gemma3"])
 
     def strike(mesh):
         attempts = mesh.routers[0].router.dispatcher.attempts.values()
@@ -154,7 +168,7 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, cases, role, fault):
         FAULTS[fault](max(getattr(mesh, role), key=lambda group: len(group.role.requests)))
 
     async def every_point():
-        async with mesh_of(tiny(), prefill=2, decode=2, remote_prefill="always", max_batch_tokens=24) as mesh:
+        async with mesh_of(model, prefill=2, decode=2, remote_prefill="always", max_batch_tokens=24) as mesh:
             case = prompt, options, await answer(mesh, prompt, options)
             for number in range(await run_history(mesh, [case], {}, "undisturbed")):
                 await run_history(mesh, [case], {number: lambda: strike(mesh)}, str(number))
@@ -178,6 +192,23 @@ def cache_blocks_before_they_are_full(real):
     return lambda kv, sequence, start, stop: real(kv, sequence, start, len(sequence.tokens))
 
 
+def keep_one_block_too_few(real):
+    def advance(kv, sequence, start, stop):
+        real(kv, sequence, start, stop)
+        part = kv.spec.parts[-1]
+        if 0 < (first := part.first_block(stop, kv.block_size)) < stop // kv.block_size:
+            kv.pool.release(sequence.tables.remove(part, [first]))
+
+    return advance
+
+
+def cache_blocks_that_a_transfer_began_in(_):
+    def skip_to(kv, sequence, starts):
+        sequence.tables.first_complete = [start // kv.block_size for start in starts]
+
+    return skip_to
+
+
 def ignore_a_lost_prefill_group(real):
     return lambda attempt, group, loss: attempt.state is AttemptState.PREFILLING or real(attempt, group, loss)
 
@@ -189,17 +220,22 @@ def ignore_a_lost_prefill_group(real):
         (Scheduler, "finish_receiving", trust_unconfirmed_kv, "an answer has changed"),
         (WorkerGroup, "abort", forget_to_abort, "something is left behind"),
         (KvManager, "advance", cache_blocks_before_they_are_full, "an answer has changed"),
+        (KvManager, "advance", keep_one_block_too_few, "an answer has changed"),
+        (KvManager, "skip_to", cache_blocks_that_a_transfer_began_in, "an answer has changed"),
         (Attempt, "on_lost", ignore_a_lost_prefill_group, "TimeoutError"),
     ],
 )
-def test_the_histories_catch_a_planted_bug(tiny, cases, monkeypatch, errors, owner, method, bug, symptom):
+def test_the_histories_catch_a_planted_bug(cases_for, monkeypatch, errors, owner, method, bug, symptom):
+    for kind in MODELS:  # the right answers come from the right code
+        cases_for(kind)
     monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
 
-    def run_all():
-        for seed in range(SEEDS):
-            run_simulation(random_histories(tiny(), cases, seed))
+    def shows_the_symptom(seed):
+        try:
+            random_histories(cases_for, seed)
+        except ExceptionGroup as caught:
+            return symptom in repr(caught.exceptions[0])
+        return False
 
-    with pytest.raises(ExceptionGroup) as caught:
-        run_all()
-    assert symptom in repr(caught.value.exceptions[0])
+    assert any(map(shows_the_symptom, range(SEEDS)))
     errors.clear()
