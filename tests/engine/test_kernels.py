@@ -1,6 +1,8 @@
 """The contract of a back end: each native variant and each accelerator back end must match plain torch."""
 
+import gc
 import platform
+import weakref
 
 import numpy as np
 import pytest
@@ -54,6 +56,16 @@ def test_a_step_s_records_are_the_header_s_structures(name, dtype):
     types = {"double": "f8", "float": "f4", "int64_t": "i8", "int32_t": "i4"}
     fields = [(field, types[each.type.cname]) for field, each in library.ffi.typeof(name).fields]
     assert dtype == np.dtype(fields, align=True)
+
+
+def test_a_back_end_can_be_collected_while_cffi_holds_its_lock():
+    library.load.cache_clear()  # so that nothing has been looked up in it
+    graph_runner = make_backend(NATIVE[0]).graph_runner
+    arena = weakref.ref(graph_runner.arena)
+    with library.ffi._lock:
+        del graph_runner
+        gc.collect()
+    assert arena() is None
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.engine.devices.core_table import RankCores
 from kvbaton.engine.kernels.interface import ForwardFn
 from kvbaton.engine.kernels.native.arena import Arena
-from kvbaton.engine.kernels.native.library import Library, Pointer, array_of, ffi, floats, load, new, pointer
+from kvbaton.engine.kernels.native.library import Pointer, array_of, ffi, floats, load, new, pointer
 from kvbaton.engine.kernels.native.recording import OnlyViews
 from kvbaton.engine.step import NO_ADAPTERS, ForwardBatch, Ints
 
@@ -44,7 +44,9 @@ class CpuGraphRunner:
             )
         self.used_by_threads: list[object] = [table, self.arena]  # it is freed only after they have ended
         # Not at exit, when a step may still be running on another thread.
-        weakref.finalize(self, _close, self.library, self._pool, self.used_by_threads).atexit = False
+        weakref.finalize(
+            self, _close, self.library.pool_close, self._pool, self.used_by_threads
+        ).atexit = False
         self._buffers: dict[tuple[Hashable, int], Tensor] = {}
         # Slicing a tensor releases the GIL, and the event loop would then keep it while the step waits.
         self._first_rows: Callable[[Tensor, int], Tensor] = lru_cache(4096)(lambda all, rows: all[:rows])
@@ -172,5 +174,6 @@ def _adapter_tiles(batch: ForwardBatch) -> Ints:
     return np.array(tiles, np.int32)
 
 
-def _close(library: Library, pool: Pointer, _used_by_threads: object) -> None:
-    library.pool_close(pool)
+def _close(pool_close: Callable[[Pointer], None], pool: Pointer, _used_by_threads: object) -> None:
+    """It must look nothing up in the library: the garbage collector may call it while cffi holds its lock."""
+    pool_close(pool)
