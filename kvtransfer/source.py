@@ -41,6 +41,7 @@ class KvSource:
             host_memory = segment.memory
             if nixl:
                 self._endpoint.nixl.CopyFrom(nixl.expose(host_memory))
+        # A NIXL peer can read all the staging buffers, so each is erased after its pull.
         self._staging = Staging(memory, size, NUM_STAGING_BUFFERS, host_memory, erases=bool(nixl))
         self._leases: dict[bytes, KvLease] = {}
 

@@ -87,6 +87,7 @@ class ProcessGroups:
         if layout.tp > 1:
             store = dist.PrefixStore(f"device {join.stage}", self._store)
             self._device_communicator = runtime.communicator(store, ordinal, layout.tp)
+        # The order of the result, not the order of launch, decides which rank holds which shard.
         gathered = (self._device_communicator or self._tp_group).gather(
             torch.tensor([[float(join.rank_index)]]), (1,) * layout.tp
         )

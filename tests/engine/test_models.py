@@ -81,8 +81,14 @@ def assert_batch_invariant(model, kernels, dtype, tokens):
     batched = OfflineEngine(model, kernels, dtype, threads=3, block_size=48, batch_tokens=37)
     assert batched.generate(*others[:2], request, others[2])[2] == expected
 
+    def preempt_halfway(sequence):
+        """A full pool does that too, but not with sliding windows, since they free blocks."""
+        if sequence.num_output == tokens // 2 and sequence.has_blocks:
+            preempting.scheduler._preempt(sequence)
+        return ()
+
     preempting = OfflineEngine(model, kernels, dtype, threads=2, blocks=14, batch_tokens=500)
-    assert preempting.generate(others[1], request)[1] == expected
+    assert preempting.generate(others[1], request, draft_for=preempt_halfway)[1] == expected
     assert preempting.scheduler.num_preemptions
 
     def draft_for(sequence):
