@@ -106,5 +106,5 @@ class Decode(RoleService):
         if request.sequences and hand_off.pull is not PullState.RUNNING and hand_off.first_tokens is not None:
             del self.hand_offs[request]
             starts = hand_off.received.starts if hand_off.received else None
-            self.scheduler.finish_receiving(sequence, starts, hand_off.first_tokens)
+            self.scheduler.finish_receiving(sequence, starts, hand_off.first_tokens, self.engine.clock())
             self.forget_if_done(request)

@@ -48,8 +48,6 @@ class ForwardBatch:
     block_size: int
     # [chunks] each chunk's LoRA adapter, from 1, or 0 for the base model. Empty if no chunk has one.
     adapters: Ints = field(default_factory=lambda: NO_ADAPTERS, kw_only=True)
-    urgent: bool = field(default=False, kw_only=True)  # it may take the cores of this host's prefill ranks
-    has_prompt: bool = field(default=False, kw_only=True)  # it asks decode ranks to lend their slack
 
     def row_adapters(self) -> Ints:
         """[rows] each row's adapter."""
@@ -113,5 +111,4 @@ class StepOutput:
     logprobs: list[float]  # 0 where not asked for
     top_ids: list[int] = field(default_factory=list)  # [samples * num_top_logprobs], most likely first
     top_logprobs: list[float] = field(default_factory=list)
-    cores_wanted: bool = False  # another group on the host has a prompt that it could compute on our cores
     seconds: float = 0  # that the rank which samples spent on the step

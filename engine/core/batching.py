@@ -30,12 +30,9 @@ FORCE_TOKEN_BIAS = 1e35  # added to a token's logit, so that greedy sampling mus
 _NO_ADJUSTMENTS = np.empty(0, LOGIT_ADJUSTMENT)
 
 
-def prepare_input(chunks: list[Chunk], block_size: int, urgent: bool = False) -> StepInput:
-    has_prompt = any(not chunk.is_decode and chunk.stop - chunk.start > 1 for chunk in chunks)
+def prepare_input(chunks: list[Chunk], block_size: int) -> StepInput:
     ids = [chunk.sequence.request.adapter_id for chunk in chunks]
-    batch = _forward_batch(
-        chunks, block_size, np.array(ids, np.int32) if any(ids) else NO_ADAPTERS, urgent, has_prompt
-    )
+    batch = _forward_batch(chunks, block_size, np.array(ids, np.int32) if any(ids) else NO_ADAPTERS)
     row_starts = batch.row_starts.tolist()
     pending = [
         (row, c.pending_sample)
@@ -50,7 +47,7 @@ def prepare_draft_input(chunks: list[Chunk], block_size: int) -> StepInput:
 
     It has no penalties, biases or masks, since its vocabulary may be padded to another size.
     """
-    batch = _forward_batch(chunks, block_size, NO_ADAPTERS, urgent=False, has_prompt=False)
+    batch = _forward_batch(chunks, block_size, NO_ADAPTERS)
     params = [
         _draw(chunk.sequence.request.sampling, choice, chunk.stop, wants_logprob=True)
         for chunk in chunks
@@ -67,9 +64,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _forward_batch(
-    chunks: list[Chunk], block_size: int, adapters: Ints, urgent: bool, has_prompt: bool
-) -> ForwardBatch:
+def _forward_batch(chunks: list[Chunk], block_size: int, adapters: Ints) -> ForwardBatch:
     # A pending token is past the end of its sequence's tokens. The runner fills it in.
     tokens = ([*c.sequence.tokens[c.start : c.stop], *c.draft.tokens] or [0] for c in chunks)
     tables = [chunk.sequence.tables.pages for chunk in chunks]
@@ -81,8 +76,6 @@ def _forward_batch(
         block_tables=np.concatenate(tables, 1),
         block_size=block_size,
         adapters=adapters,
-        urgent=urgent,
-        has_prompt=has_prompt,
     )
 
 

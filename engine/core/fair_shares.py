@@ -12,7 +12,6 @@ from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.kv.manager import KvManager
 
-LARGE_OWNER = 8  # times another's sequences. Such an owner gets only the time that the other can spare.
 MAX_PASSED = 8  # waiting sequences that are tried and do not fit, after which no later one is tried
 
 
@@ -118,48 +117,3 @@ class FairShares:
 
     def _blocks(self, sequence: Sequence) -> int:
         return self._kv.most_pages(sequence)
-
-
-def keep_order(running: list[Sequence]) -> list[Sequence]:
-    """The sequences that most deserve to keep running come first.
-
-    Tenants alternate. Within one, the order is by priority, and then its requests alternate. Among equals,
-    the sequence that is earlier in `running` comes first.
-    """
-    in_parent = _positions(running, [s.request.parent for s in running])
-    ordered = sorted(running, key=lambda s: (s.priority, in_parent[s]))
-    in_tenant = _positions(ordered, [s.request.tenant for s in ordered])
-    return sorted(running, key=in_tenant.__getitem__)
-
-
-def share_step(decoding: list[Sequence], running: list[Sequence], capacity: int, most: int) -> list[Sequence]:
-    """Picks the sequences for a step that should have `capacity` of them. With over `most`, all are late.
-
-    The owners with many sequences take turns with them, so that an owner with few stays on target. The
-    owners are the tenants, or the requests if there is one tenant. The smallest always has all of its own.
-    """
-    by_tenant = len({s.request.tenant for s in running}) > 1
-    owner_of = {s: s.request.tenant if by_tenant else s.request.parent for s in running}
-    sizes = Counter(owner_of.values())
-    largest = max(sizes.values())
-    quotas = {owner: size for owner, size in sizes.items() if LARGE_OWNER * size < largest}
-    if not 0 < sum(quotas.values()) < most:  # no small owner can be kept on target, so all share equally
-        quotas, capacity = {}, max(capacity, len(sizes) * min(sizes.values()))
-    for owner in sorted([owner for owner in sizes if owner not in quotas], key=sizes.__getitem__):
-        equal_share = (capacity - sum(quotas.values())) // (len(sizes) - len(quotas))
-        quotas[owner] = min(sizes[owner], max(equal_share, 1))
-    in_turn = sorted(decoding, key=lambda s: s.last_step)
-    in_parent = _positions(in_turn, [s.request.parent for s in in_turn])
-    in_turn.sort(key=in_parent.__getitem__)
-    in_owner = _positions(in_turn, [owner_of[s] for s in in_turn])
-    return [s for s in decoding if in_owner[s] < quotas[owner_of[s]]]
-
-
-def _positions(sequences: list[Sequence], owners: Iterable[object]) -> dict[Sequence, int]:
-    """For each sequence, how many before it have the same owner."""
-    seen: Counter[object] = Counter()
-    positions = {}
-    for sequence, owner in zip(sequences, owners, strict=True):
-        positions[sequence] = seen[owner]
-        seen[owner] += 1
-    return positions

@@ -10,7 +10,6 @@ from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.protos.v1.types_pb2 import Load
 
-TYPICAL_PROMPT = 512  # tokens: the prompt length for which a group reports its speed
 PREDICTION_SECONDS = 0.25  # how long predictions are reused, unless the number of sequences changes
 PULL_DECAY = 0.9  # each pull multiplies the weight of all earlier ones by this
 PULL_MEMORY_SECONDS = 60  # then a speed is forgotten, or one slow pull could prevent all later ones
@@ -87,7 +86,7 @@ class LoadMeter:
         reads = (sum(running) + sum(waiting)) // policy.pipeline_depth
         step = StepSize(policy.max_chunks(streams), reads, reads)
         return Load(
-            prompt_speed=policy.prompt_speed(scheduler.running, TYPICAL_PROMPT),
+            prompt_speed=policy.prompt_speed(scheduler.running),
             streams=streams,
             # Running sequences may share blocks, such as those of a system prompt.
             stream_tokens=min(sum(running), kv.num_blocks_in_use * kv.block_size) + sum(waiting),

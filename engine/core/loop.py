@@ -1,9 +1,7 @@
 """The step loop: schedule a step, have the ranks run it, and update the scheduler with its output.
 
 While sequences only decode, the next step is queued behind the running one, so the ranks never wait for
-Python. But while another group has a prompt for this one's cores, each step starts as late as it may,
-and one that is late already takes that group's cores (urgency.py). And a step with drafts (drafts/) is
-scheduled only when the last has ended.
+Python. But a step with drafts (drafts/) is scheduled only when the last has ended.
 
 All of a group's state lives on one event loop, and only the ranks' arithmetic runs elsewhere, so nothing
 here needs a lock.
@@ -33,9 +31,8 @@ from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.policy import SchedulingPolicy
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.scheduler import Scheduler
-from kvbaton.engine.core.sequence import Sequence, SequenceState
+from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
-from kvbaton.engine.core.urgency import Urgency
 from kvbaton.engine.kernels.capabilities import capabilities_of
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.planning.sizing import EngineSizes
@@ -48,7 +45,6 @@ from kvbaton.protos.v1.types_pb2 import RankInfo, Sampling
 MAX_STEP_SECONDS = 600
 WARM_UP_TOKENS = 64
 DEFAULT_DRAFT_TOKENS = 16
-MIN_SLACK_SECONDS = 0.002  # timers are not more precise than this
 
 
 class Ranks(Protocol):
@@ -100,7 +96,6 @@ class _StepInFlight(NamedTuple):
     output: asyncio.Future[StepOutput]
     start_time: float
     is_ahead: bool  # it was queued behind another, so it really started later
-    is_urgent: bool
 
 
 class Engine:
@@ -131,9 +126,6 @@ class Engine:
         self._woken = asyncio.Event()
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_step_was_isolated = False
-        self._cores_wanted, self._last_start = False, 0.0  # as of the last step that ended
-        self._urgency = Urgency(settings.tpot_target)
-        self._timer: asyncio.TimerHandle | None = None
 
     def wake(self, *_: object) -> None:
         """Call after any change to the scheduler."""
@@ -188,58 +180,35 @@ class Engine:
         if self._drafter.model:  # the last step's tokens must not wait for its passes
             self._report(listener)
         if num_in_flight < depth or depth == 1:
-            await self._drafter.update(self._cores_wanted, num_in_flight)
+            await self._drafter.update(num_in_flight)
 
     async def _start_steps(self, listener: EngineListener) -> None:
         scheduler, in_flight, depth = self.scheduler, self._in_flight, self.ranks.pipeline_depth
-        if self._cores_wanted and not in_flight and self._lend_slack():
-            return
         while len(in_flight) < depth and (chunks := scheduler.schedule(self.clock())):
-            step = prepare_input(chunks, scheduler.kv.block_size, self._is_urgent(chunks))
+            step = prepare_input(chunks, scheduler.kv.block_size)
             if scheduler.isolated or self._last_step_was_isolated:
                 # If this step crashes the group, the routers must already know whether it was isolated.
                 self._last_step_was_isolated = scheduler.isolated is not None
                 self._report(listener)
                 await listener.wait_until_reported()
             self._start(chunks, step, is_ahead=False)
-        may_overlap = len(in_flight) == depth == 1 and not (self._cores_wanted or self._drafter.drafts_pay)
+        may_overlap = len(in_flight) == depth == 1 and not self._drafter.drafts_pay
         if may_overlap and (chunks := scheduler.schedule_ahead(in_flight[0].chunks, self.clock())):
             self._start(chunks, prepare_input(chunks, scheduler.kv.block_size), is_ahead=True)
-
-    def _lend_slack(self) -> bool:
-        """Whether the next step can wait. If so, a timer wakes the engine when it is due."""
-        scheduler = self.scheduler
-        if self._timer:
-            self._timer.cancel()
-        if any(s.state is SequenceState.WAITING for s in scheduler.waiting):
-            return False
-        slack = scheduler.policy.latest_start(scheduler.running, self._last_start) - self.clock()
-        if slack > MIN_SLACK_SECONDS:
-            self._timer = asyncio.get_running_loop().call_later(slack, self.wake)
-        return slack > MIN_SLACK_SECONDS
-
-    def _is_urgent(self, chunks: list[Chunk]) -> bool:
-        cost_model = self.scheduler.policy.cost_model
-        return self._cores_wanted and self._urgency.is_urgent(
-            chunks, cost_model.seconds(size_of(chunks)), self.clock()
-        )
 
     def _start(self, chunks: list[Chunk], step: StepInput, is_ahead: bool) -> None:
         output = self.ranks.run(step)
         output.add_done_callback(self.wake)
-        self._in_flight.append(_StepInFlight(chunks, output, self.clock(), is_ahead, step.batch.urgent))
+        self._in_flight.append(_StepInFlight(chunks, output, self.clock(), is_ahead))
 
     def _finish_step(self, step: _StepInFlight) -> list[ChunkOutput]:
         output, size, now = step.output.result(), size_of(step.chunks), self.clock()
         seconds = output.seconds if step.is_ahead else now - step.start_time
-        self._cores_wanted, self._last_start = output.cores_wanted, now - seconds
-        if step.is_urgent:
-            self._urgency.observe(seconds, now)
         self.load_meter.observe_step(step.chunks, seconds)
-        if self.max_draft_tokens and not step.is_urgent and all(chunk.is_decode for chunk in step.chunks):
+        if self.max_draft_tokens and all(chunk.is_decode for chunk in step.chunks):
             self._drafter.decode_times.observe(size, seconds)
         self.scheduler.policy.cost_model.observe(size, seconds)
-        outputs = self.scheduler.update(step.chunks, output)
+        outputs = self.scheduler.update(step.chunks, output, now)
         drafted = sum(len(chunk.draft.tokens) for chunk in step.chunks)
         accepted = sum(each.num_accepted for each in outputs) if drafted else 0
         self.load_meter.count_drafts(drafted, accepted)

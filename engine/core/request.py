@@ -1,5 +1,6 @@
 """A request as the engine holds it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -60,10 +61,7 @@ class EngineRequest:
         return bool(self.grammar or s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1)
 
     @cached_property
-    def batch(self) -> str:
-        return self.sampling.batch_id
-
-    @cached_property
-    def parent(self) -> object:
+    def parent(self) -> Hashable:
         """Equal for all that counts as one request in fair scheduling."""
-        return (self.tenant, self.batch) if self.batch else self.key or self
+        batch = self.sampling.batch_id
+        return (self.tenant, batch, "" if batch else self.key or self)

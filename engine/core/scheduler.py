@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Iterable
 
 from kvbaton.common.sampling import finish_reason
-from kvbaton.engine.core.fair_shares import FairShares, keep_order
+from kvbaton.engine.core.cost_model import StepSize
+from kvbaton.engine.core.fair_order import VirtualTime, keep_order
+from kvbaton.engine.core.fair_shares import FairShares
 from kvbaton.engine.core.outputs import ChunkOutput, split_output
-from kvbaton.engine.core.policy import SchedulingPolicy
+from kvbaton.engine.core.policy import MIN_CHUNK, SchedulingPolicy
 from kvbaton.engine.core.sequence import NO_DRAFT, TRANSITIONS, WITH_BLOCKS, WITHOUT_BLOCKS, Sequence
 from kvbaton.engine.core.sequence import SequenceState as State
-from kvbaton.engine.core.step_builder import Chunk, StepBuilder, by_adapter, max_samples
+from kvbaton.engine.core.step_builder import Chunk, StepBuilder, by_adapter, max_samples, size_of
 from kvbaton.engine.kv.manager import KvManager
 from kvbaton.engine.step import StepOutput
 from kvbaton.protos.v1.worker_pb2 import SampledToken
@@ -28,7 +30,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # these have blocks, in the order of getting them; receivers too
         self.isolated: Sequence | None = None  # the sequence that runs alone in the step in flight
         self.num_preemptions = 0
-        self._num_steps = self._steps_in_flight = 0
+        self._virtual_time = VirtualTime()
+        self._steps_in_flight = 0
         self._last_step_was_isolated = False
         self._newly_allocated: list[Sequence] = []
         self._preempted_receivers: list[Sequence] = []
@@ -37,6 +40,8 @@ class Scheduler:
     def add(self, sequence: Sequence, receives_kv: bool = False) -> None:
         """With `receives_kv`, it gets blocks but no steps until `finish_receiving`."""
         sequence.request.sequences.append(sequence)
+        sequence.num_expected_hits = max(self.kv.num_cached(sequence), sequence.num_to_fetch)
+        self._virtual_time.enter(sequence)
         self._move(sequence, State.WAITING_TO_RECEIVE if receives_kv else State.WAITING)
 
     def finish(self, sequence: Sequence) -> None:
@@ -60,7 +65,6 @@ class Scheduler:
         chunks = (isolated_first and self._isolated_step()) or self._shared_step(now) or self._isolated_step()
         self._last_step_was_isolated = self.isolated is not None
         self._steps_in_flight += bool(chunks)
-        self._num_steps += 1
         return by_adapter(chunks)
 
     def schedule_ahead(self, in_flight: list[Chunk], now: float = 0.0) -> list[Chunk]:
@@ -76,23 +80,23 @@ class Scheduler:
         one_token_each = all(chunk.is_decode and not chunk.draft.tokens for chunk in in_flight)
         if not (one_token_each and all(s.can_run_ahead for s in running)):
             return []
+        if 2 * self.policy.cost_model.seconds(size_of(in_flight)) > self.policy.longest_step:
+            return []  # a new request would wait for both
         sample_of = {chunk.sequence: sample for sample, chunk in enumerate(in_flight)}
         continuing = [s for s in running if s.num_output + (s in sample_of) < s.request.sampling.max_tokens]
-        selected = self.policy.select_decodes(continuing, self.running, (), now)
+        budget = self.policy.budget(continuing, self.running, now)
         chunks = []
-        for s in selected[: self.policy.max_batch_tokens]:
+        for s in (budget.streams + budget.further_streams)[: self.policy.max_batch_tokens]:
             chunks.append(
                 Chunk(s, s.num_scheduled, s.num_scheduled + 1, tuple(s.choices), 0, True, sample_of.get(s))
             )
-            s.num_scheduled, s.last_step = s.num_scheduled + 1, self._num_steps
+            s.num_scheduled += 1
             self.kv.grow(s, s.num_scheduled)
             self.kv.pin(s)
-        self.policy.set_time_limit(chunks, now)
         self._steps_in_flight += bool(chunks)
-        self._num_steps += 1
         return by_adapter(chunks)
 
-    def update(self, chunks: list[Chunk], output: StepOutput) -> list[ChunkOutput]:
+    def update(self, chunks: list[Chunk], output: StepOutput, now: float = 0.0) -> list[ChunkOutput]:
         """Appends a step's tokens to their sequences. Returns the outputs of those not aborted meanwhile."""
         self._steps_in_flight -= 1
         if self.isolated:
@@ -101,6 +105,8 @@ class Scheduler:
         outputs = []
         for each in split_output(chunks, output):
             sequence = each.chunk.sequence
+            if not each.chunk.is_decode:
+                self._virtual_time.advance(sequence, each.chunk.stop - each.chunk.start)
             if each.chunk.draft.tokens:
                 self._accept_draft(sequence, each.chunk.draft.tokens[: each.num_accepted])
             # One that finished while it ran ahead never got this chunk's token.
@@ -108,7 +114,8 @@ class Scheduler:
             self.kv.unpin(sequence)
             if sequence.state is not State.FINISHED:
                 outputs.append(each)
-                self._append(sequence, each.tokens[each.num_accepted :])
+                self._append(sequence, each.tokens[each.num_accepted :], now)
+        self._virtual_time.keep_only(self._prompts())
         return outputs
 
     def allocate_for_receivers(self, now: float = 0.0) -> bool:
@@ -118,27 +125,25 @@ class Scheduler:
         """
         num_waiting = len(self.waiting)
         if num_receivers := sum(s.state is State.WAITING_TO_RECEIVE for s in self.waiting):
-            queues = self.policy.split_into_queues(list(self.waiting), now)
-            for sequence in self._without_deferred((s for queue in queues for s in queue), now):
+            for sequence in self._without_deferred(self._order(list(self.waiting), now), now):
                 if not num_receivers:
                     break
-                num_receivers -= self._allocate(sequence) and sequence.state is State.RECEIVING
+                num_receivers -= self._allocate(sequence, now) and sequence.state is State.RECEIVING
         return len(self.waiting) < num_waiting
 
     def finish_receiving(
-        self, sequence: Sequence, starts: list[int] | None, first_tokens: list[SampledToken]
+        self, sequence: Sequence, starts: list[int] | None, first_tokens: list[SampledToken], now: float = 0.0
     ) -> None:
         """Ends a hand-off. `starts` are as in `add_fetched`, or None if the KV did not arrive.
 
         Whatever did not, the KV or the first tokens, is then computed here.
         """
         self._move(sequence, State.RUNNING)
-        sequence.just_handed_off = bool(first_tokens)
         if starts is None:  # its blocks were for the end of the prompt, and computing needs others
             self._start_again(sequence)
         else:  # to sample the first tokens here, the last prompt token must be computed here
             self.add_fetched(sequence, starts, len(sequence.tokens) - (0 if first_tokens else 1))
-        self._append(sequence, first_tokens)
+        self._append(sequence, first_tokens, now)
 
     def add_fetched(self, sequence: Sequence, starts: list[int], num_tokens: int) -> None:
         """Each cache part now has the KV from its start to `num_tokens`, from another group or the disk."""
@@ -171,27 +176,45 @@ class Scheduler:
         max_chunks = policy.max_chunks(len(self.running) - num_receiving + len(self.waiting))
         step = StepBuilder(policy.max_batch_tokens, max_samples(policy.max_sequences), max_chunks)
 
-        # Sequences that lack one token go first, so that a long prompt never starves them.
-        decoding = [s for s in self.running if s.num_unscheduled == 1 and not s.num_tokens_to_isolate]
-        for sequence in policy.select_decodes(decoding, self.running, self.waiting, now):
-            # It may just have been preempted.
-            if sequence.state is State.RUNNING and not step.is_full and self._add_chunk(step, sequence, 1):
-                sequence.last_step = self._num_steps
-        policy.set_time_limit(step.chunks, now)
+        ready = [
+            s
+            for s in self.running
+            if s.num_unscheduled == 1 and not (s.num_tokens_to_isolate or s.lacks_mask)
+        ]
+        budget = policy.budget(ready, self.running, now)
 
-        for sequence in self._without_deferred(self._order_prompts(now), now):
-            if step.is_full:
+        for sequence in budget.streams:
+            self._add_chunk(step, sequence, 1)
+        seconds, least = budget.seconds, MIN_CHUNK
+        for sequence in self._without_deferred(self._order(self._prompts(), now), now):
+            if step.is_full or not (most := self._tokens_within(seconds, step, sequence, least)):
                 break
             if sequence.is_waiting and preemptions == self.num_preemptions:  # else blocks are too scarce
-                self._allocate(sequence)
+                self._allocate(sequence, now)
+                most = self._tokens_within(seconds, step, sequence, max(least, 1))  # past its cached prefix
             if sequence.is_decoding and step.chunks:  # a fork joins the next step, if that has time for it
                 continue
-            if sequence.state is State.RUNNING and not sequence.num_tokens_to_isolate:
-                self._add_chunk(step, sequence, self._prompt_chunk_limit(step, sequence))
+            if not sequence.num_tokens_to_isolate and self._add_chunk(step, sequence, most):
+                least = 0
+                if not (sequence.num_unscheduled or budget.streams):  # now a first token waits for the step
+                    seconds = min(seconds, policy.step_seconds(policy.cost_model.seconds(StepSize(1))))
+        for sequence in budget.further_streams:
+            if self._tokens_within(seconds, step, sequence):
+                self._add_chunk(step, sequence, 1)
         return step.chunks
 
-    def _order_prompts(self, now: float) -> list[Sequence]:
-        return self.policy.order_prompts(self.running, self.waiting, self.kv.num_cached, now)
+    def _prompts(self) -> list[Sequence]:
+        """The running sequences that lack several tokens, and the waiting ones."""
+        return [*(s for s in self.running if s.num_unscheduled > 1), *self.waiting]
+
+    def _order(self, prompts: list[Sequence], now: float) -> list[Sequence]:
+        if len(prompts) < 2:
+            return prompts
+        return self._virtual_time.order(prompts, self.policy.late_prompts(prompts, self.running, now))
+
+    def _tokens_within(self, seconds: float, step: StepBuilder, sequence: Sequence, least: int = 0) -> int:
+        start, cost_model = sequence.num_scheduled, self.policy.cost_model
+        return max(cost_model.tokens_within(seconds, step.size, start, step.tokens_left), least)
 
     def _without_deferred(self, sequences: Iterable[Sequence], now: float) -> Iterable[Sequence]:
         """The caller must try to allocate each waiting sequence that this gives."""
@@ -208,7 +231,7 @@ class Scheduler:
         claims = [claim for claim in shares.best_claims() if not self._has_room(claim)]
         if not any(shares.goes_before(claim, s) for claim in claims for s in self.running):
             return
-        waiting = (s for s in self._order_prompts(now) if s.is_waiting)
+        waiting = self._order(list(self.waiting), now)
         for needy in shares.without_deferred(waiting, [], now - self.policy.overdue_after):
             if self._has_room(needy) or needy.request.awaits_look_up or self._must_wait_to_fetch(needy):
                 return
@@ -218,7 +241,7 @@ class Scheduler:
                     self._preempt(victim)
                     if self._has_room(needy):
                         break
-            if not self._allocate(needy):
+            if not self._allocate(needy, now):
                 self._blocked.append(needy)
 
     def _shares(self) -> FairShares:
@@ -227,26 +250,18 @@ class Scheduler:
     def _has_room(self, sequence: Sequence) -> bool:
         return len(self.running) < self.policy.max_sequences and self.kv.can_allocate(sequence)
 
-    def _prompt_chunk_limit(self, step: StepBuilder, sequence: Sequence) -> int:
-        """The time limit applies only if others wait for this step. One that lacks KV or a mask soon will."""
-        others = (s for s in self.running if s is not sequence)
-        others_wait = step.chunks or any(s.state is State.RECEIVING or s.lacks_mask for s in others)
-        if sequence.num_unscheduled <= 1 or not others_wait:
-            return step.tokens_left
-        limit = self.policy.prompt_tokens_within_limit(step.chunks, sequence, step.tokens_left)
-        if limit <= sequence.num_unscheduled:
-            step.tokens_left = limit  # this chunk uses up the step's time
-        return limit
-
     def _isolated_step(self) -> list[Chunk]:
         step = StepBuilder(self.policy.max_batch_tokens, max_samples(1), max_chunks=1)
         for sequence in [] if self._steps_in_flight else [s for s in self.running if s.num_tokens_to_isolate]:
-            if sequence.state is State.RUNNING and self._add_chunk(step, sequence, step.tokens_left):
+            most = self._tokens_within(self.policy.longest_step, step, sequence, MIN_CHUNK)
+            if self._add_chunk(step, sequence, most):
                 self.isolated = sequence
                 break
         return step.chunks
 
     def _add_chunk(self, step: StepBuilder, sequence: Sequence, max_tokens: int) -> bool:
+        if sequence.state is not State.RUNNING or step.is_full:  # it may just have been preempted
+            return False
         chunk = step.next_chunk(sequence, max_tokens)
         if chunk is None or not self._grow(sequence, chunk.stop):
             return False
@@ -256,11 +271,9 @@ class Scheduler:
         sequence.num_scheduled = chunk.stop
         self.kv.pin(sequence)
         step.add(chunk)
-        if not chunk.is_decode:
-            self.policy.queues.count_tokens(sequence, chunk.stop - chunk.start)
         return True
 
-    def _allocate(self, sequence: Sequence) -> bool:
+    def _allocate(self, sequence: Sequence, now: float) -> bool:
         if len(self.running) >= self.policy.max_sequences or sequence.request.awaits_look_up:
             return False
         if self._must_wait_to_fetch(sequence) or (cached := self.kv.allocate(sequence)) is None:
@@ -269,9 +282,9 @@ class Scheduler:
         is_hand_off = sequence.state is State.WAITING_TO_RECEIVE
         receives = is_hand_off or sequence.num_to_fetch > cached
         self._move(sequence, State.RECEIVING if receives else State.RUNNING)
-        self.policy.queues.count_allocation(sequence)
+        self._virtual_time.count_allocation(sequence, self._prompts(), now - self.policy.overdue_after)
         if is_hand_off:  # a prefill group will now compute its prompt
-            self.policy.queues.count_tokens(sequence, len(sequence.tokens) - cached)
+            self._virtual_time.advance(sequence, len(sequence.tokens) - cached)
         if sequence.request.num_cached_tokens is None:
             sequence.request.num_cached_tokens = cached
             self._newly_allocated.append(sequence)
@@ -292,7 +305,8 @@ class Scheduler:
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Gets it blocks for so many tokens, preempting others if it must. False if it has to wait."""
         while not self.kv.grow(sequence, num_tokens):
-            others = self.policy.preemption_order(self.running, sequence)
+            order = keep_order(self.running)
+            others = order[: order.index(sequence) : -1]  # none before it, so one sequence always advances
             victim = next((s for s in others if s.state is State.RUNNING and not self.kv.is_pinned(s)), None)
             if victim is None:
                 return False
@@ -309,6 +323,7 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _start_again(self, sequence: Sequence) -> None:
+        sequence.num_expected_hits = sequence.num_computed
         self._move(sequence, State.WAITING)
         sequence.num_computed = sequence.num_scheduled = sequence.num_draft_computed = 0
 
@@ -321,9 +336,8 @@ class Scheduler:
         """The KV of the rejected tokens lies past the sequence's end, where the next step overwrites it."""
         sequence.tokens += accepted
         sequence.num_scheduled = len(sequence.tokens)
-        self.policy.count_extra_tokens(sequence, len(accepted))
 
-    def _append(self, sequence: Sequence, tokens: list[SampledToken]) -> None:
+    def _append(self, sequence: Sequence, tokens: list[SampledToken], now: float) -> None:
         """Appends a token for each choice. The sequence keeps the first choice that continues, and each
         other one is forked. A fork finds the prompt's full blocks in the prefix cache."""
         if not tokens:
@@ -338,11 +352,11 @@ class Scheduler:
                 request, [token.choice], [*sequence.tokens, token.id], sequence.num_tokens_to_isolate
             )
             fork.block_hashes, fork.arrival_time = [*sequence.block_hashes], sequence.arrival_time
-            fork.priority = sequence.priority  # it may have been promoted
+            fork.last_token_time, fork.priority = now, sequence.priority  # it may have been promoted
             self.add(fork)
         sequence.choices = [continuing[0].choice]
         sequence.tokens.append(continuing[0].id)
-        sequence.grammar_mask, sequence.draft = None, NO_DRAFT
+        sequence.grammar_mask, sequence.draft, sequence.last_token_time = None, NO_DRAFT, now
 
     def _move(self, sequence: Sequence, state: State) -> None:
         """Changes its state, and with it the queue that it is in and whether it keeps its blocks."""

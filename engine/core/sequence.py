@@ -58,7 +58,8 @@ class Sequence:
     arrival_time: float = 0.0
     state: SequenceState = SequenceState.NEW
     priority: float = field(init=False)  # its request's, until it is promoted for having waited too long
-    last_step: int = 0  # the number of the last step in which it decoded
+    last_token_time: float = 0.0
+    num_expected_hits: int = 0  # leading tokens that some cache had when it began to wait
 
     num_computed: int = 0  # tokens whose KV is in place
     num_scheduled: int = 0  # what `num_computed` will be once the steps in flight have ended
@@ -67,10 +68,6 @@ class Sequence:
     grammar_mask: bytes | None = None  # the tokens that may come next; None while that is being computed
     draft: Draft = NO_DRAFT  # for its next step
     num_draft_computed: int = 0  # tokens for which its blocks have the draft model's KV
-
-    # For the time budget.
-    next_token_deadline: float = 0.0  # to keep its mean time per token on target; 0 if it has none
-    just_handed_off: bool = False  # its client may already have waited a whole step for its second token
 
     def __post_init__(self) -> None:
         self.priority = self.request.sampling.priority
@@ -95,6 +92,10 @@ class Sequence:
     def num_unscheduled(self) -> int:
         """Tokens that this group has yet to put into a step."""
         return 0 if self.state in RECEIVING_STATES else max(len(self.tokens) - self.num_scheduled, 0)
+
+    @property
+    def num_prompt_tokens_left(self) -> int:
+        return max(len(self.tokens) - (self.num_computed or self.num_expected_hits), 1)
 
     @property
     def is_decoding(self) -> bool:

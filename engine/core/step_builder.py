@@ -43,7 +43,7 @@ def max_samples(max_sequences: int) -> int:
 class StepBuilder:
     def __init__(self, max_tokens: int, max_samples: int, max_chunks: int) -> None:
         self.chunks: list[Chunk] = []
-        self.tokens_left = max_tokens
+        self.size, self.tokens_left = StepSize(), max_tokens
         self._samples_left, self._max_chunks = max_samples, max_chunks
 
     @property
@@ -73,5 +73,6 @@ class StepBuilder:
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
+        self.size = self.size.plus(chunk.start, chunk.stop - chunk.start)
         self.tokens_left -= chunk.stop - chunk.start
         self._samples_left -= chunk.num_scores + len(chunk.choices) + len(chunk.draft.tokens)

@@ -31,7 +31,6 @@ class Right(IntEnum):
     FORBIDDEN = 0
     BORROWABLE = 1  # while no other rank uses it
     OWNED = 2
-    PREEMPTIBLE = 3  # borrowable, and an urgent step takes it even from its owner
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,9 @@ def rights_of(
 
     Decoding is bound by memory, so a decode rank borrows only on the NUMA nodes that have its weights.
     Prefill is bound by arithmetic, and gains from any core. The ranks of a stage run at the same time and
-    wait for the slowest, so each may borrow an equal part. Only prefill ranks can be preempted.
+    wait for the slowest, so each may borrow an equal part.
     """
     lent, rows = [core for core in range(len(numa_nodes)) if core not in reserved], []
-    decoding = {core for claim in claims if not claim.is_prefill for core in claim.owned}
     for claim in claims:
         stage = [other for other in claims if other.stage == claim.stage]
         busy = {core for other in stage for core in other.owned}
@@ -61,7 +59,7 @@ def rights_of(
         for core in (core for core in lent if core not in busy):
             near = [other for other in stage if numa_nodes[core] in {numa_nodes[own] for own in other.owned}]
             if (borrowers := near or stage * claim.is_prefill) and borrowers[core % len(borrowers)] is claim:
-                row[core] = Right.BORROWABLE if claim.is_prefill or core in decoding else Right.PREEMPTIBLE
+                row[core] = Right.BORROWABLE
         for core in claim.owned:
             row[core] = Right.OWNED
         rows.append(row)

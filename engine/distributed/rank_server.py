@@ -198,7 +198,6 @@ class RankServer:
             logprobs=sampled.logprobs,
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
-            cores_wanted=sampled.cores_wanted,
             seconds=sampled.seconds,
         )
         return pb.RankResult(sampled=tokens) if self._process_groups.shard.is_sampler else None

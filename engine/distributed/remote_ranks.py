@@ -75,4 +75,4 @@ class RemoteRanks:
 async def _step_output(result: asyncio.Future[RankResult]) -> StepOutput:
     sampled = (await result).sampled
     lists = sampled.tokens[:], sampled.logprobs[:], sampled.top_ids[:], sampled.top_logprobs[:]
-    return StepOutput(*lists, sampled.cores_wanted, sampled.seconds)
+    return StepOutput(*lists, sampled.seconds)

@@ -12,8 +12,6 @@ def pack(step: StepInput) -> RunStep:
     return RunStep(
         **{name: getattr(step.batch, name).tobytes() for name in _BATCH_ARRAYS},
         block_size=step.batch.block_size,
-        urgent=step.batch.urgent,
-        has_prompt=step.batch.has_prompt,
         on_draft_model=step.on_draft_model,
         sample_rows=step.sampling.rows.tobytes(),
         sampling_params=step.sampling.params.tobytes(),
@@ -35,7 +33,5 @@ def unpack(message: RunStep) -> StepInput:
         message.num_top_logprobs,
     )
     pending = np.frombuffer(message.pending_tokens, np.int32).reshape(-1, 2).tolist()
-    batch = ForwardBatch(
-        **arrays, block_size=message.block_size, urgent=message.urgent, has_prompt=message.has_prompt
-    )
+    batch = ForwardBatch(**arrays, block_size=message.block_size)
     return StepInput(batch, sampling, pending, message.on_draft_model)

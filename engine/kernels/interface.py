@@ -177,10 +177,6 @@ class Communicator(Protocol):
 class Backend(Protocol):
     name: str
 
-    @property
-    def cores_wanted(self) -> bool:
-        """Whether another group on this host has a prompt that it could compute on this rank's cores."""
-
     def for_another_model(self, quantization: str) -> "Backend":
         """A back end on the same device and threads, for a draft model."""
 

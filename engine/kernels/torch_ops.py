@@ -22,10 +22,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class CpuBackendMixin:
     """The `Backend` methods that are trivial on the CPU."""
 
-    @property
-    def cores_wanted(self) -> bool:
-        return False
-
     def deferred(self) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -68,7 +68,7 @@ class ModelRunner:
         with self._deferred():
             output = self._sample(self._forward(self._cache.prepare(batch), step.sampling), step.sampling)
         self._last_tokens = output.tokens
-        return replace(output, cores_wanted=self._backend.cores_wanted, seconds=time.monotonic() - start_time)
+        return replace(output, seconds=time.monotonic() - start_time)
 
     def _forward(self, batch: ForwardBatch, sampling: SamplingBatch) -> Tensor | None:
         """The logits, if this rank has any to sample from."""

@@ -175,10 +175,7 @@ class SimulatedTrial:
         for index, group in enumerate(groups):
             role = group.role_class.name
             processor = cores.processor_of(index) if cores else Devices(self._slice.pools[role].each.pp)
-            group.open_ranks, group.core_table_id = (
-                partial(open_ranks, group, processor),
-                "host" * bool(cores),
-            )
+            group.open_ranks = partial(open_ranks, group, processor)
             # Nobody pulls the KV of the one-token requests, so their share of a prefill group's link is lost.
             bandwidth = scenario.platform.kv_bandwidth * (self._decoded if is_prefill[index] else 1)
             seconds = self._capacity.groups[role].size.token_bytes / bandwidth

@@ -8,13 +8,12 @@ from functools import partial
 from typing import Protocol
 
 from kvbaton.engine.devices.core_shares import CoreClaim, Right, divide_cores, rights_of
-from kvbaton.engine.step import ForwardBatch
 
-OnEnd = Callable[[float, bool], None]  # takes the `seconds` and the `cores_wanted` of a StepOutput
+OnEnd = Callable[[float], None]  # takes the step's seconds
 
 
 class Processor(Protocol):
-    def run(self, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
+    def run(self, work: float, on_end: OnEnd) -> None:
         """A group's steps end in the order in which they are given."""
 
 
@@ -24,17 +23,16 @@ class Devices:
     def __init__(self, stages: int) -> None:
         self._stages, self._last_end = stages, 0.0
 
-    def run(self, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
+    def run(self, work: float, on_end: OnEnd) -> None:
         loop = asyncio.get_running_loop()
         self._last_end = max(loop.time() + work, self._last_end + work / self._stages)
-        loop.call_at(self._last_end, on_end, work, False)
+        loop.call_at(self._last_end, on_end, work)
 
 
 @dataclass
 class _Step:
     work: float
     work_left: float
-    batch: ForwardBatch
     on_end: OnEnd
     start_time: float
 
@@ -59,8 +57,8 @@ class SharedCores:
     def processor_of(self, group: int) -> Processor:
         return _GroupCores(partial(self._run, group))
 
-    def _run(self, group: int, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
-        self._queues[group].append(_Step(work, work, batch, on_end, self._advance()))
+    def _run(self, group: int, work: float, on_end: OnEnd) -> None:
+        self._queues[group].append(_Step(work, work, on_end, self._advance()))
         self._divide()
 
     def _end(self, group: int) -> None:
@@ -69,7 +67,7 @@ class SharedCores:
         if queue:
             queue[0].start_time = now
         self._divide()
-        step.on_end(now - step.start_time, self._cores_wanted(group))
+        step.on_end(now - step.start_time)
 
     def _advance(self) -> float:
         """Counts the work that was done since the cores were last divided. Returns the time."""
@@ -83,9 +81,8 @@ class SharedCores:
         running = {group: queue[0] for group, queue in enumerate(self._queues) if queue}
         held: dict[int, float] = {}  # cores, by group
         for rights, count in self._cores.items():
-            urgent = [g for g in running if rights[g] is Right.PREEMPTIBLE and running[g].batch.urgent]
             owners = [g for g in running if rights[g] is Right.OWNED]
-            holders = urgent or owners or [g for g in running if rights[g] is not Right.FORBIDDEN]
+            holders = owners or [g for g in running if rights[g] is not Right.FORBIDDEN]
             for group in holders:
                 held[group] = held.get(group, 0) + count / len(holders)
         speeds = self._speeds = {group: self._speed(running[group], cores) for group, cores in held.items()}
@@ -99,15 +96,10 @@ class SharedCores:
         """Amdahl's law. A part of one core slows the whole step."""
         return min(cores, step.work / (self._serial + (step.work - self._serial) / cores))
 
-    def _cores_wanted(self, owner: int) -> bool:
-        with_prompt = [g for g, queue in enumerate(self._queues) if queue and queue[0].batch.has_prompt]
-        owned = (rights for rights in self._cores if rights[owner] is Right.OWNED)
-        return any(rights[group] is Right.BORROWABLE for rights in owned for group in with_prompt)
-
 
 @dataclass(frozen=True)
 class _GroupCores:
-    start: Callable[[float, ForwardBatch, OnEnd], None]
+    start: Callable[[float, OnEnd], None]
 
-    def run(self, work: float, batch: ForwardBatch, on_end: OnEnd) -> None:
-        self.start(work, batch, on_end)
+    def run(self, work: float, on_end: OnEnd) -> None:
+        self.start(work, on_end)

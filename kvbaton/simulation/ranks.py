@@ -104,7 +104,6 @@ class SimulatedRanks:
         self._source = KvSource(self._kv, "grpc", transfer_timeout)
         self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
         self.disk = RankDisk(disk_files, self._kv, sizes.block_size) if disk_files else None
-        self.cores_wanted = False  # set it to simulate a prefill group on the same host
         self._offsets = np.arange(sizes.block_size)
         self._last_step_end, self._last_output = 0.0, StepOutput([], [])
 
@@ -134,7 +133,7 @@ class SimulatedRanks:
             self._on_step(step)
             if not output.cancelled():
                 sampled = self._draft(step) if step.on_draft_model else self._step(step)
-                output.set_result(replace(sampled, cores_wanted=self.cores_wanted, seconds=seconds))
+                output.set_result(replace(sampled, seconds=seconds))
 
         seconds = self._costs.step + self._costs.token * len(step.batch.tokens)
         seconds *= self._costs.draft_model if step.on_draft_model else 1

@@ -141,7 +141,6 @@ class SimulatedGroup(SimulatedService):
         self.adapters: dict[str, str] = {}  # the same, as each name's digest
         self.crashes_on: Callable[[StepInput], bool] = lambda step: False
         self.open_ranks: Callable[[EngineSizes, rpc.Dialer], Ranks] = self._open_fake_model
-        self.core_table_id = ""
 
     def drain(self) -> None:
         if self.is_up:
@@ -182,7 +181,6 @@ class SimulatedGroup(SimulatedService):
         info = GroupInfo(id=id, role=self.role_class.kind, address=self.address, fingerprint=fingerprint)
         info.MergeFrom(describe_sizes(sizes, s))
         info.adapters.update(self.adapters)
-        info.core_table_id = self.core_table_id
         endpoints = ranks.endpoints(server, self.address)
         role = self.role_class(WorkerContext(info, engine, endpoints, tokenizer.vocabulary, s, dialer))
         self.role, self.ranks = role, ranks

@@ -60,16 +60,16 @@ class TimedRanks:
         pass
 
     def run(self, step: StepInput) -> asyncio.Future[StepOutput]:
-        def finish(seconds: float, cores_wanted: bool) -> None:
+        def finish(seconds: float) -> None:
             if not output.cancelled():
                 sampled = [self._token] * samples, [0.0] * samples
-                output.set_result(StepOutput(*sampled, cores_wanted=cores_wanted, seconds=seconds))
+                output.set_result(StepOutput(*sampled, seconds=seconds))
 
         output: asyncio.Future[StepOutput] = asyncio.get_running_loop().create_future()
         starts, counts = step.batch.start_positions.astype(np.int64), np.diff(step.batch.row_starts)
         size = StepSize(len(step.batch.tokens), int(starts.sum()), int(counts @ (starts + counts // 2)))
         samples, self.num_steps = len(step.sampling.rows), self.num_steps + 1
-        self._processor.run(self._step_work(size, samples), step.batch, finish)
+        self._processor.run(self._step_work(size, samples), finish)
         return output
 
     async def pull(self, location: KvLocation, part: int, tokens: range, into: Slots) -> Counter[str]:

@@ -456,8 +456,6 @@ class RunStep(_message.Message):
     GRAMMAR_MASKS_FIELD_NUMBER: _builtins.int
     NUM_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     PENDING_TOKENS_FIELD_NUMBER: _builtins.int
-    URGENT_FIELD_NUMBER: _builtins.int
-    HAS_PROMPT_FIELD_NUMBER: _builtins.int
     ON_DRAFT_MODEL_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
@@ -471,8 +469,6 @@ class RunStep(_message.Message):
     logit_adjustments: _builtins.bytes
     num_top_logprobs: _builtins.int
     pending_tokens: _builtins.bytes
-    urgent: _builtins.bool
-    has_prompt: _builtins.bool
     on_draft_model: _builtins.bool
     adapters: _builtins.bytes
     @_builtins.property
@@ -492,14 +488,12 @@ class RunStep(_message.Message):
         grammar_masks: _abc.Iterable[_builtins.bytes] | None = ...,
         num_top_logprobs: _builtins.int = ...,
         pending_tokens: _builtins.bytes = ...,
-        urgent: _builtins.bool = ...,
-        has_prompt: _builtins.bool = ...,
         on_draft_model: _builtins.bool = ...,
         adapters: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "has_prompt", b"has_prompt", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "on_draft_model", b"on_draft_model", "pending_tokens", b"pending_tokens", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "table_starts", b"table_starts", "tokens", b"tokens", "urgent", b"urgent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "on_draft_model", b"on_draft_model", "pending_tokens", b"pending_tokens", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "table_starts", b"table_starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -513,9 +507,7 @@ class SampledTokens(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
-    CORES_WANTED_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
-    cores_wanted: _builtins.bool
     seconds: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -532,12 +524,11 @@ class SampledTokens(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
-        cores_wanted: _builtins.bool = ...,
         seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores_wanted", b"cores_wanted", "logprobs", b"logprobs", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -123,7 +123,7 @@ class Attempt:
         tokens_left = self._add.sampling.max_tokens - len(self._add.output_token_ids)
         decode = self._selector.decode(eligible, tokens_left)
         always, ttft_target = self._settings.remote_prefill == "always", self._settings.ttft_target
-        prefill = self._selector.prefill(decode.group, ttft_target)
+        prefill = self._selector.prefill(decode.group)
         if prefill is None or not (always or worth_a_hand_off(decode, prefill, ttft_target)):
             self._move(_S.DECODING)
             self._decode = self._add_to(decode)
@@ -200,7 +200,7 @@ class Attempt:
         """The reservation may have taken long, so the prefill group is chosen again, by the present load."""
         self._forget_likely_prefill()
         self._selector.find_sources()
-        if prefill := self._selector.prefill(decode, self._settings.ttft_target):
+        if prefill := self._selector.prefill(decode):
             self._move(_S.PREFILL_QUEUED)
             self._prefill = self._add_to(prefill)
         else:

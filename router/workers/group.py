@@ -59,7 +59,6 @@ class WorkerGroup:
         # Copied because placement reads them for every candidate, and a message's fields are slow to read.
         self.fingerprint = repr(sorted(info.fingerprint.items()))
         self.block_size, self.max_model_len = info.block_size, info.max_tokens
-        self.core_table_id = info.core_table_id
         self._dtype, self._kv_dtype = info.dtype, info.kv_dtype
         self.load = Load()
         self.draining = False
@@ -71,7 +70,6 @@ class WorkerGroup:
         self.expected_tokens: dict[int, int] = {}
         self._unreported_tokens: deque[int] = deque()
         self.requests_sent = 0
-        self.passed_over = 0  # see Candidate
         self._isolated_attempt_id = 0
 
     @property
@@ -108,9 +106,7 @@ class WorkerGroup:
             has_room=self._cache.most_pages(uncached, size, 0) <= free_blocks * self._cache.pages_per_block,
             placed=self.requests_sent,
             speed=max(load.prompt_speed, 1e-3),
-            core_table_id=self.core_table_id,
             pull_speed=load.pull_speed,
-            passed_over=self.passed_over,
         )
 
     def add_request(
@@ -120,7 +116,6 @@ class WorkerGroup:
         computes = is_prefill or not add.hand_off
         self.attempts[attempt_id] = listener
         self.requests_sent += 1
-        self.passed_over = 0
         self._unreported_tokens.append(placed.to_compute if computes else 0)
         command = Command(attempt_id=attempt_id, add_request=add)
         if computes and placed.source:

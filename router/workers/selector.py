@@ -31,7 +31,7 @@ class GroupSelector:
         can_hand_off = any(group.fingerprint in self._registry.prefill.by_fingerprint for group in groups)
         return pick_decode(self._candidates(groups), tokens_left, can_hand_off)
 
-    def prefill(self, decode: WorkerGroup, ttft_target: float) -> Candidate[WorkerGroup] | None:
+    def prefill(self, decode: WorkerGroup) -> Candidate[WorkerGroup] | None:
         """The best prefill group whose KV `decode` can use, if there is one."""
 
         def eligible(group: WorkerGroup) -> bool:
@@ -43,9 +43,7 @@ class GroupSelector:
             )
 
         groups = self._registry.prefill.shortlist(eligible, self._hashes_for)
-        for group in groups:
-            group.passed_over += 1
-        return pick_prefill(self._candidates(groups), ttft_target) if groups else None
+        return pick_prefill(self._candidates(groups)) if groups else None
 
     def find_sources(self) -> None:
         """Lists the groups that have a prefix of the prompt: the longest first, and then the least busy."""

@@ -35,8 +35,8 @@ def usable_on_two_sockets(*groups):
     ]
     return [
         tuple(
-            {core for core, right in enumerate(row) if right in kinds}
-            for kinds in ([Right.OWNED], [Right.BORROWABLE, Right.PREEMPTIBLE])
+            {core for core, right in enumerate(row) if right is kind}
+            for kind in (Right.OWNED, Right.BORROWABLE)
         )
         for row in rights_of(claims, SOCKETS)
     ]
@@ -60,10 +60,3 @@ def test_pipeline_stages_borrow_from_each_other():
 def test_a_core_with_no_owner_is_borrowed_but_not_one_of_a_group_that_does_not_lend():
     (rights,) = rights_of([CoreClaim([1], 0, is_prefill=True)], [0, 0, 0], reserved={0})
     assert rights == [Right.FORBIDDEN, Right.OWNED, Right.BORROWABLE]
-
-
-def test_only_a_decode_rank_preempts_and_only_on_cores_that_no_decode_rank_owns():
-    claims = [CoreClaim([0, 1], 0, True), CoreClaim([1], 1, False), CoreClaim([2], 2, False)]
-    prefill, _, decode = rights_of(claims, [0, 0, 0])
-    assert prefill == [Right.OWNED, Right.OWNED, Right.BORROWABLE]
-    assert decode == [Right.PREEMPTIBLE, Right.BORROWABLE, Right.OWNED]

@@ -8,18 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.devices.core_shares import Right
 from kvbaton.engine.devices.core_table import UNPINNED, CoreTable, RankCores
-from tests.support import backends
 from tests.support.backends import NATIVE, QUANTIZATIONS, OfflineEngine, native_backend
 from tests.support.mesh import fresh_prompt
 
-FORBIDDEN, BORROWABLE, OWNED, PREEMPTIBLE = Right
+FORBIDDEN, BORROWABLE, OWNED = Right
 LEASE = np.dtype({"names": ["holder", "expires"], "formats": ["u4", "i8"], "offsets": [0, 8], "itemsize": 64})
 NEVER = 2**62
 ANOTHER_RANK = 99
-URGENT = 1 << 30
 
 
 def table_of(*rights):
@@ -37,18 +34,13 @@ def engine_on(table, row, model, dtype=torch.float32):
     )
 
 
-def make_steps_urgent(monkeypatch, decide):
-    monkeypatch.setattr(backends, "prepare_input", lambda *arguments: prepare_input(*arguments, decide()))
-
-
 def generate(engine, prompt, tokens=12):
     options = {"max_tokens": tokens, "temperature": 1.5, "cache_salt": str(random.random())}
     return engine.generate((prompt, options), (prompt[:70], options))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, "int8", "int4"])
-def test_results_are_bit_identical_while_cores_change_hands(tiny, dtype, monkeypatch):
-    make_steps_urgent(monkeypatch, lambda: random.random() < 0.5)
+def test_results_are_bit_identical_while_cores_change_hands(tiny, dtype):
     model, prompt, rng = tiny("qwen3", intermediate_size=1500), fresh_prompt(300), random.Random(0)
     expected = generate(OfflineEngine(model, NATIVE[0], dtype, threads=1), prompt)
     table = table_of([OWNED, *[BORROWABLE] * 5], [*[BORROWABLE] * 5, OWNED])
@@ -60,7 +52,6 @@ def test_results_are_bit_identical_while_cores_change_hands(tiny, dtype, monkeyp
         runs = [threads.submit(repeat, engine_on(table, row, model, dtype)) for row in (0, 1)]
         while not all(run.done() for run in runs):
             table.rights[rng.randrange(2), rng.randrange(1, 5)] = rng.choice(list(Right))
-            table.rights[1, 0] = rng.choice([BORROWABLE, PREEMPTIBLE])
             time.sleep(0.0005)
     assert [run.result() for run in runs] == [[expected] * 10] * 2
 
@@ -79,41 +70,3 @@ def test_an_owner_never_waits_for_a_frozen_borrower(tiny):
     table = table_of([OWNED])
     table.leases.view(LEASE)[0] = ANOTHER_RANK, NEVER
     assert len(generate(engine_on(table, 0, tiny()), fresh_prompt(100))[0].token_ids) == 12
-
-
-def test_only_an_urgent_step_takes_a_core_from_its_owner(tiny, monkeypatch):
-    table = table_of([OWNED, PREEMPTIBLE, BORROWABLE, PREEMPTIBLE])
-    leases, engine = table.leases.view(LEASE), engine_on(table, 0, tiny())
-    held = [(ANOTHER_RANK, NEVER), (ANOTHER_RANK, NEVER), (ANOTHER_RANK | URGENT, NEVER)]
-    leases[1:] = held
-    generate(engine, fresh_prompt(200))
-    assert leases[1:].tolist() == held
-    make_steps_urgent(monkeypatch, lambda: True)
-    generate(engine, fresh_prompt(200))
-    assert leases["holder"][1] != ANOTHER_RANK
-    assert leases[2:].tolist() == held[1:]
-
-
-def test_an_owner_waits_for_a_frozen_urgent_step_only_until_its_lease_ends(tiny):
-    table = table_of([OWNED])
-    engine, end = engine_on(table, 0, tiny()), time.monotonic_ns() + 500_000_000
-    table.leases.view(LEASE)[0] = ANOTHER_RANK | URGENT, end
-    assert len(generate(engine, fresh_prompt(100))[0].token_ids) == 12
-    assert time.monotonic_ns() >= end
-
-
-def test_an_owner_learns_that_a_prompt_wants_its_core(tiny):
-    table = table_of([OWNED, BORROWABLE], [BORROWABLE, OWNED])
-    backend = native_backend(NATIVE[0], RankCores(table, 1), 256)
-    prefill, decode = engine_on(table, 0, tiny()), OfflineEngine(tiny(), backend)
-
-    def decode_until(wanted):
-        while decode.generate(([1], {})) and backend.cores_wanted != wanted:
-            pass
-
-    with ThreadPoolExecutor() as threads:
-        noticed = threads.submit(decode_until, True)
-        while not noticed.done():
-            generate(prefill, fresh_prompt(500), tokens=1)
-    decode_until(False)
-    assert noticed.exception() is None

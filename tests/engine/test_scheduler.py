@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, deque
-from itertools import accumulate, permutations
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from kvbaton.common.model.cache import CacheSpec, KeepAll, KeepWindow, LayerCache
 from kvbaton.engine.core.cost_model import StepCostModel, StepSize
-from kvbaton.engine.core.deadlines import order_by_deadline
 from kvbaton.engine.core.load_meter import LoadMeter
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import size_of
 from kvbaton.engine.kv.block_pool import BlockPool
 from kvbaton.engine.step import StepOutput
+from kvbaton.protos.v1.worker_pb2 import SampledToken
 from tests.support.engine import ONE_PART, new_scheduler, new_sequence
 
 BLOCK = 4
@@ -27,9 +27,9 @@ def sequence(prompt, max_tokens=1, num_tokens_to_isolate=0, **sampling):
     return made
 
 
-def complete(scheduler, chunks):
+def complete(scheduler, chunks, now=0.0):
     tokens = [sum(chunk.sequence.tokens) % 2 for chunk in chunks if chunk.choices]
-    return scheduler.update(chunks, StepOutput(tokens, [0.0] * len(tokens)))
+    return scheduler.update(chunks, StepOutput(tokens, [0.0] * len(tokens)), now)
 
 
 class CacheModel:
@@ -204,59 +204,55 @@ def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, targe
     assert len(scheduler.waiting) == 1  # a prompt that is not in the step has no blocks yet
 
 
-def test_a_prompt_gets_long_steps_at_once_and_a_streams_mean_still_ends_on_target():
-    scheduler, now, steps = new_scheduler(2000, BLOCK, 256, 16, tpot_target=0.05), 1.0, []
+@pytest.mark.parametrize(("ttft_target", "seconds"), [(9, 0.27), (0.2, 0.1)])
+def test_a_lone_prompt_gets_full_chunks_unless_a_newcomer_would_wait_too_long(ttft_target, seconds):
+    scheduler = new_scheduler(400, BLOCK, 256, 16, tpot_target=0.05, ttft_target=ttft_target)
     taught(scheduler.policy.cost_model)
-    scheduler.add(sequence([7], max_tokens=60))
-    for turn in range(60):
-        if turn == 1:
-            scheduler.add(sequence(range(3000)))
+    scheduler.add(sequence(range(600)))
+    assert true_seconds(size_of(scheduler.schedule())) == pytest.approx(seconds, rel=0.1)
+
+
+def test_a_stream_has_each_token_within_the_target_of_its_last_even_after_a_hand_off():
+    scheduler, times = new_scheduler(2000, BLOCK, 256, 16, tpot_target=0.05), [1.0]
+    taught(scheduler.policy.cost_model)
+    scheduler.add(stream := sequence([7], max_tokens=60), receives_kv=True)
+    scheduler.allocate_for_receivers()
+    scheduler.add(sequence(range(3000)))
+    scheduler.finish_receiving(stream, [0], [SampledToken(id=1)], times[0])
+    now = times[0] + 0.02  # the step that was running has ended
+    for _ in range(30):
         chunks = scheduler.schedule(now)
-        steps.append(true_seconds(size_of(chunks)))
-        now += steps[-1]
-        complete(scheduler, chunks)
-    assert [max(steps), steps[1]] == pytest.approx([0.15, 0.15], rel=0.1)
-    assert 0.04 < sum(steps) / len(steps) < 0.05
+        times.append(now := now + true_seconds(size_of(chunks)))
+        complete(scheduler, chunks, now)
+    assert all(0.038 < later - earlier < 0.05 for earlier, later in pairwise(times))
 
 
-def test_a_stream_that_was_just_handed_over_gets_a_short_step_first():
-    scheduler, steps = new_scheduler(2000, BLOCK, 256, 16, tpot_target=0.05), []
+def test_streams_that_do_not_fit_take_turns_so_that_a_small_owner_stays_on_target():
+    scheduler, now = new_scheduler(400, BLOCK, 256, 128, tpot_target=0.05), 0.0
+    many = [sequence([token], max_tokens=99, batch_id="b") for token in range(100)]
+    for each in (*many, lone := sequence([100], max_tokens=99)):
+        scheduler.add(each)
+    complete(scheduler, scheduler.schedule())
     taught(scheduler.policy.cost_model)
-    scheduler.add(stream := sequence([7], max_tokens=60))
-    for turn in range(3):
-        if turn == 1:
-            stream.just_handed_off = True
-            scheduler.add(sequence(range(3000)))
-        chunks = scheduler.schedule(1 + sum(steps))
-        steps.append(true_seconds(size_of(chunks)))
-        complete(scheduler, chunks)
-    assert steps[1] < 0.025
-    assert steps[2] == pytest.approx(0.15, rel=0.1)
+    for _ in range(20):
+        chunks = scheduler.schedule(now)
+        seconds = true_seconds(size_of(chunks))
+        assert 0.038 < seconds < 0.05
+        complete(scheduler, chunks, now := now + seconds)
+    assert lone.num_output == 21
+    assert all(6 <= each.num_output <= 9 for each in many)
 
 
-@given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 8)), max_size=6))
-def test_no_order_gets_more_prompts_their_first_token_in_time(times):
-    times.sort(reverse=True)
-
-    def in_time(order):
-        ends = accumulate(times[i][1] for i in order)
-        return sum(times[i][0] + end <= 10 for i, end in zip(order, ends, strict=True))
-
-    order = order_by_deadline(range(len(times)), lambda i: times[i][0], lambda i: times[i][1], 10)
-    assert sorted(order) == list(range(len(times)))
-    assert in_time(order) == max(map(in_time, permutations(order)))
-
-
-@pytest.mark.parametrize(("now", "first"), [(0.1, 0), (1.9, 1), (10.0, 0)])
+@pytest.mark.parametrize(("now", "first"), [(0.1, 0), (1.95, 1), (10.0, 0)])
 def test_a_prompt_that_is_late_anyway_lets_others_pass_but_not_for_ever(now, first):
     scheduler = new_scheduler(400, BLOCK, 256, 16, tpot_target=0.05, ttft_target=2)
     taught(scheduler.policy.cost_model)
-    prompts = [sequence(range(600)), sequence(range(1, 100))]
+    prompts = [sequence(range(100)), sequence(range(1, 200))]
     prompts[1].arrival_time = now
     for prompt in prompts:
         scheduler.add(prompt)
     (chunk,) = scheduler.schedule(now)  # a step that samples a first token takes no further prompt
-    assert (chunk.sequence, chunk.stop) == (prompts[first], (256, 99)[first])
+    assert (chunk.sequence, chunk.stop) == (prompts[first], len(prompts[first].tokens))
 
 
 def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():
@@ -272,7 +268,7 @@ def test_a_hand_off_does_not_wait_for_prompts_that_wait_for_a_step():
 def test_allocating_for_a_receiver_reports_the_prompt_ahead_that_now_needs_a_step():
     scheduler = new_scheduler(2, BLOCK, 8, 4)
     scheduler.add(ahead := sequence(range(8)))
-    scheduler.add(receiver := sequence([7]), receives_kv=True)
+    scheduler.add(receiver := sequence(range(1, 9)), receives_kv=True)
     assert (scheduler.allocate_for_receivers(), scheduler.allocate_for_receivers()) == (True, False)
     assert (ahead.state, receiver.state) == (SequenceState.RUNNING, SequenceState.WAITING_TO_RECEIVE)
 

@@ -1,8 +1,8 @@
 from kvbaton.router.workers.placement import (
-    REMEASURE_AFTER,
     Candidate,
     pick_decode,
     pick_prefill,
+    with_prefix,
     worth_a_hand_off,
 )
 
@@ -13,8 +13,8 @@ def candidate(name, uncached=1000, queued=0, sequences=0, has_room=True, placed=
 
 def test_prefill_follows_the_cache_until_the_queue_outweighs_it():
     cold = candidate("cold")
-    assert pick_prefill([cold, candidate("warm", uncached=100, queued=800)], 2).group == "warm"
-    assert pick_prefill([cold, candidate("warm", uncached=100, queued=1000)], 2).group == "cold"
+    assert pick_prefill([cold, candidate("warm", uncached=100, queued=800)]).group == "warm"
+    assert pick_prefill([cold, candidate("warm", uncached=100, queued=1000)]).group == "cold"
 
 
 def test_a_decode_cache_counts_for_more_when_the_group_must_compute_the_prompt():
@@ -37,38 +37,20 @@ def test_a_short_remainder_is_not_worth_a_hand_off():
 
 
 def test_a_faster_prefill_group_takes_a_longer_queue():
-    assert pick_prefill([candidate("slow"), candidate("fast", queued=2000, speed=4000)], 2).group == "fast"
+    assert pick_prefill([candidate("slow"), candidate("fast", queued=2000, speed=4000)]).group == "fast"
 
 
-def test_a_slow_prefill_group_is_measured_again_only_with_a_prompt_that_it_serves_in_time():
-    def is_picked(**changes):
-        slow = candidate("slow")._replace(passed_over=REMEASURE_AFTER)._replace(**changes)
-        return pick_prefill([candidate("fast", speed=4000), slow], 3).group == "slow"
-
-    assert is_picked()
-    assert is_picked(passed_over=0, placed=0)
-    for changes in (
-        {"passed_over": 1},
-        {"speed": 600},
-        {"queued": 1},
-        {"uncached": 1016},
-        {"has_room": False},
-    ):
-        assert not is_picked(**changes)
-
-
-def test_a_decode_group_helps_when_idle_or_when_the_target_is_near_and_only_if_it_is_sooner():
-    def helps(queued, sequences, speed):
+def test_a_decode_group_takes_a_prompt_only_if_it_is_much_sooner_than_a_busy_prefill_group():
+    def takes(queued, speed=1000, prefill_speed=1000):
         return not worth_a_hand_off(
-            candidate("d", 200, 0, sequences, speed=speed), candidate("p", 200, queued), 2
+            candidate("d", 200, speed=speed), candidate("p", 200, queued, speed=prefill_speed), 2
         )
 
-    assert [helps(0, 0, 2000), helps(100, 0, 1000), helps(100, 3, 1000)] == [False, True, False]
-    assert [helps(900, 3, 500), helps(900, 3, 100)] == [True, False]
+    assert [takes(0), takes(400), takes(900)] == [False, False, True]
+    assert [takes(900, speed=100), takes(0, prefill_speed=1)] == [False, False]
 
 
-def test_a_busy_decode_group_takes_only_short_prompts_from_a_prefill_group_that_borrows_its_cores():
-    decode = candidate("d", 200, 0, 3, speed=500)._replace(core_table_id="a")
-    prefills = (candidate("p", 200, 900)._replace(core_table_id=table) for table in ("a", "b", ""))
-    assert [worth_a_hand_off(decode, prefill, 2) for prefill in prefills] == [True, False, False]
-    assert not worth_a_hand_off(decode._replace(uncached=40), decode._replace(queued=900, sequences=0), 2)
+def test_a_hand_off_and_a_prefix_go_by_the_measured_speed_of_pulling():
+    groups = [candidate("d", speed=20_000)._replace(pull_speed=speed) for speed in (0, 100_000, 1000)]
+    assert [worth_a_hand_off(group, candidate("p"), 2) for group in groups] == [True, True, False]
+    assert [with_prefix(group, "peer", 900).pulled for group in groups] == [900, 900, 0]

@@ -98,13 +98,12 @@ def test_those_histories_catch_a_draft_that_is_trusted(tiny, cases, monkeypatch)
     assert "an answer has changed" in repr(caught.value.exceptions[0])
 
 
-def counts_for(model, *requests, cores_wanted=False, prompt=(1, 2, 3), **layout):
+def counts_for(model, *requests, prompt=(1, 2, 3), **layout):
     """The draft tokens that were checked and accepted, and the rows that the draft model computed."""
 
     async def run():
         async with mesh_of(model, **{"prefill": 0, "draft_tokens": 16} | layout) as mesh:
             (group,), rows = mesh.groups, []
-            group.ranks.cores_wanted = cores_wanted
             group.crashes_on = lambda step: rows.append(len(step.batch.tokens) * step.on_draft_model)
             for options in requests:
                 await answer(mesh, list(prompt), {"ignore_eos": True, "seed": 1} | options)
@@ -124,7 +123,6 @@ def test_text_that_repeats_comes_mostly_from_drafts(tiny, more):
     [
         {"draft_tokens": 0},
         {"draft_tokens": None},
-        {"cores_wanted": True},
         {"costs": Costs(step=0, token=0.001)},
     ],
 )

@@ -141,6 +141,40 @@ def test_a_low_priority_is_not_starved(tiny, layout):
     run_simulation(main())
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize(("tokens", "n"), [(1, 128), (1000, 1)])
+def test_a_small_request_does_not_wait_for_a_step_of_seconds(tiny, layout, tokens, n):
+    """A step with all the choices would take over 3 s, and one with a full chunk of the prompt over 6 s."""
+
+    async def main():
+        async with mesh_of(
+            tiny(), costs=Costs(step=0.05, token=0.025), transfer_timeout=60, **layout
+        ) as mesh:
+            large = asyncio.create_task(answer(mesh, prompt(tokens, 0), options(100, n=n)))
+            for seed in range(1, 5):
+                await asyncio.sleep(2 + seed / 4)
+                assert await seconds_for(answer(mesh, prompt(4, seed), options(2))) < 2
+            assert not large.done()
+            large.cancel()
+
+    run_simulation(main())
+
+
+def test_a_long_prompt_is_not_starved_by_short_ones(tiny):
+    async def main():
+        async with mesh_of(tiny(), costs=SLOW, prefill=0, ttft_target=0.2) as mesh:
+
+            async def short(rng):
+                while not long.done():
+                    await answer(mesh, prompt(100, rng.random()), options(1))
+
+            long = asyncio.create_task(answer(mesh, prompt(900, 0), options(1)))
+            async with asyncio.timeout(8):
+                await asyncio.gather(long, *(short(random.Random(seed)) for seed in range(4)))
+
+    run_simulation(main())
+
+
 async def refusal(request):
     with pytest.raises(KvbatonError) as caught:
         await request
@@ -225,7 +259,7 @@ def test_overdue_large_prompts_run_together_although_small_ones_keep_coming(tiny
                 at_once.append(sum(len(s.tokens) >= 500 for s in scheduler.running))
                 await asyncio.sleep(0.01)
             await smalls
-            assert max(at_once) == 3  # as many as fit
+            assert max(at_once) >= 3  # three fit with their answers, and a fourth fits at first
 
     run_simulation(main())
 

@@ -179,8 +179,8 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, role, fault):
 
 
 def trust_unconfirmed_kv(real):
-    return lambda self, sequence, starts, tokens: real(
-        self, sequence, self.kv.reserve(sequence, len(sequence.tokens)), tokens
+    return lambda self, sequence, starts, *rest: real(
+        self, sequence, self.kv.reserve(sequence, len(sequence.tokens)), *rest
     )
 
 

@@ -1,11 +1,12 @@
 """Which groups a request goes to, through the real router and schedulers."""
 
 import asyncio
+from dataclasses import replace
 
-from kvbaton.router.workers.placement import REMEASURE_AFTER
+from kvbaton.engine.core.load_meter import PULL_MEMORY_SECONDS
 from kvbaton.simulation.clock import run_simulation
 from tests.support.mesh import fresh_prompt
-from tests.support.simulation import answer, assert_clean, mesh_of
+from tests.support.simulation import COSTS, answer, assert_clean, mesh_of
 
 
 def received(mesh):
@@ -44,14 +45,15 @@ def test_placement_over_several_groups_follows_cache_and_load(tiny):
     run_simulation(main())
 
 
-def test_a_prefill_group_that_reports_a_low_speed_still_gets_a_prompt_now_and_then(tiny):
+def test_a_decode_group_computes_prompts_while_their_kv_would_come_too_slowly(tiny):
     async def main():
-        async with mesh_of(tiny(), prefill=2) as mesh:
-            for group, speed in zip(mesh.prefill, (1000, 100_000), strict=True):
-                group.role.engine.scheduler.policy.prompt_speed = lambda *_, speed=speed: speed
-            for _ in range(2 * REMEASURE_AFTER):
-                await mesh.client.generate(fresh_prompt(80), max_tokens=2, ignore_eos=True)
-            assert 3 <= computed(mesh.prefill[0]) / 80 <= 6
+        async with mesh_of(tiny(), costs=replace(COSTS, transfer_token=0.005), transfer_timeout=9) as mesh:
+            handed_off = []
+            for pause in (0, 0, PULL_MEMORY_SECONDS, 0):  # an idle group sends no load
+                await asyncio.sleep(pause)
+                await mesh.client.generate(fresh_prompt(300), max_tokens=2, ignore_eos=True)
+                handed_off.append(computed(mesh.prefill[0]))
+            assert handed_off == [300, 300, 300, 600]
 
     run_simulation(main())
 

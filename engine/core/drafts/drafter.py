@@ -8,10 +8,10 @@ from kvbaton.engine.core.drafts.decode_times import DecodeTimes
 from kvbaton.engine.core.drafts.draft_model import DraftModel
 from kvbaton.engine.core.drafts.lengths import MAX_SLOWDOWN, DraftCosts, choose_lengths
 from kvbaton.engine.core.drafts.proposer import ANY_MODEL, Proposer
+from kvbaton.engine.core.policy import HEADROOM
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Draft, Sequence, SequenceState
 from kvbaton.engine.core.step_builder import max_samples
-from kvbaton.engine.core.time_budget import HEADROOM
 
 LIKELY_OUTPUT = 256  # tokens. max_tokens is often far more than an answer uses.
 LIKELY_SAVING = 0.3  # the share of its decoding time that the draft model may save a sequence
@@ -28,14 +28,14 @@ class Drafter:
         self._acceptance = Acceptance()
         self._proposers: dict[Sequence, Proposer] = {}
 
-    async def update(self, cores_wanted: bool, steps_in_flight: int) -> None:
+    async def update(self, steps_in_flight: int) -> None:
         """While every pipeline stage has a step, it only finds out whether drafts would pay."""
         step_is_running = steps_in_flight >= self._scheduler.policy.pipeline_depth
         if not self._max_length:
             return
         decoding = [s for s in self._scheduler.running if s.is_decoding and not s.num_tokens_to_isolate]
         self._proposers = {s: self._proposers.get(s) or Proposer(s, self._acceptance) for s in decoding}
-        if cores_wanted or not self._has_spare_time(len(decoding)):
+        if not self._has_spare_time(len(decoding)):
             self.drafts_pay = False
             return
         due = (p for s, p in self._proposers.items() if s.num_unscheduled or step_is_running)

@@ -32,7 +32,6 @@ from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
 class CudaBackend:
     name = "triton"
-    cores_wanted = False
 
     def __init__(self, device: CudaDevice, limits: StepLimits, quantization: str = "none") -> None:
         self.device, self._limits, self._quantization = device, limits, quantization

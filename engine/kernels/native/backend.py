@@ -121,10 +121,6 @@ class NativeBackend(CpuBackendMixin):
         self.graph_runner.used_by_threads.append(shared)
         return shared
 
-    @property
-    def cores_wanted(self) -> bool:
-        return self.graph_runner.cores_wanted
-
     def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> PackedMatrix:
         return PackedMatrix(self.graph_runner, self._packer, self._pack([weights], sensitive), bias)
 

@@ -33,7 +33,6 @@ class CpuGraphRunner:
         self.library = load(variant)
         self._kernel: Callable[[str], Pointer] = cache(partial(ffi.addressof, self.library))
         self.variant, self.arena, self.max_rows = variant, Arena(), max_rows
-        self.cores_wanted = False  # whether another rank had a prompt for our cores, when the last run ended
         table, threads = cores.table, len(cores.rights)
         leases, rights = array_of("uint8_t", table.leases), array_of("uint8_t", cores.rights)
         cpus = array_of("int32_t", table.cpus)
@@ -122,7 +121,7 @@ class CpuGraphRunner:
         tiles = _adapter_tiles(batch) if batch and len(batch.adapters) else NO_ADAPTERS
         c_batch = _c_batch(batch, tiles) if batch else ffi.NULL
         scratch = pointer(self._scratch), self._scratch.shape[1]
-        self.cores_wanted = bool(self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch))
+        self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch)
 
     def _record(self, layers: ForwardFn, x: Tensor, batch: ForwardBatch) -> tuple["_CallList", Tensor]:
         self._recording = []
@@ -158,8 +157,6 @@ def _c_batch(batch: ForwardBatch, adapter_tiles: Ints) -> Pointer:
         table_entries=batch.block_tables.shape[1],
         num_adapter_tiles=len(adapter_tiles),
         block_size=batch.block_size,
-        urgent=batch.urgent,
-        has_prompt=batch.has_prompt,
     )
 
 

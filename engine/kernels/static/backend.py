@@ -61,7 +61,6 @@ class StaticMatrix:
 
 class StaticBackend:
     name = "static"
-    cores_wanted = False
 
     def __init__(self, device: TorchDevice, limits: StepLimits) -> None:
         self.device, self.limits = device, limits

@@ -31,21 +31,17 @@ static void renew(atomic_llong *until, int64_t now) {
 int hold_core(const core *c, int64_t now) {
     const int right = *c->right;
     if (right == FORBIDDEN) return 0;
-    const unsigned self = right == PREEMPTIBLE && *c->urgent ? c->rank | URGENT : c->rank;
     for (unsigned holder = c->lease->holder;;) {
-        const int is_taken = holder && (holder & ~URGENT) != c->rank && now < c->lease->expires;
-        if (is_taken && (holder & URGENT || (right != OWNED && !(self & URGENT)))) return 0;
+        const int is_taken = holder && holder != c->rank && now < c->lease->expires;
+        if (is_taken && right != OWNED) return 0;
         renew(&c->lease->expires, now);
-        if (holder == self) return 1;
-        if (!atomic_compare_exchange_strong(&c->lease->holder, &holder, self)) continue;
-        if ((holder ^ self) & URGENT) futex_wake(&c->lease->holder);  // whose turn it is has changed
-        return 1;
+        if (holder == c->rank || atomic_compare_exchange_strong(&c->lease->holder, &holder, c->rank)) return 1;
     }
 }
 
 void release_core(const core *c) {
     unsigned holder = c->lease->holder;
-    if ((holder & ~URGENT) == c->rank && atomic_compare_exchange_strong(&c->lease->holder, &holder, 0))
+    if (holder == c->rank && atomic_compare_exchange_strong(&c->lease->holder, &holder, 0))
         futex_wake(&c->lease->holder);
 }
 
@@ -54,10 +50,3 @@ void wait_for_core(const core *c) {
     if (*c->right == FORBIDDEN) usleep(LEASE_NS / 1000);
     else if (holder) futex_wait(&c->lease->holder, holder, LEASE_NS / 2);
 }
-
-void set_core_wanted(const core *c, int wanted, int64_t now) {
-    if (!wanted) c->lease->wanted_until = 0;
-    else if (*c->right == BORROWABLE) renew(&c->lease->wanted_until, now);
-}
-
-int is_core_wanted(const core *c, int64_t now) { return *c->right == OWNED && now < c->lease->wanted_until; }

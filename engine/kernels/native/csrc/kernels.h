@@ -31,7 +31,6 @@ typedef struct {
     const int32_t *block_tables;     // [tables, table_entries]
     const adapter_tile *adapter_tiles;  // the rows of the base model are in none
     int64_t chunks, table_entries, num_adapter_tiles, block_size;
-    int64_t urgent, has_prompt;  // cores.h
 } batch;
 
 typedef struct pool pool;
@@ -216,9 +215,9 @@ typedef struct {
 // in the leases. NULL if the system refuses the memory or a thread.
 EXPORT pool *pool_open(int threads, const int32_t *cpus, void *leases, const uint8_t *rights, unsigned rank);
 EXPORT void pool_close(pool *);
-// `scratch` is for the threads and then the caller. Returns whether another rank waits for our cores.
-EXPORT int pool_run(pool *, const segment *, int64_t segments, const batch *, char *scratch,
-                    int64_t scratch_bytes_per_thread);
+// `scratch` is for the threads and then the caller.
+EXPORT void pool_run(pool *, const segment *, int64_t segments, const batch *, char *scratch,
+                     int64_t scratch_bytes_per_thread);
 
 // Faults the pages in on a background thread. It returns at once, and changes no contents.
 EXPORT void prefault(char *start, int64_t bytes);

@@ -48,7 +48,7 @@ struct pool {
     _Alignas(64) atomic_uint state;
     atomic_uint kernels_started;
     atomic_uint membership;  // rises when a thread gets or loses its core
-    atomic_int threads_with_core, num_shares, has_prompt, urgent;
+    atomic_int threads_with_core, num_shares;
     int num_threads;
 
     // The run, and its current kernel. Only the thread that starts a kernel writes these, and only a thread
@@ -172,7 +172,6 @@ static void work(pool_thread *self) {
             kernel = p->kernels_started;
             may_claim = 1, idle_since = now, patience = DEFAULT_PATIENCE_NS, spins = 0;
         }
-        if (p->has_prompt) set_core_wanted(&self->core, 1, now);
         task t;
         may_claim = may_claim && claim_task(self, kernel, &t);
         if (may_claim || (now - idle_since > patience && take_over_task(p, &t))) {
@@ -205,9 +204,7 @@ static void *thread_main(void *argument) {
     pool_thread *self = argument;
     pool *p = self->pool;
     if (self->cpu >= 0) pin_to(self->cpu);
-    for (int was_wanted = 0; p->state != CLOSING;) {
-        const int wanted = p->state == RUNNING && p->has_prompt && *self->core.right == BORROWABLE;
-        if (wanted || was_wanted) set_core_wanted(&self->core, was_wanted = wanted, now_ns());
+    while (p->state != CLOSING) {
         if (p->state == IDLE) {
             release_core(&self->core);
             futex_wait(&p->state, IDLE, 0);
@@ -228,7 +225,7 @@ pool *pool_open(int threads, const int32_t *cpus, void *leases, const uint8_t *r
     if (!p) return NULL;
     *p = (pool){0};
     for (int i = 0; i < threads; p->num_threads = ++i) {
-        const core c = {(core_lease *)leases + i, (const _Atomic uint8_t *)rights + i, &p->urgent, rank};
+        const core c = {(core_lease *)leases + i, (const _Atomic uint8_t *)rights + i, rank};
         p->threads[i] = (pool_thread){.pool = p, .index = i, .cpu = cpus[i], .core = c};
         if (pthread_create(&p->threads[i].id, NULL, thread_main, &p->threads[i])) {
             pool_close(p);
@@ -245,29 +242,23 @@ void pool_close(pool *p) {
     free(p);
 }
 
-int pool_run(pool *p, const segment *segments, int64_t count, const batch *b, char *scratch,
-             int64_t scratch_bytes_per_thread) {
+void pool_run(pool *p, const segment *segments, int64_t count, const batch *b, char *scratch,
+              int64_t scratch_bytes_per_thread) {
     p->segment = segments;
     p->end = segments + count;
     p->next_call = 0;
     p->scratch_bytes = scratch_bytes_per_thread;
     p->shared = (context){.batch = b, .scratch = scratch};
-    p->has_prompt = b && b->has_prompt;
-    if (b) p->urgent = (int)b->urgent;
     p->state = RUNNING;
     if (start_next_kernel(p, p->num_threads)) {
         // Borrowers leave at once. Otherwise our threads would wait until Linux preempts them.
         const int64_t now = now_ns();
         for (int i = 0; i < p->num_threads; i++) {
             const core *c = &p->threads[i].core;
-            if (*c->right == OWNED || (*c->right == PREEMPTIBLE && p->urgent)) hold_core(c, now);
+            if (*c->right == OWNED) hold_core(c, now);
         }
         futex_wake(&p->state);
         while (p->state == RUNNING) futex_wait(&p->state, RUNNING, 0);
     }
     p->state = IDLE;
-    int wanted = 0;
-    const int64_t now = now_ns();
-    for (int i = 0; i < p->num_threads; i++) wanted |= is_core_wanted(&p->threads[i].core, now);
-    return wanted;
 }
