@@ -142,8 +142,9 @@ class _Connection(asyncio.Protocol):
             self._start_header_timer()  # any new byte cancels uvicorn's keep-alive timer
 
     def _start_header_timer(self) -> None:
+        """It closes and does not abort, because a slow client may still be reading the last reply."""
         self._header_timer = asyncio.get_running_loop().call_later(
-            limits.UPLOAD_SECONDS, self.transport.abort
+            limits.UPLOAD_SECONDS, self.transport.close
         )
 
     def _stop_header_timer(self) -> None:

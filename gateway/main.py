@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from kvbaton.common import limits
+from kvbaton.common import descriptors, limits
 from kvbaton.common.addresses import bind, join_address
 from kvbaton.common.response_store import ResponseStore
 from kvbaton.common.service import announce_ready, new_id, run_until_signalled, set_up_logging
@@ -60,7 +60,8 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
                 ResponseStore(redis, settings.response_ttl, settings.response_quota) if redis else None
             )
             upstream, shutdown = Upstream(settings, store, responses), Shutdown()
-            watching = tasks.create_task(upstream.watch_routers())
+            loops = upstream.watch_routers(), descriptors.warn_when_exhausted()
+            watchers = list(map(tasks.create_task, loops))
             app = create_app(upstream, shutdown, settings.allowed_origins, Sites.of(settings))
             config = uvicorn.Config(
                 connections := Connections(app),
@@ -84,6 +85,7 @@ async def _serve(settings: GatewaySettings, draining: asyncio.Event) -> None:
                 await asyncio.wait([serving], timeout=settings.drain_timeout)
                 shutdown.interrupt()
                 await asyncio.wait([serving], timeout=LAST_WRITE_SECONDS)
-                watching.cancel()
+                for watcher in watchers:
+                    watcher.cancel()
             finally:
                 await connections.abort()

@@ -124,6 +124,8 @@ def test_idle_connections_beyond_the_limit_on_files_are_closed_for_new_ones(mesh
         assert b" 200 " in connect(stack, address, posting({"prompt": "a"})).recv(100)
         assert list(chunks)[-1].choices[0].finish_reason == "length"
         assert gateway.output.count("At the limit of 768 connections") == 1
+        resource.prlimit(gateway.process.pid, resource.RLIMIT_NOFILE, (3, 1024))
+        gateway.wait_for("New connections fail: Too many open files")
 
 
 def test_a_router_that_runs_out_of_files_says_so_and_recovers(mesh):

@@ -12,6 +12,7 @@ from kvbaton.common import limits
 from kvbaton.gateway.connection import MAX_PIPELINED, Connections
 
 GET = b"GET / HTTP/1.1\r\n\r\n"
+LARGE = 32 << 20  # more than the kernel buffers
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ async def connect():
 
     async def app(scope, receive, send):
         if scope["path"] != "/wait":
-            await Response("end")(scope, receive, send)
+            await Response("end".rjust(LARGE if scope["path"] == "/large" else 0))(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200})
         while (await receive())["type"] != "http.disconnect":
@@ -58,6 +59,15 @@ async def test_headers_that_take_too_long_end_the_connection(connect, monkeypatc
         await reader.readuntil(b"end")
     writer.write(GET[:-2])
     assert await rest_of(reader) == b""
+
+
+async def test_a_reply_that_is_read_slowly_outlasts_the_time_for_the_next_headers(connect, monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_SECONDS", 0.3)
+    reader, _ = await connect(b"GET /large HTTP/1.1\r\n\r\n")
+    await reader.readuntil(b"\r\n\r\n")
+    idle, _ = await connect()
+    await rest_of(idle)  # its time began later, so the other's is over too
+    assert len(await rest_of(reader)) == LARGE
 
 
 async def test_headers_that_are_too_large_get_the_reason(connect):
