@@ -67,8 +67,8 @@ def _run_service(_: None, connection: socket.socket) -> None:
         os._exit(0)
     _become_child_of(owner)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    connection.sendall(pack(os.getpid()))  # first, since its owner is blocked until then
     setproctitle(f"kvbaton {command}")
-    connection.sendall(pack(os.getpid()))
     os.environ.clear()
     os.environ.update(environment | {READY_FD: str(connection.detach())})
     with exit_on_error():

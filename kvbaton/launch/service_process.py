@@ -33,7 +33,7 @@ class ServiceProcess(ChildProcess):
 
     @classmethod
     async def fork(cls, name: str, server: ServiceForkServer, command: str, main: Callable[[], None]) -> Self:
-        return cls(name, *await server.fork_service(command, main, os.environ))
+        return cls(name, *await server.fork_service(command, main, _inherited_variables()))
 
     @classmethod
     def spawn(cls, name: str, arguments: Sequence[str], variables: Mapping[str, str]) -> Self:
@@ -42,7 +42,7 @@ class ServiceProcess(ChildProcess):
         with theirs:
             # -P keeps the working directory off the path, so that the child runs this very install.
             command = [sys.executable, "-P", "-m", "kvbaton", *arguments]
-            environment = {**os.environ, **variables, READY_FD: str(theirs.fileno())}
+            environment = {**_inherited_variables(), **variables, READY_FD: str(theirs.fileno())}
             return cls(name, spawn(command, environment, [theirs.fileno()]), reports)
 
     async def address(self, seconds: float = START_TIMEOUT_SECONDS) -> str:
@@ -91,3 +91,12 @@ class ServiceProcess(ChildProcess):
         if not (data := self._reports.recv(4096)):
             self._reports.close()
         return data
+
+
+def _inherited_variables() -> dict[str, str]:
+    """All but those of our settings, which may hold keys that a child and its own children do not need."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name == "KVBATON_ROOT" or not name.upper().startswith("KVBATON_")
+    }

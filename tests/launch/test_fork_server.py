@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_services_have_their_own_names_and_only_groups_hold_torch(tiny):
-    with Mesh(tiny(), "--decode-tp", 2, command=KVBATON) as mesh:
+    with Mesh(tiny(), "--decode-tp", 2, command=KVBATON, env={"KVBATON_ADMIN_KEY": "secret"}) as mesh:
         holds_torch = {
             command_of(pid): any("libtorch" in region.path for region in psutil.Process(pid).memory_maps())
             for pid in mesh.descendants()
@@ -20,6 +20,11 @@ def test_services_have_their_own_names_and_only_groups_hold_torch(tiny):
         expected = {"prefill": True, "decode": True, "rank": True, "router": False, "gateway": False}
         assert expected.items() <= holds_torch.items()
         assert len(mesh.fork_servers()) == 2  # a group's own has ended, since its ranks never restart
+
+        mesh.client.generate("a", choice=["yes"])  # which starts a sandbox, in a new interpreter
+        started = [psutil.Process(pid) for pid in mesh.descendants()]
+        sandboxes = [each for each in started if "kvbaton.common.fork_server" in each.cmdline()]
+        assert {"KVBATON_ADMIN_KEY" in each.environ() for each in sandboxes} == {False}
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])

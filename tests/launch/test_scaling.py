@@ -20,6 +20,7 @@ from tests.support.mesh import (
     alive,
     code_of,
     fresh_prompt,
+    frozen,
     metric,
     run,
     wait_until,
@@ -110,11 +111,16 @@ def test_updates_that_are_rolled_back_or_superseded_or_that_lose_their_router(ti
         others = mesh.services()
         mesh.client.update(str(tiny(seed=1)))
         (loading,) = wait_until(lambda: mesh.services() - others, "the new group")
-        os.kill(loading, signal.SIGSTOP)
-        mesh.client.update(str(tiny()))
-        os.kill(loading, signal.SIGCONT)
+        with frozen(loading):
+            mesh.client.update(str(tiny()))
+        wait_until(lambda: mesh.client.scale()["done"], "the end of the update")
+        starts = mesh.output.count("Starting decode group")
+        with frozen(*mesh.fork_servers()):  # this one is superseded before its group has a process
+            mesh.client.update(str(tiny(seed=1)))
+            wait_until(lambda: mesh.output.count("Starting decode group") > starts, "the start")
+            mesh.client.update(str(tiny()))
         assert run("scale", "--prefill", 1, "--address", mesh.grpc).returncode == 0
-        assert mesh.output.count("has drained") == 1  # only the first group: the superseded one never served
+        assert mesh.output.count("has drained") == 2  # only the old groups: no superseded one served
 
         with Process("update", tiny(seed=1), "--address", mesh.grpc) as update:
             update.wait_for("Going to")
