@@ -1,7 +1,10 @@
 """A layer's specification: a mixer, which moves information between tokens, and a feed-forward block.
 
 A new kind of either is a frozen dataclass like those here, which joins `Mixer` or `FeedForward`, and a file
-in engine/models/ that loads and runs it. Tensor names are relative to the layer. Each kind has:
+in engine/models/mixers/ or feed_forward/ that loads and runs it, listed in that folder's __init__.py. If it
+needs a new kernel, that is a method in engine/kernels/interface.py and in each back end.
+
+Tensor names are relative to the layer. Each kind has:
 
     matrices(tp)           a rank's slices of the matrices that an adapter may change
     parameters(tp)         how many weights a rank has, without norms and biases
@@ -9,8 +12,10 @@ in engine/models/ that loads and runs it. Tensor names are relative to the layer
 A mixer also has:
 
     heads, local_heads(tp)  what it is split by, and a rank's share
-    cache, cache_heads(tp)  what it stores for each token, and a rank's share
-    queries_per_kv(tp), pair_operations
+    cache, cache_heads(tp)  the K and V that it stores for each token, and a rank's share.
+    queries_per_kv(tp)      the most query heads that read one KV head, for attention's kernels
+    pair_operations         its arithmetic for one query and one earlier token, for the planner
+    rope, window            None if it has none; they decide how far YaRN extends the context
 
 And a feed-forward block has:
 

@@ -11,7 +11,11 @@ class Break(NamedTuple):
 
 
 BREAKS = [
-    Break("Protocol 2", "test_each_kind_of_mix_is_a_problem"),
+    Break("Protocol 3", "test_each_kind_of_mix_is_a_problem"),
+    Break(
+        "Sliding windows free their KV",
+        "test_a_model_with_only_windows_serves_its_whole_context_from_a_small_pool",
+    ),
     Break("Each key has its own cache", "test_cached_kv_is_its_keys_alone_in_pools_at_peers_and_on_disk"),
     Break(
         "`serve` always has a mesh token",
