@@ -4,6 +4,7 @@ from itertools import cycle, product
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from tests.support.in_process import InProcessMesh
 from tests.support.mesh import EXACT, fresh_prompt
@@ -14,10 +15,15 @@ TRANSPORTS = ("shared_memory", "tcp", "grpc")  # NIXL runs only in network names
 HAND_OFF = {"remote_prefill": "always", "max_batch_tokens": 48, "kv_blocks": 64}
 
 
-def kv_bytes(model, tokens, itemsize=4):
-    theirs = oracle(model)
+def kv_bytes(model, tokens, itemsize=4, block_sizes=(16,)):
+    """A layer with a window hands off the blocks that its window has at the last block boundary."""
+    theirs, total = oracle(model), 0
+    for layer in DynamicCache(config=theirs.config).layers:
+        window = layer.sliding_window if layer.is_sliding else tokens
+        starts = (max((tokens - 1) // size * size - window + 1, 0) // size * size for size in block_sizes)
+        total += tokens - max(starts)
     channels = theirs.config.num_key_value_heads * theirs.model.layers[0].self_attn.head_dim
-    return tokens * 5 * 2 * channels * itemsize
+    return total * 2 * channels * itemsize
 
 
 @pytest.mark.parametrize(
@@ -26,13 +32,14 @@ def kv_bytes(model, tokens, itemsize=4):
 )
 def test_each_family_and_each_transport(tiny, kind, transport):
     """The first five families run over every transport. To save time, the others take one each in turn."""
-    settings = {"decode_block_size": 32} if transport == "grpc" else {"prefill_block_size": 48}
-    settings["kv_transport"] = transport.replace("shared_memory", "auto")
+    pool, block_size = ("decode", 32) if transport == "grpc" else ("prefill", 48)
+    settings = {f"{pool}_block_size": block_size, "kv_transport": transport.replace("shared_memory", "auto")}
     with InProcessMesh(tiny(kind), **HAND_OFF, **settings) as mesh:
         # Not random: if two experts' logits tie within rounding, transformers may pick the other one.
         for prompt in ([7, 8, 9], list(range(150))):
             assert_parity(mesh.model, prompt, mesh.client.generate(prompt, max_tokens=24, **EXACT).choices[0])
-        assert mesh.received(transport=transport) == mesh.received() == kv_bytes(mesh.model, 153)
+        expected = sum(kv_bytes(mesh.model, n, block_sizes=(16, block_size)) for n in (3, 150))
+        assert mesh.received(transport=transport) == mesh.received() == expected
         assert mesh.computed("decode") == 2 * 23
         mesh.assert_clean()
 
