@@ -48,12 +48,15 @@ def resumable_blocks(
 
     A missing block rules out each end from there to the one that was tried, so the next try ends before it.
     """
-    count, tried = len(hashes), None
-    while tried != (firsts := [part.first_block(count * block_size, block_size) for part in spec.parts]):
-        for part, first in zip(spec.parts, tried := firsts, strict=True):
-            found = takewhile(cached.__contains__, block_keys(part, hashes[first:count]))
-            count = min(count, first + len(list(found)))
-    return count
+    count, checked_from = len(hashes), [-1] * len(spec.parts)
+    while True:
+        tried = count
+        for part in spec.parts:
+            if (first := part.first_block(count * block_size, block_size)) != checked_from[part.index]:
+                found = takewhile(cached.__contains__, block_keys(part, hashes[first:count]))
+                count, checked_from[part.index] = first + len(list(found)), first
+        if count == tried:
+            return count
 
 
 def reusable_blocks(
