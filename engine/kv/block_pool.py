@@ -54,6 +54,9 @@ class BlockPool:
     def is_cached(self, block: Block) -> bool:
         return block in self._key_of
 
+    def has_one_holder(self, block: Block) -> bool:
+        return self._ref_counts[block] == 1
+
     def version(self, block: Block) -> int:
         """While that stays the same, so does a cached block's KV."""
         return self._num_evictions[block[0]]

@@ -15,8 +15,8 @@ class BlockTables:
     def __init__(self, spec: CacheSpec) -> None:
         self._spec = spec
         self.blocks: list[dict[int, Block]] = [{} for _ in spec.parts]  # for each part, by number
-        # For each part: the blocks before this one may lack KV, because a transfer began after their start.
-        self.first_complete = [0] * len(spec.parts)
+        # For each part: the tokens before this one may lack KV, because a transfer skipped them.
+        self.starts = [0] * len(spec.parts)
         # [tables, block number]: the same blocks as a step reads them. Where there is none, it has page 0.
         self.pages: Ints = np.zeros((spec.pages_per_block, 0), np.int32)
 

@@ -5,7 +5,7 @@ It knows no kinds of layer. Each cache part says which positions it needs (commo
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import takewhile
+from itertools import repeat, takewhile
 from typing import NamedTuple, Protocol
 
 from kvbaton.common.block_hash import block_keys, extend_hashes, resumable_blocks, reusable_blocks
@@ -52,6 +52,7 @@ class KvManager:
         self.on_cached: Callable[[CachePart, list[bytes]], None] | None = None
         self._pins: Counter[BlockOwner] = Counter()
         self._free_when_unpinned: set[BlockOwner] = set()
+        self._long_prompts: set[BlockOwner] = set()  # those that get some of their blocks only on the way
 
     # Sizes
 
@@ -82,16 +83,19 @@ class KvManager:
     def allocate(self, sequence: BlockOwner) -> int | None:
         """Returns `num_cached`, or None if the pool is too full.
 
-        It takes as many blocks as the sequence will hold at once, so that a prompt which starts can finish.
+        A prompt that starts must be able to finish, since a hand-off's cannot be preempted. So it takes as
+        many blocks as it will hold at once, and those that a long prompt releases go to no new sequence.
         """
         cached = self.num_cached(sequence)
-        if self._pages_for(wanted := self._first_blocks(sequence, cached)) > self.pool.free:
+        if not self._has_room(sequence, wanted := self._first_blocks(sequence, cached)):
             return None
         sequence.tables = self._take(BlockTables(self.spec), wanted)
+        if any(self._last_block(sequence) not in each.new for each in wanted):
+            self._long_prompts.add(sequence)
         return cached
 
     def can_allocate(self, sequence: BlockOwner) -> bool:
-        return self._pages_for(self._first_blocks(sequence, self.num_cached(sequence))) <= self.pool.free
+        return self._has_room(sequence, self._first_blocks(sequence, self.num_cached(sequence)))
 
     def grow(self, sequence: BlockOwner, num_tokens: int, leaving_for: int = 0) -> bool:
         """Gets it blocks for its tokens up to `num_tokens`. False if the pool is too full, or if it would
@@ -100,7 +104,9 @@ class KvManager:
         wanted = [
             _Wanted(part, {}, new) for part in self.spec.parts if (new := tables.missing(part, numbers))
         ]
-        if wanted and not self.can_all_grow(leaving_for, self._pages_for(wanted)):
+        if not wanted:
+            return True
+        if not self.can_all_grow(leaving_for, self._pages_for(wanted)):
             return False
         self._take(tables, wanted)
         return True
@@ -109,14 +115,19 @@ class KvManager:
         """The KV of these tokens is now in place. Caches the blocks that they fill, and releases those that
         no later token needs. These stay in the prefix cache, for a prompt that shares only a beginning."""
         size, tables = self.block_size, sequence.tables
-        for part in self.spec.parts:
-            if filled := range(max(start // size, tables.first_complete[part.index]), stop // size):
+        if stop == len(sequence.tokens):
+            self._long_prompts.discard(sequence)
+        if (start - 1) // size == stop // size:  # as in most decode steps: no block has begun or ended
+            return
+        for part, has_from in zip(self.spec.parts, tables.starts, strict=True):
+            if filled := range(max(start // size, -(-has_from // size)), stop // size):
                 self._cache(sequence, part, filled)
-            if first := self._first_kept(part, stop):
-                self.pool.release(tables.remove(part, range(self._first_kept(part, start), first)))
+            passed = range(self._first_kept(part, start), self._first_kept(part, stop))
+            self.pool.release(tables.remove(part, passed))
 
     def free(self, sequence: BlockOwner) -> None:
         """At once, or else when its last pin is removed."""
+        self._long_prompts.discard(sequence)
         if sequence in self._pins:
             self._free_when_unpinned.add(sequence)
         else:
@@ -140,9 +151,10 @@ class KvManager:
 
     # Transfers. A list of `starts` has a position for each part: its first token that is moved.
 
-    def hand_off_starts(self, num_tokens: int) -> list[int]:
-        """What a sequence still holds when so many tokens are computed."""
-        return [self._first_kept(part, num_tokens) * self.block_size for part in self.spec.parts]
+    def hand_off_starts(self, sequence: BlockOwner) -> list[int]:
+        """Of the KV that it will have when all its tokens are computed."""
+        kept = (self._first_kept(part, len(sequence.tokens)) * self.block_size for part in self.spec.parts)
+        return list(map(max, kept, sequence.tables.starts or repeat(0)))  # it may just have been preempted
 
     def hold_prefix(self, hashes: Sequence[bytes], leaving_for: int) -> tuple[BlockTables, int]:
         """For a peer: the blocks of the longest prefix that is cached, and its tokens. Release the blocks
@@ -177,10 +189,10 @@ class KvManager:
         return starts
 
     def skip_to(self, sequence: BlockOwner, starts: list[int]) -> None:
-        """It has received KV from these starts on. No block that begins earlier may be cached."""
+        """It has received KV from these starts on. What lies before must not be cached or handed off."""
         for index, start in enumerate(starts):
             if start > sequence.num_computed:
-                sequence.tables.first_complete[index] = -(-start // self.block_size)
+                sequence.tables.starts[index] = start
 
     def trim(self, sequence: BlockOwner) -> None:
         """Releases the blocks that it reserved far ahead, for KV that has not come."""
@@ -200,6 +212,25 @@ class KvManager:
                 numbers, reusable = self._held_at_once(sequence, part, cached), cached
             wanted.append(self._reusing(part, sequence.block_hashes[: reusable // size], numbers))
         return wanted
+
+    def _has_room(self, sequence: BlockOwner, wanted: list[_Wanted]) -> bool:
+        """A window that moves on needs pages of its own, even if it begins in blocks that others hold."""
+        last = self._last_block(sequence)
+        unshared = [w if last in w.new else _Wanted(w.part, {}, [*w.reused, *w.new]) for w in wanted]
+        spare = self.pool.free - self._pages_for(unshared)
+        return spare >= 0 and spare >= sum(map(self._pages_set_aside, self._long_prompts))
+
+    def _pages_set_aside(self, sequence: BlockOwner) -> int:
+        """The free pages that a long prompt may yet need. Passing a block that others hold frees none."""
+        pages = 0
+        for part, held in zip(self.spec.parts, sequence.tables.blocks, strict=True):
+            if self._last_block(sequence) not in held:
+                most = part.most_blocks(len(sequence.tokens), self.block_size, self._step_tokens)
+                pages += part.pages * max(most - sum(map(self.pool.has_one_holder, held.values())), 0)
+        return pages
+
+    def _last_block(self, sequence: BlockOwner) -> int:
+        return (len(sequence.tokens) - 1) // self.block_size
 
     def _held_at_once(self, sequence: BlockOwner, part: CachePart, position: int) -> range:
         size, length = self.block_size, len(sequence.tokens)

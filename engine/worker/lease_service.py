@@ -41,7 +41,7 @@ class LeaseService:
             del self.hand_offs[attempt_id]
             on_end()
 
-        starts = self._engine.scheduler.kv.hand_off_starts(length)
+        starts = self._engine.scheduler.kv.hand_off_starts(sequence)
         lease = self.hand_offs[attempt_id] = self._new_lease(starts, length, end)
         lease.advance(sequence.tables, sequence.num_computed)
         return lease

@@ -204,7 +204,7 @@ def keep_one_block_too_few(real):
 
 def cache_blocks_that_a_transfer_began_in(_):
     def skip_to(kv, sequence, starts):
-        sequence.tables.first_complete = [start // kv.block_size for start in starts]
+        sequence.tables.starts = [start - start % kv.block_size for start in starts]
 
     return skip_to
 

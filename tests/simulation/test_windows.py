@@ -22,10 +22,10 @@ WINDOW, WINDOWED_LAYERS, TOKEN_BYTES = 64, 4, 8  # and one layer that keeps all
 
 @pytest.fixture
 def simulate(tiny):
-    def run(test, kind="gemma3", costs=COSTS, **layout):
+    def run(test, kind="gemma3", costs=COSTS, window=WINDOW, **layout):
         async def main():
             pattern = {"sliding_window_pattern": 5} if kind == "gemma3" else {}
-            model = tiny(kind, sliding_window=WINDOW, **pattern)
+            model = tiny(kind, sliding_window=window, **pattern)
             defaults = {"remote_prefill": "always", "max_batch_tokens": 32, "draft_tokens": 0}
             async with mesh_of(model, costs=costs, **defaults | layout) as mesh:
                 await test(mesh)
@@ -165,3 +165,29 @@ def test_a_draft_model_changes_no_token_as_a_sequence_outgrows_the_window(simula
     simulate(test, kind)
     simulate(test, kind, Costs(), draft_model=str(tiny(kind)), draft_tokens=4)
     assert answers == [answers[0], False, answers[0], True]
+
+
+@pytest.mark.parametrize("blocks", [14, 18])
+def test_long_prompts_that_begin_in_one_window_never_wait_for_each_others_pages(simulate, blocks):
+    """Each will need a window of its own, and none can be preempted during its hand-off."""
+
+    async def test(mesh):
+        await answer(mesh, (shared := fresh_prompt(128)) + [0], OPTIONS | {"max_tokens": 1})
+        async with asyncio.timeout(20):
+            hits = await asyncio.gather(*(cached_tokens(mesh, shared + fresh_prompt(200)) for _ in range(3)))
+        assert 128 in hits
+
+    simulate(test, "mistral", window=128, prefill_kv_blocks=blocks, max_batch_tokens=16)
+
+
+def test_a_hand_off_offers_none_of_the_kv_that_a_pull_from_a_peer_skipped(simulate):
+    async def test(mesh):
+        (first,) = await answer(mesh, prompt := fresh_prompt(20), OPTIONS | {"max_tokens": 300})
+        await asyncio.sleep(0.01)
+        offered, leases = set(), mesh.prefill[0].role.transfers.leases.hand_offs
+        mesh.network.after_delivery = lambda: offered.update(lease.starts[1] for lease in leases.values())
+        await answer(mesh, (prompt + first.token_ids)[:305], OPTIONS)
+        assert total(mesh.prefill, "cache_hit_tokens", source="peer") == 304
+        assert offered == {304 - WINDOW}
+
+    simulate(test, prefill_block_size=80)
