@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 DECAY = 0.995  # each new step multiplies the weight of all earlier ones by this
 SETTLED_AFTER = 16  # steps
+RECENT_WEIGHT = 0.25  # of the last step, in how much slower than the fit the group now is
 _TERMS = 4
 
 
@@ -24,33 +25,45 @@ class StepSize:
 
 
 class StepCostModel:
-    """A linear model, fitted by non-negative least squares in which recent steps count most."""
+    """A linear model, fitted by non-negative least squares in which recent steps count most.
+
+    A group's speed can halve at once, as when a borrowed core is taken back. The fit follows that too slowly,
+    so predictions are scaled up while the last few steps have been slower than it.
+    """
 
     def __init__(self) -> None:
         # The normal equations of the fit: products @ costs = targets.
         self._products = [[0.0] * _TERMS for _ in range(_TERMS)]
         self._targets = [0.0] * _TERMS
         self._costs = [0.0] * _TERMS  # seconds for a step, a token, a KV read and an attention pair
+        self._slowdown = 1.0
         self.quickest_step = math.inf  # seconds
 
     def observe(self, size: StepSize, seconds: float) -> None:
         self.quickest_step = min(self.quickest_step, seconds)
         terms = (1, size.tokens, size.kv_reads, size.attention_pairs)
-        if (expected := self.seconds(size)) and self._products[0][0] > SETTLED_AFTER:
+        expected, is_settled = self._fitted(size), self._products[0][0] > SETTLED_AFTER
+        if expected and is_settled:
             seconds = min(seconds, 3 * expected)  # so that one stall of the host does not spoil the fit
+            self._slowdown += RECENT_WEIGHT * (seconds / expected - self._slowdown)
         for i, term in enumerate(terms):
             self._products[i] = [
                 DECAY * old + term * other for old, other in zip(self._products[i], terms, strict=True)
             ]
             self._targets[i] = DECAY * self._targets[i] + term * seconds
-        # Coordinate descent. Once the fit has settled it moves little, and one sweep is enough.
-        for _ in range(1 if self._products[0][0] > SETTLED_AFTER else 50):
+        # Coordinate descent. After a good prediction the fit moves little, and one sweep is enough.
+        for _ in range(1 if is_settled and math.isclose(seconds, expected, rel_tol=0.3) else 50):
             for i, row in enumerate(self._products):
                 if row[i] > 1e-6:
                     error = self._targets[i] - sum(map(float.__mul__, row, self._costs))
                     self._costs[i] = max(self._costs[i] + error / row[i], 0.0)
+                # Steps of one size cannot tell the fixed cost from the rest, and the budget makes them alike.
+                self._costs[0] = min(self._costs[0], 2 * self.quickest_step)
 
     def seconds(self, size: StepSize) -> float:
+        return self._fitted(size) * max(self._slowdown, 1)
+
+    def _fitted(self, size: StepSize) -> float:
         step, token, read, pair = self._costs
         return step + token * size.tokens + read * size.kv_reads + pair * size.attention_pairs
 

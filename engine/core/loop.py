@@ -94,7 +94,7 @@ class EngineListener(Protocol):
 class _StepInFlight(NamedTuple):
     chunks: list[Chunk]
     output: asyncio.Future[StepOutput]
-    start_time: float
+    start_time: float  # of its scheduling, for which streams wait too
     is_ahead: bool  # it was queued behind another, so it really started later
 
 
@@ -184,22 +184,22 @@ class Engine:
 
     async def _start_steps(self, listener: EngineListener) -> None:
         scheduler, in_flight, depth = self.scheduler, self._in_flight, self.ranks.pipeline_depth
-        while len(in_flight) < depth and (chunks := scheduler.schedule(self.clock())):
+        while len(in_flight) < depth and (chunks := scheduler.schedule(now := self.clock())):
             step = prepare_input(chunks, scheduler.kv.block_size)
             if scheduler.isolated or self._last_step_was_isolated:
                 # If this step crashes the group, the routers must already know whether it was isolated.
                 self._last_step_was_isolated = scheduler.isolated is not None
                 self._report(listener)
                 await listener.wait_until_reported()
-            self._start(chunks, step, is_ahead=False)
+            self._start(chunks, step, now, is_ahead=False)
         may_overlap = len(in_flight) == depth == 1 and not self._drafter.drafts_pay
-        if may_overlap and (chunks := scheduler.schedule_ahead(in_flight[0].chunks, self.clock())):
-            self._start(chunks, prepare_input(chunks, scheduler.kv.block_size), is_ahead=True)
+        if may_overlap and (chunks := scheduler.schedule_ahead(in_flight[0].chunks, now := self.clock())):
+            self._start(chunks, prepare_input(chunks, scheduler.kv.block_size), now, is_ahead=True)
 
-    def _start(self, chunks: list[Chunk], step: StepInput, is_ahead: bool) -> None:
+    def _start(self, chunks: list[Chunk], step: StepInput, now: float, is_ahead: bool) -> None:
         output = self.ranks.run(step)
         output.add_done_callback(self.wake)
-        self._in_flight.append(_StepInFlight(chunks, output, self.clock(), is_ahead))
+        self._in_flight.append(_StepInFlight(chunks, output, now, is_ahead))
 
     def _finish_step(self, step: _StepInFlight) -> list[ChunkOutput]:
         output, size, now = step.output.result(), size_of(step.chunks), self.clock()

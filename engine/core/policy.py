@@ -1,8 +1,13 @@
 """How long the next step may take, and which streams it has. Nothing here changes any state.
 
-A step that has streams ends within the TPOT target of their last tokens, and prompts fill the time that the
-streams leave. If decoding alone misses that target, a step takes twice as long as decoding, so that prompts
-get half. No step takes over half of the TTFT target, because a new request has to wait for its end.
+| Who waits for the step                       | It may take                                                 |
+|----------------------------------------------|-------------------------------------------------------------|
+| only prompts                                 | half of the TTFT target, since a new request waits for it   |
+| streams that fit in the TPOT target          | until that target after their last tokens                   |
+| more, of which some owner's share would fit  | that target, and the larger owners' streams take turns      |
+| more, of which no owner's share would fit    | twice as long as the smallest share, so prompts get half    |
+
+Prompts fill the time that the streams leave. No step takes longer than in the first row.
 """
 
 import math
@@ -15,6 +20,7 @@ from kvbaton.engine.core.fair_order import fewest_to_serve_an_owner, in_turn
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 
 HEADROOM = 0.85  # the share of the TPOT target to plan with. The rest covers wrong predictions.
+HEADROOM_IN_TURNS = 0.65  # the same while streams take turns. An overloaded host is less predictable.
 MIN_CHUNK = 8  # tokens that a step's first prompt gets, however little time is left
 OVERDUE_AFTER = 5  # TTFT targets
 TYPICAL_PROMPT = 512  # tokens
@@ -50,6 +56,7 @@ class SchedulingPolicy:
         """`ready` are those of the running sequences that lack one token, and can be in this step."""
         if not ready and not any(s.is_decoding or s.state is SequenceState.RECEIVING for s in running):
             return StepBudget(self.longest_step, [], [])
+        ready = sorted(ready, key=lambda s: s.last_token_time)  # so a first token's choices get their samples
         context = sum(s.num_scheduled for s in ready) // max(len(ready), 1)
 
         def seconds_for(streams: int) -> float:
@@ -64,27 +71,27 @@ class SchedulingPolicy:
             return StepBudget(seconds - (now - last_token_time), ready, [])
         # They take turns, in steps that are as short as the owner with the fewest needs.
         needed = min(fewest_to_serve_an_owner(running), len(ready))
-        seconds = self.step_seconds(seconds_for(needed))
+        seconds = self.step_seconds(seconds_for(needed), HEADROOM_IN_TURNS)
         first = needed if seconds_for(needed) <= min(self.tpot_target, self.longest_step) else 0
-        first, most = max(first, num_within(seconds / 2)), num_within(seconds)
-        ordered = in_turn(sorted(ready, key=lambda s: s.last_token_time))
-        return StepBudget(seconds, ordered[:first], ordered[first:most])
+        first = max(
+            first, num_within((seconds_for(0) + seconds) / 2)
+        )  # half of what the weights' read leaves
+        ordered = in_turn(ready)
+        return StepBudget(seconds, ordered[:first], ordered[first : num_within(seconds)])
 
-    def step_seconds(self, decode_seconds: float) -> float:
+    def step_seconds(self, decode_seconds: float, headroom: float = HEADROOM) -> float:
         """The length of a step for which somebody waits, if it needs so long without prompts."""
-        seconds = HEADROOM * self.tpot_target if decode_seconds <= self.tpot_target else 2 * decode_seconds
+        seconds = headroom * self.tpot_target if decode_seconds <= self.tpot_target else 2 * decode_seconds
         return min(seconds, self.longest_step)
 
     def late_prompts(self, prompts: list[Sequence], running: list[Sequence], now: float) -> set[Sequence]:
         """Those that would miss the TTFT target even if they went first, and are not overdue yet."""
         speed = self.prompt_speed(running)
+        waited = ((s, now - s.arrival_time) for s in prompts if not s.num_output)
         return {
             s
-            for s in prompts
-            if not s.num_output
-            and self.ttft_target - s.num_prompt_tokens_left / speed
-            < now - s.arrival_time
-            < self.overdue_after
+            for s, seconds in waited
+            if seconds < self.overdue_after and seconds + s.num_prompt_tokens_left / speed > self.ttft_target
         }
 
     def prompt_speed(self, running: list[Sequence]) -> float:

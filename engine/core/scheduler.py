@@ -124,6 +124,8 @@ class Scheduler:
         Returns whether any got blocks. Those that were ahead then need a step.
         """
         num_waiting = len(self.waiting)
+        if len(self.running) >= self.policy.max_sequences:
+            return False
         if num_receivers := sum(s.state is State.WAITING_TO_RECEIVE for s in self.waiting):
             for sequence in self._without_deferred(self._order(list(self.waiting), now), now):
                 if not num_receivers:
@@ -186,7 +188,9 @@ class Scheduler:
         for sequence in budget.streams:
             self._add_chunk(step, sequence, 1)
         seconds, least = budget.seconds, MIN_CHUNK
-        for sequence in self._without_deferred(self._order(self._prompts(), now), now):
+        has_place = len(self.running) < policy.max_sequences  # else ordering the waiting ones is wasted
+        prompts = self._order([s for s in self._prompts() if has_place or s.has_blocks], now)
+        for sequence in self._without_deferred(prompts, now) if has_place else prompts:
             if step.is_full or not (most := self._tokens_within(seconds, step, sequence, least)):
                 break
             if sequence.is_waiting and preemptions == self.num_preemptions:  # else blocks are too scarce

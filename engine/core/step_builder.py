@@ -56,10 +56,10 @@ class StepBuilder:
         count = min(remaining, max_tokens, self.tokens_left)
         if scoring and count - 1 + len(sequence.choices) > self._samples_left:  # each score is a sample
             count = min(count, self._samples_left, remaining - 1)
-        if sequence.lacks_mask:  # it cannot sample yet
+        if sequence.lacks_mask or len(sequence.choices) > self._samples_left:  # it cannot sample yet
             count = min(count, remaining - 1)
         choices = tuple(sequence.choices) if count == remaining else ()
-        if count <= 0 or len(choices) > self._samples_left:
+        if count <= 0:
             return None
         start, num_scores = sequence.num_scheduled, count - bool(choices) if scoring else 0
         return Chunk(sequence, start, start + count, choices, num_scores, sequence.is_decoding)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.common.model.cache import CacheSpec, KeepAll, KeepWindow, LayerCache
 from kvbaton.engine.core.cost_model import StepCostModel, StepSize
 from kvbaton.engine.core.load_meter import LoadMeter
@@ -142,6 +143,19 @@ def test_a_long_prompt_is_chunked_behind_the_running_streams():
     assert [(c.sequence, c.start, c.stop) for c in scheduler.schedule()] == [(stream, 0, 1), (long, 8, 15)]
 
 
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_prompt_that_needs_all_of_a_steps_samples_gets_them_beside_a_stream(length):
+    scheduler = new_scheduler(400, BLOCK, max_batch_tokens=64, max_sequences=8)
+    scheduler.add(sequence([7], max_tokens=99))
+    complete(scheduler, scheduler.schedule(), 1.0)
+    scheduler.add(many := sequence(range(length), n=MAX_CHOICES))
+    for _ in range(2):
+        chunks = scheduler.schedule()
+        tokens = [0 for chunk in chunks for _ in chunk.choices]
+        scheduler.update(chunks, StepOutput(tokens, [0.0] * len(tokens)), 2.0)
+    assert many.state is SequenceState.FINISHED
+
+
 def test_a_pipeline_gets_a_batch_for_each_stage():
     scheduler = new_scheduler(100, BLOCK, max_batch_tokens=64, max_sequences=8, pipeline_depth=3)
     for token in range(6):
@@ -237,10 +251,10 @@ def test_streams_that_do_not_fit_take_turns_so_that_a_small_owner_stays_on_targe
     for _ in range(20):
         chunks = scheduler.schedule(now)
         seconds = true_seconds(size_of(chunks))
-        assert 0.038 < seconds < 0.05
+        assert 0.028 < seconds < 0.04
         complete(scheduler, chunks, now := now + seconds)
     assert lone.num_output == 21
-    assert all(6 <= each.num_output <= 9 for each in many)
+    assert all(4 <= each.num_output <= 7 for each in many)
 
 
 @pytest.mark.parametrize(("now", "first"), [(0.1, 0), (1.95, 1), (10.0, 0)])
