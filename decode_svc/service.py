@@ -75,7 +75,7 @@ class Decode(RoleService):
 
     def abort(self, request: EngineRequest, choice: int | None = None) -> None:
         super().abort(request, choice)
-        if not request.sequences:
+        if not self.scheduler.sequences_of(request):
             self.hand_offs.pop(request, None)
 
     def on_outputs(self, outputs: list[ChunkOutput]) -> None:
@@ -103,7 +103,11 @@ class Decode(RoleService):
 
     def _finish_if_complete(self, hand_off: HandOff) -> None:
         sequence, request = hand_off.sequence, hand_off.sequence.request
-        if request.sequences and hand_off.pull is not PullState.RUNNING and hand_off.first_tokens is not None:
+        if (
+            self.scheduler.sequences_of(request)
+            and hand_off.pull is not PullState.RUNNING
+            and hand_off.first_tokens is not None
+        ):
             del self.hand_offs[request]
             starts = hand_off.received.starts if hand_off.received else None
             self.scheduler.finish_receiving(sequence, starts, hand_off.first_tokens, self.engine.clock())

@@ -30,9 +30,14 @@ class _Progress:
 
 
 class GrammarMasks:
-    def __init__(self, sandbox: Sandbox[Grammars], wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox[Grammars],
+        sequences_of: Callable[[EngineRequest], list[Sequence]],
+        wake: Callable[[], None],
+    ) -> None:
         """`wake` is called whenever a mask is ready or has failed."""
-        self._sandbox, self._wake = sandbox, wake
+        self._sandbox, self._sequences_of, self._wake = sandbox, sequences_of, wake
         self._progress: dict[EngineRequest, _Progress] = {}
         self._expected_soon: list[asyncio.Task[None]] = []
         self._failures: list[tuple[EngineRequest, Exception]] = []
@@ -44,7 +49,7 @@ class GrammarMasks:
             self._stop(self._progress.pop(request))
         for request in requests:
             progress = self._progress.setdefault(request, _Progress())
-            if progress.task is None and _lacking_masks(request):
+            if progress.task is None and self._lacking_masks(request):
                 progress.task = asyncio.create_task(self._run(request, progress))
                 if progress.session:
                     self._expected_soon.append(progress.task)
@@ -80,7 +85,7 @@ class GrammarMasks:
             progress.session, _ = await self._sandbox.open(request.tenant, begin, progress.level)
             progress.level = progress.session.level
         # A sequence that has several choices has no output yet, so any one of them can stand for it.
-        asked = {s: (s.choices[0], s.num_output, s.draft) for s in _lacking_masks(request)}
+        asked = {s: (s.choices[0], s.num_output, s.draft) for s in self._lacking_masks(request)}
         new_tokens, drafts = {}, {}
         for sequence, (choice, num_output, draft) in asked.items():
             new_tokens[choice] = sequence.tokens[len(request.prompt) + progress.num_consumed[choice] :]
@@ -105,6 +110,5 @@ class GrammarMasks:
         else:
             release()
 
-
-def _lacking_masks(request: EngineRequest) -> list[Sequence]:
-    return [s for s in request.sequences if s.lacks_mask and s.has_blocks]
+    def _lacking_masks(self, request: EngineRequest) -> list[Sequence]:
+        return [s for s in self._sequences_of(request) if s.lacks_mask and s.has_blocks]

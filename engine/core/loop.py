@@ -122,7 +122,7 @@ class Engine:
         self.max_draft_tokens = _max_draft_length(settings, ranks)
         model = DraftModel(self._run_now, self.scheduler) if settings.draft_model else None
         self._drafter = Drafter(self.scheduler, self.max_draft_tokens, model, clock)
-        self._masks = GrammarMasks(grammars, self.wake)
+        self._masks = GrammarMasks(grammars, self.scheduler.sequences_of, self.wake)
         self._woken = asyncio.Event()
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_step_was_isolated = False
@@ -217,7 +217,7 @@ class Engine:
 
     async def _update_masks(self, listener: EngineListener) -> None:
         for request, error in self._masks.take_failures():
-            if request.sequences:
+            if self.scheduler.sequences_of(request):
                 listener.on_grammar_error(request, error)
         self._masks.update(self.scheduler.running)
         await self._masks.wait_briefly()

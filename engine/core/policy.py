@@ -1,13 +1,14 @@
 """How long the next step may take, and which streams it has. Nothing here changes any state.
 
-| Who waits for the step                       | It may take                                                 |
-|----------------------------------------------|-------------------------------------------------------------|
-| only prompts                                 | half of the TTFT target, since a new request waits for it   |
-| streams that fit in the TPOT target          | until that target after their last tokens                   |
-| more, of which some owner's share would fit  | that target, and the larger owners' streams take turns      |
-| more, of which no owner's share would fit    | twice as long as the smallest share, so prompts get half    |
+| Who waits for the step                    | It may take                                                    |
+|-------------------------------------------|----------------------------------------------------------------|
+| only prompts                              | half of the TTFT target, since a new request waits for it   |
+| streams that fit in the TPOT target       | until that target after their last tokens                      |
+| more, and some owner's fair share fits    | that target                                                    |
+| more, and no owner's fair share fits      | as long as the smallest share takes to decode                  |
 
-Prompts fill the time that the streams leave. No step takes longer than in the first row.
+Prompts fill the time that the streams leave. In the last two rows the streams take turns, and prompts may
+have half of the step. No step takes longer than in the first row.
 """
 
 import math
@@ -20,7 +21,7 @@ from kvbaton.engine.core.fair_order import fewest_to_serve_an_owner, in_turn
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 
 HEADROOM = 0.85  # the share of the TPOT target to plan with. The rest covers wrong predictions.
-HEADROOM_IN_TURNS = 0.65  # the same while streams take turns. An overloaded host is less predictable.
+HEADROOM_IN_TURNS = 0.6  # the same while streams take turns. An overloaded host is less predictable.
 MIN_CHUNK = 8  # tokens that a step's first prompt gets, however little time is left
 OVERDUE_AFTER = 5  # TTFT targets
 TYPICAL_PROMPT = 512  # tokens
@@ -49,8 +50,12 @@ class SchedulingPolicy:
 
     @property
     def longest_step(self) -> float:
-        """Seconds. A step that is shorter than two of the quickest would do little but read the weights."""
-        return max(self.ttft_target / 2, 2 * self.cost_model.seconds(StepSize(1)))
+        return max(self.ttft_target / 2, self._efficient_step)
+
+    @property
+    def _efficient_step(self) -> float:
+        """Seconds. A shorter step would do little but read the weights."""
+        return 2 * self.cost_model.seconds(StepSize(1))
 
     def budget(self, ready: list[Sequence], running: list[Sequence], now: float) -> StepBudget:
         """`ready` are those of the running sequences that lack one token, and can be in this step."""
@@ -81,8 +86,9 @@ class SchedulingPolicy:
 
     def step_seconds(self, decode_seconds: float, headroom: float = HEADROOM) -> float:
         """The length of a step for which somebody waits, if it needs so long without prompts."""
-        seconds = headroom * self.tpot_target if decode_seconds <= self.tpot_target else 2 * decode_seconds
-        return min(seconds, self.longest_step)
+        if decode_seconds <= self.tpot_target:
+            return min(headroom * self.tpot_target, self.longest_step)
+        return min(max(decode_seconds, self._efficient_step), self.longest_step)
 
     def late_prompts(self, prompts: list[Sequence], running: list[Sequence], now: float) -> set[Sequence]:
         """Those that would miss the TTFT target even if they went first, and are not overdue yet."""

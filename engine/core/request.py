@@ -3,14 +3,10 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from kvbaton.common.tracing import UNTRACED, Span
 from kvbaton.engine.core.kv_sources import FromDisk, FromHandOff, FromPeer, KvSource
 from kvbaton.protos.v1.types_pb2 import Sampling
-
-if TYPE_CHECKING:
-    from kvbaton.engine.core.sequence import Sequence
 
 
 @dataclass(eq=False)
@@ -29,7 +25,6 @@ class EngineRequest:
     kv_sources: list[KvSource] = field(default_factory=list)
 
     # The scheduler keeps these current.
-    sequences: list["Sequence"] = field(default_factory=list)  # the unfinished ones
     num_cached_tokens: int | None = None  # found in this group's pool; None until it first gets blocks
     num_preemptions: int = 0
 

@@ -13,6 +13,7 @@ from kvbaton.engine.core.fair_order import VirtualTime, keep_order
 from kvbaton.engine.core.fair_shares import FairShares
 from kvbaton.engine.core.outputs import ChunkOutput, split_output
 from kvbaton.engine.core.policy import MIN_CHUNK, SchedulingPolicy
+from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import NO_DRAFT, TRANSITIONS, WITH_BLOCKS, WITHOUT_BLOCKS, Sequence
 from kvbaton.engine.core.sequence import SequenceState as State
 from kvbaton.engine.core.step_builder import Chunk, StepBuilder, by_adapter, max_samples, size_of
@@ -30,6 +31,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # these have blocks, in the order of getting them; receivers too
         self.isolated: Sequence | None = None  # the sequence that runs alone in the step in flight
         self.num_preemptions = 0
+        self._by_request: dict[EngineRequest, list[Sequence]] = {}
         self._virtual_time = VirtualTime()
         self._steps_in_flight = 0
         self._last_step_was_isolated = False
@@ -39,7 +41,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence, receives_kv: bool = False) -> None:
         """With `receives_kv`, it gets blocks but no steps until `finish_receiving`."""
-        sequence.request.sequences.append(sequence)
+        self._by_request.setdefault(sequence.request, []).append(sequence)
         sequence.num_expected_hits = max(self.kv.num_cached(sequence), sequence.num_to_fetch)
         self._virtual_time.enter(sequence)
         self._move(sequence, State.WAITING_TO_RECEIVE if receives_kv else State.WAITING)
@@ -47,7 +49,13 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """Its blocks are freed once no step or transfer uses them."""
         self._move(sequence, State.FINISHED)
-        sequence.request.sequences.remove(sequence)
+        self._by_request[sequence.request].remove(sequence)
+        if not self._by_request[sequence.request]:
+            del self._by_request[sequence.request]
+
+    def sequences_of(self, request: EngineRequest) -> list[Sequence]:
+        """The unfinished ones."""
+        return self._by_request.get(request, [])
 
     def schedule(self, now: float = 0.0) -> list[Chunk]:
         """The next step, which is empty if there is nothing to run. Pass each to `update`, in order.

@@ -5,6 +5,7 @@ It knows no kinds of layer. Each cache part says which positions it needs (commo
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import repeat, takewhile
 from typing import NamedTuple, Protocol
 
@@ -47,6 +48,7 @@ class KvManager:
     def __init__(self, spec: CacheSpec, num_blocks: int, block_size: int, step_tokens: int) -> None:
         """The pool has room for `num_blocks` blocks of every part. A step has at most `step_tokens`."""
         self.spec, self.block_size, self._step_tokens = spec, block_size, step_tokens
+        self._most_pages = cache(partial(spec.most_pages, block_size=block_size, step_tokens=step_tokens))
         self.pool = BlockPool(num_blocks * spec.pages_per_block)
         # It is told the keys of newly cached blocks, if a later request is likely to need them.
         self.on_cached: Callable[[CachePart, list[bytes]], None] | None = None
@@ -66,7 +68,7 @@ class KvManager:
 
     def most_pages(self, sequence: BlockOwner) -> int:
         """The most that it holds at once while the tokens that it has now are computed."""
-        return self.spec.most_pages(len(sequence.tokens), self.block_size, self._step_tokens)
+        return self._most_pages(len(sequence.tokens))
 
     def can_all_grow(self, num_sequences: int, pages_taken: int = 0) -> bool:
         """Whether so many sequences could each get their next block, after `pages_taken` have gone."""

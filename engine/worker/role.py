@@ -108,14 +108,16 @@ class RoleService(ABC):
 
     def handle_command(self, request: EngineRequest, command: Command) -> None:
         if command.HasField("abort"):
-            if self.draining.is_set() and any(s.num_computed for s in request.sequences):
+            if self.draining.is_set() and any(s.num_computed for s in self.scheduler.sequences_of(request)):
                 self.transfers.leases.last_wanted = self.engine.clock()
             self.abort(request, command.abort.choice if command.abort.HasField("choice") else None)
 
     def abort(self, request: EngineRequest, choice: int | None = None) -> None:
-        for sequence in [s for s in request.sequences if choice is None or s.choices == [choice]]:
+        for sequence in [
+            s for s in self.scheduler.sequences_of(request) if choice is None or s.choices == [choice]
+        ]:
             self.scheduler.finish(sequence)
-        if not request.sequences:
+        if not self.scheduler.sequences_of(request):
             self.transfers.cancel(request)
         self.forget_if_done(request)
 
@@ -237,7 +239,11 @@ class RoleService(ABC):
         await self.transfers.leases.follow(context)
 
     def forget_if_done(self, request: EngineRequest) -> None:
-        if not request.sequences and request not in self.transfers and request in self._router_of:
+        if (
+            not self.scheduler.sequences_of(request)
+            and request not in self.transfers
+            and request in self._router_of
+        ):
             del self.requests[request.attempt_id], self._router_of[request]
             request.span.end(preemptions=request.num_preemptions)
             self.engine.wake()

@@ -185,6 +185,7 @@ def flood(seconds=120):
             worst = {
                 f"worst_{name}": max(getattr(t, name) for t in done) for name in ("ttft", "tpot", "max_gap")
             }
+            worst |= {"slow": sum(t.tpot > 0.05 for t in done), "paused": sum(t.max_gap > 0.25 for t in done)}
             report(key, sent=len(timings), finished=len(done), on_target=on_target / len(timings), **worst)
 
     keys = ("flooding", "modest")

@@ -13,7 +13,10 @@ from tests.support.sandboxed import FaultyGrammars
 async def test_a_slow_broken_or_crashing_grammar_holds_up_only_its_own_sequence(tiny, open_sandbox):
     sandbox = open_sandbox(partial(FaultyGrammars, Vocabulary.read(ModelFiles.open(str(tiny())))))
     woken, scheduler = asyncio.Semaphore(0), new_scheduler(9, 16, 64, 8)
-    masks, rules = GrammarMasks(sandbox, woken.release), ('"slow"', "(", '"crash"', '"quick"', '"heavy"')
+    masks, rules = (
+        GrammarMasks(sandbox, scheduler.sequences_of, woken.release),
+        ('"slow"', "(", '"crash"', '"quick"', '"heavy"'),
+    )
     sequences = [new_sequence([1], max_tokens=9, grammar=f"start: {rule}") for rule in rules]
     _, broken, crashing, quick, heavy = sequences
     for sequence in sequences:

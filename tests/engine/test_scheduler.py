@@ -212,7 +212,7 @@ def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, targe
     for token in range(streams):
         scheduler.add(sequence([token], max_tokens=100))
     complete(scheduler, scheduler.schedule())
-    for length in (10, 300, 300):
+    for length in (5, 300, 300):
         scheduler.add(sequence(range(length)))
     assert least < true_seconds(size_of(scheduler.schedule())) < most
     assert len(scheduler.waiting) == 1  # a prompt that is not in the step has no blocks yet
@@ -251,7 +251,7 @@ def test_streams_that_do_not_fit_take_turns_so_that_a_small_owner_stays_on_targe
     for _ in range(20):
         chunks = scheduler.schedule(now)
         seconds = true_seconds(size_of(chunks))
-        assert 0.028 < seconds < 0.04
+        assert 0.025 < seconds < 0.035
         complete(scheduler, chunks, now := now + seconds)
     assert lone.num_output == 21
     assert all(4 <= each.num_output <= 7 for each in many)

@@ -164,7 +164,9 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, role, fault):
     def strike(mesh):
         attempts = mesh.routers[0].router.dispatcher.attempts.values()
         states.update(attempt.state for each in attempts for attempt in each)
-        states.update(s.state for g in mesh.groups for r in g.role.requests.values() for s in r.sequences)
+        states.update(
+            s.state for g in mesh.groups for s in (*g.role.scheduler.running, *g.role.scheduler.waiting)
+        )
         FAULTS[fault](max(getattr(mesh, role), key=lambda group: len(group.role.requests)))
 
     async def every_point():
