@@ -63,6 +63,11 @@ class StepCostModel:
     def seconds(self, size: StepSize) -> float:
         return self._fitted(size) * max(self._slowdown, 1)
 
+    def decode_seconds(self, streams: int, context: int) -> float:
+        """For streams of this length. The fit is too low for a few, whose time is the weights' read."""
+        seconds = self.seconds(StepSize(streams, streams * context, streams * context))
+        return max(seconds, self.quickest_step) if seconds else 0
+
     def _fitted(self, size: StepSize) -> float:
         step, token, read, pair = self._costs
         return step + token * size.tokens + read * size.kv_reads + pair * size.attention_pairs

@@ -1,14 +1,13 @@
 """How long the next step may take, and which streams it has. Nothing here changes any state.
 
-| Who waits for the step                    | It may take                                                    |
-|-------------------------------------------|----------------------------------------------------------------|
-| only prompts                              | half of the TTFT target, since a new request waits for it   |
-| streams that fit in the TPOT target       | until that target after their last tokens                      |
-| more, and some owner's fair share fits    | that target                                                    |
-| more, and no owner's fair share fits      | as long as the smallest share takes to decode                  |
+Who waits for the step                 How long it may take
+only prompts                           half of the TTFT target, since a new request waits for its end
+streams that fit in the TPOT target    until that target after their last tokens
+more, and an owner's fair share fits   that target
+more, and no owner's fair share fits   twice the smallest share's time, but no more than all streams need
 
-Prompts fill the time that the streams leave. In the last two rows the streams take turns, and prompts may
-have half of the step. No step takes longer than in the first row.
+Prompts fill the time that the streams leave. In the last two cases the streams take turns, and prompts may
+have half of the step. No step takes longer than in the first case.
 """
 
 import math
@@ -22,6 +21,7 @@ from kvbaton.engine.core.sequence import Sequence, SequenceState
 
 HEADROOM = 0.85  # the share of the TPOT target to plan with. The rest covers wrong predictions.
 HEADROOM_IN_TURNS = 0.6  # the same while streams take turns. An overloaded host is less predictable.
+EFFICIENT_STEP = 4  # steps of one token. No upper limit is lower, or reading the weights would dominate.
 MIN_CHUNK = 8  # tokens that a step's first prompt gets, however little time is left
 OVERDUE_AFTER = 5  # TTFT targets
 TYPICAL_PROMPT = 512  # tokens
@@ -53,9 +53,13 @@ class SchedulingPolicy:
         return max(self.ttft_target / 2, self._efficient_step)
 
     @property
+    def first_token_step(self) -> float:
+        """The limit for a step in which a prompt has ended, so that its first token waits for the rest."""
+        return self._step_seconds(self.cost_model.decode_seconds(1, 0), 0, HEADROOM)
+
+    @property
     def _efficient_step(self) -> float:
-        """Seconds. A shorter step would do little but read the weights."""
-        return 2 * self.cost_model.seconds(StepSize(1))
+        return EFFICIENT_STEP * self.cost_model.decode_seconds(1, 0)
 
     def budget(self, ready: list[Sequence], running: list[Sequence], now: float) -> StepBudget:
         """`ready` are those of the running sequences that lack one token, and can be in this step."""
@@ -65,18 +69,17 @@ class SchedulingPolicy:
         context = sum(s.num_scheduled for s in ready) // max(len(ready), 1)
 
         def seconds_for(streams: int) -> float:
-            count = self.max_chunks(streams)
-            return self.cost_model.seconds(StepSize(count, count * context, count * context))
+            return self.cost_model.decode_seconds(self.max_chunks(streams), context)
 
         def num_within(seconds: float) -> int:
             return max(bisect_right(range(1, len(ready) + 1), seconds, key=seconds_for), 1)
 
-        if seconds_for(len(ready)) <= (seconds := self.step_seconds(0)):
+        if seconds_for(len(ready)) <= (seconds := self._step_seconds(0, 0, HEADROOM)):
             last_token_time = min((s.last_token_time for s in ready if s.num_output), default=now)
             return StepBudget(seconds - (now - last_token_time), ready, [])
         # They take turns, in steps that are as short as the owner with the fewest needs.
         needed = min(fewest_to_serve_an_owner(running), len(ready))
-        seconds = self.step_seconds(seconds_for(needed), HEADROOM_IN_TURNS)
+        seconds = self._step_seconds(seconds_for(needed), seconds_for(len(ready)), HEADROOM_IN_TURNS)
         first = needed if seconds_for(needed) <= min(self.tpot_target, self.longest_step) else 0
         first = max(
             first, num_within((seconds_for(0) + seconds) / 2)
@@ -84,11 +87,11 @@ class SchedulingPolicy:
         ordered = in_turn(ready)
         return StepBudget(seconds, ordered[:first], ordered[first : num_within(seconds)])
 
-    def step_seconds(self, decode_seconds: float, headroom: float = HEADROOM) -> float:
-        """The length of a step for which somebody waits, if it needs so long without prompts."""
-        if decode_seconds <= self.tpot_target:
+    def _step_seconds(self, for_share: float, for_all: float, headroom: float) -> float:
+        """Takes the times to decode the smallest fair share of the streams, and all of them."""
+        if for_share <= self.tpot_target:
             return min(headroom * self.tpot_target, self.longest_step)
-        return min(max(decode_seconds, self._efficient_step), self.longest_step)
+        return min(2 * for_share, max(for_all, self._efficient_step), self.longest_step)
 
     def late_prompts(self, prompts: list[Sequence], running: list[Sequence], now: float) -> set[Sequence]:
         """Those that would miss the TTFT target even if they went first, and are not overdue yet."""

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable
 
 from kvbaton.common.sampling import finish_reason
-from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.fair_order import VirtualTime, keep_order
 from kvbaton.engine.core.fair_shares import FairShares
 from kvbaton.engine.core.outputs import ChunkOutput, split_output
@@ -209,7 +208,7 @@ class Scheduler:
             if not sequence.num_tokens_to_isolate and self._add_chunk(step, sequence, most):
                 least = 0
                 if not (sequence.num_unscheduled or budget.streams):  # now a first token waits for the step
-                    seconds = min(seconds, policy.step_seconds(policy.cost_model.seconds(StepSize(1))))
+                    seconds = min(seconds, policy.first_token_step)
         for sequence in budget.further_streams:
             if self._tokens_within(seconds, step, sequence):
                 self._add_chunk(step, sequence, 1)

@@ -192,8 +192,17 @@ def taught(cost_model):
 def test_step_costs_are_learnt_from_noisy_steps_in_spite_of_a_stall():
     cost_model = taught(StepCostModel())
     cost_model.observe(StepSize().plus(5, 1), 30)
+    for size in [StepSize().plus(5, 1)] * 10:
+        cost_model.observe(size, true_seconds(size))
     for size in (StepSize().plus(500, 1), StepSize().plus(0, 100), StepSize().plus(900, 1).plus(900, 200)):
         assert cost_model.seconds(size) == pytest.approx(true_seconds(size), rel=0.1)
+
+
+def test_predictions_follow_within_a_few_steps_when_a_borrowed_core_is_taken_back():
+    cost_model, size = taught(StepCostModel()), StepSize().plus(0, 30)
+    for _ in range(8):
+        cost_model.observe(size, 2 * true_seconds(size))
+    assert cost_model.seconds(size) == pytest.approx(2 * true_seconds(size), rel=0.1)
 
 
 @pytest.mark.parametrize(

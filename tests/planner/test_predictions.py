@@ -155,7 +155,7 @@ def test_a_prefill_pool_keeps_prompts_from_pausing_streams(scenario):
     s = replace(s, platform=replace(s.platform, kv_bandwidth=1e11))
     split, unsplit = (outcome(s, layout, 6).trial.timings for layout in ("1+1", "0+2"))
     pauses = [sorted(each.max_gap for each in timings)[len(timings) * 3 // 4] for timings in (split, unsplit)]
-    assert pauses[0] < pauses[1] / 2
+    assert pauses[0] < 0.03 < 0.04 < pauses[1] < 0.05  # without one, steps are filled up to the target
 
 
 @pytest.mark.slow

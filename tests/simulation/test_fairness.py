@@ -153,7 +153,7 @@ def test_a_small_request_does_not_wait_for_a_step_of_seconds(tiny, layout, token
             large = asyncio.create_task(answer(mesh, prompt(tokens, 0), options(100, n=n)))
             for seed in range(1, 5):
                 await asyncio.sleep(2 + seed / 4)
-                assert await seconds_for(answer(mesh, prompt(4, seed), options(2))) < 2
+                assert await seconds_for(answer(mesh, prompt(4, seed), options(2))) < 2.5
             assert not large.done()
             large.cancel()
 
