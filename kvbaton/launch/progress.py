@@ -25,6 +25,8 @@ class Progress:
     def ready(self, status: dict[str, Any], url: str, grpc: str, can_chat: bool, needs_api_key: bool) -> None:
         for g in status["groups"]:
             pool = f"KV for {g['kv_blocks_total'] * g['block_size']:,} tokens"
+            if g["max_tokens"] > g["kv_blocks_total"] * g["block_size"]:
+                pool += " in every layer, and more with its sliding windows"
             layout = f", TP={g['tp']} x PP={g['pp']}" if len(g["ranks"]) > 1 else ""
             self.report(
                 g["role"], f"{g['id']}: {g['device']}{layout}, {g['kernels']} kernels, {g['dtype']}, {pool}"

@@ -114,8 +114,8 @@ def test_even_with_the_token_kv_is_served_only_while_its_lease_lasts(short_lease
                 yield FollowRequest()
 
         def pull(tokens):
-            slice = {"layers": location.endpoints[0].layers, "heads": location.endpoints[0].heads}
-            request = PullRequest(lease_id=location.lease_id, tokens={"stop": tokens}, **slice)
+            (held,) = location.endpoints[0].slices
+            request = PullRequest(lease_id=location.lease_id, tokens={"stop": tokens}, slice=held)
             try:
                 return sum(
                     piece.tokens for piece in KvTransferStub(channel).Pull(iter([request]), metadata=TOKEN)
@@ -125,7 +125,10 @@ def test_even_with_the_token_kv_is_served_only_while_its_lease_lasts(short_lease
 
         reports = attach(stack, prefill, [start(1)])
         next(report for report in reports if report.allocated)
-        location = next(follow := PrefillStub(channel).Follow(renewals(), metadata=TOKEN)).location
+        progress = next(follow := PrefillStub(channel).Follow(renewals(), metadata=TOKEN))
+        location = progress.location
+        while progress.ready_tokens < 20:
+            progress = next(follow)
         assert [pull(20), pull(21)] == [20, grpc.StatusCode.INVALID_ARGUMENT]
         follow.cancel()
         short_lease.assert_clean()

@@ -12,7 +12,6 @@ from kvbaton.engine.core.cost_model import StepCostModel, StepSize
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Draft, Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
-from kvbaton.engine.kv.block_pool import Block
 from kvbaton.engine.step import StepInput, StepOutput
 
 MIN_PASS_TOKENS = 32  # that a pass may have, however long they take
@@ -23,7 +22,7 @@ class DraftModel:
         self._run, self._scheduler, self._kv = run, scheduler, scheduler.kv
         self._max_batch_tokens = scheduler.policy.max_batch_tokens
         self.cost_model = StepCostModel()
-        self._hash_in_block: dict[Block, bytes] = {}  # of the full blocks whose draft KV has been computed
+        self._hash_in_block: dict[int, bytes] = {}  # by first page, of the full blocks that have draft KV
 
     def catch_up_seconds(self, sequence: Sequence) -> float:
         """The time to compute the KV that it lacks, beyond that of a usual pass."""
@@ -73,7 +72,7 @@ class DraftModel:
                 # A block's hash may become known only after its pass, so the block before is included.
                 stop = min(chunk.stop // kv.block_size, len(s.block_hashes))
                 for number in range(max(chunk.start // kv.block_size - 1, 0), stop):
-                    self._hash_in_block[s.tables.blocks[0][number]] = s.block_hashes[number]
+                    self._hash_in_block[s.tables.blocks[0][number][0]] = s.block_hashes[number]
             kv.unpin(s)
         return output
 
@@ -85,7 +84,8 @@ class DraftModel:
         """The last token always counts as missing, because a pass samples from its row."""
         if not sequence.num_draft_computed:  # blocks from the prefix cache may have their draft KV already
             for number, block_hash in enumerate(sequence.block_hashes):
-                if self._hash_in_block.get(sequence.tables.blocks[0].get(number, ())) != block_hash:
+                block = sequence.tables.blocks[0].get(number)
+                if not block or self._hash_in_block.get(block[0]) != block_hash:
                     break
                 sequence.num_draft_computed += self._kv.block_size
         return min(sequence.num_draft_computed, len(sequence.tokens) - 1)
