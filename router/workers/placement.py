@@ -7,7 +7,7 @@ pull in no time, so its next pull measures that again.
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-HAND_OFF_MARGIN = 0.3  # of the TTFT target. A decode group takes a prompt only if it is this much sooner.
+HAND_OFF_MARGIN = 0.4  # of the TTFT target. A decode group takes a prompt only if it is this much sooner.
 SHORT_PROMPT = 16  # tokens, which take less time than a hand-off's round trips
 PULL_SECONDS = 0.004  # the round trips of a prefix's pull
 NO_ROOM_COST = 10_000  # tokens, for waiting until a sequence ends and frees its blocks

@@ -46,8 +46,8 @@ def test_a_decode_group_takes_a_prompt_only_if_it_is_much_sooner_than_a_busy_pre
             candidate("d", 200, speed=speed), candidate("p", 200, queued, speed=prefill_speed), 2
         )
 
-    assert [takes(0), takes(400), takes(900)] == [False, False, True]
-    assert [takes(900, speed=100), takes(0, prefill_speed=1)] == [False, False]
+    assert [takes(0), takes(400), takes(1000)] == [False, False, True]
+    assert [takes(1000, speed=100), takes(0, prefill_speed=1)] == [False, False]
 
 
 def test_a_hand_off_and_a_prefix_go_by_the_measured_speed_of_pulling():
