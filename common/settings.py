@@ -190,11 +190,13 @@ class TimingSettings(Settings):
     )
     ttft_target: PositiveFloat = setting(
         2.0,
-        "Target time to first token, in seconds. Prompts are ordered to meet it, and decode groups help "
-        "with prefill when it is at risk.",
+        "Target time to first token, in seconds. A step with only prompts takes up to half of it, and "
+        "prompts that can still meet it go first.",
     )
     tpot_target: PositiveFloat = setting(
-        0.05, "Target time per output token, in seconds. Prefill may slow decoding down to this."
+        0.05,
+        "Target time per output token, in seconds. Prompts fill each step up to this, and streams that "
+        "cannot all meet it take turns.",
     )
 
 
@@ -346,7 +348,9 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
         "none", "auto takes the defaults for sampling from the model's generation_config.json."
     )
     remote_prefill: Literal["auto", "always"] = setting(
-        "auto", "auto lets a decode group compute short prompts, and help when prefill falls behind."
+        "auto",
+        "auto lets a decode group compute very short prompts, and those that it would have much sooner "
+        "than by a hand-off.",
     )
     max_queue: PositiveInt = setting(
         256, "Maximum choices that wait for their first token at one router, per decode group."

@@ -17,8 +17,8 @@ PROMOTE_EVERY = 8  # allocations to a tenant. After so many, its oldest overdue 
 class VirtualTime:
     """Counts the prompt tokens that have been computed for each owner that still has prompts.
 
-    An owner's next prompt starts level with the owner that was served last. So nobody has credit for a time
-    in which it was idle or lacked blocks, or a debt for what it used while nobody else waited.
+    An owner's next prompt starts level with the owner that is furthest ahead. So nobody saves up credit while
+    it is idle, or has a debt for what it used while nobody else waited.
     """
 
     def __init__(self) -> None:

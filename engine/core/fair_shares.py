@@ -41,23 +41,23 @@ class FairShares:
         That keeps room for only one. So none may pass a second that is overdue, or they would run singly.
         """
         claims, deferred = [*self.best_claims(), *blocked], set()
-        spare_blocks, num_passed = self._kv.pool.size, 0
+        spare_pages, num_passed = self._kv.pool.size, 0
         for sequence in sequences:
             if not sequence.is_waiting:
                 yield sequence
-            elif num_passed >= MAX_PASSED or spare_blocks <= 0 or sequence.request in deferred:
+            elif num_passed >= MAX_PASSED or spare_pages <= 0 or sequence.request in deferred:
                 continue
             elif self._forks_too_many(sequence) or any(self._must_yield_to(c, sequence) for c in claims):
                 deferred.add(sequence.request)
-            elif self._blocks(sequence) > spare_blocks:
-                spare_blocks = 0 if sequence.arrival_time <= overdue_before else spare_blocks
+            elif self._pages(sequence) > spare_pages:
+                spare_pages = 0 if sequence.arrival_time <= overdue_before else spare_pages
             else:
                 yield sequence
                 if sequence.has_blocks:
                     self._add(sequence)
-                    spare_blocks -= self._blocks(sequence) if num_passed else 0
+                    spare_pages -= self._pages(sequence) if num_passed else 0
                 else:
-                    spare_blocks, num_passed = min(spare_blocks, self._spare_blocks(sequence)), num_passed + 1
+                    spare_pages, num_passed = min(spare_pages, self._spare_pages(sequence)), num_passed + 1
 
     def remove(self, sequence: Sequence) -> None:
         self._add(sequence, -1)
@@ -93,7 +93,7 @@ class FairShares:
 
     def _must_yield_to(self, claim: Sequence, sequence: Sequence) -> bool:
         has_places = len(self._running) + 2 <= self._max_sequences
-        both_fit = has_places and self._blocks(claim) + self._blocks(sequence) <= self._kv.pool.free
+        both_fit = has_places and self._pages(claim) + self._pages(sequence) <= self._kv.pool.free
         return claim.is_waiting and not both_fit and self.goes_before(claim, sequence)
 
     def _forks_too_many(self, sequence: Sequence) -> bool:
@@ -106,14 +106,14 @@ class FairShares:
         in_all = len(sequence.choices) + sum(min(count, own) for count in begun.values())
         return in_all > 2 * max(self._max_sequences, MAX_CHOICES)
 
-    def _spare_blocks(self, waiting: Sequence) -> int:
+    def _spare_pages(self, waiting: Sequence) -> int:
         """What will be left of the pool when it has its blocks and all older sequences have ended."""
         younger = sum(s.tables.num_pages for s in self._running if s.arrival_time > waiting.arrival_time)
-        return self._kv.pool.size - younger - self._blocks(waiting)
+        return self._kv.pool.size - younger - self._pages(waiting)
 
     def _share(self, sequence: Sequence) -> int:
-        """The larger of its shares of the group's sequences and of its blocks, scaled to a whole number."""
-        return max(self._kv.pool.size, self._blocks(sequence) * self._max_sequences)
+        """The larger of its shares of the group's sequences and of its pages, scaled to a whole number."""
+        return max(self._kv.pool.size, self._pages(sequence) * self._max_sequences)
 
-    def _blocks(self, sequence: Sequence) -> int:
+    def _pages(self, sequence: Sequence) -> int:
         return self._kv.most_pages(sequence)

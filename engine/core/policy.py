@@ -1,13 +1,22 @@
 """How long the next step may take, and which streams it has. Nothing here changes any state.
 
-Who waits for the step                 How long it may take
-only prompts                           half of the TTFT target, since a new request waits for its end
-streams that fit in the TPOT target    until that target after their last tokens
-more, and an owner's fair share fits   that target
-more, and no owner's fair share fits   twice the smallest share's time, but no more than all streams need
+A stream is a sequence that is past its first token. A "fair share" is the fewest streams that, taken in turn,
+give one request or batch a token for each of its streams. By default the TTFT target is 2 s, and the TPOT
+target is 50 ms.
 
-Prompts fill the time that the streams leave. In the last two cases the streams take turns, and prompts may
-have half of the step. No step takes longer than in the first case.
+Who waits for the step                        How long it may take                   By default
+only prompts                                  `longest_step`                         1 s
+only prompts, and one ends in this step       `first_token_step`, for later prompts  42.5 ms
+streams that fit in HEADROOM of the target    that long, from their last tokens      42.5 ms
+more, and a fair share fits in the target     HEADROOM_IN_TURNS of the target        30 ms
+more, and a fair share does not fit           twice the share's time
+
+A sequence that is receiving KV counts as a stream that takes no time. Prompts fill the time that the streams
+leave. In the last two cases the streams take turns, and prompts may have half of the step. In the last, the
+limit is no more than all streams need, or than EFFICIENT_STEP if that is longer.
+
+No limit is above `longest_step`. A step passes its limit only for a fair share that fits in the target, for
+one stream, for drafts, or for MIN_CHUNK. `Scheduler._shared_step` fills the step.
 """
 
 import math
@@ -21,9 +30,9 @@ from kvbaton.engine.core.sequence import Sequence, SequenceState
 
 HEADROOM = 0.85  # the share of the TPOT target to plan with. The rest covers wrong predictions.
 HEADROOM_IN_TURNS = 0.6  # the same while streams take turns. An overloaded host is less predictable.
-EFFICIENT_STEP = 4  # steps of one token. No upper limit is lower, or reading the weights would dominate.
+EFFICIENT_STEP = 4  # steps of one token. In a step this long, reading the weights is a small part.
 MIN_CHUNK = 8  # tokens that a step's first prompt gets, however little time is left
-OVERDUE_AFTER = 5  # TTFT targets
+OVERDUE_AFTER = 5  # TTFT targets. A prompt that has waited so long no longer counts as late.
 TYPICAL_PROMPT = 512  # tokens
 
 
@@ -65,7 +74,8 @@ class SchedulingPolicy:
         """`ready` are those of the running sequences that lack one token, and can be in this step."""
         if not ready and not any(s.is_decoding or s.state is SequenceState.RECEIVING for s in running):
             return StepBudget(self.longest_step, [], [])
-        ready = sorted(ready, key=lambda s: s.last_token_time)  # so a first token's choices get their samples
+        # The longest wait goes first. So a prompt's last token does, and finds samples for all its choices.
+        ready = sorted(ready, key=lambda s: s.last_token_time)
         context = sum(s.num_scheduled for s in ready) // max(len(ready), 1)
 
         def seconds_for(streams: int) -> float:
@@ -77,13 +87,12 @@ class SchedulingPolicy:
         if seconds_for(len(ready)) <= (seconds := self._step_seconds(0, 0, HEADROOM)):
             last_token_time = min((s.last_token_time for s in ready if s.num_output), default=now)
             return StepBudget(seconds - (now - last_token_time), ready, [])
-        # They take turns, in steps that are as short as the owner with the fewest needs.
-        needed = min(fewest_to_serve_an_owner(running), len(ready))
-        seconds = self._step_seconds(seconds_for(needed), seconds_for(len(ready)), HEADROOM_IN_TURNS)
-        first = needed if seconds_for(needed) <= min(self.tpot_target, self.longest_step) else 0
-        first = max(
-            first, num_within((seconds_for(0) + seconds) / 2)
-        )  # half of what the weights' read leaves
+        # They take turns. The steps are short, so that an owner of few streams can still meet the target.
+        fair_share = min(fewest_to_serve_an_owner(running), len(ready))
+        seconds = self._step_seconds(seconds_for(fair_share), seconds_for(len(ready)), HEADROOM_IN_TURNS)
+        first = fair_share if seconds_for(fair_share) <= min(self.tpot_target, self.longest_step) else 0
+        # Streams are sure of half of the time that is left after the weights are read.
+        first = max(first, num_within((seconds_for(0) + seconds) / 2))
         ordered = in_turn(ready)
         return StepBudget(seconds, ordered[:first], ordered[first : num_within(seconds)])
 

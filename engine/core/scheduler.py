@@ -381,6 +381,6 @@ class Scheduler:
         if state in WITH_BLOCKS and before not in WITH_BLOCKS:
             self.running.append(sequence)
         elif state in WITHOUT_BLOCKS and (sequence.num_output or before is State.RUNNING):
-            self.waiting.appendleft(sequence)  # one that has begun waits behind no new prompt
+            self.waiting.appendleft(sequence)  # in the fair order, one that has begun wins a tie
         elif state in WITHOUT_BLOCKS:
             self.waiting.append(sequence)
