@@ -85,11 +85,14 @@ class LoadMeter:
         streams = len(running) + len(waiting)
         reads = (sum(running) + sum(waiting)) // policy.pipeline_depth
         step = StepSize(policy.max_chunks(streams), reads, reads)
+        # With sliding windows, a sequence takes less of the pool than its length.
+        pages = sum(kv.spec.most_pages(length, kv.block_size, 0) for length in waiting)
+        waiting_tokens = min(sum(waiting), pages * kv.block_size // kv.spec.pages_per_block)
         return Load(
             prompt_speed=policy.prompt_speed(scheduler.running),
             streams=streams,
             # Running sequences may share blocks, such as those of a system prompt.
-            stream_tokens=min(sum(running), kv.num_blocks_in_use * kv.block_size) + sum(waiting),
+            stream_tokens=min(sum(running), kv.num_blocks_in_use * kv.block_size) + waiting_tokens,
             stream_step=policy.cost_model.seconds(step) if streams else 0,
             quickest_step=policy.cost_model.quickest_step,
         )

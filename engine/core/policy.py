@@ -1,22 +1,16 @@
 """How long the next step may take, and which streams it has. Nothing here changes any state.
 
-A stream is a sequence that is past its first token. A "fair share" is the fewest streams that, taken in turn,
-give one request or batch a token for each of its streams. By default the TTFT target is 2 s, and the TPOT
-target is 50 ms.
+The rule: a step that somebody waits for ends within their target, and prompts fill the time that is left.
+The defaults below are for a TTFT target of 2 s and a TPOT target of 50 ms.
 
-Who waits for the step                        How long it may take                   By default
-only prompts                                  `longest_step`                         1 s
-only prompts, and one ends in this step       `first_token_step`, for later prompts  42.5 ms
-streams that fit in HEADROOM of the target    that long, from their last tokens      42.5 ms
-more, and a fair share fits in the target     HEADROOM_IN_TURNS of the target        30 ms
-more, and a fair share does not fit           twice the share's time
+Who waits for the step                   It may take                               By default
+only prompts, or a new request           `longest_step`                            1 s
+a prompt that has ended in this step     `first_token_step`                        42.5 ms
+streams                                  `stream_step`, from their last tokens     42.5 ms
+more streams than fit in that            `_turn_seconds`: the streams take turns   30 ms or more
 
-A sequence that is receiving KV counts as a stream that takes no time. Prompts fill the time that the streams
-leave. In the last two cases the streams take turns, and prompts may have half of the step. In the last, the
-limit is no more than all streams need, or than EFFICIENT_STEP if that is longer.
-
-No limit is above `longest_step`. A step passes its limit only for a fair share that fits in the target, for
-one stream, for drafts, or for MIN_CHUNK. `Scheduler._shared_step` fills the step.
+A stream is a sequence that is past its first token, or is receiving its KV. A step passes its limit only for
+one stream, a fair share (see `budget`), drafts or MIN_CHUNK. `Scheduler._shared_step` fills the step.
 """
 
 import math
@@ -31,6 +25,7 @@ from kvbaton.engine.core.sequence import Sequence, SequenceState
 HEADROOM = 0.85  # the share of the TPOT target to plan with. The rest covers wrong predictions.
 HEADROOM_IN_TURNS = 0.6  # the same while streams take turns. An overloaded host is less predictable.
 EFFICIENT_STEP = 4  # steps of one token. In a step this long, reading the weights is a small part.
+SHORTEST_TURN = 1.5  # steps of one token. A shorter step would do little but read the weights.
 MIN_CHUNK = 8  # tokens that a step's first prompt gets, however little time is left
 OVERDUE_AFTER = 5  # TTFT targets. A prompt that has waited so long no longer counts as late.
 TYPICAL_PROMPT = 512  # tokens
@@ -59,48 +54,58 @@ class SchedulingPolicy:
 
     @property
     def longest_step(self) -> float:
-        return max(self.ttft_target / 2, self._efficient_step)
+        return max(self.ttft_target / 2, EFFICIENT_STEP * self._one_token_step)
+
+    @property
+    def stream_step(self) -> float:
+        return min(HEADROOM * self.tpot_target, self.longest_step)
 
     @property
     def first_token_step(self) -> float:
-        """The limit for a step in which a prompt has ended, so that its first token waits for the rest."""
-        return self._step_seconds(self.cost_model.decode_seconds(1, 0), 0, HEADROOM)
+        """If no step can meet the TPOT target, further prompts get as much time as the weights' read."""
+        return self.stream_step if self._one_token_step <= self.tpot_target else 2 * self._one_token_step
 
     @property
-    def _efficient_step(self) -> float:
-        return EFFICIENT_STEP * self.cost_model.decode_seconds(1, 0)
+    def _one_token_step(self) -> float:
+        return self.cost_model.decode_seconds(1, 0)
 
     def budget(self, ready: list[Sequence], running: list[Sequence], now: float) -> StepBudget:
         """`ready` are those of the running sequences that lack one token, and can be in this step."""
         if not ready and not any(s.is_decoding or s.state is SequenceState.RECEIVING for s in running):
             return StepBudget(self.longest_step, [], [])
         # The longest wait goes first. So a prompt's last token does, and finds samples for all its choices.
-        ready = sorted(ready, key=lambda s: s.last_token_time)
-        context = sum(s.num_scheduled for s in ready) // max(len(ready), 1)
+        # A stream that is in the step in flight is about to get a token.
+        ready = sorted(ready, key=lambda s: (not s.num_unscheduled, s.last_token_time))
+        context = math.ceil(sum(s.num_scheduled for s in ready) / max(len(ready), 1))
 
         def seconds_for(streams: int) -> float:
-            return self.cost_model.decode_seconds(self.max_chunks(streams), context)
+            return self.cost_model.decode_seconds(min(streams, self.max_chunks(len(running))), context)
 
         def num_within(seconds: float) -> int:
             return max(bisect_right(range(1, len(ready) + 1), seconds, key=seconds_for), 1)
 
-        if seconds_for(len(ready)) <= (seconds := self._step_seconds(0, 0, HEADROOM)):
+        if seconds_for(len(ready)) <= self.stream_step:
             last_token_time = min((s.last_token_time for s in ready if s.num_output), default=now)
-            return StepBudget(seconds - (now - last_token_time), ready, [])
-        # They take turns. The steps are short, so that an owner of few streams can still meet the target.
+            return StepBudget(self.stream_step - (now - last_token_time), ready, [])
+
+        # A fair share is the fewest streams that, taken in turn, include all of one request or batch.
         fair_share = min(fewest_to_serve_an_owner(running), len(ready))
-        seconds = self._step_seconds(seconds_for(fair_share), seconds_for(len(ready)), HEADROOM_IN_TURNS)
-        first = fair_share if seconds_for(fair_share) <= min(self.tpot_target, self.longest_step) else 0
+        seconds = min(self._turn_seconds(seconds_for(fair_share), seconds_for(len(ready))), self.longest_step)
         # Streams are sure of half of the time that is left after the weights are read.
-        first = max(first, num_within((seconds_for(0) + seconds) / 2))
+        first = num_within((seconds_for(0) + seconds) / 2)
+        if seconds_for(fair_share) <= min(self.tpot_target, self.longest_step):
+            first = max(first, fair_share)
         ordered = in_turn(ready)
         return StepBudget(seconds, ordered[:first], ordered[first : num_within(seconds)])
 
-    def _step_seconds(self, for_share: float, for_all: float, headroom: float) -> float:
-        """Takes the times to decode the smallest fair share of the streams, and all of them."""
-        if for_share <= self.tpot_target:
-            return min(headroom * self.tpot_target, self.longest_step)
-        return min(2 * for_share, max(for_all, self._efficient_step), self.longest_step)
+    def _turn_seconds(self, for_share: float, for_all: float) -> float:
+        """Takes the times to decode a fair share of the streams, and all of them."""
+        if for_share <= self.tpot_target:  # short steps keep that share's owner on target
+            return max(
+                HEADROOM_IN_TURNS * self.tpot_target, min(SHORTEST_TURN * self._one_token_step, for_all)
+            )
+        # Nobody can be on target, so the step is long enough to be efficient, and prompts get half of it.
+        return min(2 * for_share, max(for_all, EFFICIENT_STEP * self._one_token_step))
 
     def late_prompts(self, prompts: list[Sequence], running: list[Sequence], now: float) -> set[Sequence]:
         """Those that would miss the TTFT target even if they went first, and are not overdue yet."""

@@ -210,7 +210,10 @@ class Scheduler:
                 if not (sequence.num_unscheduled or budget.streams):  # now a first token waits for the step
                     seconds = min(seconds, policy.first_token_step)
         for sequence in budget.further_streams:
-            if self._tokens_within(seconds, step, sequence):
+            if policy.cost_model.seconds(step.size.plus(sequence.num_scheduled, 1)) <= seconds:
+                self._add_chunk(step, sequence, 1)
+        for sequence in ready:  # if the chosen streams lack blocks, another must go on and free some
+            if not step.chunks:
                 self._add_chunk(step, sequence, 1)
         return step.chunks
 
@@ -293,7 +296,8 @@ class Scheduler:
         is_hand_off = sequence.state is State.WAITING_TO_RECEIVE
         receives = is_hand_off or sequence.num_to_fetch > cached
         self._move(sequence, State.RECEIVING if receives else State.RUNNING)
-        self._virtual_time.count_allocation(sequence, self._prompts(), now - self.policy.overdue_after)
+        if not sequence.num_output:
+            self._virtual_time.count_allocation(sequence, self._prompts(), now - self.policy.overdue_after)
         if is_hand_off:  # a prefill group will now compute its prompt
             self._virtual_time.advance(sequence, len(sequence.tokens) - cached)
         if sequence.request.num_cached_tokens is None:

@@ -4,6 +4,7 @@ Groups measure how fast they compute and how fast they pull KV. One that has not
 pull in no time, so its next pull measures that again.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -62,7 +63,8 @@ def pick_prefill(candidates: Sequence[Candidate[G]]) -> Candidate[G]:
 def pick_decode(candidates: Sequence[Candidate[G]], tokens_left: int, can_hand_off: bool) -> Candidate[G]:
     def cost(c: Candidate[G]) -> float:
         """In tokens that the group could compute in that time."""
-        prompt = c.speed * (c.pull_seconds(c.uncached) if can_hand_off else c.prompt_seconds)
+        hand_off = c.pull_seconds(c.uncached) if can_hand_off else math.inf
+        prompt = c.speed * min(hand_off, c.prompt_seconds)
         sharing = c.sequences * min(tokens_left, LIKELY_OUTPUT)  # each adds a token to each of our steps
         return prompt + c.queued + sharing + (0 if c.has_room else NO_ROOM_COST)
 

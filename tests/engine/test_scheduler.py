@@ -266,6 +266,54 @@ def test_streams_that_do_not_fit_take_turns_so_that_a_small_owner_stays_on_targe
     assert all(4 <= each.num_output <= 7 for each in many)
 
 
+def streaming(scheduler, costs, sequences):
+    """They get their first tokens, and steps then have these costs."""
+    for each in sequences:
+        scheduler.add(each)
+    while not all(each.num_output for each in sequences):
+        complete(scheduler, scheduler.schedule())
+    scheduler.policy.cost_model._costs, scheduler.policy.cost_model.quickest_step = costs, costs[0]
+    return scheduler
+
+
+def test_steps_in_turns_are_not_so_short_that_they_only_read_the_weights():
+    many = [sequence([token], max_tokens=9, batch_id="b") for token in range(100)]
+    scheduler = new_scheduler(400, BLOCK, 256, 128, tpot_target=0.05)
+    streaming(scheduler, [0.03, 0.001, 0, 0], [*many, sequence([100], max_tokens=9)])
+    assert len(scheduler.schedule()) == 16
+
+
+def test_streams_that_all_miss_the_target_are_all_in_each_step():
+    streams = [sequence([token] * (1 + token % 3), max_tokens=99) for token in range(16)]
+    scheduler = new_scheduler(400, BLOCK, 256, 128, tpot_target=0.05)
+    assert len(streaming(scheduler, [0.01, 0.01, 0.001, 0], streams).schedule()) == 16
+
+
+def test_streams_take_even_turns_when_steps_are_scheduled_ahead():
+    many = [sequence([token], max_tokens=99, batch_id="b") for token in range(57)]
+    scheduler = new_scheduler(4000, BLOCK, 256, 128, tpot_target=0.05)
+    streaming(scheduler, [0.0095, 0.001, 0, 0], [*many, sequence([100], max_tokens=99)])
+    chunks, turns = scheduler.schedule(), []
+    for now in range(1, 13):
+        turns.append(many[0] in [chunk.sequence for chunk in chunks])
+        ahead = scheduler.schedule_ahead(chunks, now)
+        complete(scheduler, chunks, now)
+        chunks = ahead
+    assert turns == turns[:3] * 4
+    assert sum(turns) == 4
+
+
+def test_a_stream_goes_on_when_the_only_one_that_fits_the_step_lacks_a_block():
+    streams = [sequence(range(5), max_tokens=4), sequence(range(10, 18), max_tokens=4)]
+    scheduler = streaming(
+        new_scheduler(4, BLOCK, 256, 4, tpot_target=0.05, ttft_target=0.2), [0.01, 0.001, 0.008, 0], streams
+    )
+    for now in range(1, 20):
+        if chunks := scheduler.schedule(now):
+            complete(scheduler, chunks, now)
+    assert [each.state for each in streams] == [SequenceState.FINISHED] * 2
+
+
 @pytest.mark.parametrize(("now", "first"), [(0.1, 0), (1.95, 1), (10.0, 0)])
 def test_a_prompt_that_is_late_anyway_lets_others_pass_but_not_for_ever(now, first):
     scheduler = new_scheduler(400, BLOCK, 256, 16, tpot_target=0.05, ttft_target=2)

@@ -36,6 +36,11 @@ def test_a_short_remainder_is_not_worth_a_hand_off():
     assert worth == [False, False, True, True]
 
 
+def test_one_slow_pull_does_not_keep_an_idle_decode_group_from_work():
+    slow_puller = candidate("idle")._replace(pull_speed=1)
+    assert pick_decode([candidate("busy", sequences=20), slow_puller], 100, True).group == "idle"
+
+
 def test_a_faster_prefill_group_takes_a_longer_queue():
     assert pick_prefill([candidate("slow"), candidate("fast", queued=2000, speed=4000)]).group == "fast"
 

@@ -259,7 +259,7 @@ def test_overdue_large_prompts_run_together_although_small_ones_keep_coming(tiny
                 at_once.append(sum(len(s.tokens) >= 500 for s in scheduler.running))
                 await asyncio.sleep(0.01)
             await smalls
-            assert max(at_once) >= 3  # three fit with their answers, and a fourth fits at first
+            assert max(at_once) in (3, 4)  # three fit with their answers, and a fourth fits at first
 
     run_simulation(main())
 

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from kvbaton.engine.core.load_meter import PULL_MEMORY_SECONDS
+from kvbaton.protos.v1.types_pb2 import Load
 from kvbaton.simulation.clock import run_simulation
 from tests.support.mesh import fresh_prompt
 from tests.support.simulation import COSTS, answer, assert_clean, mesh_of
@@ -41,6 +42,18 @@ def test_placement_over_several_groups_follows_cache_and_load(tiny):
             for stream in streams:
                 await stream.aclose()
             await assert_clean(mesh)
+
+    run_simulation(main())
+
+
+def test_a_prefill_group_that_reports_a_low_speed_gets_prompts_once_the_other_has_a_queue(tiny):
+    async def main():
+        async with mesh_of(tiny(), prefill=2) as mesh:
+            for group, speed in zip(mesh.prefill, (500, 10_000), strict=True):
+                meter = group.role.engine.load_meter
+                meter._predict = lambda speed=speed: Load(prompt_speed=speed)
+            await asyncio.gather(*(answer(mesh, fresh_prompt(80), {"max_tokens": 2}) for _ in range(80)))
+            assert 0 < computed(mesh.prefill[0]) < computed(mesh.prefill[1])
 
     run_simulation(main())
 
