@@ -57,12 +57,15 @@ class NativeKvCache:
             raise ValueError(f"{len(batch.block_tables)} block tables, but the cache has {self.shape.tables}")
         if self._prefaulted_bytes == (total := self._data.nbytes):
             return batch
-        slots = (int(batch.block_tables.max()) + 1) * batch.block_size
-        wanted = min(slots * total // self.shape.slots + PREFAULT_BYTES, total)
+        page_bytes = batch.block_size * total // self.shape.slots
+        wanted = min((int(batch.block_tables.max()) + 1) * page_bytes + PREFAULT_BYTES, total)
         if wanted - self._prefaulted_bytes > PREFAULT_BYTES // 8 or self._prefaulted_bytes < wanted == total:
-            self._graph_runner.library.prefault(
-                self._cache.data + self._prefaulted_bytes, wanted - self._prefaulted_bytes
+            # A queue of hand-offs may have reserved gigabytes below these pages. Faulting those in at once
+            # would stall the whole process.
+            start = max(
+                self._prefaulted_bytes, wanted - PREFAULT_BYTES - batch.block_tables.size * page_bytes
             )
+            self._graph_runner.library.prefault(self._cache.data + start, wanted - start)
             self._prefaulted_bytes = wanted
         return batch
 
