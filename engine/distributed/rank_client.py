@@ -24,6 +24,7 @@ class RankClient:
         self._ids = itertools.count(1)
         self._commands: asyncio.Queue[RankCommand] = asyncio.Queue()
         self._pending: dict[int, asyncio.Future[RankResult]] = {}
+        self._has_ended = False
 
     def send(self, command: RankCommand) -> None:
         """Assigns the command's id and queues it, without waiting for a result."""
@@ -31,12 +32,23 @@ class RankClient:
         self._commands.put_nowait(command)
 
     def call(self, command: RankCommand) -> asyncio.Future[RankResult]:
-        """Sends a command. If the rank fails, `run` raises and the returned future never completes."""
+        """Sends a command. If the rank fails, `run` raises and the returned future is cancelled."""
         self.send(command)
-        return self._pending.setdefault(command.id, asyncio.get_running_loop().create_future())
+        result = self._pending[command.id] = asyncio.get_running_loop().create_future()
+        if self._has_ended:
+            result.cancel()
+        return result
 
     async def run(self, all_clients: Sequence["RankClient"]) -> None:
         """Sends commands and receives results until the rank fails, then raises the cause."""
+        try:
+            await self._exchange(all_clients)
+        finally:  # a cancelled transfer waits for its results, and would keep the group from exiting
+            self._has_ended = True
+            for result in self._pending.values():
+                result.cancel()
+
+    async def _exchange(self, all_clients: Sequence["RankClient"]) -> None:
         async with rpc.Dialer(self._credentials).channel(self.process.address) as channel:
             stream = RankStub(channel).Control(metadata=self._credentials.metadata)
 

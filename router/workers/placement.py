@@ -4,7 +4,6 @@ Groups measure how fast they compute and how fast they pull KV. One that has not
 pull in no time, so its next pull measures that again.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -61,14 +60,16 @@ def pick_prefill(candidates: Sequence[Candidate[G]]) -> Candidate[G]:
 
 
 def pick_decode(candidates: Sequence[Candidate[G]], tokens_left: int, can_hand_off: bool) -> Candidate[G]:
+    # One ratio for all, so that noise in their measurements does not keep idle groups from taking turns.
+    pull_cost = min(1, *(c.speed * c.pull_seconds(1) for c in candidates))
+
     def cost(c: Candidate[G]) -> float:
         """In tokens that the group could compute in that time."""
-        hand_off = c.pull_seconds(c.uncached) if can_hand_off else math.inf
-        prompt = c.speed * min(hand_off, c.prompt_seconds)
+        prompt = pull_cost * c.uncached if can_hand_off else c.speed * c.prompt_seconds
         sharing = c.sequences * min(tokens_left, LIKELY_OUTPUT)  # each adds a token to each of our steps
         return prompt + c.queued + sharing + (0 if c.has_room else NO_ROOM_COST)
 
-    return min(candidates, key=lambda c: (cost(c), c.uncached, c.placed))
+    return min(candidates, key=lambda c: (round(cost(c)), c.uncached, c.placed))
 
 
 def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: float) -> bool:

@@ -41,6 +41,14 @@ def test_one_slow_pull_does_not_keep_an_idle_decode_group_from_work():
     assert pick_decode([candidate("busy", sequences=20), slow_puller], 100, True).group == "idle"
 
 
+def test_idle_decode_groups_take_turns_although_their_measured_speeds_differ():
+    groups = [
+        candidate("used", placed=2)._replace(pull_speed=9000),
+        candidate("due")._replace(pull_speed=8000),
+    ]
+    assert [pick_decode(groups, 100, can_hand_off).group for can_hand_off in (True, False)] == ["due", "due"]
+
+
 def test_a_faster_prefill_group_takes_a_longer_queue():
     assert pick_prefill([candidate("slow"), candidate("fast", queued=2000, speed=4000)]).group == "fast"
 
