@@ -172,12 +172,16 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, role, fault):
     async def every_point():
         async with mesh_of(model, prefill=2, decode=2, remote_prefill="always", max_batch_tokens=24) as mesh:
             case = prompt, options, await answer(mesh, prompt, options)
-            for number in range(await run_history(mesh, [case], {}, "undisturbed")):
-                await run_history(mesh, [case], {number: lambda: strike(mesh)}, str(number))
+            messages = await run_history(mesh, [case], {}, "undisturbed")
+            # Heartbeats shift the messages' numbers, so one pass may miss a state that lasts for only two.
+            for turn in range(3 * messages):
+                if turn < messages or not states >= every_state:
+                    await run_history(mesh, [case], {turn % messages: lambda: strike(mesh)}, str(turn))
 
-    run_simulation(every_point())
     hand_off = ["RESERVING", "PREFILL_QUEUED", "PREFILLING", "TRANSFERRING", "DECODING"]
-    assert states >= {*(AttemptState[name] for name in hand_off), SequenceState.RECEIVING}
+    every_state = {*(AttemptState[name] for name in hand_off), SequenceState.RECEIVING}
+    run_simulation(every_point())
+    assert states >= every_state
 
 
 def trust_unconfirmed_kv(real):
