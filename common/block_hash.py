@@ -10,7 +10,7 @@ from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
 
-from kvbaton.common.model.cache import CachePart, CacheSpec
+from kvbaton.common.model.cache import CacheSpec, Part
 
 UNIT = 16  # tokens. Every block size is a multiple of it.
 
@@ -36,7 +36,7 @@ def for_block_size(unit_hashes: list[bytes], block_size: int) -> list[bytes]:
     return unit_hashes[block_size // UNIT - 1 :: block_size // UNIT]
 
 
-def block_keys(part: CachePart, hashes: Iterable[bytes]) -> Iterable[bytes]:
+def block_keys(part: Part, hashes: Iterable[bytes]) -> Iterable[bytes]:
     """What that part's blocks with these hashes are called in a prefix cache."""
     return (each + bytes([part.index]) for each in hashes) if part.index else hashes
 
@@ -48,10 +48,10 @@ def resumable_blocks(
 
     A missing block rules out each end from there to the one that was tried, so the next try ends before it.
     """
-    count, checked_from = len(hashes), [-1] * len(spec.parts)
+    count, checked_from = len(hashes), [-1] * len(spec.all_parts)
     while True:
         tried = count
-        for part in spec.parts:
+        for part in spec.all_parts:
             if (first := part.first_block(count * block_size, block_size)) != checked_from[part.index]:
                 found = takewhile(cached.__contains__, block_keys(part, hashes[first:count]))
                 count, checked_from[part.index] = first + len(list(found)), first

@@ -8,11 +8,10 @@ from weakref import WeakKeyDictionary
 
 from kvbaton.common import rpc
 from kvbaton.common.service import log
-from kvbaton.engine.core.kv_sources import FromHandOff
+from kvbaton.engine.core.kv_sources import FromHandOff, Received
 from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
-from kvbaton.engine.worker.kv_receiver import Received
 from kvbaton.engine.worker.role import RoleService, WorkerContext
 from kvbaton.protos.v1 import worker_pb2_grpc
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
@@ -109,6 +108,6 @@ class Decode(RoleService):
             and hand_off.first_tokens is not None
         ):
             del self.hand_offs[request]
-            starts = hand_off.received.starts if hand_off.received else None
-            self.scheduler.finish_receiving(sequence, starts, hand_off.first_tokens, self.engine.clock())
+            now = self.engine.clock()
+            self.scheduler.finish_receiving(sequence, hand_off.received, hand_off.first_tokens, now)
             self.forget_if_done(request)

@@ -29,8 +29,7 @@ class Layout:
             raise KvbatonError(f"PP={self.pp} is more stages than this model's {layers} layers. Lower --pp.")
         if self.tp > heads:
             raise KvbatonError(
-                f"TP={self.tp} is more ranks than this model's {heads} attention heads. "
-                "Lower --tp, or use --pp."
+                f"TP={self.tp} is more ranks than this model's {heads} heads. Lower --tp, or use --pp."
             )
 
 
@@ -82,7 +81,7 @@ class Shard:
     def cache(self) -> RankCache:
         own, layers = self.config.cache, self.config.layers
         spec = self.drafts_for.for_draft_model(own) if self.drafts_for else own
-        heads = {part.index: layers[part.layers[0]].mixer.cache_heads(self.tp) for part in spec.parts}
+        heads = {part.index: layers[part.layers[0]].mixer.cache_heads(self.tp) for part in spec.all_parts}
         return RankCache.of(spec, self.layers, heads)
 
     @property

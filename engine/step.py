@@ -34,6 +34,14 @@ SAMPLING_PARAMS = np.dtype(list(SampleParams.__annotations__.items()))
 LOGIT_ADJUSTMENT = np.dtype([("token", "i4"), ("penalty", "f4"), ("offset", "f4")])
 
 
+class StateBatch(NamedTuple):
+    """Where a step reads and writes recurrent states. Each is named by the pages of its block."""
+
+    loads: Ints  # [chunks, pages] the state before each chunk. A chunk at position 0 starts from zeros.
+    saves: Ints  # [saves, pages] A chunk may have any number. One of them may overwrite what it loaded.
+    save_rows: Ints  # [saves] the row after which each is written, in ascending order
+
+
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
     """One step's tokens: a chunk of consecutive positions from each sequence."""
@@ -48,6 +56,7 @@ class ForwardBatch:
     block_size: int
     # [chunks] each chunk's LoRA adapter, from 1, or 0 for the base model. Empty if no chunk has one.
     adapters: Ints = field(default_factory=lambda: NO_ADAPTERS, kw_only=True)
+    states: StateBatch | None = field(default=None, kw_only=True)  # if the model has recurrent layers
 
     def row_adapters(self) -> Ints:
         """[rows] each row's adapter."""

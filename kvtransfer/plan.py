@@ -17,12 +17,13 @@ Slots = NDArray[np.int32]  # [tokens, pages]: each token's slot in each page of 
 
 def to_message(kv_slice: KvSlice) -> Slice:
     layers, heads = (Range(start=r.start, stop=r.stop) for r in (kv_slice.layers, kv_slice.heads))
-    return Slice(part=kv_slice.part, layers=layers, heads=heads, head_size=kv_slice.head_size)
+    sizes = {"head_size": kv_slice.head_size, "state_rows": kv_slice.state_rows}
+    return Slice(part=kv_slice.part, layers=layers, heads=heads, **sizes)
 
 
 def from_message(message: Slice) -> KvSlice:
     layers, heads = (range(r.start, r.stop) for r in (message.layers, message.heads))
-    return KvSlice(message.part, layers, heads, message.head_size)
+    return KvSlice(message.part, layers, heads, message.head_size, message.state_rows)
 
 
 def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice]]:
@@ -48,6 +49,11 @@ def slot_mapping(tables: ArrayLike, block_size: int, tokens: range) -> Slots:
     number, offset = np.divmod(np.arange(tokens.start, tokens.stop, dtype=np.int32), block_size)
     slots: Slots = np.asarray(tables, np.int32).T[number] * block_size + offset[:, None]
     return slots
+
+
+def state_slots(pages: Sequence[int], rows: int) -> Slots:
+    """A state is moved as one block, with its rows in place of tokens."""
+    return slot_mapping(np.reshape(pages, (-1, 1)), rows, range(rows))
 
 
 def split(slots: Slots, token_bytes: int, max_bytes: int, unit: int = 16) -> Iterator[Slots]:

@@ -15,7 +15,7 @@ from kvbaton.common.watchdog import within
 from kvbaton.kvtransfer import tcp
 from kvbaton.kvtransfer.memory import KvMemory, by_token
 from kvbaton.kvtransfer.nixl import NixlAgent
-from kvbaton.kvtransfer.plan import from_message, slot_mapping, split, to_message
+from kvbaton.kvtransfer.plan import Slots, from_message, slot_mapping, split, state_slots, to_message
 from kvbaton.kvtransfer.segment import SharedSegment
 from kvbaton.kvtransfer.staging import Piece, Staging
 from kvbaton.protos.v1 import transfer_pb2_grpc
@@ -97,16 +97,23 @@ class KvSource:
         memory, kv_slice, lease = self._memory, from_message(request.slice), self._lease_of(request)
         if not kv_slice or not any(each & kv_slice == kv_slice for each in memory.held.slices):
             raise KvbatonError(f"This rank holds {memory.held.slices}, not {kv_slice}.")
-        spec, tokens = memory.held.spec, range(request.tokens.start, request.tokens.stop)
-        if not (start := lease.starts[kv_slice.part]) <= tokens.start <= tokens.stop <= lease.tokens:
-            raise KvbatonError(f"The lease covers only the tokens from {start} to {lease.tokens}.")
-        tables = np.array(lease.pages, np.int32).reshape(spec.pages_per_block, -1)
-        slots = slot_mapping(tables[spec.tables_of(spec.parts[kv_slice.part])], lease.block_size, tokens)
+        slots = self._slots(lease, kv_slice, range(request.tokens.start, request.tokens.stop))
         parts = split(slots, kv_slice.token_bytes(memory.dtype), self._endpoint.piece_bytes)
         async with aclosing(self._staging.read(parts, kv_slice, by_offset)) as pieces:
             async for piece in pieces:
                 self._lease_of(request)  # once it has ended, the blocks may hold another request's KV
                 yield piece
+
+    def _slots(self, lease: KvLease, kv_slice: KvSlice, tokens: range) -> Slots:
+        if rows := self._memory.held.slices[kv_slice.part].state_rows:
+            if not lease.state_pages or tokens != range(rows) or kv_slice.state_rows != rows:
+                raise KvbatonError("The lease has no such state.")
+            return state_slots(lease.state_pages, rows)
+        if not (start := lease.starts[kv_slice.part]) <= tokens.start <= tokens.stop <= lease.tokens:
+            raise KvbatonError(f"The lease covers only the tokens from {start} to {lease.tokens}.")
+        spec = self._memory.held.spec
+        tables = np.array(lease.pages, np.int32).reshape(spec.pages_per_block, -1)
+        return slot_mapping(tables[spec.tables_of(spec.parts[kv_slice.part])], lease.block_size, tokens)
 
     def _lease_of(self, request: PullRequest) -> KvLease:
         if (lease := self._leases.get(request.lease_id)) is None:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from kvbaton.common.model.cache import KeepAll, KeepWindow, LayerCache
 from kvbaton.common.model.matrices import (
     Channels,
+    GroupedHeads,
     MatrixSlice,
     TpRank,
     column_parallel,
@@ -34,6 +35,7 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    gated: bool = False  # each head's output is gated. The gate follows its query in the query projection.
     names: AttentionNames = AttentionNames()
 
     @property
@@ -48,21 +50,16 @@ class Attention:
         return 4 * self.heads * self.head_size
 
     def local_heads(self, tp: TpRank) -> range:
-        """Split on KV head boundaries if every rank can have a KV head, so that no KV is stored twice."""
-        if tp.ranks > self.kv_heads:
-            return tp.share(self.heads)
-        kv_heads = tp.share(self.kv_heads)
-        return range(kv_heads.start * self._group, kv_heads.stop * self._group)
+        return self._grouped.local_heads(tp)
 
     def cache_heads(self, tp: TpRank) -> range:
         """The KV heads that the rank's query heads read. A neighbouring rank may hold a copy of one."""
-        local = self.local_heads(tp)
-        return range(local[0] // self._group, local[-1] // self._group + 1)
+        return self._grouped.local_groups(tp)
 
     def head_starts(self, tp: TpRank) -> tuple[int, ...]:
         """[KV heads + 1]: the local index of each KV head's first query head, then the total."""
-        local = self.local_heads(tp)
-        return *(max(head * self._group - local.start, 0) for head in self.cache_heads(tp)), len(local)
+        local, group = self.local_heads(tp), self._grouped.group_size
+        return *(max(head * group - local.start, 0) for head in self.cache_heads(tp)), len(local)
 
     def queries_per_kv(self, tp: TpRank) -> int:
         """The largest number of the rank's query heads that share one KV head."""
@@ -70,19 +67,18 @@ class Attention:
 
     def matrices(self, tp: TpRank) -> list[MatrixSlice]:
         """The query, key, value and output projections."""
-        queries = self._channels(self.heads, self.local_heads(tp))
-        keys = self._channels(self.kv_heads, self.cache_heads(tp))
+        local, size = self.local_heads(tp), self.head_size
+        queries = Channels.of_heads(self.heads, local, 2 * size if self.gated else size)
+        keys = Channels.of_heads(self.kv_heads, self.cache_heads(tp), size)
         qkv = column_parallel(self.names.qkv, (queries, keys, keys), self.hidden)
-        return [*qkv, row_parallel(self.names.output, self.hidden, queries)]
+        return [
+            *qkv,
+            row_parallel(self.names.output, self.hidden, Channels.of_heads(self.heads, local, size)),
+        ]
 
     def parameters(self, tp: TpRank) -> int:
         return count_parameters(self.matrices(tp))
 
     @property
-    def _group(self) -> int:
-        """The query heads of each KV head."""
-        return self.heads // self.kv_heads
-
-    def _channels(self, heads: int, local: range) -> Channels:
-        size = self.head_size
-        return Channels(heads * size, range(local.start * size, local.stop * size))
+    def _grouped(self) -> GroupedHeads:
+        return GroupedHeads(self.heads, self.kv_heads)

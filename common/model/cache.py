@@ -1,18 +1,25 @@
-"""The cache specification: what a model's layers store for each token, and for how long.
+"""The cache specification: what a model's layers store, and for how long.
 
 It is the only source of KV's shapes and sizes. Layers that store the same form a part. A block is
 `block_size` tokens of one part. All parts draw on one pool of equal pages, so a part with more layers takes
 more pages for a block. Where there is only one part, a block is one page.
+
+Recurrent layers store no KV, but one state for the whole sequence. They form a last part, whose block is one
+such state. It takes pages of the same pool, which then hold rows of floats in place of KV.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
 MAX_PADDING = 1.1  # the most memory that a part's pages may take, as a multiple of what its layers fill
+STATE_ROW = 64  # float32 values. State is placed in pages, and moved, in rows of this length.
+STATE_ROW_BYTES = STATE_ROW * DTYPE_BYTES["float32"]
+STATES_HELD = 2  # by a sequence at most: its own, and a snapshot that it starts from
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,18 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
+class LayerState:
+    """What one recurrent layer stores: for the whole sequence, so many float32 values in each head."""
+
+    heads: int
+    floats: int
+
+    @property
+    def rows(self) -> int:
+        return -(-self.floats // STATE_ROW)
+
+
+@dataclass(frozen=True)
 class KvSlice:
     """Some layers and heads of one part. They are numbered within the whole part, not within a rank."""
 
@@ -50,6 +69,7 @@ class KvSlice:
     layers: range
     heads: range
     head_size: int
+    state_rows: int = 0  # of each head, if it is of the state. A transfer moves those as it would tokens.
 
     def __and__(self, other: "KvSlice") -> "KvSlice":
         layers = _overlap(self.layers, other.layers) if self.part == other.part else range(0)
@@ -59,11 +79,14 @@ class KvSlice:
         return len(self.layers) * len(self.heads)
 
     def shape(self, tokens: int) -> tuple[int, int, int, int, int]:
-        """In a transfer and on disk: [layer, (K, V), token, head, channel]."""
-        return len(self.layers), 2, tokens, len(self.heads), self.head_size
+        """In a transfer and on disk: [layer, (K, V), token, head, channel]. State has no second plane."""
+        return len(self.layers), 1 if self.state_rows else 2, tokens, len(self.heads), self.head_size
 
-    def token_bytes(self, dtype: str) -> int:
-        return 2 * len(self) * self.head_size * DTYPE_BYTES[dtype]
+    def dtype(self, kv_dtype: str) -> str:
+        return "float32" if self.state_rows else kv_dtype
+
+    def token_bytes(self, kv_dtype: str) -> int:
+        return math.prod(self.shape(1)) * DTYPE_BYTES[self.dtype(kv_dtype)]
 
 
 @dataclass(frozen=True)
@@ -96,20 +119,66 @@ class CachePart:
 
 
 @dataclass(frozen=True)
+class StatePart:
+    """In the prefix cache, its block for some tokens is a snapshot: the state after the last of them."""
+
+    index: int
+    layers: tuple[int, ...]  # their numbers in the model
+    stores: LayerState
+    groups: int  # A page has room for only some layers, so they are divided into groups that share pages.
+    pages: int = 0  # for each block. That depends on the group's layout, so sizing sets it.
+
+    @property
+    def whole(self) -> KvSlice:
+        heads = range(self.stores.heads)
+        return KvSlice(self.index, range(len(self.layers)), heads, STATE_ROW, self.stores.rows)
+
+    @property
+    def bytes(self) -> int:
+        return self.stores.rows * self.whole.token_bytes("float32")
+
+    def first_block(self, position: int, block_size: int) -> int:
+        return max(position // block_size - 1, 0)
+
+
+Part = CachePart | StatePart
+
+
+@dataclass(frozen=True)
 class CacheSpec:
-    parts: tuple[CachePart, ...]  # those that keep most come first
+    parts: tuple[CachePart, ...]  # of KV. Those that keep most come first.
+    state: StatePart | None = None
 
     @classmethod
-    def of(cls, layers: Mapping[int, LayerCache]) -> Self:
-        """From what each layer stores, by its number. A layer that stores nothing is left out."""
-        kinds = sorted(dict.fromkeys(layers.values()), key=lambda kind: kind.keeps.first_needed(2**62))
-        members = [tuple(number for number in layers if layers[number] == kind) for kind in kinds]
-        pages = _pages_for_each_block([len(each) for each in members])
-        return cls(tuple(map(CachePart, range(len(kinds)), members, kinds, pages)))
+    def of(cls, layers: Mapping[int, LayerCache | LayerState | None]) -> Self:
+        """From what each layer stores, by its number. Some layer must store KV, and all state be alike."""
+
+        def members(kind: LayerCache | LayerState) -> tuple[int, ...]:
+            return tuple(number for number in layers if layers[number] == kind)
+
+        kinds = [kind for kind in dict.fromkeys(layers.values()) if isinstance(kind, LayerCache)]
+        kinds.sort(key=lambda kind: kind.keeps.first_needed(2**62))
+        size = _page_layers([len(members(kind)) for kind in kinds])
+        parts = tuple(CachePart(i, members(k), k, -(-len(members(k)) // size)) for i, k in enumerate(kinds))
+        if not (states := {kind for kind in layers.values() if isinstance(kind, LayerState)}):
+            return cls(parts)
+        (state,) = states
+        return cls(parts, StatePart(len(parts), members(state), state, -(-len(members(state)) // size)))
+
+    def with_state_pages(self, pages: int) -> Self:
+        return replace(self, state=replace(self.state, pages=pages)) if self.state else self
+
+    @cached_property
+    def all_parts(self) -> tuple[Part, ...]:
+        return (*self.parts, self.state) if self.state else self.parts
+
+    @cached_property
+    def state_pages(self) -> int:
+        return self.state.pages if self.state else 0
 
     @cached_property
     def pages_per_block(self) -> int:
-        """For a block of every part. That is the unit of --kv-blocks and of the status."""
+        """For a block of every part of KV. That is the unit of --kv-blocks and of the status."""
         return sum(part.pages for part in self.parts)
 
     def tables_of(self, part: CachePart) -> slice:
@@ -119,7 +188,8 @@ class CacheSpec:
 
     def most_pages(self, length: int, block_size: int, step_tokens: int) -> int:
         """As `CachePart.most_blocks`. A pool of this size can serve such a sequence."""
-        return sum(part.pages * part.most_blocks(length, block_size, step_tokens) for part in self.parts)
+        kv = sum(part.pages * part.most_blocks(length, block_size, step_tokens) for part in self.parts)
+        return kv + STATES_HELD * self.state_pages
 
     def longest_sequence(self, num_blocks: int, block_size: int, step_tokens: int, limit: int) -> int:
         """In tokens, up to `limit`, for a pool with so many blocks of every part."""
@@ -127,14 +197,35 @@ class CacheSpec:
         return bisect_right(range(1, limit + 1), num_blocks * self.pages_per_block, key=pages)
 
     def bytes_needed(self, length: int, dtype: str) -> int:
-        """The KV that a sequence of this length needs for its next token. A step reads that much of it."""
-        return sum(part.tokens_needed(length) * part.whole.token_bytes(dtype) for part in self.parts)
+        """What a sequence of this length needs of the cache for its next token. A step reads that much."""
+        kv = sum(part.tokens_needed(length) * part.whole.token_bytes(dtype) for part in self.parts)
+        return kv + (self.state.bytes if self.state and length else 0)
 
     def for_draft_model(self, draft: "CacheSpec") -> "CacheSpec":
-        """A draft model has memory of its own, which it addresses by the block tables of our first part."""
+        """A draft model has memory of its own, addressed by the pages of our first part and our state."""
         layers = tuple(sorted(layer for part in draft.parts for layer in part.layers))
         stores = replace(draft.parts[0].stores, keeps=KeepAll())
-        return CacheSpec((CachePart(0, layers, stores, self.parts[0].pages),))
+        state = replace(draft.state, index=1) if draft.state else None
+        return CacheSpec((CachePart(0, layers, stores, self.parts[0].pages),), state)
+
+
+class StateLayout(NamedTuple):
+    """Where one rank keeps a state. A layer's rows lie head after head, and fill one page after another."""
+
+    heads: int
+    head_rows: int
+    page_rows: int  # that fit one layer's place within a page
+    groups: int
+
+    @property
+    def layer_pages(self) -> int:
+        """Group g has so many of a block's pages, from g times this on."""
+        return -(-self.heads * self.head_rows // self.page_rows)
+
+    @property
+    def pages(self) -> int:
+        """The leading pages of a block that it uses. Another rank may need more."""
+        return self.groups * self.layer_pages
 
 
 @dataclass(frozen=True)
@@ -148,46 +239,65 @@ class RankCache:
     def of(cls, spec: CacheSpec, layers: range, heads: Mapping[int, range]) -> Self:
         """`layers` are the rank's, and `heads` has its KV heads for each part's index."""
 
-        def slice_of(part: CachePart) -> KvSlice:
+        def slice_of(part: Part) -> KvSlice:
             start, stop = (sum(layer < end for layer in part.layers) for end in (layers.start, layers.stop))
             return replace(part.whole, layers=range(start, stop), heads=heads[part.index])
 
-        return cls(spec, tuple(map(slice_of, spec.parts)))
+        return cls(spec, tuple(map(slice_of, spec.all_parts)))
 
     @cached_property
     def page_layers(self) -> int:
         """How many layers a page has room for."""
-        return max(-(-len(self.slices[part.index].layers) // part.pages) for part in self.spec.parts)
+        return max(-(-len(self.slices[part.index].layers) // _groups(part)) for part in self.spec.all_parts)
+
+    @property
+    def kv_slices(self) -> tuple[KvSlice, ...]:
+        return self.slices[: len(self.spec.parts)]
+
+    def state_layout(self, block_size: int, kv_dtype: str) -> StateLayout | None:
+        """None if the rank has no recurrent layer."""
+        if not ((part := self.spec.state) and (held := self.slices[part.index])):
+            return None
+        place_bytes = block_size * self.token_bytes(kv_dtype) // self.page_layers
+        return StateLayout(len(held.heads), held.state_rows, place_bytes // STATE_ROW_BYTES, part.groups)
 
     def token_bytes(self, dtype: str) -> int:
         """Of one token's place in a page."""
-        return max(replace(each, layers=range(self.page_layers)).token_bytes(dtype) for each in self.slices)
+        layers = range(self.page_layers)
+        return max(replace(each, layers=layers).token_bytes(dtype) for each in self.kv_slices)
 
     def locate(self, layer: int) -> tuple[int, int]:
-        """For a layer's number in the model: its block table in a step, and its place within a page."""
-        part = next(part for part in self.spec.parts if layer in part.layers)
+        """For a layer's number in the model: its block table in a step, and its place within a page.
+
+        A recurrent layer has a group in place of a table.
+        """
+        part = next(part for part in self.spec.all_parts if layer in part.layers)
         page, place = divmod(
             part.layers.index(layer) - self.slices[part.index].layers.start, self.page_layers
         )
-        return self.spec.tables_of(part).start + page, place
+        return page + (self.spec.tables_of(part).start if isinstance(part, CachePart) else 0), place
 
     def by_page(self, kv_slice: KvSlice) -> Iterator[tuple[int, range]]:
-        """Its layers in order: each of a block's pages that has some, and their places within that page."""
+        """Its layers in order: each of a block's pages, or groups, that has some, and their places there."""
         first, size = self.slices[kv_slice.part].layers.start, self.page_layers
-        for page in range(self.spec.parts[kv_slice.part].pages):
+        for page in range(_groups(self.spec.all_parts[kv_slice.part])):
             start = first + page * size
             if layers := _overlap(kv_slice.layers, range(start, start + size)):
                 yield page, range(layers.start - start, layers.stop - start)
 
 
-def _pages_for_each_block(layers: list[int]) -> list[int]:
+def _groups(part: Part) -> int:
+    """The groups of its layers that share pages. For KV, each takes one page of a block."""
+    return part.groups if isinstance(part, StatePart) else part.pages
+
+
+def _page_layers(layers: list[int]) -> int:
     """For parts with so many layers. Pages are as large as they can be with little padding in any part."""
-    size = next(
+    return next(
         size
         for size in range(max(layers), 0, -1)
         if all(-(-count // size) * size <= MAX_PADDING * count for count in layers)
     )
-    return [-(-count // size) for count in layers]
 
 
 def _overlap(a: range, b: range) -> range:

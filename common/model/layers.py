@@ -12,7 +12,7 @@ Tensor names are relative to the layer. Each kind has:
 A mixer also has:
 
     heads, local_heads(tp)  what it is split by, and a rank's share
-    cache, cache_heads(tp)  the K and V that it stores for each token, and a rank's share.
+    cache, cache_heads(tp)  the K and V or the state that it stores, and a rank's share of its heads
     queries_per_kv(tp)      the most query heads that read one KV head, for attention's kernels
     pair_operations         its arithmetic for one query and one earlier token, for the planner
     rope, window            None if it has none; they decide how far YaRN extends the context
@@ -28,8 +28,10 @@ from dataclasses import dataclass
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.feed_forward import Dense, Routed
 from kvbaton.common.model.matrices import MatrixSlice, TpRank
+from kvbaton.common.model.recurrent import GatedDeltaNet, Mamba2
+from kvbaton.common.model.short_conv import ShortConv
 
-Mixer = Attention
+Mixer = Attention | GatedDeltaNet | Mamba2 | ShortConv
 FeedForward = Dense | Routed
 
 

@@ -17,6 +17,10 @@ class Channels(NamedTuple):
     width: int  # in the whole model
     local: range  # those of one rank
 
+    @classmethod
+    def of_heads(cls, heads: int, local: range, head_size: int) -> "Channels":
+        return cls(heads * head_size, range(local.start * head_size, local.stop * head_size))
+
 
 class TpRank(NamedTuple):
     """One of a stage's tensor-parallel ranks."""
@@ -29,6 +33,29 @@ class TpRank(NamedTuple):
 
 
 WHOLE = TpRank(0, 1)  # a rank that has everything
+
+
+class GroupedHeads(NamedTuple):
+    """Heads in equal groups. Those of a group share something, such as their keys."""
+
+    heads: int
+    groups: int
+
+    @property
+    def group_size(self) -> int:
+        return self.heads // self.groups
+
+    def local_heads(self, tp: TpRank) -> range:
+        """Split between groups if every rank can have one, so that nothing shared is stored twice."""
+        if tp.ranks > self.groups:
+            return tp.share(self.heads)
+        groups = tp.share(self.groups)
+        return range(groups.start * self.group_size, groups.stop * self.group_size)
+
+    def local_groups(self, tp: TpRank) -> range:
+        """Those of the rank's heads. A neighbouring rank may have heads of the same group."""
+        local = self.local_heads(tp)
+        return range(local[0] // self.group_size, local[-1] // self.group_size + 1)
 
 
 class MatrixSlice(NamedTuple):

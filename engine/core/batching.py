@@ -21,6 +21,7 @@ from kvbaton.engine.step import (
     Ints,
     SampleParams,
     SamplingBatch,
+    StateBatch,
     StepInput,
 )
 from kvbaton.protos.v1.types_pb2 import Sampling
@@ -68,15 +69,29 @@ def _forward_batch(chunks: list[Chunk], block_size: int, adapters: Ints) -> Forw
     # A pending token is past the end of its sequence's tokens. The runner fills it in.
     tokens = ([*c.sequence.tokens[c.start : c.stop], *c.draft.tokens] or [0] for c in chunks)
     tables = [chunk.sequence.tables.pages for chunk in chunks]
+    row_starts = [0, *accumulate(chunk.stop - chunk.start for chunk in chunks)]
     return ForwardBatch(
         tokens=np.fromiter(chain.from_iterable(tokens), np.int32),
-        row_starts=np.array([0, *accumulate(chunk.stop - chunk.start for chunk in chunks)], np.int32),
+        row_starts=np.array(row_starts, np.int32),
         start_positions=np.array([chunk.start for chunk in chunks], np.int32),
         table_starts=np.array([0, *accumulate(each.shape[1] for each in tables)], np.int32),
         block_tables=np.concatenate(tables, 1),
         block_size=block_size,
         adapters=adapters,
+        states=_state_batch(chunks, row_starts) if chunks[0].state else None,
     )
+
+
+def _state_batch(chunks: list[Chunk], row_starts: list[int]) -> StateBatch:
+    loads, saves, save_rows = [], [], []
+    for chunk, first_row in zip(chunks, row_starts, strict=False):
+        assert chunk.state
+        loads.append(chunk.state.load)
+        for position, block in chunk.state.saves:
+            saves.append(block)
+            save_rows.append(first_row + position - chunk.start - 1)
+    saved = np.array(saves, np.int32).reshape(-1, len(loads[0]))
+    return StateBatch(np.array(loads, np.int32), saved, np.array(save_rows, np.int32))
 
 
 def _draw(

@@ -4,7 +4,7 @@ A request has a list of these, which worker/transfers.py tries in order. It comp
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from kvbaton.protos.v1.worker_pb2 import PrefixSource
 
@@ -33,3 +33,11 @@ class FromDisk:
 
 
 KvSource = FromHandOff | FromPeer | FromDisk
+
+
+class Received(NamedTuple):
+    """KV that is now in a sequence's blocks, and any state. With it, the sequence can go on from `stop`."""
+
+    starts: list[int]  # the first token of each part of KV
+    stop: int
+    bytes: int

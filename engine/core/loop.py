@@ -35,6 +35,7 @@ from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
 from kvbaton.engine.kernels.capabilities import capabilities_of
 from kvbaton.engine.kv.manager import KvManager
+from kvbaton.engine.kv.states import in_place
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import StepInput, StepOutput
 from kvbaton.kvtransfer.plan import Slots
@@ -115,7 +116,12 @@ class Engine:
             settings.tpot_target,
             settings.ttft_target,
         )
-        kv = KvManager(cache, sizes.num_blocks, sizes.block_size, sizes.max_batch_tokens)
+        kv = KvManager(
+            cache.with_state_pages(sizes.state_pages),
+            sizes.num_blocks,
+            sizes.block_size,
+            sizes.max_batch_tokens,
+        )
         self.scheduler = Scheduler(kv, policy)
         self.load_meter = LoadMeter(self.scheduler)
         self.metrics = WorkerMetrics(self.scheduler, self.load_meter.hits)
@@ -152,7 +158,10 @@ class Engine:
         request = EngineRequest(0, [0] * longest, with_defaults(Sampling(max_tokens=1)))
         kv.allocate(sequence := Sequence(request, [0], request.prompt))
         for turn, count in enumerate([1, 1, longest]):
-            chunks, start_time = [Chunk(sequence, 0, count, (0,))], self.clock()
+            chunks, start_time = (
+                [Chunk(sequence, 0, count, (0,), state=in_place(sequence.tables.state, count))],
+                self.clock(),
+            )
             await self._run_now(prepare_input(chunks, kv.block_size))
             if turn:  # the first is slow: it records the kernels and touches their buffers
                 self.scheduler.policy.cost_model.observe(size_of(chunks), self.clock() - start_time)

@@ -22,6 +22,7 @@ class EngineRequest:
     tenant: str = ""
     adapter_id: int = 0  # as in a step: from 1, or 0 for the base model
     adapter_digest: str = ""
+    history_length: int = 0  # of a chat: the prompt's tokens up to the end of its last message
     kv_sources: list[KvSource] = field(default_factory=list)
 
     # The scheduler keeps these current.

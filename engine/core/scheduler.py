@@ -6,10 +6,12 @@ KV is not computed yet, and each step computes some of them.
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 from kvbaton.common.sampling import finish_reason
 from kvbaton.engine.core.fair_order import VirtualTime, keep_order
 from kvbaton.engine.core.fair_shares import FairShares
+from kvbaton.engine.core.kv_sources import Received
 from kvbaton.engine.core.outputs import ChunkOutput, split_output
 from kvbaton.engine.core.policy import MIN_CHUNK, SchedulingPolicy
 from kvbaton.engine.core.request import EngineRequest
@@ -94,12 +96,11 @@ class Scheduler:
         budget = self.policy.budget(continuing, self.running, now)
         chunks = []
         for s in (budget.streams + budget.further_streams)[: self.policy.max_batch_tokens]:
-            chunks.append(
-                Chunk(s, s.num_scheduled, s.num_scheduled + 1, tuple(s.choices), 0, True, sample_of.get(s))
+            chunk = Chunk(
+                s, s.num_scheduled, s.num_scheduled + 1, tuple(s.choices), 0, True, sample_of.get(s)
             )
-            s.num_scheduled += 1
-            self.kv.grow(s, s.num_scheduled)
-            self.kv.pin(s)
+            self.kv.grow(s, chunk.stop)
+            chunks.append(self._mark_scheduled(chunk))
         self._steps_in_flight += bool(chunks)
         return by_adapter(chunks)
 
@@ -118,6 +119,8 @@ class Scheduler:
                 self._accept_draft(sequence, each.chunk.draft.tokens[: each.num_accepted])
             # One that finished while it ran ahead never got this chunk's token.
             self._mark_computed(sequence, min(each.chunk.stop, len(sequence.tokens)))
+            if each.chunk.state:
+                self.kv.finish_state(sequence, each.chunk.state)
             self.kv.unpin(sequence)
             if sequence.state is not State.FINISHED:
                 outputs.append(each)
@@ -141,23 +144,27 @@ class Scheduler:
         return len(self.waiting) < num_waiting
 
     def finish_receiving(
-        self, sequence: Sequence, starts: list[int] | None, first_tokens: list[SampledToken], now: float = 0.0
+        self,
+        sequence: Sequence,
+        received: Received | None,
+        first_tokens: list[SampledToken],
+        now: float = 0.0,
     ) -> None:
-        """Ends a hand-off. `starts` are as in `add_fetched`, or None if the KV did not arrive.
-
-        Whatever did not, the KV or the first tokens, is then computed here.
-        """
+        """Ends a hand-off. Whatever did not arrive, the KV or the first tokens, is then computed here."""
         self._move(sequence, State.RUNNING)
-        if starts is None:  # its blocks were for the end of the prompt, and computing needs others
+        if received and not first_tokens and received.stop == len(sequence.tokens):
+            # To sample here, the last prompt token must be computed here. A state cannot go back to it.
+            received = None if self.kv.states else received._replace(stop=received.stop - 1)
+        if received:
+            self.add_fetched(sequence, received)
+        else:  # its blocks were for the end of the prompt, and computing needs others
             self._start_again(sequence)
-        else:  # to sample the first tokens here, the last prompt token must be computed here
-            self.add_fetched(sequence, starts, len(sequence.tokens) - (0 if first_tokens else 1))
         self._append(sequence, first_tokens, now)
 
-    def add_fetched(self, sequence: Sequence, starts: list[int], num_tokens: int) -> None:
-        """Each cache part now has the KV from its start to `num_tokens`, from another group or the disk."""
-        self.kv.skip_to(sequence, starts)
-        self._mark_computed(sequence, num_tokens)
+    def add_fetched(self, sequence: Sequence, received: Received) -> None:
+        """It has come from another group or the disk."""
+        self.kv.skip_to(sequence, received.starts, received.stop, leaving_for=len(self.running))
+        self._mark_computed(sequence, received.stop)
 
     def finish_fetching(self, sequence: Sequence) -> None:
         """It computes whatever has not come."""
@@ -282,10 +289,16 @@ class Scheduler:
         if chunk.is_decode and sequence.draft.tokens:
             longer = step.with_draft(chunk)
             chunk = longer if self.grow_for_draft(sequence, longer.stop) else chunk
-        sequence.num_scheduled = chunk.stop
-        self.kv.pin(sequence)
-        step.add(chunk)
+        step.add(self._mark_scheduled(chunk))
         return True
+
+    def _mark_scheduled(self, chunk: Chunk) -> Chunk:
+        """Returns it with its plan for recurrent state, if the model has any."""
+        s, new = chunk.sequence, range(chunk.sequence.num_scheduled, chunk.stop)
+        s.num_scheduled = chunk.stop
+        self.kv.pin(s)
+        state = self.kv.plan_state(s, new, len(chunk.draft.tokens), leaving_for=len(self.running))
+        return replace(chunk, state=state) if state else chunk
 
     def _allocate(self, sequence: Sequence, now: float) -> bool:
         if len(self.running) >= self.policy.max_sequences or sequence.request.awaits_look_up:

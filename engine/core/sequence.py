@@ -94,6 +94,11 @@ class Sequence:
         return 0 if self.state in RECEIVING_STATES else max(len(self.tokens) - self.num_scheduled, 0)
 
     @property
+    def num_to_replay(self) -> int:
+        """Accepted draft tokens that its recurrent state lacks, so that its next chunk has them again."""
+        return self.num_scheduled - self.tables.state.position if self.tables.state else 0
+
+    @property
     def num_prompt_tokens_left(self) -> int:
         return max(len(self.tokens) - (self.num_computed or self.num_expected_hits), 1)
 
@@ -105,7 +110,8 @@ class Sequence:
     @property
     def can_run_ahead(self) -> bool:
         """Its next step can be scheduled before its last token is known."""
-        return self.is_decoding and not (self.request.needs_last_token or self.num_tokens_to_isolate)
+        is_special = self.request.needs_last_token or self.num_tokens_to_isolate or self.num_to_replay
+        return self.is_decoding and not is_special
 
     @property
     def lacks_mask(self) -> bool:
@@ -126,6 +132,10 @@ class Sequence:
         """Leading tokens that a peer or the disk has. It fetches them only when it first gets blocks."""
         is_first = self.request.num_cached_tokens is None
         return self.request.num_prefix_tokens if is_first and self.may_use_cache else 0
+
+    @property
+    def history_length(self) -> int:
+        return self.request.history_length
 
     @property
     def cache_salt(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.sequence import NO_DRAFT, Draft, Sequence
+from kvbaton.engine.kv.states import StatePlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class Chunk:
     # If its token is not known yet, the previous step's sample that gives it.
     pending_sample: int | None = None
     draft: Draft = NO_DRAFT  # its last tokens, which lie past the sequence's end. Each adds a sample.
+    state: StatePlan | None = None  # if the model has recurrent layers
 
 
 def size_of(chunks: Iterable[Chunk]) -> StepSize:
@@ -53,7 +55,7 @@ class StepBuilder:
     def next_chunk(self, sequence: Sequence, max_tokens: int) -> Chunk | None:
         """The longest chunk of this sequence that fits, if any does."""
         remaining, scoring = sequence.num_unscheduled, sequence.needs_prompt_scores
-        count = min(remaining, max_tokens, self.tokens_left)
+        count = min(remaining, max_tokens, self.tokens_left - sequence.num_to_replay)
         if scoring and count - 1 + len(sequence.choices) > self._samples_left:  # each score is a sample
             count = min(count, self._samples_left, remaining - 1)
         if sequence.lacks_mask or len(sequence.choices) > self._samples_left:  # it cannot sample yet
@@ -62,13 +64,15 @@ class StepBuilder:
         if count <= 0:
             return None
         start, num_scores = sequence.num_scheduled, count - bool(choices) if scoring else 0
-        return Chunk(sequence, start, start + count, choices, num_scores, sequence.is_decoding)
+        return Chunk(
+            sequence, start - sequence.num_to_replay, start + count, choices, num_scores, sequence.is_decoding
+        )
 
     def with_draft(self, chunk: Chunk) -> Chunk:
         """A decode chunk, with as much of its sequence's draft as fits."""
         tokens, masks = chunk.sequence.draft
         length = len(masks) if chunk.sequence.request.grammar else len(tokens)
-        length = min(length, self.tokens_left - 1, self._samples_left - 1)
+        length = min(length, self.tokens_left - (chunk.stop - chunk.start), self._samples_left - 1)
         return replace(chunk, stop=chunk.stop + length, draft=Draft(tokens[:length], masks[:length]))
 
     def add(self, chunk: Chunk) -> None:

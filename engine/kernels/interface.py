@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from kvbaton.common.model.cache import StateLayout
 from kvbaton.common.model.feed_forward import Activation
 from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
@@ -42,6 +43,55 @@ class AttentionSpec:
     q_norm: RmsNorm | None = None
     k_norm: RmsNorm | None = None
     table: int = 0  # which of a batch's block tables names its pages
+
+
+@dataclass(frozen=True, eq=False)
+class ConvolutionSpec:
+    """One recurrent layer's causal convolution, and where that layer's state is. Tensors are float32.
+
+    A head's state ends with the convolution's last inputs, as [taps - 1, channels] with the oldest first.
+    """
+
+    group: int  # of a state's pages, as in `StateLayout`
+    layer: int  # its place within those pages
+    weights: Tensor  # [heads, taps, channels of a head]
+    bias: Tensor  # [heads, channels of a head]
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrenceSpec:
+    """The parameters of one layer of common/model/recurrent.py, apart from its projections and its norm.
+
+    A head is a value head. Its state begins with its matrix, as [key size, value size].
+    """
+
+    convolution: ConvolutionSpec  # A head's channels are its q, k and v.
+    key_size: int
+    key_heads: Tensor  # int32 [heads]: each one's key head, from 0
+    decay: Tensor  # [heads], negative
+    step_bias: Tensor  # [heads]
+    step_limits: tuple[float, float]
+    skip: Tensor | None  # [heads]: Mamba-2 adds so much of v to the output. None for the delta rule.
+    first_head: int  # Of the `num_squares` heads whose sums of squares it returns, its own begin here.
+    num_squares: int
+
+    @property
+    def value_size(self) -> int:
+        return self.convolution.bias.shape[1] - 2 * self.key_size
+
+
+@dataclass(frozen=True, eq=False)
+class HeadNorm:
+    """RMS normalisation over groups of adjacent heads, some of which another rank may have."""
+
+    norm: RmsNorm  # with a weight for each channel of the rank's heads
+    head_size: int
+    group_heads: int
+    first_head: int  # as in `RecurrenceSpec`
+
+    @property
+    def constants(self) -> tuple[float, int, int, int]:
+        return self.norm.eps, self.head_size, self.group_heads, self.first_head
 
 
 @dataclass(frozen=True)
@@ -77,6 +127,7 @@ class CacheShape:
     block_size: int = 16
     queries_per_kv: int = 1  # the largest number of query heads that share a KV head
     tables: int = 1  # how many of a batch's block tables its layers use. A batch may have more.
+    state: StateLayout | None = None  # if any of its layers is recurrent. A free page may then hold any bits.
 
 
 @dataclass(frozen=True)
@@ -140,6 +191,19 @@ class KvCache(Protocol):
         It may overwrite `qkv`.
         """
 
+    def recur(
+        self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        """Runs a recurrent layer's convolution, recurrence and gate, from and to the batch's `states`.
+
+        `qkvz` has q and k for each key head and v and z for each head. `scalars` has each head's a, and then
+        any b. Returns the gated output, and [rows, num_squares] for its norm: each head's sum of squares,
+        taken before the gate for the delta rule and after it for Mamba-2, with 0 for other ranks' heads.
+        """
+
+    def convolve(self, bcx: Tensor, convolution: ConvolutionSpec, batch: ForwardBatch) -> Tensor:
+        """c * convolution(b * x), from and to the batch's `states`."""
+
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         """Copies KV out to `wire`, a host tensor in the cache's dtype and in the layout of transfers.
 
@@ -148,6 +212,11 @@ class KvCache(Protocol):
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         """The reverse of `read`. Both may run concurrently with a step that uses other slots."""
+
+    def read_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        """As `read`, to float32 [layer, slot, STATE_ROW]. A slot is page * `page_rows` + a row of it."""
+
+    def write_state(self, slots: Ints, layers: range, wire: Tensor) -> None: ...
 
 
 @runtime_checkable
@@ -197,6 +266,12 @@ class Backend(Protocol):
 
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         """residual + norm(x) * factor. It may overwrite `residual`."""
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        """x * sigmoid(logits), which are as wide as `x` or one for each row. It may overwrite `x`."""
+
+    def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
+        """Takes what `KvCache.recur` returns, with all ranks' squares. It may overwrite `x`."""
 
     def kv_cache(self, shape: CacheShape) -> KvCache: ...
 

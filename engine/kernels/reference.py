@@ -1,28 +1,36 @@
 """Every kernel in plain torch: the tests' reference, and the CPU fallback if no C kernels were built."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvbaton.common.model.cache import STATE_ROW
 from kvbaton.common.model.feed_forward import Activation
+from kvbaton.engine.kernels import recurrent
 from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
 from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
+    ConvolutionSpec,
     ExpertWeights,
     ForwardFn,
+    HeadNorm,
     LoraWeights,
+    RecurrenceSpec,
     RmsNorm,
     RouterSpec,
 )
-from kvbaton.engine.kernels.torch_ops import CpuBackendMixin, activate_and_multiply, saturate
+from kvbaton.engine.kernels.torch_ops import CpuBackendMixin, activate_and_multiply, gate, saturate
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
+
+TILE_ROWS = 64  # of a recurrent layer, at a time
 
 
 def _rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
@@ -56,9 +64,10 @@ class TorchMatrix:
 class TorchKvCache:
     def __init__(self, shape: CacheShape) -> None:
         self.shape = shape
-        self._data = torch.empty(
-            shape.layers, 2, shape.slots, shape.heads, shape.head_size, dtype=shape.dtype
+        self._pages = torch.empty(
+            shape.layers, shape.slots, 2, shape.heads, shape.head_size, dtype=shape.dtype
         )
+        self._data = self._pages.transpose(1, 2)
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
         return batch
@@ -88,11 +97,77 @@ class TorchKvCache:
             out.append(F.scaled_dot_product_attention(q, k, v, visible)[0].transpose(0, 1).flatten(1))
         return torch.cat(out)
 
+    def recur(
+        self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        arguments = recurrent.recurrence_arguments(recurrence)
+        out, squares = self._run_tiles(
+            recurrent.recur, [qkvz, scalars], arguments, recurrence.convolution, batch
+        )
+        return out, squares
+
+    def convolve(self, bcx: Tensor, convolution: ConvolutionSpec, batch: ForwardBatch) -> Tensor:
+        arguments = convolution.weights, convolution.bias
+        return self._run_tiles(recurrent.convolve, [bcx], arguments, convolution, batch)[0]
+
+    def read_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        wire.copy_(self._state_rows[self._state_index(slots, layers)])
+
+    def write_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        self._state_rows[self._state_index(slots, layers)] = wire
+
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         wire.copy_(self._view(layers, heads)[:, :, torch.tensor(slots)])
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         self._view(layers, heads)[:, :, torch.tensor(slots)] = wire
+
+    def _run_tiles(
+        self,
+        kernel: Callable[..., tuple[Tensor, ...]],
+        inputs: list[Tensor],
+        arguments: tuple[object, ...],
+        place: ConvolutionSpec,
+        batch: ForwardBatch,
+    ) -> list[Tensor]:
+        layout, states, outputs = self.shape.state, batch.states, []
+        assert layout
+        assert states
+        state, layer = (
+            torch.empty(1, layout.heads, layout.head_rows * STATE_ROW),
+            range(place.layer, place.layer + 1),
+        )
+
+        def slots(pages: Ints) -> Ints:
+            index, row = np.divmod(np.arange(layout.heads * layout.head_rows), layout.page_rows)
+            found: Ints = pages[place.group * layout.layer_pages + index] * layout.page_rows + row
+            return found
+
+        for chunk, (start, stop) in enumerate(pairwise(batch.row_starts.tolist())):
+            state = torch.zeros_like(state)
+            if batch.start_positions[chunk]:
+                self.read_state(slots(states.loads[chunk]), layer, state.view(1, -1, STATE_ROW))
+            saves = [row + 1 for row in states.save_rows.tolist() if start <= row < stop]
+            for first, end in pairwise(sorted({*range(start, stop, TILE_ROWS), *saves, stop})):
+                tile = (each[None, first:end] for each in inputs)
+                state, *results = kernel(state, torch.tensor([end - first]), *tile, *arguments)
+                outputs.append(results)
+                for pages in states.saves[states.save_rows == end - 1]:
+                    self.write_state(slots(pages), layer, state.view(1, -1, STATE_ROW))
+        return [torch.cat(each, 1)[0] for each in zip(*outputs, strict=True)]
+
+    @property
+    def _state_rows(self) -> Tensor:
+        """The same memory as float32 [layer, page, row, STATE_ROW]."""
+        shape = self.shape
+        assert shape.state
+        pages = self._pages.view(shape.layers, shape.slots // shape.block_size, -1).view(torch.float32)
+        return torch.unflatten(pages[:, :, : shape.state.page_rows * STATE_ROW], 2, (-1, STATE_ROW))
+
+    def _state_index(self, slots: Ints, layers: range) -> tuple[slice, Tensor, Tensor]:
+        assert self.shape.state
+        pages, rows = np.divmod(slots, self.shape.state.page_rows)
+        return slice(layers.start, layers.stop), torch.tensor(pages), torch.tensor(rows)
 
     def _view(self, layers: range, heads: range) -> Tensor:
         return self._data[layers.start : layers.stop, :, :, heads.start : heads.stop]
@@ -131,6 +206,12 @@ class TorchBackend(CpuBackendMixin):
 
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         return residual + _rms_norm(x, norm) * factor
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return gate(x, logits)
+
+    def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
+        return recurrent.normalize_heads(x, squares, norm.norm.weight, *norm.constants)
 
     def kv_cache(self, shape: CacheShape) -> TorchKvCache:
         return TorchKvCache(shape)

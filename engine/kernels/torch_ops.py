@@ -60,6 +60,14 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return "fp8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")
+
+
+def gate(x: Tensor, logits: Tensor) -> Tensor:
+    return x * logits.float().sigmoid().to(x.dtype)
+
+
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Converts to `dtype`, clamping to its range because the KV cache must hold only finite values."""
     if x.dtype == dtype:

@@ -6,7 +6,7 @@ Many operations on that device first import torch's compiler, which takes second
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -34,11 +34,12 @@ class QuantizedWeights:
     def is_meta(self) -> bool:
         return self.values.is_meta
 
-    def __getitem__(self, rows: Tensor) -> Self:
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=self.zeros[rows])
 
 
 Weights = Tensor | QuantizedWeights  # [outputs, inputs]
+Rows = TypeVar("Rows", bound=Weights)
 
 
 def widen(weights: Weights) -> Tensor:
@@ -60,6 +61,10 @@ def as_alike_quantized(parts: Sequence[Weights]) -> list[QuantizedWeights]:
         p.groups.equal(quantized[0].groups) and p.scales.dtype == quantized[0].scales.dtype for p in quantized
     )
     return quantized if alike and len(quantized) == len(parts) else []
+
+
+def take_rows(weights: Rows, rows: Tensor) -> Rows:
+    return cast(Rows, weights[: len(rows)] if weights.is_meta else weights[rows])
 
 
 def join_rows(parts: Sequence[Weights]) -> Weights:

@@ -38,18 +38,32 @@ class BlockPool:
     def take(self, num_pages: int) -> Block:
         """Holds a new block. So many pages must be free."""
         while len(self._empty) < num_pages:
-            self._evict()
+            self._evict(next(iter(self._evictable)))
         block = tuple([self._empty.pop() for _ in range(num_pages)])
         self._ref_counts[block] = 1
         self.free -= num_pages
         return block
 
     def cache(self, block: Block, key: bytes) -> bool:
-        """Adds a full block to the prefix cache. False if that has a block with this key already."""
-        if key in self.cached:
-            return False
-        self.cached[key], self._key_of[block], self._changes[key] = block, key, True
-        return True
+        """Adds a full block to the prefix cache. False if that has a block with this key already.
+
+        If nobody holds that one, this one replaces it, or it would be evicted before the blocks after it.
+        """
+        is_new = key not in self.cached
+        self.discard(key)
+        if key not in self.cached:
+            self.cached[key], self._key_of[block], self._changes[key] = block, key, True
+        return is_new
+
+    def touch(self, key: bytes) -> None:
+        """Marks a block as just used, if it is still cached."""
+        if (block := self.cached.get(key, ())) in self._evictable:
+            self._evictable.move_to_end(block)
+
+    def discard(self, key: bytes) -> None:
+        """Evicts a block now, if it is cached and nobody holds it."""
+        if (block := self.cached.get(key, ())) in self._evictable:
+            self._evict(block)
 
     def is_cached(self, block: Block) -> bool:
         return block in self._key_of
@@ -79,8 +93,8 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
-    def _evict(self) -> None:
-        block, _ = self._evictable.popitem(last=False)
+    def _evict(self, block: Block) -> None:
+        del self._evictable[block]
         key = self._key_of.pop(block)
         del self.cached[key]
         self._num_evictions[block[0]] += 1

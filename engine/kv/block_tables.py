@@ -6,6 +6,7 @@ import numpy as np
 
 from kvbaton.common.model.cache import CachePart, CacheSpec
 from kvbaton.engine.kv.block_pool import Block
+from kvbaton.engine.kv.states import HeldState
 from kvbaton.engine.step import Ints
 
 
@@ -19,10 +20,16 @@ class BlockTables:
         self.starts = [0] * len(spec.parts)
         # [tables, block number]: the same blocks as a step reads them. Where there is none, it has page 0.
         self.pages: Ints = np.zeros((spec.pages_per_block, 0), np.int32)
+        self.state: HeldState | None = None  # if the model has recurrent layers
 
     @property
     def num_pages(self) -> int:
-        return sum(part.pages * len(self.blocks[part.index]) for part in self._spec.parts)
+        kv = sum(part.pages * len(self.blocks[part.index]) for part in self._spec.parts)
+        return kv + sum(map(len, self._state_blocks))
+
+    @property
+    def _state_blocks(self) -> list[Block]:
+        return self.state.blocks if self.state else []
 
     def pages_of(self, part: CachePart) -> Ints:
         return self.pages[self._spec.tables_of(part)]
@@ -47,7 +54,8 @@ class BlockTables:
         return list(map(held.pop, numbers))
 
     def in_order(self) -> list[Block]:
-        return [block for _, block in sorted(pair for held in self.blocks for pair in held.items())]
+        kv = [block for _, block in sorted(pair for held in self.blocks for pair in held.items())]
+        return kv + self._state_blocks
 
 
 NO_TABLES = BlockTables(CacheSpec(()))  # of a sequence that has no blocks

@@ -1,6 +1,7 @@
 """Gives sequences their KV blocks, reusing those of the prefix cache, and takes back those that have passed.
 
 It knows no kinds of layer. Each cache part says which positions it needs (common/model/cache.py).
+states.py does the same work for recurrent state.
 """
 
 from collections import Counter
@@ -10,9 +11,10 @@ from itertools import repeat, takewhile
 from typing import NamedTuple, Protocol
 
 from kvbaton.common.block_hash import block_keys, extend_hashes, resumable_blocks, reusable_blocks
-from kvbaton.common.model.cache import CachePart, CacheSpec
+from kvbaton.common.model.cache import STATES_HELD, CachePart, CacheSpec, Part
 from kvbaton.engine.kv.block_pool import Block, BlockPool
 from kvbaton.engine.kv.block_tables import NO_TABLES, BlockTables
+from kvbaton.engine.kv.states import StateManager, StatePlan
 
 
 class BlockOwner(Protocol):
@@ -22,6 +24,9 @@ class BlockOwner(Protocol):
     num_computed: int
     tables: BlockTables
     block_hashes: list[bytes]
+
+    @property
+    def history_length(self) -> int: ...
 
     @property
     def cache_salt(self) -> str: ...
@@ -51,7 +56,11 @@ class KvManager:
         self._most_pages = cache(partial(spec.most_pages, block_size=block_size, step_tokens=step_tokens))
         self.pool = BlockPool(num_blocks * spec.pages_per_block)
         # It is told the keys of newly cached blocks, if a later request is likely to need them.
-        self.on_cached: Callable[[CachePart, list[bytes]], None] | None = None
+        self.on_cached: Callable[[Part, list[bytes]], None] | None = None
+        self.states = None
+        if state := spec.state:
+            self.states = StateManager(state, self.pool, block_size, spec.pages_per_block)
+            self.states.on_cached = lambda key: self.on_cached and self.on_cached(state, [key])
         self._pins: Counter[BlockOwner] = Counter()
         self._free_when_unpinned: set[BlockOwner] = set()
         self._long_prompts: set[BlockOwner] = set()  # those that get some of their blocks only on the way
@@ -72,15 +81,16 @@ class KvManager:
 
     def can_all_grow(self, num_sequences: int, pages_taken: int = 0) -> bool:
         """Whether so many sequences could each get their next block, after `pages_taken` have gone."""
-        return self.pool.free - pages_taken >= num_sequences * self.spec.pages_per_block
+        return self._spare_pages(num_sequences) >= pages_taken
+
+    def _spare_pages(self, leaving_for: int) -> int:
+        return self.pool.free - leaving_for * self.spec.pages_per_block
 
     # A sequence's blocks
 
     def num_cached(self, sequence: BlockOwner) -> int:
         """How many of its leading tokens need not be computed, thanks to the prefix cache."""
-        cached = self.pool.cached if sequence.may_use_cache else ()
-        hashes, size = self._hashes(sequence), self.block_size
-        return size * reusable_blocks(self.spec, hashes, cached, len(sequence.tokens), size)
+        return self._num_cached(sequence, self.spec)
 
     def allocate(self, sequence: BlockOwner) -> int | None:
         """Returns `num_cached`, or None if the pool is too full.
@@ -91,7 +101,10 @@ class KvManager:
         cached = self.num_cached(sequence)
         if not self._has_room(sequence, wanted := self._first_blocks(sequence, cached)):
             return None
-        sequence.tables = self._take(BlockTables(self.spec), wanted)
+        sequence.tables = self._take(self._new_tables(sequence.block_hashes, cached), wanted)
+        if self.states and (held := sequence.tables.state):
+            length, cached_kv = len(sequence.tokens), self._num_cached(sequence, CacheSpec(self.spec.parts))
+            self.states.begin(held, length, [length - 1, min(sequence.history_length, length - 1), cached_kv])
         if any(self._last_block(sequence) not in each.new for each in wanted):
             self._long_prompts.add(sequence)
         return cached
@@ -127,12 +140,26 @@ class KvManager:
             passed = range(self._first_kept(part, start), self._first_kept(part, stop))
             self.pool.release(tables.remove(part, passed))
 
+    def plan_state(
+        self, sequence: BlockOwner, new: range, num_drafted: int, leaving_for: int
+    ) -> StatePlan | None:
+        """For a chunk with these tokens, which are scheduled. Pass it to `finish_state` when that has run."""
+        if not (self.states and (held := sequence.tables.state)):
+            return None
+        return self.states.plan(held, new, num_drafted, self._spare_pages(leaving_for))
+
+    def finish_state(self, sequence: BlockOwner, plan: StatePlan) -> None:
+        if self.states and (held := sequence.tables.state):
+            self.states.finish(held, plan, self._hashes(sequence), sequence.num_computed)
+
     def free(self, sequence: BlockOwner) -> None:
         """At once, or else when its last pin is removed."""
         self._long_prompts.discard(sequence)
         if sequence in self._pins:
             self._free_when_unpinned.add(sequence)
         else:
+            if self.states and sequence.tables.state:
+                self.states.end(sequence.tables.state)
             self.pool.release(sequence.tables.in_order())
             sequence.tables = NO_TABLES
 
@@ -168,9 +195,9 @@ class KvManager:
             )
             for part in self.spec.parts
         ]
-        if not self.can_all_grow(leaving_for, self._pages_for(wanted)):
+        if not self.can_all_grow(leaving_for, self._pages_for(wanted) + self.spec.state_pages):
             return NO_TABLES, 0
-        return self._take(BlockTables(self.spec), wanted), count * self.block_size
+        return self._take(self._new_tables(hashes, count * self.block_size), wanted), count * self.block_size
 
     def reserve(self, sequence: BlockOwner, num_tokens: int) -> list[int] | None:
         """Gets it the blocks to receive its first `num_tokens`, and returns the starts of what it lacks.
@@ -178,7 +205,9 @@ class KvManager:
         None if the pool is too full. Afterwards call `skip_to` if the KV has come, and `trim` in any case.
         """
         size, tables, wanted, starts = self.block_size, sequence.tables, [], []
-        position = self._resume_position(num_tokens) if num_tokens == len(sequence.tokens) else num_tokens
+        if self.states and tables.state and not self.states.can_receive(tables.state):
+            return None
+        position = self.resume_position(num_tokens) if num_tokens == len(sequence.tokens) else num_tokens
         for part in self.spec.parts:
             numbers = self._numbers(max(part.first_needed(position), sequence.num_computed), num_tokens)
             wanted.append(_Wanted(part, {}, tables.missing(part, numbers)))
@@ -190,8 +219,13 @@ class KvManager:
         self._take(tables, wanted)
         return starts
 
-    def skip_to(self, sequence: BlockOwner, starts: list[int]) -> None:
-        """It has received KV from these starts on. What lies before must not be cached or handed off."""
+    def skip_to(self, sequence: BlockOwner, starts: list[int], stop: int, leaving_for: int) -> None:
+        """It has received KV from these starts to `stop`, and any state at `stop`.
+
+        What lies before the starts must not be cached or handed off.
+        """
+        if self.states and (held := sequence.tables.state):
+            self.states.received(held, self._hashes(sequence), stop, self._spare_pages(leaving_for))
         for index, start in enumerate(starts):
             if start > sequence.num_computed:
                 sequence.tables.starts[index] = start
@@ -203,13 +237,27 @@ class KvManager:
             ahead = [number for number in sequence.tables.blocks[part.index] if number >= stop]
             self.pool.release(sequence.tables.remove(part, ahead))
 
+    def resume_position(self, num_tokens: int) -> int:
+        """Where a fork of these tokens, or the same prompt again, can leave the prefix cache."""
+        return max(num_tokens - 1, 0) // self.block_size * self.block_size
+
+    def _num_cached(self, sequence: BlockOwner, spec: CacheSpec) -> int:
+        cached = self.pool.cached if sequence.may_use_cache else ()
+        hashes, size = self._hashes(sequence), self.block_size
+        return size * reusable_blocks(spec, hashes, cached, len(sequence.tokens), size)
+
+    def _new_tables(self, hashes: Sequence[bytes], num_cached: int) -> BlockTables:
+        tables = BlockTables(self.spec)
+        tables.state = self.states.borrow(hashes, num_cached) if self.states else None
+        return tables
+
     def _first_blocks(self, sequence: BlockOwner, cached: int) -> list[_Wanted]:
         """A hand-off fills what the end of the prompt needs, and each part reuses what it has of that."""
         size, length, wanted = self.block_size, len(sequence.tokens), []
         for part in self.spec.parts:
             if sequence.awaits_hand_off:
                 numbers = self._numbers(self._first_kept(part, length) * size, length)
-                reusable = self._resume_position(length) if sequence.may_use_cache else 0
+                reusable = self.resume_position(length) if sequence.may_use_cache else 0
             else:
                 numbers, reusable = self._held_at_once(sequence, part, cached), cached
             wanted.append(self._reusing(part, sequence.block_hashes[: reusable // size], numbers))
@@ -219,7 +267,7 @@ class KvManager:
         """A window that moves on needs pages of its own, even if it begins in blocks that others hold."""
         last = self._last_block(sequence)
         unshared = [w if last in w.new else _Wanted(w.part, {}, [*w.reused, *w.new]) for w in wanted]
-        spare = self.pool.free - self._pages_for(unshared)
+        spare = self.pool.free - self._pages_for(unshared) - STATES_HELD * self.spec.state_pages
         return spare >= 0 and spare >= sum(map(self._pages_set_aside, self._long_prompts))
 
     def _pages_set_aside(self, sequence: BlockOwner) -> int:
@@ -242,11 +290,7 @@ class KvManager:
         )
 
     def _first_kept(self, part: CachePart, num_computed: int) -> int:
-        return part.first_block(self._resume_position(num_computed), self.block_size)
-
-    def _resume_position(self, num_tokens: int) -> int:
-        """Where a fork of these tokens, or the same prompt again, can leave the prefix cache."""
-        return max(num_tokens - 1, 0) // self.block_size * self.block_size
+        return part.first_block(self.resume_position(num_computed), self.block_size)
 
     def _numbers(self, start: int, stop: int) -> range:
         """Of the blocks that have these tokens."""

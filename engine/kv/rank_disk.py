@@ -51,9 +51,9 @@ class RankDisk:
             elif task.kind == DiskTask.KIND_FIND:
                 result.found[:] = await _run_in(self._readers, lambda: list(map(self._files.has, names)))
             elif task.kind == DiskTask.KIND_LOAD:
-                await self._load(names, held, self._slots(task), result)
+                await self._load(names, held, self._slots(task, held), result)
             else:
-                await self._copy(names, held, self._slots(task))
+                await self._copy(names, held, self._slots(task, held))
                 result.blocks = len(self._copied)
         except Exception as error:  # whatever it is, the KV can be computed
             result.fault, result.error = "error", repr(error)
@@ -65,12 +65,12 @@ class RankDisk:
         reading = _run_in(self._readers, self._read_piece, names, held)
         while reading:
             data, read = await reading
-            start, result.fault, result.error = result.blocks * self._block_size, read.fault, read.error
+            start, result.fault, result.error = result.blocks * self._tokens(held), read.fault, read.error
             result.blocks, result.bytes = result.blocks + read.blocks, result.bytes + len(data)
             rest = [] if read.fault else names[result.blocks :]
             reading = _run_in(self._readers, self._read_piece, rest, held) if rest else None
             if data:
-                into = slots[start : result.blocks * self._block_size]
+                into = slots[start : result.blocks * self._tokens(held)]
                 await self._memory.write(into, held, data, self._memory.dtype)
 
     def _read_piece(self, names: list[str], held: KvSlice) -> tuple[memoryview, DiskResult]:
@@ -78,7 +78,7 @@ class RankDisk:
         parts, result, size = [], DiskResult(), self._block_bytes(held)
         try:
             for name in names[: self._piece_bytes // size]:
-                parts.append(by_token(self._files.read(name, size), held, self._block_size))
+                parts.append(by_token(self._files.read(name, size), held, self._tokens(held)))
         except FileNotFoundError as error:
             result.fault, result.error = "missing", str(error)
         except OSError as error:
@@ -94,8 +94,8 @@ class RankDisk:
         """It skips the blocks that have files, and marks those as just used."""
         self._copied, copies = {}, list[memoryview]()
         is_new = await _run_in(self._writer, lambda: [not self._files.touch(name) for name in names])
-        slots = slots[np.repeat(np.array(is_new, bool), self._block_size)]
-        pieces = split(slots, held.token_bytes(self._memory.dtype), self._piece_bytes, self._block_size)
+        slots = slots[np.repeat(np.array(is_new, bool), self._tokens(held))]
+        pieces = split(slots, held.token_bytes(self._memory.dtype), self._piece_bytes, self._tokens(held))
         async with aclosing(self._staging.read(pieces, held)) as staged:
             async for piece in staged:
                 copies += await _run_in(self._writer, self._split_into_blocks, piece, held)
@@ -103,14 +103,19 @@ class RankDisk:
 
     def _split_into_blocks(self, piece: Piece, held: KvSlice) -> list[memoryview]:
         tokens = by_token(piece.data, held, piece.tokens)
-        return [block.flatten().data for block in np.split(tokens, piece.tokens // self._block_size, 1)]
+        return [block.flatten().data for block in np.split(tokens, piece.tokens // self._tokens(held), 1)]
 
     def _block_bytes(self, held: KvSlice) -> int:
-        return self._block_size * held.token_bytes(self._memory.dtype)
+        return self._tokens(held) * held.token_bytes(self._memory.dtype)
 
-    def _slots(self, task: DiskTask) -> Slots:
-        blocks = np.array(task.pages).reshape(-1, self._memory.held.spec.parts[task.part].pages)
-        return slot_mapping(blocks.T, self._block_size, range(len(blocks) * self._block_size))
+    def _tokens(self, held: KvSlice) -> int:
+        """Of a block. A state's rows count as tokens."""
+        return held.state_rows or self._block_size
+
+    def _slots(self, task: DiskTask, held: KvSlice) -> Slots:
+        count, tokens = len(task.block_keys), self._tokens(held)
+        blocks = np.reshape(task.pages, (count, len(task.pages) // max(count, 1)))
+        return slot_mapping(blocks.T, tokens, range(count * tokens))
 
 
 def _name(group_key: bytes, held: KvSlice, block_key: bytes) -> str:

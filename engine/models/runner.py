@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Backend, KvCache, WarmupShape
+from kvbaton.engine.kernels.interface import Backend, CacheShape, KvCache, WarmupShape
 from kvbaton.engine.models.decoder import Decoder
 from kvbaton.engine.step import (
     LOGIT_ADJUSTMENT,
@@ -20,6 +20,7 @@ from kvbaton.engine.step import (
     Ints,
     SampleParams,
     SamplingBatch,
+    StateBatch,
     StepInput,
     StepOutput,
 )
@@ -90,7 +91,7 @@ class ModelRunner:
             self.run_shape(shape, block_size)
 
     def run_shape(self, shape: WarmupShape, block_size: int) -> None:
-        self.run(_warmup_step(shape, block_size, self._cache.shape.tables))
+        self.run(_warmup_step(shape, block_size, self._cache.shape))
 
     def _sample(self, logits: Tensor | None, sampling: SamplingBatch) -> StepOutput:
         if logits is None:
@@ -109,13 +110,16 @@ class ModelRunner:
         )
 
 
-def _warmup_step(shape: WarmupShape, block_size: int, tables: int) -> StepInput:
+def _warmup_step(shape: WarmupShape, block_size: int, cache: CacheShape) -> StepInput:
     """One short chunk plus padding."""
     row_starts, table_starts, zero = (
         np.array(a, np.int32) for a in ([0, 1 + shape.has_prefill], [0, 1], [0])
     )
-    block_tables = np.zeros((tables, 1), np.int32)
+    block_tables = np.zeros((cache.tables, 1), np.int32)
     batch = ForwardBatch(zero.repeat(shape.rows), row_starts, zero, table_starts, block_tables, block_size)
+    if cache.state:
+        pages = np.zeros((1, cache.state.pages), np.int32)
+        batch = replace(batch, states=StateBatch(pages, pages, row_starts[1:] - 1))
     if shape.is_greedy:
         params = np.array([SampleParams(temperature=0)] * shape.samples, SAMPLING_PARAMS)
         return StepInput(

@@ -18,7 +18,7 @@ from kvbaton.engine.kernels.interface import (
     Projection,
     RmsNorm,
 )
-from kvbaton.engine.kernels.weights import Weights
+from kvbaton.engine.kernels.weights import Rows, Weights, join_rows, take_rows
 from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.parallel import RowParallelMatrix
@@ -66,6 +66,10 @@ class WeightLoader:
         name = f"{self.prefix}{part.module}.bias"
         return self.checkpoint.read(name, part.shape[:1], torch.float32, part.rows)
 
+    def small(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
+        """A tensor that is not a matrix, by its full name within the layer. It is kept in float32."""
+        return self.checkpoint.read(self.prefix + name, shape, torch.float32, *part).clone()
+
     def norm(self, name: str, width: int) -> RmsNorm:
         weight = self.checkpoint.read(f"{self.prefix}{name}.weight", (width,), torch.float32, range(width))
         return RmsNorm(weight + self.shard.config.norm_offset, self.shard.config.norm_eps)
@@ -79,6 +83,25 @@ class WeightLoader:
         if self.shapes_only:
             adapters = [each and LoraWeights(each.a.to("meta"), each.b.to("meta")) for each in adapters]
         return matrix.with_adapters(adapters) if any(adapters) else matrix
+
+    def column_parallel(
+        self,
+        parts: list[MatrixSlice],
+        rows: Tensor | None = None,
+        has_bias: bool = False,
+        sensitive: bool = False,
+    ) -> Linear:
+        """One matrix of the parts, one below the other. With `rows` it has only those, in that order."""
+
+        def arranged(joined: Rows) -> Rows:
+            return joined if rows is None else take_rows(joined, rows)
+
+        def join(tensors: list[Tensor]) -> Tensor:
+            return arranged(torch.cat(tensors))
+
+        bias = join(list(map(self.bias, parts))) if has_bias else None
+        weights = arranged(join_rows(list(map(self.weights, parts))))
+        return self.with_adapters(self.backend.matrix(weights, bias, sensitive), parts, join)
 
     def row_parallel(self, part: MatrixSlice, norm: RmsNorm | None, has_bias: bool = False) -> AddTo:
         """A block's last matrix."""
@@ -95,6 +118,10 @@ class WeightLoader:
         return lambda residual, x, batch: backend.add_scaled(
             residual, whole.project(x, batch=batch), factor, norm
         )
+
+    def summed_over_ranks(self, part: Tensor) -> Tensor:
+        assert self.communicator
+        return self.communicator.add_to(self.backend.scale(part, 0), part)
 
     def _with_prefix(self, part: MatrixSlice) -> MatrixSlice:
         return part._replace(module=self.prefix + part.module)

@@ -29,6 +29,11 @@ def check_draft_model(files: ModelFiles, settings: EngineSettings) -> str | None
             f"--draft-model {settings.draft_model} has another tokenizer than "
             f"{files.repository or files.folder}. Give a smaller model of the same family."
         )
+    if draft.config.cache.state and not files.config.cache.state:
+        raise KvbatonError(
+            f"--draft-model {settings.draft_model} has recurrent layers, and the model has none. "
+            "Give a draft model that has only attention."
+        )
     return draft.repository or str(draft.folder)
 
 

@@ -26,6 +26,7 @@ class EngineSizes:
     num_blocks: int  # each is a block of every part of the cache
     max_model_len: int  # the longest sequence, in tokens; at most what the pool can serve
     max_batch_tokens: int
+    state_pages: int = 0  # for one recurrent state
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class RankNeeds:
 
     weights: tuple[int, ...]  # of the model with its adapters, and of the draft model if this rank has one
     block: int  # of one KV block of every part, for both
+    state_pages: int  # not bytes: the pages that one recurrent state takes, for either
 
 
 def plan_sizes(
@@ -48,7 +50,9 @@ def plan_sizes(
     context = config.resolve_max_model_len(settings.max_model_len)
     batch_tokens = settings.max_batch_tokens or backend.max_batch_tokens
     overhead = max(PROCESS_BYTES + _dense_expert_bytes(config, settings, backend) * batch_tokens, step_bytes)
-    needs = [(sum(rank.weights), rank.block) for rank in rank_needs(config, settings, kind)]
+    ranks = rank_needs(config, settings, kind)
+    cache = config.cache.with_state_pages(max(rank.state_pages for rank in ranks))
+    needs = [(sum(rank.weights), rank.block) for rank in ranks]
     weights, block = min(needs, key=lambda need: (memory - need[0] - overhead) / need[1])
     spare = memory - weights - overhead
     if spare < block:
@@ -68,16 +72,25 @@ def plan_sizes(
             f"and a step leave {gib(spare)}: at most {spare // block} blocks.",
             Code.RESOURCE_EXHAUSTED,
         )
-    context_pages = config.cache.most_pages(context, settings.block_size, batch_tokens)
-    context_blocks = -(-context_pages // config.cache.pages_per_block)
+
+    def blocks_for(length: int) -> int:
+        return -(-cache.most_pages(length, settings.block_size, batch_tokens) // cache.pages_per_block)
+
+    context_blocks = blocks_for(context)
     # The pool is capped at a full context for every sequence, plus as much again for the prefix cache.
     useful = 2 * settings.max_sequences * context_blocks
     if backend.max_pool_bytes and not settings.kv_memory_fraction:
-        least = context_blocks if settings.max_model_len else 1
+        least = context_blocks if settings.max_model_len else blocks_for(1)
         useful = min(useful, max(backend.max_pool_bytes // block, least))
     affordable = int(spare * (settings.kv_memory_fraction or backend.kv_memory_fraction)) // block
     blocks = settings.kv_blocks or max(min(affordable, useful), 1)
-    longest = config.cache.longest_sequence(blocks, settings.block_size, batch_tokens, context)
+    if not (longest := cache.longest_sequence(blocks, settings.block_size, batch_tokens, context)):
+        fix = "Raise --kv-blocks." if settings.kv_blocks else "Raise --kv-memory-fraction or --memory."
+        raise KvbatonError(
+            f"A KV pool of {blocks} blocks is too small for one sequence. With its recurrent state, that "
+            f"takes from {blocks_for(1)} to {context_blocks} blocks. {fix}",
+            Code.RESOURCE_EXHAUSTED,
+        )
     if settings.max_model_len and not settings.kv_blocks and longest < context:
         raise KvbatonError(
             f"--max-model-len {context} does not fit a KV pool of {longest} tokens. "
@@ -85,7 +98,7 @@ def plan_sizes(
             Code.RESOURCE_EXHAUSTED,
         )
     backend.check_page_table(settings.max_sequences, longest, settings.block_size)
-    return EngineSizes(dtype, kv_dtype, settings.block_size, blocks, longest, batch_tokens)
+    return EngineSizes(dtype, kv_dtype, settings.block_size, blocks, longest, batch_tokens, cache.state_pages)
 
 
 def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind = "cpu") -> list[RankNeeds]:
@@ -109,7 +122,11 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
             weights.append(weight_bytes(whole, draft_quantization(settings, backend)))
             caches.append(whole.cache)
         token = sum(_padded(cache, kv_dtype, backend).token_bytes(kv_dtype) for cache in caches)
-        return RankNeeds(tuple(weights), config.cache.pages_per_block * settings.block_size * token)
+        layouts = filter(None, (cache.state_layout(settings.block_size, kv_dtype) for cache in caches))
+        state_pages = max((layout.pages for layout in layouts), default=0)
+        return RankNeeds(
+            tuple(weights), config.cache.pages_per_block * settings.block_size * token, state_pages
+        )
 
     return list(map(needs, shards(config, Layout(settings.tp, settings.pp))))
 
@@ -127,10 +144,10 @@ def note_on_widening(config: ModelConfig, settings: EngineSettings, kind: Device
 
 def _padded(cache: RankCache, kv_dtype: str, backend: Capabilities) -> RankCache:
     slices = []
-    for each in cache.slices:
+    for each in cache.kv_slices:
         heads, size = backend.padded_kv_shape(len(each.heads), each.head_size, DTYPE_BYTES[kv_dtype])
         slices.append(replace(each, heads=range(heads), head_size=size))
-    return replace(cache, slices=tuple(slices))
+    return replace(cache, slices=(*slices, *cache.slices[len(slices) :]))
 
 
 def _format_kept(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> StoredFormat | None:

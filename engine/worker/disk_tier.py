@@ -1,8 +1,8 @@
 """A group's side of the disk tier: what its ranks write to disk, and what they read back.
 
 A block that enters the prefix cache is written soon after, unless a sliding window has passed it long before
-the end of its prompt. No block is held for that, so the scheduler never waits for the disk: a block that is
-evicted before it has been copied is simply not written.
+the end of its prompt. Of an answer's snapshots, only the last is. No block is held for that, so the scheduler
+never waits for the disk: a block that is evicted before it has been copied is simply not written.
 """
 
 import asyncio
@@ -14,15 +14,14 @@ from hashlib import blake2b
 from itertools import chain, compress, islice
 
 from kvbaton.common.block_hash import block_keys, resumable_blocks
-from kvbaton.common.model.cache import CachePart
+from kvbaton.common.model.cache import Part
 from kvbaton.common.service import log
 from kvbaton.common.version import VERSION
 from kvbaton.common.watchdog import within
-from kvbaton.engine.core.kv_sources import FromDisk
+from kvbaton.engine.core.kv_sources import FromDisk, Received
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.kv.block_pool import Block
-from kvbaton.engine.worker.kv_receiver import Received
 from kvbaton.protos.v1.rank_pb2 import DiskResult, DiskTask
 from kvbaton.protos.v1.types_pb2 import GroupInfo
 
@@ -46,7 +45,7 @@ class DiskTier:
     def __init__(self, engine: Engine, key: bytes) -> None:
         self._engine, self._kv, self._key = engine, engine.scheduler.kv, key
         # Keys in the pool, in order: those that are new there, and those that have been reused.
-        self._new, self._reused = dict[bytes, CachePart](), dict[bytes, CachePart]()
+        self._new, self._reused = dict[bytes, Part](), dict[bytes, Part]()
         self._kv.on_cached = partial(self._queue, self._new)
         self._has_work, self._is_idle = asyncio.Event(), asyncio.Event()
         self._look_ups: set[asyncio.Task[None]] = set()
@@ -87,9 +86,14 @@ class DiskTier:
         size, num_bytes = self._kv.block_size, 0
         hashes = s.block_hashes[: num_tokens // size]
         present = set(chain(*self._keys_needed(hashes, s.num_computed).values()))
-        for part, start in zip(self._kv.spec.parts, starts, strict=True):
-            keys, held = list(block_keys(part, hashes[start // size :])), s.tables.blocks[part.index]
-            blocks = (held[number] for number in range(start // size, len(hashes)))
+        loads: list[tuple[Part, list[Block]]] = [
+            (part, [held[number] for number in range(start // size, len(hashes))])
+            for part, start, held in zip(self._kv.spec.parts, starts, s.tables.blocks, strict=True)
+        ]
+        if self._kv.spec.state and s.tables.state:
+            loads.append((self._kv.spec.state, [s.tables.state.own]))
+        for part, blocks in loads:
+            keys = list(block_keys(part, hashes[len(hashes) - len(blocks) :]))
             results = await self._run(DiskTask.KIND_LOAD, part, keys, blocks)
             present.update(keys[: min(result.blocks for result in results)])
             num_bytes += sum(result.bytes for result in results)
@@ -100,7 +104,7 @@ class DiskTier:
         size, present = self._kv.block_size, set(chain(*self._keys_needed(hashes, source.tokens).values()))
         try:
             async with asyncio.timeout(FIND_SECONDS):
-                for part in self._kv.spec.parts:
+                for part in self._kv.spec.all_parts:
                     keys = list(block_keys(part, hashes[source.tokens // size :]))
                     by_rank = (result.found for result in await self._run(DiskTask.KIND_FIND, part, keys))
                     present.update(compress(keys, map(all, zip(*by_rank, strict=False))))
@@ -111,12 +115,12 @@ class DiskTier:
             source.is_pending = False
             self._engine.wake()
 
-    def _keys_needed(self, hashes: list[bytes], position: int) -> dict[CachePart, Iterable[bytes]]:
+    def _keys_needed(self, hashes: list[bytes], position: int) -> dict[Part, Iterable[bytes]]:
         """Of the full blocks that a sequence needs to go on from there."""
         size = self._kv.block_size
         return {
             part: block_keys(part, hashes[part.first_block(position, size) : position // size])
-            for part in self._kv.spec.parts
+            for part in self._kv.spec.all_parts
         }
 
     def _pause_reads(self, cause: str) -> None:
@@ -151,18 +155,17 @@ class DiskTier:
         with suppress(TimeoutError):
             await within(FLUSH_SECONDS, self._is_idle.wait())
 
-    def _queue(self, queue: dict[bytes, CachePart], part: CachePart, keys: Iterable[bytes]) -> None:
+    def _queue(self, queue: dict[bytes, Part], part: Part, keys: Iterable[bytes]) -> None:
         """A pool that holds less precise KV than its dtype writes nothing, since the key would be untrue."""
         for key in () if self._engine.load_meter.rounded_kv_dtype else keys:
             queue[key] = part
             self._is_idle.clear()
             self._has_work.set()
 
-    async def _write_oldest(self, queue: dict[bytes, CachePart]) -> None:
+    async def _write_oldest(self, queue: dict[bytes, Part]) -> None:
         pool, metrics, part = self._kv.pool, self._engine.metrics, next(iter(queue.values()))
-        oldest = [
-            key for key in islice(queue, max(WRITE_TOKENS // self._kv.block_size, 1)) if queue[key] is part
-        ]
+        most = max(WRITE_TOKENS // self._kv.block_size * self._kv.spec.pages_per_block // part.pages, 1)
+        oldest = list(islice((key for key in islice(queue, 2 * WRITE_TOKENS) if queue[key] is part), most))
         for key in oldest:
             del queue[key]
         blocks = {key: pool.cached[key] for key in oldest if key in pool.cached}
@@ -179,7 +182,7 @@ class DiskTier:
     async def _run(
         self,
         kind: DiskTask.Kind.ValueType,
-        part: CachePart,
+        part: Part,
         keys: Iterable[bytes],
         blocks: Iterable[Block] = (),
     ) -> list[DiskResult]:

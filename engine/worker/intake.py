@@ -33,6 +33,7 @@ class Intake:
         request = EngineRequest(
             attempt_id, prompt, add.sampling, add.request_key, add.epoch, span, add.tenant
         )
+        request.history_length = len(prompt) - add.generation_prompt_tokens
         if add.adapter:
             request.adapter_id = self._adapter_ids[add.adapter]
             request.adapter_digest = self._info.adapters[add.adapter]

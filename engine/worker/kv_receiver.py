@@ -2,17 +2,17 @@
 
 import asyncio
 from collections import Counter
-from typing import NamedTuple
 
 from kvbaton.common import rpc
 from kvbaton.common.block_hash import extend_hashes
 from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.tracing import start_span
 from kvbaton.common.watchdog import within
+from kvbaton.engine.core.kv_sources import Received
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.kvtransfer.peers import Peers
-from kvbaton.kvtransfer.plan import slot_mapping
+from kvbaton.kvtransfer.plan import slot_mapping, state_slots
 from kvbaton.kvtransfer.puller import TRANSFER_ERRORS, transfer_error
 from kvbaton.protos.v1.transfer_pb2 import KvLocation
 from kvbaton.protos.v1.types_pb2 import ROLE_DECODE
@@ -20,14 +20,6 @@ from kvbaton.protos.v1.worker_pb2 import FollowRequest, LeaseProgress, PrefixSou
 from kvbaton.protos.v1.worker_pb2_grpc import DecodeStub, PrefillStub
 
 MAX_PULL_TOKENS = 512  # at a time, so that the lease is renewed during a long transfer
-
-
-class Received(NamedTuple):
-    """KV that is now in a sequence's blocks. With it, the sequence can go on from `stop`."""
-
-    starts: list[int]  # the first token of each cache part
-    stop: int
-    bytes: int
 
 
 class KvReceiver:
@@ -71,7 +63,7 @@ class KvReceiver:
                 return message if isinstance(message, LeaseProgress) else None
 
             try:
-                await within(self._timeout, call.write(_first_request(sequence, prefix)))
+                await within(self._timeout, call.write(self._first_request(sequence, prefix)))
                 if not (progress := (first := await read())):
                     raise EOFError("The lease ended before it began.")
                 engine.load_meter.observe_kv_dtype(first.location.kv_dtype, engine.ranks.sizes.kv_dtype)
@@ -81,9 +73,11 @@ class KvReceiver:
                 # With smaller blocks than ours, the source may lack the beginning of our first block.
                 starts = list(map(max, lacks, first.starts))
                 while progress:
+                    stop = progress.state_position or total
                     while pulled < progress.ready_tokens:
                         tokens = range(pulled, min(pulled + MAX_PULL_TOKENS, progress.ready_tokens))
-                        received += await self._pull_tokens(sequence, first.location, starts, tokens)
+                        is_last = tokens.stop == total
+                        received += await self._pull_tokens(sequence, first.location, starts, tokens, is_last)
                         pulled = tokens.stop
                         await within(self._timeout, call.write(FollowRequest(pulled_tokens=pulled)))
                     progress = await read()  # None only once the call has ended OK
@@ -93,26 +87,34 @@ class KvReceiver:
                 raise transfer_error(failure, self._timeout) from None
             finally:
                 call.cancel()
-        return starts, total
+        return starts, stop
 
     async def _pull_tokens(
-        self, sequence: Sequence, location: KvLocation, starts: list[int], tokens: range
+        self, sequence: Sequence, location: KvLocation, starts: list[int], tokens: range, with_state: bool
     ) -> Counter[str]:
         engine, received, started = self._engine, Counter[str](), self._engine.clock()
         for part, start in zip(self._kv.spec.parts, starts, strict=True):
             if needed := range(max(start, tokens.start), tokens.stop):
                 into = slot_mapping(sequence.tables.pages_of(part), self._kv.block_size, needed)
                 received += await engine.ranks.pull(location, part.index, needed, into)
+        if with_state and (state := self._kv.spec.state) and (held := sequence.tables.state):
+            rows = state.stores.rows
+            received += await engine.ranks.pull(
+                location, state.index, range(rows), state_slots(held.own, rows)
+            )
         engine.load_meter.observe_pull(len(tokens), engine.clock() - started, engine.clock())
         engine.metrics.pulled_tokens.inc(len(tokens))
         return received
 
-
-def _first_request(s: Sequence, prefix: PrefixSource | None) -> FollowRequest:
-    request = FollowRequest(attempt_id=s.request.attempt_id, pulled_tokens=s.num_computed)
-    if prefix:  # the hashes are of the sequence's own tokens, salt and adapter, so it can get no other's KV
-        tokens, request.group_id = s.tokens[: min(prefix.tokens, len(s.tokens) - 1)], prefix.group_id
-        request.block_hashes.extend(
-            extend_hashes([], tokens, prefix.block_size, s.cache_salt, s.adapter_digest)
-        )
-    return request
+    def _first_request(self, s: Sequence, prefix: PrefixSource | None) -> FollowRequest:
+        request = FollowRequest(attempt_id=s.request.attempt_id, pulled_tokens=s.num_computed)
+        if prefix:  # the hashes are of the sequence's own tokens, salt and adapter, so it gets no other's KV
+            tokens, request.group_id = s.tokens[: min(prefix.tokens, len(s.tokens) - 1)], prefix.group_id
+            request.block_hashes.extend(
+                extend_hashes([], tokens, prefix.block_size, s.cache_salt, s.adapter_digest)
+            )
+        elif (
+            len(s.choices) > 1 and (fork_position := self._kv.resume_position(len(s.tokens))) > s.num_computed
+        ):
+            request.state_position = fork_position  # its forks need a snapshot there
+        return request

@@ -56,14 +56,14 @@ class LeaseService:
                 if request.block_hashes
                 else self.hand_offs.get(request.attempt_id)
             )
-        if lease is None:
+        if lease is None or not isinstance(request, FollowRequest):
             await context.abort(grpc.StatusCode.NOT_FOUND, "The group no longer has those blocks to spare.")
         try:
             progress = LeaseProgress(location=self._pool, starts=lease.starts)
             progress.location.lease_id, ready = lease.id, None
             while lease.held:
                 if ready != lease.num_ready:
-                    ready = await self._open(lease)
+                    ready, progress.state_position = await self._open(lease, request.state_position)
                 progress.ready_tokens = ready
                 await context.write(progress)
                 if ready == lease.num_tokens:
@@ -75,14 +75,17 @@ class LeaseService:
         finally:
             lease.end()
 
-    async def _open(self, lease: Lease) -> int:
-        """Lets the ranks serve the tokens that are computed so far, and returns their number."""
-        size, pages = self._engine.scheduler.kv.block_size, lease.tables.pages.ravel().tolist()
+    async def _open(self, lease: Lease, wanted_state: int) -> tuple[int, int]:
+        """Lets the ranks serve what is computed so far. Returns its tokens, and those of its state or 0."""
+        kv, pages, state_position = self._engine.scheduler.kv, lease.tables.pages.ravel().tolist(), 0
         terms = KvLease(
-            id=lease.id, block_size=size, pages=pages, starts=lease.starts, tokens=lease.num_ready
+            id=lease.id, block_size=kv.block_size, pages=pages, starts=lease.starts, tokens=lease.num_ready
         )
+        if kv.states and (state := lease.tables.state) and lease.num_ready == lease.num_tokens:
+            kv.states.go_back(state, wanted_state)
+            terms.state_pages[:], state_position = state.current, state.position
         await self._engine.ranks.open_lease(terms)
-        return terms.tokens
+        return terms.tokens, state_position
 
     def _new_lease(self, starts: list[int], num_tokens: int, on_end: Callable[[], None]) -> Lease:
         def end() -> None:

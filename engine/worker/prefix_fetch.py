@@ -9,11 +9,11 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.service import log
 from kvbaton.common.watchdog import within
 from kvbaton.engine.core.cost_model import StepSize
-from kvbaton.engine.core.kv_sources import FromPeer
+from kvbaton.engine.core.kv_sources import FromPeer, Received
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.worker.disk_tier import DiskTier
-from kvbaton.engine.worker.kv_receiver import KvReceiver, Received
+from kvbaton.engine.worker.kv_receiver import KvReceiver
 
 MIN_SECONDS = 1.0  # that a source is given. It gets longer if computing the tokens would take longer.
 
@@ -35,7 +35,7 @@ class PrefixFetcher:
             else:
                 received = await self._from_disk(sequence, source.tokens, compute_seconds)
             if received and sequence.state is SequenceState.RECEIVING:
-                engine.scheduler.add_fetched(sequence, received.starts, received.stop)
+                engine.scheduler.add_fetched(sequence, received)
                 engine.load_meter.count_hit(
                     "peer" if is_peer else "disk", received.stop - cached, received.bytes
                 )

@@ -48,6 +48,7 @@ def describe_sizes(sizes: EngineSizes, settings: WorkerSettings) -> GroupInfo:
         kv_dtype=sizes.kv_dtype,
         block_size=sizes.block_size,
         kv_blocks_total=sizes.num_blocks,
+        state_pages=sizes.state_pages,
         max_tokens=sizes.max_model_len,
         max_sequences=settings.max_sequences,
     )

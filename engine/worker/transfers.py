@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from kvbaton.common import rpc
 from kvbaton.common.settings import WorkerSettings
-from kvbaton.engine.core.kv_sources import FromPeer, KvSource
+from kvbaton.engine.core.kv_sources import FromPeer, KvSource, Received
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence
 from kvbaton.engine.worker.disk_tier import DiskTier, disk_key
-from kvbaton.engine.worker.kv_receiver import KvReceiver, Received
+from kvbaton.engine.worker.kv_receiver import KvReceiver
 from kvbaton.engine.worker.lease_service import LeaseService
 from kvbaton.engine.worker.prefix_fetch import PrefixFetcher
 from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLocation

@@ -1,9 +1,10 @@
 """A group's ranks with a fake model, whose steps take virtual time and almost no real time.
 
 It has a layer for each block table of the real model, with the same window. A token's KV in a layer is one
-number, which depends on the token and on all the KV that the layer sees, read through its block table. So
-stale, missing or misplaced KV changes the answer, as it would with a real model. The draft model is the same
-model, but wrong for a quarter of all contexts.
+number, which depends on the token and on all the KV that the layer sees, read through its block table. If the
+real model is a hybrid, a recurrent layer comes first, whose state is one number for all the tokens so far. So
+stale, missing or misplaced KV or state changes the answer, as it would with a real model. The draft model is
+the same model, but wrong for a quarter of all contexts.
 """
 
 import asyncio
@@ -16,11 +17,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.common import rpc
-from kvbaton.common.model.cache import CachePart, CacheSpec, KvSlice, LayerCache, RankCache
+from kvbaton.common.model.cache import (
+    STATE_ROW,
+    CachePart,
+    CacheSpec,
+    KvSlice,
+    LayerCache,
+    LayerState,
+    RankCache,
+    StatePart,
+)
 from kvbaton.engine.kv.disk_files import DiskFiles
 from kvbaton.engine.kv.rank_disk import RankDisk
 from kvbaton.engine.planning.sizing import EngineSizes
-from kvbaton.engine.step import ForwardBatch, SampleParams, SamplingBatch, StepInput, StepOutput
+from kvbaton.engine.step import ForwardBatch, SampleParams, SamplingBatch, StateBatch, StepInput, StepOutput
 from kvbaton.kvtransfer.plan import Slots
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
@@ -29,6 +39,7 @@ from kvbaton.protos.v1.transfer_pb2 import KvEndpoint, KvLease, KvLocation
 from kvbaton.protos.v1.types_pb2 import RankInfo
 
 DECISIVE_BIAS = 50  # if any tokens have a logit bias of at least this, one of them is sampled
+STATE_PAGES, STATE_ROWS = 3, 2  # A state is the sum of the first slots of its pages, one for each row.
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,9 @@ def fake_cache(real: CacheSpec) -> CacheSpec:
         layers = range(real.pages_per_block)[real.tables_of(part)]
         return replace(part, layers=tuple(layers), stores=LayerCache(1, 1, part.stores.keeps))
 
-    return CacheSpec(tuple(map(fake, real.parts)))
+    stores, layers = LayerState(1, STATE_ROWS * STATE_ROW), (real.pages_per_block,)
+    state = StatePart(real.state.index, layers, stores, 1, STATE_PAGES) if real.state else None
+    return CacheSpec(tuple(map(fake, real.parts)), state)
 
 
 class _FakeKv:
@@ -59,21 +72,34 @@ class _FakeKv:
 
     dtype, piece_bytes = "float32", 4096
 
-    def __init__(self, cache: CacheSpec, slots: int, costs: Costs) -> None:
-        self.held = RankCache(cache, tuple(part.whole for part in cache.parts))
-        self.values, self._costs = np.zeros(slots, np.int64), costs
+    def __init__(self, cache: CacheSpec, pages: int, block_size: int, costs: Costs) -> None:
+        self.held = RankCache(cache, tuple(part.whole for part in cache.all_parts))
+        self.values, self._block_size, self._costs = np.zeros(pages * block_size, np.int64), block_size, costs
 
     def pin(self, buffer: memoryview) -> None:
         """There is no device."""
 
     async def read(self, slots: Slots, kv_slice: KvSlice, into: memoryview) -> None:
         await asyncio.sleep(self._costs.transfer_token * slots.size / self.held.spec.pages_per_block)
-        halves = self.values[slots.T.ravel()].view(np.int32).reshape(-1, len(slots), 2)
-        into[:] = halves.swapaxes(1, 2).tobytes()
+        if kv_slice.state_rows:
+            _state_rows(into)[:] = self.values[self._state_slots(slots)]
+        else:
+            halves = self.values[slots.T.ravel()].view(np.int32).reshape(-1, len(slots), 2)
+            into[:] = halves.swapaxes(1, 2).tobytes()
 
     async def write(self, slots: Slots, kv_slice: KvSlice, data: memoryview, dtype: str) -> None:
-        halves = np.frombuffer(data, np.int32).reshape(-1, 2, len(slots)).swapaxes(1, 2)
-        self.values[slots.T.ravel()] = halves.ravel().view(np.int64)
+        if kv_slice.state_rows:
+            self.values[self._state_slots(slots)] = _state_rows(data)
+        else:
+            halves = np.frombuffer(data, np.int32).reshape(-1, 2, len(slots)).swapaxes(1, 2)
+            self.values[slots.T.ravel()] = halves.ravel().view(np.int64)
+
+    def _state_slots(self, slots: Slots) -> Slots:
+        return slots // STATE_ROWS * self._block_size + slots % STATE_ROWS
+
+
+def _state_rows(wire: memoryview) -> NDArray[np.int64]:
+    return np.frombuffer(wire, np.int64).reshape(-1, STATE_ROW // 2)[:, :STATE_PAGES]
 
 
 class SimulatedRanks:
@@ -99,7 +125,7 @@ class SimulatedRanks:
         self.sizes, self.pipeline_depth, self.infos = sizes, pipeline_depth, [RankInfo(kernels="simulated")]
         self._weights, self._on_step = [zlib.crc32(each.encode()) for each in weights], on_step
         self._vocabulary, self._costs = vocabulary, costs
-        self._kv = _FakeKv(cache, sizes.num_blocks * cache.pages_per_block * sizes.block_size, costs)
+        self._kv = _FakeKv(cache, sizes.num_blocks * cache.pages_per_block, sizes.block_size, costs)
         self._draft_kv = np.zeros_like(self._kv.values)
         self._source = KvSource(self._kv, "grpc", transfer_timeout)
         self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
@@ -157,6 +183,9 @@ class SimulatedRanks:
         for chunk, start in enumerate(batch.start_positions.tolist()):
             weights = self._weights[batch.adapters[chunk] if len(batch.adapters) else 0]
             hidden = tokens[rows[chunk] : rows[chunk + 1]]
+            if batch.states:
+                by_page = kv.reshape(-1, batch.block_size)[:, :STATE_ROWS]
+                hidden = _recur(by_page, batch.states, chunk, start, rows[chunk], hidden)
             for part, layer in layers:
                 pages = batch.block_tables[layer, tables[chunk] : tables[chunk + 1]]
                 slots = (pages[:, None] * batch.block_size + self._offsets).ravel()
@@ -186,6 +215,18 @@ class SimulatedRanks:
             output.top_ids.extend((token + rank) % self._vocabulary for rank in range(batch.num_top_logprobs))
             output.top_logprobs.extend(output.logprobs[-1] - rank for rank in range(batch.num_top_logprobs))
         return output
+
+
+def _recur(
+    by_page: NDArray[np.int64], states: StateBatch, chunk: int, start: int, first_row: int, inputs: list[int]
+) -> list[int]:
+    state, outputs = int(by_page[states.loads[chunk]].sum()) if start else 0, []
+    for row, each in enumerate(inputs, first_row):
+        outputs.append(state := hash((state, each)) & 0xFFFFFFFF)
+        for pages in states.saves[states.save_rows == row]:
+            by_page[pages] = state
+        state *= STATE_PAGES * STATE_ROWS
+    return outputs
 
 
 def _attend(

@@ -174,7 +174,8 @@ class SimulatedGroup(SimulatedService):
         context = environment.cache.longest_sequence(
             blocks, s.block_size, step_tokens, tokenizer.max_model_len
         )
-        sizes = EngineSizes("float32", "float32", s.block_size, blocks, context, step_tokens)
+        pages = environment.cache.state_pages
+        sizes = EngineSizes("float32", "float32", s.block_size, blocks, context, step_tokens, pages)
         ranks = self.open_ranks(sizes, dialer)
         self._grammars = Sandbox[Grammars](InlineWorker(tokenizer.grammars))
         engine = Engine(ranks, environment.cache, s, self._grammars, asyncio.get_running_loop().time)

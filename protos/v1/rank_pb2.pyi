@@ -387,6 +387,7 @@ class LoadShard(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     ADVERTISED_HOST_FIELD_NUMBER: _builtins.int
     MAX_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
+    STATE_PAGES_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     kv_dtype: _builtins.str
     block_size: _builtins.int
@@ -395,6 +396,7 @@ class LoadShard(_message.Message):
     advertised_host: _builtins.str
     """The name by which other groups reach this rank's KvTransfer service."""
     max_batch_tokens: _builtins.int
+    state_pages: _builtins.int
     def __init__(
         self,
         *,
@@ -405,10 +407,11 @@ class LoadShard(_message.Message):
         max_model_len: _builtins.int = ...,
         advertised_host: _builtins.str = ...,
         max_batch_tokens: _builtins.int = ...,
+        state_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_host", b"advertised_host", "block_size", b"block_size", "dtype", b"dtype", "kv_dtype", b"kv_dtype", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "num_blocks", b"num_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_host", b"advertised_host", "block_size", b"block_size", "dtype", b"dtype", "kv_dtype", b"kv_dtype", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "num_blocks", b"num_blocks", "state_pages", b"state_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -458,6 +461,9 @@ class RunStep(_message.Message):
     PENDING_TOKENS_FIELD_NUMBER: _builtins.int
     ON_DRAFT_MODEL_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    STATE_LOADS_FIELD_NUMBER: _builtins.int
+    STATE_SAVES_FIELD_NUMBER: _builtins.int
+    STATE_SAVE_ROWS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     row_starts: _builtins.bytes
     start_positions: _builtins.bytes
@@ -471,6 +477,9 @@ class RunStep(_message.Message):
     pending_tokens: _builtins.bytes
     on_draft_model: _builtins.bool
     adapters: _builtins.bytes
+    state_loads: _builtins.bytes
+    state_saves: _builtins.bytes
+    state_save_rows: _builtins.bytes
     @_builtins.property
     def grammar_masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -490,10 +499,13 @@ class RunStep(_message.Message):
         pending_tokens: _builtins.bytes = ...,
         on_draft_model: _builtins.bool = ...,
         adapters: _builtins.bytes = ...,
+        state_loads: _builtins.bytes = ...,
+        state_saves: _builtins.bytes = ...,
+        state_save_rows: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "on_draft_model", b"on_draft_model", "pending_tokens", b"pending_tokens", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "table_starts", b"table_starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_size", b"block_size", "block_tables", b"block_tables", "grammar_masks", b"grammar_masks", "logit_adjustments", b"logit_adjustments", "num_top_logprobs", b"num_top_logprobs", "on_draft_model", b"on_draft_model", "pending_tokens", b"pending_tokens", "row_starts", b"row_starts", "sample_rows", b"sample_rows", "sampling_params", b"sampling_params", "start_positions", b"start_positions", "state_loads", b"state_loads", "state_save_rows", b"state_save_rows", "state_saves", b"state_saves", "table_starts", b"table_starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -858,6 +858,7 @@ class AnswerFormat(_message.Message):
     PARAMETER_TYPES_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
     CALLS_FORBIDDEN_FIELD_NUMBER: _builtins.int
+    GENERATION_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     thinking: _builtins.bool
     """The output may begin with <think>."""
     thinking_begun: _builtins.bool
@@ -871,6 +872,10 @@ class AnswerFormat(_message.Message):
     """The output continues the prompt's last message."""
     calls_forbidden: _builtins.bool
     """A call ends the output, and is dropped."""
+    generation_prompt_tokens: _builtins.int
+    """The prompt's last tokens, which the template adds after the last message to begin the answer. They are
+    counted only for a model with recurrent layers.
+    """
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -891,10 +896,11 @@ class AnswerFormat(_message.Message):
         parameter_types: _abc.Iterable[_builtins.str] | None = ...,
         continues: _builtins.bool = ...,
         calls_forbidden: _builtins.bool = ...,
+        generation_prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_forbidden", b"calls_forbidden", "continues", b"continues", "dialect", b"dialect", "one_call", b"one_call", "parameter_types", b"parameter_types", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_forbidden", b"calls_forbidden", "continues", b"continues", "dialect", b"dialect", "generation_prompt_tokens", b"generation_prompt_tokens", "one_call", b"one_call", "parameter_types", b"parameter_types", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

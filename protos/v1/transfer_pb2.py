@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/transfer.proto\x12\nkvbaton.v1\"$\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\"m\n\x05Slice\x12\x0c\n\x04part\x18\x01 \x01(\x05\x12!\n\x06layers\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05heads\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12\x11\n\thead_size\x18\x04 \x01(\x05\"9\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\x0c\"/\n\nNixlRegion\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\"\xd3\x01\n\nKvEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12!\n\x06slices\x18\t \x03(\x0b\x32\x11.kvbaton.v1.Slice\x12$\n\x07segment\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Segment\x12\x10\n\x08tcp_port\x18\x05 \x01(\x05\x12\x12\n\ntcp_secret\x18\x06 \x01(\x0c\x12\x13\n\x0bpiece_bytes\x18\x07 \x01(\x03\x12$\n\x04nixl\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.NixlRegionJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04\"X\n\x07KvLease\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x12\n\nblock_size\x18\x02 \x01(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\x12\x0e\n\x06starts\x18\x05 \x03(\x05\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\"g\n\nKvLocation\x12)\n\tendpoints\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.KvEndpoint\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x05 \x01(\x0cJ\x04\x08\x03\x10\x04J\x04\x08\x04\x10\x05\"\x93\x01\n\x0bPullRequest\x12\x10\n\x08lease_id\x18\x06 \x01(\x0c\x12!\n\x06tokens\x18\x07 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05slice\x18\x08 \x01(\x0b\x32\x11.kvbaton.v1.Slice\x12\x15\n\rshared_memory\x18\x04 \x01(\x08J\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04J\x04\x08\x05\x10\x06\"F\n\x07KvPiece\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x03 \x01(\x03H\x00\x42\t\n\x07payload2F\n\nKvTransfer\x12\x38\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x13.kvbaton.v1.KvPiece(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kvbaton/protos/v1/transfer.proto\x12\nkvbaton.v1\"$\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04stop\x18\x02 \x01(\x05\"\x81\x01\n\x05Slice\x12\x0c\n\x04part\x18\x01 \x01(\x05\x12!\n\x06layers\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05heads\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12\x11\n\thead_size\x18\x04 \x01(\x05\x12\x12\n\nstate_rows\x18\x05 \x01(\x05\"9\n\x07Segment\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\r\n\x05nonce\x18\x03 \x01(\x0c\"/\n\nNixlRegion\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\"\xd3\x01\n\nKvEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12!\n\x06slices\x18\t \x03(\x0b\x32\x11.kvbaton.v1.Slice\x12$\n\x07segment\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Segment\x12\x10\n\x08tcp_port\x18\x05 \x01(\x05\x12\x12\n\ntcp_secret\x18\x06 \x01(\x0c\x12\x13\n\x0bpiece_bytes\x18\x07 \x01(\x03\x12$\n\x04nixl\x18\x08 \x01(\x0b\x32\x16.kvbaton.v1.NixlRegionJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04\"m\n\x07KvLease\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x12\n\nblock_size\x18\x02 \x01(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\x12\x0e\n\x06starts\x18\x05 \x03(\x05\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\x12\x13\n\x0bstate_pages\x18\x06 \x03(\x05\"g\n\nKvLocation\x12)\n\tendpoints\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.KvEndpoint\x12\x10\n\x08kv_dtype\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x05 \x01(\x0cJ\x04\x08\x03\x10\x04J\x04\x08\x04\x10\x05\"\x93\x01\n\x0bPullRequest\x12\x10\n\x08lease_id\x18\x06 \x01(\x0c\x12!\n\x06tokens\x18\x07 \x01(\x0b\x32\x11.kvbaton.v1.Range\x12 \n\x05slice\x18\x08 \x01(\x0b\x32\x11.kvbaton.v1.Slice\x12\x15\n\rshared_memory\x18\x04 \x01(\x08J\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04J\x04\x08\x05\x10\x06\"F\n\x07KvPiece\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x03 \x01(\x03H\x00\x42\t\n\x07payload2F\n\nKvTransfer\x12\x38\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x13.kvbaton.v1.KvPiece(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,22 +33,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RANGE']._serialized_start=48
   _globals['_RANGE']._serialized_end=84
-  _globals['_SLICE']._serialized_start=86
-  _globals['_SLICE']._serialized_end=195
-  _globals['_SEGMENT']._serialized_start=197
-  _globals['_SEGMENT']._serialized_end=254
-  _globals['_NIXLREGION']._serialized_start=256
-  _globals['_NIXLREGION']._serialized_end=303
-  _globals['_KVENDPOINT']._serialized_start=306
-  _globals['_KVENDPOINT']._serialized_end=517
-  _globals['_KVLEASE']._serialized_start=519
-  _globals['_KVLEASE']._serialized_end=607
-  _globals['_KVLOCATION']._serialized_start=609
-  _globals['_KVLOCATION']._serialized_end=712
-  _globals['_PULLREQUEST']._serialized_start=715
-  _globals['_PULLREQUEST']._serialized_end=862
-  _globals['_KVPIECE']._serialized_start=864
-  _globals['_KVPIECE']._serialized_end=934
-  _globals['_KVTRANSFER']._serialized_start=936
-  _globals['_KVTRANSFER']._serialized_end=1006
+  _globals['_SLICE']._serialized_start=87
+  _globals['_SLICE']._serialized_end=216
+  _globals['_SEGMENT']._serialized_start=218
+  _globals['_SEGMENT']._serialized_end=275
+  _globals['_NIXLREGION']._serialized_start=277
+  _globals['_NIXLREGION']._serialized_end=324
+  _globals['_KVENDPOINT']._serialized_start=327
+  _globals['_KVENDPOINT']._serialized_end=538
+  _globals['_KVLEASE']._serialized_start=540
+  _globals['_KVLEASE']._serialized_end=649
+  _globals['_KVLOCATION']._serialized_start=651
+  _globals['_KVLOCATION']._serialized_end=754
+  _globals['_PULLREQUEST']._serialized_start=757
+  _globals['_PULLREQUEST']._serialized_end=904
+  _globals['_KVPIECE']._serialized_start=906
+  _globals['_KVPIECE']._serialized_end=976
+  _globals['_KVTRANSFER']._serialized_start=978
+  _globals['_KVTRANSFER']._serialized_end=1048
 # @@protoc_insertion_point(module_scope)

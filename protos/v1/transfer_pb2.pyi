@@ -4,7 +4,8 @@ isort:skip_file
 Moves KV from one rank to another. Internal.
 
 A pull moves one cache part (common/model/cache.py). The wire layout is
-[layer][K, V][token][KV head][channel], in the source's KV dtype and little-endian.
+[layer][K, V][token][KV head][channel], in the source's KV dtype and little-endian. Recurrent state is
+[layer][row][head][64] in float32, and its rows are addressed and counted as tokens are.
 
 Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
 gRPC. The caller sends the endpoint's tcp_secret once. For each pull it then sends a 4-byte length
@@ -60,8 +61,11 @@ class Slice(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
     HEAD_SIZE_FIELD_NUMBER: _builtins.int
+    STATE_ROWS_FIELD_NUMBER: _builtins.int
     part: _builtins.int
     head_size: _builtins.int
+    state_rows: _builtins.int
+    """Of each head, if the part is the recurrent state."""
     @_builtins.property
     def layers(self) -> Global___Range: ...
     @_builtins.property
@@ -73,10 +77,11 @@ class Slice(_message.Message):
         layers: Global___Range | None = ...,
         heads: Global___Range | None = ...,
         head_size: _builtins.int = ...,
+        state_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "layers", b"layers", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "layers", b"layers", "part", b"part", "state_rows", b"state_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -198,6 +203,7 @@ class KvLease(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    STATE_PAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     """Random."""
     block_size: _builtins.int
@@ -211,6 +217,10 @@ class KvLease(_message.Message):
     def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each cache part, the first token that may be read."""
 
+    @_builtins.property
+    def state_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The pages of the recurrent state that may be read, once there is one."""
+
     def __init__(
         self,
         *,
@@ -219,10 +229,11 @@ class KvLease(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         starts: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _builtins.int = ...,
+        state_pages: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "id", b"id", "pages", b"pages", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "id", b"id", "pages", b"pages", "starts", b"starts", "state_pages", b"state_pages", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,8 @@ isort:skip_file
 Moves KV from one rank to another. Internal.
 
 A pull moves one cache part (common/model/cache.py). The wire layout is
-[layer][K, V][token][KV head][channel], in the source's KV dtype and little-endian.
+[layer][K, V][token][KV head][channel], in the source's KV dtype and little-endian. Recurrent state is
+[layer][row][head][64] in float32, and its rows are addressed and counted as tokens are.
 
 Without TLS a rank also serves pulls over plain TCP, which is several times faster than Python's
 gRPC. The caller sends the endpoint's tcp_secret once. For each pull it then sends a 4-byte length

@@ -368,6 +368,7 @@ class GroupInfo(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     SHARES_PREFIXES_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
+    STATE_PAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -395,6 +396,8 @@ class GroupInfo(_message.Message):
     """Always true."""
     model_id: _builtins.str
     """Its model's commit on the hub, or a digest of a sample of its weights. A router can compute it cheaply."""
+    state_pages: _builtins.int
+    """The KV pages that one recurrent state takes; 0 if the model has none. A block usually is one page."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every process of the group, the main one first. Under Ray, ranks may be on other hosts."""
@@ -439,10 +442,11 @@ class GroupInfo(_message.Message):
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         shares_prefixes: _builtins.bool = ...,
         model_id: _builtins.str = ...,
+        state_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "model_id", b"model_id", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "shares_prefixes", b"shares_prefixes", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "model_id", b"model_id", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "shares_prefixes", b"shares_prefixes", "state_pages", b"state_pages", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from kvbaton.protos.v1 import transfer_pb2 as kvbaton_dot_protos_dot_v1_dot_tran
 from kvbaton.protos.v1 import types_pb2 as kvbaton_dot_protos_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/worker.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xcf\x02\n\x07\x43ommand\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12-\n\x0b\x61\x64\x64_request\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.AddRequestH\x00\x12+\n\nstart_pull\x18\x03 \x01(\x0b\x32\x15.kvbaton.v1.StartPullH\x00\x12/\n\x0cstart_decode\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.StartDecodeH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.AbortH\x00\x12&\n\tstop_pull\x18\x06 \x01(\x0b\x32\x11.kvbaton.v1.EmptyH\x00\x12\"\n\x05\x64rain\x18\x07 \x01(\x0b\x32\x11.kvbaton.v1.EmptyH\x00\x12)\n\x0cincompatible\x18\x08 \x01(\x0b\x32\x11.kvbaton.v1.EmptyH\x00\x42\x08\n\x06\x61\x63tion\"\x07\n\x05\x45mpty\"\xae\x02\n\nAddRequest\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\x05\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\x10\n\x08hand_off\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x05 \x03(\x05\x12\x13\n\x0brequest_key\x18\x06 \x01(\t\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x1d\n\x15num_tokens_to_isolate\x18\x08 \x01(\x05\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x0e\n\x06tenant\x18\n \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0b \x01(\t\x12(\n\x06prefix\x18\x0c \x01(\x0b\x32\x18.kvbaton.v1.PrefixSource\"u\n\x0cPrefixSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.kvbaton.v1.Role\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\x12\x10\n\x08group_id\x18\x05 \x01(\t\"\x1c\n\tStartPull\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"=\n\x0bStartDecode\x12.\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x18.kvbaton.v1.SampledToken\"\'\n\x05\x41\x62ort\x12\x13\n\x06\x63hoice\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_choice\"\xfc\x02\n\x06Report\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x15\n\rrequests_seen\x18\x03 \x01(\x03\x12(\n\tallocated\x18\x04 \x03(\x0b\x32\x15.kvbaton.v1.Allocated\x12(\n\x06tokens\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.SampledToken\x12+\n\x07\x64ropped\x18\x06 \x03(\x0b\x32\x1a.kvbaton.v1.DroppedAttempt\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x08 \x03(\x0c\x12\x1b\n\x13isolated_attempt_id\x18\t \x01(\x06\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x12/\n\rprompt_scores\x18\x0b \x03(\x0b\x32\x18.kvbaton.v1.PromptScores\x12\x14\n\x0crank_threads\x18\x0c \x03(\x05\"6\n\tAllocated\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"`\n\x0cSampledToken\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\n\n\x02id\x18\x03 \x01(\x05\x12 \n\x05score\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.Score\"]\n\x0cPromptScores\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\x05\x12!\n\x06scores\x18\x03 \x03(\x0b\x32\x11.kvbaton.v1.Score\"l\n\x0e\x44roppedAttempt\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nsuperseded\x18\x03 \x01(\x08\x12\x0f\n\x07invalid\x18\x04 \x01(\x08\x12\x11\n\tpreempted\x18\x05 \x01(\x08\"b\n\rFollowRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x15\n\rpulled_tokens\x18\x02 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x03 \x03(\x0c\x12\x10\n\x08group_id\x18\x04 \x01(\t\"_\n\rLeaseProgress\x12(\n\x08location\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.KvLocation\x12\x14\n\x0cready_tokens\x18\x02 \x01(\x05\x12\x0e\n\x06starts\x18\x03 \x03(\x05\x32\x84\x01\n\x07Prefill\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12\x42\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x19.kvbaton.v1.LeaseProgress(\x01\x30\x01\x32\x83\x01\n\x06\x44\x65\x63ode\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12\x42\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x19.kvbaton.v1.LeaseProgress(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvbaton/protos/v1/worker.proto\x12\nkvbaton.v1\x1a kvbaton/protos/v1/transfer.proto\x1a\x1dkvbaton/protos/v1/types.proto\"\xcf\x02\n\x07\x43ommand\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12-\n\x0b\x61\x64\x64_request\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.AddRequestH\x00\x12+\n\nstart_pull\x18\x03 \x01(\x0b\x32\x15.kvbaton.v1.StartPullH\x00\x12/\n\x0cstart_decode\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.StartDecodeH\x00\x12\"\n\x05\x61\x62ort\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.AbortH\x00\x12&\n\tstop_pull\x18\x06 \x01(\x0b\x32\x11.kvbaton.v1.EmptyH\x00\x12\"\n\x05\x64rain\x18\x07 \x01(\x0b\x32\x11.kvbaton.v1.EmptyH\x00\x12)\n\x0cincompatible\x18\x08 \x01(\x0b\x32\x11.kvbaton.v1.EmptyH\x00\x42\x08\n\x06\x61\x63tion\"\x07\n\x05\x45mpty\"\xd0\x02\n\nAddRequest\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\x05\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\x10\n\x08hand_off\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x05 \x03(\x05\x12\x13\n\x0brequest_key\x18\x06 \x01(\t\x12\r\n\x05\x65poch\x18\x07 \x01(\x05\x12\x1d\n\x15num_tokens_to_isolate\x18\x08 \x01(\x05\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x0e\n\x06tenant\x18\n \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0b \x01(\t\x12(\n\x06prefix\x18\x0c \x01(\x0b\x32\x18.kvbaton.v1.PrefixSource\x12 \n\x18generation_prompt_tokens\x18\r \x01(\x05\"u\n\x0cPrefixSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.kvbaton.v1.Role\x12\x12\n\nblock_size\x18\x03 \x01(\x05\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\x12\x10\n\x08group_id\x18\x05 \x01(\t\"\x1c\n\tStartPull\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"=\n\x0bStartDecode\x12.\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x18.kvbaton.v1.SampledToken\"\'\n\x05\x41\x62ort\x12\x13\n\x06\x63hoice\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_choice\"\xfc\x02\n\x06Report\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.kvbaton.v1.GroupInfo\x12\x1e\n\x04load\x18\x02 \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x15\n\rrequests_seen\x18\x03 \x01(\x03\x12(\n\tallocated\x18\x04 \x03(\x0b\x32\x15.kvbaton.v1.Allocated\x12(\n\x06tokens\x18\x05 \x03(\x0b\x32\x18.kvbaton.v1.SampledToken\x12+\n\x07\x64ropped\x18\x06 \x03(\x0b\x32\x1a.kvbaton.v1.DroppedAttempt\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x08 \x03(\x0c\x12\x1b\n\x13isolated_attempt_id\x18\t \x01(\x06\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x12/\n\rprompt_scores\x18\x0b \x03(\x0b\x32\x18.kvbaton.v1.PromptScores\x12\x14\n\x0crank_threads\x18\x0c \x03(\x05\"6\n\tAllocated\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"`\n\x0cSampledToken\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\n\n\x02id\x18\x03 \x01(\x05\x12 \n\x05score\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.Score\"]\n\x0cPromptScores\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x16\n\x0e\x66irst_position\x18\x02 \x01(\x05\x12!\n\x06scores\x18\x03 \x03(\x0b\x32\x11.kvbaton.v1.Score\"l\n\x0e\x44roppedAttempt\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nsuperseded\x18\x03 \x01(\x08\x12\x0f\n\x07invalid\x18\x04 \x01(\x08\x12\x11\n\tpreempted\x18\x05 \x01(\x08\"z\n\rFollowRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\x06\x12\x15\n\rpulled_tokens\x18\x02 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x03 \x03(\x0c\x12\x10\n\x08group_id\x18\x04 \x01(\t\x12\x16\n\x0estate_position\x18\x05 \x01(\x05\"w\n\rLeaseProgress\x12(\n\x08location\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.KvLocation\x12\x14\n\x0cready_tokens\x18\x02 \x01(\x05\x12\x0e\n\x06starts\x18\x03 \x03(\x05\x12\x16\n\x0estate_position\x18\x04 \x01(\x05\x32\x84\x01\n\x07Prefill\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12\x42\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x19.kvbaton.v1.LeaseProgress(\x01\x30\x01\x32\x83\x01\n\x06\x44\x65\x63ode\x12\x35\n\x06\x41ttach\x12\x13.kvbaton.v1.Command\x1a\x12.kvbaton.v1.Report(\x01\x30\x01\x12\x42\n\x06\x46ollow\x12\x19.kvbaton.v1.FollowRequest\x1a\x19.kvbaton.v1.LeaseProgress(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,31 +38,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EMPTY']._serialized_start=449
   _globals['_EMPTY']._serialized_end=456
   _globals['_ADDREQUEST']._serialized_start=459
-  _globals['_ADDREQUEST']._serialized_end=761
-  _globals['_PREFIXSOURCE']._serialized_start=763
-  _globals['_PREFIXSOURCE']._serialized_end=880
-  _globals['_STARTPULL']._serialized_start=882
-  _globals['_STARTPULL']._serialized_end=910
-  _globals['_STARTDECODE']._serialized_start=912
-  _globals['_STARTDECODE']._serialized_end=973
-  _globals['_ABORT']._serialized_start=975
-  _globals['_ABORT']._serialized_end=1014
-  _globals['_REPORT']._serialized_start=1017
-  _globals['_REPORT']._serialized_end=1397
-  _globals['_ALLOCATED']._serialized_start=1399
-  _globals['_ALLOCATED']._serialized_end=1453
-  _globals['_SAMPLEDTOKEN']._serialized_start=1455
-  _globals['_SAMPLEDTOKEN']._serialized_end=1551
-  _globals['_PROMPTSCORES']._serialized_start=1553
-  _globals['_PROMPTSCORES']._serialized_end=1646
-  _globals['_DROPPEDATTEMPT']._serialized_start=1648
-  _globals['_DROPPEDATTEMPT']._serialized_end=1756
-  _globals['_FOLLOWREQUEST']._serialized_start=1758
-  _globals['_FOLLOWREQUEST']._serialized_end=1856
-  _globals['_LEASEPROGRESS']._serialized_start=1858
-  _globals['_LEASEPROGRESS']._serialized_end=1953
-  _globals['_PREFILL']._serialized_start=1956
-  _globals['_PREFILL']._serialized_end=2088
-  _globals['_DECODE']._serialized_start=2091
-  _globals['_DECODE']._serialized_end=2222
+  _globals['_ADDREQUEST']._serialized_end=795
+  _globals['_PREFIXSOURCE']._serialized_start=797
+  _globals['_PREFIXSOURCE']._serialized_end=914
+  _globals['_STARTPULL']._serialized_start=916
+  _globals['_STARTPULL']._serialized_end=944
+  _globals['_STARTDECODE']._serialized_start=946
+  _globals['_STARTDECODE']._serialized_end=1007
+  _globals['_ABORT']._serialized_start=1009
+  _globals['_ABORT']._serialized_end=1048
+  _globals['_REPORT']._serialized_start=1051
+  _globals['_REPORT']._serialized_end=1431
+  _globals['_ALLOCATED']._serialized_start=1433
+  _globals['_ALLOCATED']._serialized_end=1487
+  _globals['_SAMPLEDTOKEN']._serialized_start=1489
+  _globals['_SAMPLEDTOKEN']._serialized_end=1585
+  _globals['_PROMPTSCORES']._serialized_start=1587
+  _globals['_PROMPTSCORES']._serialized_end=1680
+  _globals['_DROPPEDATTEMPT']._serialized_start=1682
+  _globals['_DROPPEDATTEMPT']._serialized_end=1790
+  _globals['_FOLLOWREQUEST']._serialized_start=1792
+  _globals['_FOLLOWREQUEST']._serialized_end=1914
+  _globals['_LEASEPROGRESS']._serialized_start=1916
+  _globals['_LEASEPROGRESS']._serialized_end=2035
+  _globals['_PREFILL']._serialized_start=2038
+  _globals['_PREFILL']._serialized_end=2170
+  _globals['_DECODE']._serialized_start=2173
+  _globals['_DECODE']._serialized_end=2304
 # @@protoc_insertion_point(module_scope)

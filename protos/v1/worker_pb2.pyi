@@ -126,6 +126,7 @@ class AddRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
+    GENERATION_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     hand_off: _builtins.bool
     """The prompt's KV passes from a prefill group to a decode group."""
     request_key: _builtins.str
@@ -141,6 +142,8 @@ class AddRequest(_message.Message):
     """Identifies the API key, for fair scheduling."""
     adapter: _builtins.str
     """The name of one of the group's adapters, or empty for the base model."""
+    generation_prompt_tokens: _builtins.int
+    """As in AnswerFormat. A snapshot of recurrent state is kept before these tokens, for the next turn."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -174,10 +177,11 @@ class AddRequest(_message.Message):
         tenant: _builtins.str = ...,
         adapter: _builtins.str = ...,
         prefix: Global___PrefixSource | None = ...,
+        generation_prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "epoch", b"epoch", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prefix", b"prefix", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "epoch", b"epoch", "generation_prompt_tokens", b"generation_prompt_tokens", "hand_off", b"hand_off", "num_tokens_to_isolate", b"num_tokens_to_isolate", "output_token_ids", b"output_token_ids", "prefix", b"prefix", "prompt_token_ids", b"prompt_token_ids", "request_key", b"request_key", "sampling", b"sampling", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -485,11 +489,16 @@ class FollowRequest(_message.Message):
     PULLED_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     GROUP_ID_FIELD_NUMBER: _builtins.int
+    STATE_POSITION_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.int
     pulled_tokens: _builtins.int
     """The caller has the KV of this many prompt tokens."""
     group_id: _builtins.str
     """With block_hashes: the group that is meant. A later one at its address may have other weights."""
+    state_position: _builtins.int
+    """In a first request for a hand-off: if it is not 0, the caller would rather have the recurrent state
+    after so many tokens than that after the whole prompt.
+    """
     @_builtins.property
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """In a first request: lease the longest cached prefix of the blocks with these hashes, instead of the
@@ -503,10 +512,11 @@ class FollowRequest(_message.Message):
         pulled_tokens: _builtins.int = ...,
         block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
         group_id: _builtins.str = ...,
+        state_position: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "block_hashes", b"block_hashes", "group_id", b"group_id", "pulled_tokens", b"pulled_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "block_hashes", b"block_hashes", "group_id", b"group_id", "pulled_tokens", b"pulled_tokens", "state_position", b"state_position"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -521,8 +531,11 @@ class LeaseProgress(_message.Message):
     LOCATION_FIELD_NUMBER: _builtins.int
     READY_TOKENS_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
+    STATE_POSITION_FIELD_NUMBER: _builtins.int
     ready_tokens: _builtins.int
     """The KV of this many prompt tokens may be pulled."""
+    state_position: _builtins.int
+    """Once all tokens are ready: the lease has the recurrent state after so many of them."""
     @_builtins.property
     def location(self) -> _transfer_pb2.KvLocation:
         """In the first message only."""
@@ -537,10 +550,11 @@ class LeaseProgress(_message.Message):
         location: _transfer_pb2.KvLocation | None = ...,
         ready_tokens: _builtins.int = ...,
         starts: _abc.Iterable[_builtins.int] | None = ...,
+        state_position: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "ready_tokens", b"ready_tokens", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "ready_tokens", b"ready_tokens", "starts", b"starts", "state_position", b"state_position"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -93,6 +93,7 @@ class Attempt:
             traceparent=request.span.traceparent,
             tenant=request.tenant,
             adapter=request.adapter,
+            generation_prompt_tokens=request.format.generation_prompt_tokens if request.format else 0,
         )
         self._add.sampling.max_tokens = max(request.sampling.max_tokens, 1)  # a group always samples a token
         owner = "" if settings.share_cache_across_keys else request.tenant

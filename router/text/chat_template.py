@@ -150,6 +150,15 @@ class ChatTemplate:
             raise KvbatonError(message, param="continue_final_message")
         return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
 
+    def generation_prompt(self, variables: dict[str, Any]) -> str:
+        """What the template adds after a last message to begin the answer. Empty if that is not clear."""
+        question: list[Message] = [{"role": "user", "content": "?"}]
+        with suppress(KvbatonError):
+            without = self._render_whole(question, [], variables | {"add_generation_prompt": False})
+            whole = self._render_whole(question, [], variables)
+            return whole[len(without) :] if whole.startswith(without) else ""
+        return ""
+
     def _fit(self, messages: list[Message], tools: Tools) -> Conversation:
         if not self._support.calls:
             messages = tool_history.with_calls_as_text(messages, self.tool_call_format)

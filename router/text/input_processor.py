@@ -57,9 +57,10 @@ def process_input(
     if suppress_calls and opening < tokenizer.vocabulary and len(sampling.logit_bias) < limits.MAX_BIASES:
         sampling.logit_bias[opening] = -100
 
-    prompt, reasoning = tokenizer.encode_chat(chat)
+    prompt, reasoning, generation_prompt_tokens = tokenizer.encode_chat(chat)
     if constrained and reasoning is Reasoning.OPENED:  # the grammar leaves no room for reasoning, so end that
-        prompt += tokenizer.encode_text(f"\n{THINK_END}\n\n")
+        prompt += (ending := tokenizer.encode_text(f"\n{THINK_END}\n\n"))
+        generation_prompt_tokens += len(ending) if generation_prompt_tokens else 0
     format = AnswerFormat(
         thinking=reasoning is not Reasoning.NONE and not constrained,
         thinking_begun=reasoning in (Reasoning.OPENED, Reasoning.ASSUMED) and not constrained,
@@ -69,5 +70,6 @@ def process_input(
         one_call=one_call,
         parameter_types=[json.dumps(t) for t in map(call_format.parameter_types, tools) if t is not None],
         continues=chat.continue_final_message,
+        generation_prompt_tokens=generation_prompt_tokens,
     )
     return prompt, sampling, format

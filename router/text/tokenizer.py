@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tokenizers
 
@@ -35,9 +35,16 @@ class TokenizerSpec:
     special_tokens: dict[str, str]
     adds_bos: bool | None  # None leaves it to tokenizer.json
     max_model_len: int
+    has_state: bool = False  # the model has recurrent layers
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # defaults for every chat
+
+
+class EncodedChat(NamedTuple):
+    ids: list[int]
+    reasoning: Reasoning
+    generation_prompt_tokens: int  # as in AnswerFormat
 
 
 class Tokenizer:
@@ -47,7 +54,11 @@ class Tokenizer:
     ) -> Self:
         """`chat_settings` are the optional fields of `TokenizerSpec`."""
         read = Vocabulary.read(files), read_templates(files, chat_template), special_tokens(files)
-        return cls(TokenizerSpec(*read, adds_bos(files), max_model_len, **chat_settings))
+        return cls(
+            TokenizerSpec(
+                *read, adds_bos(files), max_model_len, bool(files.config.cache.state), **chat_settings
+            )
+        )
 
     @classmethod
     def preloaded(cls, spec: TokenizerSpec) -> Self:
@@ -100,7 +111,7 @@ class Tokenizer:
         if isinstance(request, GenerateRequest) and request.HasField("tokens"):
             return request.tokens.ids[:]
         if request.HasField("chat"):
-            return self.encode_chat(request.chat)[0]
+            return self.encode_chat(request.chat).ids
         if request.bare:
             return self.encode_text(request.text)
         ids = self.encode_text(request.text, True)[self._file_adds_bos :]
@@ -113,7 +124,7 @@ class Tokenizer:
     def stop_strings(self, stops: Sequence[str]) -> StopStrings:
         return StopStrings(stops, self._escaper.pattern, self.added_ids)
 
-    def encode_chat(self, chat: Chat) -> tuple[list[int], Reasoning]:
+    def encode_chat(self, chat: Chat) -> EncodedChat:
         continues = chat.continue_final_message
         starts_turn = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
         if continues and starts_turn:
@@ -124,13 +135,16 @@ class Tokenizer:
             self.spec.template_kwargs | template_kwargs_of(chat) | {"add_generation_prompt": starts_turn}
         )
         render = self.template.render_open_ended if continues else self.template.render
-        text = render(*self._escaper.escape([messages_of(chat), tools, variables]))
+        messages, escaped_tools, escaped = self._escaper.escape([messages_of(chat), tools, variables])
+        text = render(messages, escaped_tools, escaped)
         if self._escaper.has_escapes(text) and len(text) <= self._max_characters:
             ids = self._escaper.encode(text)
         else:
             ids = self.encode_text(text)  # the template writes BOS and the other special tokens itself
         parser, last = self.spec.reasoning_parser, chat.messages[-1].content if continues else None
-        return ids, reasoning_after(text, last, variables, parser, self.template.supports_reasoning)
+        reasoning = reasoning_after(text, last, variables, parser, self.template.supports_reasoning)
+        ending = self.template.generation_prompt(escaped) if self.spec.has_state and starts_turn else ""
+        return EncodedChat(ids, reasoning, len(self.encode_text(ending)) if ending else 0)
 
     def token_report(self, id: int, score: Score | None) -> TokenReport:
         def report_one(id: int, logprob: float | None) -> TokenReport:

@@ -51,7 +51,7 @@ class AttemptListener(Protocol):
 
 class WorkerGroup:
     def __init__(self, info: GroupInfo, cache: CacheSpec, problem: str) -> None:
-        self.info, self._cache = info, cache
+        self.info, self._cache = info, cache.with_state_pages(info.state_pages)
         self.problem = problem  # why the router cannot use it; empty if it can
         # By adapter, with "" for the base model: a digest of all the weights that would serve a request.
         base = f"{info.fingerprint['weights']} {info.fingerprint['quantization']}"

@@ -9,7 +9,7 @@ import torch
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.detect import detect
-from kvbaton.engine.kernels.native.backend import NativeKvCache
+from kvbaton.engine.kernels.native.cache import NativeKvCache
 from kvbaton.engine.kernels.runtimes import CpuRuntime
 from kvbaton.selftest import checks, groups, kernels
 from kvbaton.selftest.random_model import write_tiny_model

@@ -194,10 +194,16 @@ class OfflineEngine:
         decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype, adapters=adapters).decoder(
             1024
         )
-        self.cache = backend.kv_cache(cache_shape(Shard(c), blocks, block_size, kv_dtype or dtype))
+        shape = cache_shape(Shard(c), blocks, block_size, kv_dtype or dtype)
+        if state_pages := shape.state.pages if shape.state else 0:  # `blocks` are for KV, beside eight states
+            blocks += 8 * state_pages
+            shape = cache_shape(Shard(c), blocks, block_size, kv_dtype or dtype)
+        self.cache = backend.kv_cache(shape)
         runner = AsyncModelRunner if isinstance(backend, AsyncBackend) else ModelRunner
         self.runner = runner(backend, decoder, self.cache, ProcessGroups(Shard(c)))
-        self.scheduler = new_scheduler(blocks, block_size, batch_tokens, 64, c.cache)
+        self.scheduler = new_scheduler(
+            blocks, block_size, batch_tokens, 64, c.cache.with_state_pages(state_pages)
+        )
 
     def generate(self, *requests, draft_for=lambda sequence: ()):
         """Each request is (prompt, Sampling's fields), and optionally the output tokens so far."""

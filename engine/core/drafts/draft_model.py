@@ -2,6 +2,9 @@
 
 That KV is in a second cache, in the sequence's blocks of the model's first cache part. It is never handed
 off, so the draft model must first catch up with the prompt. Wrong KV there could only spoil drafts.
+
+Any recurrent state is likewise in the pages of the sequence's own state. It covers only tokens that are sure,
+so each pass has the whole draft so far.
 """
 
 import math
@@ -12,6 +15,7 @@ from kvbaton.engine.core.cost_model import StepCostModel, StepSize
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import Draft, Sequence
 from kvbaton.engine.core.step_builder import Chunk, size_of
+from kvbaton.engine.kv.states import in_place
 from kvbaton.engine.step import StepInput, StepOutput
 
 MIN_PASS_TOKENS = 32  # that a pass may have, however long they take
@@ -44,13 +48,16 @@ class DraftModel:
         for sequence in sorted(drafts, key=lambda s: len(s.tokens) - s.num_draft_computed):
             draft = drafts[sequence]
             end = len(sequence.tokens) + len(draft)
-            can_run = tokens_left and sequence.is_decoding and self._keeps_all(end)
-            if can_run and self._scheduler.grow_for_draft(sequence, end + 1):
-                start = end - 1 if draft else self._first_missing(sequence)
+            drafted = Draft(
+                tuple(draft if self._kv.states else draft[-1:])
+            )  # the chunk, after the first pass
+            can_run = tokens_left >= max(len(drafted.tokens), 1) and sequence.is_decoding
+            if can_run and self._keeps_all(end) and self._scheduler.grow_for_draft(sequence, end + 1):
+                start = end - len(drafted.tokens) if draft else self._first_missing(sequence)
                 stop = min(end, start + tokens_left)
                 choices = tuple(sequence.choices) if stop == end else ()
-                last_drafted = Draft(tuple(draft[-1:]))  # after the first pass, the chunk is this one token
-                chunks.append(Chunk(sequence, start, stop, choices, draft=last_drafted))
+                state = in_place(sequence.tables.state, None if draft else stop)
+                chunks.append(Chunk(sequence, start, stop, choices, draft=drafted, state=state))
                 tokens_left -= stop - start
         if not chunks:
             return {}
@@ -69,6 +76,8 @@ class DraftModel:
             s = chunk.sequence
             if not chunk.draft.tokens:
                 s.num_draft_computed = chunk.stop
+                if s.tables.state:
+                    s.tables.state.draft_position = chunk.stop
                 # A block's hash may become known only after its pass, so the block before is included.
                 stop = min(chunk.stop // kv.block_size, len(s.block_hashes))
                 for number in range(max(chunk.start // kv.block_size - 1, 0), stop):
@@ -82,6 +91,8 @@ class DraftModel:
 
     def _first_missing(self, sequence: Sequence) -> int:
         """The last token always counts as missing, because a pass samples from its row."""
+        if state := sequence.tables.state:
+            return state.draft_position if state.draft_position < len(sequence.tokens) else 0
         if not sequence.num_draft_computed:  # blocks from the prefix cache may have their draft KV already
             for number, block_hash in enumerate(sequence.block_hashes):
                 block = sequence.tables.blocks[0].get(number)

@@ -15,6 +15,7 @@ from kvbaton.engine.core.step_builder import max_samples
 
 LIKELY_OUTPUT = 256  # tokens. max_tokens is often far more than an answer uses.
 LIKELY_SAVING = 0.3  # the share of its decoding time that the draft model may save a sequence
+ROWS_WITH_STATE = 1.5  # for a draft token: after a rejection, the accepted ones are computed again
 FADE = 0.98  # what is left of the draft model's record after each step without it
 
 
@@ -66,9 +67,13 @@ class Drafter:
     def _step_seconds(self, proposers: list[Proposer]) -> Callable[[int], float]:
         """The time of their next step, by the number of draft tokens in it."""
         count, context = len(proposers), sum(len(proposer.sequence.tokens) for proposer in proposers)
-        return lambda extra: self.decode_times.seconds(
-            StepSize(count + extra, context, (count + extra) * context // count)
-        )
+        rows_each = ROWS_WITH_STATE if self._scheduler.kv.states else 1
+
+        def seconds(extra: int) -> float:
+            rows = count + round(rows_each * extra)
+            return self.decode_times.seconds(StepSize(rows, context, rows * context // count))
+
+        return seconds
 
     def _model_pays(self, sequence: Sequence, seconds_per_token: float) -> bool:
         """False if catching up with a long prompt would take longer than drafts could save."""

@@ -19,13 +19,15 @@ from kvbaton.engine.kernels.interface import (
     CacheShape,
     ExpertWeights,
     ForwardFn,
+    HeadNorm,
     RmsNorm,
     RouterSpec,
     StepLimits,
     WarmupShape,
 )
+from kvbaton.engine.kernels.recurrent import normalize_heads
 from kvbaton.engine.kernels.static.cache import DeviceBatch
-from kvbaton.engine.kernels.torch_ops import top_logits
+from kvbaton.engine.kernels.torch_ops import gate, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
@@ -73,6 +75,13 @@ class CudaBackend:
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         normed = fused.prepare_rows(self.device, x, norm, None, None, torch.float32) if norm else x
         return residual.add_(normed, alpha=factor)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return gate(x, logits)
+
+    def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
+        weight = self.device.constant_on_device(norm.norm.weight)
+        return normalize_heads(x, squares, weight, *norm.constants).to(x.dtype)
 
     def kv_cache(self, shape: CacheShape) -> CudaKvCache:
         return CudaKvCache(self.device, shape, self._limits)

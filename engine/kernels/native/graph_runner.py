@@ -146,7 +146,7 @@ class _CallList:
 
 
 def _c_batch(batch: ForwardBatch, adapter_tiles: Ints) -> Pointer:
-    return new(
+    c_batch = new(
         "batch",
         row_starts=array_of("int32_t", batch.row_starts),
         start_positions=array_of("int32_t", batch.start_positions),
@@ -158,6 +158,12 @@ def _c_batch(batch: ForwardBatch, adapter_tiles: Ints) -> Pointer:
         num_adapter_tiles=len(adapter_tiles),
         block_size=batch.block_size,
     )
+    if batch.states:
+        c_batch.state_loads, c_batch.state_saves, c_batch.save_rows = (
+            array_of("int32_t", a) for a in batch.states
+        )
+        c_batch.num_saves, c_batch.state_pages = batch.states.saves.shape
+    return c_batch
 
 
 def _adapter_tiles(batch: ForwardBatch) -> Ints:

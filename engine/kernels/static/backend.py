@@ -15,6 +15,7 @@ from kvbaton.engine.kernels.interface import (
     CacheShape,
     ExpertWeights,
     ForwardFn,
+    HeadNorm,
     KvCache,
     LoraWeights,
     RmsNorm,
@@ -22,11 +23,12 @@ from kvbaton.engine.kernels.interface import (
     StepLimits,
     WarmupShape,
 )
+from kvbaton.engine.kernels.recurrent import normalize_heads
 from kvbaton.engine.kernels.static.attention import PlainKvCache
 from kvbaton.engine.kernels.static.cache import adapters_on_device, rms_norm
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
 from kvbaton.engine.kernels.static.sampler import sample
-from kvbaton.engine.kernels.torch_ops import activate_and_multiply, top_logits
+from kvbaton.engine.kernels.torch_ops import activate_and_multiply, gate, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
@@ -92,6 +94,13 @@ class StaticBackend:
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         weight, eps = (self.device.constant_on_device(norm.weight), norm.eps) if norm else (None, 0)
         return self.device.jit(_add_scaled)(residual, x, factor, weight, eps)
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return self.device.jit(gate)(x, logits)
+
+    def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
+        weight = self.device.constant_on_device(norm.norm.weight)
+        return self.device.jit(normalize_heads)(x, squares, weight, *norm.constants)
 
     def kv_cache(self, shape: CacheShape) -> KvCache:
         return PlainKvCache(self.device, shape, self.limits)

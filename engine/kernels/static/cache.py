@@ -32,7 +32,14 @@ class DeviceBatch(ForwardBatch):
     def of(cls, batch: ForwardBatch, rows: int, tensors: tuple[Tensor, ...]) -> "DeviceBatch":
         b, tokens = batch, padded(batch.tokens, rows)
         return cls(
-            tokens, b.row_starts, b.start_positions, b.table_starts, b.block_tables, b.block_size, tensors
+            tokens,
+            b.row_starts,
+            b.start_positions,
+            b.table_starts,
+            b.block_tables,
+            b.block_size,
+            tensors,
+            states=b.states,
         )
 
 

@@ -4,8 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from kvbaton.common.model.attention import Attention
+from kvbaton.common.model.recurrent import GatedDeltaNet, Mamba2
+from kvbaton.common.model.short_conv import ShortConv
 from kvbaton.engine.models.decoder import MixerBlock
-from kvbaton.engine.models.mixers import attention
+from kvbaton.engine.models.mixers import attention, recurrent, short_conv
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms
 
-MIXERS: dict[type, Callable[[Any, Norms, LayerLoader], MixerBlock]] = {Attention: attention.load}
+MIXERS: dict[type, Callable[[Any, Norms, LayerLoader], MixerBlock]] = {
+    Attention: attention.load,
+    GatedDeltaNet: recurrent.load,
+    Mamba2: recurrent.load,
+    ShortConv: short_conv.load,
+}

@@ -1,35 +1,29 @@
 """Grouped-query attention."""
 
 from dataclasses import replace
-from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from kvbaton.common.model.attention import Attention
 from kvbaton.engine.kernels.interface import AttentionSpec, KvCache, RmsNorm
-from kvbaton.engine.kernels.weights import Weights, join_rows
 from kvbaton.engine.models.decoder import MixerBlock
 from kvbaton.engine.models.rope import channel_order
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms
 from kvbaton.engine.step import ForwardBatch
 
-Rows = TypeVar("Rows", bound=Weights)
-
 
 def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
-    def join(qkv: list[Tensor]) -> Tensor:
-        return torch.cat(_order_qkv(spec, *qkv))
-
     def head_norm(name: str) -> RmsNorm:
         norm = loader.norm(name, spec.head_size)
-        return replace(norm, weight=_in_rope_order(spec, norm.weight))
+        return norm if order is None else replace(norm, weight=norm.weight[order])
 
-    shard = loader.shard
+    shard, backend = loader.shard, loader.backend
     *parts, output = spec.matrices(shard.tp)
-    weights = join_rows(_order_qkv(spec, *map(loader.weights, parts)))
-    bias = join(list(map(loader.bias, parts))) if spec.qkv_bias else None
-    qkv_proj = loader.with_adapters(loader.backend.matrix(weights, bias), parts, join)
+    order = channel_order(spec.rope, spec.head_size) if spec.rope else None
+    qkv_rows, gate_rows = _rows(spec, [len(part.rows) for part in parts], order)
+    qkv_proj = loader.column_parallel(parts, qkv_rows, spec.qkv_bias)
+    gate_proj = loader.column_parallel(parts[:1], gate_rows, spec.qkv_bias) if spec.gated else None
     q_norm, k_norm = map(head_norm, spec.names.qk_norms) if spec.qk_norm else (None, None)
     table, place = shard.cache.locate(loader.index)
     attention = AttentionSpec(
@@ -46,18 +40,18 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
     def forward(hidden: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:
         qkv = qkv_proj.project(hidden, norms.before, batch=batch)  # [rows, all heads * head size]
         attended = cache.attend(qkv, attention, batch)  # [rows, query heads * head size]
+        if gate_proj:
+            attended = backend.gate(attended, gate_proj.project(hidden, norms.before, batch=batch))
         return add_o_proj(hidden, attended, batch)
 
     return forward
 
 
-def _order_qkv(spec: Attention, q: Rows, k: Rows, v: Rows) -> list[Rows]:
-    return [_in_rope_order(spec, q), _in_rope_order(spec, k), v]
-
-
-def _in_rope_order(spec: Attention, channels: Rows) -> Rows:
-    """Its first axis is the channels of some heads."""
-    order = channel_order(spec.rope, spec.head_size) if spec.rope else None
-    if channels.is_meta or order is None:
-        return channels
-    return cast(Rows, channels[torch.arange(len(channels)).view(-1, spec.head_size)[:, order].flatten()])
+def _rows(spec: Attention, sizes: list[int], order: list[int] | None) -> tuple[Tensor | None, Tensor | None]:
+    """The joined projections' rows for Q, K and V, with RoPE's `order` within a head, and for the gate."""
+    if order is None and not spec.gated:
+        return None, None
+    q, k, v = (rows.view(-1, spec.head_size) for rows in torch.arange(sum(sizes)).split(sizes))
+    q, gate = (q[0::2], q[1::2].flatten()) if spec.gated else (q, None)
+    rotated = torch.cat([q, k])
+    return torch.cat([rotated if order is None else rotated[:, order], v]).flatten(), gate

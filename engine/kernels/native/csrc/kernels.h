@@ -30,7 +30,8 @@ typedef struct {
     const int32_t *table_starts;     // [chunks] where its blocks start in each table
     const int32_t *block_tables;     // [tables, table_entries]
     const adapter_tile *adapter_tiles;  // the rows of the base model are in none
-    int64_t chunks, table_entries, num_adapter_tiles, block_size;
+    const int32_t *state_loads, *state_saves, *save_rows;  // StateBatch of engine/step.py
+    int64_t chunks, table_entries, num_adapter_tiles, block_size, state_pages, num_saves;
 } batch;
 
 typedef struct pool pool;
@@ -166,6 +167,7 @@ typedef struct {
 typedef struct {
     char *data;
     int64_t type, layers, heads, head_size;
+    int64_t state_page_rows;  // `page_rows` of StateLayout, or 0 if no page ever holds recurrent state
 } kv_cache;
 
 typedef struct {
@@ -179,6 +181,41 @@ typedef struct {
     int64_t window;                // a query sees `window` positions, its own included
     double eps;
 } attention_arguments;
+
+enum { STATE_ROW = 64 };  // floats
+
+// The next three are ConvolutionSpec, RecurrenceSpec and HeadNorm of interface.py, with their activations.
+typedef struct {
+    kv_cache cache;
+    const float *x;  // [rows, (b, c, x)] for a lone convolution, or else [rows, (q, k, v, z)]
+    float *out;
+    const float *weights, *bias;
+    int64_t layer, first_page, head_rows;  // its place within a page, its first of a state's pages, and rows
+    int64_t heads, taps, channels;
+} convolution_arguments;
+
+typedef struct {
+    convolution_arguments convolution;
+    const float *scalars;  // [rows, (a, b)]
+    float *squares;        // [rows, num_squares]. It writes only its own heads'.
+    const int32_t *key_heads;
+    const float *decay, *step_bias, *skip;
+    int64_t key_size, first_head, num_squares;
+    double min_step, max_step;
+} recurrence_arguments;
+
+typedef struct {
+    float *x;  // [rows, heads * head_size]; overwritten
+    const float *squares, *weight;
+    int64_t heads, head_size, group_heads, first_head, num_squares;
+    double eps;
+} head_norm_arguments;
+
+typedef struct {
+    float *x;             // [rows, width]; overwritten
+    const float *logits;  // [rows, logits_width], which is `width` or 1
+    int64_t width, logits_width;
+} gate_arguments;
 
 // The next two are SAMPLING_PARAMS and LOGIT_ADJUSTMENT of engine/step.py. A test compares them.
 typedef struct {
@@ -233,9 +270,11 @@ EXPORT int word_depth(dtype);
 EXPORT int64_t operand_floats(const matrix *);
 EXPORT int64_t linear_scratch_bytes(void);
 EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
+EXPORT int64_t state_scratch_bytes(int64_t head_rows, int64_t channels);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
 
-EXPORT extern const kernel lookup, copy_rows, scale_rows, sample;
+EXPORT extern const kernel lookup, copy_rows, scale_rows, gate_rows, sample;
+EXPORT extern const kernel convolve, recur, normalize_heads;            // recurrent.c
 EXPORT extern const kernel route, prepare_pairs, multiply_pairs, combine;  // experts.c
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
 EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
@@ -248,3 +287,6 @@ EXPORT void quantize_groups(const float *weights, int64_t groups, int64_t size, 
 // Copies between the cache and wire[layer][K, V][token][head][channel], on the calling thread.
 EXPORT void kv_copy(const kv_cache *, char *wire, int to_cache, const int32_t *slots, int64_t tokens,
                     int64_t first_layer, int64_t layers, int64_t first_head, int64_t heads);
+// The same for recurrent state, as wire[layer][slot][STATE_ROW].
+EXPORT void state_copy(const kv_cache *, float *wire, int to_cache, const int32_t *slots, int64_t count,
+                       int64_t first_layer, int64_t layers, int64_t block_size);

@@ -74,6 +74,27 @@ void kv_copy(const kv_cache *cache, char *wire, int to_cache, const int32_t *slo
             }
 }
 
+// State fills the memory that K and V of each head would have, for one run of PAGE_TOKENS after another.
+void copy_state_rows(const kv_cache *cache, int64_t layer, int64_t first_slot, int64_t row, int64_t count,
+                     float *rows, int to_cache) {
+    const int64_t size = page_bytes(cache), runs = 2 * cache->heads, row_bytes = STATE_ROW * sizeof(float);
+    char *data = (char *)rows;
+    for (int64_t at = row * row_bytes, end = at + count * row_bytes, bytes; at < end; at += bytes, data += bytes) {
+        const int64_t run = at / size, slot = first_slot + run / runs * PAGE_TOKENS;
+        char *stored = head_pages(cache, layer, KEYS, run % runs) + page_offset(cache, slot) + at % size;
+        bytes = MIN(size - at % size, end - at);
+        memcpy(to_cache ? stored : data, to_cache ? data : stored, (size_t)bytes);
+    }
+}
+
+void state_copy(const kv_cache *cache, float *wire, int to_cache, const int32_t *slots, int64_t count,
+                int64_t first_layer, int64_t layers, int64_t block_size) {
+    const int64_t page_rows = cache->state_page_rows;
+    for (int64_t layer = first_layer; layer < first_layer + layers; layer++)
+        for (int64_t i = 0; i < count; i++, wire += STATE_ROW)
+            copy_state_rows(cache, layer, slots[i] / page_rows * block_size, slots[i] % page_rows, 1, wire, to_cache);
+}
+
 // The cache holds only finite values: attention multiplies the unused end of a page by zero, and
 // an infinity left there by one request would turn into NaN for the next.
 static void store_head(const attention_arguments *a, int kind, int64_t head, int64_t slot, const float *x) {
@@ -85,6 +106,14 @@ static void store_head(const attention_arguments *a, int kind, int64_t head, int
         store_elements(cache->type, row + i * element_bytes(cache->type), v);
     }
     copy_head(cache, head_pages(cache, a->layer, kind, head), kind, slot, row, 1);
+}
+
+// For the same reason: a page that has held recurrent state has any bits in the slots after this one.
+static void clear_rest_of_page(const attention_arguments *a, int64_t slot) {
+    char zeros[MAX_HEAD_SIZE * sizeof(float)] = {0};
+    while (++slot % PAGE_TOKENS)
+        for (int64_t head = 0; head < a->cache.heads; head++)
+            copy_head(&a->cache, head_pages(&a->cache, a->layer, VALUES, head), VALUES, slot, zeros, 1);
 }
 
 static void norm_and_rope(const attention_arguments *a, float *x, const float *norm, int64_t position) {
@@ -124,6 +153,7 @@ static int rotate_rows(const context *c, const void *arguments, int64_t task) {
             store_head(a, KEYS, head, slot, x);
             store_head(a, VALUES, head, slot, x + heads * size);
         }
+        if (a->cache.state_page_rows && row + 1 == b->row_starts[chunk + 1]) clear_rest_of_page(a, slot);
     }
     return 1;
 }

@@ -30,3 +30,7 @@ INLINE int64_t query_heads(const attention_arguments *a) { return a->head_starts
 INLINE float *qkv_row(const attention_arguments *a, int64_t row) {
     return a->qkv + row * (query_heads(a) + 2 * a->cache.heads) * a->cache.head_size;
 }
+
+// Copies rows of recurrent state, which lie within one layer's place in one page of the pool.
+void copy_state_rows(const kv_cache *, int64_t layer, int64_t first_slot, int64_t row, int64_t count,
+                     float *rows, int to_cache);

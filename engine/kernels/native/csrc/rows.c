@@ -1,4 +1,4 @@
-// Kernels that copy or scale rows of activations.
+// Kernels that copy, scale or gate rows of activations.
 #include "pool.h"
 #include "vector.h"
 
@@ -34,3 +34,19 @@ static int scale_some_rows(const context *c, const void *arguments, int64_t task
 }
 
 const kernel scale_rows = {count_tasks, scale_some_rows};
+
+static int gate_some_rows(const context *c, const void *arguments, int64_t task) {
+    const gate_arguments *a = arguments;
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++) {
+        const float *logits = a->logits + row * a->logits_width;
+        float *x = a->x + row * a->width;
+        EACH_PART(i, left, a->width, {
+            const vec logit = a->logits_width == 1 ? vec_all(*logits) : vec_load_part(logits + i, left, 0);
+            vec_store_part(x + i, vec_load_part(x + i, left, 0) * vec_sigmoid(logit), left);
+        });
+    }
+    return 1;
+}
+
+const kernel gate_rows = {count_tasks, gate_some_rows};

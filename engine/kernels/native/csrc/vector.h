@@ -323,18 +323,24 @@ INLINE vec vec_exp2_for(dtype type, vec x) {
 
 INLINE vec vec_exp(vec x) { return vec_exp2(vec_min(vec_all(126.0f), x * (float)M_LOG2E)); }
 
+INLINE vec vec_sigmoid(vec x) { return 1.0f / (1.0f + vec_exp(-x)); }
+
 INLINE float row_max(const float *x, int64_t n) {
     vec highest = vec_all(-INFINITY);
     EACH_PART(i, left, n, highest = vec_max(vec_load_part(x + i, left, -INFINITY), highest));
     return vec_reduce_max(highest);
 }
 
-// What RMS normalisation multiplies a row by, before its weights.
-INLINE float inverse_rms(const float *x, int64_t n, float eps) {
+INLINE float sum_of_squares(const float *x, int64_t n) {
     vec squares = {0};
     EACH_PART(i, left, n, {
         vec v = vec_load_part(x + i, left, 0);
         squares = vec_fma(v, v, squares);
     });
-    return 1.0f / sqrtf(vec_sum(squares) / (float)n + eps);
+    return vec_sum(squares);
+}
+
+// What RMS normalisation multiplies a row by, before its weights.
+INLINE float inverse_rms(const float *x, int64_t n, float eps) {
+    return 1.0f / sqrtf(sum_of_squares(x, n) / (float)n + eps);
 }

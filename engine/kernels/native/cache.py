@@ -1,0 +1,154 @@
+"""The cache on the C library, and the kernels that use it: attention and the recurrent mixers."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from kvbaton.common.model.cache import STATE_ROW
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ConvolutionSpec, RecurrenceSpec
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.kernels.native.library import Pointer, array_of, c_dtype, ffi, floats, new, pointer
+from kvbaton.engine.step import ForwardBatch, Ints
+
+# How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.
+PREFAULT_BYTES = 256 << 20
+
+
+class NativeKvCache:
+    def __init__(self, graph_runner: CpuGraphRunner, shape: CacheShape) -> None:
+        self._graph_runner, self.shape = graph_runner, shape
+        library, sizes = graph_runner.library, (shape.layers, shape.heads, shape.head_size)
+        slab_slots = library.PAGE_TOKENS * library.SLAB_PAGES
+        slabs = -(-shape.slots // slab_slots)
+        self._data = graph_runner.arena.zeros(slabs, 2 * slab_slots * math.prod(sizes), dtype=shape.dtype)
+        self._prefaulted_bytes = 0
+        self._cache = new(
+            "kv_cache",
+            data=pointer(self._data),
+            type=c_dtype(library, shape.dtype),
+            layers=shape.layers,
+            heads=shape.heads,
+            head_size=shape.head_size,
+            state_page_rows=shape.state.page_rows if shape.state else 0,
+        )
+        self._head_starts: dict[tuple[int, ...], Ints] = {}
+
+    def prepare(self, batch: ForwardBatch) -> ForwardBatch:
+        if len(batch.block_tables) < self.shape.tables:
+            raise ValueError(f"{len(batch.block_tables)} block tables, but the cache has {self.shape.tables}")
+        if self.shape.state and not (batch.states and batch.states.loads.shape[1] >= self.shape.state.pages):
+            raise ValueError(f"the batch has no states of {self.shape.state.pages} pages")
+        if self._prefaulted_bytes == (total := self._data.nbytes):
+            return batch
+        page_bytes = batch.block_size * total // self.shape.slots
+        wanted = min((int(batch.block_tables.max()) + 1) * page_bytes + PREFAULT_BYTES, total)
+        if wanted - self._prefaulted_bytes > PREFAULT_BYTES // 8 or self._prefaulted_bytes < wanted == total:
+            # A queue of hand-offs may have reserved gigabytes below these pages. Faulting those in at once
+            # would stall the whole process.
+            start = max(
+                self._prefaulted_bytes, wanted - PREFAULT_BYTES - batch.block_tables.size * page_bytes
+            )
+            self._graph_runner.library.prefault(self._cache.data + start, wanted - start)
+            self._prefaulted_bytes = wanted
+        return batch
+
+    def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
+        a, graph_runner, head_size = attention, self._graph_runner, self.shape.head_size
+        graph_runner.reserve_scratch(graph_runner.library.attention_scratch_bytes(len(a.cos_sin), head_size))
+        out = graph_runner.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
+        head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
+        arguments = new(
+            "attention_arguments",
+            cache=self._cache[0],
+            qkv=floats(qkv),
+            out=floats(out),
+            head_starts=array_of("int32_t", head_starts),
+            cos_sin=floats(a.cos_sin),
+            q_norm=floats(a.q_norm.weight if a.q_norm else None),
+            k_norm=floats(a.k_norm.weight if a.k_norm else None),
+            table=a.table,
+            layer=a.layer,
+            window=a.window or len(a.cos_sin),
+            eps=a.q_norm.eps if a.q_norm else 0,
+        )
+        graph_runner.call(["rotate_and_store", "attend"], arguments, len(qkv), batch)
+        return out
+
+    def recur(
+        self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        r, graph_runner, heads = recurrence, self._graph_runner, len(recurrence.decay)
+        out = graph_runner.buffer("recur", len(qkvz), heads * r.value_size)
+        squares = graph_runner.buffer(("squares", r.first_head, heads), len(qkvz), r.num_squares)
+        arguments = new(
+            "recurrence_arguments",
+            convolution=self._convolution(qkvz, out, r.convolution)[0],
+            scalars=floats(scalars),
+            squares=floats(squares),
+            key_heads=ffi.cast("int32_t *", pointer(r.key_heads)),
+            decay=floats(r.decay),
+            step_bias=floats(r.step_bias),
+            skip=floats(r.skip),
+            key_size=r.key_size,
+            first_head=r.first_head,
+            num_squares=r.num_squares,
+        )
+        arguments.min_step, arguments.max_step = r.step_limits
+        graph_runner.call(["recur"], arguments, len(qkvz), batch)
+        return out, squares
+
+    def convolve(self, bcx: Tensor, convolution: ConvolutionSpec, batch: ForwardBatch) -> Tensor:
+        out = self._graph_runner.buffer("convolve", len(bcx), bcx.shape[1] // 3)
+        self._graph_runner.call(["convolve"], self._convolution(bcx, out, convolution), len(bcx), batch)
+        return out
+
+    def read_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        self._copy_state(slots, layers, wire, to_cache=False)
+
+    def write_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        self._copy_state(slots, layers, wire, to_cache=True)
+
+    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        self._copy(slots, layers, heads, wire, to_cache=False)
+
+    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+        self._copy(slots, layers, heads, wire, to_cache=True)
+
+    def _copy(self, slots: Ints, layers: range, heads: range, wire: Tensor, to_cache: bool) -> None:
+        expected = (len(layers), 2, len(slots), len(heads), self.shape.head_size)
+        if (wire.shape, wire.dtype) != (expected, self.shape.dtype) or not wire.is_contiguous():
+            raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self.shape.dtype}")
+        extent = (len(slots), layers.start, len(layers), heads.start, len(heads))
+        library = self._graph_runner.library
+        library.kv_copy(self._cache, pointer(wire), to_cache, array_of("int32_t", slots), *extent)
+
+    def _copy_state(self, slots: Ints, layers: range, wire: Tensor, to_cache: bool) -> None:
+        if wire.shape != (expected := (len(layers), len(slots), STATE_ROW)):
+            raise ValueError(f"state of {wire.shape}, not {expected}")
+        extent = (len(slots), layers.start, len(layers), self.shape.block_size)
+        library = self._graph_runner.library
+        library.state_copy(self._cache, floats(wire), to_cache, array_of("int32_t", slots), *extent)
+
+    def _convolution(self, x: Tensor, out: Tensor, spec: ConvolutionSpec) -> Pointer:
+        layout, graph_runner, (heads, taps, channels) = (
+            self.shape.state,
+            self._graph_runner,
+            spec.weights.shape,
+        )
+        assert layout
+        graph_runner.reserve_scratch(graph_runner.library.state_scratch_bytes(layout.head_rows, channels))
+        return new(
+            "convolution_arguments",
+            cache=self._cache[0],
+            x=floats(x),
+            out=floats(out),
+            weights=floats(spec.weights),
+            bias=floats(spec.bias),
+            layer=spec.layer,
+            first_page=spec.group * layout.layer_pages,
+            head_rows=layout.head_rows,
+            heads=heads,
+            taps=taps,
+            channels=channels,
+        )
