@@ -31,6 +31,7 @@ from kvbaton.engine.kv.disk_files import DiskFiles
 from kvbaton.engine.kv.rank_disk import RankDisk
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.engine.step import ForwardBatch, SampleParams, SamplingBatch, StateBatch, StepInput, StepOutput
+from kvbaton.kvtransfer.memory import KvMemory
 from kvbaton.kvtransfer.plan import Slots
 from kvbaton.kvtransfer.puller import KvPuller
 from kvbaton.kvtransfer.source import KvSource
@@ -125,11 +126,10 @@ class SimulatedRanks:
         self.sizes, self.pipeline_depth, self.infos = sizes, pipeline_depth, [RankInfo(kernels="simulated")]
         self._weights, self._on_step = [zlib.crc32(each.encode()) for each in weights], on_step
         self._vocabulary, self._costs = vocabulary, costs
-        self._kv = _FakeKv(cache, sizes.num_blocks * cache.pages_per_block, sizes.block_size, costs)
-        self._draft_kv = np.zeros_like(self._kv.values)
-        self._source = KvSource(self._kv, "grpc", transfer_timeout)
-        self._puller = KvPuller(self._kv, "grpc", transfer_timeout, dialer)
-        self.disk = RankDisk(disk_files, self._kv, sizes.block_size) if disk_files else None
+        memory = self._open_memory(cache)
+        self._source = KvSource(memory, "grpc", transfer_timeout)
+        self._puller = KvPuller(memory, "grpc", transfer_timeout, dialer)
+        self.disk = RankDisk(disk_files, memory, sizes.block_size) if disk_files else None
         self._offsets = np.arange(sizes.block_size)
         self._last_step_end, self._last_output = 0.0, StepOutput([], [])
 
@@ -166,6 +166,13 @@ class SimulatedRanks:
         self._last_step_end = max(loop.time() + seconds, self._last_step_end + seconds / self.pipeline_depth)
         loop.call_at(self._last_step_end, finish)
         return output
+
+    def _open_memory(self, cache: CacheSpec) -> KvMemory:
+        self._kv = _FakeKv(
+            cache, self.sizes.num_blocks * cache.pages_per_block, self.sizes.block_size, self._costs
+        )
+        self._draft_kv = np.zeros_like(self._kv.values)
+        return self._kv
 
     def _step(self, step: StepInput) -> StepOutput:
         contexts = self._forward(step.batch_after(self._last_output.tokens), self._kv.values)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from kvbaton.common.limits import MAX_CHOICES
 from kvbaton.common.model.cache import CacheSpec, KeepAll, KeepWindow, LayerCache
 from kvbaton.engine.core.cost_model import StepCostModel, StepSize
+from kvbaton.engine.core.kv_sources import Received
 from kvbaton.engine.core.load_meter import LoadMeter
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import size_of
@@ -77,7 +78,7 @@ class CacheModel:
                 starts = scheduler.kv.reserve(s, len(s.tokens))
                 for part, start in zip(self.parts, starts, strict=True):
                     self.write(s, part, range(start, len(s.tokens)))
-                scheduler.finish_receiving(s, starts, [])
+                scheduler.finish_receiving(s, Received(starts, len(s.tokens), 0), [])
         scheduler.allocate_for_receivers(self.now)
         for preempted in scheduler.take_preempted_receivers():  # its router starts it again
             self.everyone.remove(preempted)
@@ -139,7 +140,7 @@ def test_a_long_prompt_is_chunked_behind_the_running_streams():
     scheduler.add(stream, receives_kv=True)
     complete(scheduler, scheduler.schedule())
     scheduler.allocate_for_receivers()
-    scheduler.finish_receiving(stream, [0], [])
+    scheduler.finish_receiving(stream, Received([0], len(stream.tokens), 0), [])
     assert [(c.sequence, c.start, c.stop) for c in scheduler.schedule()] == [(stream, 0, 1), (long, 8, 15)]
 
 
@@ -241,7 +242,7 @@ def test_a_stream_has_each_token_within_the_target_of_its_last_even_after_a_hand
     scheduler.add(stream := sequence([7], max_tokens=60), receives_kv=True)
     scheduler.allocate_for_receivers()
     scheduler.add(sequence(range(3000)))
-    scheduler.finish_receiving(stream, [0], [SampledToken(id=1)], times[0])
+    scheduler.finish_receiving(stream, Received([0], len(stream.tokens), 0), [SampledToken(id=1)], times[0])
     now = times[0] + 0.02  # the step that was running has ended
     for _ in range(30):
         chunks = scheduler.schedule(now)

@@ -19,6 +19,7 @@ from tests.support.mesh import Mesh
 SECONDS = int(os.environ.get("CHAOS_SECONDS", "0"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 FAULTS, REQUESTS = (50, 1000) if SECONDS else (16, 100)
+MODEL = os.environ.get("CHAOS_MODEL", "qwen3_5" if SECONDS else "llama3")
 CLIENTS = 10
 KINDS = ("decode", "router", "prefill", "decode", "redis", "rank")
 FLAGS = ["--prefill", 2, "--decode", 2, "--routers", 2, "--remote-prefill", "always"]
@@ -120,7 +121,7 @@ class Chaos:
 @pytest.mark.timeout(SECONDS + 600)
 async def test_no_request_fails_or_changes_whatever_dies_or_freezes(tiny):
     rng = random.Random(SEED)
-    with Mesh(tiny(), *FLAGS, "--prefill-pp", 2) as mesh:
+    with Mesh(tiny(MODEL), *FLAGS, "--prefill-pp", 2) as mesh:
         async with AsyncClient(mesh.grpc) as client:
             requests = [random_request(rng) for _ in range(60)]
             calm = [(*r, [c.text for c in (await client.generate(r[0], **r[1])).choices]) for r in requests]

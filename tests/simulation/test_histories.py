@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvbaton.engine.core.kv_sources import Received
 from kvbaton.engine.core.scheduler import Scheduler
 from kvbaton.engine.core.sequence import SequenceState
 from kvbaton.engine.kv.manager import KvManager
@@ -185,8 +186,8 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, role, fault):
 
 
 def trust_unconfirmed_kv(real):
-    return lambda self, sequence, starts, *rest: real(
-        self, sequence, self.kv.reserve(sequence, len(sequence.tokens)), *rest
+    return lambda self, s, _, *rest: real(
+        self, s, Received(self.kv.reserve(s, len(s.tokens)), len(s.tokens), 0), *rest
     )
 
 
@@ -209,7 +210,7 @@ def keep_one_block_too_few(real):
 
 
 def cache_blocks_that_a_transfer_began_in(_):
-    def skip_to(kv, sequence, starts):
+    def skip_to(kv, sequence, starts, stop, leaving_for):
         sequence.tables.starts = [start - start % kv.block_size for start in starts]
 
     return skip_to
