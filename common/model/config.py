@@ -12,6 +12,14 @@ from kvbaton.common.setting_types import Dtype
 
 
 @dataclass(frozen=True)
+class OuterNames:
+    """Of the modules before and after the layers."""
+
+    embedding: str = "model.embed_tokens"
+    norm: str = "model.norm"
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocabulary: int
@@ -26,6 +34,7 @@ class ModelConfig:
     residual_multiplier: float = 1.0  # on each block's output
     logits_divisor: float = 1.0
     stored_format: StoredFormat | None = None  # of a quantized checkpoint
+    names: OuterNames = OuterNames()
 
     def resolve_max_model_len(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.context:

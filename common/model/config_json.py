@@ -1,21 +1,23 @@
 """Reads the keys of config.json into specifications, and refuses values that cannot be served."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, cast, get_args
+from typing import Any, TypeVar, cast, get_args
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kvbaton.common.errors import KvbatonError, one_of
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.feed_forward import Activation, Dense, MlpNames, Routed
+from kvbaton.common.model.feed_forward import Activation, Dense, GatedActivation, MlpNames, Routed
 from kvbaton.common.model.layers import FeedForward, LayerSpec, Mixer, NormNames
 from kvbaton.common.model.quantized import parse_quantization
 from kvbaton.common.model.rope import LAYER_TYPES, Rope, gather_rope, parse_rope
 from kvbaton.common.setting_types import Dtype
 
 MAX_HEAD_SIZE, MAX_EXPERTS = 256, 1024
-_ROPE_DEFAULTS = ("rope_theta", "original_max_position_embeddings")  # those that a family may have
+# Those that a family may have.
+_ROPE_DEFAULTS = ("rope_theta", "original_max_position_embeddings", "partial_rotary_factor")
+_Keys = TypeVar("_Keys", bound=BaseModel)
 
 Windows = Sequence[int | None]  # each layer's sliding window in tokens; None is full attention
 
@@ -42,7 +44,7 @@ class ConfigJson(BaseModel):
     sliding_window: PositiveInt | None = 4096
     use_sliding_window: bool = False
     max_window_layers: int = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[str] | None = None
     # Granite's
     embedding_multiplier: PositiveFloat = 1.0
     attention_multiplier: PositiveFloat = 1.0
@@ -56,8 +58,8 @@ class ConfigJson(BaseModel):
     use_bidirectional_attention: bool | None = False
     # Of a mixture of experts
     num_experts: PositiveInt | None = None
-    num_local_experts: PositiveInt = 8
-    num_experts_per_tok: PositiveInt = 2
+    num_local_experts: NonNegativeInt = 8
+    num_experts_per_tok: NonNegativeInt = 2
     moe_intermediate_size: PositiveInt | None = None
     norm_topk_prob: bool = True
     decoder_sparse_step: PositiveInt = 1
@@ -77,7 +79,7 @@ class ConfigReader:
         self, raw: dict[str, Any], defaults: Mapping[str, object], max_model_len: int | None
     ) -> None:
         self._raw, self._defaults, self._max_model_len = raw, defaults, max_model_len
-        self.keys = keys = ConfigJson.model_validate({**defaults, **raw})
+        self.keys = keys = self.more_keys(ConfigJson)
         self.layers = range(keys.num_hidden_layers)
         self.head_size = size = keys.head_dim or keys.hidden_size // keys.num_attention_heads
         require("mlp_bias", keys.mlp_bias, False)
@@ -87,9 +89,19 @@ class ConfigReader:
         if size % 2 or not 0 < size <= MAX_HEAD_SIZE:
             raise KvbatonError(f"A head size of {size} is not supported: only even ones to {MAX_HEAD_SIZE}.")
 
+    def more_keys(self, keys: type[_Keys]) -> _Keys:
+        return keys.model_validate({**self._defaults, **self._raw})
+
+    def listed_layer_types(self) -> list[str] | None:
+        if (listed := self.keys.layer_types) is not None and len(listed) != len(self.layers):
+            raise KvbatonError(f"config.json: layer_types has {len(listed)} of {len(self.layers)} layers.")
+        return listed
+
     def windows(self, enabled: bool, is_sliding: Callable[[int], bool] = lambda layer: True) -> Windows:
         """`is_sliding` is the family's rule, for a config that does not list its layer_types."""
         window, listed = self.keys.sliding_window, self.keys.layer_types
+        for each in listed or ():
+            require("in layer_types,", each, *LAYER_TYPES)
         if not (enabled and window):
             if "sliding_attention" in (listed or ()):
                 raise KvbatonError(
@@ -97,10 +109,8 @@ class ConfigReader:
                     "or sliding_window the model has no window. Correct the one that is wrong."
                 )
             return [None for _ in self.layers]
-        if listed is None:
+        if (listed := self.listed_layer_types()) is None:
             return [window if is_sliding(layer) else None for layer in self.layers]
-        if len(listed) != len(self.layers):
-            raise KvbatonError(f"config.json: layer_types has {len(listed)} of {len(self.layers)} layers.")
         return [window if kind == "sliding_attention" else None for kind in listed]
 
     def ropes(self, windows: Windows, partial: bool = False, local: bool = False) -> list[Rope]:
@@ -130,30 +140,59 @@ class ConfigReader:
 
     def dense(self, activation_key: str = "hidden_act", **fields: Any) -> list[Dense]:
         activation = getattr(self.keys, activation_key)
-        require("the activation", activation, *get_args(Activation))
+        require("the activation", activation, *get_args(GatedActivation))
         block = Dense(self.keys.hidden_size, self.keys.intermediate_size, activation, **fields)
         return [block for _ in self.layers]
 
-    def routed(self, router_name: str, names: MlpNames) -> list[FeedForward]:
+    def routed(self, router_name: str, names: MlpNames, **fields: Any) -> list[FeedForward]:
         """The config may keep some layers dense."""
-        keys, dense = self.keys, self.dense()
+        dense = self.dense()
+        routed = self.mixture(router_name, names, dense[0].activation, **fields)
+        step, only_dense = self.keys.decoder_sparse_step, self.keys.mlp_only_layers or ()
+        return [dense[i] if (i + 1) % step or i in only_dense else routed for i in self.layers]
+
+    def mixture(self, router_name: str, names: MlpNames, activation: Activation, **fields: Any) -> Routed:
+        """One layer's block."""
+        keys = self.keys
         count, top_k = keys.num_experts or keys.num_local_experts, keys.num_experts_per_tok
+        if not top_k:
+            raise KvbatonError("config.json: num_experts_per_tok is 0, but the model has experts.")
         if not top_k <= count <= MAX_EXPERTS:
             limits = f"from num_experts_per_tok ({top_k}) to {MAX_EXPERTS}"
             raise KvbatonError(f"config.json: {count} experts are not supported, only {limits}.")
-        size, activation = keys.moe_intermediate_size or keys.intermediate_size, dense[0].activation
-        routed = Routed(
-            keys.hidden_size, size, count, top_k, router_name, names, activation, keys.norm_topk_prob
-        )
-        step, only_dense = keys.decoder_sparse_step, keys.mlp_only_layers or ()
-        return [dense[i] if (i + 1) % step or i in only_dense else routed for i in self.layers]
+        sizes = keys.hidden_size, keys.moe_intermediate_size or keys.intermediate_size, count, top_k
+        routed = Routed(*sizes, router_name, names, activation, keys.norm_topk_prob, **fields)
+        if scores := routed.sigmoid:
+            size, rest = divmod(count, scores.groups)
+            if rest or size < 2 or not top_k <= scores.top_groups * size <= count:
+                raise KvbatonError(
+                    f"config.json: {top_k} of {count} experts cannot be chosen from {scores.top_groups} of "
+                    f"{scores.groups} equal groups of two or more. Correct topk_group or n_group."
+                )
+        return routed
+
+    def granite_experts(self, **fields: Any) -> list[FeedForward]:
+        names = MlpNames(("block_sparse_moe.input_linear",) * 2, "block_sparse_moe.output_linear")
+        return self.routed("block_sparse_moe.router.layer", names, **fields)
+
+    @property
+    def granite_score_multiplier(self) -> float:
+        return self.keys.attention_multiplier * float(self.head_size**0.5)
+
+    @property
+    def granite_multipliers(self) -> dict[str, float]:
+        return {
+            "embedding_multiplier": self.keys.embedding_multiplier,
+            "residual_multiplier": self.keys.residual_multiplier,
+            "logits_divisor": self.keys.logits_scaling,
+        }
 
     def model(
         self,
         mixers: Sequence[Mixer],
         feed_forwards: Sequence[FeedForward],
         *norms: NormNames,
-        **fields: float,
+        **fields: Any,
     ) -> ModelConfig:
         keys, raw = self.keys, self._raw
         dtype = keys.dtype or keys.torch_dtype or "float32"

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvbaton.common.errors import KvbatonError, first_validation_error
+from kvbaton.common.model import hybrids
 from kvbaton.common.model.attention import AttentionNames
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.config_json import ConfigReader, Windows, require
@@ -19,6 +20,7 @@ class Family:
     architecture: str
     model: Callable[[ConfigReader], ModelConfig]
     defaults: Mapping[str, object] = field(default_factory=dict)  # where transformers' differ from Llama's
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # gives its own keys their usual names
 
 
 def _llama(c: ConfigReader) -> ModelConfig:
@@ -48,8 +50,7 @@ def _qwen3(c: ConfigReader) -> ModelConfig:
 
 
 def _qwen3_moe(c: ConfigReader) -> ModelConfig:
-    gate, up, down = (f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
-    experts = c.routed("mlp.gate", MlpNames((gate, up), down))
+    experts = c.routed("mlp.gate", MlpNames.within("mlp.experts.{}"))
     return c.model(c.attention(c.windows(c.keys.use_sliding_window), qk_norm=True), experts)
 
 
@@ -60,18 +61,12 @@ def _phi3(c: ConfigReader) -> ModelConfig:
 
 
 def _granite(c: ConfigReader, experts: Sequence[FeedForward] = ()) -> ModelConfig:
-    return c.model(
-        c.attention(score_multiplier=c.keys.attention_multiplier * c.head_size**0.5),
-        experts or c.dense(),
-        embedding_multiplier=c.keys.embedding_multiplier,
-        residual_multiplier=c.keys.residual_multiplier,
-        logits_divisor=c.keys.logits_scaling,
-    )
+    attention = c.attention(score_multiplier=c.granite_score_multiplier)
+    return c.model(attention, experts or c.dense(), **c.granite_multipliers)
 
 
 def _granite_moe(c: ConfigReader) -> ModelConfig:
-    names = MlpNames(("block_sparse_moe.input_linear",) * 2, "block_sparse_moe.output_linear")
-    return _granite(c, c.routed("block_sparse_moe.router.layer", names))
+    return _granite(c, c.granite_experts())
 
 
 def _smollm3(c: ConfigReader) -> ModelConfig:
@@ -99,6 +94,12 @@ def _gemma3(c: ConfigReader) -> ModelConfig:
     )
 
 
+_QWEN_HYBRID = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
+_QWEN_HYBRID_MOE = _QWEN_HYBRID | {
+    "num_key_value_heads": 2,
+    "intermediate_size": 5632,
+    "moe_intermediate_size": 512,
+}
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _llama),
     "mistral": Family("MistralForCausalLM", _mistral),
@@ -166,9 +167,50 @@ FAMILIES = {
         },
     ),
     "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", hybrids.qwen3_5, _QWEN_HYBRID | {"num_key_value_heads": 4}),
+    "qwen3_5_moe_text": Family(
+        "Qwen3_5MoeForCausalLM",
+        hybrids.qwen3_5_moe,
+        _QWEN_HYBRID_MOE | {"num_experts": 256, "num_experts_per_tok": 8},
+    ),
+    "qwen3_next": Family(
+        "Qwen3NextForCausalLM",
+        hybrids.qwen3_next,
+        _QWEN_HYBRID_MOE | {"num_experts": 512, "num_experts_per_tok": 10},
+    ),
+    "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", hybrids.granite_hybrid),
+    "nemotron_h": Family(
+        "NemotronHForCausalLM",
+        hybrids.nemotron_h,
+        {
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            "sliding_window": None,
+            "moe_intermediate_size": 7688,
+        },
+        hybrids.respell_nemotron_h,
+    ),
+    "lfm2": Family(
+        "Lfm2ForCausalLM",
+        hybrids.lfm2,
+        {
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 128000,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "tie_word_embeddings": True,
+        },
+        hybrids.respell_lfm2,
+    ),
 }
 # Of these, the text model is served. Each has its architecture, and the model_type of that text model.
-MULTIMODAL = {"gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text")}
+MULTIMODAL = {
+    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+}
 
 
 def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> ModelConfig:
@@ -176,7 +218,7 @@ def parse_config(raw: dict[str, Any], max_model_len: int | None = None) -> Model
     raw = _text_config(raw)
     family = FAMILIES[raw["model_type"]]
     try:
-        return family.model(ConfigReader(raw, family.defaults, max_model_len))
+        return family.model(ConfigReader(family.respell(raw), family.defaults, max_model_len))
     except ValidationError as error:
         raise KvbatonError("config.json: {}: {}.".format(*first_validation_error(error))) from None
 

@@ -1,7 +1,7 @@
-"""The feed-forward blocks: a gated MLP, and a mixture of them."""
+"""The feed-forward blocks: an MLP, and a mixture of them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from kvbaton.common.model.matrices import (
     Channels,
@@ -10,15 +10,27 @@ from kvbaton.common.model.matrices import (
     column_parallel,
     count_parameters,
     row_parallel,
+    whole_matrix,
 )
 
-Activation = Literal["silu", "gelu_pytorch_tanh"]
+GatedActivation = Literal["silu", "gelu_pytorch_tanh"]  # An MLP computes activation(gate) * up.
+Activation = Literal[GatedActivation, "relu2"]  # With relu2 it has no gate, and computes relu(up) ** 2.
+
+
+def is_gated(activation: Activation | None) -> bool:
+    return activation not in (None, "relu2")
 
 
 @dataclass(frozen=True)
 class MlpNames:
-    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # without a gate, only the second
     down: str = "mlp.down_proj"
+
+    @classmethod
+    def within(cls, module: str, activation: Activation = "silu") -> Self:
+        """The usual names."""
+        gate, up, down = (f"{module}.{name}_proj" for name in ("gate", "up", "down"))
+        return cls((gate, up) if is_gated(activation) else (up,), down)
 
 
 @dataclass(frozen=True)
@@ -29,16 +41,39 @@ class Dense:
     names: MlpNames = MlpNames()
 
     def matrices(self, tp: TpRank) -> list[MatrixSlice]:
-        """The gate, up and down projections."""
-        channels = Channels(self.size, tp.share(self.size))
-        gate_up = column_parallel(self.names.gate_up, (channels, channels), self.hidden)
-        return [*gate_up, row_parallel(self.names.down, self.hidden, channels)]
+        """Any gate projection, and the up and down projections."""
+        channels, names = Channels(self.size, tp.share(self.size)), self.names
+        gate_up = column_parallel(names.gate_up, [channels] * len(names.gate_up), self.hidden)
+        return [*gate_up, row_parallel(names.down, self.hidden, channels)]
 
     def parameters(self, tp: TpRank) -> int:
         return count_parameters(self.matrices(tp))
 
     def expert_parameters(self, tp: TpRank) -> tuple[int, int]:
         return 0, 0
+
+    def narrowed(self, ranks: int) -> Self:
+        return replace(self, size=-(-self.size // ranks))
+
+
+@dataclass(frozen=True)
+class SigmoidScores:
+    """An expert's weight is the sigmoid of its logit. It is chosen by that plus a bias.
+
+    The experts are in equal groups. Only the `top_groups` whose best two add up to most can be chosen from.
+    """
+
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The experts work on a projection of the input, and their sum is projected back. Each rank has both."""
+
+    size: int
+    into_name: str
+    back_name: str
 
 
 @dataclass(frozen=True)
@@ -53,23 +88,48 @@ class Routed:
     names: MlpNames  # `{}` is the expert's number. Names without it are of tensors that stack all experts.
     activation: Activation = "silu"
     renormalize: bool = True  # the weights of a token's experts are scaled to add up to 1
+    scaling: float = 1.0  # and are then multiplied by this
+    sigmoid: SigmoidScores | None = None  # None if the weights are a softmax of the router's logits
+    latent: Latent | None = None
+    shared: Dense | None = None  # an expert that every token uses
+    shared_gate_name: str | None = None  # if that is weighted by the sigmoid of one more logit
 
     @property
     def expert(self) -> Dense:
-        return Dense(self.hidden, self.size, self.activation, self.names)
+        return Dense(self.latent.size if self.latent else self.hidden, self.size, self.activation, self.names)
+
+    @property
+    def stacked_expert(self) -> Dense:
+        """As transformers names them in memory. Some checkpoints have the experts in that form."""
+        module, inputs = self.names.down.partition(".{}")[0], self.names.gate_up
+        first = f"{module}.gate_up_proj" if is_gated(self.activation) else f"{module}.up_proj"
+        return replace(self.expert, names=MlpNames((first,) * len(inputs), f"{module}.down_proj"))
 
     @property
     def router(self) -> MatrixSlice:
-        shape = self.experts, self.hidden
-        return MatrixSlice(self.router_name, shape, range(self.experts), range(self.hidden))
+        return whole_matrix(self.router_name, self.experts, self.hidden)
+
+    @property
+    def shared_gate(self) -> list[MatrixSlice]:
+        return [whole_matrix(self.shared_gate_name, 1, self.hidden)] if self.shared_gate_name else []
+
+    @property
+    def latent_matrices(self) -> list[MatrixSlice]:
+        if not (latent := self.latent):
+            return []
+        into = whole_matrix(latent.into_name, latent.size, self.hidden)
+        return [into, whole_matrix(latent.back_name, self.hidden, latent.size)]
 
     def matrices(self, tp: TpRank) -> list[MatrixSlice]:
-        """No adapter may change the router or an expert."""
-        return []
+        """No adapter may change the router or a routed expert."""
+        return [*(self.shared.matrices(tp) if self.shared else ()), *self.shared_gate, *self.latent_matrices]
 
     def parameters(self, tp: TpRank) -> int:
-        return count_parameters([self.router]) + self.experts * self.expert.parameters(tp)
+        return count_parameters([self.router, *self.matrices(tp)]) + self.expert_parameters(tp)[0]
 
     def expert_parameters(self, tp: TpRank) -> tuple[int, int]:
         each = self.expert.parameters(tp)
         return self.experts * each, self.top_k * each
+
+    def narrowed(self, ranks: int) -> Self:
+        return replace(self, size=-(-self.size // ranks), shared=self.shared and self.shared.narrowed(ranks))

@@ -19,20 +19,21 @@ A mixer also has:
 
 And a feed-forward block has:
 
-    size                   the channels that it is split by
+    narrowed(ranks)        a whole block that is as large as the largest share among so many ranks
     expert_parameters(tp)  the weights in all its experts, and in those that one token uses
 """
 
 from dataclasses import dataclass
 
+from kvbaton.common.model.absent import Absent
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.feed_forward import Dense, Routed
 from kvbaton.common.model.matrices import MatrixSlice, TpRank
 from kvbaton.common.model.recurrent import GatedDeltaNet, Mamba2
 from kvbaton.common.model.short_conv import ShortConv
 
-Mixer = Attention | GatedDeltaNet | Mamba2 | ShortConv
-FeedForward = Dense | Routed
+Mixer = Attention | GatedDeltaNet | Mamba2 | ShortConv | Absent
+FeedForward = Dense | Routed | Absent
 
 
 @dataclass(frozen=True)

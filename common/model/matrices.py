@@ -84,5 +84,10 @@ def row_parallel(name: str, outputs: int, inputs: Channels) -> MatrixSlice:
     return MatrixSlice(name, (outputs, inputs.width), range(outputs), inputs.local)
 
 
+def whole_matrix(name: str, outputs: int, inputs: int) -> MatrixSlice:
+    """A projection of which every rank has a copy."""
+    return MatrixSlice(name, (outputs, inputs), range(outputs), range(inputs))
+
+
 def count_parameters(matrices: Iterable[MatrixSlice]) -> int:
     return sum(len(each.rows) * len(each.columns) for each in matrices)

@@ -9,7 +9,9 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from kvbaton.common.errors import KvbatonError, excerpt, one_of
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
-_COMMON_KEYS = "rope_type rope_theta partial_rotary_factor original_max_position_embeddings finetuned"
+# M-RoPE gives a token three positions. For text they are equal, so it is plain RoPE.
+_COMMON_KEYS = """rope_type rope_theta partial_rotary_factor original_max_position_embeddings finetuned
+    mrope_section mrope_interleaved"""
 _KEYS_BY_TYPE = {
     "default": "",
     "linear": "factor",

@@ -10,8 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.layers import FeedForward
+from kvbaton.common.model.config import ModelConfig, OuterNames
 from kvbaton.engine.distributed.loaded_model import load_model, step_limits
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.interface import Runtime, WarmupShape
@@ -37,12 +36,9 @@ def measure_memory(
 def _one_layer_of_each_kind(shard: Shard) -> ModelConfig:
     """Each has all the heads, and the same part of the feed-forward block on each of a stage's ranks."""
     kinds = {(type(layer.mixer), type(layer.feed_forward)): layer for layer in shard.config.layers}
-
-    def narrowed(block: FeedForward) -> FeedForward:
-        return replace(block, size=-(-block.size // shard.layout.tp))
-
-    layers = tuple(replace(layer, feed_forward=narrowed(layer.feed_forward)) for layer in kinds.values())
-    return replace(shard.config, layers=layers, tied_embeddings=True, stored_format=None)
+    tp = shard.layout.tp
+    layers = tuple(replace(layer, feed_forward=layer.feed_forward.narrowed(tp)) for layer in kinds.values())
+    return replace(shard.config, layers=layers, tied_embeddings=True, stored_format=None, names=OuterNames())
 
 
 def _step_bytes(runtime: Runtime, config: ModelConfig, planned: EngineSizes, sequences: int) -> int:

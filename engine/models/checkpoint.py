@@ -11,6 +11,7 @@ from kvbaton.common.errors import KvbatonError
 
 # A multimodal checkpoint has its text model under one of two prefixes.
 _TEXT_MODEL_PREFIX = re.compile(r"(^|(?<=^model\.))language_model\.")
+_OTHER_ROOT = re.compile(r"^backbone\.")  # Nemotron-H's name for `model.`
 COMPARED_ROWS = 4096  # at a time
 # The keys of config.json that decide whether a tensor is there, and its shape. The first match counts.
 _DECIDING_KEYS = {
@@ -49,7 +50,7 @@ class Checkpoint:
                 raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
 
     def _add(self, path: Path, stored_name: str) -> None:
-        name = _TEXT_MODEL_PREFIX.sub("", stored_name)
+        name = _OTHER_ROOT.sub("model.", _TEXT_MODEL_PREFIX.sub("", stored_name))
         first = self._places.setdefault(name, (path, stored_name))
         if first != (path, stored_name) and not _whole(*first).equal(_whole(path, stored_name)):
             raise KvbatonError(

@@ -1,13 +1,15 @@
 """Builds one rank's decoder from its slice of a checkpoint that has transformers' tensor names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvbaton.common.model.layers import NormNames
+from kvbaton.common.model.absent import Absent
+from kvbaton.common.model.layers import FeedForward, Mixer, NormNames
 from kvbaton.common.model.matrices import MatrixSlice
 from kvbaton.engine.kernels.interface import Matrix
 from kvbaton.engine.models.decoder import Decoder, Layer
@@ -40,14 +42,16 @@ class Loader(WeightLoader):
         spec, hidden = self.shard.config.layers[index], self.shard.config.hidden
         loader = LayerLoader(**vars(self), index=index, cos_sin=cos_sin)
 
-        def norms(names: NormNames) -> Norms:
+        def load(block: Mixer | FeedForward, names: NormNames, kinds: Mapping[type, Any]) -> Any:
+            if isinstance(block, Absent):
+                return lambda residual, *_: residual
             before = loader.norm(names.before, hidden)
-            return Norms(before, loader.norm(names.after, hidden) if names.after else None)
+            norms = Norms(before, loader.norm(names.after, hidden) if names.after else None)
+            return kinds[type(block)](block, norms, loader)
 
-        mixer, feed_forward = spec.mixer, spec.feed_forward
         return Layer(
-            MIXERS[type(mixer)](mixer, norms(spec.mixer_norms), loader),
-            FEED_FORWARDS[type(feed_forward)](feed_forward, norms(spec.feed_forward_norms), loader),
+            load(spec.mixer, spec.mixer_norms, MIXERS),
+            load(spec.feed_forward, spec.feed_forward_norms, FEED_FORWARDS),
         )
 
     def _with_vocabulary(self, layers: list[Layer]) -> Decoder:
@@ -58,13 +62,14 @@ class Loader(WeightLoader):
         embed = self._embed(vocab_matrix(embedding)) if s.has_embedding else None
         if not s.has_lm_head:
             return Decoder(embed, layers, None)
-        norm = self.norm("model.norm", c.hidden)
+        norm = self.norm(c.names.norm, c.hidden)
         norm = replace(norm, weight=norm.weight / c.logits_divisor)
         return Decoder(embed, layers, partial(vocab_matrix(lm_head).project, norm=norm))
 
     def _vocab_names(self) -> tuple[str, str]:
         """Of the embeddings and the LM head. As in transformers, stored ones that differ are not tied."""
-        c, names = self.shard.config, ("model.embed_tokens", "lm_head")
+        c = self.shard.config
+        names = c.names.embedding, "lm_head"
         stored = [name for name in names if f"{name}.weight" in self.checkpoint]
         if not (c.tied_embeddings and stored) or is_quantized(self.checkpoint, "lm_head"):
             return names

@@ -34,9 +34,9 @@ def check_layer_was_read(checkpoint: Checkpoint, layer: int) -> None:
 
 def check_rest_was_read(checkpoint: Checkpoint, shard: Shard) -> None:
     """The tensors outside the layers, except those that another pipeline stage reads."""
-    elsewhere = ["model.layers."]
-    elsewhere += [] if shard.has_embedding else ["model.embed_tokens."]
-    elsewhere += [] if shard.has_lm_head else ["model.norm.", "lm_head."]
+    elsewhere, names = ["model.layers."], shard.config.names
+    elsewhere += [] if shard.has_embedding else [f"{names.embedding}."]
+    elsewhere += [] if shard.has_lm_head else [f"{names.norm}.", "lm_head."]
     _refuse(checkpoint, (name for name in checkpoint.unread() if not name.startswith(tuple(elsewhere))))
 
 

@@ -25,6 +25,14 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_po
 # The original context is shorter than the tests' sequences, so that transformers uses the long factors too.
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, "factor": 2.0}
 LONG_ROPE |= {"short_factor": [1.0] * 3, "long_factor": [1.5, 4.0, 9.0]}
+# Three key heads do not split evenly over two ranks.
+DELTA_NET = {"head_dim": 16, "linear_num_key_heads": 3, "linear_num_value_heads": 6}
+DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24, "full_attention_interval": 2}
+M_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+GRANITE4 = {"mamba_n_heads": 8, "mamba_d_state": 24, "mamba_chunk_size": 32, "shared_intermediate_size": 72}
+GRANITE4 |= {"embedding_multiplier": 6, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
+# A model with fewer layers than a kind's layer_types takes the first ones.
+GRANITE4 |= {"layer_types": ["mamba", "attention", "mamba", "mamba", "attention"]}
 KINDS = {
     "llama2": (
         "llama",
@@ -86,6 +94,15 @@ KINDS = {
             "pad_token_id": None,
         },
     ),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET | {"rope_parameters": M_ROPE, "tie_word_embeddings": True}),
+    "granite4": (
+        "granitemoehybrid",
+        GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "nope"},
+    ),
+    "lfm2": (
+        "lfm2",
+        {"full_attn_idxs": [1, 4], "conv_bias": True, "block_multiple_of": 24, "pad_token_id": None},
+    ),
 }
 
 
@@ -104,18 +121,31 @@ def byte_tokenizer():
     return tokenizer
 
 
+@torch.no_grad()
+def randomize(model):
+    """Every tensor that is saved."""
+    adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))  # to a norm's weights
+    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("correction_bias")]
+    for name, weights in [*model.named_parameters(), *biases]:
+        is_scale = "norm" in name and (not adds_one or "linear_attn" in name)
+        weights.normal_(
+            1 if is_scale else 0, 0.5 if name.endswith(("conv1d.weight", "conv.weight")) else 0.15
+        )
+        if name.endswith("A_log"):  # Every second head remembers hundreds of tokens.
+            weights[::2] -= 6
+
+
 def write_model(folder, kind, seed=0, **overrides):
     family, extra = KINDS[kind]
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 5}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 8192}
-    config = transformers.AutoConfig.for_model(
-        family, bos_token_id=BOS, eos_token_id=EOS, **sizes | copy.deepcopy(extra) | overrides
-    )
+    keys = sizes | copy.deepcopy(extra) | overrides
+    if "layer_types" in keys:
+        keys["layer_types"] = list(keys["layer_types"][: keys["num_hidden_layers"]])
+    config = transformers.AutoConfig.for_model(family, bos_token_id=BOS, eos_token_id=EOS, **keys)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, weights in model.named_parameters():
-            weights.normal_(1 if "norm" in name and family != "gemma3_text" else 0, 0.15)
+    randomize(model)
     model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.save_pretrained(folder, max_shard_size="200KB" if family.startswith("qwen") else "1GB")
     transformers.PreTrainedTokenizerFast(
