@@ -105,8 +105,8 @@ class KvSource:
                 yield piece
 
     def _slots(self, lease: KvLease, kv_slice: KvSlice, tokens: range) -> Slots:
-        if rows := self._memory.held.slices[kv_slice.part].state_rows:
-            if not lease.state_pages or tokens != range(rows) or kv_slice.state_rows != rows:
+        if rows := kv_slice.state_rows:
+            if not lease.state_pages or tokens != range(rows):
                 raise KvbatonError("The lease has no such state.")
             return state_slots(lease.state_pages, rows)
         if not (start := lease.starts[kv_slice.part]) <= tokens.start <= tokens.stop <= lease.tokens:
