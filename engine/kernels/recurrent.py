@@ -5,13 +5,33 @@ Inputs are [tiles, height, width], and states are float32 [tiles, heads, floats 
 A tile's tokens are computed together, by the chunked form of the recurrence.
 """
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import RecurrenceSpec
+from kvbaton.common.model.cache import STATE_ROW
+from kvbaton.engine.kernels.interface import CacheShape, RecurrenceSpec
+from kvbaton.engine.step import ForwardBatch
 
 UNIT_LENGTH_EPS = 1e-6
+TILE_ROWS = 64
+
+
+def tiles_of(batch: ForwardBatch, chunk: int, height: int) -> list[tuple[int, int]]:
+    """The first row and the end of each of a chunk's tiles. One ends wherever the state is saved."""
+    assert batch.states
+    (start, stop), rows = batch.row_starts[chunk : chunk + 2].tolist(), batch.states.save_rows
+    ends = rows[(rows >= start) & (rows < stop)] + 1
+    return list(pairwise(sorted({*range(start, stop, height), *ends.tolist(), stop})))
+
+
+def as_state_rows(pool: Tensor, shape: CacheShape) -> Tensor:
+    """Views a pool of [layer, slot, ...] as float32 [layer, page, row, STATE_ROW]."""
+    assert shape.state
+    pages = pool[:, : shape.slots].view(shape.layers, shape.slots // shape.block_size, -1).view(torch.float32)
+    return torch.unflatten(pages[:, :, : shape.state.page_rows * STATE_ROW], 2, (-1, STATE_ROW))
 
 
 def recurrence_arguments(spec: RecurrenceSpec) -> tuple[Tensor | int | float | None, ...]:

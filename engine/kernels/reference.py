@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -29,8 +28,6 @@ from kvbaton.engine.kernels.interface import (
 from kvbaton.engine.kernels.torch_ops import CpuBackendMixin, activate_and_multiply, gate, saturate
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
-
-TILE_ROWS = 64  # of a recurrent layer, at a time
 
 
 def _rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
@@ -143,12 +140,11 @@ class TorchKvCache:
             found: Ints = pages[place.group * layout.layer_pages + index] * layout.page_rows + row
             return found
 
-        for chunk, (start, stop) in enumerate(pairwise(batch.row_starts.tolist())):
+        for chunk in range(len(batch.start_positions)):
             state = torch.zeros_like(state)
             if batch.start_positions[chunk]:
                 self.read_state(slots(states.loads[chunk]), layer, state.view(1, -1, STATE_ROW))
-            saves = [row + 1 for row in states.save_rows.tolist() if start <= row < stop]
-            for first, end in pairwise(sorted({*range(start, stop, TILE_ROWS), *saves, stop})):
+            for first, end in recurrent.tiles_of(batch, chunk, recurrent.TILE_ROWS):
                 tile = (each[None, first:end] for each in inputs)
                 state, *results = kernel(state, torch.tensor([end - first]), *tile, *arguments)
                 outputs.append(results)
@@ -158,11 +154,7 @@ class TorchKvCache:
 
     @property
     def _state_rows(self) -> Tensor:
-        """The same memory as float32 [layer, page, row, STATE_ROW]."""
-        shape = self.shape
-        assert shape.state
-        pages = self._pages.view(shape.layers, shape.slots // shape.block_size, -1).view(torch.float32)
-        return torch.unflatten(pages[:, :, : shape.state.page_rows * STATE_ROW], 2, (-1, STATE_ROW))
+        return recurrent.as_state_rows(self._pages, self.shape)
 
     def _state_index(self, slots: Ints, layers: range) -> tuple[slice, Tensor, Tensor]:
         assert self.shape.state

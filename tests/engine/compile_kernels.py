@@ -8,10 +8,18 @@ from triton.compiler import ASTSource
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.cuda.backend import CudaBackend
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, RmsNorm, RouterSpec
+from kvbaton.engine.kernels.interface import (
+    AttentionSpec,
+    CacheShape,
+    ExpertWeights,
+    HeadNorm,
+    RmsNorm,
+    RouterSpec,
+)
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, SamplingBatch
 from tests.support.backends import FP8, LIMITS, InterpretedCudaDevice, batch_of, ints
+from tests.support.recurrent import Chunk, Layer, Pool
 
 CAPABILITIES = (80, 90, 100, 120)
 TYPES = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
@@ -59,6 +67,14 @@ def launch_every_kernel(device):
         )
         batch = cache.prepare(batch_of([(0, 1, [0]), (0, 2, [1])], 16))
         cache.attend(torch.ones(3, 48 * size, dtype=dtype), attention, batch)
+    for layer, rows in [  # heads of Qwen3.5, Granite 4 and LFM2
+        (Layer("delta", (0, 0), 128, 128), 2),
+        (Layer("mamba", (0, 0), 128, 64), 1),
+        (Layer("conv", (0, 0), 0, 64, 3), 2),
+    ]:
+        pool = Pool(plain, layer, torch.bfloat16, blocks=1, head_size=256)
+        pool.run([Chunk(0, rows, 0, [])], layer.inputs(rows).bfloat16())
+    plain.normalize_heads(torch.ones(1, 48 * 64), torch.ones(1, 48), HeadNorm(norm, 64, 48, 0))
 
 
 if __name__ == "__main__":

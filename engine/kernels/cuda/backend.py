@@ -14,6 +14,7 @@ from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.experts import CudaExperts
 from kvbaton.engine.kernels.cuda.matrix import TILE_ROWS, CudaMatrix
 from kvbaton.engine.kernels.cuda.sampler import start_sampling
+from kvbaton.engine.kernels.cuda.states import normalize_heads
 from kvbaton.engine.kernels.cuda.weights import CudaWeights
 from kvbaton.engine.kernels.interface import (
     CacheShape,
@@ -25,7 +26,6 @@ from kvbaton.engine.kernels.interface import (
     StepLimits,
     WarmupShape,
 )
-from kvbaton.engine.kernels.recurrent import normalize_heads
 from kvbaton.engine.kernels.static.cache import DeviceBatch
 from kvbaton.engine.kernels.torch_ops import gate, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
@@ -80,8 +80,7 @@ class CudaBackend:
         return gate(x, logits)
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
-        weight = self.device.constant_on_device(norm.norm.weight)
-        return normalize_heads(x, squares, weight, *norm.constants).to(x.dtype)
+        return normalize_heads(self.device, x, squares, norm)
 
     def kv_cache(self, shape: CacheShape) -> CudaKvCache:
         return CudaKvCache(self.device, shape, self._limits)
@@ -126,6 +125,7 @@ class CudaBackend:
                     buffer,
                     self.device.capture_graph(lambda: buffer.copy_(layers(buffer, batch))),
                 )
+                return buffer  # a replay would advance recurrent states a second time
             buffer, replay = graphs[len(x)]
             buffer.copy_(x)
             replay()

@@ -10,7 +10,14 @@ from torch import Tensor
 from kvbaton.engine.kernels.cuda.attention import attend_kernel, merge_kernel
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fused import PROGRAM_ELEMENTS, rotate_and_store_kernel
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
+from kvbaton.engine.kernels.cuda.states import CudaStates
+from kvbaton.engine.kernels.interface import (
+    AttentionSpec,
+    CacheShape,
+    ConvolutionSpec,
+    RecurrenceSpec,
+    StepLimits,
+)
 from kvbaton.engine.kernels.static.cache import DeviceBatch, describe_step, for_table
 from kvbaton.engine.kernels.static.device import padded
 from kvbaton.engine.step import ForwardBatch, Ints
@@ -26,6 +33,11 @@ def graph_sizes(limits: StepLimits) -> list[int]:
 
 def is_decode_only(batch: DeviceBatch) -> bool:
     return len(batch.tensors[3]) == len(batch.tokens)
+
+
+def _padded_chunks(batch: ForwardBatch) -> int:
+    assert isinstance(batch, DeviceBatch)
+    return len(batch.tokens if is_decode_only(batch) else batch.start_positions)
 
 
 class CudaKvCache:
@@ -44,10 +56,14 @@ class CudaKvCache:
         max_table_entries = limits.sequences * -(-limits.max_model_len // shape.block_size)
         for_each_table = 5 * limits.rows + 20 + max_table_entries
         self._metadata = device.zeros(2 * limits.rows + shape.tables * for_each_table, dtype=torch.int32)
+        if shape.state:
+            self._states = CudaStates(device, shape, limits, self._data)
         device.wait()
 
     def prepare(self, batch: ForwardBatch) -> DeviceBatch:
         """A table's metadata is its decode tiles and prefill tiles. The last tensor is the block tables."""
+        if self.shape.state:
+            self._states.prepare(batch)
         lengths, rows = np.diff(batch.row_starts), len(batch.tokens)
         decodes = batch.tiles(lengths == 1, 1)
         prefills = batch.tiles(lengths > 1, self._tile_queries // self.shape.queries_per_kv)
@@ -104,6 +120,20 @@ class CudaKvCache:
             arguments = parts, out, decodes, splits, heads, size, self._padded_size, MAX_SPLITS
             self._device.launch(merge_kernel, (len(decodes), heads), *arguments)
         return out
+
+    def recur(
+        self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        return self._states.recur(qkvz, scalars, recurrence, _padded_chunks(batch))
+
+    def convolve(self, bcx: Tensor, convolution: ConvolutionSpec, batch: ForwardBatch) -> Tensor:
+        return self._states.convolve(bcx, convolution, _padded_chunks(batch))
+
+    def read_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        self._states.read(slots, layers, wire)
+
+    def write_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        self._states.write(slots, layers, wire)
 
     def pin(self, host: Tensor) -> None:
         self._device.pin(host)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
 from kvbaton.engine.kernels.static.cache import StaticKvCache, slots_at
-from kvbaton.engine.kernels.static.device import TorchDevice, padded
+from kvbaton.engine.kernels.static.device import TorchDevice, padded, take
 from kvbaton.engine.step import ForwardBatch, Ints
 
 KEYS_PER_PASS = 256
@@ -72,9 +72,6 @@ def _accumulate(
     state: Tensor, layer: Tensor, q: Tensor, positions: Tensor, tiles: Tensor, window: int
 ) -> Tensor:
     first, slots, rows = tiles[:, :1], tiles[:, 1 : 1 + KEYS_PER_PASS], tiles[:, 1 + KEYS_PER_PASS :]
-
-    def take(source: Tensor, index: Tensor) -> Tensor:
-        return torch.unflatten(source.index_select(0, index.flatten()), 0, index.shape)
 
     clamped_rows = rows.clamp_max(len(q) - 1)
     keys = first + torch.arange(KEYS_PER_PASS, dtype=torch.int32, device=q.device)

@@ -15,8 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
+from kvbaton.engine.kernels.interface import (
+    AttentionSpec,
+    CacheShape,
+    ConvolutionSpec,
+    RecurrenceSpec,
+    StepLimits,
+)
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
+from kvbaton.engine.kernels.static.recurrent import Pass, StaticRecurrence
+from kvbaton.engine.kernels.static.state_pages import StatePages
 from kvbaton.engine.step import ForwardBatch, Ints
 
 COPY_TOKENS = 128  # tokens that a transfer copies at a time
@@ -27,9 +35,12 @@ class DeviceBatch(ForwardBatch):
     """A batch with its attention metadata on the device. `tokens` is padded to a bucket."""
 
     tensors: tuple[Tensor, ...]  # as `describe_step` lists them
+    passes: Sequence[Pass]  # of each recurrent layer
 
     @classmethod
-    def of(cls, batch: ForwardBatch, rows: int, tensors: tuple[Tensor, ...]) -> "DeviceBatch":
+    def of(
+        cls, batch: ForwardBatch, rows: int, tensors: tuple[Tensor, ...], passes: Sequence[Pass] = ()
+    ) -> "DeviceBatch":
         b, tokens = batch, padded(batch.tokens, rows)
         return cls(
             tokens,
@@ -39,6 +50,7 @@ class DeviceBatch(ForwardBatch):
             b.block_tables,
             b.block_size,
             tensors,
+            passes,
             states=b.states,
         )
 
@@ -93,6 +105,8 @@ class StaticKvCache(ABC):
         wire = torch.zeros(1, 2, 1, 1, shape.head_size, dtype=shape.dtype)
         self.write(padding_slot, one, one, wire)  # compiles both now, so that no transfer has to
         self.read(padding_slot, one, one, wire)
+        if shape.state:
+            self._recurrence = StaticRecurrence(device, StatePages(device, shape, self.layers, self.lock))
 
     @abstractmethod
     def _metadata(self, batch: ForwardBatch, rows: int, table: int) -> list[Ints]:
@@ -105,7 +119,8 @@ class StaticKvCache(ABC):
     def prepare(self, batch: ForwardBatch) -> DeviceBatch:
         rows = bucket_of(len(batch.tokens), self._buckets)
         arrays = describe_step(batch, rows, self.shape, partial(self._metadata, batch, rows))
-        return DeviceBatch.of(batch, rows, tuple(map(self._device.upload, arrays)))
+        passes = self._recurrence.plan(batch, rows) if self.shape.state else ()
+        return DeviceBatch.of(batch, rows, tuple(map(self._device.upload, arrays)), passes)
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
@@ -126,6 +141,22 @@ class StaticKvCache(ABC):
             )
             attended = self._attend(q, a, positions, *metadata)
         return device.jit(_ungroup)(attended, ungroup_index, self.shape.head_size)
+
+    def recur(
+        self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        assert isinstance(batch, DeviceBatch)
+        return self._recurrence.recur(qkvz, scalars, recurrence, batch.passes)
+
+    def convolve(self, bcx: Tensor, convolution: ConvolutionSpec, batch: ForwardBatch) -> Tensor:
+        assert isinstance(batch, DeviceBatch)
+        return self._recurrence.convolve(bcx, convolution, batch.passes)
+
+    def read_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        self._recurrence.pages.read(slots, layers, wire)
+
+    def write_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
+        self._recurrence.pages.write(slots, layers, wire)
 
     def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
         """One program copies every layer and head, whichever are wanted, so that no transfer compiles."""

@@ -30,6 +30,11 @@ def padded(values: NDArray[Any], size: int, filler: Any = 0) -> NDArray[Any]:
     return result
 
 
+def take(source: Tensor, index: Tensor) -> Tensor:
+    """source[index], by an operation that every device has."""
+    return torch.unflatten(source.index_select(0, index.flatten()), 0, index.shape)
+
+
 class TorchDevice:
     """A device that runs each operation eagerly. Subclasses add compilation or streams."""
 

@@ -29,12 +29,12 @@ class XlaBackend(StaticBackend):
         return self._cache
 
     def compile(self, layers: ForwardFn) -> ForwardFn:
-        """Compiles all layers into one program, but only with the ragged kernel.
+        """Compiles all layers into one program, but only with the ragged kernel and no recurrent layer.
 
-        Plain attention makes more passes over a longer context, so each of its kernels stays a separate
-        program.
+        Plain attention makes more passes over a longer context, and a recurrent layer more for more chunks
+        and saves. Each of their kernels stays a separate program.
         """
-        return self.as_one_program(layers) if self._ragged else layers
+        return self.as_one_program(layers) if self._ragged and not self._cache.shape.state else layers
 
     def as_one_program(self, layers: ForwardFn) -> ForwardFn:
         cache, num_layers = self._cache, len(self._cache.layers)
