@@ -9,20 +9,37 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.feed_forward import Activation
-from kvbaton.engine.kernels.interface import Backend, ExpertWeights, Jit, RouterSpec
+from kvbaton.engine.kernels.interface import Backend, ExpertWeights, Jit, Linear, RouterSpec
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.step import ForwardBatch
 
 
-def weigh_by_expert(activated: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> Tensor:
-    """`activated` is [rows, experts * intermediate size]."""
-    probabilities = logits.float().softmax(-1)
-    experts = torch.arange(logits.shape[1], device=logits.device)
-    chosen = (probabilities.topk(top_k).indices[:, :, None] == experts).any(1)
-    weights = torch.where(chosen, probabilities, 0)
-    weights = weights / weights.sum(-1, keepdim=True) if renormalize else weights
-    weighed = torch.unflatten(activated, 1, (len(experts), -1)) * weights[:, :, None].to(activated.dtype)
+def weigh_by_expert(
+    activated: Tensor,
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    renormalize: bool,
+    scaling: float,
+    groups: int,
+    top_groups: int,
+) -> Tensor:
+    """`activated` is [rows, experts * intermediate size]. `RouterSpec` describes the others."""
+    scores = logits.float().softmax(-1) if bias is None else logits.float().sigmoid()
+    merits = scores if bias is None else scores + bias
+    if top_groups < groups:
+        by_group = torch.unflatten(merits, 1, (groups, -1))
+        allowed = _are_largest(by_group.topk(2).values.sum(-1), top_groups)
+        merits = torch.where(allowed[:, :, None], by_group, -torch.inf).flatten(1)
+    chosen = _are_largest(merits, top_k)
+    weights = torch.where(chosen, scores, 0)
+    weights = scaling * (weights / (weights.sum(-1, keepdim=True) + 1e-20) if renormalize else weights)
+    weighed = torch.unflatten(activated, 1, (logits.shape[1], -1)) * weights[:, :, None].to(activated.dtype)
     return torch.where(chosen[:, :, None], weighed, 0).flatten(1)  # an unused expert may have overflowed
+
+
+def _are_largest(x: Tensor, count: int) -> Tensor:
+    return (x.topk(count).indices[:, :, None] == torch.arange(x.shape[1], device=x.device)).any(1)
 
 
 class DenseExperts:
@@ -32,20 +49,25 @@ class DenseExperts:
         router: RouterSpec,
         experts: Iterable[ExpertWeights],
         activation: Activation,
+        latent: Linear | None,
         jit: Jit = lambda function: function,
     ) -> None:
-        gates, ups, downs = zip(*(map(widen, expert) for expert in experts), strict=True)
+        *gate_up, downs = zip(*(map(widen, [*each.gate_up, each.down]) for each in experts), strict=True)
         self._router = backend.matrix(router.weights)
-        self._gate_up = backend.gated_matrix(torch.cat(gates), torch.cat(ups), activation)
+        self._gate_up = backend.activated_matrix([torch.cat(each) for each in gate_up], activation)
         self._down = backend.matrix(torch.cat(downs, 1))
-        self._norm, self._jit, self._choice = router.norm, jit, (router.top_k, router.renormalize)
+        self._norm, self._latent, self._jit = router.norm, latent, jit
+        self._choice = None if router.bias is None else backend.upload(router.bias), *router.constants
 
     def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
-        return self._down.project(self._weighed(x))
+        return self._down.project(self._weighed(x, batch))
 
     def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
-        return self._down.add_to(residual, self._weighed(x))
+        return self._down.add_to(residual, self._weighed(x, batch))
 
-    def _weighed(self, x: Tensor) -> Tensor:
-        activated, logits = (matrix.project(x, self._norm) for matrix in (self._gate_up, self._router))
-        return self._jit(weigh_by_expert)(activated, logits, *self._choice)
+    def _weighed(self, x: Tensor, batch: ForwardBatch | None) -> Tensor:
+        if self._latent:
+            activated = self._gate_up.project(self._latent.project(x, self._norm, batch=batch))
+        else:
+            activated = self._gate_up.project(x, self._norm)
+        return self._jit(weigh_by_expert)(activated, self._router.project(x, self._norm), *self._choice)

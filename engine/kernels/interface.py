@@ -2,7 +2,7 @@
 
 The residual stream is float32. Rows past a batch's last chunk are padding, and affect no other row. A kernel
 may return a buffer that it reuses: the result is valid until the next call of the same kernel on a matrix of
-the same shape.
+the same shape and activation.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -96,17 +96,24 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class RouterSpec:
-    """How a mixture of experts picks each token's experts. Their weights are a softmax of its logits."""
+    """How a mixture of experts picks each token's experts, as in common/model/feed_forward.py."""
 
     norm: RmsNorm  # applied to the input of the router and of the experts
     weights: Tensor  # [experts, hidden size]; never quantized
     top_k: int
-    renormalize: bool  # the softmax is over the chosen experts alone
+    renormalize: bool  # the chosen experts' scores are scaled to add up to 1
+    scaling: float = 1.0
+    bias: Tensor | None = None  # float32 [experts], for `SigmoidScores`; None for a softmax
+    groups: int = 1
+    top_groups: int = 1
+
+    @property
+    def constants(self) -> tuple[int, bool, float, int, int]:
+        return self.top_k, self.renormalize, self.scaling, self.groups, self.top_groups
 
 
 class ExpertWeights(NamedTuple):
-    gate: Weights
-    up: Weights
+    gate_up: Sequence[Weights]  # as for `Backend.activated_matrix`
     down: Weights
 
 
@@ -154,7 +161,7 @@ class Linear(Protocol):
     """A matrix, with or without adapters. Only one with adapters needs the `batch`, to know each row's."""
 
     def project(self, x: Tensor, norm: RmsNorm | None = None, *, batch: ForwardBatch | None = None) -> Tensor:
-        """norm(x) @ weights.T + bias; or for a gated matrix, activation(gate) * up."""
+        """norm(x) @ weights.T + bias; or for an activated matrix, activation(gate) * up."""
 
     def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         """residual + project(x). It may overwrite `residual`."""
@@ -252,11 +259,17 @@ class Backend(Protocol):
     def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> Matrix:
         """A back end that quantizes keeps more bits of a `sensitive` matrix. Any other widens them all."""
 
-    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> Matrix: ...
+    def activated_matrix(self, gate_up: Sequence[Weights], activation: Activation = "silu") -> Matrix:
+        """Of a gate and an up projection. An activation that has no gate takes only the second."""
 
     def experts(
-        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
-    ) -> Projection: ...
+        self,
+        router: RouterSpec,
+        experts: Iterable[ExpertWeights],
+        activation: Activation,
+        latent: Linear | None = None,
+    ) -> Projection:
+        """With `latent`, the experts take latent(norm(x)) in place of norm(x), and return that width."""
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """x * factor, in float32. A buffer is reused only for the same factor."""

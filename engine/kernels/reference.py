@@ -20,6 +20,7 @@ from kvbaton.engine.kernels.interface import (
     ExpertWeights,
     ForwardFn,
     HeadNorm,
+    Linear,
     LoraWeights,
     RecurrenceSpec,
     RmsNorm,
@@ -38,7 +39,7 @@ def _rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
 class TorchMatrix:
     weights: Tensor
     bias: Tensor | None = None
-    activation: Activation | None = None  # if set, the weights are a gate and then an up projection
+    activation: Activation | None = None  # if set, the weights are any gate and then an up projection
 
     def lookup(self, tokens: Ints) -> Tensor:
         ids = torch.tensor(tokens)
@@ -182,13 +183,17 @@ class TorchBackend(CpuBackendMixin):
             widen(weights).clone(), None if bias is None else bias.to(weights.dtype, copy=True)
         )
 
-    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> TorchMatrix:
-        return TorchMatrix(torch.cat([widen(gate), widen(up)]), activation=activation)
+    def activated_matrix(self, gate_up: Sequence[Weights], activation: Activation = "silu") -> TorchMatrix:
+        return TorchMatrix(torch.cat(list(map(widen, gate_up))), activation=activation)
 
     def experts(
-        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+        self,
+        router: RouterSpec,
+        experts: Iterable[ExpertWeights],
+        activation: Activation,
+        latent: Linear | None = None,
     ) -> DenseExperts:
-        return DenseExperts(self, router, experts, activation)
+        return DenseExperts(self, router, experts, activation, latent)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.limits import MAX_TOP_LOGPROBS
-from kvbaton.common.model.feed_forward import Activation
+from kvbaton.common.model.feed_forward import Activation, is_gated
 from kvbaton.engine.kernels.interface import WarmupShape
 from kvbaton.engine.step import Ints
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda up: up.relu().square(),
 }
 
 
@@ -51,6 +52,8 @@ def top_logits(logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
+    if not is_gated(activation):
+        return _ACTIVATIONS[activation](gate_up)
     gate, up = gate_up.chunk(2, dim=-1)
     return _ACTIVATIONS[activation](gate) * up
 

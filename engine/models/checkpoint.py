@@ -118,6 +118,29 @@ class Checkpoint:
         return tensor
 
 
+class StackEntry(Checkpoint):
+    """One expert's part of the tensors that stack all experts, as if it were stored by itself."""
+
+    def __init__(self, whole: Checkpoint, index: int, count: int) -> None:
+        self._whole, self._index, self._count = whole, index, count
+
+    def __contains__(self, name: str) -> bool:
+        return self._stack(name) in self._whole
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], str]:
+        shape, dtype = self._whole.describe(self._stack(name))
+        return shape[1:], dtype
+
+    def read_as_stored(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
+        one = range(self._index, self._index + 1)
+        return self._whole.read_as_stored(self._stack(name), (self._count, *shape), one, *part)[0]
+
+    def _stack(self, name: str) -> str:
+        """A stack that is a parameter and not a module is named as in `down_proj` and `down_proj_scale`."""
+        parameter = name.replace(".weight", "")
+        return parameter if parameter in self._whole else name
+
+
 def _whole(path: Path, stored_name: str) -> Tensor:
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(stored_name)

@@ -84,7 +84,7 @@ class WeightLoader:
             adapters = [each and LoraWeights(each.a.to("meta"), each.b.to("meta")) for each in adapters]
         return matrix.with_adapters(adapters) if any(adapters) else matrix
 
-    def column_parallel(
+    def linear(
         self,
         parts: list[MatrixSlice],
         rows: Tensor | None = None,

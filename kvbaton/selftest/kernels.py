@@ -84,7 +84,7 @@ def _product(backend: Backend) -> list[Tensor]:
 
 
 def _gated_product(backend: Backend) -> list[Tensor]:
-    matrix, norm = backend.gated_matrix(_weights(), _weights()), _norm()
+    matrix, norm = backend.activated_matrix([_weights(), _weights()]), _norm()
     return [_on_host(matrix.project(x, norm)) for x in _inputs(backend)]
 
 
@@ -98,7 +98,8 @@ def _quantized_product(backend: Backend) -> list[Tensor]:
 def _experts(backend: Backend) -> list[Tensor]:
     router = RouterSpec(_norm(), _weights(4).float(), top_k=2, renormalize=True)
     experts = [
-        ExpertWeights(*(_weights(*shape).float() for shape in [(32,), (32,), (WIDTH, 32)])) for _ in range(4)
+        ExpertWeights([_weights(32).float(), _weights(32).float()], _weights(WIDTH, 32).float())
+        for _ in range(4)
     ]
     mixture = backend.experts(router, experts, "silu")  # in float32, or rounding could choose other experts
     return [_on_host(mixture.project(x)) for x in _inputs(backend)]

@@ -51,9 +51,9 @@ def launch_every_kernel(device):
     plain, int4 = CudaBackend(device, LIMITS), CudaBackend(device, LIMITS, "int4")
     weights, norm = torch.ones(256, 1024).bfloat16(), RmsNorm(torch.ones(1024), 1e-6)
     for backend, rows in [(plain, 1), (int4, 32), (int4, 200)]:
-        backend.gated_matrix(weights, weights).project(torch.ones(rows, 1024), norm)
+        backend.activated_matrix([weights, weights]).project(torch.ones(rows, 1024), norm)
     plain.matrix(weights).lookup(ints([0]))
-    expert = ExpertWeights(weights, weights, weights.T)
+    expert = ExpertWeights([weights, weights], weights.T)
     plain.experts(RouterSpec(norm, weights[:2], 2, True), [expert] * 2, "silu").project(torch.ones(32, 1024))
     sampling = SamplingBatch(ints([0]), np.zeros(1, SAMPLING_PARAMS), np.zeros(0, LOGIT_ADJUSTMENT))
     plain.sample(weights[:1], sampling)

@@ -75,8 +75,8 @@ def test_each_size_of_tile(num_sms, rows, quantization):
     backend, (gate, up) = make_backend("triton", 1, quantization), torch.randn(2, 136, 512).bfloat16() / 20
     backend.device.num_sms, native = num_sms, make_backend(NATIVE[0], 1, quantization)
     x, norm = torch.randn(rows, 512), RmsNorm(torch.rand(512) + 0.5, 1e-5)
-    expected = native.gated_matrix(gate, up).project(x, norm)
-    assert_near(backend.gated_matrix(gate, up).project(backend.upload(x), norm), expected, 1e-2)
+    expected = native.activated_matrix([gate, up]).project(x, norm)
+    assert_near(backend.activated_matrix([gate, up]).project(backend.upload(x), norm), expected, 1e-2)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
@@ -100,11 +100,11 @@ def test_quantized_weights_stay_quantized(dtype, error, format, rows, inputs, ou
     gate, up, x, bias = random_weights(), random_weights(), torch.randn(rows, inputs), torch.randn(outputs)
     plain_gate, plain_up = (widen(replace(each, dtype=torch.float32)) for each in (gate, up))
     norm, residual = RmsNorm(torch.rand(inputs) + 0.5, 1e-5), torch.randn(rows, outputs)
-    matrix, gated = backend.matrix(gate, bias), backend.gated_matrix(gate, up, "gelu_pytorch_tanh")
+    matrix, gated = backend.matrix(gate, bias), backend.activated_matrix([gate, up], "gelu_pytorch_tanh")
     assert (matrix.weights.is_plain, gated.weights.is_plain) == (False, False)
     expected = reference.matrix(plain_gate, bias).add_to(residual, x)
     assert_near(matrix.add_to(backend.upload(residual.clone()), backend.upload(x)), expected, error)
-    expected = reference.gated_matrix(plain_gate, plain_up, "gelu_pytorch_tanh").project(x, norm)
+    expected = reference.activated_matrix([plain_gate, plain_up], "gelu_pytorch_tanh").project(x, norm)
     assert_near(gated.project(backend.upload(x), norm), expected, error)
     assert_near(backend.matrix(gate, sensitive=True).lookup(ints([3, 0])), plain_gate[[3, 0]], error)
 
@@ -123,7 +123,7 @@ def test_weights_are_rounded_as_on_a_cpu(quantization, sensitive):
 @pytest.mark.parametrize(("rows", "count", "top_k"), [(2, 11, 3), (70, 3, 2)])
 def test_experts(quantization, error, rows, count, top_k):
     router = RouterSpec(RmsNorm(torch.rand(60) + 0.5, 1e-5), torch.randn(count, 60) / 9, top_k, rows > 2)
-    experts = [ExpertWeights(*torch.randn(2, 40, 60) / 9, torch.randn(60, 40)) for _ in range(count)]
+    experts = [ExpertWeights([*torch.randn(2, 40, 60) / 9], torch.randn(60, 40)) for _ in range(count)]
     backend, x = make_backend("triton", quantization=quantization), torch.randn(rows, 60)
     ours, expected = (
         backend.experts(router, experts, "silu"),
@@ -141,7 +141,7 @@ def test_experts_whose_matrices_have_different_formats(rows):
         )
 
     router = RouterSpec(RmsNorm(torch.ones(256), 1e-5), torch.randn(2, 256).bfloat16() / 16, 2, True)
-    experts = [ExpertWeights(quantized(), quantized(), torch.randn(256, 64).bfloat16()) for _ in range(2)]
+    experts = [ExpertWeights([quantized(), quantized()], torch.randn(256, 64).bfloat16()) for _ in range(2)]
     backend, x = make_backend("triton"), torch.randn(rows, 256)
     ours, plain = (each.experts(router, experts, "silu") for each in (backend, reference))
     assert (ours.gate_up.weights.is_plain, ours.down.weights.is_plain) == (False, True)

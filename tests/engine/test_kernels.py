@@ -120,7 +120,7 @@ def test_matrix_products(backend, dtype, rows, inputs, outputs):
     assert_close(ours.project(device_x), plain.project(x))
     assert_close(ours.project(device_x, norm), plain.project(x, norm))
     assert_close(ours.add_to(backend.upload(residual.clone()), device_x), plain.add_to(residual, x))
-    ours, plain = backend.gated_matrix(gate, up), reference.gated_matrix(gate.float(), up.float())
+    ours, plain = backend.activated_matrix([gate, up]), reference.activated_matrix([gate.float(), up.float()])
     assert_close(ours.project(device_x, norm), plain.project(x, norm))
 
 
@@ -130,7 +130,7 @@ def test_matrix_products(backend, dtype, rows, inputs, outputs):
 def test_experts(variant, quantization, error, rows, count, top_k):
     torch.manual_seed(0)
     router = RouterSpec(RmsNorm(torch.rand(100) + 0.5, 1e-5), torch.randn(count, 100) / 9, top_k, rows > 1)
-    experts = [ExpertWeights(*torch.randn(2, 70, 100) / 9, torch.randn(100, 70)) for _ in range(count)]
+    experts = [ExpertWeights([*torch.randn(2, 70, 100) / 9], torch.randn(100, 70)) for _ in range(count)]
     ours, plain = (
         b.experts(router, experts, "silu") for b in (make_backend(variant, 3, quantization), reference)
     )
@@ -142,7 +142,7 @@ def test_experts(variant, quantization, error, rows, count, top_k):
 def test_the_activation_is_correct_for_extreme_inputs(backend):
     x = torch.tensor([[-1e30], [-200.0], [-87.5], [0.0], [88.5], [1e18]])
     ours, plain = (
-        on_host(b.gated_matrix(torch.ones(1, 1), torch.ones(1, 1)).project(b.upload(x)))
+        on_host(b.activated_matrix([torch.ones(1, 1), torch.ones(1, 1)]).project(b.upload(x)))
         for b in (backend, reference)
     )
     torch.testing.assert_close(ours[1:], plain[1:])
@@ -151,7 +151,7 @@ def test_the_activation_is_correct_for_extreme_inputs(backend):
 
 def test_an_unknown_activation_is_an_error(backend):
     with pytest.raises(Exception, match="relu"):  # Triton raises an error of its own
-        backend.gated_matrix(*torch.ones(2, 1, 1), "relu").project(backend.upload(torch.ones(1, 1)))
+        backend.activated_matrix([*torch.ones(2, 1, 1)], "relu").project(backend.upload(torch.ones(1, 1)))
 
 
 @pytest.mark.parametrize(

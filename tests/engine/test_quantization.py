@@ -37,7 +37,10 @@ def test_int8_products_match_the_dequantized_weights(variant, rows, inputs, outp
     assert ((rounded[0] - gate).abs() <= gate.abs().amax(1, keepdim=True) / 253).all()
     for ours, plain in [
         (backend.matrix(gate, bias).project(x), reference.matrix(rounded[0], bias).project(x)),
-        (backend.gated_matrix(gate, up).project(x, norm), reference.gated_matrix(*rounded).project(x, norm)),
+        (
+            backend.activated_matrix([gate, up]).project(x, norm),
+            reference.activated_matrix(rounded).project(x, norm),
+        ),
     ]:
         assert ((ours - plain).abs() <= 2e-3 * plain.abs().amax(1, keepdim=True)).all()
     assert torch.equal(backend.matrix(gate).lookup(ints([0, outputs - 1])), rounded[0][[0, -1]])
@@ -76,8 +79,8 @@ def test_grouped_products_match_the_dequantized_weights(
     for ours, plain in [
         (backend.matrix(gate, bias).project(x) - bias, reference.matrix(plain_gate).project(x)),
         (
-            backend.gated_matrix(gate, up).project(x, norm),
-            reference.gated_matrix(plain_gate, plain_up).project(x, norm),
+            backend.activated_matrix([gate, up]).project(x, norm),
+            reference.activated_matrix([plain_gate, plain_up]).project(x, norm),
         ),
     ]:
         assert ((ours - plain).abs() <= 2e-4 * plain.abs().amax(1, keepdim=True)).all()

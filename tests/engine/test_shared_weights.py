@@ -19,7 +19,7 @@ def load(description, quantization="none", finish=True):
     """Returns whether the weights were packed already, and a matrix of them."""
     backend = make_backend(NATIVE[0], quantization=quantization)
     shared = backend.share_weights(description, WEIGHTS.nbytes)
-    matrix = backend.gated_matrix(*WEIGHTS.to("meta" if shared.was_complete else "cpu"))
+    matrix = backend.activated_matrix([*WEIGHTS.to("meta" if shared.was_complete else "cpu")])
     if finish:
         shared.finish()
     return shared.was_complete, matrix
@@ -32,7 +32,7 @@ def description():
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_a_second_rank_uses_the_first_ones_weights(description, quantization):
-    expected = make_backend(NATIVE[0], quantization=quantization).gated_matrix(*WEIGHTS).project(X)
+    expected = make_backend(NATIVE[0], quantization=quantization).activated_matrix([*WEIGHTS]).project(X)
     loaded = [
         load(description, quantization),
         load(description, quantization),

@@ -33,6 +33,13 @@ GRANITE4 = {"mamba_n_heads": 8, "mamba_d_state": 24, "mamba_chunk_size": 32, "sh
 GRANITE4 |= {"embedding_multiplier": 6, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
 # A model with fewer layers than a kind's layer_types takes the first ones.
 GRANITE4 |= {"layer_types": ["mamba", "attention", "mamba", "mamba", "attention"]}
+SHARED_EXPERT = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 56}
+NEMOTRON = {"head_dim": 16, "mamba_num_heads": 9, "n_groups": 3, "mamba_head_dim": 16, "ssm_state_size": 24}
+NEMOTRON |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+NEMOTRON |= {"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 56, "moe_latent_size": 48}
+NEMOTRON |= {"routed_scaling_factor": 2.5, "time_step_limit": (0.1, 1.5), "chunk_size": 32, "use_bias": True}
+NEMOTRON |= {"layer_types": ["mamba", "attention", "moe", "mamba", "mlp"], "pad_token_id": None}
 KINDS = {
     "llama2": (
         "llama",
@@ -95,10 +102,20 @@ KINDS = {
         },
     ),
     "qwen3_5": ("qwen3_5_text", DELTA_NET | {"rope_parameters": M_ROPE, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
+    "qwen3_next": (
+        "qwen3_next",
+        DELTA_NET | SHARED_EXPERT | {"mlp_only_layers": [2], "norm_topk_prob": False, "attention_bias": True},
+    ),
     "granite4": (
         "granitemoehybrid",
         GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "nope"},
     ),
+    "granite4_moe": (
+        "granitemoehybrid",
+        GRANITE4 | {"num_local_experts": 5, "position_embedding_type": "rope", "mamba_proj_bias": True},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
     "lfm2": (
         "lfm2",
         {"full_attn_idxs": [1, 4], "conv_bias": True, "block_multiple_of": 24, "pad_token_id": None},
@@ -142,6 +159,8 @@ def write_model(folder, kind, seed=0, **overrides):
     keys = sizes | copy.deepcopy(extra) | overrides
     if "layer_types" in keys:
         keys["layer_types"] = list(keys["layer_types"][: keys["num_hidden_layers"]])
+    if family == "nemotron_h":
+        keys["layers_block_type"] = keys.pop("layer_types")
     config = transformers.AutoConfig.for_model(family, bos_token_id=BOS, eos_token_id=EOS, **keys)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -21,6 +21,7 @@ from kvbaton.engine.kernels.interface import (
     ExpertWeights,
     ForwardFn,
     HeadNorm,
+    Linear,
     RmsNorm,
     RouterSpec,
     StepLimits,
@@ -48,22 +49,27 @@ class CudaBackend:
             self.device, loaded, self._sampled, None if bias is None else self.upload(bias.to(loaded.dtype))
         )
 
-    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> CudaMatrix:
-        loaded = CudaWeights.load(self.device, [gate, up], self._quantization, False, is_expert=False)
+    def activated_matrix(self, gate_up: Sequence[Weights], activation: Activation = "silu") -> CudaMatrix:
+        loaded = CudaWeights.load(self.device, gate_up, self._quantization, False, is_expert=False)
         return CudaMatrix(self.device, loaded, self._sampled, activation=activation)
 
     def experts(
-        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+        self,
+        router: RouterSpec,
+        experts: Iterable[ExpertWeights],
+        activation: Activation,
+        latent: Linear | None = None,
     ) -> CudaExperts:
         device, sampled, all_experts = self.device, self._sampled, list(experts)
-        gate_up = self._load_experts([[gate, up] for gate, up, _ in all_experts])
-        down = self._load_experts([[down] for *_, down in all_experts])
+        gate_up = self._load_experts([each.gate_up for each in all_experts])
+        down = self._load_experts([[each.down] for each in all_experts])
         logits = CudaWeights.load(device, [router.weights], "none", False, is_expert=False)
         return CudaExperts(
             router,
             CudaMatrix(device, logits, sampled),
             CudaMatrix(device, gate_up, sampled, activation=activation),
             CudaMatrix(device, down, sampled),
+            latent,
         )
 
     def scale(self, x: Tensor, factor: float) -> Tensor:

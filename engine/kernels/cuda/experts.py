@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.engine.kernels.cuda.matrix import TILE_ROWS, CudaMatrix, Routing, choose_tiles
-from kvbaton.engine.kernels.interface import RouterSpec
+from kvbaton.engine.kernels.interface import Linear, RouterSpec
 from kvbaton.engine.step import ForwardBatch
 
 MAX_TILE_ROWS = 64  # an expert has only a part of the rows
@@ -25,14 +25,16 @@ class CudaExperts:
     router: CudaMatrix
     gate_up: CudaMatrix  # these two have the weights of all the experts
     down: CudaMatrix
+    latent: Linear | None
 
     def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
-        return self.add_to(torch.zeros_like(x), x)
+        return self.add_to(x.new_zeros(len(x), self.down.outputs), x, batch)
 
     def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
-        (rows, hidden), top_k = x.shape, self.spec.top_k
+        (rows, hidden), top_k = residual.shape, self.spec.top_k
         x = self.router.prepare_input(x, self.spec.norm)
         routing, items, shares = self._route(x)
+        x = self.latent.project(x, batch=batch) if self.latent else x.to(self.gate_up.weights.dtype)
         for matrix in (self.gate_up, self.down):
             tiles = choose_tiles(min(rows, MAX_TILE_ROWS), matrix.weights, matrix.device.num_sms)
             x = matrix.launch(x, x.new_empty(rows * top_k, matrix.outputs), tiles, items, rows, routing)
@@ -45,8 +47,9 @@ class CudaExperts:
         launch, rows, count, top_k = self.router.device.launch, len(x), self.router.outputs, self.spec.top_k
         chosen = x.new_empty(rows * top_k, dtype=torch.int32)
         shares = x.new_empty(rows * top_k, dtype=torch.float32)
-        sizes = count, triton.next_power_of_2(count), top_k, self.spec.renormalize
-        launch(choose_kernel, (rows,), self.router.project(x), chosen, shares, *sizes, num_warps=1)
+        bias = None if self.spec.bias is None else self.router.device.constant_on_device(self.spec.bias)
+        sizes = count, triton.next_power_of_2(count), *self.spec.constants
+        launch(choose_kernel, (rows,), self.router.project(x), bias, chosen, shares, *sizes, num_warps=1)
         if len(chosen) <= count and rows <= TILE_ROWS[0]:
             return Routing(chosen), len(chosen), shares
         lists, counts = chosen.new_empty(count, rows), chosen.new_empty(count)
@@ -57,24 +60,54 @@ class CudaExperts:
 @triton.jit
 def choose_kernel(
     logits: tl.tensor,
+    bias: tl.tensor | None,
     chosen: tl.tensor,
     shares: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    SCALING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> None:
     row, expert = tl.program_id(0), tl.arange(0, PADDED)
     scores = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
     # A row that is not finite must still choose experts that exist.
     scores = tl.where(scores == scores, tl.minimum(tl.maximum(scores, -1e30), 1e30), 0.0)
-    scores = tl.where(expert < EXPERTS, scores, float("-inf"))
-    weights, place = tl.exp(scores - tl.max(scores)), tl.full((PADDED,), -1, tl.int32)
+    if bias is None:
+        merits = tl.where(expert < EXPERTS, scores, float("-inf"))
+        weights = tl.exp(merits - tl.max(merits))
+        total = tl.sum(weights)
+    else:
+        weights, total = 1 / (1 + tl.exp(tl.minimum(-scores, 88.0))), 1.0
+        merits = weights + tl.load(bias + expert, expert < EXPERTS, float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        merits = _in_top_groups(merits, expert, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+    place = tl.full((PADDED,), -1, tl.int32)
     for k in range(TOP_K):
-        place = tl.where(expert == tl.argmax(tl.where(place < 0, scores, float("-inf")), 0), k, place)
-    total = tl.sum(tl.where(place >= 0, weights, 0.0) if RENORMALIZE else weights)
+        place = tl.where(expert == tl.argmax(tl.where(place < 0, merits, float("-inf")), 0), k, place)
+    if RENORMALIZE:
+        total = tl.sum(tl.where(place >= 0, weights, 0.0)) + 1e-20
     tl.store(chosen + row * TOP_K + place, expert, place >= 0)
-    tl.store(shares + row * TOP_K + place, weights / total, place >= 0)
+    tl.store(shares + row * TOP_K + place, weights / total * SCALING, place >= 0)
+
+
+@triton.jit
+def _in_top_groups(
+    merits: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Sets the other groups' merits to minus infinity."""
+    group, of_group = expert // SIZE, tl.full(merits.shape, float("-inf"), tl.float32)
+    for each in range(GROUPS):
+        own = tl.where(group == each, merits, float("-inf"))
+        second = tl.max(tl.where(expert == tl.argmax(own, 0), float("-inf"), own))
+        of_group = tl.where(group == each, tl.max(own) + second, of_group)
+    kept = tl.full(merits.shape, float("-inf"), tl.float32)
+    for _ in range(TOP_GROUPS):
+        is_best = group == tl.argmax(of_group, 0) // SIZE
+        kept, of_group = tl.where(is_best, merits, kept), tl.where(is_best, float("-inf"), of_group)
+    return kept
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.common.model.feed_forward import Activation
+from kvbaton.common.model.feed_forward import Activation, is_gated
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fp8 import to_fp8
 from kvbaton.engine.kernels.interface import RmsNorm
@@ -37,8 +37,9 @@ def prepare_rows(
 
 
 def activate_and_multiply(device: CudaDevice, gate_up: Tensor, activation: Activation) -> Tensor:
-    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-    arguments = gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, activation
+    gated = is_gated(activation)
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // (1 + gated))
+    arguments = gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, activation, gated
     device.launch(activation_kernel, (triton.cdiv(out.numel(), PROGRAM_ELEMENTS),), *arguments, num_warps=8)
     return out
 
@@ -79,22 +80,35 @@ def activation_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside, source = at < rows * WIDTH, gate_up + at + at // WIDTH * WIDTH
-    gate, up = tl.load(source, inside).to(tl.float32), tl.load(source + WIDTH, inside).to(tl.float32)
-    tl.store(out + at, activate(gate, ACTIVATION) * up, inside)
+    inside = at < rows * WIDTH
+    if GATED:
+        source = gate_up + at + at // WIDTH * WIDTH
+        gate, up = tl.load(source, inside).to(tl.float32), tl.load(source + WIDTH, inside).to(tl.float32)
+        result = activate(gate, ACTIVATION) * up
+    else:
+        result = activate(tl.load(gate_up + at, inside).to(tl.float32), ACTIVATION)
+    tl.store(out + at, result, inside)
 
 
 @triton.jit
 def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic."""
-    if ACTIVATION == "silu":
-        inner = gate
+    """SiLU and GELU are the gate times a sigmoid. GELU's tanh form is that of a cubic."""
+    if ACTIVATION == "relu2":
+        result = tl.where(gate < 0, 0.0, gate * gate)
+    elif ACTIVATION == "silu":
+        result = _times_sigmoid(gate, gate)
     else:
         tl.static_assert(ACTIVATION == "gelu_pytorch_tanh", "the kernels lack the activation " + ACTIVATION)
-        inner = gate * (1.5957691216 + 0.0713548163 * gate * gate)
-    return gate / (1 + tl.exp(tl.minimum(-inner, 88.0)))
+        result = _times_sigmoid(gate, gate * (1.5957691216 + 0.0713548163 * gate * gate))
+    return result
+
+
+@triton.jit
+def _times_sigmoid(x: tl.tensor, logit: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(tl.minimum(-logit, 88.0)))
 
 
 @triton.jit(do_not_specialize=["rows"])

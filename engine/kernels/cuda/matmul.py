@@ -23,7 +23,7 @@ def matmul_kernel(
     values: tl.tensor,
     scales: tl.tensor | None,
     zeros: tl.tensor | None,
-    HEIGHT: tl.constexpr,  # of the weights: OUTPUTS, or twice that with an activation
+    HEIGHT: tl.constexpr,  # of the weights: OUTPUTS, or twice that with a gate
     WORDS: tl.constexpr,  # in a row of `values`
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -44,7 +44,7 @@ def matmul_kernel(
         expert, start, stop = tl.load(chosen + item), item, item + 1
     else:
         expert, start, stop = 0, item * TILE_ROWS, tl.minimum(item * TILE_ROWS + TILE_ROWS, rows)
-    # With an activation, the first half of a tile is from the gate, and the second from the up projection.
+    # With a gate, the first half of a tile is from the gate, and the second from the up projection.
     TILE_OUTPUTS: tl.constexpr = TILE_HEIGHT * OUTPUTS // HEIGHT
     first_output = tl.program_id(1) * TILE_OUTPUTS
     output_row = first_output + lane % TILE_OUTPUTS + lane // TILE_OUTPUTS * OUTPUTS
@@ -78,9 +78,11 @@ def matmul_kernel(
             sums = tl.trans(sums)
         if bias is not None:
             sums += tl.load(bias + output_row, exists, 0.0).to(tl.float32)[:, None]
-        if ACTIVATION is not None:
+        if HEIGHT != OUTPUTS:
             gate, up = tl.split(tl.permute(tl.reshape(sums, (2, TILE_OUTPUTS, TILE_ROWS)), (1, 2, 0)))
             result = activate(gate, ACTIVATION) * up
+        elif ACTIVATION is not None:
+            result = activate(sums, ACTIVATION)
         else:
             result = sums
         output = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from kvbaton.common.model.feed_forward import Activation
+from kvbaton.common.model.feed_forward import Activation, is_gated
 from kvbaton.engine.kernels.cuda import fused
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.matmul import lookup_kernel, matmul_kernel
@@ -62,11 +62,11 @@ class CudaMatrix:
     weights: CudaWeights
     sampled: Tensor  # the back end's last samples, for which a token may stand
     bias: Tensor | None = None
-    activation: Activation | None = None  # if set, the weights are a gate and then an up projection
+    activation: Activation | None = None  # if set, the weights are any gate and then an up projection
 
     @property
     def outputs(self) -> int:
-        return self.weights.height // (2 if self.activation else 1)
+        return self.weights.height // (2 if is_gated(self.activation) else 1)
 
     def lookup(self, tokens: Ints) -> Tensor:
         device, inputs = self.device, self.weights.inputs

@@ -1,6 +1,6 @@
 """The back end on the C library: it fills in each kernel's arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 
@@ -14,6 +14,7 @@ from kvbaton.engine.kernels.interface import (
     ExpertWeights,
     ForwardFn,
     HeadNorm,
+    Linear,
     RmsNorm,
     RouterSpec,
 )
@@ -29,7 +30,8 @@ from kvbaton.engine.kernels.torch_ops import CpuBackendMixin
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import Ints, SamplingBatch, StepOutput
 
-_ACTIVATIONS: dict[Activation, str] = {"silu": "SILU", "gelu_pytorch_tanh": "GELU_TANH"}  # as in kernels.h
+# As in kernels.h.
+_ACTIVATIONS: dict[Activation, str] = {"silu": "SILU", "gelu_pytorch_tanh": "GELU_TANH", "relu2": "RELU2"}
 
 
 class NativeBackend(CpuBackendMixin):
@@ -53,17 +55,23 @@ class NativeBackend(CpuBackendMixin):
     def matrix(self, weights: Weights, bias: Tensor | None = None, sensitive: bool = False) -> PackedMatrix:
         return PackedMatrix(self.graph_runner, self._packer, self._pack([weights], sensitive), bias)
 
-    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> PackedMatrix:
-        return PackedMatrix(self.graph_runner, self._packer, self._pack_gated(gate, up, activation), None)
+    def activated_matrix(self, gate_up: Sequence[Weights], activation: Activation = "silu") -> PackedMatrix:
+        return PackedMatrix(self.graph_runner, self._packer, self._pack_activated(gate_up, activation), None)
 
     def experts(
-        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+        self,
+        router: RouterSpec,
+        experts: Iterable[ExpertWeights],
+        activation: Activation,
+        latent: Linear | None = None,
     ) -> NativeExperts:
         logits = PackedMatrix(
             self.graph_runner, self._packer, self._packer.plain([router.weights], int8=False), None
         )
-        packed = [(self._pack_gated(gate, up, activation), self._pack([down])) for gate, up, down in experts]
-        return NativeExperts(self.graph_runner, router, logits, packed)
+        packed = [
+            (self._pack_activated(gate_up, activation), self._pack([down])) for gate_up, down in experts
+        ]
+        return NativeExperts(self.graph_runner, router, logits, packed, latent)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._scale(
@@ -132,8 +140,8 @@ class NativeBackend(CpuBackendMixin):
         self.graph_runner.call(["scale_rows"], arguments, len(x))
         return out
 
-    def _pack_gated(self, gate: Weights, up: Weights, activation: Activation) -> Pointer:
-        matrix = self._pack([gate, up])
+    def _pack_activated(self, gate_up: Sequence[Weights], activation: Activation) -> Pointer:
+        matrix = self._pack(list(gate_up))
         matrix.activation = getattr(self.graph_runner.library, _ACTIVATIONS[activation])
         return matrix
 

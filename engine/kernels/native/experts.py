@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Matrix, RouterSpec
+from kvbaton.engine.kernels.interface import Linear, Matrix, RouterSpec
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, ffi, floats, new, pointer
 from kvbaton.engine.step import ForwardBatch
@@ -15,35 +15,40 @@ class NativeExperts:
         router: RouterSpec,
         logits: Matrix,
         experts: list[tuple[Pointer, Pointer]],
+        latent: Linear | None,
     ) -> None:
         """Each expert is its packed gate and up projections, and its down projection."""
         self._graph_runner, self._logits, self._count = graph_runner, logits, len(experts)
-        self._norm, self._top_k, self._renormalize = router.norm, router.top_k, router.renormalize
+        self._router, self._latent = router, latent
         self._gate_ups, self._downs = (
             ffi.new("matrix[]", [matrix[0] for matrix in each]) for each in zip(*experts, strict=True)
         )
         self._operand_width = max(graph_runner.library.operand_floats(m) for pair in experts for m in pair)
 
     def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
-        return self._run(x, self._graph_runner.buffer("experts", *x.shape), accumulate=False)
+        out = self._graph_runner.buffer("experts", len(x), self._downs[0].outputs)
+        return self._run(x, out, batch, accumulate=False)
 
     def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
-        return self._run(x, residual, accumulate=True)
+        return self._run(x, residual, batch, accumulate=True)
 
-    def _run(self, x: Tensor, out: Tensor, accumulate: bool) -> Tensor:
-        (rows, hidden), graph_runner, top_k = x.shape, self._graph_runner, self._top_k
+    def _run(self, x: Tensor, out: Tensor, batch: ForwardBatch | None, accumulate: bool) -> Tensor:
+        (rows, hidden), graph_runner, router = out.shape, self._graph_runner, self._router
+        top_k, norm = router.top_k, router.norm
 
         def for_each_pair(name: str, width: int) -> Pointer:
             return pointer(graph_runner.buffer(("experts", name), rows, top_k * width))
 
         routing = new(
             "routing",
-            logits=floats(self._logits.project(x, self._norm)),
+            logits=floats(self._logits.project(x, norm)),
+            bias=floats(router.bias),
             **{name: for_each_pair(name, 1) for name in ("weights", "places", "rows")},
             blocks=pointer(graph_runner.buffer(("experts", "blocks"), rows, 1 + 3 * (self._count + top_k))),
             experts=self._count,
-            top_k=top_k,
-            renormalize=self._renormalize,
+        )
+        routing.top_k, routing.renormalize, routing.scaling, routing.groups, routing.top_groups = (
+            router.constants
         )
         operand = for_each_pair("operand", self._operand_width)
         activated = for_each_pair("activated", self._downs[0].inputs)
@@ -61,8 +66,11 @@ class NativeExperts:
             graph_runner.call(["prepare_pairs", "multiply_pairs"], arguments, rows)
 
         graph_runner.call(["route"], routing, rows)
-        norm, eps = floats(self._norm.weight), self._norm.eps
-        multiply(self._gate_ups, gathers=True, x=floats(x), norm=norm, eps=eps, out=activated)
+        if self._latent:
+            inputs = {"x": floats(self._latent.project(x, norm, batch=batch))}
+        else:
+            inputs = {"x": floats(x), "norm": floats(norm.weight), "eps": norm.eps}
+        multiply(self._gate_ups, gathers=True, out=activated, **inputs)
         multiply(self._downs, gathers=False, x=activated, out=results)
         combine = new("combine_arguments", routing=routing[0], results=results, out=floats(out), width=hidden)
         combine.accumulate = accumulate

@@ -23,7 +23,7 @@ class PackedMatrix:
         matrix.bias = floats(self._bias)
         self._inputs, self._outputs = matrix.inputs, matrix.outputs
         self._operand_width = library.operand_floats(matrix)
-        self._buffer_key = "project", matrix.inputs, matrix.gated
+        self._buffer_key = "project", matrix.inputs, matrix.gated, matrix.activation
         self._lora = new("lora")
         graph_runner.reserve_scratch(library.linear_scratch_bytes())
 

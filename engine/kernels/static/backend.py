@@ -17,6 +17,7 @@ from kvbaton.engine.kernels.interface import (
     ForwardFn,
     HeadNorm,
     KvCache,
+    Linear,
     LoraWeights,
     RmsNorm,
     RouterSpec,
@@ -38,7 +39,7 @@ class StaticMatrix:
     device: TorchDevice
     weights: Tensor
     bias: Tensor | None = None
-    activation: Activation | None = None  # if set, the weights are a gate and then an up projection
+    activation: Activation | None = None  # if set, the weights are any gate and then an up projection
 
     def lookup(self, tokens: Ints) -> Tensor:
         return self.device.jit(_lookup)(self.weights, self.device.upload(tokens))
@@ -75,15 +76,19 @@ class StaticBackend:
         upload = self.device.upload
         return StaticMatrix(self.device, upload(widen(weights)), None if bias is None else upload(bias))
 
-    def gated_matrix(self, gate: Weights, up: Weights, activation: Activation = "silu") -> StaticMatrix:
+    def activated_matrix(self, gate_up: Sequence[Weights], activation: Activation = "silu") -> StaticMatrix:
         return StaticMatrix(
-            self.device, self.device.upload(torch.cat([widen(gate), widen(up)])), activation=activation
+            self.device, self.device.upload(torch.cat(list(map(widen, gate_up)))), activation=activation
         )
 
     def experts(
-        self, router: RouterSpec, experts: Iterable[ExpertWeights], activation: Activation
+        self,
+        router: RouterSpec,
+        experts: Iterable[ExpertWeights],
+        activation: Activation,
+        latent: Linear | None = None,
     ) -> DenseExperts:
-        return DenseExperts(self, router, experts, activation, self.device.jit)
+        return DenseExperts(self, router, experts, activation, latent, self.device.jit)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.device.jit(_scale)(x, factor)

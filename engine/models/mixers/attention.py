@@ -22,8 +22,8 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
     *parts, output = spec.matrices(shard.tp)
     order = channel_order(spec.rope, spec.head_size) if spec.rope else None
     qkv_rows, gate_rows = _rows(spec, [len(part.rows) for part in parts], order)
-    qkv_proj = loader.column_parallel(parts, qkv_rows, spec.qkv_bias)
-    gate_proj = loader.column_parallel(parts[:1], gate_rows, spec.qkv_bias) if spec.gated else None
+    qkv_proj = loader.linear(parts, qkv_rows, spec.qkv_bias)
+    gate_proj = loader.linear(parts[:1], gate_rows, spec.qkv_bias) if spec.gated else None
     q_norm, k_norm = map(head_norm, spec.names.qk_norms) if spec.qk_norm else (None, None)
     table, place = shard.cache.locate(loader.index)
     attention = AttentionSpec(

@@ -14,7 +14,7 @@ from kvbaton.engine.step import ForwardBatch
 def load(spec: Recurrent, norms: Norms, loader: LayerLoader) -> MixerBlock:
     def projection(joined: JoinedRows, sensitive: bool) -> Linear:
         rows = torch.tensor(joined.order) if joined.order else None
-        return loader.column_parallel(joined.parts, rows, spec.projection_bias, sensitive)
+        return loader.linear(joined.parts, rows, spec.projection_bias, sensitive)
 
     tp, backend = loader.shard.tp, loader.backend
     # These are apart because quantized checkpoints keep the second, which is tiny, as floats.

@@ -14,7 +14,7 @@ def load(spec: ShortConv, norms: Norms, loader: LayerLoader) -> MixerBlock:
     *inputs, output = spec.matrices(loader.shard.tp)
     channels = torch.tensor(output.columns).view(-1, spec.head_size)
     convolution = load_convolution(loader, "conv.conv", (spec.hidden, spec.taps), channels, spec.bias)
-    in_proj = loader.column_parallel(inputs, has_bias=spec.bias)
+    in_proj = loader.linear(inputs, has_bias=spec.bias)
     add_out_proj = loader.row_parallel(output, norms.after, spec.bias)
 
     def forward(hidden: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:

@@ -1,6 +1,6 @@
 // A mixture of experts. `route` picks each row's experts and sorts the pairs by expert (kernels.h). Each of
 // the experts' two matrices is then `prepare_pairs` and `multiply_pairs`, which read only the experts that have
-// pairs, once for a block of them. `combine` adds up each row's results, in the order of their logits.
+// pairs, once for a block of them. `combine` adds up each row's results, in the order of its choices.
 #include "linear.h"
 #include "matrix.h"
 
@@ -10,27 +10,62 @@ typedef struct {
 
 static const pair_block *blocks_of(const routing *r) { return (const pair_block *)(r->blocks + 1); }
 
-// Fills in the row's experts, most likely first, and their weights. Of equal logits, the first wins.
+// Marks the largest value that is not taken yet, and returns its index. Of equal values, the first wins.
+static int32_t take_largest(const float *values, char *is_taken, int64_t count) {
+    int32_t best = -1;
+    for (int32_t i = 0; i < count; i++)
+        if (!is_taken[i] && (best < 0 || values[i] > values[best])) best = i;
+    is_taken[best] = 1;
+    return best;
+}
+
+// These two fill in the row's experts, best first, and their scores. They return what divides those.
+static float choose_by_softmax(const routing *r, const float *logits, int32_t *chosen, float *scores) {
+    char is_taken[MAX_EXPERTS];
+    float total = 0;
+    memset(is_taken, 0, (size_t)r->experts);
+    for (int64_t i = 0; i < r->top_k; i++) {
+        chosen[i] = take_largest(logits, is_taken, r->experts);
+        total += scores[i] = vec_exp(vec_all(logits[chosen[i]] - logits[chosen[0]]))[0];
+    }
+    if (r->renormalize) return total;
+    vec all = {0};
+    EACH_PART(i, left, r->experts, all += vec_exp(vec_load_part(logits + i, left, -INFINITY) - logits[chosen[0]]));
+    return vec_sum(all);
+}
+
+static float choose_by_sigmoid(const routing *r, const float *logits, int32_t *chosen, float *scores) {
+    const int64_t size = r->experts / r->groups;
+    float merits[MAX_EXPERTS], group_merits[MAX_EXPERTS], total = 1e-20f;
+    char is_taken[MAX_EXPERTS], is_top_group[MAX_EXPERTS];
+    EACH_PART(i, left, r->experts, {
+        const vec score = vec_sigmoid(vec_load_part(logits + i, left, 0));
+        vec_store_part(merits + i, score + vec_load_part(r->bias + i, left, 0), left);
+    });
+    memset(is_taken, 0, (size_t)r->experts);
+    if (r->top_groups < r->groups) {
+        for (int64_t group = 0; group < r->groups; group++) {
+            const float *own = merits + group * size;
+            const float best = own[take_largest(own, is_taken + group * size, size)];
+            group_merits[group] = best + own[take_largest(own, is_taken + group * size, size)];
+            is_top_group[group] = 0;
+        }
+        memset(is_taken, 1, (size_t)r->experts);
+        for (int64_t i = 0; i < r->top_groups; i++)
+            memset(is_taken + take_largest(group_merits, is_top_group, r->groups) * size, 0, (size_t)size);
+    }
+    for (int64_t i = 0; i < r->top_k; i++) {
+        chosen[i] = take_largest(merits, is_taken, r->experts);
+        total += scores[i] = vec_sigmoid(vec_all(logits[chosen[i]]))[0];
+    }
+    return r->renormalize ? total : 1;
+}
+
 static void choose_experts(const routing *r, int64_t row, int32_t *chosen) {
     const float *logits = r->logits + row * r->experts;
-    float *weights = r->weights + row * r->top_k, total = 0;
-    char is_chosen[MAX_EXPERTS];
-    memset(is_chosen, 0, (size_t)r->experts);
-    for (int64_t i = 0; i < r->top_k; i++) {
-        int32_t best = -1;
-        for (int32_t expert = 0; expert < r->experts; expert++)
-            if (!is_chosen[expert] && (best < 0 || logits[expert] > logits[best])) best = expert;
-        is_chosen[chosen[i] = best] = 1;
-        total += weights[i] = vec_exp(vec_all(logits[best] - logits[chosen[0]]))[0];
-    }
-    if (!r->renormalize) {
-        vec all = {0};
-        EACH_PART(i, left, r->experts, {
-            all += vec_exp(vec_load_part(logits + i, left, -INFINITY) - logits[chosen[0]]);
-        });
-        total = vec_sum(all);
-    }
-    for (int64_t i = 0; i < r->top_k; i++) weights[i] /= total;
+    float *weights = r->weights + row * r->top_k;
+    const float total = (r->bias ? choose_by_sigmoid : choose_by_softmax)(r, logits, chosen, weights);
+    for (int64_t i = 0; i < r->top_k; i++) weights[i] = weights[i] / total * (float)r->scaling;
 }
 
 static int64_t one_task(const context *c, const void *arguments) { return (void)c, (void)arguments, 1; }

@@ -11,7 +11,7 @@
 
 // I8 and GROUPED are only for weights. F8, which is e4m3, is only for KV.
 typedef enum { F32, F16, BF16, I8, F8, GROUPED } dtype;
-typedef enum { SILU, GELU_TANH } activation;
+typedef enum { SILU, GELU_TANH, RELU2 } activation;  // RELU2 is for a matrix that is not gated
 
 enum {
     PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
@@ -115,14 +115,16 @@ typedef struct {
 enum { MAX_EXPERTS = 1024 };
 
 // A pair is a row and one of its experts. Pairs are stored sorted by expert, and a pair's place is its index
-// in that order. The kernel `route` fills in all the arrays but `logits`.
+// in that order. The kernel `route` fills in all the arrays but the first two.
 typedef struct {
     const float *logits;  // [rows, experts]
+    const float *bias;    // [experts]; this and the numbers below are those of RouterSpec in interface.py
     float *weights;       // [rows, top_k]
     int32_t *places;      // [rows, top_k]
     int32_t *rows;        // the row at each place
     int32_t *blocks;      // their number, and then each one's expert, first place and end
-    int64_t experts, top_k, renormalize;
+    int64_t experts, top_k, renormalize, groups, top_groups;
+    double scaling;
 } routing;
 
 typedef struct {

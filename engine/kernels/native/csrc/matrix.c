@@ -187,11 +187,12 @@ void dequantize_sums(const linear_arguments *a, int64_t panel, span block, float
     }
 }
 
-// Both activations are the gate times a sigmoid. GELU's tanh form is that of a cubic.
+// SiLU and GELU are the gate times a sigmoid. GELU's tanh form is that of a cubic.
 INLINE vec activated(vec gate, activation kind) {
     switch (kind) {
     case SILU: return gate / (1.0f + vec_exp(-gate));
     case GELU_TANH: return gate / (1.0f + vec_exp(-gate * (1.5957691216f + 0.0713548163f * gate * gate)));
+    case RELU2: return vec_max((vec){0}, gate) * vec_max((vec){0}, gate);
     }
     __builtin_trap();
 }
@@ -207,6 +208,7 @@ INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, co
             vec v = vec_load(sums + i);
             if (bias) v += vec_load(bias + panel * PANEL + i);
             if (gated) v = activated(v, kind) * vec_load(sums + width + i);
+            else if (kind == RELU2) v = activated(v, RELU2);
             if (accumulate) v += vec_load_part(out + i, left, 0);
             vec_store_part(out + i, v, left);
         });
