@@ -35,6 +35,7 @@ class RankNeeds:
 
     weights: tuple[int, ...]  # of the model with its adapters, and of the draft model if this rank has one
     block: int  # of one KV block of every part, for both
+    state: int  # of its share of the model's recurrent state, as a hand-off moves it
     state_pages: int  # not bytes: the pages that one recurrent state takes, for either
 
 
@@ -122,11 +123,16 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
             weights.append(weight_bytes(whole, draft_quantization(settings, backend)))
             caches.append(whole.cache)
         token = sum(_padded(cache, kv_dtype, backend).token_bytes(kv_dtype) for cache in caches)
-        layouts = filter(None, (cache.state_layout(settings.block_size, kv_dtype) for cache in caches))
+        layouts = list(filter(None, (cache.state_layout(settings.block_size, kv_dtype) for cache in caches)))
+        if not all(layout.page_rows for layout in layouts):
+            raise KvbatonError(
+                f"With --block-size {settings.block_size}, a KV page is too small to hold recurrent state. "
+                "Raise it."
+            )
         state_pages = max((layout.pages for layout in layouts), default=0)
-        return RankNeeds(
-            tuple(weights), config.cache.pages_per_block * settings.block_size * token, state_pages
-        )
+        state = sum(each.state_rows * each.token_bytes(kv_dtype) for each in shard.cache.slices)
+        block = config.cache.pages_per_block * settings.block_size * token
+        return RankNeeds(tuple(weights), block, state, state_pages)
 
     return list(map(needs, shards(config, Layout(settings.tp, settings.pp))))
 

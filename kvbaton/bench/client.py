@@ -3,7 +3,7 @@
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -17,6 +17,8 @@ from kvbaton.common.request_log import PHASES
 
 TOKEN_IDS = range(16, 256)  # ids that exist in every vocabulary
 READ_TIMEOUT_SECONDS = 300
+
+Messages = Sequence[Mapping[str, str]]
 
 
 def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
@@ -32,6 +34,8 @@ class Timing:
     cached_tokens: int
     phases: Mapping[str, float] = field(default_factory=dict)  # ms in each phase, if the server reports them
     token_ids: list[int] = field(default_factory=list)  # if they were asked for
+    prompt_tokens: int = 0
+    content: str = ""  # of a chat's answer, without its reasoning
 
     @property
     def ttft(self) -> float:
@@ -84,10 +88,16 @@ class CompletionsClient:
             )
         return replace(timing, tokens=tokens)
 
-    async def chat(self, question: str, **options: object) -> Timing:
-        return await self._stream(
-            "chat/completions", {"messages": [{"role": "user", "content": question}], **options}
-        )
+    async def chat(self, messages: Messages, **options: object) -> Timing:
+        return await self._stream("chat/completions", {"messages": messages, **options})
+
+    async def history_tokens(self, messages: Messages) -> int | None:
+        """Up to the end of the last message. None unless the server has vLLM's /tokenize."""
+        body = {"model": await self.find_model(), "messages": messages, "add_generation_prompt": False}
+        with suppress(KvbatonError, KeyError):
+            async with self._request("POST", "../tokenize", body) as response:
+                return int((await response.json())["count"])
+        return None
 
     async def status(self) -> dict[str, Any]:
         async with self._request("GET", "../status", None) as response:
@@ -106,7 +116,7 @@ class CompletionsClient:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
         server_timings: dict[str, float] = {}
-        sent, chunks, token_ids = time.perf_counter(), [], list[int]()
+        sent, chunks, token_ids, content = time.perf_counter(), [], list[int](), ""
         async with self._request("POST", route, body) as response:
             async for line in response.content:
                 now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
@@ -118,6 +128,7 @@ class CompletionsClient:
                 if chunk.get("choices"):
                     chunks.append(now)
                     token_ids += chunk["choices"][0].get("token_ids") or []
+                    content += (chunk["choices"][0].get("delta") or {}).get("content") or ""
                 usage, server_timings = chunk.get("usage") or usage, chunk.get("timings") or server_timings
         if not chunks:
             raise KvbatonError(f"{self.url} made no tokens.")
@@ -127,7 +138,8 @@ class CompletionsClient:
             if "queue_ms" in server_timings
             else {}
         )
-        return Timing(sent, chunks, usage.get("completion_tokens", len(chunks)), cached, phases, token_ids)
+        tokens, prompt_tokens = usage.get("completion_tokens", len(chunks)), usage.get("prompt_tokens", 0)
+        return Timing(sent, chunks, tokens, cached, phases, token_ids, prompt_tokens, content)
 
     @asynccontextmanager
     async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -90,7 +90,7 @@ def _mesh_figures(workload: str, counts: Counter[str]) -> Measurements:
     figures: Measurements = {}
     if drafted := counts["drafted_tokens"]:
         figures["draft tokens accepted, %"] = 100 * counts["accepted_tokens"] / drafted
-    for source in CACHE_SOURCES if workload in ("trace", "turns") else ():
+    for source in CACHE_SOURCES if workload in ("trace", "turns", "chat-turns", "system-prompt") else ():
         if tokens := counts[f"{source}_hit_tokens"]:
             figures[f"{source} hits, tokens"] = tokens
             figures[f"{source} hits, MB"] = counts[f"{source}_hit_bytes"] / 1e6

@@ -12,7 +12,7 @@ from statistics import fmean, median
 
 from kvbaton.bench.client import CompletionsClient, Timing, random_prompt
 from kvbaton.bench.goodput import LatencyTargets, Trial, find_goodput, run_trial
-from kvbaton.bench.texts import EDIT_REQUEST, QUESTIONS
+from kvbaton.bench.texts import CONVERSATION, EDIT_REQUEST, QUESTIONS, SYSTEM_PROMPT
 from kvbaton.bench.trace import read_trace
 from kvbaton.bench.traffic import Traffic
 from kvbaton.common.errors import KvbatonError
@@ -126,11 +126,45 @@ async def turns(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
             resent, history = resent + len(history), prompt + timing.token_ids
 
     await asyncio.gather(*(converse() for _ in range(8)))
+    cached = sum(timing.cached_tokens for timing in later_turns)
+    return {"resent tokens cached, %": 100 * cached / resent} | _later_times(later_turns)
+
+
+async def chat_turns(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
+    """As `turns`, through the chat API. A template may write an earlier answer in other tokens than were
+    sampled, so a turn can only count on a cached prefix up to the end of the last turn's messages."""
+    later_turns: list[Timing] = []
+    reusable: list[int] = []  # tokens, for each of those
+
+    async def converse() -> None:
+        first, *others = CONVERSATION
+        messages = [_message("user", _with_reference(first))]
+        timing = await server.chat(messages, max_tokens=64)
+        for text in others:
+            history = await server.history_tokens(messages) or _prompt_tokens(server, timing)
+            messages += [_message("assistant", timing.content), _message("user", text)]
+            later_turns.append(timing := await server.chat(messages, max_tokens=64))
+            reusable.append(history)
+
+    await asyncio.gather(*(converse() for _ in range(8)))
+    return {"history cached, %": _percent_cached(later_turns, reusable)} | _later_times(later_turns)
+
+
+async def system_prompt(server: CompletionsClient, _: WorkloadOptions) -> Measurements:
+    """Requests that share only that. A hybrid model's server learns from the second where they part."""
+
+    async def ask(system: str, question: str) -> Timing:
+        return await server.chat([_message("system", system), _message("user", question)], max_tokens=16)
+
+    shared = _with_reference(SYSTEM_PROMPT)
+    first, _second, *later = [await ask(shared, question) for question in QUESTIONS]
+    # Some templates refuse a lone system message, and others put in their own if there is none.
+    tokens = _prompt_tokens(server, first) - _prompt_tokens(server, await ask(".", QUESTIONS[0])) + 1
     return {
-        "resent tokens cached, %": 100 * sum(timing.cached_tokens for timing in later_turns) / resent,
-        "later first token median, ms": 1000 * median(timing.ttft for timing in later_turns),
-        "later turn median, s": median(timing.chunk_times[-1] - timing.sent_at for timing in later_turns),
-    } | _mean_phases(later_turns)
+        "system prompt cached, %": _percent_cached(later, [tokens] * len(later)),
+        "uncached first token, ms": 1000 * first.ttft,
+        "later first token median, ms": 1000 * median(timing.ttft for timing in later),
+    }
 
 
 async def latency(server: CompletionsClient, options: WorkloadOptions) -> Measurements:
@@ -155,7 +189,8 @@ async def _time_chats(server: CompletionsClient, questions: Sequence[str], **opt
     """One at a time. The salt keeps a run from finding an earlier run's prompts in the prefix cache."""
     started, salt = time.perf_counter(), secrets.token_hex(8)
     timings = [
-        await server.chat(q, seed=seed, cache_salt=salt, **options) for seed, q in enumerate(questions)
+        await server.chat([_message("user", q)], seed=seed, cache_salt=salt, **options)
+        for seed, q in enumerate(questions)
     ]
     return {"output tokens/s": sum(timing.tokens for timing in timings) / (time.perf_counter() - started)}
 
@@ -165,6 +200,33 @@ async def _complete_after(
 ) -> Timing:
     await asyncio.sleep(seconds)
     return await server.complete(prompt, tokens)
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _with_reference(text: str) -> str:
+    """It is then in no prefix cache, even of a server that has no cache_salt."""
+    return f"Reference {secrets.token_hex(4)}. {text}"
+
+
+def _prompt_tokens(server: CompletionsClient, timing: Timing) -> int:
+    if not timing.prompt_tokens:
+        raise KvbatonError(f"{server.url} reported no usage. It must honour stream_options.include_usage.")
+    return timing.prompt_tokens
+
+
+def _percent_cached(timings: Sequence[Timing], reusable: Sequence[int]) -> float:
+    """Of so many leading tokens of each prompt."""
+    return 100 * sum(min(t.cached_tokens, n) for t, n in zip(timings, reusable, strict=True)) / sum(reusable)
+
+
+def _later_times(later_turns: Sequence[Timing]) -> Measurements:
+    return {
+        "later first token median, ms": 1000 * median(timing.ttft for timing in later_turns),
+        "later turn median, s": median(timing.chunk_times[-1] - timing.sent_at for timing in later_turns),
+    } | _mean_phases(later_turns)
 
 
 def _mean_phases(timings: Sequence[Timing]) -> Measurements:
@@ -187,4 +249,11 @@ SHORT_WORKLOADS: dict[str, Workload] = {
     "edit": edit,
 }
 # These take many samples in one run, so --repeats does not apply to them.
-LONG_WORKLOADS: dict[str, Workload] = {"goodput": goodput, "trace": trace, "turns": turns, "latency": latency}
+LONG_WORKLOADS: dict[str, Workload] = {
+    "goodput": goodput,
+    "trace": trace,
+    "turns": turns,
+    "chat-turns": chat_turns,
+    "system-prompt": system_prompt,
+    "latency": latency,
+}

@@ -14,8 +14,8 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Any of single, prefill, batch, stall, hand-off, chat, edit, goodput, trace, turns and "
-            "latency. Default: the first four."
+            help="Any of single, prefill, batch, stall, hand-off, chat, edit, goodput, trace, turns, "
+            "chat-turns, system-prompt and latency. Default: the first four."
         ),
     ] = None,
     url: Annotated[

@@ -76,6 +76,9 @@ def _print_report(report: dict[str, Any]) -> None:
         print(f"The model is supported: {model['family']}, {size}.")
         print(f"  weights by --quantization:  {', '.join(weights)}")
         print(f"  a token's KV by --kv-dtype: {', '.join(kv)}")
+        if state := model["state_bytes"]:
+            blocks = f", in {report['plan']['state_blocks']:,} KV blocks" if report["plan"] else ""
+            print(f"  a sequence's state:         {state / 2**20:,.2f} MiB{blocks}")
     if plan := report["plan"]:
         print(f"{plan['summary']}\n")
         columns = ["rank", "stage", "node", "device", "local rank", "layers", "heads", "KV heads"]

@@ -1,11 +1,13 @@
 """The checks of `kvbaton doctor`. cli/doctor.py prints their results."""
 
 import asyncio
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.cache import DTYPE_BYTES
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.files import ModelFiles
@@ -18,8 +20,9 @@ from kvbaton.engine.devices.runtimes import runtime_problem
 from kvbaton.engine.kernels.capabilities import capabilities_for
 from kvbaton.engine.kernels.native.variants import NOT_BUILT, usable_variants
 from kvbaton.engine.planning.group_plan import plan_group
+from kvbaton.engine.planning.pool_room import PoolRoom
 from kvbaton.engine.planning.sizing import RankNeeds, gib, note_on_widening, rank_needs
-from kvbaton.engine.sharding import Layout, shards
+from kvbaton.engine.sharding import Layout, Shard, shards
 from kvbaton.launch.private_ray import require_ray
 from kvbaton.launch.private_redis import find_redis
 
@@ -94,6 +97,7 @@ def _describe_model(
         "stored_as": str(config.stored_format or config.dtype),
         "weight_bytes": {each: needs(quantization=each).weights[0] for each in quantizations},
         "kv_bytes_per_token": {each: needs(kv_dtype=each).block // settings.block_size for each in kv_dtypes},
+        "state_bytes": needs().state,
     }
 
 
@@ -113,17 +117,16 @@ def _plan(
             "local_rank": placement.local_rank,
             "local_size": placement.local_size,
             "layers": host.format_ranges(shard.layers),
-            "heads": host.format_ranges(shard.layer_specs[0].mixer.local_heads(shard.tp)),
-            "kv_heads": host.format_ranges(shard.layer_specs[0].mixer.cache_heads(shard.tp)),
+            **_attention_heads(shard),
             "environment": dict(placement.environment),
         }
         for rank, (placement, shard) in enumerate(
             zip(group_plan.placements, shards(config, layout), strict=True)
         )
     ]
-    tokens = group_plan.sizes.num_blocks * group_plan.sizes.block_size
-    summary = f"{settings.model} fits at {layout} in {group_plan.sizes.dtype}, with KV for {tokens:,} tokens."
-    if (longest := group_plan.sizes.max_model_len) > tokens:
+    room = PoolRoom.of(config.cache, group_plan.sizes)
+    summary = f"{settings.model} fits at {layout} in {group_plan.sizes.dtype}, with {room}."
+    if (longest := group_plan.sizes.max_model_len) > room.tokens:
         summary += f" With its sliding windows, a sequence may have {longest:,}."
     memory_known = all(
         not p.device or (p.node.hardware.accelerators and p.node.hardware.accelerators.memory)
@@ -135,4 +138,19 @@ def _plan(
         )
         summary = f"{settings.model} has devices enough at {layout}. No local file gives their memory: "
         summary += f"each needs {weights} for {group_plan.sizes.dtype} weights, and more for KV."
-    return {"summary": summary, "kv_tokens": tokens if memory_known else None, "ranks": ranks}
+    return {
+        "summary": summary,
+        "kv_tokens": room.tokens if memory_known else None,
+        "state_blocks": math.ceil(room.state_blocks),
+        "most_sequences": room.most_sequences if memory_known else None,
+        "ranks": ranks,
+    }
+
+
+def _attention_heads(shard: Shard) -> dict[str, str]:
+    """Both are empty if the rank has no attention layer."""
+    mixer = next((each.mixer for each in shard.layer_specs if isinstance(each.mixer, Attention)), None)
+    return {
+        "heads": host.format_ranges(mixer.local_heads(shard.tp) if mixer else ()),
+        "kv_heads": host.format_ranges(mixer.cache_heads(shard.tp) if mixer else ()),
+    }

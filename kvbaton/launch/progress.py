@@ -8,7 +8,9 @@ import time
 from typing import Any
 
 from kvbaton.client.messages import DEFAULT_ADDRESS
+from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.engine.planning.pool_room import PoolRoom
 
 
 class Progress:
@@ -22,10 +24,18 @@ class Progress:
         name, config = f"{name} at commit {files.commit}" if files.commit else name, files.config
         self.report("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
 
-    def ready(self, status: dict[str, Any], url: str, grpc: str, can_chat: bool, needs_api_key: bool) -> None:
+    def ready(
+        self,
+        status: dict[str, Any],
+        cache: CacheSpec,
+        url: str,
+        grpc: str,
+        can_chat: bool,
+        needs_api_key: bool,
+    ) -> None:
         for g in status["groups"]:
-            pool = f"KV for {g['kv_blocks_total'] * g['block_size']:,} tokens"
-            if g["max_tokens"] > g["kv_blocks_total"] * g["block_size"]:
+            pool = str(room := PoolRoom.from_status(cache, g))
+            if g["max_tokens"] > room.tokens:
                 pool += " in every layer, and more with its sliding windows"
             layout = f", TP={g['tp']} x PP={g['pp']}" if len(g["ranks"]) > 1 else ""
             self.report(

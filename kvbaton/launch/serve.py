@@ -128,6 +128,7 @@ class Launcher:
         # Without a token, any user of this host could call the groups directly.
         settings = settings.model_copy(update={"mesh_token": settings.mesh_token or secrets.token_hex(32)})
         self._folders, self._progress, self._fork_servers = folders, progress, fork_servers
+        self._cache = files.config.cache
         self._common_settings = settings.subset(ServiceSettings)
         del self._common_settings["host"]
         desired = DesiredState(
@@ -188,7 +189,7 @@ class Launcher:
             pools.pin_weights(status)
             can_chat, self._serving = await self._routers.can_chat(), True
             url = f"{'https' if s.ssl_certfile else 'http'}://{http}"
-            self._progress.ready(status, url, routers[0], can_chat, bool(s.api_key))
+            self._progress.ready(status, self._cache, url, routers[0], can_chat, bool(s.api_key))
             await self._supervise(pools, launcher_service)
 
     async def _supervise(self, pools: PoolManager, launcher_service: LauncherService) -> None:

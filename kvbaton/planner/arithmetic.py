@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from kvbaton.engine.core.cost_model import StepSize
+from kvbaton.engine.planning.pool_room import PoolRoom
 from kvbaton.engine.sharding import Layout
 from kvbaton.planner.layouts import GroupSize, MeshLayout, size_group
 from kvbaton.planner.scenario import Scenario
@@ -96,8 +97,8 @@ class Arithmetic:
             return costs.seconds(StepSize(round(tokens), round(context), round(pairs)), streams + prompts)
 
         def with_streams(prompts_per_stream: float) -> Rate:
-            kv_tokens = sizes.num_blocks * sizes.block_size / mean.context_share
-            by_memory = kv_tokens / mean.context * mean.prompt / mean.uncached  # cached prefixes are shared
+            unshared = mean.context * mean.uncached / mean.prompt  # cached prefixes are shared
+            by_memory = PoolRoom.of(scenario.config.cache, sizes).sequences(unshared * mean.context_share)
             room, limit = min(
                 (scenario.settings.max_sequences, Limit.SEQUENCES), (by_memory, Limit.KV_MEMORY)
             )
@@ -115,7 +116,7 @@ class Arithmetic:
 
         in_full_step = sizes.max_batch_tokens / mean.uncached
         prefill = Rate(each.pp * in_full_step / seconds(0, in_full_step), Limit.PREFILL)
-        handed_off = size.token_bytes * mean.uncached * mean.hand_off_share
+        handed_off = size.token_bytes * mean.uncached * mean.hand_off_share + size.state
         transfer = Rate(scenario.platform.kv_bandwidth / handed_off, Limit.TRANSFER)
         both = min(with_streams(1 / steps), prefill)
         return GroupRates(size, prefill, with_streams(0), both, transfer, seconds(1, 0))

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal, Self
 
+from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.recurrent import Recurrent
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.sharding import Layout
@@ -13,10 +15,19 @@ TCP_BANDWIDTH = 1.5e9  # bytes of KV a second for each rank: two thirds of the f
 
 
 def kv_share(config: ModelConfig, length: float) -> float:
-    """Of the KV of so many tokens, the share that is within its layer's window, and so is still needed."""
+    """Of the KV of so many tokens, the share that is within its layer's window, and so is still needed.
+
+    Recurrent state is left out, since it does not grow with the tokens.
+    """
     tokens = max(round(length), 1)
     whole = tokens * sum(part.whole.token_bytes(config.dtype) for part in config.cache.parts)
-    return config.cache.bytes_needed(tokens, config.dtype) / whole
+    return CacheSpec(config.cache.parts).bytes_needed(tokens, config.dtype) / whole
+
+
+def recurrence_operations(config: ModelConfig) -> int:
+    """For one token. Each value of a state's matrix is decayed, updated and read; the delta rule reads twice."""
+    mixers = (layer.mixer for layer in config.layers if isinstance(layer.mixer, Recurrent))
+    return sum((7 if m.is_delta else 5) * m.value_heads * m.key_size * m.value_size for m in mixers)
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class StepCosts:
     experts: float = 0  # to read them all
     token: float = 0
     all_reduce: float = 0  # for each token
-    sample: float = 0
+    sample: float = 0  # for each stream: the LM head, and the read and write of any recurrent state
     kv_read: float = 0  # these two are for a token that is within every window
     attention_pair: float = 0
 

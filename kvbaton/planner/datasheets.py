@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.planning.sizing import rank_needs
-from kvbaton.planner.costs import Platform, StepCosts
+from kvbaton.planner.costs import Platform, StepCosts, recurrence_operations
 
 # The shares of the published figures that kernels are assumed to reach.
 BANDWIDTH_SHARE, MATRIX_SHARE, ATTENTION_SHARE = 0.8, 0.6, 0.4
+RECURRENCE_SHARE = 0.03  # it is in float32, without the tensor cores
 LAYER_SECONDS = 25e-6  # between a layer's kernels
 PYTHON = StepCosts(step=0.5e-3, sample=20e-6)  # to schedule and report a step
 REQUEST_SECONDS = 0.005
@@ -43,8 +44,9 @@ def estimate(gpu: Datasheet, config: ModelConfig, settings: EngineSettings) -> P
     unit = StepCosts(
         weights=(layers + lm_head) * weight_seconds,
         experts=experts * weight_seconds,
-        token=2 * (layers + used_experts) / (MATRIX_SHARE * flops),
-        sample=2 * lm_head / (MATRIX_SHARE * flops),
+        token=(2 * (layers + used_experts) / MATRIX_SHARE + recurrence_operations(c) / RECURRENCE_SHARE)
+        / flops,
+        sample=2 * lm_head / (MATRIX_SHARE * flops) + 2 * needs.state / bandwidth,
         kv_read=needs.block / settings.block_size / bandwidth,
         attention_pair=c.pair_operations / (ATTENTION_SHARE * flops),
     )

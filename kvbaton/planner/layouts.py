@@ -60,6 +60,7 @@ class GroupSize:
     sizes: EngineSizes
     weights: int  # bytes on its largest rank
     block: int  # bytes of a KV block on that rank
+    state: int  # bytes of a recurrent state, on the rank that has most of it
 
     @property
     def token_bytes(self) -> float:
@@ -70,7 +71,8 @@ def size_group(scenario: Scenario, each: Layout, groups_on_host: int) -> GroupSi
     """Raises if it does not fit. Groups on CPUs share the weights, and divide the rest of the memory."""
     config, platform = scenario.config, scenario.platform
     settings = scenario.settings.model_copy(update={"tp": each.tp, "pp": each.pp})
-    needs = max(rank_needs(config, settings, platform.kind), key=lambda rank: rank.weights)
+    ranks = rank_needs(config, settings, platform.kind)
+    needs = max(ranks, key=lambda rank: rank.weights)
     memory, weights = platform.memory, needs.weights[0]
     if scenario.on_cpus:
         memory = weights + (memory - weights) // groups_on_host
@@ -81,4 +83,4 @@ def size_group(scenario: Scenario, each: Layout, groups_on_host: int) -> GroupSi
             f"{scenario.longest_request:,}. Give it more memory, or lower --max-model-len.",
             Code.RESOURCE_EXHAUSTED,
         )
-    return GroupSize(sizes, weights, needs.block)
+    return GroupSize(sizes, weights, needs.block, max(rank.state for rank in ranks))

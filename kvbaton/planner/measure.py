@@ -11,11 +11,12 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 from typing import Any, cast
 
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.model.cache import STATES_HELD
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.fingerprint import config_fingerprint
@@ -25,6 +26,7 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.devices.hardware import DEVICE_NOUNS, DeviceKind, pluralize
 from kvbaton.engine.devices.host import format_ranges
 from kvbaton.engine.kernels.capabilities import capabilities_for
+from kvbaton.engine.planning.pool_room import PoolRoom
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.launch.child_process import ChildProcess, spawn, stop
 from kvbaton.launch.partition import memory_for_groups
@@ -33,7 +35,9 @@ from kvbaton.planner.fit import Observation, fit
 
 ROUNDS = 4
 PROMPT_SECONDS, DECODE_SECONDS = 1.5, 0.6  # roughly, for the longest prompt and for each batch of streams
-MAX_PROMPT, CPU_KV_BLOCKS = 8192, 1024
+MAX_PROMPT = 8192
+CPU_KV_BLOCKS, CPU_STATES = 1024, 64  # in each pool of a mesh that is started on CPUs
+STREAM_BLOCKS = 8  # of KV, for each stream of a batch
 TEMPERATURE = 2  # so that answers do not repeat themselves, and no draft is accepted
 
 Group = dict[str, Any]  # as in the status
@@ -44,7 +48,7 @@ async def measure_host(files: ModelFiles, settings: ServeSettings) -> Platform:
     kind, cpu = node.hardware.kind, node.hardware.cpu
     own: dict[str, object] = {"port": 0, "grpc_port": 0, "draft_tokens": 0, "log_level": "error"}
     if kind == "cpu":  # small pools are soon in memory, as any are in a mesh that has run for a while
-        own["kv_blocks"] = min(settings.kv_blocks or CPU_KV_BLOCKS, CPU_KV_BLOCKS)
+        own["kv_blocks"] = cpu_kv_blocks(files.config, settings, memory_for_groups(settings, node))
         own["max_model_len"] = None
     print("Starting a mesh on this host, to measure it", file=sys.stderr)
     async with _private_mesh(settings.model_copy(update=own)) as url:
@@ -60,6 +64,14 @@ async def measure_host(files: ModelFiles, settings: ServeSettings) -> Platform:
         return replace(platform, count=len(node.hardware.devices(kind)))
     description = f"{cpu.model}; {platform.description}"
     return replace(platform, description=description, memory=memory_for_groups(settings, node))
+
+
+def cpu_kv_blocks(config: ModelConfig, settings: ServeSettings, memory: int) -> int:
+    """Recurrent states take at most an eighth of the memory that the weights leave."""
+    (needs,) = rank_needs(config, settings.model_copy(update={"tp": 1, "pp": 1}))
+    for_states = CPU_STATES * needs.state_pages // config.cache.pages_per_block
+    blocks = CPU_KV_BLOCKS + min(for_states, max(memory - sum(needs.weights), 0) // 8 // needs.block)
+    return min(settings.kv_blocks or blocks, blocks)
 
 
 async def measure_mesh(files: ModelFiles, settings: ServeSettings, url: str, api_key: str | None) -> Platform:
@@ -92,6 +104,8 @@ def _platform(
     kv_bytes = token_bytes * sum(group["kv_blocks_total"] * group["block_size"] for group in sharing)
     memory = (whole.weights[0] + kv_bytes / fraction) / parts + PROCESS_BYTES * len(sharing)
     pulled = max(group["pull_speed"] / len(group["ranks"]) for group in groups)
+    # That is in tokens a second, and its time includes the state that comes with each prompt.
+    prompt = fmean(sum(step.tokens for step in o.steps) for o in observations if o.is_whole_request)
     units = pluralize(count, "core" if kind == "cpu" else DEVICE_NOUNS[kind])
     return Platform(
         source="mesh",
@@ -102,7 +116,7 @@ def _platform(
         unit=unit,
         serial=serial,
         request=request,
-        kv_bandwidth=pulled * token_bytes or TCP_BANDWIDTH,
+        kv_bandwidth=pulled * (token_bytes + whole.state / prompt) or TCP_BANDWIDTH,
     )
 
 
@@ -121,9 +135,16 @@ class _Prober:
         )
         # A stream costs more in a full batch than small batches suggest, so the last is nearly full.
         self._batches = (4, 12, 30, 60 if on_cpus else 120)
-        self._max_batch = max(min(decode["max_sequences"], decode["kv_blocks_total"] // 8), 1)
-        # The prompts of all rounds must stay cached beside a batch of streams.
-        rooms = (min(g["max_tokens"], g["kv_blocks_total"] * g["block_size"] // 12) for g in groups)
+        pool = PoolRoom.from_status(config.cache, decode)
+        streams = int(pool.sequences(STREAM_BLOCKS * pool.block_size))
+        self._max_batch = self._max_cached = max(min(decode["max_sequences"], streams), 1)
+        # The prompts of all rounds must stay cached beside a batch of streams. Their states may take half.
+        kv_part = 1.0
+        if pool.state_blocks:
+            kv_part, with_snapshots = 0.5, int(pool.blocks / 2 / (STATES_HELD * pool.state_blocks))
+            self._max_cached = max(min(self._max_batch, with_snapshots), 1)
+        tokens = (int(kv_part * PoolRoom.from_status(config.cache, g).tokens) // 12 for g in groups)
+        rooms = (*tokens, *(g["max_tokens"] for g in groups))
         self._max_prompt = max(min(MAX_PROMPT, min(rooms) - 64), 64)
         self._prompt_units = _usable_units(first, groups, [first]) / first["pp"]
         self._decode_units = _usable_units(decode, groups, self._decode) / decode["pp"]
@@ -145,7 +166,10 @@ class _Prober:
                 streams = [random_prompt(1) for _ in range(min(size, self._max_batch))]
                 observations.append(await self._time_streams(streams, tokens if size < 30 else tokens // 2))
             # No two in a group share a prefix, whose KV would be read from the processor's cache.
-            observations.append(await self._time_streams(cached[: self._max_batch], tokens))
+            streams = cached[: self._max_cached]
+            if self._config.cache.state:  # the batches' snapshots may have evicted theirs
+                await self._time_streams(streams, 2)
+            observations.append(await self._time_streams(streams, tokens))
         return observations
 
     async def _time_prompt(self, prompt: list[int]) -> Observation:

@@ -19,7 +19,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.planning.sizing import EngineSizes
 from kvbaton.planner.arithmetic import Capacity, Limit
-from kvbaton.planner.layouts import MeshLayout
+from kvbaton.planner.layouts import GroupSize, MeshLayout
 from kvbaton.planner.scenario import MAX_REQUESTS, Scenario
 from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.router.requests.caller import Caller
@@ -63,7 +63,8 @@ class SimulatedTrial:
         # The share of all requests that each of the slice's pools gets.
         self._shares = {role: self._slice.pools[role].groups / p.groups for role, p in layout.pools.items()}
         self._decoded = self._shares["decode"] / max(self._shares.values())  # of the slice's requests
-        self._mesh = SimulatedMesh(self._settings(), NETWORK)
+        state_pages = {role: capacity.groups[role].size.sizes.state_pages for role in layout.pools}
+        self._mesh = SimulatedMesh(self._settings(), NETWORK, state_pages=state_pages)
         self._ranks: dict[SimulatedGroup, TimedRanks] = {}
         self._causes, self._peak_kv_blocks, self._ids = Counter[Limit](), Counter[str](), count()
         self._attach_hardware()
@@ -161,7 +162,6 @@ class SimulatedTrial:
     def _attach_hardware(self) -> None:
         scenario, groups, links = self._scenario, self._mesh.groups, dict[str, Link]()
         token = self._mesh.tokenizer.encode_text("a")[-1]
-        part_sizes = [part.whole.token_bytes(scenario.config.dtype) for part in scenario.config.cache.parts]
         is_prefill = [group.role_class.name == "prefill" for group in groups]
         serial = scenario.platform.serial.step
         cores = SharedCores(scenario.budget, is_prefill, serial) if scenario.on_cpus else None
@@ -178,5 +178,12 @@ class SimulatedTrial:
             group.open_ranks = partial(open_ranks, group, processor)
             # Nobody pulls the KV of the one-token requests, so their share of a prefill group's link is lost.
             bandwidth = scenario.platform.kv_bandwidth * (self._decoded if is_prefill[index] else 1)
-            seconds = self._capacity.groups[role].size.token_bytes / bandwidth
-            links[group.address] = Link([seconds * size / sum(part_sizes) for size in part_sizes])
+            links[group.address] = self._link(self._capacity.groups[role].size, bandwidth)
+
+    def _link(self, size: GroupSize, bandwidth: float) -> Link:
+        config = self._scenario.config
+        part_sizes = [part.whole.token_bytes(config.dtype) for part in config.cache.parts]
+        token_bytes = [size.token_bytes * each / sum(part_sizes) for each in part_sizes]
+        if state := self._mesh.cache.state:  # its few rows stand for the whole of a real state
+            token_bytes.append(size.state / state.stores.rows)
+        return Link([each / bandwidth for each in token_bytes])

@@ -72,7 +72,7 @@ class SpeedChecks:
         size, dtype = (1024, torch.float32) if self._on_cpu else (8192, torch.bfloat16)
         square = self._backend.upload(torch.randn(size, size).to(dtype))
         with self._all_threads():
-            limit = 2 * size**3 / _seconds(lambda: float(sum((square @ square)[0, 0] for _ in range(4)))) * 4
+            limit = product_rate(square)
         product = f"a large {str(dtype).removeprefix('torch.')} product"
         rate = _share(operations / seconds, limit, "GFLOP/s", product)
         return f"{prompt / seconds:,.0f} tokens/s: {rate}"
@@ -95,7 +95,7 @@ class SpeedChecks:
         seconds, read = _seconds(run_steps) / steps, 2 * (c.parameters - c.vocabulary * c.hidden)
         table = self._backend.upload(torch.ones(min(read, 2 << 30) // 4))
         with self._all_threads():
-            limit = table.nbytes / _seconds(lambda: float(sum(table.sum() for _ in range(8)))) * 8
+            limit = read_rate(table)
         rate = _share((read + self._kv_bytes) / seconds, limit, "GB/s", "a plain read")
         return f"{1 / seconds:,.0f} tokens/s: {rate}"
 
@@ -151,6 +151,16 @@ class SpeedChecks:
             yield
         finally:
             self._runtime.init_thread()
+
+
+def product_rate(square: torch.Tensor) -> float:
+    """Operations a second, when torch multiplies this matrix by itself."""
+    return 2 * len(square) ** 3 / _seconds(lambda: float(sum((square @ square)[0, 0] for _ in range(4)))) * 4
+
+
+def read_rate(table: torch.Tensor) -> float:
+    """Bytes a second, when torch adds up these values."""
+    return table.nbytes / _seconds(lambda: float(sum(table.sum() for _ in range(8)))) * 8
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -13,8 +13,9 @@ Only the model's config and tokenizer are read, so it needs no weights.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import lru_cache
 from random import Random
 from typing import Self
@@ -23,7 +24,7 @@ from kvbaton.client.aio import AsyncClient
 from kvbaton.client.routers import Routers
 from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.files import ModelFiles
-from kvbaton.common.settings import RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
+from kvbaton.common.settings import RoleName, RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.worker.role import RoleService
 from kvbaton.prefill_svc.service import Prefill
@@ -44,18 +45,27 @@ class SimulatedClient(AsyncClient):
 
 
 class SimulatedMesh:
-    def __init__(self, settings: ServeSettings, costs: Costs | None = None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        settings: ServeSettings,
+        costs: Costs | None = None,
+        seed: int = 0,
+        state_pages: Mapping[RoleName, int] | None = None,
+    ) -> None:
+        """`state_pages` are those of a recurrent state in each pool, for ranks other than the fake model's."""
         rng, costs = Random(seed), costs or Costs()
         self.network = Network(rng, costs.latency)
         tokenizer, cache = _open_model(
             settings.model, settings.revision, settings.max_model_len, settings.chat_template
         )
-        self.tokenizer = tokenizer
+        self.tokenizer, self.cache = tokenizer, cache
         environment = Environment(self.network, rng, costs, tokenizer, cache, self._announce_groups)
 
         def pool(role: type[RoleService], size: int) -> list[SimulatedGroup]:
             own = WorkerSettings.without_env(**settings.pool_settings(role.name))
-            return [SimulatedGroup(f"{role.name}-{i}", environment, role, own) for i in range(size)]
+            pages = (state_pages or {}).get(role.name, cache.state_pages)
+            sized = replace(environment, cache=cache.with_state_pages(pages))
+            return [SimulatedGroup(f"{role.name}-{i}", sized, role, own) for i in range(size)]
 
         self.prefill = pool(Prefill, 1 if settings.prefill is None else settings.prefill)
         self.decode = pool(Decode, settings.decode)

@@ -22,7 +22,7 @@ from kvbaton.simulation.processors import Processor
 class Link:
     """A group's way to the others. It carries one pull at a time."""
 
-    token_seconds: list[float]  # for each part of the cache
+    token_seconds: list[float]  # for each part of the cache. A recurrent state has rows in place of tokens.
     busy_until: float = 0
 
     def carry(self, part: int, tokens: int, now: float) -> float:

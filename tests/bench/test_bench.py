@@ -1,10 +1,12 @@
+import asyncio
 import json
 from xml.etree import ElementTree
 
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.bench.client import Timing
+from kvbaton.bench import workloads
+from kvbaton.bench.client import CompletionsClient, Timing, open_session
 from kvbaton.bench.goodput import LatencyTargets, find_goodput
 from kvbaton.bench.trace import read_trace
 from tests.support.mesh import free_port, metric, run
@@ -136,6 +138,32 @@ def test_turns_resends_each_answer_and_says_where_its_kv_was_found(mesh):
     figures = {result["figure"]: result["median"][mesh.http] for result in json.loads(done.stdout)["results"]}
     hits, resent = figures["pool hits, tokens"] + figures["peer hits, tokens"], 8 * 250 * sum(range(6))
     assert figures["resent tokens cached, %"] == pytest.approx(100 * hits / resent)
+
+
+def figures_of(workload, mesh):
+    async def measure():
+        async with open_session() as session:
+            return await workload(CompletionsClient(session, mesh.http, None), None)
+
+    return asyncio.run(measure())
+
+
+@pytest.mark.parametrize("has_tokenize", [True, False])
+def test_chat_turns_counts_what_is_cached_of_the_last_turn_s_messages(mesh, monkeypatch, has_tokenize):
+    async def no_count(server, messages):
+        return None
+
+    monkeypatch.setattr(workloads, "CONVERSATION", [text[:150] for text in workloads.CONVERSATION[:2]])
+    if not has_tokenize:
+        monkeypatch.setattr(CompletionsClient, "history_tokens", no_count)
+    # The first message ends after 178 tokens, and its prompt after 188. Eleven blocks are then full.
+    cached = figures_of(workloads.chat_turns, mesh)["history cached, %"]
+    assert cached == pytest.approx(100 * 176 / (178 if has_tokenize else 188))
+
+
+def test_system_prompt_counts_what_is_cached_of_that_alone(mesh, monkeypatch):
+    monkeypatch.setattr(workloads, "SYSTEM_PROMPT", workloads.SYSTEM_PROMPT[:300])
+    assert figures_of(workloads.system_prompt, mesh)["system prompt cached, %"] == 100
 
 
 def test_a_missing_server_is_named():

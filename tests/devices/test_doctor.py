@@ -1,9 +1,11 @@
 import json
+import os
 
 import pytest
 
 from tests.support.devices import cuda_host, tpu_host
 from tests.support.mesh import run
+from tests.support.shapes import write_shape
 
 
 def test_a_plain_host_has_no_problems_and_shows_where_each_rank_would_go(tiny, tmp_path):
@@ -25,6 +27,33 @@ def test_a_fit_is_not_claimed_for_devices_of_unknown_memory(tiny, tmp_path):
     assert model["weight_bytes"]["none"] == 4 * model["parameters"] > 6 * model["weight_bytes"]["int4"]
     assert model["kv_bytes_per_token"] == {"auto": 640, "fp8": 160}
     assert ("No local file gives their memory" in plan["summary"], plan["kv_tokens"]) == (True, None)
+
+
+def test_a_hybrid_s_state_is_counted_and_its_heads_are_those_of_attention(tmp_path):
+    flags = [write_shape(tmp_path, "0.8B"), "--root", tmp_path, "--tp", 2, "--pp", 8]
+    environment = os.environ | {"KVBATON_KV_BLOCKS": "1000", "KVBATON_MEMORY": str(64 << 30)}
+    report = json.loads(run("doctor", *flags, "--json", env=environment).stdout)
+    plan, heads = report["plan"], [(rank["heads"], rank["kv_heads"]) for rank in report["plan"]["ranks"]]
+    assert heads[:4] == [("", ""), ("", ""), ("0-3", "0"), ("4-7", "1")]  # only layer 3 of the first six
+    assert report["model"]["state_bytes"] == 18 * 16 * (128 * 128 + 3 * 3 * 128) * 4
+    assert (plan["state_blocks"], plan["most_sequences"]) == (207, 3)
+    text = run("doctor", *flags, env=environment).stdout
+    assert "19.27 MiB, in 207 KV blocks" in text
+    assert (
+        "KV for 16,000 tokens, less 3,312 for each sequence's recurrent state, so at most 3 can run" in text
+    )
+
+
+def test_a_pool_too_small_for_one_sequence_is_a_problem(tmp_path):
+    environment = os.environ | {"KVBATON_KV_BLOCKS": "200", "KVBATON_MEMORY": str(64 << 30)}
+    done = run("doctor", write_shape(tmp_path, "0.8B"), "--root", tmp_path, env=environment)
+    assert (done.returncode, "Problem: A KV pool of 200 blocks is too small" in done.stdout) == (1, True)
+
+
+@pytest.mark.slow
+def test_serve_refuses_such_a_pool_too(tiny):
+    done = run("serve", tiny("qwen3_5"), "--port", 0, "--grpc-port", 0, "--kv-blocks", 2)
+    assert (done.returncode, "A KV pool of 2 blocks is too small" in done.stderr) == (1, True)
 
 
 def test_missing_device_nodes_are_a_problem(tmp_path):

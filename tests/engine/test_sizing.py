@@ -1,9 +1,14 @@
+import math
+
 import pytest
 
 from kvbaton import KvbatonError
 from kvbaton.common.model.families import parse_config
 from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.planning.pool_room import PoolRoom
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
+from tests.support.engine import new_scheduler, new_sequence
+from tests.support.shapes import config_json, write_shape
 
 GIB = 2**30
 LLAMA_8B = parse_config(
@@ -16,6 +21,12 @@ GEMMA_1B = parse_config(  # 4 layers with full attention, and 22 with a window
     | {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
     | {"max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
 )
+QWEN_9B = parse_config(config_json("9B"))  # 8 layers with attention, and 24 with state
+STATE_BYTES = 24 * 32 * (128 * 128 + 3 * 3 * 128) * 4  # a head has a matrix, and three tokens' q, k and v
+
+
+def hybrid_sizes(memory=64 * GIB, **settings):
+    return plan_sizes(QWEN_9B, EngineSettings(model="m", **settings), memory)
 
 
 def sizes(spare, **settings):
@@ -87,3 +98,60 @@ def test_xla_s_cpu_device_has_a_small_pool_unless_more_is_asked_for():
 
     assert (pool_mib(), pool_mib(max_model_len=4096)) == (256, 512)
     assert pool_mib(kv_memory_fraction=0.5) > 20_000
+
+
+@pytest.mark.parametrize(
+    ("flags", "blocks"),
+    [
+        ({}, 105),
+        ({"kv_dtype": "fp8"}, 207),  # the state stays in float32
+        ({"block_size": 64}, 27),
+        ({"tp": 2, "pp": 2}, 105),
+        ({"tp": 8}, 54),  # two ranks have each KV head, but no state is held twice
+        ({"pp": 16}, 105),  # half of the stages have no KV
+    ],
+)
+def test_a_state_takes_blocks_of_the_kv_pool(flags, blocks):
+    ranks, planned = rank_needs(QWEN_9B, EngineSettings(model="m", **flags)), hybrid_sizes(**flags)
+    assert PoolRoom.of(QWEN_9B.cache, planned).state_blocks == blocks
+    assert sum(rank.state for rank in ranks) == STATE_BYTES
+    assert all(rank.state <= blocks * rank.block for rank in ranks)
+
+
+def test_a_state_has_pages_enough_for_the_draft_model_s_too(tmp_path):
+    flags = {"tp": 8, "draft_model": str(write_shape(tmp_path, "0.8B"))}
+    assert (hybrid_sizes(tp=8).state_pages, hybrid_sizes(**flags).state_pages) == (54, 105)
+    with pytest.raises(KvbatonError, match="from 211 to"):
+        hybrid_sizes(kv_blocks=210, **flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "least"), [({}, 211), ({"kv_dtype": "fp8"}, 415), ({"tp": 8, "pp": 2}, 109)]
+)
+def test_a_pool_too_small_for_one_sequence_and_its_state_is_refused(flags, least):
+    assert hybrid_sizes(kv_blocks=least, **flags).max_model_len == 16
+    with pytest.raises(
+        KvbatonError, match=f"too small for one sequence.* from {least} to .* Raise --kv-blocks"
+    ):
+        hybrid_sizes(kv_blocks=least - 1, **flags)
+
+
+def test_memory_that_leaves_room_for_kv_but_not_for_a_state_is_refused():
+    memory = 2 * QWEN_9B.parameters + PROCESS_BYTES + 3 * STATE_BYTES
+    with pytest.raises(KvbatonError, match=r"too small for one sequence.* Raise --kv-memory-fraction"):
+        hybrid_sizes(memory)
+    assert hybrid_sizes(memory, kv_memory_fraction=0.9).max_model_len > 1000
+
+
+def test_a_page_too_small_for_a_row_of_state_is_refused():
+    narrow = parse_config(config_json("0.8B") | {"head_dim": 16})
+    with pytest.raises(KvbatonError, match="--block-size 2, a KV page is too small"):
+        plan_sizes(narrow, EngineSettings(model="m", block_size=2, kv_dtype="fp8"), 8 * GIB)
+
+
+@pytest.mark.parametrize(("blocks", "tokens"), [(211, 16), (316, 16), (317, 16), (3000, 16), (3000, 800)])
+def test_a_pool_runs_as_many_sequences_as_it_is_said_to(blocks, tokens):
+    planned = hybrid_sizes(kv_blocks=blocks)
+    kv = new_scheduler(blocks, 16, 256, 64, QWEN_9B.cache.with_state_pages(planned.state_pages)).kv
+    started = sum(kv.allocate(new_sequence([number] * tokens)) is not None for number in range(64))
+    assert started == math.floor(PoolRoom.of(QWEN_9B.cache, planned).sequences(tokens))

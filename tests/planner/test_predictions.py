@@ -11,10 +11,11 @@ from kvbaton.common.settings import ServeSettings
 from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.sharding import Layout
 from kvbaton.planner.arithmetic import Arithmetic, Limit
-from kvbaton.planner.costs import GroupCosts, Platform, StepCosts
-from kvbaton.planner.datasheets import GPUS, estimate
+from kvbaton.planner.costs import GroupCosts, Platform, StepCosts, kv_share
+from kvbaton.planner.datasheets import GPUS, PYTHON, estimate
 from kvbaton.planner.fit import Observation, fit
 from kvbaton.planner.layouts import MeshLayout, Pool
+from kvbaton.planner.measure import cpu_kv_blocks
 from kvbaton.planner.pruning import promising_layouts
 from kvbaton.planner.routers import routers_for
 from kvbaton.planner.scenario import Scenario
@@ -24,6 +25,7 @@ from kvbaton.simulation.clock import run_simulation
 
 # On one core, a step takes 10 ms, and 1 ms for each token.
 CPU = Platform("host", "", "cpu", 2, 64 << 30, StepCosts(step=0.01, token=0.001), kv_bandwidth=1e12)
+STATE_BYTES = 24 * 32 * (128 * 128 + 3 * 3 * 128) * 4  # of the 9B shape, which takes 105 blocks for it
 
 
 @pytest.fixture
@@ -87,6 +89,50 @@ def test_windows_save_reads_and_hand_offs(scenario):
     reads = [s.group_costs(Layout()).costs.kv_read for s in (full, windowed)]
     hand_offs = [capacity(s, "1+1")[1].groups["decode"].transfer.requests for s in (full, windowed)]
     assert (reads[0] / reads[1], hand_offs[1] / hand_offs[0]) == pytest.approx((4, 4), rel=0.01)
+
+
+def test_a_state_is_not_counted_as_the_kv_of_tokens(scenario):
+    s = scenario("9B", prompt=20)
+    assert (kv_share(s.config, 1), s.mean.context_share, s.mean.pair_share, s.mean.hand_off_share) == (1,) * 4
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_an_estimate_has_each_stream_read_and_write_its_state(scenario, tp):
+    costs = scenario("9B").group_costs(Layout(tp))
+    few, many = (costs.seconds(StepSize(streams, 0, 0), streams) for streams in (1, 65))
+    assert 1 < (many - few - 64 * PYTHON.sample) / (64 * 2 * STATE_BYTES / tp / (0.8 * 3350e9)) < 1.2
+
+
+def test_states_limit_the_streams_that_a_pool_holds(scenario):
+    s = scenario(
+        "9B", replace(CPU, unit=StepCosts(step=0.01)), budget=1, prompt=155, output=10, kv_blocks=1025
+    )
+    rate = capacity(s, "0+1")[1].groups["decode"].decode  # 8 streams of 10 + 105 blocks, and a spare state
+    assert (rate.requests, rate.limit) == (pytest.approx(8 / 9 / 0.01), Limit.KV_MEMORY)
+
+
+@pytest.mark.parametrize("layout", ["1+1", "1tp8+1tp8"])
+def test_a_hand_off_moves_the_state(scenario, layout):
+    s = scenario("9B", budget=16, prompt=400, output=4, remote_prefill="always", kv_blocks=2000)
+    s, tp = replace(s, requests=8), MeshLayout.parse(layout).decode.each.tp
+    seconds = (400 * 32768 / min(tp, 4) + STATE_BYTES / tp) / s.platform.kv_bandwidth
+    assert capacity(s, layout)[1].groups["decode"].transfer.requests == pytest.approx(1 / seconds)
+    timings = outcome(s, layout, 0.2).trial.timings
+    assert min(each.phases["transfer"] for each in timings) == pytest.approx(1000 * seconds, rel=0.2)
+
+
+def test_in_a_trial_a_state_has_its_real_size(scenario):
+    s = replace(scenario("9B", prompt=20, output=40, kv_blocks=500, ttft_target=0.05), requests=20)
+    found = outcome(s, "0+1", 30)
+    assert (found.limit, found.peak_kv_blocks["decode"] >= 3 * 105) == (Limit.KV_MEMORY, True)
+
+
+def test_a_mesh_that_is_measured_has_room_for_states_as_far_as_the_memory_allows(scenario):
+    def blocks(model, gib):
+        return cpu_kv_blocks((s := scenario(model)).config, s.settings, gib << 30)
+
+    assert (blocks("8B", 64), blocks("9B", 64)) == (1024, 1024 + 64 * 105)
+    assert 1024 < blocks("9B", 20) < 2048
 
 
 def test_a_fit_to_noisy_times_gives_their_upper_quartile():
