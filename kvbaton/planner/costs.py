@@ -25,7 +25,7 @@ def kv_share(config: ModelConfig, length: float) -> float:
 
 
 def recurrence_operations(config: ModelConfig) -> int:
-    """For one token. Each value of a state's matrix is decayed, updated and read; the delta rule reads twice."""
+    """For one token. A state's matrix is decayed, updated and read; the delta rule reads it twice."""
     mixers = (layer.mixer for layer in config.layers if isinstance(layer.mixer, Recurrent))
     return sum((7 if m.is_delta else 5) * m.value_heads * m.key_size * m.value_size for m in mixers)
 

@@ -52,7 +52,7 @@ class SimulatedMesh:
         seed: int = 0,
         state_pages: Mapping[RoleName, int] | None = None,
     ) -> None:
-        """`state_pages` are those of a recurrent state in each pool, for ranks other than the fake model's."""
+        """`state_pages` are those of a recurrent state in each pool, for ranks without the fake model."""
         rng, costs = Random(seed), costs or Costs()
         self.network = Network(rng, costs.latency)
         tokenizer, cache = _open_model(
