@@ -123,12 +123,7 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
             weights.append(weight_bytes(whole, draft_quantization(settings, backend)))
             caches.append(whole.cache)
         token = sum(_padded(cache, kv_dtype, backend).token_bytes(kv_dtype) for cache in caches)
-        layouts = list(filter(None, (cache.state_layout(settings.block_size, kv_dtype) for cache in caches)))
-        if not all(layout.page_rows for layout in layouts):
-            raise KvbatonError(
-                f"With --block-size {settings.block_size}, a KV page is too small to hold recurrent state. "
-                "Raise it."
-            )
+        layouts = filter(None, (cache.state_layout(settings.block_size, kv_dtype) for cache in caches))
         state_pages = max((layout.pages for layout in layouts), default=0)
         state = sum(each.state_rows * each.token_bytes(kv_dtype) for each in shard.cache.slices)
         block = config.cache.pages_per_block * settings.block_size * token

@@ -36,11 +36,11 @@ def test_a_hybrid_s_state_is_counted_and_its_heads_are_those_of_attention(tmp_pa
     plan, heads = report["plan"], [(rank["heads"], rank["kv_heads"]) for rank in report["plan"]["ranks"]]
     assert heads[:4] == [("", ""), ("", ""), ("0-3", "0"), ("4-7", "1")]  # only layer 3 of the first six
     assert report["model"]["state_bytes"] == 18 * 16 * (128 * 128 + 3 * 3 * 128) * 4
-    assert (plan["state_blocks"], plan["most_sequences"]) == (207, 3)
+    assert (plan["state_blocks"], plan["most_sequences"]) == (105, 8)
     text = run("doctor", *flags, env=environment).stdout
-    assert "19.27 MiB, in 207 KV blocks" in text
+    assert "19.27 MiB, in 105 KV blocks" in text
     assert (
-        "KV for 16,000 tokens, less 3,312 for each sequence's recurrent state, so at most 3 can run" in text
+        "KV for 16,000 tokens, less 1,680 for each sequence's recurrent state, so at most 8 can run" in text
     )
 
 

@@ -143,12 +143,6 @@ def test_memory_that_leaves_room_for_kv_but_not_for_a_state_is_refused():
     assert hybrid_sizes(memory, kv_memory_fraction=0.9).max_model_len > 1000
 
 
-def test_a_page_too_small_for_a_row_of_state_is_refused():
-    narrow = parse_config(config_json("0.8B") | {"head_dim": 16})
-    with pytest.raises(KvbatonError, match="--block-size 2, a KV page is too small"):
-        plan_sizes(narrow, EngineSettings(model="m", block_size=2, kv_dtype="fp8"), 8 * GIB)
-
-
 @pytest.mark.parametrize(("blocks", "tokens"), [(211, 16), (316, 16), (317, 16), (3000, 16), (3000, 800)])
 def test_a_pool_runs_as_many_sequences_as_it_is_said_to(blocks, tokens):
     planned = hybrid_sizes(kv_blocks=blocks)

@@ -114,11 +114,12 @@ def test_states_limit_the_streams_that_a_pool_holds(scenario):
 @pytest.mark.parametrize("layout", ["1+1", "1tp8+1tp8"])
 def test_a_hand_off_moves_the_state(scenario, layout):
     s = scenario("9B", budget=16, prompt=400, output=4, remote_prefill="always", kv_blocks=2000)
-    s, tp = replace(s, requests=8), MeshLayout.parse(layout).decode.each.tp
+    s = replace(s, requests=8, platform=replace(s.platform, kv_bandwidth=2e8))
+    tp = MeshLayout.parse(layout).decode.each.tp
     seconds = (400 * 32768 / min(tp, 4) + STATE_BYTES / tp) / s.platform.kv_bandwidth
     assert capacity(s, layout)[1].groups["decode"].transfer.requests == pytest.approx(1 / seconds)
     timings = outcome(s, layout, 0.2).trial.timings
-    assert min(each.phases["transfer"] for each in timings) == pytest.approx(1000 * seconds, rel=0.2)
+    assert min(each.phases["transfer"] for each in timings) == pytest.approx(1000 * seconds, rel=0.1)
 
 
 def test_in_a_trial_a_state_has_its_real_size(scenario):
