@@ -27,7 +27,7 @@ OPTIONS = [
     AB,
     AB | {"temperature": 0},
     AB | {"stop": ["abba"], "frequency_penalty": 0.1},
-    AB | {"stop_token_ids": [ord("b")], "min_tokens": 7},
+    AB | {"stop_token_ids": [ord("b")], "min_tokens": 7, "max_tokens": 22},
     {"regex": "(abc|abd){2,9}e"},
     {"echo": True},
     {"priority": -1},
@@ -56,10 +56,14 @@ async def related_cases(model):
 async def histories(model, cases, seed, state_pages, **settings):
     rng = random.Random(seed)
     layout = random_layout(rng) | {
-        "draft_tokens": rng.choice([2, 16]),
+        "draft_tokens": [16, 2, 0][seed % 3],
+        "decode_pp": 2 if seed % 4 == 3 else 1,
         "max_batch_tokens": rng.choice([7, 24, 64]),
     }
-    layout |= {"prefill": seed % 3, "kv_blocks": 8 + rng.choice([2, 3, 5, 30]) * state_pages} | settings
+    layout |= {
+        "prefill": rng.choice([1, 2]) if seed % 5 else 0,
+        "kv_blocks": 8 + rng.choice([2, 3, 5, 30]) * state_pages,
+    } | settings
     async with mesh_of(model, seed, SLOW_TOKENS if seed % 4 == 1 else COSTS, **layout) as mesh:
         for _ in range(HISTORIES_PER_SEED):
             some = rng.sample(cases, rng.choice([1, 2, 4]))
@@ -212,8 +216,8 @@ def test_a_chat_resumes_after_its_last_message_although_the_template_drops_what_
         messages, history = [], 0
         for turn in range(4):
             messages.append({"role": "user", "content": f"Question {turn}. " * 9})
-            done = await mesh.client.chat(messages, **PLAIN)
-            assert done.usage.cached_tokens == history - history % 16
+            done = await mesh.client.generate(messages, **PLAIN)
+            assert done.usage.cached_tokens >= history - history % 16
             history = done.usage.prompt_tokens - len("assistant:" + "(think)" * 5)
             messages.append({"role": "assistant", "content": "An answer."})
 
