@@ -166,7 +166,8 @@ def test_an_fp8_cache_rounds_and_attends_as_torch_does():
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("llama3", torch.float32), ("mixtral", "int4")][: 2 - INTERPRETED]
+    ("kind", "dtype"),
+    [("llama3", torch.float32), ("qwen3_5", torch.float32), ("mixtral", "int4")][: 3 - INTERPRETED],
 )
 def test_after_warm_up_nothing_is_captured_or_compiled(tiny, monkeypatch, kind, dtype):
     import triton

@@ -24,14 +24,18 @@ from tests.support.backends import (
     FP8,
     INTERPRETED,
     NATIVE,
+    OfflineEngine,
     attend,
     batch_of,
     ints,
     make_backend,
 )
+from tests.support.mesh import fresh_prompt
 from tests.support.recurrent import Chunk, Layer, Pool, assert_near
+from tests.support.tiny import assert_parity
 
 LIMITS = StepLimits(rows=128, samples=16, sequences=64, max_model_len=256)
+SMALL = StepLimits(rows=8, samples=8, sequences=8, max_model_len=1024)  # one bucket
 KINDS = ["delta", "mamba", "conv"]
 
 
@@ -48,7 +52,7 @@ def test_odd_sizes(backend, kind, dtype, taps):
 
 @pytest.mark.parametrize(("kind", "value_size"), [("delta", 128), ("mamba", 64)])
 def test_published_sizes(backend, kind, value_size):
-    is_slow = backend.name == "triton" and INTERPRETED
+    is_slow = backend.name == "xla" or (backend.name == "triton" and INTERPRETED)
     layer = Layer(kind, (0,) if is_slow else (0, 0), 128, value_size)
     Pool(backend, layer, torch.bfloat16, block_size=48, head_size=64).check_history(3 if is_slow else 70)
 
@@ -125,3 +129,26 @@ def test_native_results_are_bit_identical_whatever_the_chunking(variant, kind):
             outputs.append(torch.cat(pool.run(chunks, step), 1)[threads:-2])
         results.append((torch.cat(outputs), pool.read(0)))
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", DEVICES)
+@pytest.mark.parametrize("kind", ["qwen3_5", "granite4", "lfm2"])
+def test_accelerator_parity_with_drafts_and_a_prefix_hit(tiny, kind, kernels):
+    model, options = tiny(kind, num_hidden_layers=3), {"max_tokens": 8, "temperature": 0}
+    first = fresh_prompt(18)
+    prompts = [first, first[:16] + fresh_prompt(3), fresh_prompt(2)]
+    plain = OfflineEngine(model, "torch").generate(*((prompt, options) for prompt in prompts))
+    right = {len(prompt): each.token_ids for prompt, each in zip(prompts, plain, strict=True)}
+
+    def draft_for(sequence):
+        """Wholly right, or wrong at its end, or none."""
+        done, rest = sequence.num_output, right[len(sequence.request.prompt)][sequence.num_output :]
+        return {1: rest[:2], 4: [*rest[:1], 0]}.get(done, ())
+
+    engine, starts = OfflineEngine(model, make_backend(kernels, limits=SMALL), batch_tokens=8), []
+    outputs, run = engine.generate((first, options)), engine.runner.run
+    engine.runner.run = lambda step: starts.append(set(step.batch.start_positions)) or run(step)
+    outputs += engine.generate(*((prompt, options) for prompt in prompts[1:]), draft_for=draft_for)
+    assert starts[0] == {0, 16}
+    for prompt, generated in zip(prompts, outputs, strict=True):
+        assert_parity(model, prompt, generated)

@@ -40,6 +40,15 @@ def test_tensor_and_pipeline_parallelism(tiny, layout):
         mesh.assert_clean()
 
 
+def test_a_hybrid_s_state_is_handed_off_from_xla(tiny):
+    model, layout = tiny("qwen3_5", num_hidden_layers=3), ["--prefill-device", "xla", "--decode-tp", 2]
+    with Mesh(model, *layout, *HAND_OFF, "--kv-blocks", 128, "--max-sequences", 2) as mesh:
+        prompt = fresh_prompt(40)
+        assert_parity(model, prompt, mesh.client.generate(prompt, max_tokens=10, **EXACT).choices[0])
+        assert mesh.computed("decode") == 9
+        mesh.assert_clean()
+
+
 def test_the_selftest_passes(tmp_path):
     done = run("selftest", "--device", "xla", "--no-timing", cwd=tmp_path, timeout=280)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout + done.stderr

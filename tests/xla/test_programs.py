@@ -25,6 +25,7 @@ from tests.support.backends import (
     xla_device,
 )
 from tests.support.mesh import fresh_prompt
+from tests.support.recurrent import Layer, Pool
 from tests.support.tiny import assert_parity
 
 pytestmark = pytest.mark.xla
@@ -68,16 +69,41 @@ def test_after_warm_up_nothing_compiles_and_a_step_fetches_only_its_tokens(tiny)
     assert not [name for name in metrics.counter_names() if name.startswith("aten::")]
 
 
-def test_kv_is_updated_in_place(tiny):
-    def addresses():
-        xla_device().wait()
-        return [torch_xla._XLAC._unsafe_buffer_pointer(layer) for layer in engine.cache.layers]
+def test_a_hybrid_compiles_nothing_after_warm_up_and_updates_its_state_in_place(tiny):
+    """With a TPU's padded pages and its `compile`. Attention is left out: its reference cannot be traced."""
+    limits = StepLimits(rows=16, samples=16, sequences=8, max_model_len=1024)
+    backend = XlaBackend(xla_device(), limits, lambda q, *arguments, **options: q * 2)
+    engine = OfflineEngine(tiny("qwen3_5", num_hidden_layers=3), backend, torch.bfloat16, batch_tokens=16)
+    engine.runner.warm_up(16, lambda *_: None)
+    before = addresses(engine.cache)
+    metrics.clear_all()
+    requests = [(fresh_prompt(length), {"max_tokens": 6}) for length in (1, 2, 3, 14, 40)]
+    engine.generate(*requests, draft_for=lambda sequence: [0] * (sequence.num_output % 3))
+    assert addresses(engine.cache) == before
+    slots, wire = ints(range(100)), torch.zeros(1, 100, 64)
+    engine.cache.read_state(slots, range(1), wire)
+    engine.cache.write_state(slots, range(1), wire)
+    assert count("CompileTime") == 0
+    assert not [name for name in metrics.counter_names() if name.startswith("aten::")]
 
+
+def test_state_fits_pages_whose_heads_are_padded():
+    backend = make_backend("static")
+    make_cache = partial(RaggedKvCache, backend.device, limits=LIMITS, kernel=ragged_reference)
+    Pool(backend, Layer("delta"), torch.bfloat16, make_cache=make_cache).check_history()
+
+
+def addresses(cache):
+    xla_device().wait()
+    return [torch_xla._XLAC._unsafe_buffer_pointer(layer) for layer in cache.layers]
+
+
+def test_kv_is_updated_in_place(tiny):
     engine = OfflineEngine(tiny(), "xla")
     engine.generate((fresh_prompt(20), {"max_tokens": 2}))
-    before = addresses()
+    before = addresses(engine.cache)
     engine.generate((fresh_prompt(20), {"max_tokens": 3}))
-    assert addresses() == before
+    assert addresses(engine.cache) == before
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3"])

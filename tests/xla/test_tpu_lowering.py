@@ -30,6 +30,7 @@ MODELS = {
     "Phi-4": (40, 10, 128, None),
     "SmolLM2 360M": (15, 5, 64, None),
     "SmolLM3": (16, 4, 128, None),
+    "Qwen3.5 9B": (16, 4, 256, None),
 }
 
 
