@@ -33,7 +33,7 @@ from kvbaton.common.settings import EngineSettings
 _WEIGHTS = "adapter_model.safetensors"
 # The groups are the module's name in PEFT, its layer, and its name within the layer.
 _TENSOR = re.compile(r"base_model\.model\.((?:\w+\.)*?layers\.(\d+)\.([\w.]+))\.lora_[AB]\.weight")
-_VISION = re.compile(r"\.(vision_tower|multi_modal_projector)\.")  # which is not served
+_NOT_SERVED = re.compile(r"\.(vision_tower|multi_modal_projector|visual|mtp)\.")
 # Options that matter only to training. Any other that is set, and that `_LoraConfig` lacks, is refused.
 _IGNORED_OPTIONS = """astra_config auto_mapping corda_config ensure_weight_tying eva_config fan_in_fan_out
     inference_mode layers_pattern loftq_config lora_dropout lora_ga_config megatron_core peft_version
@@ -185,7 +185,7 @@ def _read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     try:
         with safe_open(path, "numpy") as file:
             names = file.keys()
-            return {n: tuple(file.get_slice(n).get_shape()) for n in names if not _VISION.search(n)}
+            return {n: tuple(file.get_slice(n).get_shape()) for n in names if not _NOT_SERVED.search(n)}
     except SafetensorError as error:
         raise KvbatonError(f"{path} is damaged: {error}. Download or copy it again.") from None
 
@@ -199,7 +199,7 @@ def _find_modules(
             f"It is for another model: {cause}. Serve it with {base or 'its own base model'}."
         )
 
-    modules, layers, depth = {}, set(), len(config.layers)
+    modules, adapted, layers, depth = {}, set(), set(), len(config.layers)
     for tensor in shapes:
         parts = _TENSOR.fullmatch(tensor)
         layer = int(parts[2]) if parts else 0
@@ -218,10 +218,12 @@ def _find_modules(
                     f"{stored} is {shapes[stored]}, but its rank and this model imply {expected}"
                 )
         modules[f"model.layers.{layer}.{parts[3]}"] = module
+        adapted.add(parts[3])
         layers.add(layer)
     if not modules:
         raise KvbatonError(f"{_WEIGHTS} has no weights for the text model. Save the adapter again.")
-    if lora.targets_every_layer and max(layers) + 1 < depth:
+    later = {each.module for spec in config.layers[max(layers) + 1 :] for each in spec.matrices(WHOLE)}
+    if lora.targets_every_layer and adapted & later:
         raise wrong_base(f"it has {max(layers) + 1} layers, and this model has {depth}")
     return modules
 

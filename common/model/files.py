@@ -13,6 +13,7 @@ from kvbaton.common.settings import ModelSettings
 from kvbaton.protos.v1.types_pb2 import Sampling
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_MODEL_OPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 SMALL_FILES = [
@@ -24,6 +25,7 @@ SMALL_FILES = [
     *TEMPLATE_FILES,
     ADAPTER_CONFIG,
     _INDEX_FILE,
+    _MODEL_OPT_CONFIG,
 ]
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _NO_CONFIG = "{} has no config.json. Give a model in the transformers format."
@@ -52,7 +54,7 @@ class ModelFiles:
             raise KvbatonError(_ADAPTER.format(model))
         if not (folder / "config.json").is_file():
             raise KvbatonError(_NO_CONFIG.format(model))
-        config = parse_config(read_json(folder / "config.json"), max_model_len)
+        config = parse_config(_read_config(folder), max_model_len)
         if not (folder / "tokenizer.json").is_file():
             raise KvbatonError(
                 f"{model} has no tokenizer.json. transformers writes one: "
@@ -89,6 +91,16 @@ class ModelFiles:
                     "supported; transformers' save_pretrained writes them."
                 )
         return paths
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """ModelOpt may describe its format only in a file of its own."""
+    raw, path = read_json(folder / "config.json"), folder / _MODEL_OPT_CONFIG
+    if raw.get("quantization_config") or not path.is_file():
+        return raw
+    section = read_json(path).get("quantization")
+    given = section if isinstance(section, dict) else {}
+    return raw | {"quantization_config": given | {"quant_method": "modelopt"}}
 
 
 def has_weights(folder: Path) -> bool:

@@ -214,11 +214,22 @@ class _CompressedTensors(_Section):
         return next(iter(formats), None)
 
 
-_METHODS: dict[str, type[_Awq | _Gptq | _Fp8 | _CompressedTensors]] = {
+class _ModelOpt(BaseModel):
+    """Its other keys only repeat what the algorithm implies, and list the matrices."""
+
+    quant_algo: str | None = None
+
+    def stored(self) -> StoredFormat:
+        _require("ModelOpt's quant_algo", self.quant_algo, "FP8")
+        return StoredFormat("fp8", 8, None, None)
+
+
+_METHODS: dict[str, type[_Awq | _Gptq | _Fp8 | _CompressedTensors | _ModelOpt]] = {
     "awq": _Awq,
     "gptq": _Gptq,
     "fp8": _Fp8,
     "compressed-tensors": _CompressedTensors,
+    "modelopt": _ModelOpt,
 }
 
 

@@ -20,10 +20,11 @@ _DECIDING_KEYS = {
     r"(qweight|qzeros|scales|_packed|_scale|_scale_inv)$": "the method, bits, group or block size in "
     "quantization_config",
     r"self_attn\.\w+\.bias$": "attention_bias or model_type",
+    r"(conv|conv1d|in_proj|out_proj)\.bias$": "the mixer's key for biases, such as conv_bias",
     r"^lm_head\.weight$": "tie_word_embeddings or vocab_size",
     r"input_layernorm\.weight$": "num_hidden_layers or hidden_size",
     r"(norm\.weight|\.bias)$": "model_type",
-    r"\.weight$": "the sizes, model_type or quantization_config",
+    r"\.weight$": "the sizes, layer_types, model_type or quantization_config",
 }
 
 

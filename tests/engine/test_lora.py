@@ -48,6 +48,21 @@ def test_other_families(tiny, adapter, kind):
     assert_each_has_parity(tiny(kind), [adapter(tiny(kind), **options)], NATIVE[0])
 
 
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("qwen3_5", "all-linear"),
+        ("qwen3_5", ["q_proj"]),  # which the last layer lacks
+        ("qwen3_next", r".*(attn\..*_proj.*|shared_expert(_gate|\..*_proj))"),
+        ("granite4", ["in_proj", "q_proj", "input_linear", "output_linear"]),
+        ("nemotron_h", r".*(in_proj|o_proj|latent_proj|(mixer|shared_experts)\.(up|down)_proj)"),
+        ("lfm2", "all-linear"),
+    ],
+)
+def test_hybrids(tiny, adapter, kind, targets):
+    assert_each_has_parity(tiny(kind), [adapter(tiny(kind), target_modules=targets)], NATIVE[0])
+
+
 @pytest.mark.parametrize("kernels", [*NATIVE_PARAMS, "torch"])
 def test_parity_in_half_precision(tiny, adapter, kernels):
     lora, prompt = adapter(tiny()), fresh_prompt(50)

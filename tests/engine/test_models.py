@@ -9,6 +9,8 @@ from tests.support.backends import DEVICES, DTYPES, NATIVE, NATIVE_PARAMS, QUANT
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
+ON_DEVICES = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5_moe", "nemotron_h", "lfm2")]
+
 
 @torch.no_grad()
 def test_swapping_kv_heads_changes_a_tiny_models_output(tiny):
@@ -37,11 +39,12 @@ def test_parity_with_transformers(tiny, kind, kernels):
 
 
 @pytest.mark.parametrize("kernels", DEVICES)
-@pytest.mark.parametrize("kind", ["llama2", "qwen2", "qwen3", "phi4", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["llama2", "qwen2", "qwen3", "phi4", "gemma3", "qwen3_moe", *ON_DEVICES])
 def test_accelerator_parity_as_sequences_join_and_leave_the_batch(tiny, kind, kernels):
     """Covers decode-only steps, which are padded and replayed from a graph, and steps mixed with prefill."""
     requests = [(fresh_prompt(n), {"max_tokens": m, "temperature": 0}) for n, m in [(5, 7), (70, 4), (1, 6)]]
-    model = tiny(kind, num_hidden_layers=2, **({"max_window_layers": 1} if kind == "qwen2" else {}))
+    layers = 3 if kind == "nemotron_h" else 2
+    model = tiny(kind, num_hidden_layers=layers, **({"max_window_layers": 1} if kind == "qwen2" else {}))
     outputs = OfflineEngine(model, kernels, batch_tokens=48).generate(*requests)
     for (prompt, _), generated in zip(requests, outputs, strict=True):
         assert_parity(model, prompt, generated)
@@ -116,6 +119,14 @@ def test_results_are_bit_identical_whatever_the_batch_chunk_block_or_threads(tin
 @pytest.mark.parametrize("dtype", [torch.bfloat16, "int8", "int4"])
 def test_experts_are_bit_identical_too(tiny, dtype, kernels):
     assert_batch_invariant(tiny("qwen3_moe"), kernels, dtype, tokens=40)
+
+
+@pytest.mark.parametrize("kernels", NATIVE_PARAMS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("qwen3_5_moe", torch.bfloat16), ("nemotron_h", "int4"), ("lfm2", "int8")]
+)
+def test_recurrent_layers_are_bit_identical_too(tiny, kind, dtype, kernels):
+    assert_batch_invariant(tiny(kind), kernels, dtype, tokens=40)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 
 from kvbaton.common.model.files import ModelFiles
 from tests.support.mesh import EXACT, Mesh, fresh_prompt
-from tests.support.tiny import REAL_MODEL, assert_half_precision_parity, assert_parity, assert_scores
+from tests.support.tiny import HYBRIDS, REAL_MODEL, assert_half_precision_parity, assert_parity, assert_scores
 
 pytestmark = pytest.mark.slow
 HAND_OFF = ["--remote-prefill", "always", "--max-batch-tokens", 48, "--kv-blocks", 64]
@@ -29,10 +29,17 @@ NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_si
         ("phi4", {}, "--prefill-tp 3"),
         ("yarn", {}, "--prefill-pp 2 --decode-pp 3 --kv-transport tcp"),
         ("llama3", NINE_AND_THREE, "--prefill-tp 2 --prefill-pp 2 --decode-pp 3"),
+        ("qwen3_5", {}, "--prefill-tp 2 --decode-block-size 32"),
+        ("qwen3_5_moe", {}, "--decode-tp 3 --kv-transport grpc"),
+        ("qwen3_next", {}, "--prefill-tp 2 --decode-pp 2 --prefill-block-size 48"),
+        ("granite4_moe", {}, "--prefill-tp 3 --decode-tp 2"),  # its norm spans the ranks
+        ("nemotron_h", {}, "--prefill-tp 2 --decode-pp 2"),  # its second stage has no attention
+        ("lfm2", {}, "--prefill-pp 2 --decode-tp 2 --kv-transport tcp"),
     ],
 )
 def test_parity_between_layouts(tiny, kind, overrides, flags):
-    with Mesh(tiny(kind, **overrides), *HAND_OFF, *flags.split()) as mesh:
+    room_for_states = ["--kv-blocks", 1024] if kind in HYBRIDS else []
+    with Mesh(tiny(kind, **overrides), *HAND_OFF, *room_for_states, *flags.split()) as mesh:
         prompts = [fresh_prompt(length) for length in (1, 17, 150, 64)]
         with ThreadPoolExecutor(4) as pool:
             done = list(

@@ -8,11 +8,12 @@ from transformers import DynamicCache
 
 from tests.support.in_process import InProcessMesh
 from tests.support.mesh import EXACT, fresh_prompt
-from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
+from tests.support.tiny import HYBRIDS, KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
 pytestmark = pytest.mark.slow
 TRANSPORTS = ("shared_memory", "tcp", "grpc")  # NIXL runs only in network namespaces: see tests/launch
 HAND_OFF = {"remote_prefill": "always", "max_batch_tokens": 48, "kv_blocks": 64}
+WITHOUT_STATE = [kind for kind in KINDS if kind not in HYBRIDS]  # test_layouts.py has the others
 
 
 def kv_bytes(model, tokens, itemsize=4, block_sizes=(16,)):
@@ -28,7 +29,7 @@ def kv_bytes(model, tokens, itemsize=4, block_sizes=(16,)):
 
 @pytest.mark.parametrize(
     ("kind", "transport"),
-    [*product(list(KINDS)[:5], TRANSPORTS), *zip(list(KINDS)[5:], cycle(TRANSPORTS))],
+    [*product(WITHOUT_STATE[:5], TRANSPORTS), *zip(WITHOUT_STATE[5:], cycle(TRANSPORTS))],
 )
 def test_each_family_and_each_transport(tiny, kind, transport):
     """The first five families run over every transport. To save time, the others take one each in turn."""

@@ -43,13 +43,16 @@ def write_copy(source, folder, weights, quantization_config=None):
     return folder
 
 
-def convert(source, folder, config, quantize, skip=()):
-    """`quantize` gives a matrix's stored tensors, and the weights that they stand for."""
+def convert(source, folder, config, quantize, skip=(), ndim=2):
+    """`quantize` gives a matrix's stored tensors, and the weights that they stand for.
+
+    With an `ndim` of 3, it is given only the stacks of experts.
+    """
     stored, plain = read_weights(source), read_weights(source)
     for name, weights in plain.items():
         module = name.removesuffix(".weight")
-        is_router = module.endswith(".gate")
-        if weights.ndim == 2 and ".layers." in name and not is_router and not module.endswith(tuple(skip)):
+        is_kept = module.endswith((".gate", "_gate", ".router.layer", ".conv1d", *skip))
+        if weights.ndim == ndim and ".layers." in name and not is_kept:
             tensors, plain[name] = quantize(stored.pop(name))
             stored |= {f"{module}.{key}": each for key, each in tensors.items()}
     return write_copy(source, folder / "quantized", stored, config), write_copy(
@@ -81,7 +84,7 @@ def write_grouped(source, folder, config, skip=(), same_order=True):
     return convert(source, folder, config, quantize, skip)
 
 
-def write_fp8(source, folder, block):
+def write_fp8(source, folder, block, skip=()):
     """By transformers' own quantizer. Without a block, the scale has the name that AutoFP8 gives it."""
     from types import SimpleNamespace
 
@@ -99,7 +102,7 @@ def write_fp8(source, folder, block):
         return {"weight": values, **named}, plain
 
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
-    return convert(source, folder, config, quantize)
+    return convert(source, folder, config, quantize, skip)
 
 
 def write_compressed(source, folder, preset, **changes):

@@ -101,6 +101,8 @@ KINDS = {
             "pad_token_id": None,
         },
     ),
+}
+HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", DELTA_NET | {"rope_parameters": M_ROPE, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
     "qwen3_next": (
@@ -121,6 +123,7 @@ KINDS = {
         {"full_attn_idxs": [1, 4], "conv_bias": True, "block_multiple_of": 24, "pad_token_id": None},
     ),
 }
+KINDS |= HYBRIDS
 
 
 def byte_tokenizer():
@@ -189,7 +192,9 @@ def write_adapter(folder, model, seed=0, **options):
 
 @functools.cache
 def oracle(model, dtype=torch.float32):
-    """`model` is a folder or a hub name, or a pair of that and an adapter's folder."""
+    """`model` is a folder, a hub name or a model, or a pair of that and an adapter's folder."""
+    if isinstance(model, torch.nn.Module):
+        return model
     if isinstance(model, tuple):
         import peft
 
