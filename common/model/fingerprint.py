@@ -46,7 +46,7 @@ def _canonical(spec: object, ropes: dict[Rope, int]) -> object:
         return [_canonical(each, ropes) for each in spec]
     if not is_dataclass(spec):
         return spec
-    given = (each.name for each in fields(spec) if getattr(spec, each.name) != each.default)
+    given = (each.name for each in fields(spec) if each.compare and getattr(spec, each.name) != each.default)
     return {type(spec).__name__: {name: _canonical(getattr(spec, name), ropes) for name in given}}
 
 

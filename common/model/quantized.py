@@ -1,11 +1,12 @@
 """Reads the quantization_config of config.json, and refuses the formats that cannot be loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator, model_validator
 
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
+from kvbaton.common.model.left_as_floats import patterns_of
 
 # Keys that do not change what the stored tensors stand for. Any other that is set, and not read, is refused.
 # The tensors themselves show which matrices are quantized.
@@ -43,6 +44,7 @@ class StoredFormat:
     activation_bits: int = 16
     reorders_inputs: bool = False  # GPTQ's activation order
     claims_symmetry: bool = False  # GPTQ stores zero points even then
+    left_as_floats: tuple[str, ...] = field(default=(), compare=False, repr=False)  # see left_as_floats.py
 
     @property
     def is_integer(self) -> bool:
@@ -237,12 +239,13 @@ def parse_quantization(raw: object) -> StoredFormat | None:
     """None if the weights are not quantized."""
     if not raw:
         return None
-    method = raw.get("quant_method") if isinstance(raw, dict) else None
-    _require("quant_method", method, *_METHODS)
+    keys = raw if isinstance(raw, dict) else {}
+    _require("quant_method", method := keys.get("quant_method"), *_METHODS)
     try:
-        return _METHODS[str(method)].model_validate(raw).stored()
+        stored = _METHODS[str(method)].model_validate(keys).stored()
     except ValidationError as error:
         raise _refusal("{}: {}".format(*first_validation_error(error))) from None
+    return stored and replace(stored, left_as_floats=patterns_of(keys))
 
 
 def _require(what: str, value: object, *supported: object) -> None:

@@ -6,7 +6,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model.adapters import open_adapters
 from kvbaton.common.model.cache import DTYPE_BYTES, RankCache
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.matrices import WHOLE
+from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
@@ -109,11 +109,13 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
 
     def weight_bytes(shard: Shard, quantization: str) -> int:
         usual, sensitive = (bytes_per_weight(quantization, dtype, each) for each in (False, True))
+        for_floats = 0.0
         if stored := _format_kept(shard.config, settings, backend):
-            usual = bytes_per_stored_weight(stored, shard.config.dtype)
+            of_floats, usual = usual, bytes_per_stored_weight(stored, shard.config.dtype)
+            for_floats = (of_floats - usual) * shard.parameters_left_as_floats
         if usual < DTYPE_BYTES[dtype]:
             usual *= backend.packing
-        return int(usual * shard.parameters + (sensitive - usual) * shard.sensitive_parameters)
+        return int(usual * shard.parameters + (sensitive - usual) * shard.sensitive_parameters + for_floats)
 
     def needs(shard: Shard) -> RankNeeds:
         adapters = adapter_parameters * DTYPE_BYTES[dtype] * len(shard.layers) // len(config.layers)
@@ -176,8 +178,8 @@ def _dense_expert_bytes(config: ModelConfig, settings: EngineSettings, backend: 
     """A token's activations where every expert is computed: about four float32 values for each channel."""
     if backend.routes_experts:
         return 0
-    parameters = max(layer.feed_forward.expert_parameters(WHOLE)[0] for layer in config.layers)
-    channels = parameters // (3 * config.hidden)  # each has a row or a column in three matrices
+    blocks = (layer.feed_forward for layer in config.layers)
+    channels = max((each.experts * each.size for each in blocks if isinstance(each, Routed)), default=0)
     return 16 * channels // settings.tp
 
 

@@ -53,6 +53,9 @@ def launch_every_kernel(device):
     for backend, rows in [(plain, 1), (int4, 32), (int4, 200)]:
         backend.activated_matrix([weights, weights]).project(torch.ones(rows, 1024), norm)
     plain.matrix(weights).lookup(ints([0]))
+    sigmoid = RouterSpec(norm, weights[:12].float(), 2, True, 2.5, torch.zeros(12), 3, 2)
+    plain.experts(sigmoid, [ExpertWeights([weights], weights.T)] * 12, "relu2").project(torch.ones(1, 1024))
+    plain.activated_matrix([weights], "relu2").project(torch.ones(1, 1024))
     expert = ExpertWeights([weights, weights], weights.T)
     plain.experts(RouterSpec(norm, weights[:2], 2, True), [expert] * 2, "silu").project(torch.ones(32, 1024))
     sampling = SamplingBatch(ints([0]), np.zeros(1, SAMPLING_PARAMS), np.zeros(0, LOGIT_ADJUSTMENT))

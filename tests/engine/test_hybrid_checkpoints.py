@@ -9,6 +9,8 @@ import transformers
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.families import parse_config
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.settings import EngineSettings
+from kvbaton.engine.planning.sizing import rank_needs
 from tests.engine.test_contradictions import changed
 from tests.support.backends import NATIVE, OfflineEngine
 from tests.support.quantized import (
@@ -138,6 +140,26 @@ def test_integers_with_some_matrices_left_as_floats(tiny, tmp_path, kind, config
     quantized, plain = write_grouped(tiny(kind), tmp_path, config, skip)
     assert_parity(plain, PROMPT, generate(quantized, "torch"))
     assert_integer_parity(plain, PROMPT, generate(quantized))
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        {"dynamic": {"lm_head": {}, "-:.*linear_attn.*": {}, "-:(": {}}},
+        {"modules_to_not_convert": ["linear_attn", "mlp.gate"]},
+        {"ignore": [f"model.language_model.layers.{i}.linear_attn*" for i in (0, 2, 4)]},
+        {"ignore": [r"re:model\.language_model\.layers\.\d\.linear_attn"]},
+    ],
+)
+def test_the_plan_counts_what_is_left_as_floats(tiny, listed):
+    some, all = (
+        parse_config(config_of(tiny("qwen3_5")) | {"quantization_config": c}) for c in (GPTQ | listed, GPTQ)
+    )
+    more, fewer = (rank_needs(each, EngineSettings(model="m"))[0].weights[0] for each in (some, all))
+    floats = sum(
+        w.numel() for n, w in read_weights(tiny("qwen3_5")).items() if "linear_attn" in n and w.ndim == 2
+    )
+    assert more - fewer == floats * (4 - 0.75)  # in place of 4 bits, and 8 bytes for each 32
 
 
 def test_fp8_blocks(tiny, tmp_path):

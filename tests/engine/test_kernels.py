@@ -139,6 +139,19 @@ def test_experts(variant, quantization, error, rows, count, top_k):
     assert ours.project(x * torch.nan).shape == x.shape  # it still picks experts that exist
 
 
+@pytest.mark.parametrize("top_groups", [3, 7])
+def test_latent_experts_with_sigmoid_scores_and_no_gate(backend, top_groups):
+    torch.manual_seed(0)
+    norm, x, into = RmsNorm(torch.rand(60) + 0.5, 1e-5), torch.randn(3, 60), torch.randn(24, 60) / 9
+    router = RouterSpec(
+        norm, torch.randn(35, 60) / 9, 4, top_groups == 3, 2.5, torch.randn(35) - 1, 7, top_groups
+    )
+    experts = [ExpertWeights([torch.randn(20, 24) / 5], torch.randn(24, 20) / 5) for _ in range(35)]
+    ours, plain = (b.experts(router, experts, "relu2", b.matrix(into)) for b in (backend, reference))
+    expected, x[0] = plain.project(x)[1:], torch.nan  # as a row of padding may be
+    torch.testing.assert_close(on_host(ours.project(backend.upload(x)))[1:], expected, atol=1e-4, rtol=1e-4)
+
+
 def test_the_activation_is_correct_for_extreme_inputs(backend):
     x = torch.tensor([[-1e30], [-200.0], [-87.5], [0.0], [88.5], [1e18]])
     ours, plain = (

@@ -53,7 +53,8 @@ def test_other_families(tiny, adapter, kind):
     [
         ("qwen3_5", "all-linear"),
         ("qwen3_5", ["q_proj"]),  # which the last layer lacks
-        ("qwen3_next", r".*(attn\..*_proj.*|shared_expert(_gate|\..*_proj))"),
+        ("qwen3_5_moe", r".*shared_expert(_gate|\..*_proj)"),
+        ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj"]),
         ("granite4", ["in_proj", "q_proj", "input_linear", "output_linear"]),
         ("nemotron_h", r".*(in_proj|o_proj|latent_proj|(mixer|shared_experts)\.(up|down)_proj)"),
         ("lfm2", "all-linear"),

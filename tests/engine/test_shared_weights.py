@@ -95,6 +95,10 @@ def test_using_packed_weights_does_not_import_torchs_compiler(tiny, adapter, tmp
     models = [
         f"{tiny('phi4')} a={adapter(tiny('phi4'))}",
         tiny("granitemoe"),
+        f"{tiny('qwen3_5')} a={adapter(tiny('qwen3_5'))}",
+        tiny("nemotron_h"),
+        tiny("lfm2"),
+        write_grouped(tiny("qwen3_next"), tmp_path / "d", gptq, ["in_proj_ba"])[0],
         write_grouped(tiny("phi4"), tmp_path / "a", gptq)[0],
         write_grouped(tiny("qwen3_moe"), tmp_path / "b", gptq, same_order=False)[0],
         write_fp8(tiny(), tmp_path / "c", None)[0],

@@ -146,7 +146,7 @@ def assert_integer_parity(plain, prompt, choice, activation_bits=16):
 
     tokens = choice.token_ids
     exact = chosen(oracle_logprobs(plain, prompt, tokens), tokens)
-    linears = [m for name, m in oracle(plain, torch.float32).named_modules() if name.endswith("_proj")]
+    linears = [m for name, m in oracle(plain, torch.float32).named_modules() if "_proj" in name]
     hooks = [linear.register_forward_pre_hook(round_activations) for linear in linears]
     rounded = chosen(oracle_logprobs(plain, prompt, tokens), tokens)
     for hook in hooks:
