@@ -149,6 +149,7 @@ def time_transformers(options):
         output = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
         return [int(output.logits.argmax())], output.past_key_values
 
+    torch.set_flush_denormal(True)  # random weights decay a state so fast that its products underflow
     runs = defaultdict(list)
     for dtype in (torch.bfloat16, torch.float32):
         model = transformers.AutoModelForCausalLM.from_pretrained(options.folder, dtype=dtype)
