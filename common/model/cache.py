@@ -247,8 +247,9 @@ class RankCache:
 
     @cached_property
     def page_layers(self) -> int:
-        """How many layers a page has room for."""
-        return max(-(-len(self.slices[part.index].layers) // _groups(part)) for part in self.spec.all_parts)
+        """How many layers a page has room for. A stage with no mixer at all still has pages."""
+        parts = self.spec.all_parts
+        return max(1, *(-(-len(self.slices[part.index].layers) // _groups(part)) for part in parts))
 
     @property
     def kv_slices(self) -> tuple[KvSlice, ...]:

@@ -33,13 +33,14 @@ NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_si
         ("qwen3_5_moe", {}, "--decode-tp 3 --kv-transport grpc"),
         ("qwen3_next", {}, "--prefill-tp 2 --decode-pp 2 --prefill-block-size 48"),
         ("granite4_moe", {}, "--prefill-tp 3 --decode-tp 2"),  # its norm spans the ranks
-        ("nemotron_h", {}, "--prefill-tp 2 --decode-pp 2"),  # its second stage has no attention
+        ("nemotron_h", {}, "--prefill-tp 4 --decode-pp 3"),  # a stage has no attention, and one no mixer
         ("lfm2", {}, "--prefill-pp 2 --decode-tp 2 --kv-transport tcp"),
     ],
 )
 def test_parity_between_layouts(tiny, kind, overrides, flags):
-    room_for_states = ["--kv-blocks", 1024] if kind in HYBRIDS else []
-    with Mesh(tiny(kind, **overrides), *HAND_OFF, *room_for_states, *flags.split()) as mesh:
+    # States need room, and a draft that is rejected in part would be computed twice.
+    for_states = ["--kv-blocks", 1024, "--draft-tokens", 0] if kind in HYBRIDS else []
+    with Mesh(tiny(kind, **overrides), *HAND_OFF, *for_states, *flags.split()) as mesh:
         prompts = [fresh_prompt(length) for length in (1, 17, 150, 64)]
         with ThreadPoolExecutor(4) as pool:
             done = list(
