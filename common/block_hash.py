@@ -48,13 +48,16 @@ def resumable_blocks(
 
     A missing block rules out each end from there to the one that was tried, so the next try ends before it.
     """
-    count, checked_from = len(hashes), [-1] * len(spec.all_parts)
+    count, checked_from = len(hashes), [-1] * len(spec.parts)
     while True:
         tried = count
-        for part in spec.all_parts:
+        for part in spec.parts:
             if (first := part.first_block(count * block_size, block_size)) != checked_from[part.index]:
                 found = takewhile(cached.__contains__, block_keys(part, hashes[first:count]))
                 count, checked_from[part.index] = first + len(list(found)), first
+        if spec.state:
+            backwards = block_keys(spec.state, reversed(hashes[:count]))
+            count -= len(list(takewhile(lambda key: key not in cached, backwards)))
         if count == tried:
             return count
 

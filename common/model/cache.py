@@ -169,6 +169,10 @@ class CacheSpec:
         return replace(self, state=replace(self.state, pages=pages)) if self.state else self
 
     @cached_property
+    def without_state(self) -> Self:
+        return replace(self, state=None)
+
+    @cached_property
     def all_parts(self) -> tuple[Part, ...]:
         return (*self.parts, self.state) if self.state else self.parts
 
@@ -180,6 +184,10 @@ class CacheSpec:
     def pages_per_block(self) -> int:
         """For a block of every part of KV. That is the unit of --kv-blocks and of the status."""
         return sum(part.pages for part in self.parts)
+
+    def state_tokens(self, block_size: int) -> int:
+        """How many tokens' KV is as large as a state."""
+        return self.state_pages * block_size // self.pages_per_block
 
     def tables_of(self, part: CachePart) -> slice:
         """Its rows among a step's block tables."""

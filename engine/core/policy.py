@@ -4,13 +4,14 @@ The rule: a step that somebody waits for ends within their target, and prompts f
 The defaults below are for a TTFT target of 2 s and a TPOT target of 50 ms.
 
 Who waits for the step                   It may take                               By default
-only prompts, or a new request           `longest_step`                            1 s
+only prompts, or a request yet to come   `longest_step`                            1 s
 a prompt that has ended in this step     `first_token_step`                        42.5 ms
 streams                                  `stream_step`, from their last tokens     42.5 ms
 more streams than fit in that            `_turn_seconds`: the streams take turns   30 ms or more
 
-A stream is a sequence that is past its first token, or is receiving its KV. A step passes its limit only for
-one stream, a fair share (see `budget`), drafts or MIN_CHUNK. `Scheduler._shared_step` fills the step.
+A stream is a sequence that is past its first token, or is receiving its KV. A fair share is the fewest
+streams that, taken in turn, include all of one request or batch. A step exceeds its limit only to have one
+stream, a fair share, drafts or MIN_CHUNK tokens of a prompt. `Scheduler._shared_step` fills the step.
 """
 
 import math
@@ -88,7 +89,6 @@ class SchedulingPolicy:
             last_token_time = min((s.last_token_time for s in ready if s.num_output), default=now)
             return StepBudget(self.stream_step - (now - last_token_time), ready, [])
 
-        # A fair share is the fewest streams that, taken in turn, include all of one request or batch.
         fair_share = min(fewest_to_serve_an_owner(running), len(ready))
         seconds = min(self._turn_seconds(seconds_for(fair_share), seconds_for(len(ready))), self.longest_step)
         # Streams are sure of half of the time that is left after the weights are read.

@@ -138,6 +138,11 @@ class Sequence:
         return self.request.history_length
 
     @property
+    def shared_length(self) -> int:
+        """The tokens that it shares with its request's other choices."""
+        return len(self.request.prompt) if self.request.sampling.n > 1 else 0
+
+    @property
     def cache_salt(self) -> str:
         return self.request.sampling.cache_salt
 

@@ -1,6 +1,7 @@
 """The blocks that one sequence, or one lease, holds of each cache part."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
 
 import numpy as np
 
@@ -53,9 +54,10 @@ class BlockTables:
             self.pages_of(part)[:, numbers] = 0
         return list(map(held.pop, numbers))
 
-    def in_order(self) -> list[Block]:
-        kv = [block for _, block in sorted(pair for held in self.blocks for pair in held.items())]
-        return kv + self._state_blocks
+    def in_order(self, *snapshots: Mapping[int, Block]) -> list[Block]:
+        """All its blocks, and any snapshots, by their place in the sequence."""
+        pairs = (pair for held in (*self.blocks, *snapshots) for pair in held.items())
+        return [block for _, block in sorted(pairs, key=itemgetter(0))] + self._state_blocks
 
 
 NO_TABLES = BlockTables(CacheSpec(()))  # of a sequence that has no blocks

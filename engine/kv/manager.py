@@ -29,6 +29,9 @@ class BlockOwner(Protocol):
     def history_length(self) -> int: ...
 
     @property
+    def shared_length(self) -> int: ...
+
+    @property
     def cache_salt(self) -> str: ...
 
     @property
@@ -101,10 +104,13 @@ class KvManager:
         cached = self.num_cached(sequence)
         if not self._has_room(sequence, wanted := self._first_blocks(sequence, cached)):
             return None
+        cached_kv = self._num_cached(sequence, self.spec.without_state) if self.states else cached
         sequence.tables = self._take(self._new_tables(sequence.block_hashes, cached), wanted)
         if self.states and (held := sequence.tables.state):
-            length, cached_kv = len(sequence.tokens), self._num_cached(sequence, CacheSpec(self.spec.parts))
+            length = len(sequence.tokens)
             self.states.begin(held, length, [length - 1, min(sequence.history_length, length - 1), cached_kv])
+            if fork_position := self.resume_position(sequence.shared_length):
+                self.states.keep_for_forks(held, fork_position, self._spare_pages(leaving_for=1))
         if any(self._last_block(sequence) not in each.new for each in wanted):
             self._long_prompts.add(sequence)
         return cached
@@ -158,9 +164,8 @@ class KvManager:
         if sequence in self._pins:
             self._free_when_unpinned.add(sequence)
         else:
-            if self.states and sequence.tables.state:
-                self.states.end(sequence.tables.state)
-            self.pool.release(sequence.tables.in_order())
+            held = sequence.tables.state
+            self.pool.release(sequence.tables.in_order(self.states.end(held) if self.states and held else {}))
             sequence.tables = NO_TABLES
 
     def pin(self, sequence: BlockOwner) -> None:

@@ -7,9 +7,10 @@ own, which each chunk overwrites, and the prefix cache gets a copy only where a 
 - at the end of a chat's last message, since the template may begin the answer differently next time;
 - where a prompt leaves cached KV that has no snapshot, such as after a system prompt that others share;
 - sparsely along a long prompt;
-- at the end of an answer. A stream takes a snapshot at each block, and discards the one before.
+- at the end of an answer. A stream takes a snapshot at each block, and keeps only the last two.
 
-A snapshot is named by a block hash, so each of these is at the last block boundary before its place.
+A snapshot is named by a block hash, so each of these is at the last block boundary before its place. It is
+evicted about when that block's KV is, unless later requests pass it without using it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +23,8 @@ from kvbaton.engine.kv.block_pool import Block, BlockPool
 
 # Between the sparse snapshots of a prompt lies at least so much KV, in states, and so many tokens.
 SPARSE_STATES, SPARSE_TOKENS = 4, 256
+# Tokens at a stream's end that the next request may lack, as after a stop string or a drain.
+UNSURE_TOKENS = 8
 
 
 @dataclass
@@ -33,8 +36,12 @@ class HeldState:
     borrowed: Block = ()  # if it is set, it has the state in place of `own`. Nothing may write to it.
     answer_start: int = 0  # the tokens that the sequence had when it got its blocks
     wanted: frozenset[int] = frozenset()  # the positions of snapshots before that, besides the sparse ones
-    snapshots: dict[int, bytes] = field(default_factory=dict)  # the keys of those there, by position
-    answer_snapshot: bytes = b""  # the key of the latest after that
+    snapshots: dict[int, bytes] = field(
+        default_factory=dict
+    )  # the keys of those that are to stay, by position
+    latest: dict[int, bytes] = field(default_factory=dict)  # the same for the answer's last two
+    fork_position: int = 0  # where its request's other choices resume, if it has any
+    for_forks: Block = ()  # for the snapshot there. It is held, since they may have to wait for blocks.
     draft_position: int = 0  # as `position`, for a draft model's state in its own memory
 
     @property
@@ -43,7 +50,7 @@ class HeldState:
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for block in (self.own, self.borrowed) if block]
+        return [block for block in (self.own, self.borrowed, self.for_forks) if block]
 
 
 class Save(NamedTuple):
@@ -76,15 +83,23 @@ class StateManager:
         """Holds the snapshot at this position, which must be cached unless it is 0."""
         if not position:
             return HeldState(0)
-        key = self._key(hashes, position)
+        positions = [*range(self._sparse_interval, position, self._sparse_interval), position]
+        keys = {each: self._key(hashes, each) for each in positions}
         return HeldState(
-            position, borrowed=self._pool.reuse(self._pool.cached[key]), snapshots={position: key}
+            position, borrowed=self._pool.reuse(self._pool.cached[keys[position]]), snapshots=keys
         )
 
     def begin(self, held: HeldState, num_tokens: int, places: Iterable[int]) -> None:
         """Gives a sequence its own block, for which there must be room. Others may resume at `places`."""
         held.own, held.answer_start = self._pool.take(self.part.pages), num_tokens
         held.wanted = frozenset(place - place % self._size for place in places)
+
+    def keep_for_forks(self, held: HeldState, position: int, spare_pages: int) -> None:
+        """Call after `begin`. Without a snapshot at this position, each fork would compute the prompt."""
+        if position == held.position:
+            held.fork_position, held.for_forks = position, self._pool.reuse(held.borrowed)
+        elif position > held.position and spare_pages >= self.part.pages:
+            held.fork_position, held.for_forks = position, self._pool.take(self.part.pages)
 
     def plan(self, held: HeldState, new: range, num_drafted: int, spare_pages: int) -> StatePlan:
         """For a chunk that ends with the `new` tokens. Its extra blocks take at most `spare_pages`.
@@ -98,6 +113,8 @@ class StateManager:
         room = max(spare_pages, 0) // self.part.pages
         saves = [Save(position, self._pool.take(self.part.pages)) for position in positions[::-1][:room]]
         after_draft = self._pool.take(self.part.pages) if num_drafted and len(saves) < room else ()
+        if new.start < held.fork_position <= new.stop:
+            saves.append(Save(held.fork_position, self._pool.reuse(held.for_forks)))
         saves += [Save(held.position, held.own), *([Save(new.stop, after_draft)] if after_draft else [])]
         return StatePlan(load, sorted(saves), after_draft)
 
@@ -120,8 +137,12 @@ class StateManager:
         """Its own block now has the state at this position. If others can resume there, it is cached."""
         self._release(held, held.current)
         held.borrowed, held.position = (), position
-        if not position % self._size and position < held.answer_start and spare_pages >= self.part.pages:
+        if position == held.fork_position:
+            held.own, held.for_forks = held.for_forks, held.own
+            held.borrowed = self._pool.reuse(held.for_forks)
+        elif not position % self._size and position < held.answer_start and spare_pages >= self.part.pages:
             held.borrowed, held.own = held.own, self._pool.take(self.part.pages)
+        if held.borrowed:
             self._cache(held, held.borrowed, self._key(hashes, position), position)
 
     def go_back(self, held: HeldState, position: int) -> None:
@@ -129,25 +150,36 @@ class StateManager:
         if not held.borrowed and (block := self._pool.cached.get(held.snapshots.get(position, b""))):
             held.borrowed, held.position = self._pool.reuse(block), position
 
-    def end(self, held: HeldState) -> None:
-        """Call before its blocks are released. Its snapshots then stay about as long as their KV."""
-        for key in (*held.snapshots.values(), held.answer_snapshot):
-            self._pool.touch(key)
-        if held.answer_snapshot in self._pool.cached:
-            self.on_cached(held.answer_snapshot)
+    def end(self, held: HeldState) -> dict[int, Block]:
+        """Holds its snapshots, and returns them by block number. Release them in order with its KV."""
+        if held.latest and held.position >= max(held.latest) + UNSURE_TOKENS:
+            self._keep_latest(held, 1)
+        for key in filter(self._pool.cached.__contains__, held.latest.values()):
+            self.on_cached(key)
+        blocks = {
+            p // self._size - 1: self._pool.cached.get(k) for p, k in (held.snapshots | held.latest).items()
+        }
+        return {number: self._pool.reuse(block) for number, block in blocks.items() if block}
 
     def _wants_snapshot(self, held: HeldState, position: int) -> bool:
-        return position > held.answer_start or position in held.wanted or not position % self._sparse_interval
+        is_wanted = position > held.answer_start or position in held.wanted
+        return position != held.fork_position and (is_wanted or not position % self._sparse_interval)
+
+    def _keep_latest(self, held: HeldState, count: int) -> None:
+        for position in sorted(held.latest)[:-count]:
+            self._pool.discard(held.latest.pop(position))
 
     def _cache(self, held: HeldState, block: Block, key: bytes, position: int) -> None:
         is_new = self._pool.cache(block, key)
-        if position <= held.answer_start:
+        if position <= held.answer_start or not position % self._sparse_interval:
             held.snapshots[position] = key
             if is_new:
                 self.on_cached(key)
         elif is_new:
-            self._pool.discard(held.answer_snapshot)
-            held.answer_snapshot = key
+            held.latest[position] = key
+            self._keep_latest(held, 2)
+        for kept in held.snapshots.values():  # or they would grow old while their KV is in use
+            self._pool.touch(kept)
 
     def _release(self, held: HeldState, block: Block) -> None:
         if block != held.own:

@@ -1,8 +1,8 @@
 """A group's side of the disk tier: what its ranks write to disk, and what they read back.
 
 A block that enters the prefix cache is written soon after, unless a sliding window has passed it long before
-the end of its prompt. Of an answer's snapshots, only the last is. No block is held for that, so the scheduler
-never waits for the disk: a block that is evicted before it has been copied is simply not written.
+the end of its prompt. Of an answer's snapshots, only the last are. No block is held for that, so the
+scheduler never waits for the disk: a block that is evicted before it has been copied is simply not written.
 """
 
 import asyncio
@@ -80,7 +80,7 @@ class DiskTier:
             self._pause_reads(f"loads took {self._lost_seconds:.1f} s longer than computing")
 
     async def load(self, s: Sequence, num_tokens: int) -> Received | None:
-        """As `KvReceiver.pull`. It keeps what it can of the blocks before a missing or corrupt one."""
+        """As `KvReceiver.pull`. Without a state to load, it keeps the blocks before a bad one."""
         if (starts := self._kv.reserve(s, num_tokens)) is None:
             return None
         size, num_bytes = self._kv.block_size, 0

@@ -102,8 +102,10 @@ class KvReceiver:
             received += await engine.ranks.pull(
                 location, state.index, range(rows), state_slots(held.own, rows)
             )
-        engine.load_meter.observe_pull(len(tokens), engine.clock() - started, engine.clock())
-        engine.metrics.pulled_tokens.inc(len(tokens))
+        moved = len(range(max(min(starts), tokens.start), tokens.stop))
+        if size := moved + with_state * self._kv.spec.state_tokens(self._kv.block_size):
+            engine.load_meter.observe_pull(size, engine.clock() - started, engine.clock())
+        engine.metrics.pulled_tokens.inc(moved)
         return received
 
     def _first_request(self, s: Sequence, prefix: PrefixSource | None) -> FollowRequest:
@@ -113,8 +115,6 @@ class KvReceiver:
             request.block_hashes.extend(
                 extend_hashes([], tokens, prefix.block_size, s.cache_salt, s.adapter_digest)
             )
-        elif (
-            len(s.choices) > 1 and (fork_position := self._kv.resume_position(len(s.tokens))) > s.num_computed
-        ):
-            request.state_position = fork_position  # its forks need a snapshot there
+        elif len(s.choices) > 1 and (position := self._kv.resume_position(len(s.tokens))) > s.num_computed:
+            request.state_position = position  # its forks need a snapshot there
         return request

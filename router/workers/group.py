@@ -97,16 +97,22 @@ class WorkerGroup:
         size, load = self.block_size, self.load
         queued = load.pending_tokens + sum(self._unreported_tokens) + sum(self.expected_tokens.values())
         uncached = num_tokens - self.num_cached(num_tokens, hashes)
+        lacks_kv = uncached
+        if self._cache.state:
+            kv_blocks = reusable_blocks(self._cache.without_state, hashes, self.cached, num_tokens, size)
+            lacks_kv = num_tokens - size * kv_blocks
         free_blocks = self.info.kv_blocks_total - load.kv_blocks_in_use
         return Candidate(
             group=self,
             uncached=uncached,
             queued=round(queued * share_ahead),
             sequences=load.running + load.waiting + len(self._unreported_tokens),
-            has_room=self._cache.most_pages(uncached, size, 0) <= free_blocks * self._cache.pages_per_block,
+            has_room=self._cache.most_pages(lacks_kv, size, 0) <= free_blocks * self._cache.pages_per_block,
             placed=self.requests_sent,
             speed=max(load.prompt_speed, 1e-3),
             pull_speed=load.pull_speed,
+            kv_only=uncached - lacks_kv,
+            state_tokens=self._cache.state_tokens(size),
         )
 
     def add_request(

@@ -29,18 +29,25 @@ class Candidate(NamedTuple, Generic[G]):
     pull_speed: float = 0  # tokens a second; 0 if it is not known
     source: G | None = None  # the group from whose cache it would first pull a prefix
     pulled: int = 0  # of the uncached tokens, those that it would pull
+    kv_only: int = 0  # of the uncached tokens, those for which it has KV but no recurrent state
+    state_tokens: int = 0  # pulling a recurrent state takes as long as pulling so many tokens' KV
 
     @property
     def to_compute(self) -> int:
         return self.uncached - self.pulled
 
+    @property
+    def to_receive(self) -> int:
+        """The tokens whose KV a hand-off would move."""
+        return self.uncached - self.kv_only
+
     def pull_seconds(self, tokens: int) -> float:
-        return tokens / self.pull_speed if self.pull_speed else 0
+        return (tokens + self.state_tokens) / self.pull_speed if self.pull_speed else 0
 
     @property
     def prompt_seconds(self) -> float:
         """To get the KV of its uncached tokens without a hand-off."""
-        pull = PULL_SECONDS + self.pull_seconds(self.pulled) if self.pulled else 0
+        pull = PULL_SECONDS + self.pull_seconds(max(self.pulled - self.kv_only, 0)) if self.pulled else 0
         return pull + self.to_compute / self.speed
 
     @property
@@ -56,20 +63,20 @@ def with_prefix(candidate: Candidate[G], source: G, pulled: int) -> Candidate[G]
 
 
 def pick_prefill(candidates: Sequence[Candidate[G]]) -> Candidate[G]:
-    return min(candidates, key=lambda c: (c.predicted_ttft, not c.has_room, c.placed))
+    return min(candidates, key=lambda c: (c.predicted_ttft, not c.has_room, c.to_receive, c.placed))
 
 
 def pick_decode(candidates: Sequence[Candidate[G]], tokens_left: int, can_hand_off: bool) -> Candidate[G]:
     # One ratio for all, so that noise in their measurements does not keep idle groups from taking turns.
-    pull_cost = min(1, *(c.speed * c.pull_seconds(1) for c in candidates))
+    pull_cost = min(1, *(c.speed / c.pull_speed if c.pull_speed else 0 for c in candidates))
 
     def cost(c: Candidate[G]) -> float:
         """In tokens that the group could compute in that time."""
-        prompt = pull_cost * c.uncached if can_hand_off else c.speed * c.prompt_seconds
+        prompt = pull_cost * c.to_receive if can_hand_off else c.speed * c.prompt_seconds
         sharing = c.sequences * min(tokens_left, LIKELY_OUTPUT)  # each adds a token to each of our steps
         return prompt + c.queued + sharing + (0 if c.has_room else NO_ROOM_COST)
 
-    return min(candidates, key=lambda c: (round(cost(c)), c.uncached, c.placed))
+    return min(candidates, key=lambda c: (round(cost(c)), c.to_receive, c.placed))
 
 
 def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: float) -> bool:
@@ -77,7 +84,7 @@ def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: f
     streams while the prefill pool keeps up. An idle prefill group keeps up, whatever speed it last measured.
     """
     computed = prefill.predicted_ttft if prefill.queued else 0
-    handed_off = max(computed, decode.pull_seconds(decode.uncached))  # KV is pulled while more is computed
+    handed_off = max(computed, decode.pull_seconds(decode.to_receive))  # KV is pulled while more is computed
     return (
         decode.to_compute > SHORT_PROMPT
         and handed_off <= decode.predicted_ttft + HAND_OFF_MARGIN * ttft_target

@@ -257,12 +257,12 @@ def test_a_conversation_stays_cached_in_a_pool_that_other_prompts_pass_through(s
 
 def test_snapshots_outlive_a_restart_on_disk(simulate, tmp_path):
     async def test(mesh):
-        (first,) = await answer(mesh, prompt := fresh_prompt(200), PLAIN | {"max_tokens": 110})
+        (first,) = await answer(mesh, prompt := fresh_prompt(200), PLAIN | {"max_tokens": 115})
         await asyncio.sleep(WRITE_DELAY_SECONDS + 0.2)
         for group in mesh.groups:
             group.kill()
         await assert_clean(mesh)
-        assert len(list(tmp_path.glob("*/*"))) == 309 // 16 + 2 + len(["usage"])
+        assert len(list(tmp_path.glob("*/*"))) == 314 // 16 + len([192, 256, 304]) + len(["usage"])
         assert await cached_tokens(mesh, prompt + first.token_ids + fresh_prompt(40)) == 304
         assert await cached_tokens(mesh, prompt + fresh_prompt(40)) == 192
 
@@ -291,3 +291,60 @@ def test_a_hybrid_draft_model_guesses_from_the_right_state(simulate, tiny):
         assert accepted > max(drafted / 3, 100)
 
     simulate(test, COSTS, draft_model=str(tiny("qwen3_5")), draft_tokens=4)
+
+
+def test_a_prompts_snapshot_stays_while_its_long_answer_is_written(simulate):
+    async def test(mesh):
+        stream = asyncio.create_task(answer(mesh, prompt := fresh_prompt(100), PLAIN | {"max_tokens": 400}))
+        while not stream.done():
+            await answer(mesh, fresh_prompt(60), PLAIN)
+        assert await cached_tokens(mesh, prompt + fresh_prompt(20)) == 96
+
+    simulate(test, prefill=0, kv_blocks=60 + 8 * STATE_PAGES)
+
+
+def test_a_snapshot_is_evicted_after_the_kv_that_follows_it(simulate):
+    async def test(mesh):
+        await answer(mesh, prompt := fresh_prompt(100), PLAIN | {"max_tokens": 140})
+        await answer(mesh, fresh_prompt(200), PLAIN | {"max_tokens": 1})
+        assert await cached_tokens(mesh, prompt + fresh_prompt(20)) == 96
+
+    simulate(test, prefill=0, kv_blocks=22 + 3 * STATE_PAGES)
+
+
+def test_sparse_snapshots_stay_while_a_conversation_goes_on_after_them(simulate):
+    async def test(mesh):
+        prompt = first = fresh_prompt(SPARSE_TOKENS + 50)
+        for _ in range(12):
+            await answer(mesh, prompt := prompt + fresh_prompt(20), PLAIN)
+        assert await cached_tokens(mesh, first + fresh_prompt(20)) == SPARSE_TOKENS
+
+    simulate(test, prefill=0, kv_blocks=45 + 8 * STATE_PAGES)
+
+
+@pytest.mark.parametrize("layout", [{}, {"prefill": 0}])
+@pytest.mark.parametrize("states", [2, 3, 4])
+def test_choices_that_wait_for_blocks_still_share_the_prompt(simulate, layout, states):
+    async def test(mesh):
+        await answer(mesh, fresh_prompt(403), PLAIN | {"n": 4})
+        assert total(mesh.groups, "computed_tokens") < 2 * 403
+
+    simulate(test, kv_blocks=29 + states * STATE_PAGES, **layout)
+
+
+def test_an_answer_that_loses_its_last_tokens_is_still_resumed(simulate):
+    async def test(mesh):
+        (first,) = await answer(mesh, prompt := fresh_prompt(100), PLAIN | {"max_tokens": 63})
+        assert await cached_tokens(mesh, prompt + first.token_ids[:-5] + fresh_prompt(20)) == 144
+
+    simulate(test, prefill=0)
+
+
+def test_a_chat_returns_to_the_decode_group_that_has_its_kv_but_no_snapshot(simulate):
+    async def test(mesh):
+        prompt = fresh_prompt(320)
+        for _ in range(4):
+            await answer(mesh, prompt := prompt + fresh_prompt(32), PLAIN)
+        assert total(mesh.decode, "kv_pulled_tokens") == len(prompt)
+
+    simulate(test, decode=2)
