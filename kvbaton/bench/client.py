@@ -16,7 +16,7 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.request_log import PHASES
 
 TOKEN_IDS = range(16, 256)  # ids that exist in every vocabulary
-READ_TIMEOUT_SECONDS = 300
+READ_TIMEOUT_SECONDS = 900  # on a slow machine, a late request may wait several TTFT targets of over a minute
 
 Messages = Sequence[Mapping[str, str]]
 
