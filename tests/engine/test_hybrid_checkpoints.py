@@ -139,7 +139,9 @@ def test_integers_with_some_matrices_left_as_floats(tiny, tmp_path, kind, config
     skip = [module for module in modules if any(each in module for each in floats)]
     quantized, plain = write_grouped(tiny(kind), tmp_path, config, skip)
     assert_parity(plain, PROMPT, generate(quantized, "torch"))
-    assert_integer_parity(plain, PROMPT, generate(quantized))
+    # Over only a few tokens, either mean error may be half or twice its usual size.
+    (longer,) = OfflineEngine(quantized, NATIVE[0]).generate((PROMPT, GREEDY | {"max_tokens": 100}))
+    assert_integer_parity(plain, PROMPT, longer)
 
 
 @pytest.mark.parametrize(

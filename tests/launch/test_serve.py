@@ -55,7 +55,7 @@ def test_status_and_chat(mesh):
         (["--key-name", "a"], "--key-name (KVBATON_KEY_NAME): has 1 values for 0 API keys"),
         (["--tls-cert", "/no/file", "--tls-key", "/no/file"], "cannot be used"),
         (["--decode-pp", 6], "PP=6 is more stages than this model's 5 layers"),
-        (["--tp", 9], "TP=9 is more ranks than this model's 8 attention heads"),
+        (["--tp", 9], "TP=9 is more ranks than this model's 8 heads"),
         (["--max-model-len", 9000], "more than this model's 8192"),
         (["--memory", "100MB"], "before any KV"),
         (["--cores", "9999"], "not among this process's cores"),
