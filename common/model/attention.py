@@ -34,7 +34,8 @@ class Attention:
     score_multiplier: float = 1.0  # beyond the usual 1 / sqrt(head size)
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: bool = False
+    qk_norm: bool = False  # each head's query and key are normalised
+    qk_norm_over_all_heads: bool = False  # in place of that, all queries are one vector, and so are all keys
     gated: bool = False  # each head's output is gated. The gate follows its query in the query projection.
     names: AttentionNames = AttentionNames()
 
@@ -55,6 +56,10 @@ class Attention:
     def cache_heads(self, tp: TpRank) -> range:
         """The KV heads that the rank's query heads read. A neighbouring rank may hold a copy of one."""
         return self._grouped.local_groups(tp)
+
+    def copied_kv_heads(self, tp: TpRank) -> int:
+        """1 if an earlier rank also holds the rank's first KV head, and else 0."""
+        return int(self.local_heads(tp).start % self._grouped.group_size > 0)
 
     def head_starts(self, tp: TpRank) -> tuple[int, ...]:
         """[KV heads + 1]: the local index of each KV head's first query head, then the total."""

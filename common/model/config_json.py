@@ -232,6 +232,11 @@ def require(what: str, value: object, *supported: object) -> None:
         raise KvbatonError(f"config.json: {what} {value} is not supported, only {one_of(supported)}.")
 
 
+def renamed(raw: Mapping[str, Any], **usual_names: str) -> dict[str, Any]:
+    """As in transformers, a key under the family's own name replaces one under the usual name."""
+    return {**raw, **{usual: raw[own] for own, usual in usual_names.items() if raw.get(own) is not None}}
+
+
 def _extended_context(mixers: Sequence[Mixer]) -> int:
     """A config that was extended with YaRN often keeps its original max_position_embeddings.
 

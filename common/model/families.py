@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvbaton.common.errors import KvbatonError, first_validation_error
-from kvbaton.common.model import hybrids
+from kvbaton.common.model import hybrids, sigmoid_experts
 from kvbaton.common.model.attention import AttentionNames
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.config_json import ConfigReader, Windows, require
-from kvbaton.common.model.feed_forward import MlpNames
+from kvbaton.common.model.feed_forward import MIXTRAL_EXPERT, MlpNames
 from kvbaton.common.model.layers import FeedForward, NormNames
 
 
@@ -32,8 +32,7 @@ def _mistral(c: ConfigReader) -> ModelConfig:
 
 
 def _mixtral(c: ConfigReader) -> ModelConfig:
-    gate, down, up = (f"block_sparse_moe.experts.{{}}.w{i}" for i in (1, 2, 3))
-    experts = c.routed("block_sparse_moe.gate", MlpNames((gate, up), down))
+    experts = c.routed("block_sparse_moe.gate", MIXTRAL_EXPERT)
     return c.model(c.attention(c.windows(enabled=True)), experts)
 
 
@@ -167,6 +166,34 @@ FAMILIES = {
         },
     ),
     "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe),
+    "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
+        sigmoid_experts.glm4_moe,
+        {
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "partial_rotary_factor": 0.5,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 1408,
+        },
+        sigmoid_experts.respell_glm4_moe,
+    ),
+    "minimax_m2": Family(
+        "MiniMaxM2ForCausalLM",
+        sigmoid_experts.minimax_m2,
+        {
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "max_position_embeddings": 196608,
+            "rope_theta": 5e6,
+            "num_local_experts": 256,
+            "num_experts_per_tok": 8,
+            "torch_dtype": "bfloat16",  # the published FP8 checkpoints name none
+        },
+        sigmoid_experts.respell_minimax_m2,
+    ),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", hybrids.qwen3_5, _QWEN_HYBRID | {"num_key_value_heads": 4}),
     "qwen3_5_moe_text": Family(
         "Qwen3_5MoeForCausalLM",

@@ -33,6 +33,11 @@ class MlpNames:
         return cls((gate, up) if is_gated(activation) else (up,), down)
 
 
+MIXTRAL_EXPERT = MlpNames(
+    ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"), "block_sparse_moe.experts.{}.w2"
+)
+
+
 @dataclass(frozen=True)
 class Dense:
     hidden: int
@@ -63,6 +68,7 @@ class SigmoidScores:
     The experts are in equal groups. Only the `top_groups` whose best two add up to most can be chosen from.
     """
 
+    bias_name: str
     groups: int = 1
     top_groups: int = 1
 

@@ -4,7 +4,7 @@ families.py has their rows.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,7 +14,7 @@ from kvbaton.common.errors import KvbatonError, excerpt
 from kvbaton.common.model.absent import Absent
 from kvbaton.common.model.attention import Attention, AttentionNames
 from kvbaton.common.model.config import ModelConfig, OuterNames
-from kvbaton.common.model.config_json import ConfigReader, require
+from kvbaton.common.model.config_json import ConfigReader, renamed, require
 from kvbaton.common.model.feed_forward import Dense, Latent, MlpNames, Routed, SigmoidScores
 from kvbaton.common.model.layers import FeedForward, Mixer, NormNames
 from kvbaton.common.model.recurrent import GatedDeltaNet, Mamba2, Recurrent
@@ -191,7 +191,7 @@ def _nemotron_experts(c: ConfigReader, keys: _NemotronKeys) -> Routed:
         MlpNames.within("mixer.experts.{}", "relu2"),
         "relu2",
         scaling=keys.routed_scaling_factor,
-        sigmoid=SigmoidScores(keys.n_group, keys.topk_group),
+        sigmoid=SigmoidScores("mixer.gate.e_score_correction_bias", keys.n_group, keys.topk_group),
         latent=Latent(latent, "mixer.fc1_latent_proj", "mixer.fc2_latent_proj") if latent else None,
         shared=_relu2_mlp(
             c.keys.hidden_size, keys.moe_shared_expert_intermediate_size, "mixer.shared_experts"
@@ -205,7 +205,7 @@ def _relu2_mlp(hidden: int, size: int, module: str) -> Dense:
 
 def respell_nemotron_h(raw: dict[str, Any]) -> dict[str, Any]:
     """The layers are a list or a string of letters. Their number need not be given."""
-    raw = _renamed(
+    raw = renamed(
         raw,
         layers_block_type="layer_types",
         layer_norm_epsilon="rms_norm_eps",
@@ -263,17 +263,12 @@ def lfm2(c: ConfigReader) -> ModelConfig:
 
 
 def respell_lfm2(raw: dict[str, Any]) -> dict[str, Any]:
-    return _renamed(
+    return renamed(
         raw,
         norm_eps="rms_norm_eps",
         block_ff_dim="intermediate_size",
         tie_embedding="tie_word_embeddings",
     )
-
-
-def _renamed(raw: Mapping[str, Any], **usual_names: str) -> dict[str, Any]:
-    """As in transformers, a key under the family's own name replaces one under the usual name."""
-    return {**raw, **{usual: raw[own] for own, usual in usual_names.items() if raw.get(own) is not None}}
 
 
 def _layer_types(c: ConfigReader, supported: Iterable[str], rule: Callable[[int], str]) -> list[str]:

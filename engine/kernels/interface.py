@@ -94,6 +94,25 @@ class HeadNorm:
         return self.norm.eps, self.head_size, self.group_heads, self.first_head
 
 
+@dataclass(frozen=True, eq=False)
+class QkNorm:
+    """RMS normalisation of a token's queries as one vector, and of its keys as another.
+
+    The numbers count channels. Other ranks may have some of the heads.
+    """
+
+    norm: RmsNorm  # with a weight for each channel of the rank's queries, and then of its keys
+    queries: int
+    keys: int
+    copied_keys: int  # its first keys, which an earlier rank also has, and adds to the mean
+    all_queries: int
+    all_keys: int
+
+    @property
+    def constants(self) -> tuple[int, int, int, int, int]:
+        return self.queries, self.keys, self.copied_keys, self.all_queries, self.all_keys
+
+
 @dataclass(frozen=True)
 class RouterSpec:
     """How a mixture of experts picks each token's experts, as in common/model/feed_forward.py."""
@@ -285,6 +304,12 @@ class Backend(Protocol):
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         """Takes what `KvCache.recur` returns, with all ranks' squares. It may overwrite `x`."""
+
+    def qk_mean_squares(self, qkv: Tensor, norm: QkNorm) -> Tensor:
+        """float32 [rows, (queries, keys)]: the rank's part of each mean of squares."""
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norm: QkNorm) -> Tensor:
+        """Takes the sum of all ranks' `qk_mean_squares`, and leaves V as it is. It may overwrite `qkv`."""
 
     def kv_cache(self, shape: CacheShape) -> KvCache: ...
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW
 from kvbaton.common.model.feed_forward import Activation
-from kvbaton.engine.kernels import recurrent
+from kvbaton.engine.kernels import qk_norm, recurrent
 from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
 from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (
@@ -22,6 +22,7 @@ from kvbaton.engine.kernels.interface import (
     HeadNorm,
     Linear,
     LoraWeights,
+    QkNorm,
     RecurrenceSpec,
     RmsNorm,
     RouterSpec,
@@ -209,6 +210,12 @@ class TorchBackend(CpuBackendMixin):
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         return recurrent.normalize_heads(x, squares, norm.norm.weight, *norm.constants)
+
+    def qk_mean_squares(self, qkv: Tensor, norm: QkNorm) -> Tensor:
+        return qk_norm.qk_mean_squares(qkv, *norm.constants)
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norm: QkNorm) -> Tensor:
+        return qk_norm.normalize_qk(qkv, mean_squares, norm.norm.weight, norm.norm.eps, norm.queries)
 
     def kv_cache(self, shape: CacheShape) -> TorchKvCache:
         return TorchKvCache(shape)

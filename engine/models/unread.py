@@ -8,6 +8,7 @@ from kvbaton.engine.models.checkpoint import Checkpoint, fix_for
 from kvbaton.engine.sharding import Shard
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_MULTI_TOKEN_LAYER = re.compile(_LAYER.pattern + r"(eh_proj|enorm)\.")  # GLM stores it after the others
 _HARMLESS = re.compile(
     r"""^(model\.)?(vision_\w+|visual|\w+_projector|score|v_head|value_head|mtp)\.  # beside the text model
     | \.rotary_emb\.\w+$ | \.weight_shape$  # derived from the config
@@ -20,7 +21,11 @@ _HARMLESS_IF_ZERO = (".bias", ".weight_zero_point")
 
 def check_layer_count(checkpoint: Checkpoint, layers: int) -> None:
     """Call before anything is read."""
-    stored = {int(match[1]) for match in map(_LAYER.match, checkpoint.unread()) if match}
+
+    def layers_matching(pattern: re.Pattern[str]) -> set[int]:
+        return {int(match[1]) for match in map(pattern.match, checkpoint.unread()) if match}
+
+    stored = layers_matching(_LAYER) - layers_matching(_MULTI_TOKEN_LAYER)
     if stored and max(stored) + 1 != layers:
         raise KvbatonError(
             f"The weights have {max(stored) + 1} layers, but num_hidden_layers in config.json is {layers}. "

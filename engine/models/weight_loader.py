@@ -120,8 +120,7 @@ class WeightLoader:
         )
 
     def summed_over_ranks(self, part: Tensor) -> Tensor:
-        assert self.communicator
-        return self.communicator.add_to(self.backend.scale(part, 0), part)
+        return self.communicator.add_to(self.backend.scale(part, 0), part) if self.communicator else part
 
     def _with_prefix(self, part: MatrixSlice) -> MatrixSlice:
         return part._replace(module=self.prefix + part.module)

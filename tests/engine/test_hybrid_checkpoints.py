@@ -1,4 +1,4 @@
-"""The forms in which the hybrid families are published."""
+"""The forms in which the hybrid families, GLM and MiniMax are published."""
 
 import json
 
@@ -60,9 +60,31 @@ def test_nemotron_with_stacked_experts_and_no_latent_space(tiny, tmp_path):
     assert_parity(source, PROMPT, generate(write_copy(source, tmp_path / "m", oracle(source).state_dict())))
 
 
+def test_glm_s_layer_for_multi_token_prediction_is_ignored(tiny, tmp_path):
+    source = tiny("glm4_moe", num_hidden_layers=2, use_qk_norm=False, n_group=1, topk_group=1)
+    modules = ["eh_proj", "enorm", "input_layernorm", "shared_head.head", "mlp.experts.0.up_proj"]
+    extra = {f"model.layers.2.{module}.weight": torch.ones(64) for module in modules}
+    assert_parity(source, PROMPT, generate(changed(source, tmp_path / "m", extra)))
+    for layers in (1, 3):
+        with pytest.raises(KvbatonError, match="The weights have 2 layers"):
+            generate(changed(source, tmp_path / str(layers), extra, num_hidden_layers=layers))
+
+
+def test_minimax_in_fp8_is_widened_to_bfloat16_although_its_config_names_no_dtype(tiny, tmp_path):
+    quantized, plain = write_fp8(tiny("minimax_m2"), tmp_path, (8, 8))
+    assert_parity(plain, PROMPT, generate(quantized))
+    assert parse_config(config_of(quantized) | {"dtype": None}).dtype == "bfloat16"
+
+
 @pytest.mark.parametrize(
     ("kind", "removed", "added"),
     [
+        ("glm4_moe", ["rope_parameters"], {"rope_theta": 1e4, "rope_scaling": None}),
+        (
+            "minimax_m2",
+            ["rope_parameters", "partial_rotary_factor"],
+            {"attn_type_list": [1] * 5, "qk_norm_type": "per_layer", "use_mtp": True, "sliding_window": None},
+        ),
         (
             "nemotron_h",
             ["layers_block_type", "head_dim"],
@@ -104,6 +126,13 @@ def test_older_keys_mean_the_same(tiny, kind, removed, added):
         ("nemotron_h", {"num_hidden_layers": 4}, "5 of 4 layers"),
         ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "M*X"}, "override_pattern"),
         ("lfm2", {"conv_L_cache": 1}, "conv_L_cache"),
+        ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm4_moe", {"topk_group": 5}, "topk_group"),
+        ("minimax_m2", {"rotary_dim": 4}, "rotary_dim is 4"),
+        ("minimax_m2", {"rotary_dim": "half"}, "rotary_dim"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("minimax_m2", {"attn_type_list": [0, 1, 1, 1, 1]}, "attn_type_list"),
+        ("minimax_m2", {"sliding_window": 64}, "sliding_window"),
         ("qwen3", {"hidden_act": "relu2"}, "relu2"),
         ("qwen3", {"layer_types": ["linear_attention"] * 5}, "linear_attention"),
     ],

@@ -10,7 +10,7 @@ import torch
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.devices import host
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, RmsNorm, RouterSpec
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, QkNorm, RmsNorm, RouterSpec
 from kvbaton.engine.kernels.native import library, variants
 from kvbaton.engine.kernels.native.variants import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table
@@ -150,6 +150,18 @@ def test_latent_experts_with_sigmoid_scores_and_no_gate(backend, top_groups):
     ours, plain = (b.experts(router, experts, "relu2", b.matrix(into)) for b in (backend, reference))
     expected, x[0] = plain.project(x)[1:], torch.nan  # as a row of padding may be
     torch.testing.assert_close(on_host(ours.project(backend.upload(x)))[1:], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("copied_keys", [0, 6, 18])
+def test_a_rank_s_part_of_a_norm_over_all_heads(backend, copied_keys):
+    qkv, weight = torch.randn(20, 42 + 18 + 18), torch.rand(42 + 18) + 0.5
+    norm = QkNorm(RmsNorm(weight, 0.1), 42, 18, copied_keys, 96, 24)
+    (q, k, v), uploaded = qkv.split([42, 18, 18], 1), backend.upload(qkv.clone())
+    own = torch.stack([q.square().sum(1) / 96, k[:, copied_keys:].square().sum(1) / 24], 1)
+    torch.testing.assert_close(on_host(backend.qk_mean_squares(uploaded, norm)), own)
+    of_q, of_k = (whole := own + torch.rand(20, 2)).add(0.1).sqrt().split(1, 1)
+    expected = torch.cat([torch.cat([q / of_q, k / of_k], 1) * weight, v], 1)
+    torch.testing.assert_close(on_host(backend.normalize_qk(uploaded, backend.upload(whole), norm)), expected)
 
 
 def test_the_activation_is_correct_for_extreme_inputs(backend):

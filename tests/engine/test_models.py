@@ -9,7 +9,9 @@ from tests.support.backends import DEVICES, DTYPES, NATIVE, NATIVE_PARAMS, QUANT
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
-ON_DEVICES = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5_moe", "nemotron_h", "lfm2")]
+ON_DEVICES = [
+    pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5_moe", "nemotron_h", "lfm2", "minimax_m2")
+]
 
 
 @torch.no_grad()
@@ -116,9 +118,11 @@ def test_results_are_bit_identical_whatever_the_batch_chunk_block_or_threads(tin
 
 
 @pytest.mark.parametrize("kernels", NATIVE_PARAMS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, "int8", "int4"])
-def test_experts_are_bit_identical_too(tiny, dtype, kernels):
-    assert_batch_invariant(tiny("qwen3_moe"), kernels, dtype, tokens=40)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("qwen3_moe", torch.bfloat16), ("glm4_moe", "int8"), ("minimax_m2", "int4")]
+)
+def test_experts_are_bit_identical_too(tiny, kind, dtype, kernels):
+    assert_batch_invariant(tiny(kind), kernels, dtype, tokens=40)
 
 
 @pytest.mark.parametrize("kernels", NATIVE_PARAMS)

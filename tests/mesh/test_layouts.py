@@ -29,6 +29,8 @@ NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_si
         ("phi4", {}, "--prefill-tp 3"),
         ("yarn", {}, "--prefill-pp 2 --decode-pp 3 --kv-transport tcp"),
         ("llama3", NINE_AND_THREE, "--prefill-tp 2 --prefill-pp 2 --decode-pp 3"),
+        ("glm4_moe", {}, "--prefill-tp 2 --decode-pp 2"),
+        ("minimax_m2", {}, "--prefill-tp 3 --decode-tp 2"),  # two ranks have each KV head of its norm
         ("qwen3_5", {}, "--prefill-tp 2 --decode-block-size 32"),
         ("qwen3_5_moe", {}, "--decode-tp 3 --kv-transport grpc"),
         ("qwen3_next", {}, "--prefill-tp 2 --decode-pp 2 --prefill-block-size 48"),

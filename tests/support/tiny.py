@@ -40,6 +40,9 @@ NEMOTRON |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts
 NEMOTRON |= {"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 56, "moe_latent_size": 48}
 NEMOTRON |= {"routed_scaling_factor": 2.5, "time_step_limit": (0.1, 1.5), "chunk_size": 32, "use_bias": True}
 NEMOTRON |= {"layer_types": ["mamba", "attention", "moe", "mamba", "mlp"], "pad_token_id": None}
+GLM = {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 1}
+GLM |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+GLM |= {"moe_intermediate_size": 40, "n_shared_experts": 2, "routed_scaling_factor": 2.5}
 KINDS = {
     "llama2": (
         "llama",
@@ -100,6 +103,11 @@ KINDS = {
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
             "pad_token_id": None,
         },
+    ),
+    "glm4_moe": ("glm4_moe", GLM),
+    "minimax_m2": (
+        "minimax_m2",
+        {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 7, "num_experts_per_tok": 3},
     ),
 }
 HYBRIDS = {

@@ -22,11 +22,13 @@ from kvbaton.engine.kernels.interface import (
     ForwardFn,
     HeadNorm,
     Linear,
+    QkNorm,
     RmsNorm,
     RouterSpec,
     StepLimits,
     WarmupShape,
 )
+from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
 from kvbaton.engine.kernels.static.cache import DeviceBatch
 from kvbaton.engine.kernels.torch_ops import gate, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
@@ -87,6 +89,13 @@ class CudaBackend:
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         return normalize_heads(self.device, x, squares, norm)
+
+    def qk_mean_squares(self, qkv: Tensor, norm: QkNorm) -> Tensor:
+        return qk_mean_squares(qkv, *norm.constants)
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norm: QkNorm) -> Tensor:
+        weight = self.device.constant_on_device(norm.norm.weight)
+        return normalize_qk(qkv, mean_squares, weight, norm.norm.eps, norm.queries)
 
     def kv_cache(self, shape: CacheShape) -> CudaKvCache:
         return CudaKvCache(self.device, shape, self._limits)

@@ -15,6 +15,7 @@ from kvbaton.engine.kernels.interface import (
     ForwardFn,
     HeadNorm,
     Linear,
+    QkNorm,
     RmsNorm,
     RouterSpec,
 )
@@ -98,6 +99,15 @@ class NativeBackend(CpuBackendMixin):
         self.graph_runner.call(["normalize_heads"], a, len(x))
         return x
 
+    def qk_mean_squares(self, qkv: Tensor, norm: QkNorm) -> Tensor:
+        mean_squares = self.graph_runner.buffer("qk_mean_squares", len(qkv), 2)
+        self._call_qk_norm("qk_mean_squares", qkv, mean_squares, norm)
+        return mean_squares
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norm: QkNorm) -> Tensor:
+        self._call_qk_norm("normalize_qk", qkv, mean_squares, norm)
+        return qkv
+
     def kv_cache(self, shape: CacheShape) -> NativeKvCache:
         return NativeKvCache(self.graph_runner, shape)
 
@@ -131,6 +141,13 @@ class NativeBackend(CpuBackendMixin):
         self.graph_runner.call(["sample"], arguments, rows)
         self.wait()
         return StepOutput(tokens.tolist(), logprobs.tolist())
+
+    def _call_qk_norm(self, kernel: str, qkv: Tensor, mean_squares: Tensor, norm: QkNorm) -> None:
+        weight = floats(norm.norm.weight)
+        a = new("qk_norm_arguments", qkv=floats(qkv), mean_squares=floats(mean_squares), weight=weight)
+        a.queries, a.keys, a.copied_keys, a.all_queries, a.all_keys = norm.constants
+        a.width, a.eps = qkv.shape[1], norm.norm.eps
+        self.graph_runner.call([kernel], a, len(qkv))
 
     def _scale(self, x: Tensor, factor: float, norm: RmsNorm | None, out: Tensor, accumulate: bool) -> Tensor:
         arguments = new("scale_arguments", x=floats(x), out=floats(out), width=x.shape[1])

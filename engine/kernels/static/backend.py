@@ -19,11 +19,13 @@ from kvbaton.engine.kernels.interface import (
     KvCache,
     Linear,
     LoraWeights,
+    QkNorm,
     RmsNorm,
     RouterSpec,
     StepLimits,
     WarmupShape,
 )
+from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
 from kvbaton.engine.kernels.recurrent import normalize_heads
 from kvbaton.engine.kernels.static.attention import PlainKvCache
 from kvbaton.engine.kernels.static.cache import adapters_on_device, rms_norm
@@ -106,6 +108,13 @@ class StaticBackend:
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         weight = self.device.constant_on_device(norm.norm.weight)
         return self.device.jit(normalize_heads)(x, squares, weight, *norm.constants)
+
+    def qk_mean_squares(self, qkv: Tensor, norm: QkNorm) -> Tensor:
+        return self.device.jit(qk_mean_squares)(qkv, *norm.constants)
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norm: QkNorm) -> Tensor:
+        weight = self.device.constant_on_device(norm.norm.weight)
+        return self.device.jit(normalize_qk)(qkv, mean_squares, weight, norm.norm.eps, norm.queries)
 
     def kv_cache(self, shape: CacheShape) -> KvCache:
         return PlainKvCache(self.device, shape, self.limits)

@@ -77,7 +77,7 @@ def _router(spec: Routed, norm: RmsNorm, loader: LayerLoader) -> RouterSpec:
     router = RouterSpec(norm, weights, spec.top_k, spec.renormalize, spec.scaling)
     if not spec.sigmoid:
         return router
-    bias = loader.small(f"{spec.router_name}.e_score_correction_bias", (spec.experts,))
+    bias = loader.small(spec.sigmoid.bias_name, (spec.experts,))
     return replace(router, bias=bias, groups=spec.sigmoid.groups, top_groups=spec.sigmoid.top_groups)
 
 

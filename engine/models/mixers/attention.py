@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.attention import Attention
-from kvbaton.engine.kernels.interface import AttentionSpec, KvCache, RmsNorm
+from kvbaton.common.model.matrices import MatrixSlice
+from kvbaton.engine.kernels.interface import AttentionSpec, KvCache, QkNorm, RmsNorm
 from kvbaton.engine.models.decoder import MixerBlock
 from kvbaton.engine.models.rope import channel_order
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms
@@ -25,6 +26,7 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
     qkv_proj = loader.linear(parts, qkv_rows, spec.qkv_bias)
     gate_proj = loader.linear(parts[:1], gate_rows, spec.qkv_bias) if spec.gated else None
     q_norm, k_norm = map(head_norm, spec.names.qk_norms) if spec.qk_norm else (None, None)
+    joint_norm = _norm_over_all_heads(spec, parts, order, loader) if spec.qk_norm_over_all_heads else None
     table, place = shard.cache.locate(loader.index)
     attention = AttentionSpec(
         layer=place,
@@ -39,12 +41,25 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
 
     def forward(hidden: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:
         qkv = qkv_proj.project(hidden, norms.before, batch=batch)  # [rows, all heads * head size]
+        if joint_norm:
+            mean_squares = loader.summed_over_ranks(backend.qk_mean_squares(qkv, joint_norm))
+            qkv = backend.normalize_qk(qkv, mean_squares, joint_norm)
         attended = cache.attend(qkv, attention, batch)  # [rows, query heads * head size]
         if gate_proj:
             attended = backend.gate(attended, gate_proj.project(hidden, norms.before, batch=batch))
         return add_o_proj(hidden, attended, batch)
 
     return forward
+
+
+def _norm_over_all_heads(
+    spec: Attention, parts: list[MatrixSlice], order: list[int] | None, loader: LayerLoader
+) -> QkNorm:
+    (q, k, _), copied_keys = parts, spec.copied_kv_heads(loader.shard.tp) * spec.head_size
+    q_norm, k_norm = map(loader.norm, spec.names.qk_norms, (q.shape[0], k.shape[0]))
+    by_head = torch.cat([q_norm.weight[list(q.rows)], k_norm.weight[list(k.rows)]]).view(-1, spec.head_size)
+    norm = replace(q_norm, weight=(by_head if order is None else by_head[:, order]).flatten())
+    return QkNorm(norm, len(q.rows), len(k.rows), copied_keys, q.shape[0], k.shape[0])
 
 
 def _rows(spec: Attention, sizes: list[int], order: list[int] | None) -> tuple[Tensor | None, Tensor | None]:

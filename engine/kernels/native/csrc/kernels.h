@@ -219,6 +219,15 @@ typedef struct {
     int64_t width, logits_width;
 } gate_arguments;
 
+// QkNorm of interface.py, with its activations.
+typedef struct {
+    float *qkv;           // [rows, width]; `normalize_qk` overwrites it
+    float *mean_squares;  // [rows, 2]; `qk_mean_squares` fills it in
+    const float *weight;
+    int64_t width, queries, keys, copied_keys, all_queries, all_keys;
+    double eps;
+} qk_norm_arguments;
+
 // The next two are SAMPLING_PARAMS and LOGIT_ADJUSTMENT of engine/step.py. A test compares them.
 typedef struct {
     double temperature, top_p, min_p, uniform;  // temperature 0 is greedy
@@ -275,7 +284,7 @@ EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
 EXPORT int64_t state_scratch_bytes(int64_t head_rows, int64_t channels);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
 
-EXPORT extern const kernel lookup, copy_rows, scale_rows, gate_rows, sample;
+EXPORT extern const kernel lookup, copy_rows, scale_rows, gate_rows, qk_mean_squares, normalize_qk, sample;
 EXPORT extern const kernel convolve, recur, normalize_heads;            // recurrent.c
 EXPORT extern const kernel route, prepare_pairs, multiply_pairs, combine;  // experts.c
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn

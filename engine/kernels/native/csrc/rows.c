@@ -1,4 +1,4 @@
-// Kernels that copy, scale or gate rows of activations.
+// Kernels that copy, scale, gate or normalise rows of activations.
 #include "pool.h"
 #include "vector.h"
 
@@ -50,3 +50,34 @@ static int gate_some_rows(const context *c, const void *arguments, int64_t task)
 }
 
 const kernel gate_rows = {count_tasks, gate_some_rows};
+
+static int square_qk_rows(const context *c, const void *arguments, int64_t task) {
+    const qk_norm_arguments *a = arguments;
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++) {
+        const float *q = a->qkv + row * a->width, *k = q + a->queries + a->copied_keys;
+        a->mean_squares[2 * row] = sum_of_squares(q, a->queries) / (float)a->all_queries;
+        a->mean_squares[2 * row + 1] = sum_of_squares(k, a->keys - a->copied_keys) / (float)a->all_keys;
+    }
+    return 1;
+}
+
+const kernel qk_mean_squares = {count_tasks, square_qk_rows};
+
+static void normalize(float *x, const float *weight, int64_t n, float mean_square, float eps) {
+    const float factor = 1 / sqrtf(mean_square + eps);
+    for (int64_t i = 0; i < n; i++) x[i] = x[i] * factor * weight[i];
+}
+
+static int normalize_qk_rows(const context *c, const void *arguments, int64_t task) {
+    const qk_norm_arguments *a = arguments;
+    const span rows = rows_of_task(c, task);
+    for (int64_t row = rows.start; row < rows.stop; row++) {
+        float *q = a->qkv + row * a->width;
+        normalize(q, a->weight, a->queries, a->mean_squares[2 * row], (float)a->eps);
+        normalize(q + a->queries, a->weight + a->queries, a->keys, a->mean_squares[2 * row + 1], (float)a->eps);
+    }
+    return 1;
+}
+
+const kernel normalize_qk = {count_tasks, normalize_qk_rows};
