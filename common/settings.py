@@ -226,6 +226,9 @@ class PoolSettings(Settings):
 
     tp: ParallelSize = setting(1, "Tensor-parallel size: the ranks in each pipeline stage.")
     pp: ParallelSize = setting(1, "Pipeline-parallel size: the number of stages.")
+    expert_parallel: bool = setting(
+        False, "Give each tensor-parallel rank whole experts, instead of a slice of every expert."
+    )
     device: DeviceOrAuto = setting("auto", "Device to run on; with auto, each group detects its own.")
     block_size: BlockSize = setting(16, "Tokens in a KV block.")
     kv_dtype: KvDtype = setting("auto", "Type of the KV cache; auto follows --dtype.")
@@ -467,10 +470,12 @@ class ServeSettings(EngineSettings, RoutingSettings, HttpSettings, ServiceSettin
     def pool_settings(self, role: RoleName) -> dict[str, Any]:
         """The worker's settings for one pool."""
         # A pool also caches the other's KV, so a mesh with unlike pools shares files only with its like.
-        rounding = [[self._for_pool(each, name) for name in ("tp", "device", "kv_dtype")] for each in ROLES]
+        names = "tp", "expert_parallel", "device", "kv_dtype"
+        rounding = [[self._for_pool(each, name) for name in names] for each in ROLES]
         salt = repr(rounding) if self.prefill != 0 and rounding[0] != rounding[1] else None
         own = {name: self._for_pool(role, name) for name in PoolSettings.model_fields}
         return self.for_role(role).subset(EngineSettings) | own | {"kv_disk_salt": salt}
 
     def _for_pool(self, role: RoleName, name: str) -> Any:
-        return getattr(self, f"{role}_{name}") or getattr(self, name)
+        own = getattr(self, f"{role}_{name}")
+        return getattr(self, name) if own is None else own

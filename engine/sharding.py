@@ -1,6 +1,7 @@
 """Which part of a model each rank holds. Each kind of layer says how it is split within a stage."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.cache import CacheSpec, RankCache
@@ -8,6 +9,7 @@ from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.layers import LayerSpec
 from kvbaton.common.model.left_as_floats import is_listed
 from kvbaton.common.model.matrices import TpRank, count_parameters, split_range
+from kvbaton.common.settings import PoolSettings
 
 
 @dataclass(frozen=True)
@@ -16,13 +18,19 @@ class Layout:
 
     tp: int = 1
     pp: int = 1
+    expert_parallel: bool = False  # a stage's ranks hold whole experts
+
+    @classmethod
+    def of(cls, settings: PoolSettings) -> Self:
+        """A lone rank has every expert whole, so the flag makes no other layout of it."""
+        return cls(settings.tp, settings.pp, settings.expert_parallel and settings.tp > 1)
 
     @property
     def ranks(self) -> int:
         return self.tp * self.pp
 
     def __str__(self) -> str:
-        return f"TP={self.tp} x PP={self.pp}"
+        return f"TP={self.tp} x PP={self.pp}" + " (expert-parallel)" * self.expert_parallel
 
     def check(self, config: ModelConfig) -> None:
         layers, heads = len(config.layers), min(layer.mixer.heads for layer in config.layers)
@@ -31,6 +39,12 @@ class Layout:
         if self.tp > heads:
             raise KvbatonError(
                 f"TP={self.tp} is more ranks than this model's {heads} heads. Lower --tp, or use --pp."
+            )
+        experts = min((each.experts for each in config.mixtures), default=self.tp)
+        if self.expert_parallel and self.tp > experts:
+            raise KvbatonError(
+                f"TP={self.tp} is more ranks than this model's {experts} experts. Lower --tp, or leave out "
+                "--expert-parallel."
             )
 
 
@@ -59,7 +73,7 @@ class Shard:
 
     @property
     def tp(self) -> TpRank:
-        return TpRank(self.tp_rank, self.layout.tp)
+        return TpRank(self.tp_rank, self.layout.tp, self.layout.expert_parallel)
 
     @property
     def layers(self) -> range:

@@ -25,5 +25,5 @@ class Absent(WithoutAttention):
     def expert_parameters(self, tp: TpRank) -> tuple[int, int]:
         return 0, 0
 
-    def narrowed(self, ranks: int) -> Self:
+    def narrowed(self, tp: TpRank) -> Self:
         return self

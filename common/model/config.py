@@ -5,6 +5,7 @@ from functools import cached_property
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.cache import CacheSpec
+from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.layers import LayerSpec
 from kvbaton.common.model.matrices import WHOLE
 from kvbaton.common.model.quantized import StoredFormat
@@ -52,6 +53,10 @@ class ModelConfig:
     @property
     def parameters(self) -> int:
         return self.layer_parameters + self.vocabulary * self.hidden * (1 if self.tied_embeddings else 2)
+
+    @property
+    def mixtures(self) -> list[Routed]:
+        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Routed)]
 
     @cached_property
     def expert_parameters(self) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from kvbaton.common.model.matrices import (
+    WHOLE,
     Channels,
     MatrixSlice,
     TpRank,
@@ -57,8 +58,8 @@ class Dense:
     def expert_parameters(self, tp: TpRank) -> tuple[int, int]:
         return 0, 0
 
-    def narrowed(self, ranks: int) -> Self:
-        return replace(self, size=-(-self.size // ranks))
+    def narrowed(self, tp: TpRank) -> Self:
+        return replace(self, size=-(-self.size // tp.ranks))
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ class Latent:
 
 @dataclass(frozen=True)
 class Routed:
-    """Every rank has a part of every expert, so that all have equal work whichever experts are chosen."""
+    """A rank has a slice of every expert, or with expert parallelism some whole experts.
+
+    Either way it routes every token, and the ranks' outputs add up to the block's.
+    """
 
     hidden: int
     size: int  # the intermediate channels of each expert
@@ -126,6 +130,13 @@ class Routed:
         into = whole_matrix(latent.into_name, latent.size, self.hidden)
         return [into, whole_matrix(latent.back_name, self.hidden, latent.size)]
 
+    def local_experts(self, tp: TpRank) -> range:
+        return tp.share(self.experts) if tp.expert_parallel else range(self.experts)
+
+    def within_expert(self, tp: TpRank) -> TpRank:
+        """Which slice the rank has of each of its experts."""
+        return WHOLE if tp.expert_parallel else tp
+
     def matrices(self, tp: TpRank) -> list[MatrixSlice]:
         """No adapter may change the router or a routed expert."""
         return [*(self.shared.matrices(tp) if self.shared else ()), *self.shared_gate, *self.latent_matrices]
@@ -134,8 +145,15 @@ class Routed:
         return count_parameters([self.router, *self.matrices(tp)]) + self.expert_parameters(tp)[0]
 
     def expert_parameters(self, tp: TpRank) -> tuple[int, int]:
-        each = self.expert.parameters(tp)
-        return self.experts * each, self.top_k * each
+        each, count = self.expert.parameters(self.within_expert(tp)), len(self.local_experts(tp))
+        return count * each, min(self.top_k, count) * each
 
-    def narrowed(self, ranks: int) -> Self:
-        return replace(self, size=-(-self.size // ranks), shared=self.shared and self.shared.narrowed(ranks))
+    def narrowed(self, tp: TpRank) -> Self:
+        """Its experts are in no groups, since their number may no longer divide evenly."""
+        return replace(
+            self,
+            size=self.expert.narrowed(self.within_expert(tp)).size,
+            experts=max(len(self.local_experts(tp._replace(rank=0))), self.top_k),
+            sigmoid=self.sigmoid and SigmoidScores(self.sigmoid.bias_name),
+            shared=self.shared and self.shared.narrowed(tp),
+        )

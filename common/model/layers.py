@@ -19,7 +19,7 @@ A mixer also has:
 
 And a feed-forward block has:
 
-    narrowed(ranks)        a whole block that is as large as the largest share among so many ranks
+    narrowed(tp)           a whole block that is as large as the largest share among the stage's ranks
     expert_parameters(tp)  the weights in all its experts, and in those that one token uses
 """
 

@@ -27,6 +27,7 @@ class TpRank(NamedTuple):
 
     rank: int
     ranks: int
+    expert_parallel: bool = False  # it holds whole experts, and not a slice of each
 
     def share(self, count: int) -> range:
         return split_range(count, self.ranks, self.rank)

@@ -160,7 +160,7 @@ class RankServer:
 
             s = self._settings
             runtime = self._runtime = open_runtime(s, join.local_rank, join.local_size)
-            self._process_groups = ProcessGroups(Shard(self._files.config, Layout(s.tp, s.pp)))
+            self._process_groups = ProcessGroups(Shard(self._files.config, Layout.of(s)))
             rank_indices = self._process_groups.join(
                 join, self._prepare.host, s.collective_interface, self._rendezvous, runtime
             )

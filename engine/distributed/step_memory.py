@@ -36,7 +36,7 @@ def measure_memory(
 def _one_layer_of_each_kind(shard: Shard) -> ModelConfig:
     """Each has all the heads, and the same part of the feed-forward block on each of a stage's ranks."""
     kinds = {(type(layer.mixer), type(layer.feed_forward)): layer for layer in shard.config.layers}
-    tp = shard.layout.tp
+    tp = shard.tp
     layers = tuple(replace(layer, feed_forward=layer.feed_forward.narrowed(tp)) for layer in kinds.values())
     return replace(shard.config, layers=layers, tied_embeddings=True, stored_format=None, names=OuterNames())
 

@@ -23,8 +23,10 @@ def weigh_by_expert(
     scaling: float,
     groups: int,
     top_groups: int,
+    first_expert: int,
+    local_experts: int,
 ) -> Tensor:
-    """`activated` is [rows, experts * intermediate size]. `RouterSpec` describes the others."""
+    """`activated` is [rows, local experts * intermediate size]. `RouterSpec` describes the others."""
     scores = logits.float().softmax(-1) if bias is None else logits.float().sigmoid()
     merits = scores if bias is None else scores + bias
     if top_groups < groups:
@@ -34,8 +36,9 @@ def weigh_by_expert(
     chosen = _are_largest(merits, top_k)
     weights = torch.where(chosen, scores, 0)
     weights = scaling * (weights / (weights.sum(-1, keepdim=True) + 1e-20) if renormalize else weights)
-    weighed = torch.unflatten(activated, 1, (logits.shape[1], -1)) * weights[:, :, None].to(activated.dtype)
-    return torch.where(chosen[:, :, None], weighed, 0).flatten(1)  # an unused expert may have overflowed
+    weights, chosen = (x[:, first_expert : first_expert + local_experts, None] for x in (weights, chosen))
+    weighed = torch.unflatten(activated, 1, (local_experts, -1)) * weights.to(activated.dtype)
+    return torch.where(chosen, weighed, 0).flatten(1)  # an unused expert may have overflowed
 
 
 def _are_largest(x: Tensor, count: int) -> Tensor:
@@ -57,7 +60,8 @@ class DenseExperts:
         self._gate_up = backend.activated_matrix([torch.cat(each) for each in gate_up], activation)
         self._down = backend.matrix(torch.cat(downs, 1))
         self._norm, self._latent, self._jit = router.norm, latent, jit
-        self._choice = None if router.bias is None else backend.upload(router.bias), *router.constants
+        bias = None if router.bias is None else backend.upload(router.bias)
+        self._choice = bias, *router.constants, len(downs)
 
     def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
         return self._down.project(self._weighed(x, batch))

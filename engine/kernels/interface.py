@@ -125,10 +125,11 @@ class RouterSpec:
     bias: Tensor | None = None  # float32 [experts], for `SigmoidScores`; None for a softmax
     groups: int = 1
     top_groups: int = 1
+    first_expert: int = 0  # of the consecutive ones that this rank has. The others add nothing to its output.
 
     @property
-    def constants(self) -> tuple[int, bool, float, int, int]:
-        return self.top_k, self.renormalize, self.scaling, self.groups, self.top_groups
+    def constants(self) -> tuple[int, bool, float, int, int, int]:
+        return self.top_k, self.renormalize, self.scaling, self.groups, self.top_groups, self.first_expert
 
 
 class ExpertWeights(NamedTuple):

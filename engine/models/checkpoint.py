@@ -1,6 +1,7 @@
 """Reads slices of tensors by name from safetensors files."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -65,6 +66,10 @@ class Checkpoint:
     def unread(self, prefix: str = "") -> list[str]:
         """The tensors of which nothing has been read so far."""
         return [name for name in self._places if name.startswith(prefix) and name not in self._read]
+
+    def mark_as_read(self, names: Iterable[str]) -> None:
+        """For tensors that only other ranks read."""
+        self._read.update(names)
 
     def is_zero(self, name: str) -> bool:
         return not _whole(*self._place_of(name)).float().any()

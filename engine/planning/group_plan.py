@@ -58,7 +58,7 @@ def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[No
         require_nixl()
     if threads is None and settings.ray_address:
         threads = max(int(settings.ray_share * sum((n.resources or {}).get("CPU", 0) for n in nodes)), 1)
-    placements = place(nodes, Layout(settings.tp, settings.pp), kind, threads)
+    placements = place(nodes, Layout.of(settings), kind, threads)
     ranks_on_host = Counter(placement.node.hardware.host_id for placement in placements)
 
     def memory(placement: RankPlacement) -> int:

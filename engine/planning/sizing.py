@@ -6,7 +6,6 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model.adapters import open_adapters
 from kvbaton.common.model.cache import DTYPE_BYTES, RankCache
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
@@ -131,7 +130,7 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
         block = config.cache.pages_per_block * settings.block_size * token
         return RankNeeds(tuple(weights), block, state, state_pages)
 
-    return list(map(needs, shards(config, Layout(settings.tp, settings.pp))))
+    return list(map(needs, shards(config, Layout.of(settings))))
 
 
 def note_on_widening(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> str | None:
@@ -178,9 +177,9 @@ def _dense_expert_bytes(config: ModelConfig, settings: EngineSettings, backend: 
     """A token's activations where every expert is computed: about four float32 values for each channel."""
     if backend.routes_experts:
         return 0
-    blocks = (layer.feed_forward for layer in config.layers)
-    channels = max((each.experts * each.size for each in blocks if isinstance(each, Routed)), default=0)
-    return 16 * channels // settings.tp
+    tp = Shard(config, Layout.of(settings)).tp
+    blocks = (each.narrowed(tp) for each in config.mixtures)
+    return 16 * max((each.experts * each.size for each in blocks), default=0)
 
 
 def _resolve_dtypes(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> tuple[str, str]:

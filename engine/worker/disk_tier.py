@@ -37,7 +37,8 @@ FLUSH_SECONDS = 5  # that a draining group waits for its last writes
 
 def disk_key(info: GroupInfo, salt: str | None) -> bytes:
     """A digest of all that decides the bits of a block. Its hash covers the tokens and the adapter."""
-    layout = info.dtype, info.kv_dtype, info.tp, info.block_size, info.device, info.kernels, salt
+    sharding = info.tp, info.expert_parallel
+    layout = info.dtype, info.kv_dtype, sharding, info.block_size, info.device, info.kernels, salt
     return blake2b(repr((FORMAT, VERSION, sorted(info.fingerprint.items()), layout)).encode()).digest()
 
 

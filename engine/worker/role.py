@@ -18,6 +18,7 @@ from kvbaton.engine.core.outputs import ChunkOutput
 from kvbaton.engine.core.request import EngineRequest
 from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.planning.sizing import EngineSizes
+from kvbaton.engine.sharding import Layout
 from kvbaton.engine.worker.intake import Intake
 from kvbaton.engine.worker.router_connection import RouterConnection, RouterConnections
 from kvbaton.engine.worker.transfers import Transfers
@@ -44,6 +45,7 @@ def describe_sizes(sizes: EngineSizes, settings: WorkerSettings) -> GroupInfo:
     return GroupInfo(
         tp=settings.tp,
         pp=settings.pp,
+        expert_parallel=Layout.of(settings).expert_parallel,
         dtype=sizes.dtype,
         kv_dtype=sizes.kv_dtype,
         block_size=sizes.block_size,

@@ -22,6 +22,10 @@ def doctor(
     pp: Annotated[
         OptionalStr, typer.Option("--pp", "--pipeline-parallel-size", metavar="N", help="Pipeline stages.")
     ] = None,
+    expert_parallel: Annotated[
+        bool | None,
+        typer.Option("--expert-parallel", "--enable-expert-parallel", help="Ranks hold whole experts."),
+    ] = None,
     device: Annotated[OptionalStr, typer.Option(help="auto, cpu, cuda, xla or npu.")] = None,
     dtype: Annotated[OptionalStr, typer.Option(help="Type of the weights.")] = None,
     ray_address: Annotated[OptionalStr, typer.Option(help="Inspect each node of this Ray cluster.")] = None,
@@ -36,8 +40,9 @@ def doctor(
     """Report the hardware of this host or a Ray cluster, any problems, and how to fix them."""
     from kvbaton.launch.doctor import diagnose
 
-    given = {"model": model or "", "tp": tp, "pp": pp, "device": device, "dtype": dtype}
-    report = diagnose(parse(WorkerSettings, given | {"ray_address": ray_address}), root)
+    layout = {"tp": tp, "pp": pp, "expert_parallel": expert_parallel}
+    others = {"model": model or "", "device": device, "dtype": dtype, "ray_address": ray_address}
+    report = diagnose(parse(WorkerSettings, {**layout, **others}), root)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -82,6 +87,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if plan := report["plan"]:
         print(f"{plan['summary']}\n")
         columns = ["rank", "stage", "node", "device", "local rank", "layers", "heads", "KV heads"]
+        columns += ["experts"] * any(rank["experts"] for rank in plan["ranks"])
         print_table(columns, [[rank[c.lower().replace(" ", "_")] for c in columns] for rank in plan["ranks"]])
     for label, lines in (("Note", report["notes"]), ("Problem", report["problems"])):
         print(*(f"\n{label}: {line}" for line in lines), sep="", end="\n" if lines else "")

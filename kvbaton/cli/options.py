@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 import kvbaton
 from kvbaton.common.errors import KvbatonError, first_validation_error
-from kvbaton.common.settings import ClientSettings, Settings, TlsSettings
+from kvbaton.common.settings import ClientSettings, PoolSettings, Settings, TlsSettings
 
 S = TypeVar("S", bound=Settings)
 
@@ -91,19 +91,22 @@ def with_settings(
 
 def _parameter(settings_class: type[Settings], name: str) -> Parameter:
     field = settings_class.model_fields[name]
+    is_switch = field.annotation in (bool, bool | None)
     if name == "model":
         option = typer.Argument(None, help=field.description, show_default=False)
     else:
         is_shown = field.default is not False and field.default not in (None, "", ())
+        # One pool can turn off what is on for both.
+        has_opposite = is_switch and name.endswith(tuple(PoolSettings.model_fields))
         option = typer.Option(
             None,
-            flag(name),
+            flag(name) + f"/{flag(f'no_{name}')}" * has_opposite,
             *([_VLLM_ALIASES[name]] if name in _VLLM_ALIASES else []),
             help=f"{field.description}" + (f" Default: {field.default}." if is_shown else ""),
-            metavar=None if field.annotation is bool else "|".join(_choices(field.annotation)) or "VALUE",
+            metavar=None if is_switch else "|".join(_choices(field.annotation)) or "VALUE",
             show_default=False,
         )
-    flag_type = bool if field.annotation is bool else list[str] if field.default == () else str
+    flag_type = bool if is_switch else list[str] if field.default == () else str
     return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=flag_type | None)
 
 

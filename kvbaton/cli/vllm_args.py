@@ -26,8 +26,9 @@ class ServeCommand(TyperCommand):
         if "--help" in args:
             return super().parse_args(ctx, args)
         options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
-        switches = {flag for option in options if option.is_flag for flag in option.opts}
-        own = {flag: 0 if o.is_flag else MANY if o.multiple else 1 for o in options for flag in o.opts}
+        switches = {flag for o in options if o.is_flag for flag in (*o.opts, *o.secondary_opts)}
+        own = {flag: MANY if o.multiple else 1 for o in options for flag in o.opts}
+        own |= dict.fromkeys(switches, 0)
         outcome = translate(args, own)
         os.environ.update(outcome.variables)
         if outcome.needs_quantized_model:

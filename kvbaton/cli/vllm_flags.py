@@ -150,11 +150,17 @@ _KERNELS = "the kernels and graphs are chosen for the device"
 _LOGS = "each request has one log line, with no prompt; --log-level warning turns that off"
 _ADAPTERS = "every adapter is loaded at the start, whatever its rank"
 _TEXT_ONLY = "only text is served"
+_WITHIN_A_GROUP = (
+    "is taken as --expert-parallel, which divides the experts among one group's ranks. To divide them among "
+    "the devices of a --data-parallel-size, give that number as --tp instead"
+)
 
 _RULES = {
     "--tensor-parallel-size -tp": _becomes("--tp"),
     "--pipeline-parallel-size -pp": _becomes("--pp"),
     "--data-parallel-size -dp": _becomes("--decode", "is taken as --decode, the number of decode groups"),
+    "--enable-expert-parallel -ep": Rule(lambda _: Outcome({"--expert-parallel": []}, _WITHIN_A_GROUP), 0),
+    "--no-enable-expert-parallel": Rule(lambda _: Outcome({"--no-expert-parallel": []}), 0),
     "--distributed-executor-backend": _becomes("--executor", mp="local", uni="local"),
     "--dtype": _becomes("--dtype", half="float16", float="float32"),
     "--device": _becomes("--device", tpu="xla"),
@@ -195,7 +201,6 @@ _RULES = {
     "--compilation-config -cc -O --optimization-level --attention-backend --max-seq-len-to-capture "
     "--max-cudagraph-capture-size --model-impl --performance-mode": _not_needed(_KERNELS),
     "--cudagraph-capture-sizes": _not_needed(_KERNELS, MANY),
-    "--enable-expert-parallel -ep": _not_needed("every expert is divided among the tensor-parallel ranks", 0),
     "--seed": _not_needed("a request's own seed fixes its tokens"),
     "--swap-space": _not_needed("a preempted request is computed again"),
     "--scheduling-policy": _not_needed("a request's priority always counts"),

@@ -10,6 +10,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.cache import DTYPE_BYTES
 from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import Quantization, WorkerSettings
 from kvbaton.engine.devices import diagnostics, host
@@ -49,7 +50,7 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
         if nodes and config:
             plan = _plan(config, settings, nodes, kind)
         elif nodes and (settings.device != "auto" or settings.tp * settings.pp > 1):
-            place(nodes, Layout(settings.tp, settings.pp), kind)
+            place(nodes, Layout.of(settings), kind)
     except KvbatonError as error:
         if not any(error.message in problem for problem in problems):
             problems.append(error.message)
@@ -104,7 +105,7 @@ def _describe_model(
 def _plan(
     config: ModelConfig, settings: WorkerSettings, nodes: list[Node], kind: DeviceKind
 ) -> dict[str, Any]:
-    layout = Layout(settings.tp, settings.pp)
+    layout = Layout.of(settings)
     group_plan = plan_group(config, settings, nodes)
     ranks = [
         {
@@ -118,6 +119,7 @@ def _plan(
             "local_size": placement.local_size,
             "layers": host.format_ranges(shard.layers),
             **_attention_heads(shard),
+            "experts": _experts(shard),
             "environment": dict(placement.environment),
         }
         for rank, (placement, shard) in enumerate(
@@ -145,6 +147,13 @@ def _plan(
         "most_sequences": room.most_sequences if memory_known else None,
         "ranks": ranks,
     }
+
+
+def _experts(shard: Shard) -> str:
+    """Those that the rank holds, whole or in part. It is empty if its layers have none."""
+    blocks = (each.feed_forward for each in shard.layer_specs)
+    mixture = next((each for each in blocks if isinstance(each, Routed)), None)
+    return host.format_ranges(mixture.local_experts(shard.tp) if mixture else ())
 
 
 def _attention_heads(shard: Shard) -> dict[str, str]:

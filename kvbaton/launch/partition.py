@@ -35,7 +35,7 @@ def plan_group_settings(settings: ServeSettings, files: ModelFiles, node: Node) 
     if settings.ray_address:  # each group inspects the cluster and places its own ranks
         undivided = _undivided_groups(settings, 1 if settings.prefill is None else settings.prefill)
         for _, group in undivided:
-            Layout(group.tp, group.pp).check(files.config)
+            Layout.of(group).check(files.config)
         model, ranks = files.repository or str(files.folder), sum(s.tp * s.pp for _, s in undivided)
         return [
             (
@@ -78,7 +78,7 @@ def divide_host(settings: ServeSettings, files: ModelFiles, node: Node) -> Group
     shares = iter(divide_cores(cpu.cores, cpu.threads, ranks))
     for role, group in undivided:
         rank_shares = [next(shares) for _ in range(group.tp * group.pp)]
-        devices = pick_devices(free, Layout(group.tp, group.pp), kind) if count_devices(group) else []
+        devices = pick_devices(free, Layout.of(group), kind) if count_devices(group) else []
         if devices is None:
             raise KvbatonError(
                 f"Chips {', '.join(free)} are left for a {role} group, which needs {group.tp} in a row "
@@ -132,7 +132,7 @@ def shares_host(group: WorkerSettings, node: Node) -> bool:
 def weight_copies(group: WorkerSettings, config: ModelConfig, node: Node) -> dict[Hashable, int]:
     """The bytes of each rank's weights. Ranks of other groups have the same key if they share that copy."""
     shares = divide_cores(host.parse_cores(group.cores or ""), group.threads or 1, group.tp * group.pp)
-    owner = (group.tp, group.pp) if shares_host(group, node) else object()
+    owner = Layout.of(group) if shares_host(group, node) else object()
     return {
         (owner, rank, model, host.numa_nodes_of(shares[rank].cores)): size
         for rank, needs in enumerate(rank_needs(config, group))

@@ -60,7 +60,7 @@ class Capacity:
     def fit(self, spec: GroupSpec, running: Sequence[GroupSpec]) -> GroupSpec | None:
         """Returns `spec` with free devices assigned, or None if it does not fit beside the running groups."""
         free = [name for name in self.devices if not any(name in other.devices for other in running)]
-        layout = Layout(spec.settings.tp, spec.settings.pp)
+        layout = Layout.of(spec.settings)
         devices = pick_devices(free, layout, self.kind) if spec.devices else []
         fits = (
             devices is not None

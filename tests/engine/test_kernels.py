@@ -3,6 +3,7 @@
 import gc
 import platform
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -150,6 +151,19 @@ def test_latent_experts_with_sigmoid_scores_and_no_gate(backend, top_groups):
     ours, plain = (b.experts(router, experts, "relu2", b.matrix(into)) for b in (backend, reference))
     expected, x[0] = plain.project(x)[1:], torch.nan  # as a row of padding may be
     torch.testing.assert_close(on_host(ours.project(backend.upload(x)))[1:], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 18])
+def test_ranks_with_whole_experts_add_up_to_the_mixture(backend, rows):
+    """With one row, at least one of the three ranks has no chosen expert."""
+    router = RouterSpec(RmsNorm(torch.rand(60) + 0.5, 1e-5), torch.randn(5, 60) / 9, 2, True)
+    experts = [ExpertWeights([*torch.randn(2, 20, 60) / 9], torch.randn(60, 20) / 5) for _ in range(5)]
+    x, total = torch.randn(rows, 60), 0
+    for first in (0, 2, 4):
+        rank = backend.experts(replace(router, first_expert=first), experts[first : first + 2], "silu")
+        total += on_host(rank.project(backend.upload(x)))
+    expected = reference.experts(router, experts, "silu").project(x)
+    torch.testing.assert_close(total, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("copied_keys", [0, 6, 18])

@@ -4,9 +4,12 @@ import pytest
 
 from kvbaton import KvbatonError
 from kvbaton.common.model.families import parse_config
-from kvbaton.common.settings import EngineSettings
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.settings import EngineSettings, WorkerSettings
+from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.pool_room import PoolRoom
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
+from kvbaton.launch.partition import weight_copies
 from tests.support.engine import new_scheduler, new_sequence
 from tests.support.shapes import config_json, write_shape
 
@@ -39,6 +42,26 @@ def test_the_kv_pool_takes_its_fraction_of_the_memory_left_after_the_weights():
     assert (sizes(8 * GIB).num_blocks, sizes(8 * GIB).max_model_len) == (2048, 32768)  # 128 KiB a token
     assert sizes(8 * GIB, kv_dtype="float32", block_size=32).num_blocks == 512
     assert sizes(8 * GIB, kv_dtype="fp8").num_blocks == 4096
+
+
+def test_whole_experts_count_on_the_ranks_that_hold_them(tiny):
+    config, expert = ModelFiles.open(str(tiny("minimax_m2"))).config, 5 * 3 * 64 * 104 * 4  # in five layers
+
+    def weights(**settings):
+        return [rank.weights[0] for rank in rank_needs(config, EngineSettings(model="m", **settings))]
+
+    more = [whole - sliced for whole, sliced in zip(weights(tp=2, expert_parallel=True), weights(tp=2), strict=True)]
+    assert more == [expert / 2, -expert / 2]  # 4 and 3 of the 7, in place of 3.5
+    with pytest.raises(KvbatonError, match="7 experts. Lower --tp, or leave out --expert-parallel"):
+        weights(tp=8, expert_parallel=True)
+
+
+def test_pools_share_weights_only_if_they_divide_the_experts_alike(tiny):
+    config, node = ModelFiles.open(str(tiny("minimax_m2"))).config, this_host()
+    for tp in (1, 2):
+        groups = (WorkerSettings(model="m", tp=tp, cores="0", expert_parallel=each) for each in (False, True))
+        sliced, whole = (weight_copies(group, config, node).keys() for group in groups)
+        assert len(sliced & whole) == (tp == 1)
 
 
 def test_with_windows_the_longest_sequence_is_the_one_whose_pages_fill_the_pool():

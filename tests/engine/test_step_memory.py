@@ -34,9 +34,9 @@ class MeteredRuntime(CpuRuntime):
         return max(accumulate(each.nbytes() for each in sorted(changes, key=lambda each: each.start_ns())))
 
 
-def measured(config, kernels, rows, tp=1):
+def measured(config, kernels, rows, **layout):
     sizes = plan_sizes(config, WorkerSettings(model="m", max_batch_tokens=rows), 1 << 30)
-    return measure_memory(MeteredRuntime(kernels), Shard(config, Layout(tp)), sizes, 4)
+    return measure_memory(MeteredRuntime(kernels), Shard(config, Layout(**layout)), sizes, 4)
 
 
 @pytest.mark.slow
@@ -55,6 +55,12 @@ def test_it_counts_the_activations_of_all_the_rows(tiny):
     few, many = (measured(config, "static", rows).step for rows in (64, 512))
     assert many > max(4 * few, 512 * 2 * 4096 * 4)
     assert measured(config, "static", 512, tp=4).step < many / 3
+
+
+def test_it_counts_only_a_rank_s_own_experts(tiny):
+    config = parse_config(ModelFiles.open(str(tiny("glm4_moe"))).json("config.json") | {"moe_intermediate_size": 512})
+    every, own = (measured(config, "static", 128, tp=tp, expert_parallel=True).step for tp in (1, 4))
+    assert every / 5 < own < every / 3
 
 
 def test_nothing_is_measured_in_host_memory_and_loading_keeps_torch_s_threads(tiny, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 
 from kvbaton.common.model.files import ModelFiles
 from tests.support.mesh import EXACT, Mesh, fresh_prompt
+from tests.support.quantized import assert_integer_parity, write_grouped
 from tests.support.tiny import HYBRIDS, REAL_MODEL, assert_half_precision_parity, assert_parity, assert_scores
 
 pytestmark = pytest.mark.slow
@@ -29,12 +30,12 @@ NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_si
         ("phi4", {}, "--prefill-tp 3"),
         ("yarn", {}, "--prefill-pp 2 --decode-pp 3 --kv-transport tcp"),
         ("llama3", NINE_AND_THREE, "--prefill-tp 2 --prefill-pp 2 --decode-pp 3"),
-        ("glm4_moe", {}, "--prefill-tp 2 --decode-pp 2"),
-        ("minimax_m2", {}, "--prefill-tp 3 --decode-tp 2"),  # two ranks have each KV head of its norm
+        ("glm4_moe", {}, "--tp 2 --prefill-expert-parallel"),
+        ("minimax_m2", {}, "--prefill-tp 3 --decode-tp 2 -ep"),  # two ranks have each KV head of its norm
         ("qwen3_5", {}, "--prefill-tp 2 --decode-block-size 32"),
-        ("qwen3_5_moe", {}, "--decode-tp 3 --kv-transport grpc"),
+        ("qwen3_5_moe", {}, "--decode-tp 3 --expert-parallel --kv-transport grpc"),
         ("qwen3_next", {}, "--prefill-tp 2 --decode-pp 2 --prefill-block-size 48"),
-        ("granite4_moe", {}, "--prefill-tp 3 --decode-tp 2"),  # its norm spans the ranks
+        ("granite4_moe", {}, "--prefill-tp 3 --decode-tp 2 --decode-expert-parallel"),  # its norm spans the ranks
         ("nemotron_h", {}, "--prefill-tp 4 --decode-pp 3"),  # a stage has no attention, and one no mixer
         ("lfm2", {}, "--prefill-pp 2 --decode-tp 2 --kv-transport tcp"),
     ],
@@ -67,6 +68,25 @@ def test_parity_between_layouts(tiny, kind, overrides, flags):
             sums = "" if group["tp"] == 1 else "gloo" if "torch" in flags else "shared memory"
             assert {rank["all_reduce"] for rank in group["ranks"]} == {sums}
         mesh.assert_clean()
+
+
+def test_whole_quantized_experts_give_the_same_bits_alone_in_a_batch_and_in_either_pool(tiny, tmp_path):
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
+    quantized, plain = write_grouped(tiny("glm4_moe"), tmp_path, awq)
+    with Mesh(quantized, *HAND_OFF, "--tp", 2, "--expert-parallel") as mesh:
+
+        def generate(prompt, salt, tokens=12):
+            return mesh.client.generate(prompt, max_tokens=tokens, cache_salt=salt, **EXACT).choices[0]
+
+        assert [group["expert_parallel"] for group in mesh.groups()] == [True, True]
+        prompts = [fresh_prompt(length) for length in (70, 1, 30, 100)]
+        alone = generate(prompts[0], "alone")
+        assert_integer_parity(plain, prompts[0], alone)
+        with ThreadPoolExecutor(4) as pool:
+            batched, *_ = pool.map(generate, prompts, "abcd")
+        assert (batched.token_ids, batched.logprobs) == (alone.token_ids, alone.logprobs)
+        # As after a failover, the tokens that were decoded are now prefilled.
+        assert generate(prompts[0] + alone.token_ids[:7], "rest", 5).logprobs == alone.logprobs[7:]
 
 
 @pytest.mark.parametrize("narrow", ["prefill", "decode"])

@@ -166,12 +166,13 @@ def test_no_salt_adapter_or_model_reads_anothers(simulate):
 
 def test_whatever_changes_the_bits_of_kv_changes_the_key():
     changes = [{"dtype": "x"}, {"kv_dtype": "x"}, {"tp": 2}, {"block_size": 32}, {"device": "x"}]
-    changes += [{}, {"kernels": "x"}, {"fingerprint": {"quantization": "x"}}]
+    changes += [{}, {"expert_parallel": True}, {"kernels": "x"}, {"fingerprint": {"quantization": "x"}}]
     keys = {disk_key(GroupInfo(**each), None) for each in changes}
-    for layout in [{}, {"prefill_tp": 2}, {"prefill_device": "cuda"}, {"prefill": 0, "prefill_tp": 4}]:
+    unlike = [{"prefill_tp": 2}, {"prefill_device": "cuda"}, {"tp": 2, "prefill_expert_parallel": True}]
+    for layout in [{}, *unlike, {"prefill": 0, "prefill_tp": 4}]:
         salt = ServeSettings.without_env(model="", **layout).pool_settings("decode")["kv_disk_salt"]
         keys.add(disk_key(GroupInfo(), salt))
-    assert len(keys) == len(changes) + 2
+    assert len(keys) == len(changes) + len(unlike)
     assert disk_key(GroupInfo(id="x", role="ROLE_DECODE", kv_blocks_total=9), None) in keys
 
 

@@ -71,6 +71,7 @@ class CudaBackend:
             CudaMatrix(device, logits, sampled),
             CudaMatrix(device, gate_up, sampled, activation=activation),
             CudaMatrix(device, down, sampled),
+            len(all_experts),
             latent,
         )
 

@@ -2,6 +2,7 @@
 
 A pair is a row and one of its experts, and has the number row * top_k + k. With few pairs, each gets
 programs of its own. With more, the pairs are first listed by expert, so that each expert is read once.
+Experts are counted from the rank's first. A pair whose expert another rank has gets -1, and is not computed.
 """
 
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ BLOCK = 1024  # pairs or channels that a program takes at a time
 class CudaExperts:
     spec: RouterSpec
     router: CudaMatrix
-    gate_up: CudaMatrix  # these two have the weights of all the experts
+    gate_up: CudaMatrix  # these two have the weights of all the rank's experts
     down: CudaMatrix
+    local_experts: int
     latent: Linear | None
 
     def project(self, x: Tensor, *, batch: ForwardBatch | None = None) -> Tensor:
@@ -33,28 +35,34 @@ class CudaExperts:
     def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         (rows, hidden), top_k = residual.shape, self.spec.top_k
         x = self.router.prepare_input(x, self.spec.norm)
-        routing, items, shares = self._route(x)
+        chosen, shares = self._choose(x)
+        routing, items = self._route(chosen, rows)
         x = self.latent.project(x, batch=batch) if self.latent else x.to(self.gate_up.weights.dtype)
         for matrix in (self.gate_up, self.down):
             tiles = choose_tiles(min(rows, MAX_TILE_ROWS), matrix.weights, matrix.device.num_sms)
             x = matrix.launch(x, x.new_empty(rows * top_k, matrix.outputs), tiles, items, rows, routing)
         grid = (rows, triton.cdiv(hidden, BLOCK))
-        self.router.device.launch(combine_kernel, grid, x, shares, residual, hidden, top_k, BLOCK)
+        self.router.device.launch(combine_kernel, grid, x, chosen, shares, residual, hidden, top_k, BLOCK)
         return residual
 
-    def _route(self, x: Tensor) -> tuple[Routing, int, Tensor]:
-        """Also returns the number of items in the routing, and each pair's share of its row's result."""
+    def _choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each pair's expert, and its share of its row's result."""
         launch, rows, count, top_k = self.router.device.launch, len(x), self.router.outputs, self.spec.top_k
         chosen = x.new_empty(rows * top_k, dtype=torch.int32)
         shares = x.new_empty(rows * top_k, dtype=torch.float32)
         bias = None if self.spec.bias is None else self.router.device.constant_on_device(self.spec.bias)
-        sizes = count, triton.next_power_of_2(count), *self.spec.constants
+        sizes = count, triton.next_power_of_2(count), *self.spec.constants, self.local_experts
         launch(choose_kernel, (rows,), self.router.project(x), bias, chosen, shares, *sizes, num_warps=1)
-        if len(chosen) <= count and rows <= TILE_ROWS[0]:
-            return Routing(chosen), len(chosen), shares
+        return chosen, shares
+
+    def _route(self, chosen: Tensor, rows: int) -> tuple[Routing, int]:
+        """Also returns the number of items in the routing."""
+        launch, count, top_k = self.router.device.launch, self.local_experts, self.spec.top_k
+        if len(chosen) <= self.router.outputs and rows <= TILE_ROWS[0]:
+            return Routing(chosen), len(chosen)
         lists, counts = chosen.new_empty(count, rows), chosen.new_empty(count)
         launch(list_pairs_kernel, (count,), chosen, lists, counts, rows, top_k, BLOCK)
-        return Routing(None, lists, counts), count, shares
+        return Routing(None, lists, counts), count
 
 
 @triton.jit
@@ -70,6 +78,8 @@ def choose_kernel(
     SCALING: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    FIRST_EXPERT: tl.constexpr,
+    LOCAL_EXPERTS: tl.constexpr,
 ) -> None:
     row, expert = tl.program_id(0), tl.arange(0, PADDED)
     scores = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
@@ -89,7 +99,8 @@ def choose_kernel(
         place = tl.where(expert == tl.argmax(tl.where(place < 0, merits, float("-inf")), 0), k, place)
     if RENORMALIZE:
         total = tl.sum(tl.where(place >= 0, weights, 0.0)) + 1e-20
-    tl.store(chosen + row * TOP_K + place, expert, place >= 0)
+    local = expert - FIRST_EXPERT
+    tl.store(chosen + row * TOP_K + place, tl.where((local >= 0) & (local < LOCAL_EXPERTS), local, -1), place >= 0)
     tl.store(shares + row * TOP_K + place, weights / total * SCALING, place >= 0)
 
 
@@ -131,6 +142,7 @@ def list_pairs_kernel(
 @triton.jit
 def combine_kernel(
     results: tl.tensor,  # [pairs, WIDTH]
+    chosen: tl.tensor,
     shares: tl.tensor,
     residual: tl.tensor,
     WIDTH: tl.constexpr,
@@ -140,6 +152,7 @@ def combine_kernel(
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(residual + row * WIDTH + column, column < WIDTH)
     for k in tl.static_range(TOP_K):
-        result = tl.load(results + (row * TOP_K + k) * WIDTH + column, column < WIDTH)
+        is_computed = tl.load(chosen + row * TOP_K + k) >= 0
+        result = tl.load(results + (row * TOP_K + k) * WIDTH + column, (column < WIDTH) & is_computed, 0.0)
         total += result.to(tl.float32) * tl.load(shares + row * TOP_K + k)
     tl.store(residual + row * WIDTH + column, total, column < WIDTH)

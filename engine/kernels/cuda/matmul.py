@@ -41,7 +41,8 @@ def matmul_kernel(
     if pair_counts is not None:
         expert, start, stop = item, 0, tl.load(pair_counts + item)
     elif chosen is not None:
-        expert, start, stop = tl.load(chosen + item), item, item + 1
+        expert = tl.load(chosen + item)
+        start, stop = item, item + tl.where(expert >= 0, 1, 0)
     else:
         expert, start, stop = 0, item * TILE_ROWS, tl.minimum(item * TILE_ROWS + TILE_ROWS, rows)
     # With a gate, the first half of a tile is from the gate, and the second from the up projection.

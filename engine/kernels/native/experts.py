@@ -7,6 +7,8 @@ from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, ffi, floats, new, pointer
 from kvbaton.engine.step import ForwardBatch
 
+_CONSTANTS = "top_k", "renormalize", "scaling", "groups", "top_groups", "first_expert"  # of `routing`
+
 
 class NativeExperts:
     def __init__(
@@ -19,7 +21,7 @@ class NativeExperts:
     ) -> None:
         """Each expert is its packed gate and up projections, and its down projection."""
         self._graph_runner, self._logits, self._count = graph_runner, logits, len(experts)
-        self._router, self._latent = router, latent
+        self._router, self._latent, self._all_experts = router, latent, len(router.weights)
         self._gate_ups, self._downs = (
             ffi.new("matrix[]", [matrix[0] for matrix in each]) for each in zip(*experts, strict=True)
         )
@@ -45,10 +47,9 @@ class NativeExperts:
             bias=floats(router.bias),
             **{name: for_each_pair(name, 1) for name in ("weights", "places", "rows")},
             blocks=pointer(graph_runner.buffer(("experts", "blocks"), rows, 1 + 3 * (self._count + top_k))),
-            experts=self._count,
-        )
-        routing.top_k, routing.renormalize, routing.scaling, routing.groups, routing.top_groups = (
-            router.constants
+            experts=self._all_experts,
+            local_experts=self._count,
+            **dict(zip(_CONSTANTS, router.constants, strict=True)),
         )
         operand = for_each_pair("operand", self._operand_width)
         activated = for_each_pair("activated", self._downs[0].inputs)

@@ -21,6 +21,7 @@ _STACKED_NAMES = ("mlp.experts.gate_up_proj", "block_sparse_moe.experts.gate_up_
 
 def load(spec: Routed, norms: Norms, loader: LayerLoader) -> FeedForwardBlock:
     weights = _expert_weights(spec, loader, _is_stacked_by_transformers(spec, loader))
+    _leave_out_other_experts(spec, loader)
     into, back = [loader.linear([each]) for each in spec.latent_matrices] or (None, None)
     block = loader.backend.experts(_router(spec, norms.before, loader), weights, spec.activation, into)
     if spec.shared or back:
@@ -74,7 +75,8 @@ def _shared_expert(spec: Routed, norm: RmsNorm, loader: LayerLoader) -> _SharedE
 def _router(spec: Routed, norm: RmsNorm, loader: LayerLoader) -> RouterSpec:
     """Models with sigmoid scores were trained with a router in float32."""
     weights = widen((replace(loader, dtype=torch.float32) if spec.sigmoid else loader).weights(spec.router))
-    router = RouterSpec(norm, weights, spec.top_k, spec.renormalize, spec.scaling)
+    first_expert = spec.local_experts(loader.shard.tp).start
+    router = RouterSpec(norm, weights, spec.top_k, spec.renormalize, spec.scaling, first_expert=first_expert)
     if not spec.sigmoid:
         return router
     bias = loader.small(spec.sigmoid.bias_name, (spec.experts,))
@@ -92,10 +94,18 @@ def _is_stacked_by_transformers(spec: Routed, loader: LayerLoader) -> bool:
     return False
 
 
+def _leave_out_other_experts(spec: Routed, loader: LayerLoader) -> None:
+    local, names = spec.local_experts(loader.shard.tp), (*spec.names.gate_up, spec.names.down)
+    others = [number for number in range(spec.experts) if number not in local]
+    if modules := tuple(f"{loader.prefix}{name.format(number)}." for number in others for name in names):
+        unread = loader.checkpoint.unread(loader.prefix)
+        loader.checkpoint.mark_as_read(name for name in unread if name.startswith(modules))
+
+
 def _expert_weights(spec: Routed, loader: LayerLoader, is_stacked: bool) -> Iterator[ExpertWeights]:
     expert = spec.stacked_expert if is_stacked else spec.expert
-    parts = expert.matrices(loader.shard.tp)
-    for number in range(spec.experts):
+    parts = expert.matrices(spec.within_expert(loader.shard.tp))
+    for number in spec.local_experts(loader.shard.tp):
         entry = replace(loader, checkpoint=StackEntry(loader.checkpoint, number, spec.experts))
         read = (loader if "{}" in expert.names.down else entry).weights
         *gate_up, down = (read(part._replace(module=part.module.format(number))) for part in parts)

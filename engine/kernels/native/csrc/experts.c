@@ -75,17 +75,22 @@ static int route_rows(const context *c, const void *arguments, int64_t task) {
     const int64_t pairs = c->rows * r->top_k;
     int32_t next_place[MAX_EXPERTS] = {0}, num_blocks = 0;
     (void)task;
-    // Until the last loop, `places` has each pair's expert.
+    // Until the last loop, `places` has each pair's expert, counted from the rank's first.
     for (int64_t row = 0; row < c->rows; row++) choose_experts(r, row, r->places + row * r->top_k);
-    for (int64_t pair = 0; pair < pairs; pair++) next_place[r->places[pair]]++;
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        const int32_t expert = r->places[pair] - (int32_t)r->first_expert;
+        r->places[pair] = 0 <= expert && expert < r->local_experts ? expert : -1;
+        if (r->places[pair] >= 0) next_place[expert]++;
+    }
     pair_block *blocks = (pair_block *)(r->blocks + 1);
-    for (int32_t expert = 0, start = 0; expert < r->experts; expert++) {
+    for (int32_t expert = 0, start = 0; expert < r->local_experts; expert++) {
         const int32_t stop = start + next_place[expert];
         for (next_place[expert] = start; start < stop; start = blocks[num_blocks++].stop)
             blocks[num_blocks] = (pair_block){expert, start, MIN(start + BLOCK_ROWS, stop)};
     }
     r->blocks[0] = num_blocks;
     for (int64_t pair = 0; pair < pairs; pair++) {
+        if (r->places[pair] < 0) continue;
         r->places[pair] = next_place[r->places[pair]]++;
         r->rows[r->places[pair]] = (int32_t)(pair / r->top_k);
     }
@@ -153,6 +158,7 @@ static int combine_rows(const context *c, const void *arguments, int64_t task) {
         EACH_PART(i, left, a->width, {
             vec sum = {0};
             for (int64_t pair = row * r->top_k; pair < (row + 1) * r->top_k; pair++) {
+                if (r->places[pair] < 0) continue;
                 const vec result = vec_load_part(a->results + r->places[pair] * a->width + i, left, 0);
                 sum = vec_fma(result, vec_all(r->weights[pair]), sum);
             }

@@ -46,7 +46,7 @@ typedef struct {
     pool_thread *thread;
 } context;
 
-// A kernel is one or more tasks, which may run in any order and on any threads.
+// A kernel is any number of tasks, which may run in any order and on any threads.
 typedef struct {
     int64_t (*count_tasks)(const context *, const void *arguments);
     int (*run_task)(const context *, const void *arguments, int64_t task);  // false if taken over (pool.h)
@@ -120,17 +120,17 @@ typedef struct {
     const float *logits;  // [rows, experts]
     const float *bias;    // [experts]; this and the numbers below are those of RouterSpec in interface.py
     float *weights;       // [rows, top_k]
-    int32_t *places;      // [rows, top_k]
+    int32_t *places;      // [rows, top_k]; -1 if another rank has the expert
     int32_t *rows;        // the row at each place
-    int32_t *blocks;      // their number, and then each one's expert, first place and end
-    int64_t experts, top_k, renormalize, groups, top_groups;
+    int32_t *blocks;      // their number, and then each one's local expert, first place and end
+    int64_t experts, top_k, renormalize, groups, top_groups, first_expert, local_experts;
     double scaling;
 } routing;
 
 typedef struct {
     routing routing;
     linear_arguments linear;  // without its matrix. `operand` and `out` have a row for each place.
-    const matrix *matrices;   // [experts]
+    const matrix *matrices;   // [local_experts]
     int64_t gathers;          // `linear.x` has the step's rows, and not one for each place
     int64_t operand_width;    // floats for each place: the most that any of the matrices needs
 } expert_arguments;

@@ -91,6 +91,7 @@ static int start_next_kernel(pool *p, int index) {
             c->rows = p->segment->rows;
             c->threads = MAX(threads, 1);
             const int64_t tasks = c->tasks = next->kernel->count_tasks(c, next->arguments);
+            if (!tasks) continue;
             if (tasks == 1) {
                 context own = *c;
                 own.scratch += index * p->scratch_bytes;
