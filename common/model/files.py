@@ -93,6 +93,16 @@ class ModelFiles:
         return paths
 
 
+def refuse_if_unsupported(model: str, revision: str | None) -> None:
+    """Raises only for what its config.json says. A model that cannot be found passes."""
+    try:
+        folder = local_folder(model) or _hub_folder(model, revision)
+    except KvbatonError:
+        return
+    if (folder / "config.json").is_file():
+        parse_config(_read_config(folder))
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     """ModelOpt may describe its format only in a file of its own."""
     raw, path = read_json(folder / "config.json"), folder / _MODEL_OPT_CONFIG

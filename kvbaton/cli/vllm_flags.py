@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from kvbaton.common.errors import KvbatonError, excerpt
 from kvbaton.common.limits import MAX_BATCH_TOKENS
@@ -70,7 +71,7 @@ def _max_batch_tokens(values: list[str]) -> Outcome:
 
 
 def _quantization(values: list[str]) -> Outcome:
-    if re.fullmatch(r"(auto_)?(awq|gptq)(_marlin)?|marlin|compressed-tensors|fp8|None", values[0]):
+    if re.fullmatch(r"(auto_)?(awq|gptq)(_marlin)?|marlin|compressed-tensors|modelopt\w*|fp8|None", values[0]):
         note = "is not needed: a checkpoint names its own format. To quantize a plain one, give int8 or int4"
         return Outcome(note=note, needs_quantized_model=values[0] == "fp8")
     return Outcome({"--quantization": values})
@@ -90,14 +91,24 @@ def _lora_modules(modules: list[str]) -> Outcome:
     return Outcome({"--lora": list(map(name_and_path, modules))})
 
 
+def _merged_objects(values: list[str]) -> dict[str, Any]:
+    """Each value is a JSON object."""
+    parts = list(map(json.loads, values))
+    if not all(isinstance(part, dict) for part in parts):
+        raise ValueError("Give a JSON object")
+    return {key.replace("-", "_"): value for part in parts for key, value in part.items()}
+
+
 def _speculative_config(values: list[str]) -> Outcome:
-    match json.loads(values[0]):
+    match _merged_objects(values):
+        case {"method": str(method)} if method.endswith("mtp"):
+            return Outcome(note=_NO_MULTI_TOKEN_LAYERS)
         case {"method": "ngram", **config} | {"model": "ngram" | "[ngram]", **config}:
             flags = {}
         case {"model": str(model), **config} if config.get("method") in (None, "draft_model"):
             flags = {"--draft-model": [model]}
         case _:
-            raise ValueError("Only n-grams and a draft model are supported: see --draft-model")
+            raise ValueError("Only n-grams and a draft model are supported. Leave it out, or see --draft-model")
     flags["--draft-tokens"] = (
         [str(config["num_speculative_tokens"])] if "num_speculative_tokens" in config else []
     )
@@ -113,11 +124,7 @@ def _reasoning_parser(values: list[str]) -> Outcome:
 
 
 def _structured_outputs_config(values: list[str]) -> Outcome:
-    """Each value is a JSON object."""
-    parts = list(map(json.loads, values))
-    if not all(isinstance(part, dict) for part in parts):
-        raise ValueError("Give a JSON object")
-    config = {key.replace("-", "_"): value for part in parts for key, value in part.items()}
+    config = _merged_objects(values)
     if config.get("disable_additional_properties"):
         raise ValueError(_CLOSE_SCHEMAS)
     if config.get("reasoning_parser_plugin"):
@@ -150,6 +157,11 @@ _KERNELS = "the kernels and graphs are chosen for the device"
 _LOGS = "each request has one log line, with no prompt; --log-level warning turns that off"
 _ADAPTERS = "every adapter is loaded at the start, whatever its rank"
 _TEXT_ONLY = "only text is served"
+_STATE = "a recurrent state is always float32"
+_NO_MULTI_TOKEN_LAYERS = (
+    "is ignored, which changes no answer: layers for multi-token prediction are not used. For other drafts, "
+    "see --draft-tokens and --draft-model"
+)
 _WITHIN_A_GROUP = (
     "is taken as --expert-parallel, which divides the experts among one group's ranks. To divide them among "
     "the devices of a --data-parallel-size, give that number as --tp instead"
@@ -200,6 +212,12 @@ _RULES = {
     ),
     "--compilation-config -cc -O --optimization-level --attention-backend --max-seq-len-to-capture "
     "--max-cudagraph-capture-size --model-impl --performance-mode": _not_needed(_KERNELS),
+    "--moe-backend --linear-backend --mamba-backend --mamba-ssu-algorithm": _not_needed(_KERNELS),
+    "--enable-flashinfer-autotune --no-enable-flashinfer-autotune": _not_needed(_KERNELS, 0),
+    "--mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-cache-philox-rounds": _not_needed(_STATE),
+    "--enable-mamba-cache-stochastic-rounding": _not_needed(_STATE, 0),
+    "--mamba-cache-mode": _not_needed("the prefix cache always keeps recurrent states"),
+    "--stream-interval": _not_needed("tokens are sent after each step"),
     "--cudagraph-capture-sizes": _not_needed(_KERNELS, MANY),
     "--seed": _not_needed("a request's own seed fixes its tokens"),
     "--swap-space": _not_needed("a preempted request is computed again"),
@@ -213,7 +231,8 @@ _RULES = {
     "--enable-lora --no-enable-lora --fully-sharded-loras": _not_needed(_ADAPTERS, 0),
     "--max-loras --max-lora-rank --max-cpu-loras --lora-dtype": _not_needed(_ADAPTERS),
     "--language-model-only": _not_needed(_TEXT_ONLY, 0),
-    "--limit-mm-per-prompt --mm-processor-cache-gb": _not_needed(_TEXT_ONLY),
+    "--limit-mm-per-prompt --mm-processor-cache-gb --mm-processor-cache-type --mm-processor-kwargs "
+    "--mm-encoder-tp-mode": _not_needed(_TEXT_ONLY),
     "--chat-template-content-format": _not_needed(
         "a message's parts are joined into one text",
         only=("auto", "string"),
@@ -230,7 +249,9 @@ _RULES = {
         "config.json is always read", only=("auto", "hf"), instead="Leave it out to use config.json"
     ),
     "--load-format": _not_needed(
-        "safetensors are always read", 1, ("auto", "safetensors", "hf"), "Serve a checkpoint in safetensors"
+        "safetensors are always read",
+        only=("auto", "safetensors", "fastsafetensors", "hf"),
+        instead="Leave it out, and serve a checkpoint in safetensors",
     ),
     "--task --runner": _not_needed(
         "models are served for generation",
@@ -241,17 +262,22 @@ _RULES = {
     "--cpu-offload-gb": _not_needed(
         "nothing is offloaded", 1, ("0", "0.0"), "To fit the weights, use --tp, --pp or --quantization"
     ),
-    "--no-enable-prefix-caching": _refused("To keep requests from sharing KV, give each its own cache_salt"),
+    "--no-enable-prefix-caching": _refused(
+        "Leave it out. To keep requests from sharing KV, give each its own cache_salt"
+    ),
     "--kv-cache-memory-bytes": _refused("Give the cache's size as --kv-blocks, or the total as --memory"),
     "--kv-transfer-config": _refused("Prefill and decode are split without it: see --prefill and --decode"),
     "--override-generation-config": _refused(
         "Put the values in the model's generation_config.json, and pass --generation-config auto"
     ),
     "--hf-overrides --rope-scaling --rope-theta --hf-config-path --disable-sliding-window": _EDIT_CONFIG,
-    "--nnodes --node-rank --master-addr --master-port --headless": _ON_RAY,
+    "--nnodes --node-rank --master-addr --master-port --headless --data-parallel-address "
+    "--data-parallel-rpc-port --data-parallel-size-local --data-parallel-start-rank "
+    "--data-parallel-hybrid-lb": _ON_RAY,
     "--root-path --uds --middleware --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers": _USE_PROXY,
     "--skip-tokenizer-init": _refused("Leave it out. A prompt may be token ids anyway"),
     "--tool-parser-plugin --logits-processors": _refused(_NO_PLUGINS),
+    "--reasoning-parser-plugin": _refused(f"{_NO_PLUGINS}, and the --reasoning-parser that it defines"),
     "--enable-sleep-mode": _refused("To free devices, shrink the pools with `kvbaton scale`"),
 }
 RULES = {flag: rule for flags, rule in _RULES.items() for flag in flags.split()}

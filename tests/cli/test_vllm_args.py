@@ -16,7 +16,10 @@ from tests.support.mesh import Mesh
 
 
 @pytest.fixture
-def settings_of(monkeypatch):
+def settings_of(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("m").mkdir()  # or a refused flag would have it looked up on the hub
+
     def parse(line):
         found = []
         monkeypatch.setattr("kvbaton.launch.serve.serve", found.append)
@@ -50,6 +53,9 @@ def settings_of(monkeypatch):
             """m --speculative-config '{"model": "d", "num_speculative_tokens": 3}'""",
             {"draft_model": "d", "draft_tokens": 3},
         ),
+        ("m -sc.method ngram -sc.num_speculative_tokens=2", {"draft_tokens": 2}),
+        ("m --speculative-config.method mtp --speculative-config.num_speculative_tokens 1", {}),
+        ("""m --speculative-config '{"method": "qwen3_next_mtp"}'""", {}),
         ("""m --allowed-origins '["*", "http://[::1]:1/"]'""", {"allowed_origins": ("*", "http://[::1]:1")}),
         ("m --hf-token --port 1", {"port": 1}),
         ("m -ep --no-decode-expert-parallel", {"expert_parallel": True, "decode_expert_parallel": False}),
@@ -77,6 +83,11 @@ def test_flags_are_mapped(settings_of, line, expected):
         "--seed 0",
         "--tokenizer m",
         "--quantization awq",
+        "--quantization modelopt",
+        "--mamba-ssm-cache-dtype float16",
+        "--enable-flashinfer-autotune",
+        "--mm-encoder-tp-mode data",
+        "--load-format fastsafetensors",
         "-O3",
         "--tokenizer-mode auto",
         "--config-format hf",
@@ -101,7 +112,10 @@ def test_a_flag_that_is_not_needed_gets_a_note(settings_of, capsys, flags):
         ("--cpu-offload-gb 4", "--quantization"),
         ("--tool-call-parser pythonic", "hermes"),
         ("--speculative-config {", "not valid JSON"),
-        ("--mamba-cache-dtype auto", "Leave it out"),
+        ("--worker-cls auto", "Leave it out"),
+        ("--speculative-config.method dflash", "Leave it out, or see --draft-model"),
+        ("--reasoning-parser-plugin parser.py", "no plugins"),
+        ("--data-parallel-size-local 4", "--ray-address"),
         ("--max-model-length 5", "Did you mean --max-model-len"),
         ("--port", "needs a value"),
         ("--reasoning-parser granite", "deepseek_r1 or qwen3"),
@@ -117,6 +131,31 @@ def test_a_flag_that_is_not_needed_gets_a_note(settings_of, capsys, flags):
 def test_a_refusal_says_what_to_do(settings_of, flags, advice):
     with pytest.raises(KvbatonError, match=advice):
         settings_of(f"m {flags}")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --worker-cls auto",
+        "--hf-overrides {} --model m",
+        "--cpu-offload-gb 4 m",
+        "m --tp 0",
+        "--config c.yaml",
+        "--nnodes 2 --config c.yaml",
+    ],
+)
+def test_an_unsupported_model_is_reported_before_any_flag(settings_of, line):
+    Path("m/config.json").write_text('{"model_type": "other"}')
+    Path("c.yaml").write_text("worker-cls: auto\nmodel: m")
+    with pytest.raises(KvbatonError, match="model_type other is not supported"):
+        settings_of(line)
+
+
+@pytest.mark.parametrize("flags", ["--api-kye secret", "--master-addr secret", "--api-key a secret --what"])
+def test_a_refused_flag_s_value_is_not_looked_up_as_the_model(settings_of, monkeypatch, flags):
+    monkeypatch.setattr("kvbaton.common.model.files._hub_folder", lambda name, _: pytest.fail(name))
+    with pytest.raises(KvbatonError, match=r"No such option|--ray-address"):
+        settings_of(f"{flags} m")
 
 
 CONFIG = """# vLLM's settings
@@ -188,6 +227,7 @@ def test_a_config_files_values_mean_what_they_do_in_vllm(settings_of, tmp_path, 
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
+        ("model: {model_id: m, base_args: [-ep]}", "its model_id"),
         ("api-key: yes", "in quotes"),
         ("api-key: off", "in quotes"),
         ("tensor-parallel-size: [1, 2]", "one value"),
