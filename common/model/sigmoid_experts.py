@@ -11,6 +11,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.config_json import ConfigReader, renamed
 from kvbaton.common.model.feed_forward import MIXTRAL_EXPERT, Dense, MlpNames, SigmoidScores
+from kvbaton.common.model.rope import gather_rope
 
 
 class _GlmKeys(BaseModel):
@@ -77,4 +78,6 @@ def minimax_m2(c: ConfigReader) -> ModelConfig:
 def respell_minimax_m2(raw: dict[str, Any]) -> dict[str, Any]:
     """The published configs give RoPE's part of a head as a number of channels."""
     keys = _MiniMaxKeys.model_validate(raw)
-    return ({"partial_rotary_factor": keys.rotary_dim / keys.head_dim} if keys.rotary_dim else {}) | raw
+    if not keys.rotary_dim or "partial_rotary_factor" in gather_rope(raw, "full_attention", is_local=False):
+        return raw
+    return raw | {"partial_rotary_factor": keys.rotary_dim / keys.head_dim}

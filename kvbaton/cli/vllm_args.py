@@ -166,9 +166,7 @@ def _add_config_entry(
             raise KvbatonError(f"--config {path}: {name} must be true or false.")
     elif isinstance(value, bool):  # as in vLLM, false leaves the flag out
         if flag != "--hf-token" and (value or _NAMES.search(flag)):
-            raise KvbatonError(
-                f"--config {path}: {name} needs a value. If that is {text}, put it in quotes."
-            )
+            raise KvbatonError(f"--config {path}: {name} needs a value. If that is {text}, put it in quotes.")
     else:
         given = text if _NAMES.search(flag) else value
         items = given if isinstance(given, list) else [given]

@@ -71,7 +71,9 @@ def _max_batch_tokens(values: list[str]) -> Outcome:
 
 
 def _quantization(values: list[str]) -> Outcome:
-    if re.fullmatch(r"(auto_)?(awq|gptq)(_marlin)?|marlin|compressed-tensors|modelopt\w*|fp8|None", values[0]):
+    if re.fullmatch(
+        r"(auto_)?(awq|gptq)(_marlin)?|marlin|compressed-tensors|modelopt\w*|fp8|None", values[0]
+    ):
         note = "is not needed: a checkpoint names its own format. To quantize a plain one, give int8 or int4"
         return Outcome(note=note, needs_quantized_model=values[0] == "fp8")
     return Outcome({"--quantization": values})
@@ -108,7 +110,9 @@ def _speculative_config(values: list[str]) -> Outcome:
         case {"model": str(model), **config} if config.get("method") in (None, "draft_model"):
             flags = {"--draft-model": [model]}
         case _:
-            raise ValueError("Only n-grams and a draft model are supported. Leave it out, or see --draft-model")
+            raise ValueError(
+                "Only n-grams and a draft model are supported. Leave it out, or see --draft-model"
+            )
     flags["--draft-tokens"] = (
         [str(config["num_speculative_tokens"])] if "num_speculative_tokens" in config else []
     )

@@ -39,7 +39,7 @@ class MeshLayout(NamedTuple):
                 "0+1 or 2tp2+1tp4pp2."
             )
         numbers = [int(number) for number in found.groups("1")]
-        return cls(Pool(numbers[0], Layout(*numbers[1:3])), Pool(numbers[3], Layout(*numbers[4:])))
+        return cls(*(Pool(groups, Layout(tp, pp)) for groups, tp, pp in (numbers[:3], numbers[3:])))
 
     @property
     def pools(self) -> dict[RoleName, Pool]:

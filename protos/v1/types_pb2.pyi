@@ -369,6 +369,7 @@ class GroupInfo(_message.Message):
     SHARES_PREFIXES_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     STATE_PAGES_FIELD_NUMBER: _builtins.int
+    EXPERT_PARALLEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: Global___Role.ValueType
@@ -398,6 +399,8 @@ class GroupInfo(_message.Message):
     """Its model's commit on the hub, or a digest of a sample of its weights. A router can compute it cheaply."""
     state_pages: _builtins.int
     """The KV pages that one recurrent state takes; 0 if the model has none. A block usually is one page."""
+    expert_parallel: _builtins.bool
+    """Each of its tensor-parallel ranks holds whole experts."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every process of the group, the main one first. Under Ray, ranks may be on other hosts."""
@@ -443,10 +446,11 @@ class GroupInfo(_message.Message):
         shares_prefixes: _builtins.bool = ...,
         model_id: _builtins.str = ...,
         state_pages: _builtins.int = ...,
+        expert_parallel: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "model_id", b"model_id", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "shares_prefixes", b"shares_prefixes", "state_pages", b"state_pages", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "block_size", b"block_size", "core_table_id", b"core_table_id", "device", b"device", "draft_model", b"draft_model", "dtype", b"dtype", "expert_parallel", b"expert_parallel", "fingerprint", b"fingerprint", "id", b"id", "kernels", b"kernels", "kv_blocks_total", b"kv_blocks_total", "kv_dtype", b"kv_dtype", "max_draft_tokens", b"max_draft_tokens", "max_sequences", b"max_sequences", "max_tokens", b"max_tokens", "metrics_address", b"metrics_address", "model_id", b"model_id", "pids", b"pids", "pp", b"pp", "ranks", b"ranks", "role", b"role", "shares_prefixes", b"shares_prefixes", "state_pages", b"state_pages", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

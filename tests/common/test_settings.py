@@ -24,7 +24,10 @@ def test_a_pools_own_setting_overrides_the_shared_one(monkeypatch):
     settings = pickle.loads(pickle.dumps(ServeSettings(model="m", tp=2)))
     assert [settings.pool_settings(role)["tp"] for role in ("prefill", "decode")] == [2, 4]
     settings = ServeSettings(model="m", expert_parallel=True, decode_expert_parallel=False)
-    assert [settings.pool_settings(role)["expert_parallel"] for role in ("prefill", "decode")] == [True, False]
+    assert [settings.pool_settings(role)["expert_parallel"] for role in ("prefill", "decode")] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

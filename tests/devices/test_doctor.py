@@ -19,7 +19,11 @@ def test_a_plain_host_has_no_problems_and_shows_where_each_rank_would_go(tiny, t
 @pytest.mark.slow
 def test_it_shows_each_rank_s_whole_experts(tiny, tmp_path):
     done = run("doctor", tiny("minimax_m2"), "--tp", 3, "--enable-expert-parallel", "--root", tmp_path)
-    assert [line.split()[-1] for line in done.stdout.splitlines() if line[:1].isdigit()] == ["0-2", "3-4", "5-6"]
+    assert [line.split()[-1] for line in done.stdout.splitlines() if line[:1].isdigit()] == [
+        "0-2",
+        "3-4",
+        "5-6",
+    ]
 
 
 def test_a_fit_is_not_claimed_for_devices_of_unknown_memory(tiny, tmp_path):

@@ -82,7 +82,7 @@ def test_minimax_in_fp8_is_widened_to_bfloat16_although_its_config_names_no_dtyp
         ("glm4_moe", ["rope_parameters"], {"rope_theta": 1e4, "rope_scaling": None}),
         (
             "minimax_m2",
-            ["rope_parameters", "partial_rotary_factor"],
+            ["rope_parameters"],
             {"attn_type_list": [1] * 5, "qk_norm_type": "per_layer", "use_mtp": True, "sliding_window": None},
         ),
         (

@@ -11,7 +11,14 @@ import torch
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.devices import host
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ExpertWeights, QkNorm, RmsNorm, RouterSpec
+from kvbaton.engine.kernels.interface import (
+    AttentionSpec,
+    CacheShape,
+    ExpertWeights,
+    QkNorm,
+    RmsNorm,
+    RouterSpec,
+)
 from kvbaton.engine.kernels.native import library, variants
 from kvbaton.engine.kernels.native.variants import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table

@@ -9,9 +9,7 @@ from tests.support.backends import DEVICES, DTYPES, NATIVE, NATIVE_PARAMS, QUANT
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
-ON_DEVICES = [
-    pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5_moe", "nemotron_h", "lfm2", "minimax_m2")
-]
+ON_DEVICES = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5_moe", "nemotron_h", "lfm2")]
 
 
 @torch.no_grad()

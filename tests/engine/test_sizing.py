@@ -50,9 +50,12 @@ def test_whole_experts_count_on_the_ranks_that_hold_them(tiny):
     def weights(**settings):
         return [rank.weights[0] for rank in rank_needs(config, EngineSettings(model="m", **settings))]
 
-    more = [whole - sliced for whole, sliced in zip(weights(tp=2, expert_parallel=True), weights(tp=2), strict=True)]
+    more = [
+        whole - sliced
+        for whole, sliced in zip(weights(tp=2, expert_parallel=True), weights(tp=2), strict=True)
+    ]
     assert more == [expert / 2, -expert / 2]  # 4 and 3 of the 7, in place of 3.5
-    with pytest.raises(KvbatonError, match="7 experts. Lower --tp, or leave out --expert-parallel"):
+    with pytest.raises(KvbatonError, match=r"7 experts\. Lower --tp, or leave out --expert-parallel"):
         weights(tp=8, expert_parallel=True)
 
 

@@ -58,7 +58,9 @@ def test_it_counts_the_activations_of_all_the_rows(tiny):
 
 
 def test_it_counts_only_a_rank_s_own_experts(tiny):
-    config = parse_config(ModelFiles.open(str(tiny("glm4_moe"))).json("config.json") | {"moe_intermediate_size": 512})
+    config = parse_config(
+        ModelFiles.open(str(tiny("glm4_moe"))).json("config.json") | {"moe_intermediate_size": 512}
+    )
     every, own = (measured(config, "static", 128, tp=tp, expert_parallel=True).step for tp in (1, 4))
     assert every / 5 < own < every / 3
 

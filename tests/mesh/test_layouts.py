@@ -35,7 +35,11 @@ NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_si
         ("qwen3_5", {}, "--prefill-tp 2 --decode-block-size 32"),
         ("qwen3_5_moe", {}, "--decode-tp 3 --expert-parallel --kv-transport grpc"),
         ("qwen3_next", {}, "--prefill-tp 2 --decode-pp 2 --prefill-block-size 48"),
-        ("granite4_moe", {}, "--prefill-tp 3 --decode-tp 2 --decode-expert-parallel"),  # its norm spans the ranks
+        (
+            "granite4_moe",
+            {},
+            "--prefill-tp 3 --decode-tp 2 --decode-expert-parallel",
+        ),  # its norm spans the ranks
         ("nemotron_h", {}, "--prefill-tp 4 --decode-pp 3"),  # a stage has no attention, and one no mixer
         ("lfm2", {}, "--prefill-pp 2 --decode-tp 2 --kv-transport tcp"),
     ],

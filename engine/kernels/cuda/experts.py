@@ -100,7 +100,9 @@ def choose_kernel(
     if RENORMALIZE:
         total = tl.sum(tl.where(place >= 0, weights, 0.0)) + 1e-20
     local = expert - FIRST_EXPERT
-    tl.store(chosen + row * TOP_K + place, tl.where((local >= 0) & (local < LOCAL_EXPERTS), local, -1), place >= 0)
+    tl.store(
+        chosen + row * TOP_K + place, tl.where((local >= 0) & (local < LOCAL_EXPERTS), local, -1), place >= 0
+    )
     tl.store(shares + row * TOP_K + place, weights / total * SCALING, place >= 0)
 
 
