@@ -59,7 +59,33 @@ ToolCallParser = Literal[
     "llama3_json",
     "llama4_json",
     "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
     "granite",
+    "openai",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "minimax_m2",
+    "lfm2",
+    "nemotron_json",
+]
+ReasoningParser = Literal[
+    "auto",
+    "openai_gptoss",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "minimax_m2",
+    "minimax_m2_append_think",
+    "nemotron_v3",
+    "deepseek_v3",
+    "deepseek_v4",
+    "deepseek_r1",
+    "qwen3",
 ]
 DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
 S = TypeVar("S", bound="Settings")
@@ -344,7 +370,7 @@ class RoutingSettings(ModelSettings, KeySettings, TimingSettings):
     tool_call_parser: ToolCallParser = setting(
         "auto", "The format of the model's tool calls; auto takes it from the chat template."
     )
-    reasoning_parser: Literal["auto", "deepseek_r1", "qwen3"] = setting(
+    reasoning_parser: ReasoningParser = setting(
         "auto", "How reasoning is split from the answer; auto takes it from the chat template."
     )
     generation_config: Literal["none", "auto"] = setting(

@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
-from kvbaton.common.errors import KvbatonError, excerpt
+from kvbaton.common.errors import KvbatonError, excerpt, one_of
 from kvbaton.common.limits import MAX_BATCH_TOKENS
+from kvbaton.common.settings import ReasoningParser
 
 
 @dataclass(frozen=True)
@@ -120,10 +121,8 @@ def _speculative_config(values: list[str]) -> Outcome:
 
 
 def _reasoning_parser(values: list[str]) -> Outcome:
-    if values[0] not in ("", "auto", "deepseek_r1", "qwen3"):
-        raise ValueError(
-            "Only reasoning between <think> and </think> is split off: give deepseek_r1 or qwen3"
-        )
+    if values[0] not in ("", *(names := get_args(ReasoningParser))):
+        raise ValueError(f"Leave it out to take the format from the chat template, or give {one_of(names)}")
     return Outcome({"--reasoning-parser": [values[0] or "auto"]})
 
 

@@ -468,8 +468,8 @@ Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
-    """The first event has only request_id, seed, epoch, routers and prompt_tokens. Each later one has
-    the request_id and extends a choice; the choices' events interleave. The last also has the usage.
+    """The first event has only request_id, seed, epoch, routers, prompt_tokens and reasoning_format. Each later
+    one has the request_id and extends a choice; the choices' events interleave. The last also has the usage.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -494,6 +494,7 @@ class Event(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    REASONING_FORMAT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     seed: _builtins.int
     choice: _builtins.int
@@ -511,6 +512,8 @@ class Event(_message.Message):
     prompt_tokens: _builtins.int
     stop_string: _builtins.str
     """With the finish reason: the stop string that ended the choice, if one did."""
+    reasoning_format: _builtins.str
+    """As in AnswerFormat."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Usually one; more when the reader has fallen behind."""
@@ -566,10 +569,11 @@ class Event(_message.Message):
         prompt_tokens: _builtins.int = ...,
         stop_string: _builtins.str = ...,
         progress: Global___Progress | None = ...,
+        reasoning_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["echo", b"echo", "progress", b"progress", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "echo", b"echo", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "progress", b"progress", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "echo", b"echo", "epoch", b"epoch", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "progress", b"progress", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "reasoning_format", b"reasoning_format", "request_id", b"request_id", "routers", b"routers", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -859,14 +863,13 @@ class AnswerFormat(_message.Message):
     CONTINUES_FIELD_NUMBER: _builtins.int
     CALLS_FORBIDDEN_FIELD_NUMBER: _builtins.int
     GENERATION_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_FORMAT_FIELD_NUMBER: _builtins.int
     thinking: _builtins.bool
-    """The output may begin with <think>."""
+    """The output may begin with the start tag of reasoning."""
     thinking_begun: _builtins.bool
     """The output begins with reasoning."""
     dialect: _builtins.str
-    """The tool call format: "qwen", "qwen_xml", "llama", "mistral", "mistral_args", "deepseek" or "granite".
-    Empty if the chat has no tools.
-    """
+    """The name of a format in router/text/tool_formats, such as "qwen". Empty if the chat has no tools."""
     one_call: _builtins.bool
     continues: _builtins.bool
     """The output continues the prompt's last message."""
@@ -876,6 +879,8 @@ class AnswerFormat(_message.Message):
     """The prompt's last tokens, which the template adds after the last message to begin the answer. They are
     counted only for a model with recurrent layers.
     """
+    reasoning_format: _builtins.str
+    """How reasoning is marked: "gemma4", "harmony", or empty for <think> and </think>."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -897,10 +902,11 @@ class AnswerFormat(_message.Message):
         continues: _builtins.bool = ...,
         calls_forbidden: _builtins.bool = ...,
         generation_prompt_tokens: _builtins.int = ...,
+        reasoning_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_forbidden", b"calls_forbidden", "continues", b"continues", "dialect", b"dialect", "generation_prompt_tokens", b"generation_prompt_tokens", "one_call", b"one_call", "parameter_types", b"parameter_types", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_forbidden", b"calls_forbidden", "continues", b"continues", "dialect", b"dialect", "generation_prompt_tokens", b"generation_prompt_tokens", "one_call", b"one_call", "parameter_types", b"parameter_types", "reasoning_format", b"reasoning_format", "thinking", b"thinking", "thinking_begun", b"thinking_begun", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -192,6 +192,7 @@ class RouterRequest:
             seed=self.sampling.seed,
             epoch=self.epoch,
             routers=other_routers,
+            reasoning_format=self.format.reasoning_format if self.format else "",
             prompt_tokens=len(self.prompt),
             progress=self._due_progress(),
         )

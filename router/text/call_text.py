@@ -1,21 +1,22 @@
-"""Keeps the text beside a message's tool calls, for a template that writes only the calls."""
+"""Keeps the text beside a message's tool calls, for a template that drops it or puts it after the results."""
 
 from collections.abc import Callable
 
 from kvbaton.router.text.conversation import Message
 from kvbaton.router.text.marks import Marks
+from kvbaton.router.text.tool_formats.base import ToolCallFormat
 
 _MARKS = Marks()
 
 
 def rendered_with_call_text(
-    messages: list[Message], render: Callable[[list[Message]], str], opening: str
+    messages: list[Message], render: Callable[[list[Message]], str], format: ToolCallFormat
 ) -> str:
     """Puts each text into the prompt where the model wrote it: before the opening of its first call.
 
     So the template still writes the calls, their ids and their results. A mark on the call's name finds it.
     """
-    texts = {i: m["content"] for i, m in enumerate(messages) if "tool_calls" in m and m["content"].strip()}
+    texts = {i: m["content"] for i, m in enumerate(messages) if "tool_calls" in m and m["content"]}
 
     def marked(index: int, message: Message) -> Message:
         first, *others = message["tool_calls"]
@@ -26,9 +27,9 @@ def rendered_with_call_text(
     *pieces, end = _MARKS.pattern.split(rendered)
     prompt = []
     for piece, index in zip(pieces[::2], pieces[1::2], strict=True):
-        before, found, after = piece.rpartition(opening)
-        if found and (text := texts.pop(int(index), "")):
-            before += text + "\n" * before.endswith("\n")  # calls that start a line still do
+        before, found, after = piece.rpartition(format.opening_in_prompt)
+        if found and (text := texts.pop(int(index), "")).strip():
+            before += format.text_before_calls(text, starts_line=before.endswith("\n"))
         prompt += [before, found, after]
     return "".join([*prompt, end])
 

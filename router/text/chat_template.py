@@ -3,6 +3,7 @@
 import json
 import secrets
 from contextlib import suppress
+from copy import deepcopy
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +15,6 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 from kvbaton.common.service import log
 from kvbaton.router.text import tool_history
 from kvbaton.router.text.call_text import rendered_with_call_text, with_text_before_calls
@@ -33,6 +33,16 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+_LIST_CHANGES = ("append", "pop")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Also lets a template keep a queue in a list, as some of Kimi's do."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in _LIST_CHANGES) or super().is_safe_attribute(obj, attr, value)
 
 
 def _raise_template_error(message: str) -> NoReturn:
@@ -54,7 +64,9 @@ class _ToolSupport(NamedTuple):
     calls: bool = False
     null_content: bool = False  # it takes None as the content of a message that has only calls
     results: bool = False
-    drops_call_text: bool = False  # it writes a message's calls without its text
+    drops_call_text: bool = False  # it writes a message's calls without its text, or that after the results
+    text_arguments: bool = False  # it takes a call's arguments as JSON text, and not as an object
+    reasoning_key: str = "reasoning_content"  # where it looks for a message's reasoning
 
 
 class ChatTemplate:
@@ -65,7 +77,8 @@ class ChatTemplate:
 
         `parser` is --tool-call-parser.
         """
-        environment = ImmutableSandboxedEnvironment(
+        changes_lists = any(f".{method}(" in source for method in _LIST_CHANGES)
+        environment = (_Sandbox if changes_lists else ImmutableSandboxedEnvironment)(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -87,8 +100,7 @@ class ChatTemplate:
             second = None
         self._for_tools: ChatTemplate | None = second if second and second._own_format else None
         self.tool_call_format: ToolCallFormat = (self._for_tools or self)._own_format or DEFAULT_FORMAT
-        # A template that only strips reasoning from earlier answers has no <think>.
-        self.supports_reasoning = any(tag in source + tool_use for tag in (THINK_START, THINK_END))
+        self._changes_lists, self._has_enable_thinking = changes_lists, "enable_thinking" in source
         self._reads_messages = "messages" in source
         self._needs_parts = not self._shows("_TEXT_") and self._shows(_as_parts("_TEXT_"))
         self._moves_system = self._probe_system()
@@ -160,9 +172,10 @@ class ChatTemplate:
         return ""
 
     def _fit(self, messages: list[Message], tools: Tools) -> Conversation:
+        messages = self.tool_call_format.with_own_ids(messages)
         if not self._support.calls:
             messages = tool_history.with_calls_as_text(messages, self.tool_call_format)
-        elif self._support.drops_call_text and not self.tool_call_format.opening:
+        elif self._support.drops_call_text and not self.tool_call_format.opening_in_prompt:
             messages = with_text_before_calls(messages)
         if not self._support.results:
             messages = tool_history.with_results_as_text(messages)
@@ -176,19 +189,27 @@ class ChatTemplate:
             variables = variables | {support.tools_variable: tools}
 
         def render(turns: list[Message]) -> str:
+            if support.text_arguments:
+                turns = tool_history.with_arguments_as_text(turns)
+            if (key := support.reasoning_key) != "reasoning_content":
+                turns = [m | {key: m["reasoning_content"]} if "reasoning_content" in m else m for m in turns]
             if self._needs_parts:
                 turns = [m | {"content": _as_parts(m["content"])} for m in turns]
             elif support.calls and support.null_content:
                 turns = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in turns]
             return self._render(turns, variables)
 
-        if support.drops_call_text and (opening := self.tool_call_format.opening):
-            return rendered_with_call_text(messages, render, opening)
+        if support.drops_call_text and self.tool_call_format.opening_in_prompt:
+            return rendered_with_call_text(messages, render, self.tool_call_format)
         return render(messages)
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         defaults = {"documents": None, "tools": None, "add_generation_prompt": True}
-        return self._template.render(defaults | variables | {"messages": messages}) if self._template else ""
+        if "enable_thinking" in variables and not self._has_enable_thinking:
+            defaults["thinking"] = variables["enable_thinking"]  # DeepSeek's and Kimi's name for it
+        context = defaults | variables | {"messages": messages}
+        context = deepcopy(context) if self._changes_lists else context  # the chat is rendered several times
+        return self._template.render(context) if self._template else ""
 
     def _shows(self, content: Any) -> bool:
         """Whether a user's message with this content appears in the prompt."""
@@ -219,14 +240,20 @@ class ChatTemplate:
         question = {"role": "user", "content": "_QUESTION_"}
         result = {"role": "tool", "content": "_RESULT_", "tool_call_id": call["id"]}
 
+        text_arguments = False
+
         def rendered(
-            content: str | None = "", variable: str = "tools", turns: int = 3, as_text: bool = False
+            content: str | None = "",
+            variable: str = "tools",
+            turns: int = 3,
+            as_text: bool = False,
+            key: str = "",
         ) -> str:
-            chat: list[Message] = [
-                question,
-                {"role": "assistant", "content": content, "tool_calls": [call]},
-                result,
-            ]
+            """`key` is where the answer has its reasoning."""
+            answer = {"role": "assistant", "content": content, "tool_calls": [call]}
+            chat: list[Message] = [question, answer | ({key: "_REASONING_"} if key else {}), result]
+            if text_arguments:
+                chat = tool_history.with_arguments_as_text(chat)
             if as_text:
                 chat = tool_history.with_calls_as_text(chat, self.tool_call_format)
             with suppress(Exception):
@@ -236,6 +263,7 @@ class ChatTemplate:
         if not self._own_format:  # the model is asked to write calls in the default format
             shows_results = "_RESULT_" in rendered() and "_RESULT_" in rendered(as_text=True)
             return _ToolSupport(results=has_tool_role and shows_results)
+        text_arguments = not (rendered() or rendered(None))  # if an object is refused, text is tried
         if not (rendered() or rendered(None)):  # it needs more than this chat has, so nothing can be learnt
             return _ToolSupport("tools", calls=True, results=True)
         # SmolLM3's template has a variable of its own.
@@ -245,11 +273,16 @@ class ChatTemplate:
             if rendered(turns=1, variable=name) != rendered(turns=1, variable="_")
         ]
         before_arguments, has_call, _ = rendered().partition("_QUESTION_")[2].partition("_CALL_")
-        has_opening = bool(has_call) and self._own_format.opening in before_arguments
+        has_opening = bool(has_call) and self._own_format.opening_in_prompt in before_arguments
+        keys = ("reasoning_content", "thinking", "reasoning")
+        key = next((key for key in keys if "_REASONING_" in rendered(key=key)), keys[0])
+        before_result = rendered("_TEXT_", key=key).partition("_RESULT_")[0]
         return _ToolSupport(
             tools_variable=next(iter(variables), None),
             calls="_CALL_" in rendered(),
             null_content="_CALL_" in rendered(None) and "None" not in rendered(None),
             results="_RESULT_" in rendered(),
-            drops_call_text=has_opening and "_TEXT_" not in rendered("_TEXT_"),
+            drops_call_text=has_opening and "_TEXT_" not in before_result,
+            text_arguments=text_arguments,
+            reasoning_key=key,
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from llguidance import regex_to_lark
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.reasoning_tags import THINK_END, THINK_START
+from kvbaton.common.reasoning_tags import ReasoningTags
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.text.lark import Lark, json_rule, literal
 from kvbaton.router.text.schemas import ANY_OBJECT, enforceable
@@ -36,28 +36,18 @@ def calls_grammar(
     tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, lark: Lark, content: str | None
 ) -> str:
     """The output is tool calls that fit their schemas, or else the `content`, if that is given."""
-    start = f"start: content | calls\ncontent: {content}" if content else "start: calls"
+    either = f"start: {lark.texts(format.before_content)} content | calls\ncontent: {content}"
+    start = either if content else "start: calls"
     rules = format.rules(tools, parallel, lark)
     return f"{start}\ncalls: {lark.texts(format.opening)} after_opening\n{rules}"
 
 
-def strict_calls_grammar(tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, lark: Lark) -> str:
+def strict_calls_grammar(
+    tools: Sequence[Tool], format: ToolCallFormat, parallel: bool, lark: Lark, tags: ReasoningTags
+) -> str:
     """The output is any text, but a call of an enforced tool in it fits that tool's schema."""
     tools = [tool if tool.enforced else replace(tool, schema=ANY_OBJECT) for tool in tools]
-    opening = literal(format.opening)
-    # Text never matches an added token, so those that reasoning needs are listed.
-    thinking = [
-        f"TEXT {lark.texts(marker)}" for marker in (THINK_START, THINK_END) if marker in lark.added_ids
-    ]
-    if not format.opening:
-        start = "start: after_opening TEXT | PLAIN?\nPLAIN: /\\s*[^\\s{](?s:.*)/\nTEXT: /([^{\\s,;][^{]*)?/"
-    elif format.opening in lark.added_ids:
-        parts = " | ".join([f"TEXT {lark.texts(format.opening)} after_opening", *thinking])
-        start = f"start: ({parts})* TEXT\nTEXT: /(?s:.*)/ & ~(/(?s:.*)/ {opening} /(?s:.*)/)"
-    else:  # a lazy rule ends at its first match
-        parts = " | ".join(["to_opening after_opening", *thinking])
-        start = f"start: ({parts})* TEXT\nto_opening[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/"
-    return f"{start}\n{format.rules(tools, parallel, lark)}"
+    return f"{format.free_text_rules(lark, tags.markers)}\n{format.rules(tools, parallel, lark)}"
 
 
 def enforced(tool: Tool) -> Tool:

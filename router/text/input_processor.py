@@ -4,7 +4,6 @@ import json
 
 from kvbaton.common import limits
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.reasoning_tags import THINK_END
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, GenerateRequest
 from kvbaton.protos.v1.types_pb2 import Sampling
 from kvbaton.router.text.constraints import (
@@ -36,9 +35,9 @@ def process_input(
         sampling.grammar = sampling.grammar or content_grammar(content)
         return tokenizer.encode(request), sampling, None
 
-    given, lark = tools_of(chat), Lark(tokenizer.added_ids)
+    call_format, tags = tokenizer.template.tool_call_format, tokenizer.reasoning.tags
+    given, lark = tools_of(chat), Lark(tokenizer.grammar_ids, call_format.inner_markers)
     tools = [enforced(tool) if constrained or tool.strict else tool for tool in callable_tools(chat, given)]
-    call_format = tokenizer.template.tool_call_format
     one_call = bool(chat.tool_name) or (chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls)
     if not tools:
         sampling.grammar = sampling.grammar or content_grammar(content)
@@ -49,7 +48,7 @@ def process_input(
             tools, call_format, not one_call, lark, None if required else content
         )
     elif any(tool.strict for tool in tools):
-        sampling.grammar = strict_calls_grammar(tools, call_format, not one_call, lark)
+        sampling.grammar = strict_calls_grammar(tools, call_format, not one_call, lark, tags)
 
     # With tool_choice "none", a history of calls may still lead the model to begin one.
     suppress_calls = bool(chat.tools and not tools and not constrained)
@@ -58,12 +57,15 @@ def process_input(
         sampling.logit_bias[opening] = -100
 
     prompt, reasoning, generation_prompt_tokens = tokenizer.encode_chat(chat)
-    if constrained and reasoning is Reasoning.OPENED:  # the grammar leaves no room for reasoning, so end that
-        prompt += (ending := tokenizer.encode_text(f"\n{THINK_END}\n\n"))
+    if constrained:  # the grammar leaves no room for reasoning, so the prompt goes on to where it begins
+        text = tags.empty_end if reasoning is Reasoning.OPENED else ""
+        text += "" if tools or chat.continue_final_message else call_format.before_content
+        prompt += (ending := tokenizer.encode_text(text) if text else [])
         generation_prompt_tokens += len(ending) if generation_prompt_tokens else 0
     format = AnswerFormat(
         thinking=reasoning is not Reasoning.NONE and not constrained,
         thinking_begun=reasoning in (Reasoning.OPENED, Reasoning.ASSUMED) and not constrained,
+        reasoning_format=tokenizer.reasoning.format,
         dialect=call_format.name if tools or suppress_calls else "",
         tools=[tool.name for tool in (given if suppress_calls else tools)],
         calls_forbidden=suppress_calls,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from kvbaton.common.reasoning_tags import REASONING_TAGS
 from kvbaton.common.sampling import finish_reason
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, ChoiceRecord, Event
 from kvbaton.protos.v1.types_pb2 import (
@@ -19,7 +20,7 @@ from kvbaton.router.text.reasoning import opens_reasoning
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_call_parser import ToolCallParser
 
-_PROMPT_END = 32  # tokens; enough for <think> and the whitespace after it
+_PROMPT_END = 32  # tokens; enough for the start tag of reasoning and the whitespace after it
 
 
 class OutputProcessor:
@@ -46,12 +47,12 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(decode, () if format and not format.continues else prompt)
         self._keep_special = keep_special
         self._stops, self._stand_ins = StopChecker(stops), stops.stand_ins
-        needs_parser = format and (format.thinking or format.dialect)
-        self._parser = None
-        if format and needs_parser:
-            is_opened = opens_reasoning(tokenizer.decode(prompt[-_PROMPT_END:], special=True))
+        self._parser, self._markers = None, {}
+        if format and (format.thinking or format.dialect):
+            prompt_end = tokenizer.decode(prompt[-_PROMPT_END:], special=True)
+            is_opened = opens_reasoning(prompt_end, REASONING_TAGS[format.reasoning_format])
             self._parser = ToolCallParser(format, call_id_seed, is_opened)
-        self._markers = tokenizer.parser_markers if needs_parser and not keep_special else {}
+            self._markers = {} if keep_special else tokenizer.special_markers(self._parser.markers)
 
     @property
     def stop_string(self) -> str:

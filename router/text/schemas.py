@@ -137,7 +137,7 @@ def _differ_in_a_tag(options: list[Any], root: Schema) -> bool:
     """Whether they are objects with a required property that has another constant value in each."""
     values = defaultdict[str, list[Any]](list)
     for option in options:
-        match _resolve(option["$ref"], root) if isinstance(option, dict) and "$ref" in option else option:
+        match resolve(option["$ref"], root) if isinstance(option, dict) and "$ref" in option else option:
             case {"type": "object", "properties": dict(properties), "required": list(required)}:
                 for name, schema in properties.items():
                     match schema if name in required else None:
@@ -155,7 +155,7 @@ def _alone(keyword: str, node: Schema, root: Schema) -> Schema:
         named = dict.fromkeys(found, True) if isinstance(found := node.get("properties"), dict) else {}
         return {keyword: value, "properties": named, "required": node.get("required", [])}
     if keyword == "$ref":
-        return {} if _resolve(value, root) is not None else {keyword: value}
+        return {} if resolve(value, root) is not None else {keyword: value}
     if keyword in _LIST and isinstance(value, list):
         return {keyword: [True]}
     if keyword in _NAMED and isinstance(value, dict):
@@ -163,7 +163,7 @@ def _alone(keyword: str, node: Schema, root: Schema) -> Schema:
     return {keyword: {"type": "null"} if keyword in _ONE and isinstance(value, dict) else value}
 
 
-def _resolve(reference: Any, root: Any) -> Any:
+def resolve(reference: Any, root: Any) -> Any:
     """The schema that a local `$ref` names, or None."""
     if not (isinstance(reference, str) and reference.startswith("#")):
         return None
@@ -185,7 +185,7 @@ def json_types(schema: Any, root: Schema, depth: int = 8) -> list[str]:
         case {"enum": list(values)}:
             types = [_TYPES.get(type(value), "null") for value in values]
         case {"$ref": reference}:
-            types = json_types(_resolve(reference, root), root, depth - 1)
+            types = json_types(resolve(reference, root), root, depth - 1)
         case {"allOf": [only]}:
             types = json_types(only, root, depth - 1)
         case {"anyOf": list(options)} | {"oneOf": list(options)}:
@@ -196,19 +196,19 @@ def json_types(schema: Any, root: Schema, depth: int = 8) -> list[str]:
     return sorted({"number" if name == "integer" else name for name in types})
 
 
-def property_schema(root: Schema, name: str) -> Schema:
-    """The schema of one of the root's properties, with a copy of each schema that it refers to."""
+def self_contained(part: Any, root: Schema) -> Schema:
+    """A part of the root schema, with a copy of each schema that it refers to."""
     numbers: dict[str, int] = {}  # by reference
     waiting: list[str] = []
 
     def moved(node: Schema, _: str) -> Schema:
-        if _resolve(reference := node.get("$ref"), root) is not None and isinstance(reference, str):
+        if resolve(reference := node.get("$ref"), root) is not None and isinstance(reference, str):
             waiting.extend([reference] * (reference not in numbers))
             node["$ref"] = f"#/$defs/{numbers.setdefault(reference, len(numbers))}"
         return {k: v for k, v in node.items() if k not in ("$id", "$defs", "definitions", *ANNOTATIONS)}
 
-    own, definitions = _rewrite(root["properties"][name], moved), {}
+    own, definitions = _rewrite(part, moved), {}
     while waiting:
         reference = waiting.pop()
-        definitions[str(numbers[reference])] = _rewrite(_resolve(reference, root), moved)
+        definitions[str(numbers[reference])] = _rewrite(resolve(reference, root), moved)
     return {"allOf": [own], "$defs": definitions}

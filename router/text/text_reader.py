@@ -5,7 +5,7 @@ Each method is a generator that yields whenever it needs more text. So a parser 
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
 from kvbaton.router.text.detokenizer import partial_match_start
@@ -50,6 +50,26 @@ class TextReader:
             yield
         return True
 
+    def sees_any(self, *words: str) -> Parse[bool]:
+        """Whether one of the words comes after any whitespace. It reads nothing."""
+        start = self.position
+        found = yield from self.accept_any(*words)
+        self.position = start
+        return bool(found)
+
+    def peek(self, count: int) -> Parse[str]:
+        """The next characters, or fewer at the end. It reads nothing."""
+        while len(self._text) < self.position + count and not self._gives_up():
+            yield
+        return self._text[self.position : self.position + count]
+
+    def accept_any(self, *words: str) -> Parse[str]:
+        """Reads and returns the first of the words that comes after any whitespace. Empty if none does."""
+        for word in words:
+            if (yield from self.accept(word)):
+                return word
+        return ""
+
     def accept(self, *words: str) -> Parse[bool]:
         """Reads the words, each after any whitespace. If one is missing, it reads nothing."""
         start = self.position
@@ -61,20 +81,22 @@ class TextReader:
             self.position += len(word)
         return True
 
-    def until(self, marker: str, emit: Emit, strip: bool = True, or_before: str = "") -> Parse[bool]:
-        """Emits the text before the marker, and reads the marker. False if it never comes.
+    def until(
+        self, marker: str, emit: Emit, padding: str | None = None, or_before: Sequence[str] = ()
+    ) -> Parse[str | None]:
+        """Emits the text before the marker, and reads the marker. Returns that, or None if it never comes.
 
-        The text is emitted without its trailing whitespace, or with `strip` off, without one last newline.
-        `or_before` is a second marker that ends the text, and is left unread.
+        The text is emitted without `padding` at its end, or by default without its trailing whitespace.
+        `or_before` are further markers that end the text. They are returned too, but left unread.
         """
 
         def trimmed(text: str) -> str:
-            return text.rstrip(WHITESPACE) if strip else text.removesuffix("\n")
+            return text.rstrip(WHITESPACE) if padding is None else text.removesuffix(padding)
 
         def first_in(text: str) -> int:
             return min((index for index in map(text.find, markers) if index >= 0), default=-1)
 
-        markers = (marker, or_before) if or_before else (marker,)
+        markers, strip = (marker, *or_before), padding is None
         while (index := first_in(rest := self._text[self.position :])) < 0 and not self._gives_up():
             emit(self._take(len(trimmed(rest[: min(partial_match_start(rest, m) for m in markers)]))))
             seen = len(self._text)
@@ -83,12 +105,13 @@ class TextReader:
                 seen = len(self._text)
                 yield
         emit(self._take(len(rest)) if index < 0 else trimmed(self._take(index)))
-        if self._text.startswith(marker, self.position):
+        found = next((each for each in markers if self._text.startswith(each, self.position)), None)
+        if found == marker:
             self._take(len(marker))
-        return index >= 0
+        return found
 
     def json(self, emit: Emit, depth: int = 0) -> Parse[bool]:
-        """Emits a JSON object or array, or the rest of one at that depth. False if it never closes."""
+        """Emits a JSON object, array or string, or the rest of one at that depth. False if it is cut off."""
         in_string = escaped = False
         while True:
             for length, character in enumerate(self._text[self.position :], 1):
@@ -96,7 +119,7 @@ class TextReader:
                     in_string, escaped = escaped or character != '"', not escaped and character == "\\"
                 else:
                     in_string, depth = character == '"', depth + (character in "{[") - (character in "}]")
-                if not depth:
+                if not (depth or in_string):
                     emit(self._take(length))
                     return True
             emit(self._take(len(self._text)))

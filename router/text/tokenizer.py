@@ -1,7 +1,7 @@
 """Encodes prompts and chats to token ids, and decodes token ids to text."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -13,16 +13,14 @@ from kvbaton.common.grammars import Grammars, Vocabulary
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.template_files import Templates, read_templates
 from kvbaton.common.model.tokenizer_files import adds_bos, special_tokens
-from kvbaton.common.reasoning_tags import THINK_END, THINK_START
 from kvbaton.protos.v1.router_pb2 import Chat, GenerateRequest, TokenizeRequest, TokenReport
 from kvbaton.protos.v1.types_pb2 import Score
 from kvbaton.router.text import tokenizers_api
 from kvbaton.router.text.chat_template import ChatTemplate
 from kvbaton.router.text.conversation import messages_of, template_kwargs_of
 from kvbaton.router.text.detokenizer import StopStrings
-from kvbaton.router.text.reasoning import Reasoning, reasoning_after
+from kvbaton.router.text.reasoning import Reasoning, ReasoningRules, call_parser_beside
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
-from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
 from kvbaton.router.text.tools import forbids_calls, tools_of
 
 
@@ -76,18 +74,23 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise KvbatonError(f"The model's tokenizer.json cannot be read: {error}") from None
         self._decode_one: Callable[[int], str] = lru_cache(1 << 14)(lambda id: self._tokenizer.decode([id]))
+        call_parser = call_parser_beside(spec.reasoning_parser, spec.tool_call_parser)
         self.template = ChatTemplate(
-            spec.templates.default, spec.special_tokens, spec.templates.tool_use, spec.tool_call_parser
+            spec.templates.default, spec.special_tokens, spec.templates.tool_use, call_parser
+        )
+        self.reasoning = ReasoningRules(
+            "".join(spec.templates), spec.reasoning_parser, self.template.tool_call_format
         )
         self.grammars = Grammars(spec.vocabulary)
         added = tokenizers_api.added_tokens(self._tokenizer)
         self._escaper = SpecialTokenEscaper(definition, added)
         self.added_ids = {token.content: id for id, token in added.items()}
         self._special = {id for id, token in added.items() if token.special}
-        # Special tokens that `decode` skips, but that the tool call parser must see.
-        marker_texts = {THINK_START, THINK_END}.union(*(f.markers for f in TOOL_CALL_FORMATS.values()))
-        self.parser_markers = {
-            id: added[id].content for id in self._special if added[id].content in marker_texts
+        # The added tokens that llguidance never matches as text.
+        self.grammar_ids = {
+            text: id
+            for text, id in self.added_ids.items()
+            if id in self._special or (text.startswith("<") and text.endswith(">"))
         }
         bos = self._tokenizer.token_to_id(spec.special_tokens.get("bos_token", ""))
         self._bos: list[int] = [] if bos is None else [bos]
@@ -121,6 +124,11 @@ class Tokenizer:
         """The text that a prompt's tokens most likely came from."""
         return self.decode(ids[self._adds_bos and ids[:1] == self._bos :], special=True)
 
+    def special_markers(self, texts: Iterable[str]) -> dict[int, str]:
+        """Those of the texts that `decode` skips, by id. An end-of-sequence token is not among them."""
+        found = ((self.added_ids.get(text, -1), text) for text in texts)
+        return {id: text for id, text in found if id in self._special and id not in self.eos_ids}
+
     def stop_strings(self, stops: Sequence[str]) -> StopStrings:
         return StopStrings(stops, self._escaper.pattern, self.added_ids)
 
@@ -141,8 +149,7 @@ class Tokenizer:
             ids = self._escaper.encode(text)
         else:
             ids = self.encode_text(text)  # the template writes BOS and the other special tokens itself
-        parser, last = self.spec.reasoning_parser, chat.messages[-1].content if continues else None
-        reasoning = reasoning_after(text, last, variables, parser, self.template.supports_reasoning)
+        reasoning = self.reasoning.after(text, chat.messages[-1].content if continues else None, variables)
         ending = self.template.generation_prompt(escaped) if self.spec.has_state and starts_turn else ""
         return EncodedChat(ids, reasoning, len(self.encode_text(ending)) if ending else 0)
 

@@ -1,12 +1,13 @@
 """Splits a choice's text, as it streams, into reasoning, content and tool calls."""
 
 import json
+from collections.abc import Sequence
 from hashlib import blake2b
 
-from kvbaton.common.reasoning_tags import THINK_END, THINK_START
+from kvbaton.common.reasoning_tags import HARMONY, REASONING_TAGS
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, Event
 from kvbaton.router.text.text_reader import Parse, TextReader
-from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
+from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS, harmony
 from kvbaton.router.text.tool_formats.base import ParameterTypes, ToolCallFormat
 
 
@@ -14,15 +15,22 @@ class ToolCallParser:
     def __init__(self, format: AnswerFormat, call_id_seed: str, is_opened: bool = True) -> None:
         """Tool call ids are derived from `call_id_seed`, so they are the same after a Resume.
 
-        `is_opened` says that the prompt ends with <think>.
+        `is_opened` says that the prompt ends with the start tag of reasoning.
         """
         self.num_calls = 0  # including one that is still being parsed
         self.in_call = False  # the last call's arguments have not ended
         self.in_reasoning = format.thinking_begun
-        self.complete = False  # the output ends here: its one call has ended, or it has begun a forbidden one
+        # The output ends here: its one call or its turn has ended, or it has begun a forbidden call.
+        self.complete = False
         self._format, self._call_id_seed = format, call_id_seed
         self._reader, self._event, self._is_cut = TextReader(), Event(), False
-        self._parser = self._parse(is_opened)
+        self._joiners: dict[str, str] = {}  # for each field that has had text, what goes before its next
+        self._tags = REASONING_TAGS[format.reasoning_format]
+        # Harmony's markers also frame an answer that has no tools.
+        is_harmony = format.reasoning_format == HARMONY
+        call_format = TOOL_CALL_FORMATS.get(harmony.Harmony.name if is_harmony else format.dialect)
+        self.markers = {*self._tags.markers, *(call_format.markers if call_format else ())}  # to be pushed
+        self._parser = self._parse_harmony() if is_harmony else self._parse(is_opened)
 
     def push(self, text: str, last: bool, event: Event, is_cut: bool = False) -> None:
         """`is_cut` says that a limit has ended the text. The start of a call is then not taken for text."""
@@ -34,18 +42,17 @@ class ToolCallParser:
     def _parse(self, is_opened: bool) -> Parse[None]:
         format, reader = self._format, self._reader
         call_format = TOOL_CALL_FORMATS.get(format.dialect)
-        has_tag = format.thinking and (yield from reader.accept(THINK_START))
+        has_tag = format.thinking and (yield from reader.accept(*self._tags.start_parts))
         if has_tag or format.thinking_begun:
-            # Reasoning that no <think> has opened is only assumed, and the model may never write </think>.
-            call_opening = call_format.opening if call_format and not (has_tag or is_opened) else ""
-            self.in_reasoning = True
-            yield from reader.span()
-            yield from reader.until(THINK_END, self._emit_reasoning, or_before=call_opening)
-            self.in_reasoning = False
+            # Reasoning that no tag has opened is only assumed, and the model may never write its end tag.
+            is_assumed, other_ends = not (has_tag or is_opened), []
+            if call_format and call_format.opening and (is_assumed or call_format.ends_reasoning):
+                other_ends.append(call_format.opening)
+            yield from self._parse_reasoning(other_ends)
             yield from reader.span()
         if call_format:
             # Text may come before and between the calls, unless the format has no opening marker.
-            while (yield from reader.until(call_format.opening, self._emit_content)):
+            while (yield from reader.until(call_format.opening, self._emit_content)) is not None:
                 self.complete = format.calls_forbidden and bool(call_format.opening)
                 found = yield from self._parse_calls(call_format)
                 if self.complete:
@@ -57,6 +64,43 @@ class ToolCallParser:
                 if not call_format.opening:
                     break
         yield from reader.rest(self._emit_content)
+
+    def _parse_harmony(self) -> Parse[None]:
+        """Text with no header is content. The texts of several messages are joined with a newline."""
+        format, reader = self._format, self._reader
+        other_ends = (*harmony.HEADER_MARKERS, *harmony.TURN_ENDS)
+        channel = harmony.ANALYSIS if format.thinking_begun else ""
+        is_inside = format.thinking_begun or format.continues  # the prompt has the message's header
+        while True:
+            if not is_inside:
+                if format.dialect and (yield from self._parse_calls(TOOL_CALL_FORMATS[format.dialect])):
+                    self.complete |= not reader.ran_out  # the model now has to wait for the results
+                    return
+                header = yield from harmony.parse_header(reader)
+                if self.complete or (self._is_cut and reader.ran_out):
+                    return
+                if header.author not in ("", "assistant"):
+                    self.complete = True
+                    return
+                channel = header.channel or channel
+                (self._emit_reasoning if channel == harmony.ANALYSIS else self._emit_content)(header.text)
+            if channel == harmony.ANALYSIS:
+                found = yield from self._parse_reasoning(other_ends)
+            else:
+                found = yield from reader.until(harmony.END, self._emit_content, "", other_ends)
+            if found is None or found in harmony.TURN_ENDS:
+                self.complete = found is not None
+                return
+            self._joiners = dict.fromkeys(self._joiners, "\n")
+            channel, is_inside = "" if found == harmony.END else channel, False
+
+    def _parse_reasoning(self, other_ends: Sequence[str]) -> Parse[str | None]:
+        """Returns the marker that has ended it."""
+        self.in_reasoning = True
+        yield from self._reader.span()
+        found = yield from self._reader.until(self._tags.end, self._emit_reasoning, or_before=other_ends)
+        self.in_reasoning = False
+        return found
 
     def _parse_calls(self, call_format: ToolCallFormat) -> Parse[bool]:
         """Reads the calls that follow an opening marker. If there are none, it reads nothing."""
@@ -70,6 +114,8 @@ class ToolCallParser:
         if found and not self.complete:
             yield from call_format.parse_closing(reader)
             yield from reader.span()
+            if call_format.end_of_turn:
+                self.complete = yield from reader.sees(call_format.end_of_turn)
         return found
 
     def start_call(self, name: str) -> bool:
@@ -99,9 +145,13 @@ class ToolCallParser:
         return types
 
     def _emit_content(self, text: str) -> None:
-        self._reader.forget()
-        self._event.text += text
+        self._event.text += self._joined("text", text)
 
     def _emit_reasoning(self, text: str) -> None:
+        self._event.reasoning += self._joined("reasoning", text)
+
+    def _joined(self, field: str, text: str) -> str:
         self._reader.forget()
-        self._event.reasoning += text
+        if text:
+            text, self._joiners[field] = self._joiners.get(field, "") + text, ""
+        return text

@@ -1,6 +1,5 @@
 """Fits tools, calls and results to a chat template that cannot take them as the client sent them."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
@@ -9,6 +8,7 @@ from typing import Any
 
 from kvbaton.router.text.conversation import SYSTEM_ROLES, Message
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
+from kvbaton.router.text.tool_formats.values import dumps
 
 Tools = list[dict[str, Any]]
 
@@ -28,7 +28,7 @@ _AFTER_RESULTS = "Use this result. If it is enough, answer my question in plain 
 def with_tools_as_text(messages: list[Message], tools: Tools, format: ToolCallFormat) -> list[Message]:
     if not tools:
         return messages
-    listed = "\n".join(_dumps(tool["function"]) for tool in tools)
+    listed = "\n".join(dumps(tool["function"]) for tool in tools)
     example = format.write([("NAME", '{"PARAMETER": "VALUE"}')])
     instructions = _INSTRUCTIONS.format(tools=listed, example=example)
     if messages[0]["role"] in SYSTEM_ROLES:
@@ -39,7 +39,7 @@ def with_tools_as_text(messages: list[Message], tools: Tools, format: ToolCallFo
 def with_calls_as_text(messages: list[Message], format: ToolCallFormat) -> list[Message]:
     def as_text(message: Message) -> Message:
         functions = (call["function"] for call in message["tool_calls"])
-        calls = format.write([(f["name"], _dumps(f["arguments"])) for f in functions])
+        calls = format.write([(f["name"], dumps(f["arguments"])) for f in functions])
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
@@ -71,6 +71,8 @@ def repairs(messages: list[Message], tools: Tools) -> Iterator[tuple[list[Messag
     for repair in (_with_object_arguments, _with_short_ids, with_one_call_a_turn, with_alternating_roles):
         if (repaired := repair(messages)) != messages:
             yield (messages := repaired), complete
+    if (plain := list(map(_with_text_defaults, complete))) != complete:
+        yield messages, plain
 
 
 def _with_all_fields(tool: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +81,33 @@ def _with_all_fields(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {
         "function": function | {"description": function.get("description") or "", "parameters": parameters}
     }
+
+
+def _with_text_defaults(tool: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template takes only a string as the default of a choice."""
+
+    def repair(schema: Any) -> Any:
+        match schema:
+            case {"default": default} if not isinstance(default, str) and schema.keys() & {"enum", "oneOf"}:
+                return schema | {"default": dumps(default)}
+        return schema
+
+    match tool["function"]:
+        case {"parameters": {"properties": dict(properties)} as parameters}:
+            repaired = {**parameters, "properties": {name: repair(each) for name, each in properties.items()}}
+            return tool | {"function": tool["function"] | {"parameters": repaired}}
+    return tool
+
+
+def with_arguments_as_text(messages: list[Message]) -> list[Message]:
+    """DeepSeek's templates take the arguments as JSON text."""
+
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else dumps(arguments)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    return _map_calls(as_text, messages)
 
 
 def _with_object_arguments(messages: list[Message]) -> list[Message]:
@@ -104,14 +133,15 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
 
 
 def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Llama's templates take one call in a message. Each is then followed by its own result."""
+    """Llama's and gpt-oss's templates take one call in a message. Each is then followed by its own result."""
     turns: list[Message] = []
     waiting: list[dict[str, Any]] = []  # the last message's calls that have no turn yet
-    texts: list[str] = []  # that message's text, until its first call has a turn
+    first: list[Message] = []  # that message, until a call has a turn with its text and reasoning
 
     def add_turns(count: int) -> None:
         for call in waiting[:count]:
-            turns.append({"role": "assistant", "content": texts.pop() if texts else "", "tool_calls": [call]})
+            turn = first.pop() if first else {"role": "assistant", "content": ""}
+            turns.append(turn | {"tool_calls": [call]})
         del waiting[:count]
 
     for message in messages:
@@ -122,7 +152,7 @@ def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
             waiting.insert(0, waiting.pop(ids.index(id)))
             add_turns(1)
         if len(calls := message.get("tool_calls", ())) > 1:
-            waiting[:], texts[:] = calls, [message["content"]]
+            waiting[:], first[:] = calls, [message]
         else:
             turns.append(message)
     add_turns(len(waiting))
@@ -153,7 +183,3 @@ def _map_calls(change: Callable[[dict[str, Any]], dict[str, Any]], messages: lis
     return [
         m | {"tool_calls": list(map(change, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
     ]
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -25,6 +25,10 @@ OFF = {"chat_template_kwargs": {"enable_thinking": False}}
         ("deepseek_r1", NO_TAGS, {"continue_final_message": True}, "So", ("", "So")),
         ("qwen3", NO_TAGS, {}, "Hm</think>So", ("Hm", "So")),
         ("qwen3", NO_TAGS, OFF, "So", ("", "So")),
+        ("kimi_k2", NO_TAGS, {"chat_template_kwargs": {"thinking": False}}, "So", ("", "So")),
+        ("minimax_m2", NO_TAGS, OFF, "Hm</think>So", ("Hm", "So")),
+        ("deepseek_v3", NO_TAGS, {}, "So", ("", "So")),
+        ("gemma4", NO_TAGS, {}, "<|channel>thought\nHm<channel|>So", ("Hm", "So")),
         ("qwen3", NO_TAGS, OFF, "<think>Hm</think>So", ("Hm", "So")),
     ],
 )

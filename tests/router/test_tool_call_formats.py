@@ -25,17 +25,18 @@ from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS
 from tests.support.tiny import EOS
 
-SIZE = 265
+SIZE = 276
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"properties": {"x": {"enum": [1, "é"]}}, "required": ["x"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 
 
-def tokenizer_with(tiny, tmp_path, template, **settings):
+def tokenizer_with(tiny, tmp_path, template, special=(), added=(), **settings):
     folder = shutil.copytree(tiny(vocab_size=SIZE), tmp_path / "model")
     hf_tokenizer = HfTokenizer.from_file(str(folder / "tokenizer.json"))
-    hf_tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]"])
-    hf_tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    hf_tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", *special])
+    plain = ["<tool_call>", "</tool_call>", "<think>", "</think>", *added]
+    hf_tokenizer.add_tokens([token for token in plain if token not in special])
     hf_tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(template)
     return Tokenizer.open(ModelFiles.open(str(folder)), 8192, **settings)

@@ -1,17 +1,22 @@
 """Formats in which a call is one JSON object, with the name and the arguments."""
 
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar
 
 from pydantic_core import from_json
 
-from kvbaton.router.text.text_reader import SPACES, WHITESPACE, Parse, TextReader
-from kvbaton.router.text.tool_formats.base import NAME, Calls, ToolCallFormat, stream_call
-
-_BEFORE_FIRST, _BETWEEN = re.compile(rf"[{WHITESPACE}\[]*"), re.compile(f"[{WHITESPACE},;]*")
+from kvbaton.router.text.lark import Lark
+from kvbaton.router.text.text_reader import SPACES, Parse, TextReader
+from kvbaton.router.text.tool_formats.base import (
+    BEFORE_FIRST,
+    BETWEEN,
+    NAME,
+    Calls,
+    ToolCallFormat,
+    stream_call,
+)
 
 
 class JsonCalls(ToolCallFormat):
@@ -21,7 +26,7 @@ class JsonCalls(ToolCallFormat):
         return [f'{{"name": "{name}", "{self.arguments_key}": '], ["}"]
 
     def parse_call(self, reader: TextReader, calls: Calls, first: bool) -> Parse[bool]:
-        yield from reader.span(_BETWEEN if not first else _BEFORE_FIRST if self.opening else SPACES)
+        yield from reader.span(BETWEEN if not first else BEFORE_FIRST if self.opening else SPACES)
         start = reader.position
         if (yield from self._stream(reader, calls)):
             return True
@@ -83,9 +88,20 @@ class Granite(JsonCalls):
     before, separator, closing = ("[",), (", ",), ("]",)
 
 
+class NemotronNano(JsonCalls):
+    """Nemotron Nano 2."""
+
+    name, parser_names = "nemotron", ("nemotron_json",)
+    template_marker = opening = "<TOOLCALL>"
+    before, separator, closing = ("[",), (", ",), ("]", "</TOOLCALL>")
+
+
 class Llama(JsonCalls):
     name, parser_names = "llama", ("llama3_json", "llama4_json")
     template_marker, opening, separator, arguments_key = '"parameters": ', "", ("; ",), "parameters"
+
+    def free_text_rules(self, lark: Lark, reasoning_markers: Sequence[str]) -> str:
+        return "start: after_opening TEXT | PLAIN?\nPLAIN: /\\s*[^\\s{](?s:.*)/\nTEXT: /([^{\\s,;][^{]*)?/"
 
     def parse_call(self, reader: TextReader, calls: Calls, first: bool) -> Parse[bool]:
         yield from reader.accept("<|python_tag|>")  # it is in the text only if special tokens are kept

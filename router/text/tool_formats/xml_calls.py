@@ -1,155 +1,87 @@
-"""Qwen3-Coder's format, which has a tag for each argument. A string is written without quotes."""
+"""The families that write a tag for each argument. tag_calls.py has what they share."""
 
-import json
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from typing import ClassVar
 
-from pydantic_core import from_json
-
-from kvbaton.common.errors import KvbatonError
-from kvbaton.router.text.lark import Lark, json_rule, literal
-from kvbaton.router.text.schemas import ANNOTATIONS, json_types, problem_of, property_schema
 from kvbaton.router.text.text_reader import Parse, TextReader
-from kvbaton.router.text.tool_formats.base import NAME, Calls, ParameterTypes, ToolCallFormat
-from kvbaton.router.text.tools import Tool
+from kvbaton.router.text.tool_formats.base import NAME
+from kvbaton.router.text.tool_formats.tag_calls import TagCalls
 
-_KEY, _END = re.compile(r"[^>\n]*"), "</parameter>"
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as the chat template writes them
-# Keywords that constrain the arguments as a whole, which a sequence of tags cannot follow.
-_OF_THE_WHOLE = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const", "minProperties", "maxProperties"}
+_DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
 
 
-class QwenXml(ToolCallFormat):
+class QwenXml(TagCalls):
+    """Qwen3-Coder, Qwen3.5 and Nemotron 3."""
+
     name, parser_names = "qwen_xml", ("qwen3_coder", "qwen3_xml")
     template_marker, opening = "<parameter=", "<tool_call>"
     before, closing = ("\n",), ("\n", "</tool_call>")
     separator = (*closing, "\n", opening, *before)
+    name_start, name_end, call_end = "<function=", ">", "</function>"
+    key_start, key_end, value_end, padding = "<parameter=", ">", "</parameter>", "\n"
 
-    def around_arguments(self, name: str) -> tuple[Sequence[str], Sequence[str]]:
-        return [f"<function={name}>\n"], ["</function>"]
 
-    def parameter_types(self, tool: Tool) -> ParameterTypes:
-        is_json = tool.enforced and not _unfit_constraint(tool)
-        return {
-            key: ["text"] if _is_text(schema) else ["json"] if is_json else json_types(schema, tool.schema)
-            for key, schema in _properties(tool).items()
-        }
+class Glm45(TagCalls):
+    """GLM-4.5 and 4.6."""
 
-    def write_call(self, name: str, arguments: str) -> str:
-        values = {}
-        with suppress(ValueError, AttributeError):
-            values = {k: v if isinstance(v, str) else _dumps(v) for k, v in json.loads(arguments).items()}
-        return super().write_call(name, "".join(f"<parameter={k}>\n{v}\n{_END}\n" for k, v in values.items()))
+    parser_names: ClassVar[tuple[str, ...]]
+    separator: ClassVar[tuple[str, ...]]
+    name, parser_names = "glm45", ("glm45",)
+    template_marker, opening, closing = "<arg_key>", "<tool_call>", ("</tool_call>",)
+    separator = (*closing, "\n", opening)
+    name_start = name_end = call_end = ""
+    key_start, key_end, value_end = "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"
+    inner_markers = (key_start, *key_end.split(), value_end)
+    end_of_turn = "<|observation|>"
 
-    def rules(self, tools: Sequence[Tool], parallel: bool, lark: Lark) -> str:
-        # A lazy rule ends at its first match.
-        text_rule = f"text_value[lazy]: /(?s:.*)/ {literal(_END)}\n"
-        any_rule = 'any_parameter: "<parameter=" /[^>\\n]+/ ">\\n" text_value "\\n"\n'
-        return super().rules(tools, parallel, lark) + text_rule + any_rule
-
-    def call_rules(self, rule: str, tool: Tool, lark: Lark) -> str:
-        properties, unfit = _properties(tool), _unfit_constraint(tool)
-        if unfit and tool.strict:
-            what = f"The tool {tool.name} has a constraint at #/{unfit[:80]}"
-            why = "that cannot be enforced in this model's format of calls"
-            raise KvbatonError(f"{what} {why}. Change the schema, or leave strict out.", param="tools")
-        tags, rules = [], []
-        for index, (key, schema) in enumerate(() if unfit else properties.items()):
-            if problem_of(own := property_schema(tool.schema, key)):  # no value fits this optional one
-                continue
-            value, end = f"{rule}_{index}", literal(f"\n{_END}")
-            if not _is_text(schema):
-                rules += [f"{value}: {value}_json {end}"]
-                rules += [f"{value}_json: {json_rule(own)}"]
-            elif choices := schema.get("enum"):
-                rules += [f"{value}: " + " | ".join(literal(f"{choice}\n{_END}") for choice in choices)]
-            else:
-                rules += [f"{value}: text_value"]
-            tag = lark.texts(f"<parameter={key}>\n") + f' {value} "\\n"'
-            tags.append(tag if key in tool.schema.get("required", ()) else f"({tag})?")
-        if unfit or not (properties or tool.schema.get("additionalProperties") is False):
-            tags = ["any_parameter*"]
-        head, tail = self.around_arguments(tool.name)
-        return "\n".join([f"{rule}: {lark.texts(*head)} {' '.join(tags)} {lark.texts(*tail)}", *rules])
-
-    def parse_call(self, reader: TextReader, calls: Calls, first: bool) -> Parse[bool]:
-        if not (yield from reader.accept("<function=")):
-            return False
+    def parse_name(self, reader: TextReader, first: bool) -> Parse[str]:
+        if not first:
+            return ""  # each call has an opening marker of its own
+        yield from reader.span()
         name = yield from reader.span(NAME)
-        if not ((yield from reader.accept(">")) and calls.start_call(name)):
-            return False
-        types, comma = calls.parameter_types(name), ""
-        calls.add_arguments("{")
-        while (yield from reader.accept("<parameter=")):
-            key = yield from reader.span(_KEY)
-            yield from reader.accept(">")
-            if (yield from reader.sees("\n")):
-                reader.position += 1
-            calls.add_arguments(f"{comma}{_dumps(key)}: ")
-            if not (yield from _parse_value(reader, calls, types.get(key, []))):
-                return True
-            comma = ", "
-        if (yield from reader.accept("</function>")) or (yield from reader.accept(self.closing[-1])):
-            calls.add_arguments("}")
-            calls.end_call()
-        return True
+        return name if (yield from reader.sees_any(self.key_start, *self.closing)) else ""
 
 
-def _parse_value(reader: TextReader, calls: Calls, types: list[str]) -> Parse[bool]:
-    """False if the output ends inside it."""
-    if types == ["text"]:
-        calls.add_arguments('"')
-        closed = yield from reader.until(
-            _END, lambda text: calls.add_arguments(_dumps(text)[1:-1]), strip=False
-        )
-        calls.add_arguments('"' * closed)
-    else:
-        parts: list[str] = []
-        end = f"\n{_END}" if types == ["json"] else _END  # a string in JSON may have the tag, but no newline
-        closed = yield from reader.until(end, parts.append, strip=False)
-        calls.add_arguments(_as_json("".join(parts), types) * closed)
-    return closed
+class Glm47(Glm45):
+    """GLM-4.7 and 5, which write no newlines."""
+
+    name, parser_names = "glm47", ("glm47", "glm45")
+    template_marker = key_end = "</arg_key><arg_value>"
+    separator, newline = (*Glm45.closing, Glm45.opening), ""
 
 
-def _as_json(text: str, types: list[str]) -> str:
-    """The text is taken as a string if it is not JSON, or if only a string fits the parameter."""
-    with suppress(ValueError):
-        value = from_json(written := _PYTHON_CONSTANTS.get(text.strip(), text.strip()), allow_inf_nan=False)
-        if "string" not in types or (
-            not isinstance(value, str) and json_types({"const": value}, {})[0] in types
-        ):
-            return written
-    return _dumps(text)
+class MiniMaxM2(TagCalls):
+    name, parser_names = "minimax_m2", ("minimax_m2",)
+    template_marker = opening = "<minimax:tool_call>"
+    before, separator, closing = ("\n",), ("\n",), ("\n", "</minimax:tool_call>")
+    name_start, name_end, call_end = '<invoke name="', '">', "</invoke>"
+    key_start, key_end, value_end = '<parameter name="', '">', "</parameter>"
 
 
-def _unfit_constraint(tool: Tool) -> str:
-    """The path of a constraint that a sequence of tags cannot follow, if there is one."""
-    properties, schema = _properties(tool), tool.schema
-    paths = sorted(_OF_THE_WHOLE & schema.keys())
-    paths += [
-        f"properties/{key}"
-        for key in [*properties, *schema.get("required", ())]
-        if key not in properties or not _KEY.fullmatch(key)
-    ]
-    if not properties and schema.get("additionalProperties") not in (None, True, False, {}):
-        paths.append("additionalProperties")
-    return next(iter(paths), "")
+class DeepSeekV32(TagCalls):
+    """DSML, in which each tag says whether its value is a string."""
+
+    name, parser_names = "deepseek_v32", ("deepseek_v32",)
+    template_marker, opening, inner_markers = _DSML, f"<{_DSML}function_calls>", (_DSML,)
+    before, separator, closing = ("\n",), ("\n",), ("\n", f"</{_DSML}function_calls>")
+    name_start, name_end, call_end = f'<{_DSML}invoke name="', '">', f"</{_DSML}invoke>"
+    key_start, key_end, value_end = f'<{_DSML}parameter name="', '">', f"</{_DSML}parameter>"
+
+    def after_key(self, is_text: bool) -> str:
+        return '" string="true">' if is_text else '" string="false">'
+
+    def parse_after_key(self, reader: TextReader, types: list[str]) -> Parse[list[str]]:
+        if (yield from reader.accept(*self.after_key(is_text=True).split())):
+            return ["text"]
+        if (yield from reader.accept(*self.after_key(is_text=False).split())):
+            return types if types == ["json"] else []
+        return (yield from super().parse_after_key(reader, types))
 
 
-def _properties(tool: Tool) -> dict[str, Any]:
-    return found if isinstance(found := tool.schema.get("properties"), dict) else {}
+class DeepSeekV4(DeepSeekV32):
+    name, parser_names = "deepseek_v4", ("deepseek_v4",)
+    template_marker = opening = f"<{_DSML}tool_calls>"
+    closing = ("\n", f"</{_DSML}tool_calls>")
 
-
-def _is_text(schema: Any) -> bool:
-    """Whether it is any string, or one of some strings. Under a grammar, other strings are quoted."""
-    return (
-        isinstance(schema, dict)
-        and schema.get("type") == "string"
-        and schema.keys() <= {"type", "enum", *ANNOTATIONS}
-    )
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    def fits(self, template: str) -> bool:
+        """Its templates join the opening from pieces."""
+        return _DSML in template and "tool_calls>" in template
