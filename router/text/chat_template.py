@@ -100,7 +100,8 @@ class ChatTemplate:
             second = None
         self._for_tools: ChatTemplate | None = second if second and second._own_format else None
         self.tool_call_format: ToolCallFormat = (self._for_tools or self)._own_format or DEFAULT_FORMAT
-        self._changes_lists, self._has_enable_thinking = changes_lists, "enable_thinking" in source
+        self._changes_lists = changes_lists
+        self._switch_is_thinking = "enable_thinking" not in source and self._probe_thinking()
         self._reads_messages = "messages" in source
         self._needs_parts = not self._shows("_TEXT_") and self._shows(_as_parts("_TEXT_"))
         self._moves_system = self._probe_system()
@@ -205,7 +206,7 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         defaults = {"documents": None, "tools": None, "add_generation_prompt": True}
-        if "enable_thinking" in variables and not self._has_enable_thinking:
+        if "enable_thinking" in variables and self._switch_is_thinking:
             defaults["thinking"] = variables["enable_thinking"]  # DeepSeek's and Kimi's name for it
         context = defaults | variables | {"messages": messages}
         context = deepcopy(context) if self._changes_lists else context  # the chat is rendered several times
@@ -215,6 +216,17 @@ class ChatTemplate:
         """Whether a user's message with this content appears in the prompt."""
         with suppress(Exception):
             return "_TEXT_" in self._render([{"role": "user", "content": content}], {})
+        return False
+
+    def _probe_thinking(self) -> bool:
+        """Whether `thinking` decides how the answer begins.
+
+        In Granite 3's templates it adds instructions instead, which put markup into the answer's content.
+        """
+        question = [{"role": "user", "content": "_QUESTION_"}]
+        with suppress(Exception):
+            on, off = (self._render(question, {"thinking": value}) for value in (True, False))
+            return on.rpartition("_QUESTION_")[2] != off.rpartition("_QUESTION_")[2]
         return False
 
     def _probe_system(self) -> bool:

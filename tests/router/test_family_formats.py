@@ -365,3 +365,9 @@ def test_a_template_may_call_enable_thinking_thinking():
     template = ChatTemplate("{{ thinking }}", {})
     assert template.render(HI, [], {"enable_thinking": True}) == "True"
     assert template.render(HI, [], {"enable_thinking": True, "thinking": False}) == "False"
+
+
+def test_enable_thinking_does_not_turn_on_a_templates_instructions():
+    template = ChatTemplate("{{ 'Answer in <response>. ' if thinking }}{{ messages[0].content }}", {})
+    assert template.render(HI, [], {"enable_thinking": True}) == "Hi"
+    assert template.render(HI, [], {"thinking": True}) == "Answer in <response>. Hi"
