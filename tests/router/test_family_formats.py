@@ -234,6 +234,17 @@ async def test_a_constraint_on_all_the_arguments_is_enforced_as_json(tokenizer_o
     assert (calls_of(choice)[0][1] in ({"a": "x"}, {"b": [1]}), choice.text) == (True, "")
 
 
+@pytest.mark.parametrize("name", ["gemma4", "lfm2"])
+async def test_a_choice_of_integers_has_no_fraction(tokenizer_of, name):
+    tokenizer = tokenizer_of(name)
+    strict = tool({"properties": {"x": {"type": "integer", "enum": [1.5, 2]}}}, strict=True)
+    two, fraction = (TOOL_CALL_FORMATS[name].write([("f", f'{{"x": {x}}}')]) for x in (2, 1.5))
+    choice = await generate_choice(tokenizer, sampler(tokenizer, None, two), tools=[strict])
+    assert calls_of(choice) == [("f", {"x": 2})]
+    with pytest.raises(AssertionError):
+        await generate_choice(tokenizer, sampler(tokenizer, None, fraction), tools=[strict])
+
+
 CALL_F, PYTHON = "<|tool_call>call:f", "<|tool_call_start|>[f({})]<|tool_call_end|>"
 
 

@@ -91,9 +91,8 @@ class LiteralGrammar:
         """The right-hand side of the node's rule, or None if the value has to be JSON."""
         keywords, types = node.keys() - {"type"}, node.get("type", _ALL_TYPES)
         if keywords in ({"enum"}, {"const"}):
-            allowed = json_types({"type": types}, {})
             values = node["enum"] if "enum" in node else [node["const"]]
-            return self._one_of([value for value in values if json_types({"const": value}, {})[0] in allowed])
+            return self._one_of([value for value in values if _is_of(types, value)])
         if node.keys() == {"$ref"} and (target := resolve(node["$ref"], self._root)) is not None:
             return self.value(target)
         if node.keys() == {"anyOf"}:
@@ -146,6 +145,12 @@ class LiteralGrammar:
 
 def _constraints(schema: Any) -> Schema:
     return {k: v for k, v in schema.items() if k not in _IGNORED} if isinstance(schema, dict) else {}
+
+
+def _is_of(types: str | list[str], value: Any) -> bool:
+    if isinstance(value, float) and not value.is_integer():  # `json_types` takes "integer" for "number"
+        return "number" in types
+    return json_types({"const": value}, {})[0] in json_types({"type": types}, {})
 
 
 def _bounds(node: Schema, what: str) -> tuple[int, int | None]:
