@@ -255,6 +255,8 @@ CALL_F, PYTHON = "<|tool_call>call:f", "<|tool_call_start|>[f({})]<|tool_call_en
         ("harmony", f"{ANALYSIS}a<|end|>{NEXT}{ANALYSIS}b<|end|>{NEXT}{FINAL}c", "a\nb", "c", None),
         ("harmony", "No header", "", "No header", None),
         ("harmony", "<|channel|>final No marker", "", "No marker", None),
+        ("harmony", "to=5 is right", "", "to=5 is right", None),
+        ("harmony", "<|channel|>final Call move(to=home)", "", "Call move(to=home)", None),
         ("harmony", "<|channel|>final <|constrain|>JSON<|message|>{}", "", "{}", None),
         ("harmony", "<|channel|>analysis to=functions.f code<|message|>{}", "", "", {}),
         ("harmony", "<|channel|>analysis to=python code<|message|>1<|call|>", "1", "", None),

@@ -23,7 +23,9 @@ CALL, RETURN = "<|call|>", "<|return|>"
 HEADER_MARKERS, TURN_ENDS = (START, CHANNEL, CONSTRAIN, MESSAGE), (CALL, RETURN)
 
 _AUTHOR, _TO = f"{START}assistant", "to="
-_FIELD = re.compile(rf"({'|'.join(map(re.escape, (START, CHANNEL, CONSTRAIN)))}|\b{_TO})({NAME.pattern})")
+_MARKER = "|".join(map(re.escape, (START, CHANNEL, CONSTRAIN)))
+_FIELD = re.compile(rf"({_MARKER}|\b{_TO})({NAME.pattern})")
+_MARKUP = re.compile(rf"({_MARKER}|\b{_TO}functions\.){NAME.pattern}")  # any other to= may be text
 
 
 class Header(NamedTuple):
@@ -42,7 +44,7 @@ def parse_header(reader: TextReader) -> Parse[Header]:
     parts: list[str] = []
     found = yield from reader.until(MESSAGE, parts.append, or_before=(END, *TURN_ENDS))
     fields = dict(_FIELD.findall(header := "".join(parts)))
-    text = "" if found == MESSAGE else _FIELD.sub("", header).strip()
+    text = "" if found == MESSAGE else _MARKUP.sub("", header).strip()
     return Header(fields.get(START, ""), fields.get(CHANNEL, ""), fields.get(_TO, ""), text)
 
 
