@@ -51,6 +51,15 @@ def _becomes(flag: str, note: str = "", **renamed: str) -> Rule:
     return Rule(lambda values: Outcome({flag: [renamed.get(values[0], values[0])]}, note))
 
 
+def _switches(flag: str, note: str = "") -> Rule:
+    def apply(values: list[str]) -> Outcome:
+        if values:
+            raise ValueError("It takes no value")
+        return Outcome({flag: []}, note)
+
+    return Rule(apply, 0)
+
+
 def _count(text: str) -> str:
     """vLLM reads 8k as 8,000 and 8K as 8,192."""
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", text)):
@@ -174,8 +183,8 @@ _RULES = {
     "--tensor-parallel-size -tp": _becomes("--tp"),
     "--pipeline-parallel-size -pp": _becomes("--pp"),
     "--data-parallel-size -dp": _becomes("--decode", "is taken as --decode, the number of decode groups"),
-    "--enable-expert-parallel -ep": Rule(lambda _: Outcome({"--expert-parallel": []}, _WITHIN_A_GROUP), 0),
-    "--no-enable-expert-parallel": Rule(lambda _: Outcome({"--no-expert-parallel": []}), 0),
+    "--enable-expert-parallel -ep": _switches("--expert-parallel", _WITHIN_A_GROUP),
+    "--no-enable-expert-parallel": _switches("--no-expert-parallel"),
     "--distributed-executor-backend": _becomes("--executor", mp="local", uni="local"),
     "--dtype": _becomes("--dtype", half="float16", float="float32"),
     "--device": _becomes("--device", tpu="xla"),

@@ -75,6 +75,11 @@ def test_flags_are_mapped(settings_of, line, expected):
     assert settings_of(line) == {"model": "m"} | expected
 
 
+def test_a_value_does_not_turn_expert_parallelism_on(settings_of):
+    with pytest.raises(KvbatonError, match="takes no value"):
+        settings_of("m --enable-expert-parallel=false")
+
+
 @pytest.mark.parametrize(
     "flags",
     [
