@@ -245,6 +245,17 @@ async def test_a_choice_of_integers_has_no_fraction(tokenizer_of, name):
         await generate_choice(tokenizer, sampler(tokenizer, None, fraction), tools=[strict])
 
 
+@pytest.mark.parametrize("name", ["glm47", "minimax_m2", "deepseek_v32"])
+async def test_a_choice_of_strings_may_have_the_end_tag_and_has_no_number(tokenizer_of, name):
+    tokenizer, text = tokenizer_of(name, "text"), f"a{TOOL_CALL_FORMATS[name].value_end}b"
+    model = sampler(tokenizer, random.Random(0))
+    for choices, value in [([text], text), ([1, 2, 3, "a"], "a")]:
+        schema = {"properties": {"x": {"type": "string", "enum": choices}}, "required": ["x"]}
+        strict = tool(schema, strict=True)
+        choice = await generate_choice(tokenizer, model, tools=[strict], tool_choice=strict)
+        assert (calls_of(choice), choice.text) == ([("f", {"x": value})], "")
+
+
 CALL_F, PYTHON = "<|tool_call>call:f", "<|tool_call_start|>[f({})]<|tool_call_end|>"
 
 

@@ -44,8 +44,8 @@ class TagCalls(ToolCallFormat):
     def parameter_types(self, tool: Tool) -> ParameterTypes:
         is_json = tool.enforced and not self._unfit_constraint(tool)
         return {
-            key: ["text"] if _is_text(schema) else ["json"] if is_json else json_types(schema, tool.schema)
-            for key, schema in _properties(tool).items()
+            key: ["text"] if self._is_text(own) else ["json"] if is_json else json_types(own, tool.schema)
+            for key, own in _properties(tool).items()
         }
 
     def write_call(self, name: str, arguments: str) -> str:
@@ -74,7 +74,7 @@ class TagCalls(ToolCallFormat):
             if problem_of(own := self_contained(schema, tool.schema)):  # no value fits this optional one
                 continue
             value = f"{rule}_{index}"
-            if not (is_text := _is_text(schema)):
+            if not (is_text := self._is_text(schema)):
                 rules += [f"{value}: {value}_json {lark.texts(end)}", f"{value}_json: {json_rule(own)}"]
             elif choices := schema.get("enum"):
                 rules += [f"{value}: " + " | ".join(lark.texts(f"{choice}{end}") for choice in choices)]
@@ -135,6 +135,19 @@ class TagCalls(ToolCallFormat):
         calls.add_arguments(as_json("".join(parts), types) * closed)
         return closed
 
+    def _is_text(self, schema: Any) -> bool:
+        """Whether it is any string, or one of some strings that can be written without quotes.
+
+        Under a grammar, other strings are quoted.
+        """
+        return (
+            isinstance(schema, dict)
+            and schema.get("type") == "string"
+            and schema.keys() <= {"type", "enum", *ANNOTATIONS}
+            and isinstance(choices := schema.get("enum", []), list)
+            and all(isinstance(choice, str) and self.value_end not in choice for choice in choices)
+        )
+
     def _unfit_constraint(self, tool: Tool) -> str:
         """The path of a constraint that a sequence of tags cannot follow, if there is one."""
         properties, schema = _properties(tool), tool.schema
@@ -151,12 +164,3 @@ class TagCalls(ToolCallFormat):
 
 def _properties(tool: Tool) -> dict[str, Any]:
     return found if isinstance(found := tool.schema.get("properties"), dict) else {}
-
-
-def _is_text(schema: Any) -> bool:
-    """Whether it is any string, or one of some strings. Under a grammar, other strings are quoted."""
-    return (
-        isinstance(schema, dict)
-        and schema.get("type") == "string"
-        and schema.keys() <= {"type", "enum", *ANNOTATIONS}
-    )
