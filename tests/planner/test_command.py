@@ -73,7 +73,7 @@ def test_targets_that_nothing_meets_are_reported_with_what_to_change(shape):
         (["--trace", "a.csv", "--prompt-tokens", "9"], "its own lengths"),
         (["--prompt-tokens", "200000"], "exceeds the context"),
         (["--gpu", "h100", "--layout", "8+8"], "Raise --budget"),
-        (["--gpu", "h100", "--layout", "0+1tp64", "--budget", "64"], "tp64: .* 32 attention heads"),
+        (["--gpu", "h100", "--layout", "0+1tp64", "--budget", "64"], "tp64: TP=64 .* 32 heads"),
         (["--json", "/no/such/folder/plan.json"], "cannot be written"),
     ],
 )
