@@ -32,8 +32,9 @@ def two_groups(draw):
 
 @given(two_groups())
 def test_every_element_arrives_exactly_once_from_a_rank_that_holds_it(groups):
+    held = [shard.cache.slices for shard in groups[0]]
     for target, part in product(groups[1], groups[0][0].config.cache.parts):
-        sources = [shard.cache.slices[part.index] for shard in groups[0]]
+        sources = [slices[part.index] for slices in held]
         reads = plan(target.cache.slices[part.index], sources)
         arrived = Counter(
             (part.layers[i], head) for _, each in reads for i, head in product(each.layers, each.heads)
