@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.cache import CacheSpec
@@ -10,6 +11,8 @@ from kvbaton.common.model.layers import LayerSpec
 from kvbaton.common.model.matrices import WHOLE
 from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.common.setting_types import Dtype
+
+Feature = Literal["attention sinks", "latent attention", "KV of several shapes"]  # that some devices lack
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class ModelConfig:
     @cached_property
     def cache(self) -> CacheSpec:
         return CacheSpec.of({index: layer.mixer.cache for index, layer in enumerate(self.layers)})
+
+    @property
+    def features(self) -> set[Feature]:
+        shapes = {(part.stores.heads, part.stores.head_size) for part in self.cache.parts}
+        return {"KV of several shapes"} if len(shapes) > 1 else set()
 
     @cached_property
     def layer_parameters(self) -> int:

@@ -11,9 +11,10 @@ from kvbaton.common.model.adapters import Adapter
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.capabilities import capabilities_of
-from kvbaton.engine.kernels.interface import AsyncBackend, Backend, CacheShape, KvCache, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend, Backend, KvCache, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
-from kvbaton.engine.kernels.torch_ops import dtype_name, torch_dtype
+from kvbaton.engine.kernels.torch_ops import torch_dtype
+from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.checkpoint import Checkpoint
@@ -33,15 +34,6 @@ class LoadedModel:
 
 def step_limits(sizes: EngineSizes, max_sequences: int) -> StepLimits:
     return StepLimits(sizes.max_batch_tokens, max_samples(max_sequences), max_sequences, sizes.max_model_len)
-
-
-def cache_shape(shard: Shard, num_blocks: int, block_size: int, dtype: torch.dtype) -> CacheShape:
-    """Of a pool with `num_blocks` blocks of every cache part. A draft model has the same pages."""
-    held, pages = shard.cache, num_blocks * (shard.drafts_for or shard.config.cache).pages_per_block
-    (heads,) = {(len(each.heads), each.head_size) for each in held.kv_slices}  # all pages have one shape
-    slots, tables = pages * block_size, held.spec.pages_per_block
-    state = held.state_layout(block_size, dtype_name(dtype))
-    return CacheShape(held.page_layers, *heads, slots, dtype, block_size, shard.queries_per_kv, tables, state)
 
 
 def load_model(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from kvbaton.common.model.config import Feature
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices import tpu
 from kvbaton.engine.devices.hardware import DeviceKind
@@ -21,6 +22,7 @@ class Capabilities:
     keeps_fp8: bool = False
     packing: float = 1.0  # multiplies the size of quantized weights, for its layout's padding
     routes_experts: bool = False  # or else it computes every expert for every token
+    lacks: tuple[Feature, ...] = ("latent attention", "KV of several shapes")  # so it refuses such models
     batch_invariant: bool = False  # a row's result does not depend on the rest of its step
     shares_host: bool = False  # a host's ranks share their weights and cores, and all-reduce in memory
 
@@ -38,7 +40,7 @@ class Capabilities:
 
 STATIC = Capabilities()
 # The fraction is lower on CPUs, since other processes need the host's memory too.
-TORCH = Capabilities(formats=("fp8",), kv_memory_fraction=0.5, max_batch_tokens=256)
+TORCH = Capabilities(formats=("fp8",), lacks=(), kv_memory_fraction=0.5, max_batch_tokens=256)
 NATIVE = replace(
     TORCH,
     formats=("int8", "int4", "w8a8", "w4a8", "fp8"),
@@ -50,12 +52,21 @@ NATIVE = replace(
     draft_quantization="int8",
 )
 CUDA = Capabilities(
-    formats=("int8", "int4", "fp8"), keeps_integers=True, keeps_fp8=True, packing=1.06, routes_experts=True
+    formats=("int8", "int4", "fp8"),
+    keeps_integers=True,
+    keeps_fp8=True,
+    packing=1.06,
+    routes_experts=True,
+    lacks=(),
 )
 TPU = Capabilities(
-    has_float16=False, padded_kv_shape=tpu.padded_kv_shape, check_page_table=tpu.check_page_table
+    lacks=(*STATIC.lacks, "attention sinks"),
+    has_float16=False,
+    padded_kv_shape=tpu.padded_kv_shape,
+    check_page_table=tpu.check_page_table,
 )
-XLA_ON_CPU = replace(TORCH, formats=(), max_pool_bytes=256 << 20)  # its whole pool is resident at once
+# Its whole pool is resident at once.
+XLA_ON_CPU = replace(TORCH, formats=(), lacks=STATIC.lacks, max_pool_bytes=256 << 20)
 
 _BY_DEVICE = {"cuda": CUDA, "xla": TPU, "npu": STATIC}
 _BY_NAME = {"native": NATIVE, "torch": TORCH, "triton": CUDA, "xla": TPU}

@@ -54,6 +54,7 @@ class GroupPlan:
 def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]) -> GroupPlan:
     kind, threads = choose_kind(settings.device, nodes), settings.threads
     _check_formats(settings, kind)
+    _check_features(config, settings, kind)
     if settings.kv_transport == "nixl":
         require_nixl()
     if threads is None and settings.ray_address:
@@ -79,6 +80,14 @@ def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[No
 def _sized_for(kind: DeviceKind, placements: list[RankPlacement]) -> DeviceKind:
     """XLA's CPU device takes a CPU's memory and cores."""
     return kind if placements[0].device else "cpu"
+
+
+def _check_features(config: ModelConfig, settings: WorkerSettings, kind: DeviceKind) -> None:
+    for feature in capabilities_for(kind, settings).lacks:
+        if feature in config.features:
+            raise KvbatonError(
+                f"This model has {feature}, which the {kind} back end lacks. Pass --device cpu or cuda."
+            )
 
 
 def _check_formats(settings: WorkerSettings, kind: DeviceKind) -> None:

@@ -18,9 +18,9 @@ from safetensors.torch import save_file
 from kvbaton.common.model.families import parse_config
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
-from kvbaton.engine.distributed.loaded_model import cache_shape
 from kvbaton.engine.kernels.interface import StepLimits
 from kvbaton.engine.kernels.weights import QuantizedWeights
+from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.models.weight_loader import WeightLoader

@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer
 
 from kvbaton.common.model.files import ModelFiles
-from kvbaton.engine.distributed.loaded_model import cache_shape
+from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader
 from kvbaton.engine.sharding import Shard

@@ -17,7 +17,6 @@ from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
-from kvbaton.engine.distributed.loaded_model import cache_shape
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.interface import AsyncBackend, AttentionSpec, CacheShape, StepLimits
@@ -27,6 +26,7 @@ from kvbaton.engine.kernels.native.variants import usable_variants
 from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import TorchDevice
+from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.async_runner import AsyncModelRunner
 from kvbaton.engine.models.checkpoint import Checkpoint

@@ -5,8 +5,8 @@ import functools
 import torch
 
 from kvbaton.common.model.files import ModelFiles
-from kvbaton.engine.distributed.loaded_model import cache_shape
 from kvbaton.engine.distributed.process_groups import ProcessGroups
+from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import Loader

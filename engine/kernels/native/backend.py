@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 from torch import Tensor
 
 from kvbaton.common.model.feed_forward import Activation
-from kvbaton.engine.kernels.grouped import to_groups
 from kvbaton.engine.kernels.interface import (
     CacheShape,
     ExpertWeights,
@@ -25,10 +24,9 @@ from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, array_of, ffi, floats, new
 from kvbaton.engine.kernels.native.matrix import PackedMatrix
 from kvbaton.engine.kernels.native.packing import Packer
-from kvbaton.engine.kernels.native.quantize import quantize_groups
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
 from kvbaton.engine.kernels.torch_ops import CpuBackendMixin
-from kvbaton.engine.kernels.weights import Weights, widen
+from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import Ints, SamplingBatch, StepOutput
 
 # As in kernels.h.
@@ -39,7 +37,7 @@ class NativeBackend(CpuBackendMixin):
     def __init__(self, graph_runner: CpuGraphRunner, quantization: str = "none") -> None:
         self.graph_runner, self._quantization = graph_runner, quantization
         self.name, library = f"native {graph_runner.variant}", graph_runner.library
-        self._packer = Packer(library, graph_runner.arena)
+        self._packer = Packer(graph_runner.variant, graph_runner.arena)
         # Cached because a call into C releases the GIL, which the event loop would keep while the step waits.
         self._sample_scratch_bytes = cache(lambda size: library.sample_scratch_bytes(size))
 
@@ -49,7 +47,7 @@ class NativeBackend(CpuBackendMixin):
     def share_weights(self, description: str, weight_bytes: int) -> SharedWeights:
         """The matrices that are made from now on go into the host's file for this description."""
         shared = SharedWeights(self.graph_runner.variant, f"{description} {self._quantization}", weight_bytes)
-        self._packer = Packer(self.graph_runner.library, shared)
+        self._packer = Packer(self.graph_runner.variant, shared)
         self.graph_runner.used_by_threads.append(shared)
         return shared
 
@@ -163,7 +161,4 @@ class NativeBackend(CpuBackendMixin):
         return matrix
 
     def _pack(self, parts: list[Weights], sensitive: bool = False) -> Pointer:
-        quantize = partial(quantize_groups, self.graph_runner.variant)
-        if groups := to_groups(parts, self._quantization, sensitive, quantize, not sensitive):
-            return self._packer.grouped(groups)
-        return self._packer.plain(list(map(widen, parts)), self._quantization == "int8")
+        return self._packer.pack(parts, self._quantization, sensitive)

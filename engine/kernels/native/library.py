@@ -21,6 +21,7 @@ Pointer: TypeAlias = Any  # to a structure, `p.field` is one of its fields and `
 
 ffi = FFI()
 
+_HEADERS = "weights", "kernels"
 _TYPE_NAMES = {
     torch.float32: "F32",
     torch.float16: "F16",
@@ -40,7 +41,7 @@ def load(variant: str) -> Library:
 @cache
 def _read_header() -> None:
     """cffi has no preprocessor, and cannot take the address of a `const` variable."""
-    header = files(__package__).joinpath("csrc/kernels.h").read_text()
+    header = "".join(files(__package__).joinpath(f"csrc/{name}.h").read_text() for name in _HEADERS)
     ffi.cdef(re.sub(r"^#.*|\bEXPORT\b|\bconst\b", "", header, flags=re.MULTILINE))
 
 

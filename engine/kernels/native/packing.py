@@ -1,4 +1,4 @@
-"""Packs weights into the layout of planes, panels and rounds that csrc/kernels.h describes.
+"""Packs weights into the layout of planes, panels and rounds that csrc/weights.h describes.
 
 `parts` is one matrix, or a gate and an up projection, which each fill half of every panel. If they are on
 torch's meta device, which has shapes but no data, the arena has them packed already.
@@ -6,15 +6,18 @@ torch's meta device, which has shapes but no data, the arena has them packed alr
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.grouped import GroupedWeights, quantize_rows
+from kvbaton.engine.kernels.grouped import GroupedWeights, quantize_rows, to_groups
 from kvbaton.engine.kernels.native.arena import Arena
-from kvbaton.engine.kernels.native.library import Library, Pointer, c_dtype, ffi, new, pointer
+from kvbaton.engine.kernels.native.library import Library, Pointer, c_dtype, ffi, load, new, pointer
+from kvbaton.engine.kernels.native.quantize import quantize_groups
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
+from kvbaton.engine.kernels.weights import Weights, widen
 
 _PLANE_GAP = 288  # words between planes, so that they do not map to the same CPU cache sets
 
@@ -27,8 +30,18 @@ def pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
 
 @dataclass(frozen=True)
 class Packer:
-    library: Library
+    variant: str
     arena: Arena | SharedWeights
+
+    @property
+    def library(self) -> Library:
+        return load(self.variant)
+
+    def pack(self, parts: Sequence[Weights], quantization: str, sensitive: bool) -> Pointer:
+        quantize = partial(quantize_groups, self.variant)
+        if groups := to_groups(parts, quantization, sensitive, quantize, not sensitive):
+            return self.grouped(groups)
+        return self.plain(list(map(widen, parts)), quantization == "int8")
 
     def plain(self, parts: Sequence[Tensor], int8: bool) -> Pointer:
         (outputs, inputs), dtype = parts[0].shape, torch.int8 if int8 else parts[0].dtype

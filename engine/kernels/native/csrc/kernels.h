@@ -4,14 +4,7 @@
 // each output is summed by a single thread, in an order that depends only on that output's position.
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
-
-#define EXPORT __attribute__((visibility("default")))
-
-// I8 and GROUPED are only for weights. F8, which is e4m3, is only for KV.
-typedef enum { F32, F16, BF16, I8, F8, GROUPED } dtype;
-typedef enum { SILU, GELU_TANH, RELU2 } activation;  // RELU2 is for a matrix that is not gated
+#include "weights.h"
 
 enum {
     PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
@@ -63,33 +56,6 @@ typedef struct {
     int64_t count, rows;
 } segment;
 
-enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
-
-// Packed weights, laid out as weights[plane][panel][round][column][depth].
-//   column  one output channel.
-//   panel   the PANEL adjacent columns that one register tile computes (tile.h).
-//   word    the `depth` (1 or 2) consecutive inputs of a column that one vector lane multiplies at once.
-//   step    one word of each column: one iteration of the loop over the inputs. In matrix.c, tile.h and
-//           attention.c, "step" always means this, and never a step of the scheduler.
-//   plane   a separate region of memory. Step s is stored in plane s % PLANES, which is weight_planes().
-//   round   PLANES consecutive steps, one from each plane.
-// A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
-//
-// GROUPED weights are unsigned integers, which stand for (value - zero) * scale. A word is then 32 bits of
-// them, with the first in the lowest bits, and there are GROUP_PLANES planes.
-typedef struct {
-    const char *weights;
-    const float *bias;    // in packed column order, or NULL
-    const float *scales;  // I8 only: each column's quantization scale, in the same order
-    const char *group_params;   // GROUPED only: [panel][group][scale, zero][column], of `param_type`
-    const int32_t *order;       // GROUPED only: the input of each weight of a column, or -1 for none; or NULL
-    const float *input_scales;  // GROUPED only: a further factor for each input's weights, or NULL
-    int64_t type, inputs, outputs;
-    int64_t gated, activation;  // a gated panel is half gate, half up, and yields activation(gate) * up
-    int64_t plane_bytes;
-    int64_t bits, group_size, activation_bits, padded_inputs, param_type;  // GROUPED only
-} matrix;
-
 // It adds b @ a to a matrix. `b` has that matrix's columns. Both are zeroed if it leaves the matrix as it is.
 typedef struct {
     matrix a, b;
@@ -108,6 +74,7 @@ typedef struct {
     float *operand;     // [rows, operand_floats(&matrix)] of scratch that all threads share
     float *out;         // [rows, outputs]
     int64_t accumulate;
+    int64_t other_outputs;  // floats after each row of `out`, which other matrices fill
     double eps;
     lora lora;
 } linear_arguments;
@@ -275,11 +242,6 @@ EXPORT void unmap_shared(char *start, int64_t bytes);
 EXPORT void use_huge_pages(char *start, int64_t bytes);
 EXPORT void make_read_only(char *start, int64_t bytes);
 
-EXPORT int panel_columns(void);
-EXPORT int weight_planes(void);
-EXPORT int word_depth(dtype);
-EXPORT int64_t operand_floats(const matrix *);
-EXPORT int64_t linear_scratch_bytes(void);
 EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
 EXPORT int64_t state_scratch_bytes(int64_t head_rows, int64_t channels);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
@@ -290,10 +252,6 @@ EXPORT extern const kernel route, prepare_pairs, multiply_pairs, combine;  // ex
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
 EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
 EXPORT extern const kernel publish_part, wait_for_parts, add_up_parts;  // and an all-reduce
-
-// Rounds each `size` consecutive weights to `bits`, with a float16 scale and zero point, on the calling thread.
-EXPORT void quantize_groups(const float *weights, int64_t groups, int64_t size, int bits, uint8_t *values,
-                            uint16_t *scales, uint16_t *zeros);
 
 // Copies between the cache and wire[layer][K, V][token][head][channel], on the calling thread.
 EXPORT void kv_copy(const kv_cache *, char *wire, int to_cache, const int32_t *slots, int64_t tokens,

@@ -192,6 +192,10 @@ INLINE vec activated(vec gate, activation kind) {
     switch (kind) {
     case SILU: return gate / (1.0f + vec_exp(-gate));
     case GELU_TANH: return gate / (1.0f + vec_exp(-gate * (1.5957691216f + 0.0713548163f * gate * gate)));
+    case SWIGLU_OAI: {
+        const vec clamped = vec_min(vec_all(7), gate);
+        return clamped / (1.0f + vec_exp(-1.702f * clamped));
+    }
     case RELU2: return vec_max((vec){0}, gate) * vec_max((vec){0}, gate);
     }
     __builtin_trap();
@@ -199,16 +203,23 @@ INLINE vec activated(vec gate, activation kind) {
 
 INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, const float *sums, int gated,
                         int64_t count) {
-    const int64_t width = gated ? PANEL / 2 : PANEL, outputs = a->matrix.outputs, accumulate = a->accumulate;
+    const int64_t width = gated ? PANEL / 2 : PANEL, accumulate = a->accumulate;
+    const int64_t stride = a->matrix.outputs + a->other_outputs;
     const float *bias = a->matrix.bias;
     const activation kind = a->matrix.activation;
-    float *out = a->out + block.start * outputs + panel * width;
-    for (int64_t row = block.start; row < block.stop; row++, sums += PANEL, out += outputs)
+    float *out = a->out + block.start * stride + panel * width;
+    for (int64_t row = block.start; row < block.stop; row++, sums += PANEL, out += stride)
         EACH_PART(i, left, count, {
             vec v = vec_load(sums + i);
             if (bias) v += vec_load(bias + panel * PANEL + i);
-            if (gated) v = activated(v, kind) * vec_load(sums + width + i);
-            else if (kind == RELU2) v = activated(v, RELU2);
+            if (gated) {
+                vec up = vec_load(sums + width + i);
+                if (bias) up += vec_load(bias + panel * PANEL + width + i);
+                if (kind == SWIGLU_OAI) up = vec_min(vec_all(7), vec_max(vec_all(-7), up)) + 1;
+                v = activated(v, kind) * up;
+            } else if (kind == RELU2) {
+                v = activated(v, RELU2);
+            }
             if (accumulate) v += vec_load_part(out + i, left, 0);
             vec_store_part(out + i, v, left);
         });

@@ -1,0 +1,48 @@
+// The first part of the library's interface: the types of values, and packed weights. kernels.h has the rest.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+// I8 and GROUPED are only for weights. F8, which is e4m3, is only for KV.
+typedef enum { F32, F16, BF16, I8, F8, GROUPED } dtype;
+typedef enum { SILU, GELU_TANH, SWIGLU_OAI, RELU2 } activation;  // RELU2 is for a matrix that is not gated
+
+enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
+
+// Packed weights, laid out as weights[plane][panel][round][column][depth].
+//   column  one output channel.
+//   panel   the PANEL adjacent columns that one register tile computes (tile.h).
+//   word    the `depth` (1 or 2) consecutive inputs of a column that one vector lane multiplies at once.
+//   step    one word of each column: one iteration of the loop over the inputs. In matrix.c, tile.h and
+//           attention.c, "step" always means this, and never a step of the scheduler.
+//   plane   a separate region of memory. Step s is stored in plane s % PLANES, which is weight_planes().
+//   round   PLANES consecutive steps, one from each plane.
+// A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
+//
+// GROUPED weights are unsigned integers, which stand for (value - zero) * scale. A word is then 32 bits of
+// them, with the first in the lowest bits, and there are GROUP_PLANES planes.
+typedef struct {
+    const char *weights;
+    const float *bias;    // in packed column order, or NULL
+    const float *scales;  // I8 only: each column's quantization scale, in the same order
+    const char *group_params;   // GROUPED only: [panel][group][scale, zero][column], of `param_type`
+    const int32_t *order;       // GROUPED only: the input of each weight of a column, or -1 for none; or NULL
+    const float *input_scales;  // GROUPED only: a further factor for each input's weights, or NULL
+    int64_t type, inputs, outputs;
+    int64_t gated, activation;  // a gated panel is half gate, half up, and yields activation(gate) * up
+    int64_t plane_bytes;
+    int64_t bits, group_size, activation_bits, padded_inputs, param_type;  // GROUPED only
+} matrix;
+
+EXPORT int panel_columns(void);
+EXPORT int weight_planes(void);
+EXPORT int word_depth(dtype);
+EXPORT int64_t operand_floats(const matrix *);
+EXPORT int64_t linear_scratch_bytes(void);
+
+// Rounds each `size` consecutive weights to `bits`, with a float16 scale and zero point, on the calling thread.
+EXPORT void quantize_groups(const float *weights, int64_t groups, int64_t size, int bits, uint8_t *values,
+                            uint16_t *scales, uint16_t *zeros);
