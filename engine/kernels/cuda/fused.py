@@ -37,9 +37,9 @@ def prepare_rows(
 
 
 def activate_and_multiply(device: CudaDevice, gate_up: Tensor, activation: Activation) -> Tensor:
-    gated = is_gated(activation)
-    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // (1 + gated))
-    arguments = gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, activation, gated
+    has_gate = is_gated(activation)
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // (1 + has_gate))
+    arguments = gate_up, out, len(out), out.shape[1], PROGRAM_ELEMENTS, activation, has_gate
     device.launch(activation_kernel, (triton.cdiv(out.numel(), PROGRAM_ELEMENTS),), *arguments, num_warps=8)
     return out
 
@@ -87,10 +87,20 @@ def activation_kernel(
     if GATED:
         source = gate_up + at + at // WIDTH * WIDTH
         gate, up = tl.load(source, inside).to(tl.float32), tl.load(source + WIDTH, inside).to(tl.float32)
-        result = activate(gate, ACTIVATION) * up
+        result = gated(gate, up, ACTIVATION)
     else:
         result = activate(tl.load(gate_up + at, inside).to(tl.float32), ACTIVATION)
     tl.store(out + at, result, inside)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "swigluoai":
+        gate = tl.minimum(gate, 7.0)
+        result = _times_sigmoid(gate, 1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1)
+    else:
+        result = activate(gate, ACTIVATION) * up
+    return result
 
 
 @triton.jit
