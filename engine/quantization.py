@@ -21,6 +21,7 @@ _GROUP_FORMATS = {
     "w8a8": GroupFormat(8, 128, 8),
 }
 _FOR_SENSITIVE = GroupFormat(8, 128, 16)
+MINIFLOAT_GROUP_SIZES = (128, 64, 32, 16, 8)  # that the kernels have
 
 
 def group_format(quantization: str, sensitive: bool) -> GroupFormat | None:
@@ -35,6 +36,15 @@ def bytes_per_weight(quantization: str, dtype: str, sensitive: bool) -> float:
     return 1 if quantization == "int8" else DTYPE_BYTES[dtype]
 
 
+def keeps_minifloats(bits: int, quantization: str) -> bool:
+    """--quantization rounds a checkpoint's 8-bit floats, but could not make its 4-bit ones smaller."""
+    return bits == 4 or quantization == "none"
+
+
 def bytes_per_stored_weight(format: StoredFormat, checkpoint_dtype: str) -> float:
-    """For a checkpoint's own values, with scales and zero points in its dtype for groups of up to 128."""
-    return format.bits / 8 + 2 * DTYPE_BYTES[checkpoint_dtype] / min(format.block_inputs or 128, 128)
+    """For a checkpoint's own values, in groups of up to 128. Integers have a zero point beside each scale."""
+    if format.is_integer:
+        group_bytes = 2 * DTYPE_BYTES[checkpoint_dtype]
+    else:
+        group_bytes = 4 if format.layout == "fp8" and format.block_inputs else 1
+    return format.bits / 8 + group_bytes / min(format.block_inputs or 128, 128)

@@ -14,9 +14,12 @@ _LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules
 
 def patterns_of(raw: Mapping[str, Any]) -> tuple[str, ...]:
     """Regular expressions, each for the start of a name such as model.layers.0.mlp.up_proj."""
-    return tuple(
-        re.sub(r"language_model\\?\.", "", each).replace("backbone", "model") for each in _given(raw)
-    )
+    return tuple(map(as_loaded, _given(raw)))
+
+
+def as_loaded(name: str) -> str:
+    """A name or a pattern, without the prefixes that the loader also drops."""
+    return re.sub(r"language_model\\?\.", "", name).replace("backbone", "model")
 
 
 def is_listed(patterns: tuple[str, ...], name: str) -> bool:

@@ -1,12 +1,14 @@
 """Reads the quantization_config of config.json, and refuses the formats that cannot be loaded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator, model_validator
 
 from kvbaton.common.errors import KvbatonError, excerpt, first_validation_error, one_of
-from kvbaton.common.model.left_as_floats import patterns_of
+from kvbaton.common.model.left_as_floats import is_listed, patterns_of
+from kvbaton.common.model.targets import BY_CLASS, Targets
 
 # Keys that do not change what the stored tensors stand for. Any other that is set, and not read, is refused.
 # The tensors themselves show which matrices are quantized.
@@ -30,12 +32,14 @@ _HARMLESS = frozenset(
     " ".join([_WHICH_MATRICES, _CALIBRATION, _PROVENANCE, _KERNELS, _STORED_DTYPES, _ACTIVATIONS]).split()
 )
 
+Minifloats = Literal["fp8", "mxfp8", "mxfp4", "nvfp4"]
+
 
 @dataclass(frozen=True)
 class StoredFormat:
     """How a checkpoint stores its quantized matrices. It may leave any matrix in floating point."""
 
-    layout: Literal["awq", "gptq", "gptq_v2", "pack-quantized", "int-quantized", "fp8"]
+    layout: Literal["awq", "gptq", "gptq_v2", "pack-quantized", "int-quantized", Minifloats]
     bits: int
     # A scale is shared by a block of this many outputs and this many inputs. None means all of them.
     block_outputs: int | None
@@ -45,13 +49,54 @@ class StoredFormat:
     reorders_inputs: bool = False  # GPTQ's activation order
     claims_symmetry: bool = False  # GPTQ stores zero points even then
     left_as_floats: tuple[str, ...] = field(default=(), compare=False, repr=False)  # see left_as_floats.py
+    targets: Targets = field(default=Targets(), compare=False, repr=False)
+    others: tuple["StoredFormat", ...] = ()  # with mixed precision: the further formats, each for its targets
 
     @property
     def is_integer(self) -> bool:
-        return self.layout != "fp8"
+        return self.layout not in get_args(Minifloats)
+
+    @property
+    def formats(self) -> tuple["StoredFormat", ...]:
+        return replace(self, others=()), *self.others
+
+    def expected_of(self, module: str) -> "StoredFormat | None":
+        """The format that the config gives a matrix, or None for floats. An LM head must be named."""
+        format = self._closest(module)
+        is_target = format.targets.match(module) >= BY_CLASS + (module == "lm_head")
+        return format if is_target and not is_listed(self.left_as_floats, module) else None
+
+    def of_quantized(self, module: str) -> "StoredFormat":
+        """The format of a matrix whose tensors show that it is quantized."""
+        format = self._closest(module)
+        if not format.targets.match(module) and len(set(self.formats)) > 1:
+            cause = f"it has several formats, but gives none to {module}, which is quantized"
+            raise _refusal(cause, "Add that name to the targets or quantized_layers of its format.")
+        return format
+
+    def _closest(self, module: str) -> "StoredFormat":
+        return max(self.formats, key=lambda format: format.targets.match(module))
 
     def __str__(self) -> str:
-        return f"{self.bits}-bit {self.layout}" if self.is_integer else self.layout
+        names = (
+            f"{each.bits}-bit {each.layout}" if each.is_integer else each.layout for each in self.formats
+        )
+        return " and ".join(dict.fromkeys(names))
+
+
+_MXFP4, _NVFP4 = StoredFormat("mxfp4", 4, 1, 32), StoredFormat("nvfp4", 4, 1, 16)
+_MXFP8 = StoredFormat("mxfp8", 8, 1, 32)
+
+
+def _mixed(formats: Iterable[tuple[StoredFormat, Iterable[str]]]) -> StoredFormat | None:
+    """One value for all the formats, each of which comes with its targets."""
+    targets: dict[StoredFormat, list[str]] = {}
+    for format, entries in formats:
+        targets.setdefault(format, []).extend(entries)
+    distinct = [replace(format, targets=Targets.of(entries)) for format, entries in targets.items()]
+    if sum(each.targets.has_class for each in distinct) > 1:
+        raise _refusal("config_groups with different formats have the same class of modules as their targets")
+    return replace(distinct[0], others=tuple(distinct[1:])) if distinct else None
 
 
 class _Section(BaseModel, extra="allow"):
@@ -154,6 +199,13 @@ class _Fp8(_Section):
         return StoredFormat("fp8", 8, *self.weight_block_size or (None, None))
 
 
+class _Mxfp4(_Section):
+    """As in gpt-oss, which has it only for its routed experts."""
+
+    def stored(self) -> StoredFormat:
+        return replace(_MXFP4, targets=Targets.of([r"re:.*\.experts\."]))
+
+
 class _Arguments(_Section):
     """How compressed-tensors quantizes a matrix's weights, or its activations."""
 
@@ -179,16 +231,29 @@ class _Arguments(_Section):
         return blocks[self.strategy or implied]
 
 
+_NAMED_FORMATS = {"mxfp4-pack-quantized": _MXFP4, "nvfp4-pack-quantized": _NVFP4, "mxfp8-quantized": _MXFP8}
+
+
 class _Scheme(_Section):
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
     format: str | None = None
+    targets: list[str] = ["Linear"]
 
     def stored(self, format: str) -> StoredFormat:
         weights, activations = self.weights or _Arguments(), self.input_activations
         format = self.format or format
-        _require("format", format, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+        usual = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
+        _require("format", format, *usual, *_NAMED_FORMATS)
         _require("type", weights.type, "int", "float")
+        if named := _NAMED_FORMATS.get(format):
+            found = weights.type, weights.num_bits, weights.group_size, weights.symmetric
+            expected = "float", named.bits, named.block_inputs, True
+            for key, *values in zip(
+                ("type", "num_bits", "group_size", "symmetric"), found, expected, strict=True
+            ):
+                _require(f"with {format}, {key}", *values)
+            return named
         _require("num_bits", weights.num_bits, *((4, 8) if weights.type == "int" else (8,)))
         if weights.type == "float":
             _require("symmetric", weights.symmetric, True)
@@ -210,26 +275,51 @@ class _CompressedTensors(_Section):
 
     def stored(self) -> StoredFormat | None:
         _require("sparsity format", (self.sparsity_config or {}).get("format", "dense"), "dense")
-        formats = {scheme.stored(self.format) for scheme in self.config_groups.values() if scheme.weights}
-        if len(formats) > 1:
-            raise _refusal("config_groups with different formats are not supported")
-        return next(iter(formats), None)
+        schemes = (scheme for scheme in self.config_groups.values() if scheme.weights)
+        return _mixed((scheme.stored(self.format), scheme.targets or ["Linear"]) for scheme in schemes)
 
 
-class _ModelOpt(BaseModel):
-    """Its other keys only repeat what the algorithm implies, and list the matrices."""
+_ALGORITHMS = {
+    "FP8": StoredFormat("fp8", 8, None, None),
+    "FP8_PER_CHANNEL_PER_TOKEN": StoredFormat("fp8", 8, 1, None),
+    "FP8_PB_WO": StoredFormat("fp8", 8, 128, 128),
+    "MXFP8": _MXFP8,
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+}
+
+
+class _Algorithm(BaseModel):
+    """ModelOpt's other keys only repeat what the algorithm implies, and list the matrices."""
 
     quant_algo: str | None = None
+    group_size: int | None = None
 
-    def stored(self) -> StoredFormat:
-        _require("ModelOpt's quant_algo", self.quant_algo, "FP8")
-        return StoredFormat("fp8", 8, None, None)
+    def format(self) -> StoredFormat:
+        _require("ModelOpt's quant_algo", name := self.quant_algo and self.quant_algo.upper(), *_ALGORITHMS)
+        format = _ALGORITHMS[str(name)]
+        if self.group_size and format.layout != "fp8":
+            _require(f"with {name}, group_size", self.group_size, format.block_inputs)
+        return format
 
 
-_METHODS: dict[str, type[_Awq | _Gptq | _Fp8 | _CompressedTensors | _ModelOpt]] = {
+class _ModelOpt(_Algorithm):
+    quantized_layers: dict[str, _Algorithm] = Field(default_factory=dict)
+
+    def stored(self) -> StoredFormat | None:
+        if self.quant_algo != "MIXED_PRECISION":
+            return self.format()
+        if not self.quantized_layers:
+            fix = "Copy them from hf_quant_config.json, or remove quantization_config to use that file."
+            raise _refusal("MIXED_PRECISION needs quantized_layers", fix)
+        return _mixed((algorithm.format(), [name]) for name, algorithm in self.quantized_layers.items())
+
+
+_METHODS: dict[str, type[_Awq | _Gptq | _Fp8 | _Mxfp4 | _CompressedTensors | _ModelOpt]] = {
     "awq": _Awq,
     "gptq": _Gptq,
     "fp8": _Fp8,
+    "mxfp4": _Mxfp4,
     "compressed-tensors": _CompressedTensors,
     "modelopt": _ModelOpt,
 }

@@ -19,7 +19,7 @@ class Capabilities:
     # The weights of a quantized checkpoint that it multiplies as they are stored. It widens any others.
     keeps_integers: bool = False
     keeps_reordered_experts: bool = False  # integers in GPTQ's activation order, in a mixture of experts
-    keeps_fp8: bool = False
+    keeps_minifloats: bool = False  # MXFP4, NVFP4 and FP8
     packing: float = 1.0  # multiplies the size of quantized weights, for its layout's padding
     routes_experts: bool = False  # or else it computes every expert for every token
     lacks: tuple[Feature, ...] = ("latent attention", "KV of several shapes")  # so it refuses such models
@@ -46,6 +46,7 @@ NATIVE = replace(
     formats=("int8", "int4", "w8a8", "w4a8", "fp8"),
     keeps_integers=True,
     keeps_reordered_experts=True,
+    keeps_minifloats=True,
     routes_experts=True,
     batch_invariant=True,
     shares_host=True,
@@ -54,7 +55,7 @@ NATIVE = replace(
 CUDA = Capabilities(
     formats=("int8", "int4", "fp8"),
     keeps_integers=True,
-    keeps_fp8=True,
+    keeps_minifloats=True,
     packing=1.06,
     routes_experts=True,
     lacks=(),

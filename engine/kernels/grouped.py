@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.engine.kernels.minifloats import MinifloatWeights, as_alike_minifloats
 from kvbaton.engine.kernels.weights import SLICE_ROWS, QuantizedWeights, Weights, as_alike_quantized, widen
-from kvbaton.engine.quantization import GroupFormat, group_format
+from kvbaton.engine.quantization import GroupFormat, group_format, keeps_minifloats
 
 SAMPLE_ROWS = 128
 MAX_INPUT_SCALE = 8
@@ -26,7 +27,12 @@ class GroupedWeights:
     zeros: Tensor  # the same
     order: Tensor | None = None  # int32 [columns]: the input that each column is for, or -1 for padding
     input_scales: Tensor | None = None  # float32 [inputs]: a further factor for all the weights of an input
-    is_fp8: bool = False  # as in `QuantizedWeights`
+
+
+def to_minifloats(parts: Sequence[Weights], quantization: str) -> list[MinifloatWeights]:
+    """The parts of a fused matrix, if they are to stay a checkpoint's 4-bit or 8-bit floats."""
+    stored = as_alike_minifloats(parts)
+    return stored if stored and keeps_minifloats(stored[0].bits, quantization) else []
 
 
 def to_groups(
@@ -35,7 +41,6 @@ def to_groups(
     sensitive: bool,
     quantize: Callable[[Tensor, GroupFormat, Tensor | None], GroupedWeights],
     scale_inputs: bool,
-    keeps_fp8: bool = False,
     word_bits: int = 0,
 ) -> list[GroupedWeights]:
     """The parts of a fused matrix. It is empty if they are to be floats, or `int8`, which has no groups.
@@ -44,7 +49,7 @@ def to_groups(
     `word_bits` is for a back end that packs a value of each of several groups into one word.
     """
     format, stored = group_format(quantization, sensitive), as_alike_quantized(parts)
-    if stored and (keeps_fp8 or not stored[0].is_fp8):
+    if stored:
         activation_bits = min(stored[0].activation_bits, format.activation_bits if format else 16)
         return [regroup(part, activation_bits, max(word_bits // part.bits, 1)) for part in stored]
     if format is None:
@@ -83,7 +88,6 @@ def regroup(weights: QuantizedWeights, activation_bits: int, multiple: int = 1) 
         weights.scales[:, group_of_piece],
         weights.zeros[:, group_of_piece],
         None if is_in_order else torch.from_numpy(order),
-        is_fp8=weights.is_fp8,
     )
 
 

@@ -11,12 +11,14 @@ from typing import Self, TypeVar, cast
 import torch
 from torch import Tensor
 
+from kvbaton.engine.kernels.minifloats import MinifloatWeights, as_alike_minifloats
+
 SLICE_ROWS = 256  # converted to float32 at a time, because a whole embedding table would take gigabytes
 
 
 @dataclass(frozen=True)
 class QuantizedWeights:
-    """A weight is (value - zero) * scale, with the scale and the zero point of its output and group."""
+    """Integers. A weight is (value - zero) * scale, with the scale and zero of its output and group."""
 
     bits: int
     values: Tensor  # uint8 [outputs, inputs]
@@ -25,7 +27,6 @@ class QuantizedWeights:
     groups: Tensor  # int64 [inputs]: each input's group. With GPTQ's activation order they are shuffled.
     activation_bits: int
     dtype: torch.dtype  # for a back end that has to widen them
-    is_fp8: bool = False  # the values are the bytes of e4m3 floats, and the zero points are 0
 
     def __len__(self) -> int:
         return len(self.values)
@@ -37,30 +38,40 @@ class QuantizedWeights:
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=self.zeros[rows])
 
+    @property
+    def inputs(self) -> int:
+        return len(self.groups)
 
-Weights = Tensor | QuantizedWeights  # [outputs, inputs]
+    def floats(self) -> Tensor:
+        scales, zeros = (each.float()[:, self.groups] for each in (self.scales, self.zeros))
+        return (self.values - zeros) * scales
+
+
+Weights = Tensor | QuantizedWeights | MinifloatWeights  # [outputs, inputs]
 Rows = TypeVar("Rows", bound=Weights)
 
 
 def widen(weights: Weights) -> Tensor:
     if isinstance(weights, Tensor):
         return weights
-    wide = torch.empty(weights.values.shape, dtype=weights.dtype, device=weights.values.device)
+    wide = torch.empty(len(weights), weights.inputs, dtype=weights.dtype, device=weights.values.device)
     for start in range(0, 0 if wide.is_meta else len(wide), SLICE_ROWS):
         rows = slice(start, start + SLICE_ROWS)
-        scales, zeros = (each[rows].float()[:, weights.groups] for each in (weights.scales, weights.zeros))
-        values = weights.values[rows]
-        wide[rows] = (values.view(torch.float8_e4m3fn).float() if weights.is_fp8 else values - zeros) * scales
+        wide[rows] = weights[rows].floats()
     return wide
 
 
 def as_alike_quantized(parts: Sequence[Weights]) -> list[QuantizedWeights]:
-    """The parts of a fused matrix, if all are quantized with the same groups. Otherwise it is empty."""
-    quantized = [part for part in parts if isinstance(part, QuantizedWeights)]
-    alike = all(
-        p.groups.equal(quantized[0].groups) and p.scales.dtype == quantized[0].scales.dtype for p in quantized
-    )
-    return quantized if alike and len(quantized) == len(parts) else []
+    """The parts of a fused matrix at the most bits of any, if all are integers with the same groups.
+
+    Otherwise it is empty.
+    """
+    own = [part for part in parts if isinstance(part, QuantizedWeights)]
+    alike = all(p.groups.equal(own[0].groups) and p.scales.dtype == own[0].scales.dtype for p in own)
+    if not alike or len(own) < len(parts):
+        return []
+    bits, activation_bits = max(part.bits for part in own), max(part.activation_bits for part in own)
+    return [replace(part, bits=bits, activation_bits=activation_bits) for part in own]
 
 
 def take_rows(weights: Rows, rows: Tensor) -> Rows:
@@ -68,6 +79,13 @@ def take_rows(weights: Rows, rows: Tensor) -> Rows:
 
 
 def join_rows(parts: Sequence[Weights]) -> Weights:
+    if minifloats := as_alike_minifloats(parts):
+        return replace(
+            minifloats[0],
+            values=_concatenate([part.values for part in minifloats]),
+            scales=torch.cat([part.scales for part in minifloats]),
+            output_scales=torch.cat([part.output_scales for part in minifloats]),
+        )
     if not (quantized := as_alike_quantized(parts)):
         return _concatenate([widen(part) for part in parts])
     return replace(

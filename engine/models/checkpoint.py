@@ -18,8 +18,8 @@ COMPARED_ROWS = 4096  # at a time
 _DECIDING_KEYS = {
     r"zero_point$": "symmetric, strategy or group_size in quantization_config",
     r"g_idx$": "desc_act, actorder or group_size in quantization_config",
-    r"(qweight|qzeros|scales|_packed|_scale|_scale_inv)$": "the method, bits, group or block size in "
-    "quantization_config",
+    r"(qweight|qzeros|scales|_packed|_blocks|_scale(_inv|_2)?)$": "the method, bits, group or block size "
+    "in quantization_config",
     r"self_attn\.\w+\.bias$": "attention_bias or model_type",
     r"(conv|conv1d|in_proj|out_proj)\.bias$": "the mixer's key for biases, such as conv_bias",
     r"^lm_head\.weight$": "tie_word_embeddings or vocab_size",
@@ -68,7 +68,7 @@ class Checkpoint:
         return [name for name in self._places if name.startswith(prefix) and name not in self._read]
 
     def mark_as_read(self, names: Iterable[str]) -> None:
-        """For tensors that only other ranks read."""
+        """For tensors that only other ranks read, or that are not needed."""
         self._read.update(names)
 
     def is_zero(self, name: str) -> bool:
@@ -133,6 +133,9 @@ class StackEntry(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return self._stack(name) in self._whole
 
+    def mark_as_read(self, names: Iterable[str]) -> None:
+        self._whole.mark_as_read(map(self._stack, names))
+
     def describe(self, name: str) -> tuple[tuple[int, ...], str]:
         shape, dtype = self._whole.describe(self._stack(name))
         return shape[1:], dtype
@@ -142,8 +145,8 @@ class StackEntry(Checkpoint):
         return self._whole.read_as_stored(self._stack(name), (self._count, *shape), one, *part)[0]
 
     def _stack(self, name: str) -> str:
-        """A stack that is a parameter and not a module is named as in `down_proj` and `down_proj_scale`."""
-        parameter = name.replace(".weight", "")
+        """A stack that is a parameter and not a module is named as in `down_proj` and `down_proj_bias`."""
+        parameter = name.replace(".weight", "").replace(".bias", "_bias")
         return parameter if parameter in self._whole else name
 
 

@@ -6,12 +6,11 @@ from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model.adapters import open_adapters
 from kvbaton.common.model.cache import DTYPE_BYTES, RankCache
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.common.settings import EngineSettings
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.kernels.capabilities import Capabilities, capabilities_for
 from kvbaton.engine.planning.draft_model import draft_quantization, open_draft_model
-from kvbaton.engine.quantization import bytes_per_stored_weight, bytes_per_weight
+from kvbaton.engine.planning.weight_memory import WeightMemory
 from kvbaton.engine.sharding import Layout, Shard, shards
 
 PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
@@ -107,14 +106,7 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
     adapter_parameters = sum(adapter.padded_parameters for adapter in open_adapters(settings, config))
 
     def weight_bytes(shard: Shard, quantization: str) -> int:
-        usual, sensitive = (bytes_per_weight(quantization, dtype, each) for each in (False, True))
-        for_floats = 0.0
-        if stored := _format_kept(shard.config, settings, backend):
-            of_floats, usual = usual, bytes_per_stored_weight(stored, shard.config.dtype)
-            for_floats = (of_floats - usual) * shard.parameters_left_as_floats
-        if usual < DTYPE_BYTES[dtype]:
-            usual *= backend.packing
-        return int(usual * shard.parameters + (sensitive - usual) * shard.sensitive_parameters + for_floats)
+        return WeightMemory(backend, quantization, dtype).bytes_of(shard)
 
     def needs(shard: Shard) -> RankNeeds:
         adapters = adapter_parameters * DTYPE_BYTES[dtype] * len(shard.layers) // len(config.layers)
@@ -135,12 +127,13 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
 
 def note_on_widening(config: ModelConfig, settings: EngineSettings, kind: DeviceKind) -> str | None:
     """What a quantized checkpoint takes in memory, if the device has no kernel for its format."""
-    stored, used = config.stored_format, _format_in_memory(config, settings, capabilities_for(kind, settings))
-    if stored is None or used == str(stored):
+    backend = capabilities_for(kind, settings)
+    if not (widened := _widened_formats(config, settings, backend)):
         return None
     whole = settings.model_copy(update={"tp": 1, "pp": 1, "draft_model": None})
     size = rank_needs(config, whole, kind)[0].weights[0]
-    cause = f"This device has no kernel for {stored} weights."
+    cause = f"This device has no kernel for {' and '.join(widened)} weights."
+    used = _format_of_floats(config, settings, backend)
     return f"{cause} They are converted to {used}, which takes {gib(size)}."
 
 
@@ -152,25 +145,23 @@ def _padded(cache: RankCache, kv_dtype: str, backend: Capabilities) -> RankCache
     return replace(cache, slices=(*slices, *cache.slices[len(slices) :]))
 
 
-def _format_kept(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> StoredFormat | None:
-    """The checkpoint's quantized format, if the back end multiplies by it as it is stored."""
-    if (stored := config.stored_format) is None:
-        return None
-    if not stored.is_integer:
-        kept = backend.keeps_fp8 and settings.quantization == "none"
-    elif stored.reorders_inputs and any(config.expert_parameters):
-        kept = backend.keeps_reordered_experts
-    else:
-        kept = backend.keeps_integers
-    return stored if kept else None
+def _widened_formats(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> list[str]:
+    """Those of a quantized checkpoint that the back end does not multiply by as they are stored."""
+    memory = WeightMemory(backend, settings.quantization, _resolve_dtypes(config, settings, backend)[0])
+    formats = config.stored_format.formats if config.stored_format else ()
+    return list(dict.fromkeys(str(each) for each in formats if not memory.keeps(each, config)))
 
 
-def _format_in_memory(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> str:
-    if stored := _format_kept(config, settings, backend):
-        return str(stored)
+def _format_of_floats(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> str:
     if settings.quantization != "none":
         return settings.quantization
     return _resolve_dtypes(config, settings, backend)[0]
+
+
+def _format_in_memory(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> str:
+    if config.stored_format and not _widened_formats(config, settings, backend):
+        return str(config.stored_format)
+    return _format_of_floats(config, settings, backend)
 
 
 def _dense_expert_bytes(config: ModelConfig, settings: EngineSettings, backend: Capabilities) -> int:

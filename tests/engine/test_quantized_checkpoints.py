@@ -1,34 +1,43 @@
-"""Checkpoints in AWQ's, GPTQ's, FP8's and compressed-tensors' formats."""
+"""Checkpoints in AWQ's, GPTQ's, FP8's, gpt-oss's, ModelOpt's and compressed-tensors' formats."""
+
+import json
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model.families import parse_config
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.matrices import MatrixSlice
 from kvbaton.common.model.quantized import parse_quantization
 from kvbaton.common.settings import EngineSettings
-from kvbaton.engine.kernels.weights import widen
-from kvbaton.engine.models.checkpoint import Checkpoint
-from kvbaton.engine.models.quantized import QuantizedReader
+from kvbaton.engine.kernels.weights import take_rows, widen
+from kvbaton.engine.models.checkpoint import Checkpoint, StackEntry
+from kvbaton.engine.models.quantized import QuantizedReader, is_quantized
 from kvbaton.engine.planning.sizing import note_on_widening, rank_needs
-from tests.support.backends import DEVICES, NATIVE, OfflineEngine
+from tests.support.backends import DEVICES, NATIVE, OfflineEngine, ints, make_backend
 from tests.support.quantized import (
     assert_integer_parity,
     pack_awq,
     pack_gptq,
+    random_mxfp4_stack,
     read_weights,
     write_compressed,
     write_copy,
     write_fp8,
     write_grouped,
+    write_model_opt,
 )
 from tests.support.tiny import assert_parity
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
 SIZES = {"intermediate_size": 128, "num_hidden_layers": 2}
+# The parts of fused matrices then differ in their formats.
+IN_PART = [r"re:.*\.(k|up)_proj$", "model.layers.0.mlp.down_proj"]
+FP8_IN_PART = "FP8_BLOCK", IN_PART, {"block_structure": [16, 32]}
+W8_IN_PART = "W8A16", IN_PART, {"group_size": 32}
 FORMATS = {
     "awq": (write_grouped, {"config": AWQ}),
     "gptq": (write_grouped, {"config": GPTQ}),
@@ -45,6 +54,15 @@ FORMATS = {
     "FP8": (write_compressed, {"preset": "FP8"}),
     "FP8 by channel": (write_compressed, {"preset": "FP8_DYNAMIC"}),
     "FP8 by block": (write_compressed, {"preset": "FP8_BLOCK", "block_structure": [16, 32]}),
+    "fp8 in blocks of an odd width": (write_fp8, {"block": (16, 4)}),
+    "MXFP8": (write_compressed, {"preset": "MXFP8"}),
+    "MXFP4": (write_compressed, {"preset": "MXFP4A16"}),
+    "NVFP4": (write_compressed, {"preset": "NVFP4"}),
+    "NVFP4 and FP8": (write_compressed, {"preset": "NVFP4A16", "others": [FP8_IN_PART]}),
+    "W4A16 and W8A16": (write_compressed, {"preset": "W4A16", "group_size": 32, "others": [W8_IN_PART]}),
+    "ModelOpt NVFP4": (write_model_opt, {"algorithm": "NVFP4"}),
+    "ModelOpt FP8 by block": (write_model_opt, {"algorithm": "fp8_pb_wo"}),
+    "ModelOpt NVFP4 and FP8": (write_model_opt, {"algorithm": "W4A16_NVFP4", "in_attention": "FP8"}),
 }
 PROMPT, GREEDY = list(range(0, 250, 5)), {"max_tokens": 50, "temperature": 0}
 
@@ -73,8 +91,24 @@ def test_any_slice_has_exactly_the_stored_weights(tiny, tmp_path, format):
         part = MatrixSlice(module, (64, 128), rows, columns)
         reader = QuantizedReader(Checkpoint(files.weights()), files.config.stored_format, part)
         weights = reader.read(torch.float32, shapes_only=False)
-        assert weights.is_fp8 == ("fp8" in format.lower())
-        assert widen(weights).equal(expected[rows][:, columns])
+        assert isinstance(weights, torch.Tensor) == ("odd" in format)
+        # NVFP4's two scales may be multiplied in another order.
+        error = 3e-7 if "NVFP4" in format else 0
+        torch.testing.assert_close(widen(weights), expected[rows][:, columns], rtol=error, atol=0)
+        assert widen(reader.read(torch.float32, shapes_only=True)).shape == (len(rows), len(columns))
+
+
+def test_gpt_oss_s_stacks_of_experts(tmp_path):
+    blocks, scales, expected = random_mxfp4_stack(3, 20, 96)
+    save_file({"experts.up_blocks": blocks, "experts.up_scales": scales}, path := tmp_path / "weights")
+    entry, format = StackEntry(Checkpoint([path]), 1, 3), parse_quantization({"quant_method": "mxfp4"})
+    assert is_quantized(entry, "experts.up")
+    reader = QuantizedReader(entry, format, MatrixSlice("experts.up", (20, 96), range(4, 18), range(37, 75)))
+    odd, shapes = (
+        take_rows(reader.read(torch.bfloat16, each), torch.arange(1, 14, 2)) for each in (False, True)
+    )
+    assert make_backend(NATIVE[0]).matrix(odd).lookup(ints(range(7))).equal(expected[1, 5:18:2, 37:75])
+    assert widen(shapes).shape == (7, 38)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -96,7 +130,7 @@ def test_parity_with_transformers(tiny, tmp_path, format):
     assert_parity(plain, PROMPT, *OfflineEngine(quantized, "torch").generate((PROMPT, GREEDY)))
     for kernels in NATIVE:
         (generated,) = OfflineEngine(quantized, kernels).generate((PROMPT, GREEDY))
-        if "fp8" in format.lower():
+        if "fp" in format.lower():
             assert_parity(plain, PROMPT, generated)
         else:
             assert_integer_parity(plain, PROMPT, generated, 7 if "A8" in format else 16)
@@ -111,7 +145,14 @@ def test_fused_projections_partial_rope_and_experts(tiny, tmp_path, format, kind
 
 @pytest.mark.parametrize("kernels", DEVICES)
 @pytest.mark.parametrize(
-    ("format", "kind"), [("gptq", "qwen3_moe"), ("awq", "mixtral"), ("fp8 blocks", "phi4")]
+    ("format", "kind"),
+    [
+        ("gptq", "qwen3_moe"),
+        ("awq", "mixtral"),
+        ("fp8 blocks", "phi4"),
+        ("NVFP4 and FP8", "llama2"),
+        ("MXFP4", "llama2"),
+    ],
 )
 def test_parity_on_accelerators(tiny, tmp_path, kernels, format, kind):
     (quantized, plain), prompt = write(tiny, tmp_path, format, kind), PROMPT[:9]
@@ -120,7 +161,7 @@ def test_parity_on_accelerators(tiny, tmp_path, kernels, format, kind):
     )
 
 
-@pytest.mark.parametrize("format", ["awq", "fp8 blocks"])
+@pytest.mark.parametrize("format", ["awq", "fp8 blocks", "MXFP4", "ModelOpt NVFP4 and FP8"])
 def test_widening_is_planned_for_and_reported(tiny, tmp_path, format):
     config = ModelFiles.open(str(write(tiny, tmp_path, format)[0])).config
     settings = EngineSettings.without_env(model="m", dtype="bfloat16")
@@ -128,7 +169,42 @@ def test_widening_is_planned_for_and_reported(tiny, tmp_path, format):
     assert (cuda < 0.8 * widened, note_on_widening(config, settings, "cuda")) == (True, None)
     assert widened == 2 * config.parameters
     assert "converted to bfloat16" in note_on_widening(config, settings, "npu")
-    assert (native < 0.7 * widened, not note_on_widening(config, settings, "cpu")) == (format == "awq",) * 2
+    assert (native < 0.75 * widened, note_on_widening(config, settings, "cpu")) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("format", "kind", "named"),
+    [
+        ("MXFP4", "llama2", "mxfp4"),
+        ("ModelOpt NVFP4", "qwen3_moe", "nvfp4"),
+        ("ModelOpt NVFP4 and FP8", "qwen3_moe", "nvfp4 and fp8"),
+    ],
+)
+def test_the_plan_has_the_checkpoint_s_size(tiny, tmp_path, format, kind, named):
+    quantized, _ = write(tiny, tmp_path, format, kind, moe_intermediate_size=32)
+    config = ModelFiles.open(str(quantized)).config
+    assert set(str(config.stored_format).split()) == set(named.split())
+    stored = sum(each.nbytes for each in read_weights(quantized).values() if each.ndim == 2)
+    (needs,) = rank_needs(config, EngineSettings.without_env(model="m"))
+    assert needs.weights[0] == pytest.approx(stored, rel=0.002)
+
+
+def test_the_plan_has_only_routed_experts_in_gpt_oss_s_format(tiny):
+    raw = json.loads((tiny("qwen3_moe") / "config.json").read_text())
+    config = parse_config(raw | {"quantization_config": {"quant_method": "mxfp4"}})
+    (needs,), experts = rank_needs(config, EngineSettings.without_env(model="m")), config.expert_parameters[0]
+    assert needs.weights[0] == 4 * (config.parameters - experts) + experts * 17 // 32
+
+
+def test_with_mixed_precision_the_closest_target_decides():
+    targets = {4: ["re:.*mlp"], 8: ["model.language_model.layers.0.mlp.up_proj", "lm_head"]}
+    groups = {str(bits): {"weights": {"num_bits": bits}, "targets": each} for bits, each in targets.items()}
+    format = parse_quantization(compressed() | {"config_groups": groups})
+    modules = "model.layers.0.mlp.up_proj", "model.layers.1.mlp.up_proj", "lm_head"
+    assert [format.expected_of(each).bits for each in modules] == [8, 4, 8]
+    assert format.expected_of("model.layers.0.self_attn.q_proj") is None
+    with pytest.raises(KvbatonError, match=r"gives none to .*q_proj"):
+        format.of_quantized("model.layers.0.self_attn.q_proj")
 
 
 @pytest.mark.parametrize(("format", "widened"), [("awq", False), ("gptq", True)])
@@ -152,7 +228,11 @@ def compressed(format="pack-quantized", **weights):
         (GPTQ | {"bits": 3}, "bits 3"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "dynamic"),
-        (compressed("nvfp4-pack-quantized"), "nvfp4"),
+        (compressed("mxfp6-pack-quantized"), "mxfp6"),
+        (compressed("nvfp4-pack-quantized", type="float"), "group_size 128 is not supported, only 16"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "needs quantized_layers"),
         (compressed(strategy="tensor_group"), "tensor_group"),
         (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),

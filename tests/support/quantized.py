@@ -7,6 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvbaton.engine.kernels.minifloats import E4M3, E8M0, MinifloatWeights
 from kvbaton.engine.kernels.weights import QuantizedWeights
 from tests.support.tiny import chosen, oracle, oracle_logprobs
 
@@ -105,25 +106,35 @@ def write_fp8(source, folder, block, skip=()):
     return convert(source, folder, config, quantize, skip)
 
 
-def write_compressed(source, folder, preset, **changes):
-    """By compressed-tensors itself, which also says what weights the stored tensors stand for."""
+def write_compressed(source, folder, preset, others=(), **changes):
+    """By compressed-tensors itself, which also says what weights the stored tensors stand for.
+
+    `others` has further presets, each with its targets and its changes.
+    """
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import (
         QuantizationConfig,
         apply_quantization_config,
         preset_name_to_scheme,
     )
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    model, scheme = copy.deepcopy(oracle(source)), preset_name_to_scheme(preset, ["Linear"])
-    scheme.weights = scheme.weights.model_copy(update=changes)
-    config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
-    apply_quantization_config(model, config)
+    model, groups = copy.deepcopy(oracle(source)), {}
+    for name, targets, update in [(preset, ["Linear"], changes), *others]:
+        groups[f"group_{len(groups)}"] = scheme = preset_name_to_scheme(name, targets)
+        scheme.weights = scheme.weights.model_copy(update=update)
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for module in model.modules():
         if hasattr(module, "weight_scale"):
             high, wide = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
-            blocks = module.weight.data.unflatten(1, (wide, -1)).unflatten(0, (high, -1))
-            scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+            blocks, whole = module.weight.data.unflatten(1, (wide, -1)).unflatten(0, (high, -1)), None
+            if hasattr(module, "weight_global_scale"):
+                module.weight_global_scale.data = whole = generate_gparam(blocks.min(), blocks.max())
+            extremes, arguments = (
+                (blocks.amin((1, 3)), blocks.amax((1, 3))),
+                module.quantization_scheme.weights,
+            )
+            scales, zeros = calculate_qparams(*extremes, arguments, whole)
             module.weight_scale.data = scales.view_as(module.weight_scale)
             if hasattr(module, "weight_zero_point"):
                 module.weight_zero_point.data = zeros.view_as(module.weight_zero_point)
@@ -133,7 +144,74 @@ def write_compressed(source, folder, preset, **changes):
     quantized = write_copy(source, folder / "quantized", stored)
     compressor.update_config(quantized)
     compressor.decompress_model(model)
-    return quantized, write_copy(source, folder / "plain", {name: model.state_dict()[name] for name in names})
+    plain = {name: model.state_dict()[name].float() for name in names}
+    for module in (name.removesuffix(".weight_global_scale") for name in stored if "weight_global" in name):
+        packed, scales, divisor = (
+            stored[f"{module}.weight_{each}"] for each in ("packed", "scale", "global_scale")
+        )
+        exact = dequantize_nvfp4(packed, scales, divisor)
+        torch.testing.assert_close(exact, plain[f"{module}.weight"], rtol=2**-7, atol=0)
+        plain[f"{module}.weight"] = exact
+    return quantized, write_copy(source, folder / "plain", plain)
+
+
+def dequantize_nvfp4(packed, scales, divisor):
+    """By compressed-tensors, but in float32. Its decompressor rounds the result to bfloat16."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    values = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
+    arguments = preset_name_to_scheme("NVFP4", []).weights
+    return dequantize(values, scales.float(), args=arguments, global_scale=divisor, dtype=torch.float32)
+
+
+def random_nvfp4(weights):
+    """Under ModelOpt's names."""
+    outputs, inputs = weights.shape
+    values = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    scales, factor = (torch.rand(outputs, inputs // 16) * 448).to(E4M3), weights.std() / 800
+    stored = {
+        "weight": values,
+        "weight_scale": scales,
+        "weight_scale_2": factor,
+        "input_scale": torch.ones(()),
+    }
+    return stored, dequantize_nvfp4(values, scales, 1 / factor)
+
+
+def write_model_opt(source, folder, algorithm, in_attention=None):
+    """With `in_attention` it has mixed precision, and its config is in a file of its own."""
+    modules = [name.removesuffix(".weight") for name in read_weights(source) if name.endswith("_proj.weight")]
+    algorithms = {name: in_attention if in_attention and "attn" in name else algorithm for name in modules}
+    stored, plain = read_weights(source), read_weights(source)
+    torch.manual_seed(0)
+    for module, name in algorithms.items():
+        weights = stored.pop(f"{module}.weight")
+        if "NVFP4" in name:
+            tensors, plain[f"{module}.weight"] = random_nvfp4(weights)
+        else:  # no matrix is larger than one block
+            scale = weights.abs().amax() / 448
+            tensors = {"weight": (weights / scale).to(E4M3)}
+            tensors["weight_scale"] = scale.view(1, 1, 1, 1) if name == "fp8_pb_wo" else scale
+            plain[f"{module}.weight"] = tensors["weight"].float() * scale
+        stored |= {f"{module}.{key}": each for key, each in tensors.items()}
+    config = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
+    quantized = write_copy(source, folder / "quantized", stored, None if in_attention else config)
+    if in_attention:
+        layers = {name: {"quant_algo": each} for name, each in algorithms.items()}
+        section = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8", "quantized_layers": layers}
+        (quantized / "hf_quant_config.json").write_text(json.dumps({"quantization": section}))
+    return quantized, write_copy(source, folder / "plain", plain)
+
+
+def random_mxfp4_stack(experts, outputs, inputs):
+    """The `_blocks` and `_scales` of gpt-oss, and [experts, outputs, inputs] as transformers widens them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(119, 124, blocks.shape[:-1], dtype=torch.uint8)
+    return blocks, scales, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).transpose(1, 2)
 
 
 def assert_integer_parity(plain, prompt, choice, activation_bits=16):
@@ -164,3 +242,25 @@ def random_integers(bits, activation_bits, outputs, groups, scale_dtype):
     scales = ((torch.rand(shape) + 0.5) / 2**bits * len(groups) ** -0.5).to(scale_dtype)
     zeros = torch.randint(2**bits, shape).to(scale_dtype)
     return QuantizedWeights(bits, values, scales, zeros, groups, activation_bits, torch.float32)
+
+
+# Bits, group size and the scales' dtype.
+MINIFLOATS = {
+    "mxfp4": (4, 32, E8M0),
+    "nvfp4": (4, 16, E4M3),
+    "fp8": (8, 128, torch.float32),
+    "fp8 in small blocks": (8, 8, torch.float32),
+    "mxfp8": (8, 32, E8M0),
+}
+
+
+def random_minifloats(format, outputs, inputs, dtype, skipped=0):
+    """Every finite value is as likely as any other. The products with unit inputs are about 1 in size."""
+    bits, size, scale_dtype = MINIFLOATS[format]
+    values = torch.randint(256, (outputs, -(-(skipped + inputs) * bits // 8)), dtype=torch.uint8)
+    if bits == 8:
+        values[values & 127 == 127] = 0
+    scales = (2 ** (torch.rand(outputs, -(-(skipped + inputs) // size)) * 8 - 8)).to(scale_dtype)
+    scales = scales if scale_dtype == torch.float32 else scales.view(torch.uint8)
+    output_scales = (torch.rand(outputs) + 0.5) * inputs**-0.5 / (1 if bits == 4 else 32)
+    return MinifloatWeights(bits, values, scales, scale_dtype, output_scales, size, skipped, inputs, dtype)

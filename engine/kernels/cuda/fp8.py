@@ -1,4 +1,4 @@
-"""Converts e4m3 floats, which are stored as bytes. Triton's own type for them needs sm_89 or later."""
+"""Converts e4m3 and smaller floats, which are stored as integers. Triton's own e4m3 needs sm_89 or later."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,19 @@ def from_fp8(bits: tl.tensor) -> tl.tensor:
     """In a float16, the same sign, exponent and mantissa stand for a number that is 256 times smaller."""
     wide = bits.to(tl.uint16)
     return (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
+def from_e2m1(bits: tl.tensor) -> tl.tensor:
+    """The lowest 4 bits. In a float16, they stand for a number that is 2**14 times smaller."""
+    wide = bits.to(tl.uint16)
+    return (((wide & 8) << 12) | ((wide & 7) << 9)).to(tl.float16, bitcast=True) * 16384
+
+
+@triton.jit
+def from_e8m0(bits: tl.tensor) -> tl.tensor:
+    """Each byte is a float32's exponent. So 0, which stands for 2**-127, is read as zero."""
+    return (bits.to(tl.int32) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -61,7 +61,7 @@ class CudaMatrix:
     device: CudaDevice
     weights: CudaWeights
     sampled: Tensor  # the back end's last samples, for which a token may stand
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # [height], or for experts [experts, height]
     activation: Activation | None = None  # if set, the weights are any gate and then an up projection
 
     @property

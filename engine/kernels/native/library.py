@@ -28,6 +28,7 @@ _TYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.int8: "I8",
     torch.float8_e4m3fn: "F8",
+    torch.float8_e8m0fnu: "E8M0",
 }
 
 

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.engine.kernels.grouped import GroupedWeights, quantize_rows, to_groups
+from kvbaton.engine.kernels.grouped import GroupedWeights, quantize_rows, to_groups, to_minifloats
+from kvbaton.engine.kernels.minifloats import MinifloatWeights
 from kvbaton.engine.kernels.native.arena import Arena
 from kvbaton.engine.kernels.native.library import Library, Pointer, c_dtype, ffi, load, new, pointer
 from kvbaton.engine.kernels.native.quantize import quantize_groups
@@ -38,6 +39,8 @@ class Packer:
         return load(self.variant)
 
     def pack(self, parts: Sequence[Weights], quantization: str, sensitive: bool) -> Pointer:
+        if minifloats := to_minifloats(parts, quantization):
+            return self.minifloats(minifloats)
         quantize = partial(quantize_groups, self.variant)
         if groups := to_groups(parts, quantization, sensitive, quantize, not sensitive):
             return self.grouped(groups)
@@ -88,6 +91,33 @@ class Packer:
                 group_params[:, :, kind, index] = pad(each, width).view(panels, width, -1).transpose(1, 2)
         return matrix
 
+    def minifloats(self, parts: Sequence[MinifloatWeights]) -> Pointer:
+        """The parts must have the same format."""
+        first, library, is_gated = parts[0], self.library, len(parts) == 2
+        bits, size, planes = first.bits, first.group_size, library.SLAB_PLANES
+        matrix = new(
+            "matrix", type=library.MINIFLOATS, inputs=first.inputs, outputs=len(first), gated=is_gated
+        )
+        matrix.bits, matrix.group_size, matrix.skipped = bits, size, first.skipped
+        matrix.param_type, is_bf16 = c_dtype(library, first.scale_dtype), first.dtype == torch.bfloat16
+        rounds = -(-first.scales.shape[1] * size // (library.SLAB_INPUTS * planes))
+        matrix.padded_inputs = columns = rounds * library.SLAB_INPUTS * planes
+        matrix.activation_bits, depth = (16, library.word_depth(library.BF16)) if is_bf16 else (32, 1)
+        word = torch.int32 if bits == 4 else torch.int16 if depth == 2 else torch.uint8
+        steps = library.SLAB_INPUTS * bits // (8 * word.itemsize)  # in a slab
+        packed = self._allocate_words(matrix, planes, rounds * steps, word)
+        _, panels, _, _, width = packed.shape
+        scales = self.arena.zeros(panels, columns // size, len(parts), width, dtype=first.scales.dtype)
+        output_scales = self.arena.zeros(panels, len(parts), width)
+        matrix.group_params, matrix.scales = pointer(scales), pointer(output_scales)
+        for index, part in enumerate([] if first.is_meta else parts):
+            _store_words(packed, index, pad(part.values, width, columns * bits // 8).view(word), steps)
+            scales[:, :, index] = (
+                pad(part.scales, width, columns // size).view(panels, width, -1).transpose(1, 2)
+            )
+            output_scales[:, index] = pad(part.output_scales[:, None], width).view(panels, width)
+        return matrix
+
     def _store(self, tensor: Tensor | None, is_packed: bool) -> Pointer:
         if tensor is None:
             return ffi.NULL
@@ -105,7 +135,8 @@ class Packer:
         return torch.unflatten(words[:, :plane], 1, (panels, rounds, parts, width))
 
 
-def _store_words(packed: Tensor, index: int, words: Tensor) -> None:
-    """`words` is one part, as [output, step]."""
-    planes, panels, rounds, _, width = packed.shape
-    packed[:, :, :, index].copy_(words.view(panels, width, rounds, planes).permute(3, 0, 2, 1))
+def _store_words(packed: Tensor, index: int, words: Tensor, run: int = 1) -> None:
+    """`words` is one part, as [output, step]. Each `run` of consecutive steps goes into one plane."""
+    planes, panels, _, _, width = packed.shape
+    runs = words.view(panels, width, -1, planes, run).permute(3, 0, 2, 4, 1)
+    torch.unflatten(packed[:, :, :, index], 2, (-1, run)).copy_(runs)

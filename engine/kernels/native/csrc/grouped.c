@@ -1,4 +1,4 @@
-// Matrix products with GROUPED weights. kernels.h has their layout.
+// Matrix products with GROUPED weights. weights.h has their layout.
 //
 // Activations are quantized too. Here a "run" is the consecutive inputs that share an activation scale: a
 // group, or an equal part of one. So a channel with huge values spoils only its own run. A run's products are

@@ -1,9 +1,10 @@
 // Matrix products with packed weights, fused with the RMS norm before them and with the bias, gated
-// activation or residual add after them. kernels.h defines panel, plane, round, step and word.
+// activation or residual add after them. weights.h defines panel, plane, round, step and word.
 #include "matrix.h"
 
 #include "amx.h"
 #include "grouped.h"
+#include "minifloats.h"
 
 enum {
     INPUT_BLOCK_BYTES = 96 << 10,  // a panel is multiplied in blocks of this size, prefetching the next
@@ -25,6 +26,7 @@ static float *quant_scale_of(const linear_arguments *a, int64_t row) {
 }
 
 int64_t operand_floats(const matrix *m) {
+    if (m->type == MINIFLOATS) return minifloat_operand_floats(m);
     return m->type == GROUPED ? grouped_operand_floats(m) : operand_stride(m);
 }
 
@@ -58,6 +60,7 @@ void prepare_row(const linear_arguments *a, int64_t row) {
     const float *x = a->x + row * n;
     float scale = a->norm ? inverse_rms(x, n, (float)a->eps) : 1;
     if (type == GROUPED) return prepare_grouped_row(a, row, scale);
+    if (type == MINIFLOATS) return prepare_minifloat_row(a, row, scale);
     float *operand = a->operand + row * operand_stride(&a->matrix);
     memset(operand + (rounds_of(&a->matrix) - 1) * PLANES, 0, PLANES * sizeof(float));  // the padding
     if (type == I8) quantize_row(a, row, scale);
@@ -170,6 +173,7 @@ static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span
 
 void compute_sums(const linear_arguments *a, int64_t panel, span block, float *sums, int adds) {
     if (a->matrix.type == GROUPED) return multiply_grouped_panel(a, panel, block, sums);
+    if (a->matrix.type == MINIFLOATS) return multiply_minifloat_panel(a, panel, block, sums);
 #if defined(__AMX_BF16__)
     if (a->matrix.type == BF16) return multiply_panel_on_amx(a, panel, block, sums, adds);
 #endif
@@ -250,8 +254,8 @@ static int look_up_rows(const context *c, const void *arguments, int64_t task) {
             memset(out, 0, (size_t)m->inputs * sizeof(float));
             continue;
         }
-        if (m->type == GROUPED) {
-            look_up_grouped(m, token, out);
+        if (m->type == GROUPED || m->type == MINIFLOATS) {
+            (m->type == GROUPED ? look_up_grouped : look_up_minifloats)(m, token, out);
             continue;
         }
         const char *column = m->weights + (token / PANEL * rounds_of(m) * PANEL + token % PANEL) * word;

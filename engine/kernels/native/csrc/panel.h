@@ -1,5 +1,5 @@
 // What all products with packed weights share. Each of these uses only those after it: experts.c, linear.c,
-// lora.c, matrix.c, grouped.c, and this file.
+// lora.c, matrix.c, grouped.c and minifloats.c, and this file.
 #pragma once
 
 #include "pool.h"

@@ -210,7 +210,7 @@ INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
 }
 
 // A word is what one lane takes in one step of a product: depth_of(type) elements.
-INLINE int element_bytes(dtype type) { return type == F32 ? 4 : type == I8 || type == F8 ? 1 : 2; }
+INLINE int element_bytes(dtype type) { return type == F32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
 INLINE int word_bytes(dtype type) { return element_bytes(type) * depth_of(type); }
 
 INLINE void copy_word(char *to, const char *from, int bytes) {
@@ -270,6 +270,63 @@ INLINE vec load_words(dtype type, const void *from) {
     hvec pairs;
     memcpy(&pairs, from, sizeof pairs);
     return (vec)widen_pairs(pairs);
+}
+
+// Each byte is a float32's exponent. So 0, which stands for 2^-127, is read as zero.
+INLINE vec load_e8m0(const void *from) {
+#if defined(__AVX512F__)
+    const uvec exponents = (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+#elif defined(__AVX2__)
+    const uvec exponents = (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+#else
+    uvec exponents;
+    for (int i = 0; i < LANES; i++) exponents[i] = ((const uint8_t *)from)[i];
+#endif
+    return (vec)(exponents << 23);
+}
+
+// The e2m1 float in the lowest 4 bits of each lane.
+INLINE vec from_e2m1(uvec bits) {
+#if defined(__AVX512F__)
+    const vec values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)bits, values);
+#elif defined(__AVX2__)
+    // The shifted bits have the sign, but also the magnitude's code, which the table's entries cancel.
+    const uvec sizes = (uvec)(vec){0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ (uvec){0, 1, 2, 3, 4, 5, 6, 7} << 28;
+    return (vec)((uvec)_mm256_permutevar8x32_ps((vec)sizes, (__m256i)bits) ^ bits << 28);
+#else
+    const vec if_normal = (vec)(((bits & 7) << 22) + (126u << 23));
+    return (vec)((uvec)vec_min(if_normal, if_normal + if_normal - 1) | (bits & 8) << 28);
+#endif
+}
+
+// These two give words for multiply_add with weights of `type`, which is F32 or BF16. Both hold every value.
+// The first takes the e2m1 float at `part` of each lane. For pairs, it takes that of each half of the lane.
+INLINE vec e2m1_words(dtype type, const void *from, int part) {
+    const uvec bits = (uvec)vec_load(from) >> 4 * part;
+#if defined(__AVX512BF16__)
+    // The lookup goes by 5 bits, so the table has the 16 values twice.
+    const uvec values = {0x3f000000, 0x3fc03f80, 0x40404000, 0x40c04080, 0xbf008000, 0xbfc0bf80, 0xc040c000, 0xc0c0c080,
+                         0x3f000000, 0x3fc03f80, 0x40404000, 0x40c04080, 0xbf008000, 0xbfc0bf80, 0xc040c000, 0xc0c0c080};
+    if (type == BF16) return (vec)_mm512_permutexvar_epi16((__m512i)bits, (__m512i)values);
+#endif
+    return (void)type, from_e2m1(bits);
+}
+
+// As with load_f8, the result is 1 / F8_FACTOR of the value.
+INLINE vec e4m3_words(dtype type, const void *from) {
+#if defined(__AVX512BF16__)
+    if (type == BF16) {
+        const __m512i bytes = _mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+        const __m512i if_normal = (__m512i)(((uvec)_mm512_slli_epi16(bytes, 4) & 0x87f087f0) | 0x38003800);
+        // How much too large that is for each of the 8 subnormal magnitudes, as an integer.
+        const uvec excess = {0x01103800, 0x007000a0, 0x00300040, 0x00100020};
+        const __mmask32 is_subnormal = _mm512_testn_epi16_mask(bytes, _mm512_set1_epi16(0x78));
+        const __m512i too_much = _mm512_maskz_permutexvar_epi16(is_subnormal, bytes, (__m512i)excess);
+        return (vec)_mm512_sub_epi16(if_normal, too_much);
+    }
+#endif
+    return (void)type, load_f8(from);
 }
 
 // Stores `v` at element `at` of an activation row, in the format that multiply_add needs for weights of

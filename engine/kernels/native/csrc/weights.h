@@ -6,11 +6,12 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-// I8 and GROUPED are only for weights. F8, which is e4m3, is only for KV.
-typedef enum { F32, F16, BF16, I8, F8, GROUPED } dtype;
+// I8, GROUPED and MINIFLOATS are only for weights. F8, which is e4m3, is for KV and for scales. E8M0 is a scale
+// that is only an exponent.
+typedef enum { F32, F16, BF16, I8, F8, E8M0, GROUPED, MINIFLOATS } dtype;
 typedef enum { SILU, GELU_TANH, SWIGLU_OAI, RELU2 } activation;  // RELU2 is for a matrix that is not gated
 
-enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
+enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, SLAB_PLANES = 2 };
 
 // Packed weights, laid out as weights[plane][panel][round][column][depth].
 //   column  one output channel.
@@ -24,17 +25,23 @@ enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128 };
 //
 // GROUPED weights are unsigned integers, which stand for (value - zero) * scale. A word is then 32 bits of
 // them, with the first in the lowest bits, and there are GROUP_PLANES planes.
+//
+// MINIFLOATS weights are e2m1 or e4m3 floats, which stand for value * its group's scale * its column's scale.
+// A `slab` is SLAB_INPUTS consecutive inputs of a panel, and slab s is stored in plane s % SLAB_PLANES. At 4 bits
+// it has 32 bits of each column, with the first input in the lowest. At 8 bits it is [step][column][depth].
 typedef struct {
     const char *weights;
     const float *bias;    // in packed column order, or NULL
-    const float *scales;  // I8 only: each column's quantization scale, in the same order
-    const char *group_params;   // GROUPED only: [panel][group][scale, zero][column], of `param_type`
+    const float *scales;  // I8 and MINIFLOATS: each column's quantization scale, in the same order
+    // Of `param_type`. GROUPED: [panel][group][scale, zero][column]. MINIFLOATS: [panel][group][column].
+    const char *group_params;
     const int32_t *order;       // GROUPED only: the input of each weight of a column, or -1 for none; or NULL
     const float *input_scales;  // GROUPED only: a further factor for each input's weights, or NULL
     int64_t type, inputs, outputs;
     int64_t gated, activation;  // a gated panel is half gate, half up, and yields activation(gate) * up
     int64_t plane_bytes;
-    int64_t bits, group_size, activation_bits, padded_inputs, param_type;  // GROUPED only
+    int64_t bits, group_size, activation_bits, padded_inputs, param_type;  // GROUPED and MINIFLOATS
+    int64_t skipped;  // MINIFLOATS only: the weights at the start of each column that are for no input
 } matrix;
 
 EXPORT int panel_columns(void);

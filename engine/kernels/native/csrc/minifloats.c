@@ -1,0 +1,219 @@
+// Matrix products with MINIFLOATS weights: MXFP4, NVFP4 and FP8. weights.h has their layout.
+//
+// The values are widened without their scales, which is exact, and multiplied as float weights are. Each group's
+// sum is then scaled and added to a total, in the order of the groups. One tile widens the values in registers,
+// and several share a widened copy. The sums are the same, so a row's result does not depend on the other rows.
+#include "minifloats.h"
+
+enum {
+    BLOCK_STEPS = 128,  // in an input block: whole groups, within WIDE_STEPS
+    WIDENED = 32,       // in place of the bits of a value, for the widened copy
+    AHEAD_BYTES = 2048,  // how far a single tile prefetches
+};
+
+// The type that the values are widened to.
+static dtype type_of(const matrix *m) { return m->activation_bits == 16 && depth_of(BF16) == 2 ? BF16 : F32; }
+
+INLINE int slab_steps(dtype type) { return SLAB_INPUTS / depth_of(type); }
+INLINE int64_t slab_bytes(int64_t bits) { return PANEL * SLAB_INPUTS * bits / 8; }
+
+// `slab` is counted through all the panels.
+INLINE const char *slab_at(const matrix *m, int64_t bits, uint64_t slab) {
+    return m->weights + slab % SLAB_PLANES * m->plane_bytes + slab / SLAB_PLANES * slab_bytes(bits);
+}
+
+static const char *scales_of(const matrix *m, int64_t panel, int64_t input) {
+    const int64_t group = (panel * m->padded_inputs + input) / m->group_size;
+    return m->group_params + group * PANEL * element_bytes(m->param_type);
+}
+
+// What makes up for the e4m3 values and scales, which are read too small.
+static float correction_of(const matrix *m) {
+    return (m->bits == 8 ? F8_FACTOR : 1) * (m->param_type == F8 ? F8_FACTOR : 1);
+}
+
+int64_t minifloat_operand_floats(const matrix *m) { return m->padded_inputs / depth_of(type_of(m)) + 16; }
+
+// Lanes before the row's start and after its end are zero.
+INLINE vec activations_at(const linear_arguments *a, const float *x, float scale, int64_t i) {
+    if (i >= 0) return normalised(a, x, scale, i, a->matrix.inputs - i);
+    float lanes[2 * LANES] = {0};
+    vec_store(lanes + LANES, normalised(a, x, scale, 0, a->matrix.inputs));
+    return vec_load(lanes + MAX(LANES + i, 0));
+}
+
+// A pair of e2m1 values is an input from each half of a slab.
+INLINE vec in_order_of_pairs(vec v) {
+    ivec order;
+    for (int i = 0; i < LANES; i++) order[i] = i / SLAB_INPUTS * SLAB_INPUTS + i % SLAB_INPUTS / 2 + i % 2 * 4;
+    return __builtin_shuffle(v, order);
+}
+
+void prepare_minifloat_row(const linear_arguments *a, int64_t row, float scale) {
+    const matrix *m = &a->matrix;
+    const dtype type = type_of(m);
+    float *operand = a->operand + row * minifloat_operand_floats(m);
+    for (int64_t i = 0; i < m->padded_inputs; i += LANES) {
+        const vec v = activations_at(a, a->x + row * m->inputs, scale, i - m->skipped);
+        store_operand(type, operand, i, type == BF16 && m->bits == 4 ? in_order_of_pairs(v) : v);
+    }
+}
+
+INLINE vec words_of(int bits, dtype type, const char *slab, int step, int v) {
+    if (bits == 4) return e2m1_words(type, slab + v * sizeof(vec), step);
+    return e4m3_words(type, slab + (step * PANEL + v * LANES) * depth_of(type));
+}
+
+typedef struct {
+    vec of[TILE_VECS];
+} group_scales;
+
+INLINE group_scales load_scales_of_type(dtype type, const char *from) {
+    group_scales scales;
+    EACH_VEC(v) {
+        const char *at = from + v * LANES * element_bytes(type);
+        scales.of[v] = type == E8M0 ? load_e8m0(at) : load_elements(type, at);
+    }
+    return scales;
+}
+
+INLINE group_scales load_scales(dtype type, const char *from) {
+    if (type == E8M0) return load_scales_of_type(E8M0, from);
+    return type == F8 ? load_scales_of_type(F8, from) : load_scales_of_type(F32, from);
+}
+
+// Some consecutive groups of a panel, with one tile's activations and totals.
+typedef struct {
+    const matrix *matrix;
+    const float *x, *widened;
+    float *totals;
+    const char *scales;
+    span slabs;
+    span ahead;  // the slabs that a tile prefetches while it reads the widened copy
+    int64_t x_stride;
+} input_block;
+
+INLINE void prefetch_bytes(const char *from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
+}
+
+INLINE void add_slab(int rows, int bits, dtype type, tile *t, const char *slab, const float *x, int64_t x_stride) {
+#pragma GCC unroll 8
+    for (int step = 0; step < slab_steps(type); step++) {
+        vec words[TILE_VECS];
+        EACH_VEC(v) words[v] = words_of(bits, type, slab, step, v);
+        EACH_ROW(r) EACH_VEC(v) t->sums[r][v] = multiply_add(type, words[v], x + r * x_stride + step, t->sums[r][v]);
+    }
+}
+
+INLINE void add_groups(int rows, int bits, dtype type, const input_block *block) {
+    input_block s = *block;
+    const matrix m = *s.matrix;
+    const int64_t group_slabs = m.group_size / SLAB_INPUTS, group_steps = group_slabs * slab_steps(type);
+    const int64_t scale_bytes = PANEL * element_bytes(m.param_type);
+    const int64_t pace = ceil_div((s.ahead.stop - s.ahead.start) * group_slabs, s.slabs.stop - s.slabs.start);
+    for (int64_t first = s.slabs.start; first < s.slabs.stop; first += group_slabs, s.scales += scale_bytes) {
+        tile t;
+        tile_start(rows, &t, NULL, 0, 0);
+        if (bits == WIDENED) {
+            for (int64_t i = 0; i < pace && s.ahead.start < s.ahead.stop; i++)
+                prefetch_bytes(slab_at(&m, m.bits, s.ahead.start++), slab_bytes(m.bits));
+            const columns w = packed_columns(s.widened, type, PANEL * sizeof(float));
+            tile_add(rows, type, &t, s.x, s.x_stride, w, group_steps, 0, w);
+            s.x += group_steps, s.widened += group_steps * PANEL;
+        } else {
+            for (int64_t slab = first; slab < first + group_slabs; slab++, s.x += slab_steps(type)) {
+                prefetch_bytes(slab_at(&m, bits, slab) + AHEAD_BYTES, slab_bytes(bits));
+                add_slab(rows, bits, type, &t, slab_at(&m, bits, slab), s.x, s.x_stride);
+            }
+        }
+        prefetch_bytes(s.scales + AHEAD_BYTES, scale_bytes);
+        const group_scales scales = load_scales(m.param_type, s.scales);
+        EACH_ROW(r) EACH_VEC(v) {
+            float *total = s.totals + r * PANEL + v * LANES;
+            vec_store(total, vec_fma(t.sums[r][v], scales.of[v], vec_load(total)));
+        }
+    }
+}
+
+INLINE void multiply_tile(int bits, dtype type, int64_t rows, const input_block *s) {
+    switch (rows) {
+    case 1: return add_groups(1, bits, type, s);
+    case 2: return add_groups(2, bits, type, s);
+    case 3: return add_groups(3, bits, type, s);
+    case 4: return add_groups(4, bits, type, s);
+    case 5: return add_groups(5, bits, type, s);
+    default: return add_groups(6, bits, type, s);
+    }
+}
+
+// Fills to[step][PANEL].
+INLINE void widen_slabs(int bits, dtype type, const matrix *m, span slabs, float *to) {
+    for (int64_t i = slabs.start; i < slabs.stop; i++) {
+        const char *slab = slab_at(m, bits, i);
+#pragma GCC unroll 8
+        for (int step = 0; step < slab_steps(type); step++, to += PANEL)
+            EACH_VEC(v) vec_store(to + v * LANES, words_of(bits, type, slab, step, v));
+    }
+}
+
+// Calls `function(bits, type, ...)` with the type as a constant.
+#define WITH_WIDE_TYPE(function, bits, m, ...) \
+    (type_of(m) == BF16 ? function(bits, BF16, __VA_ARGS__) : function(bits, F32, __VA_ARGS__))
+// The same, with the matrix's bits as a constant too.
+#define WITH_FORMAT(function, m, ...) \
+    ((m)->bits == 4 ? WITH_WIDE_TYPE(function, 4, m, __VA_ARGS__) : WITH_WIDE_TYPE(function, 8, m, __VA_ARGS__))
+
+// Each tile prefetches a part of the next input block.
+static void multiply_in_blocks(int64_t panel, int64_t rows, const input_block *whole, float *scratch) {
+    const matrix *m = whole->matrix;
+    const int64_t tiles = ceil_div(rows, TILE_ROWS), steps = slab_steps(type_of(m)), block_slabs = BLOCK_STEPS / steps;
+    const int64_t pace = ceil_div(block_slabs, tiles);
+    input_block s = {.matrix = m, .widened = scratch, .x_stride = whole->x_stride};
+    for (int64_t slab = whole->slabs.start, done = 0; slab < whole->slabs.stop; slab += block_slabs, done += block_slabs) {
+        s.slabs = (span){slab, MIN(slab + block_slabs, whole->slabs.stop)};
+        s.scales = scales_of(m, panel, done * SLAB_INPUTS);
+        WITH_FORMAT(widen_slabs, m, m, s.slabs, scratch);
+        for (int64_t i = 0; i < tiles; i++) {
+            const int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
+            s.x = whole->x + first * s.x_stride + done * steps;
+            s.totals = whole->totals + first * PANEL;
+            s.ahead = (span){s.slabs.stop + i * pace, s.slabs.stop + (i + 1) * pace};
+            WITH_WIDE_TYPE(multiply_tile, WIDENED, m, count, &s);
+        }
+    }
+}
+
+void multiply_minifloat_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
+    const matrix *m = &a->matrix;
+    const int64_t rows = block.stop - block.start, slabs = m->padded_inputs / SLAB_INPUTS;
+    const input_block whole = {
+        .matrix = m,
+        .x = a->operand + block.start * minifloat_operand_floats(m),
+        .totals = sums,
+        .scales = scales_of(m, panel, 0),
+        .slabs = {panel * slabs, (panel + 1) * slabs},
+        .x_stride = minifloat_operand_floats(m),
+    };
+    memset(sums, 0, (size_t)rows * PANEL * sizeof(float));
+    if (rows > TILE_ROWS) multiply_in_blocks(panel, rows, &whole, sums + BLOCK_ROWS * PANEL);
+    else WITH_FORMAT(multiply_tile, m, rows, &whole);
+    EACH_VEC(v) {
+        const vec scales = vec_load(m->scales + panel * PANEL + v * LANES) * correction_of(m);
+        for (float *sum = sums + v * LANES; sum < sums + rows * PANEL; sum += PANEL)
+            vec_store(sum, vec_load(sum) * scales);
+    }
+}
+
+void look_up_minifloats(const matrix *m, int64_t output, float *to) {
+    const int64_t panel = output / PANEL, column = output % PANEL, depth = depth_of(type_of(m));
+    for (int64_t input = 0; input < m->inputs; input++) {
+        const int64_t at = input + m->skipped, i = at % SLAB_INPUTS;
+        const char *slab = slab_at(m, m->bits, (panel * m->padded_inputs + at) / SLAB_INPUTS);
+        const char bytes[LANES] = {m->bits == 4 ? slab[column * 4 + i / 2] >> i % 2 * 4
+                                                : slab[(i / depth * PANEL + column) * depth + i % depth]};
+        const float value = m->bits == 4 ? from_e2m1((uvec){(uint8_t)bytes[0]})[0] : load_f8(bytes)[0];
+        const float scale = load_scales(m->param_type, scales_of(m, panel, at)).of[column / LANES][column % LANES];
+        to[input] = value * correction_of(m) * scale * m->scales[output];
+    }
+}
