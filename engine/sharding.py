@@ -36,6 +36,11 @@ class Layout:
         layers, heads = len(config.layers), min(layer.mixer.heads for layer in config.layers)
         if self.pp > layers:
             raise KvbatonError(f"PP={self.pp} is more stages than this model's {layers} layers. Lower --pp.")
+        if self.pp > (stages := len(config.stage_starts)):
+            raise KvbatonError(
+                f"PP={self.pp} is more than the {stages} that this model allows, because its layers share "
+                "KV, an indexer or per-layer embeddings. Lower --pp, or use --tp."
+            )
         if self.tp > heads:
             raise KvbatonError(
                 f"TP={self.tp} is more ranks than this model's {heads} heads. Lower --tp, or use --pp."
@@ -77,7 +82,9 @@ class Shard:
 
     @property
     def layers(self) -> range:
-        return split_range(len(self.config.layers), self.layout.pp, self.stage)
+        bounds = [*self.config.stage_starts, len(self.config.layers)]
+        own = split_range(len(bounds) - 1, self.layout.pp, self.stage)
+        return range(bounds[own.start], bounds[own.stop])
 
     @property
     def layer_specs(self) -> list[LayerSpec]:
@@ -123,7 +130,7 @@ class Shard:
             if c.tied_embeddings
             else self.has_embedding + self.has_lm_head
         )
-        return c.hidden * vocab_matrices * len(self.vocabulary)
+        return (c.hidden * vocab_matrices + c.per_layer_width) * len(self.vocabulary)
 
 
 def shards(config: ModelConfig, layout: Layout) -> list[Shard]:

@@ -17,13 +17,13 @@ Slots = NDArray[np.int32]  # [tokens, pages]: each token's slot in each page of 
 
 def to_message(kv_slice: KvSlice) -> Slice:
     layers, heads = (Range(start=r.start, stop=r.stop) for r in (kv_slice.layers, kv_slice.heads))
-    sizes = {"head_size": kv_slice.head_size, "state_rows": kv_slice.state_rows}
+    sizes = {"head_size": kv_slice.head_size, "state_rows": kv_slice.state_rows, "planes": kv_slice.planes}
     return Slice(part=kv_slice.part, layers=layers, heads=heads, **sizes)
 
 
 def from_message(message: Slice) -> KvSlice:
     layers, heads = (range(r.start, r.stop) for r in (message.layers, message.heads))
-    return KvSlice(message.part, layers, heads, message.head_size, message.state_rows)
+    return KvSlice(message.part, layers, heads, message.head_size, message.state_rows, message.planes)
 
 
 def plan(wanted: KvSlice, sources: Sequence[KvSlice]) -> list[tuple[int, KvSlice]]:

@@ -21,6 +21,7 @@ class AttentionNames:
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     output: str = "self_attn.o_proj"
     qk_norms: tuple[str, ...] = ("self_attn.q_norm", "self_attn.k_norm")
+    sinks: str = "self_attn.sinks"
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,16 @@ class Attention:
     qk_norm: bool = False  # each head's query and key are normalised
     qk_norm_over_all_heads: bool = False  # in place of that, all queries are one vector, and so are all keys
     gated: bool = False  # each head's output is gated. The gate follows its query in the query projection.
+    sinks: bool = False  # each head has a logit that takes part in its softmax, and has no value
+    v_norm: bool = False  # each head's value is normalised, with no weights
+    values_from_keys: bool = False  # the key projection also gives the values
+    source_layer: int | None = None  # It has no keys and values of its own, and attends to that layer's.
     names: AttentionNames = AttentionNames()
 
     @property
-    def cache(self) -> LayerCache:
+    def cache(self) -> LayerCache | None:
+        if self.source_layer is not None:
+            return None
         return LayerCache(
             self.kv_heads, self.head_size, KeepWindow(self.window) if self.window else KeepAll()
         )
@@ -71,11 +78,12 @@ class Attention:
         return max(stop - start for start, stop in pairwise(self.head_starts(tp)))
 
     def matrices(self, tp: TpRank) -> list[MatrixSlice]:
-        """The query, key, value and output projections."""
+        """Those of the query, key and value projections that it has, and the output projection."""
         local, size = self.local_heads(tp), self.head_size
         queries = Channels.of_heads(self.heads, local, 2 * size if self.gated else size)
         keys = Channels.of_heads(self.kv_heads, self.cache_heads(tp), size)
-        qkv = column_parallel(self.names.qkv, (queries, keys, keys), self.hidden)
+        count = 1 if self.source_layer is not None else 2 if self.values_from_keys else 3
+        qkv = column_parallel(self.names.qkv[:count], (queries, keys, keys)[:count], self.hidden)
         return [
             *qkv,
             row_parallel(self.names.output, self.hidden, Channels.of_heads(self.heads, local, size)),

@@ -2,7 +2,8 @@
 
 It is the only source of KV's shapes and sizes. Layers that store the same form a part. A block is
 `block_size` tokens of one part. All parts draw on one pool of equal pages, so a part with more layers takes
-more pages for a block. Where there is only one part, a block is one page.
+more pages for a block. Where there is only one part, a block is one page. Parts may differ in their heads,
+and then a page has room for more layers of one than of another.
 
 Recurrent layers store no KV, but one state for the whole sequence. They form a last part, whose block is one
 such state. It takes pages of the same pool, which then hold rows of floats in place of KV.
@@ -14,6 +15,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, Self
+
+from kvbaton.common.errors import KvbatonError
 
 DTYPE_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}  # fp8 is only for KV
 MAX_PADDING = 1.1  # the most memory that a part's pages may take, as a multiple of what its layers fill
@@ -47,6 +50,12 @@ class LayerCache:
     heads: int
     head_size: int
     keeps: Keeps = KeepAll()
+    planes: int = 2  # 1 for latent attention, which stores one vector in place of K and V
+
+    @property
+    def values(self) -> int:
+        """For one token."""
+        return self.planes * self.heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,7 @@ class KvSlice:
     heads: range
     head_size: int
     state_rows: int = 0  # of each head, if it is of the state. A transfer moves those as it would tokens.
+    planes: int = 2  # K and V. Latents and state have one.
 
     def __and__(self, other: "KvSlice") -> "KvSlice":
         layers = _overlap(self.layers, other.layers) if self.part == other.part else range(0)
@@ -79,8 +89,8 @@ class KvSlice:
         return len(self.layers) * len(self.heads)
 
     def shape(self, tokens: int) -> tuple[int, int, int, int, int]:
-        """In a transfer and on disk: [layer, (K, V), token, head, channel]. State has no second plane."""
-        return len(self.layers), 1 if self.state_rows else 2, tokens, len(self.heads), self.head_size
+        """In a transfer and on disk: [layer, plane, token, head, channel]."""
+        return len(self.layers), self.planes, tokens, len(self.heads), self.head_size
 
     def dtype(self, kv_dtype: str) -> str:
         return "float32" if self.state_rows else kv_dtype
@@ -98,7 +108,8 @@ class CachePart:
 
     @property
     def whole(self) -> KvSlice:
-        return KvSlice(self.index, range(len(self.layers)), range(self.stores.heads), self.stores.head_size)
+        layers, stores = range(len(self.layers)), self.stores
+        return KvSlice(self.index, layers, range(stores.heads), stores.head_size, planes=stores.planes)
 
     def first_needed(self, position: int) -> int:
         return self.stores.keeps.first_needed(position)
@@ -131,7 +142,7 @@ class StatePart:
     @property
     def whole(self) -> KvSlice:
         heads = range(self.stores.heads)
-        return KvSlice(self.index, range(len(self.layers)), heads, STATE_ROW, self.stores.rows)
+        return KvSlice(self.index, range(len(self.layers)), heads, STATE_ROW, self.stores.rows, planes=1)
 
     @property
     def bytes(self) -> int:
@@ -158,12 +169,20 @@ class CacheSpec:
 
         kinds = [kind for kind in dict.fromkeys(layers.values()) if isinstance(kind, LayerCache)]
         kinds.sort(key=lambda kind: kind.keeps.first_needed(2**62))
-        size = _page_layers([len(members(kind)) for kind in kinds])
-        parts = tuple(CachePart(i, members(k), k, -(-len(members(k)) // size)) for i, k in enumerate(kinds))
+        size = _page_values([(len(members(kind)), kind.values) for kind in kinds])
+        parts = tuple(
+            CachePart(index, members(kind), kind, _pages(len(members(kind)), kind.values, size))
+            for index, kind in enumerate(kinds)
+        )
         if not (states := {kind for kind in layers.values() if isinstance(kind, LayerState)}):
             return cls(parts)
         (state,) = states
-        return cls(parts, StatePart(len(parts), members(state), state, -(-len(members(state)) // size)))
+        groups = _pages(len(members(state)), kinds[0].values, size)
+        return cls(parts, StatePart(len(parts), members(state), state, groups))
+
+    @property
+    def has_one_shape(self) -> bool:
+        return len({replace(part.stores, keeps=KeepAll()) for part in self.parts}) == 1
 
     def with_state_pages(self, pages: int) -> Self:
         return replace(self, state=replace(self.state, pages=pages)) if self.state else self
@@ -211,6 +230,8 @@ class CacheSpec:
 
     def for_draft_model(self, draft: "CacheSpec") -> "CacheSpec":
         """A draft model has memory of its own, addressed by the pages of our first part and our state."""
+        if not draft.has_one_shape:
+            raise KvbatonError("The layers of --draft-model differ in their KV's shape. Give another model.")
         layers = tuple(sorted(layer for part in draft.parts for layer in part.layers))
         stores = replace(draft.parts[0].stores, keeps=KeepAll())
         state = replace(draft.state, index=1) if draft.state else None
@@ -254,10 +275,9 @@ class RankCache:
         return cls(spec, tuple(map(slice_of, spec.all_parts)))
 
     @cached_property
-    def page_layers(self) -> int:
-        """How many layers a page has room for. A stage with no mixer at all still has pages."""
-        parts = self.spec.all_parts
-        return max(1, *(-(-len(self.slices[part.index].layers) // _groups(part)) for part in parts))
+    def page_layers(self) -> tuple[int, ...]:
+        """For each part, how many of its layers a page has room for."""
+        return tuple(self._page_values // values for values in self._layer_values)
 
     @property
     def kv_slices(self) -> tuple[KvSlice, ...]:
@@ -267,13 +287,12 @@ class RankCache:
         """None if the rank has no recurrent layer."""
         if not ((part := self.spec.state) and (held := self.slices[part.index])):
             return None
-        place_bytes = block_size * self.token_bytes(kv_dtype) // self.page_layers
+        place_bytes = block_size * self._layer_values[part.index] * DTYPE_BYTES[kv_dtype]
         return StateLayout(len(held.heads), held.state_rows, place_bytes // STATE_ROW_BYTES, part.groups)
 
     def token_bytes(self, dtype: str) -> int:
         """Of one token's place in a page."""
-        layers = range(self.page_layers)
-        return max(replace(each, layers=layers).token_bytes(dtype) for each in self.kv_slices)
+        return self._page_values * DTYPE_BYTES[dtype]
 
     def locate(self, layer: int) -> tuple[int, int]:
         """For a layer's number in the model: its block table in a step, and its place within a page.
@@ -282,17 +301,31 @@ class RankCache:
         """
         part = next(part for part in self.spec.all_parts if layer in part.layers)
         page, place = divmod(
-            part.layers.index(layer) - self.slices[part.index].layers.start, self.page_layers
+            part.layers.index(layer) - self.slices[part.index].layers.start, self.page_layers[part.index]
         )
         return page + (self.spec.tables_of(part).start if isinstance(part, CachePart) else 0), place
 
     def by_page(self, kv_slice: KvSlice) -> Iterator[tuple[int, range]]:
         """Its layers in order: each of a block's pages, or groups, that has some, and their places there."""
-        first, size = self.slices[kv_slice.part].layers.start, self.page_layers
+        first, size = self.slices[kv_slice.part].layers.start, self.page_layers[kv_slice.part]
         for page in range(_groups(self.spec.all_parts[kv_slice.part])):
             start = first + page * size
             if layers := _overlap(kv_slice.layers, range(start, start + size)):
                 yield page, range(layers.start - start, layers.stop - start)
+
+    @cached_property
+    def _layer_values(self) -> list[int]:
+        """For each part, of one token in one layer's place. State takes the places of the first part."""
+        kv = [math.prod(each.shape(1)[1:]) for each in self.kv_slices]
+        return kv + kv[:1] * bool(self.spec.state)
+
+    @cached_property
+    def _page_values(self) -> int:
+        """For one token. A page has room for a layer of any part, even in a stage that has none."""
+        return max(
+            max(-(-len(held.layers) // _groups(part)), 1) * values
+            for part, held, values in zip(self.spec.all_parts, self.slices, self._layer_values, strict=True)
+        )
 
 
 def _groups(part: Part) -> int:
@@ -300,13 +333,22 @@ def _groups(part: Part) -> int:
     return part.groups if isinstance(part, StatePart) else part.pages
 
 
-def _page_layers(layers: list[int]) -> int:
-    """For parts with so many layers. Pages are as large as they can be with little padding in any part."""
-    return next(
-        size
-        for size in range(max(layers), 0, -1)
-        if all(-(-count // size) * size <= MAX_PADDING * count for count in layers)
-    )
+def _page_values(parts: list[tuple[int, int]]) -> int:
+    """A page's size for one token. Each part is its number of layers, and the values of one.
+
+    Pages are as large as they can be with little padding in any part, or failing that with the least.
+    """
+
+    def padding(size: int) -> float:
+        return max(_pages(layers, values, size) * size / (layers * values) for layers, values in parts)
+
+    sizes = {count * values for layers, values in parts for count in range(1, layers + 1)}
+    usable = (size for size in sizes if all(size >= values for _, values in parts))
+    return min(usable, key=lambda size: (max(padding(size), MAX_PADDING), -size))
+
+
+def _pages(layers: int, values: int, page_values: int) -> int:
+    return -(-layers // (page_values // values))
 
 
 def _overlap(a: range, b: range) -> range:

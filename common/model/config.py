@@ -5,8 +5,10 @@ from functools import cached_property
 from typing import Literal
 
 from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.feed_forward import Routed
+from kvbaton.common.model.latent_attention import LatentAttention
 from kvbaton.common.model.layers import LayerSpec
 from kvbaton.common.model.matrices import WHOLE
 from kvbaton.common.model.quantized import StoredFormat
@@ -37,6 +39,7 @@ class ModelConfig:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # on each block's output
     logits_divisor: float = 1.0
+    logits_cap: float | None = None  # The logits are then cap * tanh(logits / cap).
     stored_format: StoredFormat | None = None  # of a quantized checkpoint
     names: OuterNames = OuterNames()
 
@@ -51,8 +54,13 @@ class ModelConfig:
 
     @property
     def features(self) -> set[Feature]:
-        shapes = {(part.stores.heads, part.stores.head_size) for part in self.cache.parts}
-        return {"KV of several shapes"} if len(shapes) > 1 else set()
+        mixers = [layer.mixer for layer in self.layers]
+        has: dict[Feature, bool] = {
+            "attention sinks": any(isinstance(each, Attention) and each.sinks for each in mixers),
+            "latent attention": any(isinstance(each, LatentAttention) for each in mixers),
+            "KV of several shapes": not self.cache.has_one_shape,
+        }
+        return {feature for feature in has if has[feature]}
 
     @cached_property
     def layer_parameters(self) -> int:
@@ -60,11 +68,28 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        return self.layer_parameters + self.vocabulary * self.hidden * (1 if self.tied_embeddings else 2)
+        for_each_token = self.hidden * (1 if self.tied_embeddings else 2) + self.per_layer_width
+        return self.layer_parameters + self.vocabulary * for_each_token
+
+    @cached_property
+    def per_layer_width(self) -> int:
+        """Of the table of per-layer embeddings, or 0 if there is none."""
+        return sum(layer.per_layer_input.size for layer in self.layers if layer.per_layer_input)
+
+    @cached_property
+    def stage_starts(self) -> list[int]:
+        """The layers at which a pipeline stage can begin. Only the hidden states pass between stages."""
+        starts = list[int]()
+        for index, layer in enumerate(self.layers):
+            starts.append(index)
+            source = 0 if layer.per_layer_input else layer.mixer.source_layer
+            while source is not None and starts[-1] > source:
+                starts.pop()
+        return starts
 
     @property
     def mixtures(self) -> list[Routed]:
-        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Routed)]
+        return [mixture for layer in self.layers if (mixture := layer.mixture)]
 
     @cached_property
     def expert_parameters(self) -> tuple[int, int]:

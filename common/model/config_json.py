@@ -14,10 +14,11 @@ from kvbaton.common.model.quantized import parse_quantization
 from kvbaton.common.model.rope import LAYER_TYPES, Rope, gather_rope, parse_rope
 from kvbaton.common.setting_types import Dtype
 
-MAX_HEAD_SIZE, MAX_EXPERTS = 256, 1024
+MAX_HEAD_SIZE, MAX_EXPERTS = 512, 1024
 # Those that a family may have.
 _ROPE_DEFAULTS = ("rope_theta", "original_max_position_embeddings", "partial_rotary_factor")
 _Keys = TypeVar("_Keys", bound=BaseModel)
+_Item = TypeVar("_Item")
 
 Windows = Sequence[int | None]  # each layer's sliding window in tokens; None is full attention
 
@@ -92,9 +93,19 @@ class ConfigReader:
     def more_keys(self, keys: type[_Keys]) -> _Keys:
         return keys.model_validate({**self._defaults, **self._raw})
 
+    def with_keys(self, changed: Mapping[str, object]) -> "ConfigReader":
+        """For the layers in which some keys have other values."""
+        return ConfigReader({**self._raw, **changed}, self._defaults, self._max_model_len)
+
+    def rope_keys(self) -> dict[str, Any]:
+        return gather_rope(self._raw, "full_attention", is_local=False)
+
     def listed_layer_types(self) -> list[str] | None:
-        if (listed := self.keys.layer_types) is not None and len(listed) != len(self.layers):
-            raise KvbatonError(f"config.json: layer_types has {len(listed)} of {len(self.layers)} layers.")
+        return self.for_each_layer("layer_types", self.keys.layer_types)
+
+    def for_each_layer(self, key: str, listed: list[_Item] | None) -> list[_Item] | None:
+        if listed is not None and len(listed) != len(self.layers):
+            raise KvbatonError(f"config.json: {key} has {len(listed)} of {len(self.layers)} layers.")
         return listed
 
     def windows(self, enabled: bool, is_sliding: Callable[[int], bool] = lambda layer: True) -> Windows:

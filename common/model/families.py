@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvbaton.common.errors import KvbatonError, first_validation_error
-from kvbaton.common.model import hybrids, sigmoid_experts
+from kvbaton.common.model import deepseek, gemma4, gpt_oss, hybrids, sigmoid_experts
 from kvbaton.common.model.attention import AttentionNames
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.config_json import ConfigReader, Windows, require
@@ -99,6 +99,34 @@ _QWEN_HYBRID_MOE = _QWEN_HYBRID | {
     "intermediate_size": 5632,
     "moe_intermediate_size": 512,
 }
+_GEMMA_4 = {
+    "vocab_size": 262144,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "tie_word_embeddings": True,
+}
+_DEEPSEEK = {
+    "max_position_embeddings": 4096,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
+_GLM_LATENT = _DEEPSEEK | {
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_group": 1,
+    "topk_group": 1,
+}
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _llama),
     "mistral": Family("MistralForCausalLM", _mistral),
@@ -141,6 +169,64 @@ FAMILIES = {
             "tie_word_embeddings": True,
             "use_sliding_window": True,
         },
+    ),
+    "gemma4_text": Family(
+        "Gemma4ForCausalLM",
+        gemma4.gemma4,
+        _GEMMA_4
+        | {"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256},
+        gemma4.respell,
+    ),
+    "gemma4_unified_text": Family(
+        "Gemma4UnifiedForCausalLM",
+        gemma4.gemma4,
+        _GEMMA_4 | {"max_position_embeddings": 262144, "sliding_window": 1024},
+        gemma4.respell,
+    ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        gpt_oss.gpt_oss,
+        {
+            "num_key_value_heads": 8,
+            "head_dim": 64,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1.5e5,
+            "sliding_window": 128,
+            "attention_bias": True,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 4,
+            "torch_dtype": "bfloat16",  # the published checkpoints name none
+        },
+        gpt_oss.respell,
+    ),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3, _DEEPSEEK, deepseek.respell),
+    "kimi_k2": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3, _DEEPSEEK, deepseek.respell),
+    "deepseek_v32": Family(
+        "DeepseekV32ForCausalLM",
+        deepseek.deepseek_v32,
+        _DEEPSEEK | {"max_position_embeddings": 163840, "index_n_heads": 64},
+        deepseek.respell,
+    ),
+    "glm4_moe_lite": Family(
+        "Glm4MoeLiteForCausalLM",
+        deepseek.deepseek_v3,
+        _GLM_LATENT
+        | {
+            "q_lora_rank": 768,
+            "first_k_dense_replace": 1,
+            "num_local_experts": 64,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 1536,
+            "routed_scaling_factor": 1.8,
+        },
+        deepseek.respell,
+    ),
+    "glm_moe_dsa": Family(
+        "GlmMoeDsaForCausalLM",
+        deepseek.glm_moe_dsa,
+        _GLM_LATENT | {"q_lora_rank": 2048, "index_n_heads": 32},
+        deepseek.respell,
     ),
     "mixtral": Family(
         "MixtralForCausalLM",
@@ -235,6 +321,9 @@ FAMILIES = {
 # Of these, the text model is served. Each has its architecture, and the model_type of that text model.
 MULTIMODAL = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
+    "kimi_k25": ("KimiK25ForConditionalGeneration", "kimi_k2"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }

@@ -15,7 +15,10 @@ from kvbaton.common.model.matrices import (
 )
 
 GatedActivation = Literal["silu", "gelu_pytorch_tanh"]  # An MLP computes activation(gate) * up.
-Activation = Literal[GatedActivation, "relu2"]  # With relu2 it has no gate, and computes relu(up) ** 2.
+# With relu2 it has no gate, and computes relu(up) ** 2. With gpt-oss's swigluoai, both are clamped at
+# SWIGLU_LIMIT, and it computes gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1).
+Activation = Literal[GatedActivation, "relu2", "swigluoai"]
+SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702  # the C and Triton kernels have these too
 
 
 def is_gated(activation: Activation | None) -> bool:
@@ -103,6 +106,10 @@ class Routed:
     latent: Latent | None = None
     shared: Dense | None = None  # an expert that every token uses
     shared_gate_name: str | None = None  # if that is weighted by the sigmoid of one more logit
+    bias: bool = False  # in the router and in every expert
+    interleaved: bool = False  # gpt-oss's stacks: gate and up alternate, and floats are [inputs, outputs]
+    # Gemma's router has a norm of its own, and a factor for each expert. These name them.
+    router_scale_names: tuple[str, str] | None = None
 
     @property
     def expert(self) -> Dense:
@@ -157,3 +164,26 @@ class Routed:
             sigmoid=self.sigmoid and SigmoidScores(self.sigmoid.bias_name),
             shared=self.shared and self.shared.narrowed(tp),
         )
+
+
+@dataclass(frozen=True)
+class DenseAndRouted:
+    """Each takes the block's input with a norm of its own, and their normalised outputs are added."""
+
+    dense: Dense
+    routed: Routed
+    after_dense_name: str  # these name the norms
+    before_routed_name: str
+    after_routed_name: str
+
+    def matrices(self, tp: TpRank) -> list[MatrixSlice]:
+        return self.dense.matrices(tp) + self.routed.matrices(tp)
+
+    def parameters(self, tp: TpRank) -> int:
+        return self.dense.parameters(tp) + self.routed.parameters(tp)
+
+    def expert_parameters(self, tp: TpRank) -> tuple[int, int]:
+        return self.routed.expert_parameters(tp)
+
+    def narrowed(self, tp: TpRank) -> Self:
+        return replace(self, dense=self.dense.narrowed(tp), routed=self.routed.narrowed(tp))

@@ -16,7 +16,7 @@ from kvbaton.common.model.tokenizer_files import adds_bos, eos_ids, special_toke
 from kvbaton.common.settings import RoutingSettings
 
 # The version of worker.proto, transfer.proto and the block hashes. A test fails if they change without it.
-PROTOCOL = "4"
+PROTOCOL = "5"
 
 
 def config_fingerprint(files: ModelFiles) -> dict[str, str]:

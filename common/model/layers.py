@@ -16,6 +16,7 @@ A mixer also has:
     queries_per_kv(tp)      the most query heads that read one KV head, for attention's kernels
     pair_operations         its arithmetic for one query and one earlier token, for the planner
     rope, window            None if it has none; they decide how far YaRN extends the context
+    source_layer            an earlier layer whose KV or chosen tokens it uses, or None. They share a stage.
 
 And a feed-forward block has:
 
@@ -23,17 +24,19 @@ And a feed-forward block has:
     expert_parameters(tp)  the weights in all its experts, and in those that one token uses
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from kvbaton.common.model.absent import Absent
 from kvbaton.common.model.attention import Attention
-from kvbaton.common.model.feed_forward import Dense, Routed
+from kvbaton.common.model.feed_forward import Dense, DenseAndRouted, Routed
+from kvbaton.common.model.latent_attention import LatentAttention
 from kvbaton.common.model.matrices import MatrixSlice, TpRank
+from kvbaton.common.model.per_layer_input import PerLayerInput
 from kvbaton.common.model.recurrent import GatedDeltaNet, Mamba2
 from kvbaton.common.model.short_conv import ShortConv
 
-Mixer = Attention | GatedDeltaNet | Mamba2 | ShortConv | Absent
-FeedForward = Dense | Routed | Absent
+Mixer = Attention | LatentAttention | GatedDeltaNet | Mamba2 | ShortConv | Absent
+FeedForward = Dense | Routed | DenseAndRouted | Absent
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,25 @@ class LayerSpec:
     feed_forward: FeedForward
     mixer_norms: NormNames = NormNames("input_layernorm")
     feed_forward_norms: NormNames = NormNames("post_attention_layernorm")
+    _: KW_ONLY
+    per_layer_input: PerLayerInput | None = None
+    scalar_name: str | None = None  # of a number that multiplies the layer's output
+
+    @property
+    def mixture(self) -> Routed | None:
+        block = self.feed_forward
+        return (
+            block.routed
+            if isinstance(block, DenseAndRouted)
+            else block
+            if isinstance(block, Routed)
+            else None
+        )
 
     def matrices(self, tp: TpRank) -> list[MatrixSlice]:
-        return self.mixer.matrices(tp) + self.feed_forward.matrices(tp)
+        last = self.per_layer_input.matrices if self.per_layer_input else []
+        return self.mixer.matrices(tp) + self.feed_forward.matrices(tp) + last
 
     def parameters(self, tp: TpRank) -> int:
-        return self.mixer.parameters(tp) + self.feed_forward.parameters(tp)
+        last = self.per_layer_input.parameters if self.per_layer_input else 0
+        return self.mixer.parameters(tp) + self.feed_forward.parameters(tp) + last

@@ -15,6 +15,7 @@ _COMMON_KEYS = """rope_type rope_theta partial_rotary_factor original_max_positi
 _KEYS_BY_TYPE = {
     "default": "",
     "linear": "factor",
+    "proportional": "factor",  # its partial_rotary_factor keeps the highest of a whole head's frequencies
     "llama3": "factor low_freq_factor high_freq_factor",
     "yarn": "factor attention_factor attn_factor mscale mscale_all_dim beta_fast beta_slow truncate",
     "longrope": "factor attention_factor short_factor long_factor short_mscale long_mscale",
@@ -103,7 +104,7 @@ def parse_rope(given: dict[str, Any], context: int, max_model_len: int | None) -
     """`context` is the config's max_position_embeddings. Raises pydantic's error for a malformed value."""
     rope, more = Rope.model_validate(given), _Extensions.model_validate(given)
     _check_keys(rope.type, given, context)
-    if rope.type in ("default", "linear"):
+    if rope.type in ("default", "linear", "proportional"):
         return rope
     original = (
         rope.original_max_position_embeddings if "original_max_position_embeddings" in given else context

@@ -11,36 +11,49 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.config_json import ConfigReader, renamed
 from kvbaton.common.model.feed_forward import MIXTRAL_EXPERT, Dense, MlpNames, SigmoidScores
+from kvbaton.common.model.layers import FeedForward
 from kvbaton.common.model.rope import gather_rope
 
 
-class _GlmKeys(BaseModel):
+class _ExpertKeys(BaseModel):
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+    moe_layer_freq: Literal[1] = 1
     first_k_dense_replace: NonNegativeInt = 1
     moe_intermediate_size: PositiveInt
     n_shared_experts: PositiveInt = 1
     routed_scaling_factor: PositiveFloat = 1.0
     n_group: PositiveInt = 1
     topk_group: PositiveInt = 1
-    use_qk_norm: bool = False
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
 
+class _GlmKeys(BaseModel):
+    use_qk_norm: bool = False
+
+
 def glm4_moe(c: ConfigReader) -> ModelConfig:
-    keys, dense, windows = c.more_keys(_GlmKeys), c.dense()[0], c.windows(enabled=False)
+    windows, qk_norm = c.windows(enabled=False), c.more_keys(_GlmKeys).use_qk_norm
+    attention = c.attention(windows, c.ropes(windows, partial=True), qk_norm=qk_norm, output_bias=False)
+    return c.model(attention, deepseek_experts(c))
+
+
+def deepseek_experts(c: ConfigReader) -> list[FeedForward]:
+    """The first layers are dense, and the others have routed experts and a shared one."""
+    keys, dense = c.more_keys(_ExpertKeys), c.dense()[0]
     shared_size = keys.n_shared_experts * keys.moe_intermediate_size
+    shared = Dense(dense.hidden, shared_size, dense.activation, MlpNames.within("mlp.shared_experts"))
     experts = c.mixture(
         "mlp.gate",
         MlpNames.within("mlp.experts.{}"),
         dense.activation,
         scaling=keys.routed_scaling_factor,
         sigmoid=SigmoidScores("mlp.gate.e_score_correction_bias", keys.n_group, keys.topk_group),
-        shared=Dense(dense.hidden, shared_size, dense.activation, MlpNames.within("mlp.shared_experts")),
+        shared=shared,
     )
-    return c.model(
-        c.attention(windows, c.ropes(windows, partial=True), qk_norm=keys.use_qk_norm, output_bias=False),
-        [dense if layer < keys.first_k_dense_replace else experts for layer in c.layers],
-    )
+    usual = ["dense" if layer < keys.first_k_dense_replace else "sparse" for layer in c.layers]
+    types = c.for_each_layer("mlp_layer_types", keys.mlp_layer_types) or usual
+    return [dense if each == "dense" else experts for each in types]
 
 
 def respell_glm4_moe(raw: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ class WithoutAttention(ABC):
     rope = None
     window = None
     pair_operations = 0
+    source_layer = None
 
     @abstractmethod
     def local_heads(self, tp: TpRank) -> range: ...

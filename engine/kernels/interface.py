@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.cache import StateLayout
-from kvbaton.common.model.feed_forward import Activation
+from kvbaton.common.model.feed_forward import Activation, GatedActivation
 from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
@@ -43,6 +43,25 @@ class AttentionSpec:
     q_norm: RmsNorm | None = None
     k_norm: RmsNorm | None = None
     table: int = 0  # which of a batch's block tables names its pages
+    sinks: Tensor | None = None  # float32 [query heads]: a further logit in each one's softmax
+    v_norm: bool = False  # V is normalised with no weights, and with the eps of `q_norm`
+    stores: bool = True  # or else `qkv` has only Q, and an earlier layer has stored K and V in this place
+
+
+@dataclass(frozen=True, eq=False)
+class CachedVector:
+    """Some channels of what a layer with latent attention stores for a token. The last ones are rotated."""
+
+    table: int  # these two are as in `AttentionSpec`
+    layer: int
+    channels: range
+    cos_sin: Tensor  # [positions, (cos, sin), rotated channels / 2]
+    norm: RmsNorm  # of as many of the first channels as it has weights, before the rotation
+    bias: Tensor | None = None  # With it, the norm is a LayerNorm.
+
+    @property
+    def rotated(self) -> int:
+        return 2 * self.cos_sin.shape[2]
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +145,9 @@ class RouterSpec:
     groups: int = 1
     top_groups: int = 1
     first_expert: int = 0  # of the consecutive ones that this rank has. The others add nothing to its output.
+    logit_bias: Tensor | None = None  # float32 [experts]
+    expert_scales: Tensor | None = None  # float32 [experts]: a last factor in each one's weight
+    own_norm: RmsNorm | None = None  # for the router's input, in place of `norm`
 
     @property
     def constants(self) -> tuple[int, bool, float, int, int, int]:
@@ -135,6 +157,8 @@ class RouterSpec:
 class ExpertWeights(NamedTuple):
     gate_up: Sequence[Weights]  # as for `Backend.activated_matrix`
     down: Weights
+    gate_up_bias: Tensor | None = None  # float32: the gate's, and then the up projection's
+    down_bias: Tensor | None = None  # All of a mixture's experts have the same kinds of bias.
 
 
 class LoraWeights(NamedTuple):
@@ -144,17 +168,41 @@ class LoraWeights(NamedTuple):
     b: Tensor  # [outputs, rank]; for a gated matrix, the gate's outputs and then the up projection's
 
 
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int  # in a page
+class PageShape(NamedTuple):
+    """What a page holds for each of its slots. A slot is the place of one token."""
+
+    layers: int
     heads: int  # KV heads
     head_size: int
-    slots: int  # a slot holds one token's KV
+    planes: int = 2  # K and V, or one latent
+
+    @property
+    def layer_values(self) -> int:
+        return self.planes * self.heads * self.head_size
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    # For each of a batch's block tables that its layers use; a batch may have more. A page of the pool has
+    # the shape of the table that names it.
+    pages: tuple[PageShape, ...]
+    slots: int
     dtype: torch.dtype
     block_size: int = 16
     queries_per_kv: int = 1  # the largest number of query heads that share a KV head
-    tables: int = 1  # how many of a batch's block tables its layers use. A batch may have more.
     state: StateLayout | None = None  # if any of its layers is recurrent. A free page may then hold any bits.
+
+    @property
+    def tables(self) -> int:
+        return len(self.pages)
+
+    @property
+    def has_one_shape(self) -> bool:
+        return len(set(self.pages)) == 1
+
+    @property
+    def slot_values(self) -> int:
+        return max(page.layers * page.layer_values for page in self.pages)
 
 
 @dataclass(frozen=True)
@@ -218,6 +266,33 @@ class KvCache(Protocol):
         It may overwrite `qkv`.
         """
 
+    def store_vector(self, x: Tensor, vector: CachedVector, batch: ForwardBatch) -> None:
+        """Normalises, rotates and stores each row. It may overwrite `x`."""
+
+    def select_tokens(
+        self, q: Tensor, weights: Tensor, key: CachedVector, top_k: int, batch: ForwardBatch
+    ) -> Tensor:
+        """The positions that each row will attend to, in a form that only `attend_latent` reads.
+
+        `q` has some heads for each row, which are rotated as `key` was, and `weights` has a weight for each.
+        A position's score is their weighted sum of relu(q . key). It may overwrite `q`.
+        """
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        latent: CachedVector,
+        scale: float,
+        selected: Tensor | None,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        """Each head's weighted sum of the stored vectors' channels that are not rotated.
+
+        `q` has each head's query for those channels, and `q_rope` for the others, which it rotates. A score
+        is `scale` times their product with the stored vector.
+        """
+
     def recur(
         self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
@@ -231,13 +306,13 @@ class KvCache(Protocol):
     def convolve(self, bcx: Tensor, convolution: ConvolutionSpec, batch: ForwardBatch) -> Tensor:
         """c * convolution(b * x), from and to the batch's `states`."""
 
-    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
         """Copies KV out to `wire`, a host tensor in the cache's dtype and in the layout of transfers.
 
-        That wire layout is [layer, (K, V), token, head, channel].
+        That wire layout is [layer, plane, token, head, channel]. The pages have the shape of `table`.
         """
 
-    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
         """The reverse of `read`. Both may run concurrently with a step that uses other slots."""
 
     def read_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
@@ -282,6 +357,9 @@ class Backend(Protocol):
     def activated_matrix(self, gate_up: Sequence[Weights], activation: Activation = "silu") -> Matrix:
         """Of a gate and an up projection. An activation that has no gate takes only the second."""
 
+    def head_matrices(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """Of [heads, outputs, inputs]. The function multiplies each head of a row by its own matrix."""
+
     def experts(
         self,
         router: RouterSpec,
@@ -300,8 +378,17 @@ class Backend(Protocol):
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         """residual + norm(x) * factor. It may overwrite `residual`."""
 
-    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
-        """x * sigmoid(logits), which are as wide as `x` or one for each row. It may overwrite `x`."""
+    def gate(self, x: Tensor, logits: Tensor, activation: GatedActivation | None = None) -> Tensor:
+        """x * sigmoid(logits), or x * activation(logits). It may overwrite `x`.
+
+        The logits are as wide as `x`, or one for each row.
+        """
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap). It may overwrite `x`."""
+
+    def join_columns(self, key: str, *parts: tuple[Tensor, range]) -> Tensor:
+        """A copy of these columns of each tensor, side by side. A buffer is reused only for the same key."""
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         """Takes what `KvCache.recur` returns, with all ranks' squares. It may overwrite `x`."""

@@ -30,7 +30,7 @@ def tiles_of(batch: ForwardBatch, chunk: int, height: int) -> list[tuple[int, in
 def as_state_rows(pool: Tensor, shape: CacheShape) -> Tensor:
     """Views a pool of [layer, slot, ...] as float32 [layer, page, row, STATE_ROW]."""
     assert shape.state
-    pages = pool[:, : shape.slots].view(shape.layers, shape.slots // shape.block_size, -1).view(torch.float32)
+    pages = pool[:, : shape.slots].view(len(pool), shape.slots // shape.block_size, -1).view(torch.float32)
     return torch.unflatten(pages[:, :, : shape.state.page_rows * STATE_ROW], 2, (-1, STATE_ROW))
 
 

@@ -9,8 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.limits import MAX_TOP_LOGPROBS
-from kvbaton.common.model.feed_forward import Activation, is_gated
-from kvbaton.engine.kernels.interface import WarmupShape
+from kvbaton.common.model.feed_forward import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    GatedActivation,
+    is_gated,
+)
+from kvbaton.engine.kernels.interface import CacheShape, RmsNorm, WarmupShape
 from kvbaton.engine.step import Ints
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -55,6 +61,9 @@ def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
     if not is_gated(activation):
         return _ACTIVATIONS[activation](gate_up)
     gate, up = gate_up.chunk(2, dim=-1)
+    if activation == "swigluoai":
+        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
     return _ACTIVATIONS[activation](gate) * up
 
 
@@ -67,8 +76,57 @@ def dtype_name(dtype: torch.dtype) -> str:
     return "fp8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")
 
 
-def gate(x: Tensor, logits: Tensor) -> Tensor:
-    return x * logits.float().sigmoid().to(x.dtype)
+def gate(x: Tensor, logits: Tensor, activation: GatedActivation | None = None) -> Tensor:
+    return x * (_ACTIVATIONS[activation] if activation else torch.sigmoid)(logits.float()).to(x.dtype)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return (x.float() / cap).tanh() * cap
+
+
+def join_columns(columns: tuple[range, ...], *tensors: Tensor) -> Tensor:
+    return torch.cat([x[:, own.start : own.stop].float() for x, own in zip(tensors, columns, strict=True)], 1)
+
+
+def multiply_heads(weights: Tensor, x: Tensor) -> Tensor:
+    """`weights` are [heads, outputs, inputs]."""
+    by_head = saturate(torch.unflatten(x, 1, (len(weights), -1)), weights.dtype)
+    return torch.einsum("rhi,hoi->rho", by_head, weights).flatten(1)
+
+
+def rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
+    return x if norm is None else F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+
+
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """RoPE on the last channels of [rows, heads, channels]. `cos_sin` is [rows, (cos, sin), pairs]."""
+    (cos, sin), pairs = cos_sin[:, None].unbind(2), cos_sin.shape[2]
+    rest, low, high = x.split([x.shape[2] - 2 * pairs, pairs, pairs], dim=2)
+    return torch.cat([rest, low * cos - high * sin, high * cos + low * sin], dim=2)
+
+
+def vector_to_store(x: Tensor, cos_sin: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """The arithmetic of `KvCache.store_vector`, with each row's `cos_sin`."""
+    first, rest = x.float().split([len(weight), x.shape[1] - len(weight)], dim=1)
+    size = weight.shape
+    first = (
+        F.rms_norm(first, size, weight, eps) if bias is None else F.layer_norm(first, size, weight, bias, eps)
+    )
+    return rotate(torch.cat([first, rest], 1)[:, None], cos_sin)[:, 0]
+
+
+def layers_of_pool(shape: CacheShape, slots: int, allocate: Callable[..., Tensor]) -> list[Tensor]:
+    """Allocates a pool, and views it for each block table as [layer, slot, a layer's values].
+
+    Pages of different shapes must take the same memory, so a slot's layers are then adjacent.
+    """
+    if shape.has_one_shape:
+        return [allocate(shape.pages[0].layers, slots, shape.pages[0].layer_values)] * shape.tables
+    pool = allocate(slots, shape.slot_values)
+    by_slot = (
+        pool[:, : page.layers * page.layer_values].view(slots, page.layers, -1) for page in shape.pages
+    )
+    return [each.transpose(0, 1) for each in by_slot]
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:

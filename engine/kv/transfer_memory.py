@@ -22,7 +22,7 @@ from kvbaton.kvtransfer.plan import Slots
 # A CPU copies fastest what stays in its cache. A device pays for each copy with launches and a wait.
 CPU_PIECE_BYTES, DEVICE_PIECE_BYTES = 4 << 20, 16 << 20
 
-_CopyKv = Callable[[Ints, range, range, Tensor], None]  # `KvCache.read` or `write`
+_CopyKv = Callable[[Ints, range, range, Tensor, int], None]  # `KvCache.read` or `write`
 _CopyState = Callable[[Ints, range, Tensor], None]
 
 
@@ -62,7 +62,8 @@ class KvCacheMemory:
                 if kv_slice.state_rows:
                     copy_state(self._state_slots(slots, page, heads), layers, part.flatten(1, 3))
                 else:
-                    copy_kv(np.ascontiguousarray(slots[:, page]), layers, heads, part)
+                    table = self.held.spec.tables_of(self.held.spec.parts[kv_slice.part]).start
+                    copy_kv(np.ascontiguousarray(slots[:, page]), layers, heads, part, table)
 
         if self._copy_executor is None:
             return copy_each_page()

@@ -17,7 +17,10 @@ def cos_sin_table(rope: Rope | None, head_size: int, positions: int, score_multi
     table = torch.zeros(positions, 2, head_size // 2)
     table[:, 0] = 1
     if rope:
-        frequencies = _frequencies(rope, rope.rotated_channels(head_size))
+        rotated = rope.rotated_channels(head_size)
+        frequencies = _frequencies(rope, head_size if rope.type == "proportional" else rotated)[
+            : rotated // 2
+        ]
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
         table[:, :, : len(frequencies)] = torch.stack([angles.cos(), angles.sin()], 1) * rope.attention_factor
     return table.mul_(math.sqrt(score_multiplier))
@@ -25,7 +28,7 @@ def cos_sin_table(rope: Rope | None, head_size: int, positions: int, score_multi
 
 def channel_order(rope: Rope, head_size: int) -> list[int] | None:
     """With partial RoPE, the order of a head's channels that puts each rotated pair half a head apart."""
-    if (rotated := rope.rotated_channels(head_size)) == head_size:
+    if (rotated := rope.rotated_channels(head_size)) == head_size or rope.type == "proportional":
         return None
     middle = (rotated + head_size) // 2
     return [
@@ -38,7 +41,7 @@ def channel_order(rope: Rope, head_size: int) -> list[int] | None:
 
 def _frequencies(rope: Rope, channels: int) -> Tensor:
     frequencies: Tensor = 1 / rope.theta ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
-    if rope.type == "linear":
+    if rope.type in ("linear", "proportional"):
         return frequencies / rope.factor
     if rope.type == "longrope":
         return frequencies / torch.tensor(rope.frequency_factors)

@@ -10,7 +10,8 @@ from kvbaton.engine.sharding import Shard
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _MULTI_TOKEN_LAYER = re.compile(_LAYER.pattern + r"(eh_proj|enorm)\.")  # GLM stores it after the others
 _HARMLESS = re.compile(
-    r"""^(model\.)?(vision_\w+|visual|\w+_projector|score|v_head|value_head|mtp)\.  # beside the text model
+    r"""^(model\.)?(vision_\w+|visual|audio_\w+|embed_(vision|audio)|\w+_projector)\.  # beside the text model
+    | ^(model\.)?(score|v_head|value_head|mtp)\.  # other heads
     | \.rotary_emb\.\w+$ | \.weight_shape$  # derived from the config
     | \.(input|output|act|activation|q|k|v|kv|prob)_(scale|zero_point)$  # kvbaton scales these itself""",
     re.VERBOSE,

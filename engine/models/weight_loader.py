@@ -74,6 +74,10 @@ class WeightLoader:
         weight = self.checkpoint.read(f"{self.prefix}{name}.weight", (width,), torch.float32, range(width))
         return RmsNorm(weight + self.shard.config.norm_offset, self.shard.config.norm_eps)
 
+    def rounded(self, factor: float) -> float:
+        """An embedding's multiplier is rounded as in transformers, because Gemma was trained so."""
+        return float(torch.tensor(factor).to(self.dtype))
+
     def with_adapters(
         self, matrix: Matrix, parts: list[MatrixSlice], join: Callable[[list[Tensor]], Tensor] = torch.cat
     ) -> Linear:
@@ -130,6 +134,7 @@ class WeightLoader:
 class LayerLoader(WeightLoader):
     index: int  # the layer's number in the model
     cos_sin: CosSin  # layers that ask for the same table share it
+    carried: dict[str, Tensor]  # what one of the stage's layers leaves for later ones in the same step
 
     @property
     def prefix(self) -> str:

@@ -14,6 +14,7 @@ from kvbaton.engine.kernels.interface import (
     Backend,
     CacheShape,
     ExpertWeights,
+    PageShape,
     RmsNorm,
     RouterSpec,
     StepLimits,
@@ -106,7 +107,7 @@ def _experts(backend: Backend) -> list[Tensor]:
 
 
 def _attention(backend: Backend) -> list[Tensor]:
-    cache, results = backend.kv_cache(CacheShape(1, 2, 128, 256, DTYPE, 16, 4)), []
+    cache, results = backend.kv_cache(CacheShape((PageShape(1, 2, 128),), 256, DTYPE, 16, 4)), []
     attention = AttentionSpec(0, (0, 4, 8), cos_sin_table(Rope(), 128, 128), None, _norm(128), _norm(128))
     tables = torch.randperm(16).int().numpy()[None]
     for starts, lengths in [((0, 0), (100, 9)), ((100, 9), (1, 1))]:
@@ -120,7 +121,10 @@ def _attention(backend: Backend) -> list[Tensor]:
 
 
 def _kv_copies(backend: Backend) -> list[Tensor]:
-    cache, slots = backend.kv_cache(CacheShape(2, 2, 128, 256, DTYPE)), torch.randperm(256)[:90].int().numpy()
+    cache, slots = (
+        backend.kv_cache(CacheShape((PageShape(2, 2, 128),), 256, DTYPE)),
+        torch.randperm(256)[:90].int().numpy(),
+    )
     cache.write(slots, range(2), range(2), torch.randn(2, 2, 90, 2, 128).to(DTYPE))
     cache.read(slots[10:], range(1, 2), range(1, 2), wire := torch.empty(1, 2, 80, 1, 128, dtype=DTYPE))
     return [wire.float()]

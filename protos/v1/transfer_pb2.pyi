@@ -62,10 +62,13 @@ class Slice(_message.Message):
     HEADS_FIELD_NUMBER: _builtins.int
     HEAD_SIZE_FIELD_NUMBER: _builtins.int
     STATE_ROWS_FIELD_NUMBER: _builtins.int
+    PLANES_FIELD_NUMBER: _builtins.int
     part: _builtins.int
     head_size: _builtins.int
     state_rows: _builtins.int
     """Of each head, if the part is the recurrent state."""
+    planes: _builtins.int
+    """2 for K and V, and 1 for latents and state."""
     @_builtins.property
     def layers(self) -> Global___Range: ...
     @_builtins.property
@@ -78,10 +81,11 @@ class Slice(_message.Message):
         heads: Global___Range | None = ...,
         head_size: _builtins.int = ...,
         state_rows: _builtins.int = ...,
+        planes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "layers", b"layers", "part", b"part", "state_rows", b"state_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "layers", b"layers", "part", b"part", "planes", b"planes", "state_rows", b"state_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,7 @@ import uvloop
 
 from kvbaton.common import rpc
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
-from kvbaton.engine.kernels.interface import CacheShape
+from kvbaton.engine.kernels.interface import CacheShape, PageShape
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.variants import usable_variants
@@ -37,7 +37,7 @@ THIS_SCRIPT = [sys.executable, "-m", "tests.benchmarks.transfer"]
 def kv_memory(core):
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
     cache = NativeBackend(CpuGraphRunner(usable_variants()[0], RankCores.unshared([UNPINNED]), 1)).kv_cache(
-        CacheShape(32, 8, 128, TOKENS, torch.bfloat16)
+        CacheShape((PageShape(32, 8, 128),), TOKENS, torch.bfloat16)
     )
     return KvCacheMemory(cache, held_by_rank(range(32), range(8), 128), "bfloat16")
 

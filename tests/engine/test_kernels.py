@@ -15,6 +15,7 @@ from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
     ExpertWeights,
+    PageShape,
     QkNorm,
     RmsNorm,
     RouterSpec,
@@ -161,6 +162,33 @@ def test_latent_experts_with_sigmoid_scores_and_no_gate(backend, top_groups):
 
 
 @pytest.mark.parametrize("rows", [1, 18])
+def test_experts_with_biases_a_clamped_activation_and_a_router_s_own_scales(backend, rows):
+    norm, own_norm = (RmsNorm(torch.rand(60) + 0.5, 1e-5) for _ in range(2))
+    router = RouterSpec(norm, torch.randn(5, 60) / 9, 2, True, logit_bias=torch.randn(5), own_norm=own_norm)
+    router, x = replace(router, expert_scales=torch.rand(5) + 0.5), torch.randn(rows, 60)
+    experts = [
+        ExpertWeights(
+            [*torch.randn(2, 70, 60) / 2], torch.randn(60, 70) / 99, 4 * torch.randn(140), torch.randn(60)
+        )
+        for _ in range(5)
+    ]
+    ours, plain = (b.experts(router, experts, "swigluoai") for b in (backend, reference))
+    torch.testing.assert_close(
+        on_host(ours.project(backend.upload(x))), plain.project(x), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_joined_columns_a_gate_with_an_activation_and_a_soft_cap(backend):
+    a, b = 9 * torch.randn(20, 37), torch.randn(20, 50)
+    joined = backend.join_columns("", (backend.upload(a), range(30, 37)), (backend.upload(b), range(2, 32)))
+    assert torch.equal(on_host(joined), expected := torch.cat([a[:, 30:], b[:, 2:32]], 1))
+    gated = backend.gate(joined, backend.upload(a), "gelu_pytorch_tanh")
+    expected *= torch.nn.functional.gelu(a, approximate="tanh")
+    torch.testing.assert_close(on_host(gated), expected)
+    torch.testing.assert_close(on_host(backend.soft_cap(gated, 30)), 30 * (expected / 30).tanh())
+
+
+@pytest.mark.parametrize("rows", [1, 18])
 def test_ranks_with_whole_experts_add_up_to_the_mixture(backend, rows):
     """With one row, at least one of the three ranks has no chosen expert."""
     router = RouterSpec(RmsNorm(torch.rand(60) + 0.5, 1e-5), torch.randn(5, 60) / 9, 2, True)
@@ -237,7 +265,9 @@ def test_attention(backend, dtype, head_starts, head_size, block_size, window, n
     heads, per_sequence = len(head_starts) - 1, -(-330 // block_size)
     norms = [RmsNorm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)] if normed else []
     attention = AttentionSpec(1, head_starts, cos_sin_table(Rope(), head_size, 330), window, *norms)
-    shape = CacheShape(2, heads, head_size, 3 * per_sequence * block_size, dtype, block_size, head_starts[1])
+    shape = CacheShape(
+        (PageShape(2, heads, head_size),), 3 * per_sequence * block_size, dtype, block_size, head_starts[1]
+    )
     ours, plain = backend.kv_cache(shape), reference.kv_cache(shape)
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
     for step in [[(0, 200), (0, 1), (0, 17)], [(200, 129), (1, 1), (17, 47)], [(329, 1), (2, 1), (64, 1)]]:
@@ -257,7 +287,7 @@ def test_a_layer_uses_its_own_table_and_no_block_before_its_window(backend, dtyp
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cache_stores_values_as_torch_rounds_them(backend, dtype):
-    cache = backend.kv_cache(CacheShape(1, 1, 64, 64, dtype, 64))
+    cache = backend.kv_cache(CacheShape((PageShape(1, 1, 64),), 64, dtype, 64))
     qkv = torch.randn(64, 192) * 10.0 ** torch.randint(-9, 4, (64, 192))
     values = qkv[:, 128:].to(dtype, copy=True)
     attend(
@@ -275,7 +305,7 @@ def test_the_cache_stores_values_as_torch_rounds_them(backend, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_overflow_does_not_affect_the_next_user_of_a_block(backend, dtype):
     attention = AttentionSpec(0, (0, 1), cos_sin_table(Rope(), 16, 16), None)
-    used, fresh = (backend.kv_cache(CacheShape(1, 1, 16, 16, dtype)) for _ in range(2))
+    used, fresh = (backend.kv_cache(CacheShape((PageShape(1, 1, 16),), 16, dtype)) for _ in range(2))
     attend(
         backend,
         used,
@@ -289,7 +319,7 @@ def test_an_overflow_does_not_affect_the_next_user_of_a_block(backend, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_kv_is_written_and_read_in_the_wire_layout(backend, dtype):
-    shape = CacheShape(3, 4, 10, 1040, dtype)
+    shape = CacheShape((PageShape(3, 4, 10),), 1040, dtype)
     slots = ints([*range(3, 50), *(50 + torch.randperm(990)[:43]).tolist()])
     wire = torch.randn(3, 2, 90, 4, 10).to(dtype)
     for cache in (backend.kv_cache(shape), reference.kv_cache(shape)):

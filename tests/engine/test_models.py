@@ -9,7 +9,9 @@ from tests.support.backends import DEVICES, DTYPES, NATIVE, NATIVE_PARAMS, QUANT
 from tests.support.mesh import fresh_prompt
 from tests.support.tiny import KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
 
-ON_DEVICES = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5_moe", "nemotron_h", "lfm2")]
+ON_DEVICES = [
+    pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5_moe", "nemotron_h", "lfm2", "gpt_oss")
+]
 
 
 @torch.no_grad()
@@ -24,7 +26,8 @@ def test_swapping_kv_heads_changes_a_tiny_models_output(tiny):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_specifications_count_every_matrix(tiny, kind):
-    theirs = sum(weights.numel() for weights in oracle(tiny(kind)).parameters() if weights.dim() > 1)
+    named = oracle(tiny(kind)).named_parameters()
+    theirs = sum(weights.numel() for name, weights in named if weights.dim() > 1 and "bias" not in name)
     assert ModelFiles.open(str(tiny(kind))).config.parameters == theirs
 
 
@@ -46,6 +49,23 @@ def test_accelerator_parity_as_sequences_join_and_leave_the_batch(tiny, kind, ke
     layers = 3 if kind == "nemotron_h" else 2
     model = tiny(kind, num_hidden_layers=layers, **({"max_window_layers": 1} if kind == "qwen2" else {}))
     outputs = OfflineEngine(model, kernels, batch_tokens=48).generate(*requests)
+    for (prompt, _), generated in zip(requests, outputs, strict=True):
+        assert_parity(model, prompt, generated)
+
+
+@pytest.mark.parametrize("kernels", DEVICES[1:])
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("gemma4", {"layer_types": ("full_attention",) * 2, "num_kv_shared_layers": 1}),
+        ("gemma4_moe", {}),
+        ("glm_moe_dsa", {"index_topk": 6, "index_topk_pattern": "FS"}),
+    ],
+)
+def test_cuda_parity_of_the_families_that_static_shapes_lack(tiny, kind, overrides, kernels):
+    requests = [(fresh_prompt(n), {"max_tokens": m, "temperature": 0}) for n, m in [(2, 5), (11, 3)]]
+    model = tiny(kind, num_hidden_layers=2, **overrides)
+    outputs = OfflineEngine(model, kernels, batch_tokens=8).generate(*requests)
     for (prompt, _), generated in zip(requests, outputs, strict=True):
         assert_parity(model, prompt, generated)
 
@@ -128,6 +148,20 @@ def test_experts_are_bit_identical_too(tiny, kind, dtype, kernels):
     ("kind", "dtype"), [("qwen3_5_moe", torch.bfloat16), ("nemotron_h", "int4"), ("lfm2", "int8")]
 )
 def test_recurrent_layers_are_bit_identical_too(tiny, kind, dtype, kernels):
+    assert_batch_invariant(tiny(kind), kernels, dtype, tokens=40)
+
+
+@pytest.mark.parametrize("kernels", NATIVE_PARAMS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("gemma4", "int8"),
+        ("gpt_oss", torch.bfloat16),
+        ("deepseek_v3", torch.bfloat16),
+        ("glm_moe_dsa", "fp8"),
+    ],
+)
+def test_the_other_kinds_of_attention_are_bit_identical_too(tiny, kind, dtype, kernels):
     assert_batch_invariant(tiny(kind), kernels, dtype, tokens=40)
 
 

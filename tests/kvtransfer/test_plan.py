@@ -54,7 +54,7 @@ def test_each_layer_has_a_place_of_its_own_in_its_parts_pages_where_transfers_fi
             assert by_page == [held.locate(part.layers[i]) for i in kv_slice.layers]
             places += by_page
         assert len(set(places)) == len(places)
-        assert all(place < held.page_layers for _, place in places)
+        assert all(place < max(held.page_layers) for _, place in places)
 
 
 @given(two_groups())

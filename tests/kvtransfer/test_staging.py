@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvbaton.common.model.cache import KvSlice
-from kvbaton.engine.kernels.interface import CacheShape
+from kvbaton.engine.kernels.interface import CacheShape, PageShape
 from kvbaton.engine.kv.transfer_memory import DEVICE_PIECE_BYTES, KvCacheMemory
 from kvbaton.kvtransfer.plan import split
 from kvbaton.kvtransfer.staging import Staging
@@ -35,7 +35,7 @@ class CountedOperations(TorchDispatchMode):
 
 async def stage_8000_tokens(backend, monkeypatch, counted_methods):
     """Returns the counts, and the address of each buffer that was filled."""
-    cache = backend.kv_cache(CacheShape(32, 8, 128, 64, torch.bfloat16))
+    cache = backend.kv_cache(CacheShape((PageShape(32, 8, 128),), 64, torch.bfloat16))
     counts, buffers = Counter(), []
     for name in counted_methods:
         method = getattr(backend.device, name)

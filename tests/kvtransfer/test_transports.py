@@ -17,7 +17,7 @@ import torch
 from kvbaton import KvbatonError
 from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
-from kvbaton.engine.kernels.interface import CacheShape
+from kvbaton.engine.kernels.interface import CacheShape, PageShape
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.kvtransfer import peers
 from kvbaton.kvtransfer.nixl import NixlAgent
@@ -55,7 +55,9 @@ def puller_for(kv, transport):
 
 def memory(kernels, dtype, held=WHOLE):
     (kv_slice,) = held.slices
-    shape = CacheShape(len(kv_slice.layers), len(kv_slice.heads), HEAD_SIZE, SLOTS, getattr(torch, dtype))
+    shape = CacheShape(
+        (PageShape(len(kv_slice.layers), len(kv_slice.heads), HEAD_SIZE),), SLOTS, getattr(torch, dtype)
+    )
     copy_executor = ThreadPoolExecutor(1) if kernels == "static" else None
     return KvCacheMemory(make_backend(kernels).kv_cache(shape), held, dtype, copy_executor)
 
@@ -107,7 +109,7 @@ async def test_a_slice_arrives_in_the_pullers_own_layout_and_dtype(transport, ke
 async def test_a_cancelled_copy_ends_only_once_the_device_has_stopped_writing():
     copy_executor, busy = ThreadPoolExecutor(1), threading.Event()
     copy_executor.submit(busy.wait)
-    cache = make_backend("static").kv_cache(CacheShape(4, 4, HEAD_SIZE, SLOTS, torch.float32))
+    cache = make_backend("static").kv_cache(CacheShape((PageShape(4, 4, HEAD_SIZE),), SLOTS, torch.float32))
     kv, ones = (
         KvCacheMemory(cache, WHOLE, "float32", copy_executor),
         torch.ones(4, 2, 1, 4, HEAD_SIZE),

@@ -8,12 +8,20 @@ from transformers import DynamicCache
 
 from tests.support.in_process import InProcessMesh
 from tests.support.mesh import EXACT, fresh_prompt
-from tests.support.tiny import HYBRIDS, KINDS, REAL_MODEL, assert_half_precision_parity, assert_parity, oracle
+from tests.support.tiny import (
+    HYBRIDS,
+    KINDS,
+    OTHER_CACHES,
+    REAL_MODEL,
+    assert_half_precision_parity,
+    assert_parity,
+    oracle,
+)
 
 pytestmark = pytest.mark.slow
 TRANSPORTS = ("shared_memory", "tcp", "grpc")  # NIXL runs only in network namespaces: see tests/launch
 HAND_OFF = {"remote_prefill": "always", "max_batch_tokens": 48, "kv_blocks": 64}
-WITHOUT_STATE = [kind for kind in KINDS if kind not in HYBRIDS]  # test_layouts.py has the others
+PLAIN_KV = [kind for kind in KINDS if kind not in HYBRIDS | OTHER_CACHES]  # test_layouts.py has the others
 
 
 def kv_bytes(model, tokens, itemsize=4, block_sizes=(16,)):
@@ -29,7 +37,7 @@ def kv_bytes(model, tokens, itemsize=4, block_sizes=(16,)):
 
 @pytest.mark.parametrize(
     ("kind", "transport"),
-    [*product(WITHOUT_STATE[:5], TRANSPORTS), *zip(WITHOUT_STATE[5:], cycle(TRANSPORTS))],
+    [*product(PLAIN_KV[:5], TRANSPORTS), *zip(PLAIN_KV[5:], cycle(TRANSPORTS))],
 )
 def test_each_family_and_each_transport(tiny, kind, transport):
     """The first five families run over every transport. To save time, the others take one each in turn."""
@@ -57,6 +65,15 @@ def test_half_precision(tiny, dtype, settings):
         ).choices
         assert_half_precision_parity(mesh.model, prompt, choice, getattr(torch, dtype))
         assert mesh.received() == kv_bytes(mesh.model, 100, itemsize=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"), [("glm_moe_dsa", 5 * (40 + 8) + 3 * 16), ("gemma4", 2 * 2 * (16 + 32 + 16))]
+)
+def test_only_latents_and_a_layer_s_own_kv_are_handed_off(tiny, kind, values):
+    with InProcessMesh(tiny(kind), **HAND_OFF) as mesh:
+        assert_parity(mesh.model, [7] * 9, mesh.client.generate([7] * 9, max_tokens=4, **EXACT).choices[0])
+        assert mesh.received() == 9 * values * 4
 
 
 def test_the_real_model_in_float32():

@@ -125,6 +125,16 @@ def test_no_history_changes_a_token_on_the_native_kernels(tiny, monkeypatch, eve
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4", "gpt_oss", "glm_moe_dsa"])
+def test_nor_does_any_with_the_other_kinds_of_attention(tiny, monkeypatch, events, kind):
+    use_native_kernels(monkeypatch, model := tiny(kind))
+    cases = run_simulation(related_cases(model))
+    for seed in range(SEEDS):
+        run_simulation(histories(model, cases, seed, state_pages=1))
+    assert set(events) >= {"preemption", "hand-off", "failover"}
+
+
+@pytest.mark.slow
 def test_no_history_changes_a_token_with_a_draft_model_or_a_disk(tiny, tmp_path, events):
     cases = run_simulation(related_cases(model := tiny("qwen3_5")))
     for seed in range(3 * SEEDS):

@@ -19,7 +19,7 @@ from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import AsyncBackend, AttentionSpec, CacheShape, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend, AttentionSpec, CacheShape, PageShape, StepLimits
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.variants import usable_variants
@@ -138,7 +138,7 @@ def attend(backend, cache, qkv, attention, batch):
 def check_block_tables(backend, make_cache, dtype):
     """A full and a windowed layer have the same place in a page. Page 0 is not theirs, and is all NaN."""
     torch.manual_seed(0)
-    shape = CacheShape(1, 1, 32, 29 * 16, dtype, 16, 2, tables=2)
+    shape = CacheShape((PageShape(1, 1, 32),) * 2, 29 * 16, dtype, 16, 2)
     full = AttentionSpec(0, (0, 2), cos_sin_table(Rope(), 32, 112), None)
     layers = full, replace(full, window=20, table=1)
     kept, freed = make_cache(shape), make_cache(shape)

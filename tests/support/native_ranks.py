@@ -22,13 +22,13 @@ def use_native_kernels(monkeypatch, model):
     files, backend = ModelFiles.open(str(model)), make_backend(NATIVE[0], threads=1)
     shard = Shard(files.config)
     decoder = Loader(shard, Checkpoint(files.weights()), backend, torch.float32).decoder(1024)
-    state_pages = shard.cache.state_layout(16, "float32").pages
+    state_pages = state.pages if (state := shard.cache.state_layout(16, "float32")) else 0
 
     class NativeRanks(SimulatedRanks):
         def _open_memory(self, _):
             sizes = self.sizes
             cache = backend.kv_cache(cache_shape(shard, sizes.num_blocks, sizes.block_size, torch.float32))
-            cache._data.view(torch.uint8).fill_(255)  # NaN
+            cache._data.view(torch.uint8).fill_(255 if state else 100)  # Only state may leave NaN.
             self._runner = ModelRunner(backend, decoder, cache, ProcessGroups(shard), defer=True)
             return KvCacheMemory(cache, shard.cache, "float32", piece_bytes=4096)
 

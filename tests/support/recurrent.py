@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from kvbaton.common.model.cache import STATE_ROW, STATE_ROW_BYTES, StateLayout
-from kvbaton.engine.kernels.interface import CacheShape, ConvolutionSpec, RecurrenceSpec
+from kvbaton.engine.kernels.interface import CacheShape, ConvolutionSpec, PageShape, RecurrenceSpec
 from kvbaton.engine.step import StateBatch
 from tests.support.backends import batch_of, ints
 
@@ -90,7 +90,9 @@ class Pool:
         self.layout = layout = StateLayout(layer.heads, -(-layer.floats // STATE_ROW), page_rows, 2)
         pages = blocks * (layout.pages + 1)  # another rank needs one more for a block
         self.blocks = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(blocks, -1)
-        shape = CacheShape(2, 1, head_size, pages * block_size, dtype, block_size, 2, state=layout)
+        shape = CacheShape(
+            (PageShape(2, 1, head_size),), pages * block_size, dtype, block_size, 2, state=layout
+        )
         self.cache = (make_cache or backend.kv_cache)(shape)
         bits = torch.full((2, 2, shape.slots, 1, head_size * dtype.itemsize), 255, dtype=torch.uint8)
         self.cache.write(ints(range(shape.slots)), range(2), range(1), bits.view(dtype))

@@ -43,6 +43,24 @@ NEMOTRON |= {"layer_types": ["mamba", "attention", "moe", "mamba", "mlp"], "pad_
 GLM = {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 1}
 GLM |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 GLM |= {"moe_intermediate_size": 40, "n_shared_experts": 2, "routed_scaling_factor": 2.5}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 20, "pad_token_id": None}
+GEMMA4 |= {
+    "layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"]
+}
+GEMMA4 |= {"final_logit_softcapping": 3.0}
+K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LATENT = {
+    "kv_lora_rank": 40,
+    "q_lora_rank": 48,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+}
+LATENT |= {"num_key_value_heads": 8, "n_routed_experts": 6, "n_group": 3, "topk_group": 2}
+LATENT |= {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
+LATENT_YARN = YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}
+# With fewer heads, the scores of several tokens would all be 0, and either could be chosen.
+INDEXER = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 40, "first_k_dense_replace": 1}
 KINDS = {
     "llama2": (
         "llama",
@@ -109,6 +127,35 @@ KINDS = {
         "minimax_m2",
         {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 7, "num_experts_per_tok": 3},
     ),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 16, "sliding_window": 20, "num_local_experts": 5, "num_experts_per_tok": 2}
+        | {"intermediate_size": 96, "rope_parameters": YARN | {"truncate": False}},
+    ),
+}
+# Their layers differ in what they store, or store something other than K and V.
+OTHER_CACHES = {
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "attention_bias": True}
+        | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCABULARY},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4
+        | K_IS_V
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
+        | {"hidden_size_per_layer_input": 0, "global_head_dim": 48},
+    ),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4 | K_IS_V | {"num_kv_shared_layers": 1}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "rope_parameters": LATENT_YARN},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"attention_bias": True, "qk_nope_head_dim": 8}),
+    "deepseek_v32": ("deepseek_v32", LATENT | INDEXER | {"rope_parameters": LATENT_YARN}),
+    "glm_moe_dsa": ("glm_moe_dsa", LATENT | INDEXER | {"index_topk_freq": 2, "q_lora_rank": 24}),
 }
 HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", DELTA_NET | {"rope_parameters": M_ROPE, "tie_word_embeddings": True}),
@@ -131,7 +178,7 @@ HYBRIDS = {
         {"full_attn_idxs": [1, 4], "conv_bias": True, "block_multiple_of": 24, "pad_token_id": None},
     ),
 }
-KINDS |= HYBRIDS
+KINDS |= OTHER_CACHES | HYBRIDS
 
 
 def byte_tokenizer():
@@ -153,12 +200,19 @@ def byte_tokenizer():
 def randomize(model):
     """Every tensor that is saved."""
     adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))  # to a norm's weights
-    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("correction_bias")]
+    biases = [
+        (name, each)
+        for name, each in model.named_buffers()
+        if name.endswith(("correction_bias", "layer_scalar"))
+    ]
     for name, weights in [*model.named_parameters(), *biases]:
         is_scale = "norm" in name and (not adds_one or "linear_attn" in name)
+        is_scale |= name.endswith(("scale", "layer_scalar"))
         weights.normal_(
             1 if is_scale else 0, 0.5 if name.endswith(("conv1d.weight", "conv.weight")) else 0.15
         )
+        if name.endswith(("sinks", "gate_up_proj_bias")):  # so that sinks weigh, and the activation clamps
+            weights *= 20
         if name.endswith("A_log"):  # Every second head remembers hundreds of tokens.
             weights[::2] -= 6
 

@@ -10,7 +10,7 @@ from torch_xla.debug import metrics
 from torch_xla.experimental import custom_kernel
 
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, RmsNorm, StepLimits
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, PageShape, RmsNorm, StepLimits
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.ragged import RaggedKvCache
 from kvbaton.engine.models.rope import cos_sin_table
@@ -167,7 +167,7 @@ def test_ragged_attention_arguments_are_correct_for_the_tpu_kernels_reference(
     heads, blocks, backend = len(head_starts) - 1, -(-150 // block_size), make_backend("static")
     norms = [RmsNorm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)]
     attention = AttentionSpec(1, head_starts, cos_sin_table(Rope(), head_size, 150), window, *norms)
-    shape = CacheShape(2, heads, head_size, 3 * blocks * block_size, dtype, block_size)
+    shape = CacheShape((PageShape(2, heads, head_size),), 3 * blocks * block_size, dtype, block_size)
     ours, plain = RaggedKvCache(backend.device, shape, LIMITS, kernel), make_backend("torch").kv_cache(shape)
     tables = torch.randperm(3 * blocks).view(3, -1).tolist()
     for step in [[(0, 100), (0, 1), (0, 17)], [(100, 49), (1, 1), (17, 47)], [(149, 1), (2, 1), (64, 1)]]:

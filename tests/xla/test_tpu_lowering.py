@@ -11,7 +11,7 @@ from torch_xla.experimental.pallas_kernels.ragged_paged_attention_v2 import ragg
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.matrices import TpRank
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
+from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, PageShape, StepLimits
 from kvbaton.engine.kernels.xla.ragged import VMEM_LIMITS, RaggedKvCache
 from kvbaton.engine.models.rope import cos_sin_table
 from tests.support.backends import attend, batch_of, make_backend
@@ -67,7 +67,7 @@ def tiled_bytes(buffer):
 
 def lower(head_starts, head_size, window, dtype, block_size=16, rows=64):
     heads, backend = len(head_starts) - 1, make_backend("static")
-    shape = CacheShape(1, heads, head_size, 64 * block_size, dtype, block_size)
+    shape = CacheShape((PageShape(1, heads, head_size),), 64 * block_size, dtype, block_size)
     cache = RaggedKvCache(backend.device, shape, LIMITS, check_lowering)
     attention = AttentionSpec(0, head_starts, cos_sin_table(Rope(), head_size, rows), window, None, None)
     qkv = torch.zeros(rows, (head_starts[-1] + 2 * heads) * head_size)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.common.model.feed_forward import Activation
+from kvbaton.common.model.feed_forward import Activation, GatedActivation
 from kvbaton.engine.kernels.cuda import fused
 from kvbaton.engine.kernels.cuda.cache import CudaKvCache, graph_sizes, is_decode_only
 from kvbaton.engine.kernels.cuda.device import CudaDevice
@@ -30,7 +31,7 @@ from kvbaton.engine.kernels.interface import (
 )
 from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
 from kvbaton.engine.kernels.static.cache import DeviceBatch
-from kvbaton.engine.kernels.torch_ops import gate, top_logits
+from kvbaton.engine.kernels.torch_ops import gate, join_columns, multiply_heads, soft_cap, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
@@ -55,6 +56,9 @@ class CudaBackend:
         loaded = CudaWeights.load(self.device, gate_up, self._quantization, False, is_expert=False)
         return CudaMatrix(self.device, loaded, self._sampled, activation=activation)
 
+    def head_matrices(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        return partial(multiply_heads, self.upload(weights.contiguous()))
+
     def experts(
         self,
         router: RouterSpec,
@@ -66,11 +70,19 @@ class CudaBackend:
         gate_up = self._load_experts([each.gate_up for each in all_experts])
         down = self._load_experts([[each.down] for each in all_experts])
         logits = CudaWeights.load(device, [router.weights], "none", False, is_expert=False)
+
+        def stacked(biases: list[Tensor | None]) -> Tensor | None:
+            given = [each for each in biases if each is not None]
+            return self.upload(torch.stack(given)) if given else None
+
+        logit_bias = None if router.logit_bias is None else self.upload(router.logit_bias.to(logits.dtype))
         return CudaExperts(
             router,
-            CudaMatrix(device, logits, sampled),
-            CudaMatrix(device, gate_up, sampled, activation=activation),
-            CudaMatrix(device, down, sampled),
+            CudaMatrix(device, logits, sampled, logit_bias),
+            CudaMatrix(
+                device, gate_up, sampled, stacked([each.gate_up_bias for each in all_experts]), activation
+            ),
+            CudaMatrix(device, down, sampled, stacked([each.down_bias for each in all_experts])),
             len(all_experts),
             latent,
         )
@@ -85,8 +97,15 @@ class CudaBackend:
         normed = fused.prepare_rows(self.device, x, norm, None, None, torch.float32) if norm else x
         return residual.add_(normed, alpha=factor)
 
-    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
-        return gate(x, logits)
+    def gate(self, x: Tensor, logits: Tensor, activation: GatedActivation | None = None) -> Tensor:
+        return gate(x, logits, activation)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return soft_cap(x, cap)
+
+    def join_columns(self, key: str, *parts: tuple[Tensor, range]) -> Tensor:
+        tensors, columns = zip(*parts, strict=True)
+        return join_columns(columns, *tensors)
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         return normalize_heads(self.device, x, squares, norm)
@@ -129,23 +148,25 @@ class CudaBackend:
 
         Launching their few hundred kernels one by one would take longer than running them.
         """
-        sizes, graphs = graph_sizes(self._limits), dict[int, tuple[Tensor, Callable[[], None]]]()
+        sizes, graphs = graph_sizes(self._limits), dict[int, tuple[Tensor, Tensor, Callable[[], None]]]()
 
         def run(x: Tensor, batch: ForwardBatch) -> Tensor:
             assert isinstance(batch, DeviceBatch)
             if len(x) not in sizes or not is_decode_only(batch):
                 return layers(x, batch)
             if len(x) not in graphs:
-                buffer = layers(x.clone(), batch)  # an eager run compiles and uploads, which capture forbids
+                # An eager run compiles and uploads, which capture forbids.
+                inputs, out = torch.empty_like(x), layers(x.clone(), batch)
                 graphs[len(x)] = (
-                    buffer,
-                    self.device.capture_graph(lambda: buffer.copy_(layers(buffer, batch))),
+                    inputs,
+                    out,
+                    self.device.capture_graph(lambda: out.copy_(layers(inputs, batch))),
                 )
-                return buffer  # a replay would advance recurrent states a second time
-            buffer, replay = graphs[len(x)]
+                return out  # a replay would advance recurrent states a second time
+            buffer, result, replay = graphs[len(x)]
             buffer.copy_(x)
             replay()
-            return buffer
+            return result
 
         return run
 

@@ -1,28 +1,32 @@
 """The KV cache on a GPU, in the layout of static/cache.py, and the launches of the attention kernels."""
 
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from kvbaton.engine.kernels.cuda.attention import attend_kernel, merge_kernel
+from kvbaton.engine.kernels.cuda.attention import attend_kernel, index_scores_kernel, merge_kernel
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fused import PROGRAM_ELEMENTS, rotate_and_store_kernel
 from kvbaton.engine.kernels.cuda.states import CudaStates
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
+    CachedVector,
     CacheShape,
     ConvolutionSpec,
     RecurrenceSpec,
     StepLimits,
 )
-from kvbaton.engine.kernels.static.cache import DeviceBatch, describe_step, for_table
+from kvbaton.engine.kernels.static.cache import DeviceBatch, clamp_finite, describe_step, for_table
 from kvbaton.engine.kernels.static.device import padded
+from kvbaton.engine.kernels.torch_ops import layers_of_pool, rotate, vector_to_store
 from kvbaton.engine.step import ForwardBatch, Ints
 
 MAX_SPLITS = 32
+LATENT_GROUP = 16  # the heads of latent attention that one program takes
 
 
 def graph_sizes(limits: StepLimits) -> list[int]:
@@ -40,24 +44,36 @@ def _padded_chunks(batch: ForwardBatch) -> int:
     return len(batch.tokens if is_decode_only(batch) else batch.start_positions)
 
 
+def _padded_size(size: int) -> int:
+    return max(int(triton.next_power_of_2(size)), 16)
+
+
+class _TableStep(NamedTuple):
+    """A step's tensors for one block table."""
+
+    positions: Tensor
+    slots: Tensor
+    decodes: Tensor  # these two are tiles
+    prefills: Tensor
+    block_tables: Tensor
+
+
 class CudaKvCache:
     def __init__(self, device: CudaDevice, shape: CacheShape, limits: StepLimits) -> None:
         self._device, self.shape, self._graph_sizes = device, shape, graph_sizes(limits)
         self._is_fp8 = shape.dtype.itemsize == 1
         stored = torch.uint8 if self._is_fp8 else shape.dtype
-        self._data = device.zeros(
-            shape.layers, shape.slots + 1, 2 * shape.heads, shape.head_size, dtype=stored
-        )
-        self._padded_size = max(triton.next_power_of_2(shape.head_size), 16)
-        # Keys in a tile: few enough for two software pipeline stages to fit in shared memory.
-        self._tile_keys = min(max(8192 // (self._padded_size * max(shape.dtype.itemsize, 2)), 16), 64)
-        self._tile_queries = max(64, triton.next_power_of_2(shape.queries_per_kv))  # in a prefill tile
+        self._layers = layers_of_pool(shape, shape.slots + 1, partial(device.zeros, dtype=stored))
+        # A prefill tile has fewer queries with wide heads, so that it fits in shared memory.
+        queries = min(64, 16384 // _padded_size(max(page.head_size for page in shape.pages)))
+        self._tile_queries = max(queries, triton.next_power_of_2(shape.queries_per_kv))
+        self._tile_rows = 1 if shape.pages[0].planes == 1 else self._tile_queries // shape.queries_per_kv
         # All steps share one buffer, because a CUDA graph reads the addresses that it was captured with.
         max_table_entries = limits.sequences * -(-limits.max_model_len // shape.block_size)
         for_each_table = 5 * limits.rows + 20 + max_table_entries
         self._metadata = device.zeros(2 * limits.rows + shape.tables * for_each_table, dtype=torch.int32)
         if shape.state:
-            self._states = CudaStates(device, shape, limits, self._data)
+            self._states = CudaStates(device, shape, limits, self._layers[0])
         device.wait()
 
     def prepare(self, batch: ForwardBatch) -> DeviceBatch:
@@ -66,7 +82,7 @@ class CudaKvCache:
             self._states.prepare(batch)
         lengths, rows = np.diff(batch.row_starts), len(batch.tokens)
         decodes = batch.tiles(lengths == 1, 1)
-        prefills = batch.tiles(lengths > 1, self._tile_queries // self.shape.queries_per_kv)
+        prefills = batch.tiles(lengths > 1, self._tile_rows)
         for tiles in (decodes, prefills):
             tiles[:, 0] = batch.table_starts[tiles[:, 0]]
         if not len(prefills):
@@ -92,34 +108,64 @@ class CudaKvCache:
         return DeviceBatch.of(batch, rows, (*views, self._metadata[starts[-2] :]))
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
+        a, step, size = (
+            attention,
+            self._step(batch, attention.table),
+            self.shape.pages[attention.table].head_size,
+        )
+        layer, q = self._layers[a.table][a.layer], self._rotate_and_store(qkv, a, step)
+        sinks = None if a.sinks is None else self._device.constant_on_device(a.sinks)
+        group = self.shape.queries_per_kv
+        return self._attend(
+            q, layer, step, a.head_starts, group, a.window or len(a.cos_sin), size**-0.5, sinks
+        )
+
+    def store_vector(self, x: Tensor, vector: CachedVector, batch: ForwardBatch) -> None:
+        v, step, on_device = vector, self._step(batch, vector.table), self._device.constant_on_device
+        norm = on_device(v.norm.weight), None if v.bias is None else on_device(v.bias), v.norm.eps
+        new = clamp_finite(vector_to_store(x, self._cos_sin(v, step), *norm), self.shape.dtype)
+        stored = self._stored(v)
+        stored.index_copy_(0, step.slots.long(), new.view(stored.dtype))
+
+    def select_tokens(
+        self, q: Tensor, weights: Tensor, key: CachedVector, top_k: int, batch: ForwardBatch
+    ) -> Tensor:
+        """The best come first, so that a row with fewer than `top_k` positions begins with its own."""
         assert isinstance(batch, DeviceBatch)
-        a, shape = attention, self.shape
-        *described, block_tables = batch.tensors
-        positions, slots, decodes, prefills = for_table(described, a.table, shape)
-        layer, heads, size = self._data[a.layer], a.head_starts[-1], shape.head_size
-        q = self._rotate_and_store(qkv, a, positions, slots)
-        out = torch.empty_like(q)
-        head_starts = self._device.constant_on_device(_as_tensor(a.head_starts))
-        window = a.window or len(a.cos_sin)
-        sizes = (shape.block_size, heads, shape.heads, size, self._padded_size, shape.queries_per_kv)
-
-        def launch(tiles: Tensor, into: Tensor, splits: int, queries: int) -> None:
-            self._device.launch(
-                attend_kernel,
-                (len(tiles), shape.heads, splits),
-                *(q, layer, into, tiles, block_tables, head_starts, window),
-                *(*sizes, queries, self._tile_keys, into is not out),
+        step, stored, heads = self._step(batch, key.table), self._stored(key), weights.shape[1]
+        longest = int((batch.start_positions + np.diff(batch.row_starts)).max())
+        width = max(len(key.cos_sin) if is_decode_only(batch) else longest, top_k)  # a graph's is fixed
+        scores = weights.new_full((len(q), width), -torch.inf)
+        q, size = self._rotated(q, heads, key, step), len(key.channels)
+        sizes = self.shape.block_size, stored.stride(0), heads, size, _padded_size(heads), _padded_size(size)
+        for tiles in filter(len, (step.prefills, step.decodes)):
+            arguments = (
+                q,
+                weights,
+                stored,
+                scores,
+                tiles,
+                step.block_tables,
+                width,
+                *sizes,
+                self._tile_keys(size),
             )
+            self._device.launch(index_scores_kernel, (len(tiles), self._splits(len(tiles))), *arguments)
+        return scores.topk(top_k).indices.int()
 
-        if len(prefills):
-            launch(prefills, out, 1, self._tile_queries)
-        if len(decodes):
-            splits = min(-(-4 * self._device.num_sms // (len(decodes) * shape.heads)), MAX_SPLITS)
-            parts = q.new_empty(len(decodes), heads, splits, size + 1, dtype=torch.float32)
-            launch(decodes, parts, splits, max(16, triton.next_power_of_2(shape.queries_per_kv)))
-            arguments = parts, out, decodes, splits, heads, size, self._padded_size, MAX_SPLITS
-            self._device.launch(merge_kernel, (len(decodes), heads), *arguments)
-        return out
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        latent: CachedVector,
+        scale: float,
+        selected: Tensor | None,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        step, heads = self._step(batch, latent.table), q_rope.shape[1] // latent.rotated
+        q_rope, groups = self._rotated(q_rope, heads, latent, step), (*range(0, heads, LATENT_GROUP), heads)
+        q, stored, window = q.to(q_rope.dtype), self._stored(latent), len(latent.cos_sin)
+        return self._attend(q, stored, step, groups, LATENT_GROUP, window, scale, None, q_rope, selected)
 
     def recur(
         self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
@@ -138,34 +184,104 @@ class CudaKvCache:
     def pin(self, host: Tensor) -> None:
         self._device.pin(host)
 
-    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
         with self._device.on_copy_stream():
-            selected = self._wire_view(layers, heads).index_select(2, self._device.upload(slots))
-            wire.view(self._data.dtype).copy_(selected, non_blocking=True)
+            selected = self._wire_view(layers, heads, table).index_select(2, self._device.upload(slots))
+            wire.view(self._layers[0].dtype).copy_(selected, non_blocking=True)
 
-    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
         with self._device.on_copy_stream():
-            self._wire_view(layers, heads).index_copy_(
-                2, self._device.upload(slots).long(), self._device.upload(wire.view(self._data.dtype))
+            self._wire_view(layers, heads, table).index_copy_(
+                2, self._device.upload(slots).long(), self._device.upload(wire.view(self._layers[0].dtype))
             )
 
-    def _wire_view(self, layers: range, heads: range) -> Tensor:
+    def _wire_view(self, layers: range, heads: range, table: int) -> Tensor:
         """A view of these layers and heads in the wire layout."""
-        whole = torch.unflatten(self._data, 2, (-1, 2)).permute(0, 3, 1, 2, 4)
+        page = self.shape.pages[table]
+        whole = torch.unflatten(self._layers[table], 2, (page.heads, page.planes, -1)).permute(0, 3, 1, 2, 4)
         return whole[layers.start : layers.stop, :, :, heads.start : heads.stop]
 
-    def _rotate_and_store(self, qkv: Tensor, a: AttentionSpec, positions: Tensor, slots: Tensor) -> Tensor:
-        shape, constant_on_device, half = self.shape, self._device.constant_on_device, self._padded_size // 2
-        dtype = qkv.dtype if self._is_fp8 else shape.dtype
-        q = qkv.new_empty(len(qkv), a.head_starts[-1] * shape.head_size, dtype=dtype)
-        norms = [constant_on_device(norm.weight if norm else a.cos_sin) for norm in (a.q_norm, a.k_norm)]
+    def _step(self, batch: ForwardBatch, table: int) -> _TableStep:
+        assert isinstance(batch, DeviceBatch)
+        *described, block_tables = batch.tensors
+        return _TableStep._make([*for_table(described, table, self.shape), block_tables])
+
+    def _tile_keys(self, size: int) -> int:
+        """Few enough for two software pipeline stages to fit in shared memory."""
+        return min(max(8192 // (_padded_size(size) * max(self.shape.dtype.itemsize, 2)), 16), 64)
+
+    def _splits(self, programs: int) -> int:
+        return min(-(-4 * self._device.num_sms // programs), MAX_SPLITS)
+
+    def _attend(
+        self,
+        q: Tensor,
+        layer: Tensor,
+        step: _TableStep,
+        head_starts: tuple[int, ...],
+        group: int,
+        window: int,
+        scale: float,
+        sinks: Tensor | None,
+        q_rope: Tensor | None = None,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        """`group` is the most heads between two of `head_starts`."""
+        device, out, heads, groups = self._device, torch.empty_like(q), head_starts[-1], len(head_starts) - 1
+        size, rope_size = q.shape[1] // heads, 0 if q_rope is None else q_rope.shape[1] // heads
+        starts, for_one_row = device.constant_on_device(_as_tensor(head_starts)), _padded_size(group)
+
+        def launch(tiles: Tensor, into: Tensor, splits: int, queries: int) -> None:
+            device.launch(
+                attend_kernel,
+                (len(tiles), groups, splits),
+                *(q, layer, into, tiles, step.block_tables, starts, sinks, q_rope, selected, window, scale),
+                *(rope_size, _padded_size(rope_size), 0 if selected is None else selected.shape[1]),
+                *(self.shape.block_size, layer.stride(0), heads, size, _padded_size(size), group, queries),
+                *(self._tile_keys(size), into is not out),
+                **({"num_stages": 1} if size > 256 else {}),  # more would not fit in shared memory
+            )
+
+        if len(step.prefills):
+            launch(step.prefills, out, 1, self._tile_queries if q_rope is None else for_one_row)
+        if len(decodes := step.decodes):
+            splits = self._splits(len(decodes) * groups)
+            parts = q.new_empty(len(decodes), heads, splits, size + 1, dtype=torch.float32)
+            launch(decodes, parts, splits, for_one_row)
+            arguments = parts, out, decodes, splits, heads, size, _padded_size(size), MAX_SPLITS
+            device.launch(merge_kernel, (len(decodes), heads), *arguments)
+        return out
+
+    def _stored(self, vector: CachedVector) -> Tensor:
+        return self._layers[vector.table][vector.layer, :, vector.channels.start : vector.channels.stop]
+
+    def _cos_sin(self, vector: CachedVector, step: _TableStep) -> Tensor:
+        return self._device.constant_on_device(vector.cos_sin).index_select(0, step.positions)
+
+    def _rotated(self, q: Tensor, heads: int, vector: CachedVector, step: _TableStep) -> Tensor:
+        rotated = rotate(torch.unflatten(q, 1, (heads, -1)), self._cos_sin(vector, step)).flatten(1)
+        return clamp_finite(rotated, self._query_dtype(q))
+
+    def _query_dtype(self, q: Tensor) -> torch.dtype:
+        return q.dtype if self._is_fp8 else self.shape.dtype
+
+    def _rotate_and_store(self, qkv: Tensor, a: AttentionSpec, step: _TableStep) -> Tensor:
+        page, on_device, layer = (
+            self.shape.pages[a.table],
+            self._device.constant_on_device,
+            self._layers[a.table][a.layer],
+        )
+        dtype, half = self._query_dtype(qkv), _padded_size(page.head_size) // 2
+        q = qkv.new_empty(len(qkv), a.head_starts[-1] * page.head_size, dtype=dtype)
+        norms = [on_device(norm.weight if norm else a.cos_sin) for norm in (a.q_norm, a.k_norm)]
         heads = PROGRAM_ELEMENTS // 8 // half
         self._device.launch(
             rotate_and_store_kernel,
-            (triton.cdiv(qkv.numel() // shape.head_size, heads),),
-            *(qkv, q, self._data[a.layer], constant_on_device(a.cos_sin), positions, slots, *norms, len(qkv)),
-            *(a.q_norm.eps if a.q_norm else 0.0, torch.finfo(dtype).max, torch.finfo(shape.dtype).max),
-            *(a.head_starts[-1], shape.heads, shape.head_size, half, heads, bool(a.q_norm)),
+            (triton.cdiv(qkv.numel() // page.head_size, heads),),
+            *(qkv, q, layer, on_device(a.cos_sin), step.positions, step.slots, *norms, len(qkv)),
+            *(a.q_norm.eps if a.q_norm else 0.0, torch.finfo(dtype).max, torch.finfo(self.shape.dtype).max),
+            *(a.head_starts[-1], page.heads if a.stores else 0, layer.stride(0), page.head_size, half, heads),
+            *(bool(a.q_norm), a.v_norm),
         )
         return q
 

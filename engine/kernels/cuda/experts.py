@@ -34,10 +34,14 @@ class CudaExperts:
 
     def add_to(self, residual: Tensor, x: Tensor, batch: ForwardBatch | None = None) -> Tensor:
         (rows, hidden), top_k = residual.shape, self.spec.top_k
-        x = self.router.prepare_input(x, self.spec.norm)
-        chosen, shares = self._choose(x)
+        own_norm, normalized = self.spec.own_norm, self.router.prepare_input(x, self.spec.norm)
+        chosen, shares = self._choose(self.router.prepare_input(x, own_norm) if own_norm else normalized)
         routing, items = self._route(chosen, rows)
-        x = self.latent.project(x, batch=batch) if self.latent else x.to(self.gate_up.weights.dtype)
+        x = (
+            self.latent.project(normalized, batch=batch)
+            if self.latent
+            else normalized.to(self.gate_up.weights.dtype)
+        )
         for matrix in (self.gate_up, self.down):
             tiles = choose_tiles(min(rows, MAX_TILE_ROWS), matrix.weights, matrix.device.num_sms)
             x = matrix.launch(x, x.new_empty(rows * top_k, matrix.outputs), tiles, items, rows, routing)
@@ -50,9 +54,12 @@ class CudaExperts:
         launch, rows, count, top_k = self.router.device.launch, len(x), self.router.outputs, self.spec.top_k
         chosen = x.new_empty(rows * top_k, dtype=torch.int32)
         shares = x.new_empty(rows * top_k, dtype=torch.float32)
-        bias = None if self.spec.bias is None else self.router.device.constant_on_device(self.spec.bias)
+        on_device = self.router.device.constant_on_device
+        for_each = (
+            None if each is None else on_device(each) for each in (self.spec.bias, self.spec.expert_scales)
+        )
         sizes = count, triton.next_power_of_2(count), *self.spec.constants, self.local_experts
-        launch(choose_kernel, (rows,), self.router.project(x), bias, chosen, shares, *sizes, num_warps=1)
+        launch(choose_kernel, (rows,), self.router.project(x), *for_each, chosen, shares, *sizes, num_warps=1)
         return chosen, shares
 
     def _route(self, chosen: Tensor, rows: int) -> tuple[Routing, int]:
@@ -69,6 +76,7 @@ class CudaExperts:
 def choose_kernel(
     logits: tl.tensor,
     bias: tl.tensor | None,
+    expert_scales: tl.tensor | None,
     chosen: tl.tensor,
     shares: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -99,6 +107,8 @@ def choose_kernel(
         place = tl.where(expert == tl.argmax(tl.where(place < 0, merits, float("-inf")), 0), k, place)
     if RENORMALIZE:
         total = tl.sum(tl.where(place >= 0, weights, 0.0)) + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + expert, expert < EXPERTS, 0.0)
     local = expert - FIRST_EXPERT
     tl.store(
         chosen + row * TOP_K + place, tl.where((local >= 0) & (local < LOCAL_EXPERTS), local, -1), place >= 0

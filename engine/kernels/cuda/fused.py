@@ -136,11 +136,13 @@ def rotate_and_store_kernel(
     QUERY_LIMIT: tl.constexpr,  # the largest value of its dtype
     KV_LIMIT: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # 0 if `qkv` has only Q
+    SLOT_STRIDE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HALF: tl.constexpr,
     HEADS: tl.constexpr,
     NORMED: tl.constexpr,
+    V_NORMED: tl.constexpr,
 ) -> None:
     """A program handles HEADS consecutive heads of `qkv`, whether they are Q, K or V heads."""
     item, channel = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, HALF)[None, :]
@@ -153,6 +155,8 @@ def rotate_and_store_kernel(
     low, high = raw_low, raw_high
     if NORMED:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / HEAD_SIZE + eps)
+        if V_NORMED:
+            raw_low, raw_high = low * scale, high * scale
         low *= scale * _load_either(is_query, q_norm, k_norm, channel, channel < HEAD_SIZE // 2)
         high *= scale * _load_either(
             is_query, q_norm, k_norm, HEAD_SIZE // 2 + channel, channel < HEAD_SIZE // 2
@@ -167,7 +171,7 @@ def rotate_and_store_kernel(
     _store_finite(query + HEAD_SIZE // 2, new_high, inside & is_query, QUERY_LIMIT)
     kv_index = tl.where(is_value, 2 * (head - QUERY_HEADS - KV_HEADS) + 1, 2 * (head - QUERY_HEADS))
     slot = tl.load(slots + row, row < rows, 0).to(tl.int64)
-    destination = layer + (slot * 2 * KV_HEADS + kv_index) * HEAD_SIZE + channel
+    destination = layer + slot * SLOT_STRIDE + kv_index * HEAD_SIZE + channel
     _store_finite(destination, new_low, inside & (head >= QUERY_HEADS), KV_LIMIT)
     _store_finite(destination + HEAD_SIZE // 2, new_high, inside & (head >= QUERY_HEADS), KV_LIMIT)
 

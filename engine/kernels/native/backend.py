@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
-from kvbaton.common.model.feed_forward import Activation
+from kvbaton.common.model.feed_forward import Activation, GatedActivation
 from kvbaton.engine.kernels.interface import (
     CacheShape,
     ExpertWeights,
@@ -22,15 +22,20 @@ from kvbaton.engine.kernels.native.cache import NativeKvCache
 from kvbaton.engine.kernels.native.experts import NativeExperts
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, array_of, ffi, floats, new
-from kvbaton.engine.kernels.native.matrix import PackedMatrix
+from kvbaton.engine.kernels.native.matrix import HeadMatrices, PackedMatrix, set_bias
 from kvbaton.engine.kernels.native.packing import Packer
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
 from kvbaton.engine.kernels.torch_ops import CpuBackendMixin
 from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import Ints, SamplingBatch, StepOutput
 
-# As in kernels.h.
-_ACTIVATIONS: dict[Activation, str] = {"silu": "SILU", "gelu_pytorch_tanh": "GELU_TANH", "relu2": "RELU2"}
+# As in weights.h.
+_ACTIVATIONS: dict[Activation, str] = {
+    "silu": "SILU",
+    "gelu_pytorch_tanh": "GELU_TANH",
+    "swigluoai": "SWIGLU_OAI",
+    "relu2": "RELU2",
+}
 
 
 class NativeBackend(CpuBackendMixin):
@@ -57,6 +62,9 @@ class NativeBackend(CpuBackendMixin):
     def activated_matrix(self, gate_up: Sequence[Weights], activation: Activation = "silu") -> PackedMatrix:
         return PackedMatrix(self.graph_runner, self._packer, self._pack_activated(gate_up, activation), None)
 
+    def head_matrices(self, weights: Tensor) -> HeadMatrices:
+        return HeadMatrices(self.graph_runner, [self._packer.plain([each], int8=False) for each in weights])
+
     def experts(
         self,
         router: RouterSpec,
@@ -64,12 +72,13 @@ class NativeBackend(CpuBackendMixin):
         activation: Activation,
         latent: Linear | None = None,
     ) -> NativeExperts:
-        logits = PackedMatrix(
-            self.graph_runner, self._packer, self._packer.plain([router.weights], int8=False), None
-        )
-        packed = [
-            (self._pack_activated(gate_up, activation), self._pack([down])) for gate_up, down in experts
-        ]
+        plain = self._packer.plain([router.weights], int8=False)
+        logits, packed = PackedMatrix(self.graph_runner, self._packer, plain, router.logit_bias), []
+        for each in experts:
+            gate_up, down = self._pack_activated(each.gate_up, activation), self._pack([each.down])
+            set_bias(self.graph_runner, gate_up, each.gate_up_bias)
+            set_bias(self.graph_runner, down, each.down_bias)
+            packed.append((gate_up, down))
         return NativeExperts(self.graph_runner, router, logits, packed, latent)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -83,12 +92,29 @@ class NativeBackend(CpuBackendMixin):
     def add_scaled(self, residual: Tensor, x: Tensor, factor: float, norm: RmsNorm | None) -> Tensor:
         return self._scale(x, factor, norm, residual, accumulate=True)
 
-    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
-        widths = {"width": x.shape[1], "logits_width": logits.shape[1]}
+    def gate(self, x: Tensor, logits: Tensor, activation: GatedActivation | None = None) -> Tensor:
+        a = new("gate_arguments", x=floats(x), logits=floats(logits))
+        a.width, a.logits_width = x.shape[1], logits.shape[1]
+        if activation:
+            a.activates, a.activation = True, getattr(self.graph_runner.library, _ACTIVATIONS[activation])
+        self.graph_runner.call(["gate_rows"], a, len(x))
+        return x
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         self.graph_runner.call(
-            ["gate_rows"], new("gate_arguments", x=floats(x), logits=floats(logits), **widths), len(x)
+            ["soft_cap"], new("soft_cap_arguments", x=floats(x), width=x.shape[1], cap=cap), len(x)
         )
         return x
+
+    def join_columns(self, key: str, *parts: tuple[Tensor, range]) -> Tensor:
+        rows, start = len(parts[0][0]), 0
+        out = self.graph_runner.buffer(("columns", key), rows, sum(len(columns) for _, columns in parts))
+        for x, columns in parts:
+            a = new("copy_rows_arguments", source=floats(x) + columns.start, out=floats(out) + start)
+            a.width, a.source_stride, a.out_stride = len(columns), x.shape[1], out.shape[1]
+            self.graph_runner.call(["copy_rows"], a, rows)
+            start += len(columns)
+        return out
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         a = new("head_norm_arguments", x=floats(x), squares=floats(squares), weight=floats(norm.norm.weight))

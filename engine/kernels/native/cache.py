@@ -1,12 +1,16 @@
 """The cache on the C library, and the kernels that use it: attention and the recurrent mixers."""
 
-import math
-
 import numpy as np
 from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, ConvolutionSpec, RecurrenceSpec
+from kvbaton.engine.kernels.interface import (
+    AttentionSpec,
+    CachedVector,
+    CacheShape,
+    ConvolutionSpec,
+    RecurrenceSpec,
+)
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, array_of, c_dtype, ffi, floats, new, pointer
 from kvbaton.engine.step import ForwardBatch, Ints
@@ -18,20 +22,26 @@ PREFAULT_BYTES = 256 << 20
 class NativeKvCache:
     def __init__(self, graph_runner: CpuGraphRunner, shape: CacheShape) -> None:
         self._graph_runner, self.shape = graph_runner, shape
-        library, sizes = graph_runner.library, (shape.layers, shape.heads, shape.head_size)
-        slab_slots = library.PAGE_TOKENS * library.SLAB_PAGES
+        library = graph_runner.library
+        slab_bits = library.SLAB_BITS if shape.has_one_shape else 0
+        slab_slots = library.PAGE_TOKENS << slab_bits
         slabs = -(-shape.slots // slab_slots)
-        self._data = graph_runner.arena.zeros(slabs, 2 * slab_slots * math.prod(sizes), dtype=shape.dtype)
+        self._data = graph_runner.arena.zeros(slabs, slab_slots * shape.slot_values, dtype=shape.dtype)
         self._prefaulted_bytes = 0
-        self._cache = new(
-            "kv_cache",
-            data=pointer(self._data),
-            type=c_dtype(library, shape.dtype),
-            layers=shape.layers,
-            heads=shape.heads,
-            head_size=shape.head_size,
-            state_page_rows=shape.state.page_rows if shape.state else 0,
-        )
+        self._views = [  # for each block table
+            new(
+                "kv_cache",
+                data=pointer(self._data),
+                type=c_dtype(library, shape.dtype),
+                planes=page.planes,
+                heads=page.heads,
+                head_size=page.head_size,
+                slab_bits=slab_bits,
+                slab_bytes=self._data.nbytes // slabs,
+                state_page_rows=shape.state.page_rows if shape.state else 0,
+            )
+            for page in shape.pages
+        ]
         self._head_starts: dict[tuple[int, ...], Ints] = {}
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
@@ -49,30 +59,67 @@ class NativeKvCache:
             start = max(
                 self._prefaulted_bytes, wanted - PREFAULT_BYTES - batch.block_tables.size * page_bytes
             )
-            self._graph_runner.library.prefault(self._cache.data + start, wanted - start)
+            self._graph_runner.library.prefault(self._views[0].data + start, wanted - start)
             self._prefaulted_bytes = wanted
         return batch
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
-        a, graph_runner, head_size = attention, self._graph_runner, self.shape.head_size
+        a, graph_runner, (_, heads, head_size, _) = (
+            attention,
+            self._graph_runner,
+            self.shape.pages[attention.table],
+        )
         graph_runner.reserve_scratch(graph_runner.library.attention_scratch_bytes(len(a.cos_sin), head_size))
         out = graph_runner.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
         head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
         arguments = new(
             "attention_arguments",
-            cache=self._cache[0],
+            cache=self._views[a.table][0],
             qkv=floats(qkv),
             out=floats(out),
             head_starts=array_of("int32_t", head_starts),
             cos_sin=floats(a.cos_sin),
             q_norm=floats(a.q_norm.weight if a.q_norm else None),
             k_norm=floats(a.k_norm.weight if a.k_norm else None),
+            sinks=floats(a.sinks),
+            new_heads=heads if a.stores else 0,
+            v_norm=a.v_norm,
             table=a.table,
             layer=a.layer,
             window=a.window or len(a.cos_sin),
             eps=a.q_norm.eps if a.q_norm else 0,
         )
         graph_runner.call(["rotate_and_store", "attend"], arguments, len(qkv), batch)
+        return out
+
+    def store_vector(self, x: Tensor, vector: CachedVector, batch: ForwardBatch) -> None:
+        arguments = new("store_vector_arguments", vector=self._vector(vector), x=floats(x))
+        self._graph_runner.call(["store_vector"], arguments, len(x), batch)
+
+    def select_tokens(
+        self, q: Tensor, weights: Tensor, key: CachedVector, top_k: int, batch: ForwardBatch
+    ) -> Tensor:
+        selected, heads = self._graph_runner.buffer("selected", len(q), top_k), weights.shape[1]
+        a = new("select_arguments", key=self._vector(key, heads), q=floats(q), weights=floats(weights))
+        a.selected, a.heads, a.top_k = pointer(selected), heads, top_k
+        self._graph_runner.call(["select_tokens"], a, len(q), batch)
+        return selected
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        latent: CachedVector,
+        scale: float,
+        selected: Tensor | None,
+        batch: ForwardBatch,
+    ) -> Tensor:
+        out = self._graph_runner.buffer("attend", *q.shape)
+        a = new("latent_arguments", latent=self._vector(latent), q=floats(q), q_rope=floats(q_rope))
+        a.out, a.heads, a.scale = floats(out), q_rope.shape[1] // latent.rotated, scale
+        if selected is not None:
+            a.selected, a.top_k = pointer(selected), selected.shape[1]
+        self._graph_runner.call(["attend_latent"], a, len(q), batch)
         return out
 
     def recur(
@@ -109,26 +156,46 @@ class NativeKvCache:
     def write_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
         self._copy_state(slots, layers, wire, to_cache=True)
 
-    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        self._copy(slots, layers, heads, wire, to_cache=False)
+    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
+        self._copy(slots, layers, heads, wire, table, to_cache=False)
 
-    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
-        self._copy(slots, layers, heads, wire, to_cache=True)
+    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
+        self._copy(slots, layers, heads, wire, table, to_cache=True)
 
-    def _copy(self, slots: Ints, layers: range, heads: range, wire: Tensor, to_cache: bool) -> None:
-        expected = (len(layers), 2, len(slots), len(heads), self.shape.head_size)
+    def _copy(
+        self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int, to_cache: bool
+    ) -> None:
+        page = self.shape.pages[table]
+        expected = (len(layers), page.planes, len(slots), len(heads), page.head_size)
         if (wire.shape, wire.dtype) != (expected, self.shape.dtype) or not wire.is_contiguous():
             raise ValueError(f"KV of {wire.shape} in {wire.dtype}, not {expected} in {self.shape.dtype}")
         extent = (len(slots), layers.start, len(layers), heads.start, len(heads))
         library = self._graph_runner.library
-        library.kv_copy(self._cache, pointer(wire), to_cache, array_of("int32_t", slots), *extent)
+        library.kv_copy(self._views[table], pointer(wire), to_cache, array_of("int32_t", slots), *extent)
 
     def _copy_state(self, slots: Ints, layers: range, wire: Tensor, to_cache: bool) -> None:
         if wire.shape != (expected := (len(layers), len(slots), STATE_ROW)):
             raise ValueError(f"state of {wire.shape}, not {expected}")
         extent = (len(slots), layers.start, len(layers), self.shape.block_size)
         library = self._graph_runner.library
-        library.state_copy(self._cache, floats(wire), to_cache, array_of("int32_t", slots), *extent)
+        library.state_copy(self._views[0], floats(wire), to_cache, array_of("int32_t", slots), *extent)
+
+    def _vector(self, v: CachedVector, indexer_heads: int = 0) -> dict[str, object]:
+        sizes = len(v.cos_sin), indexer_heads, len(v.channels)
+        self._graph_runner.reserve_scratch(self._graph_runner.library.latent_scratch_bytes(*sizes))
+        return {
+            "cache": self._views[v.table][0],
+            "cos_sin": floats(v.cos_sin),
+            "weight": floats(v.norm.weight),
+            "bias": floats(v.bias),
+            "table": v.table,
+            "layer": v.layer,
+            "first_channel": v.channels.start,
+            "channels": len(v.channels),
+            "normalized": len(v.norm.weight),
+            "rotated": v.rotated,
+            "eps": v.norm.eps,
+        }
 
     def _convolution(self, x: Tensor, out: Tensor, spec: ConvolutionSpec) -> Pointer:
         layout, graph_runner, (heads, taps, channels) = (
@@ -140,7 +207,7 @@ class NativeKvCache:
         graph_runner.reserve_scratch(graph_runner.library.state_scratch_bytes(layout.head_rows, channels))
         return new(
             "convolution_arguments",
-            cache=self._cache[0],
+            cache=self._views[0][0],
             x=floats(x),
             out=floats(out),
             weights=floats(spec.weights),

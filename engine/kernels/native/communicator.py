@@ -6,6 +6,7 @@ An all-reduce over gloo takes about a millisecond, and each token needs about si
 import torch
 from torch import Tensor
 
+from kvbaton.common.model.config import ModelConfig
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import new, pointer
 from kvbaton.engine.sharding import Shard
@@ -20,7 +21,7 @@ def _sizes(shard: Shard, graph_runner: CpuGraphRunner) -> list[int]:
     ranks, config, max_rows = shard.layout.tp, shard.config, graph_runner.max_rows
     return [
         ranks * graph_runner.library.COUNTER_BYTES,
-        4 * 2 * ranks * max_rows * config.hidden,
+        4 * 2 * ranks * max_rows * _widest(config),
         4 * max_rows * config.vocabulary,
     ]
 
@@ -46,7 +47,7 @@ class SharedMemoryCommunicator:
             residual=pointer(residual),
             rank=shard.tp_rank,
             ranks=shard.layout.tp,
-            buffer_floats=self._graph_runner.max_rows * shard.config.hidden,
+            buffer_floats=self._graph_runner.max_rows * _widest(shard.config),
             width=width,
         )
         self._graph_runner.call(["publish_part", "wait_for_parts", "add_up_parts"], arguments, rows)
@@ -61,3 +62,8 @@ class SharedMemoryCommunicator:
         logits.split(widths, dim=1)[self._shard.tp_rank].copy_(local)
         self.add_to(self._dummy, self._dummy)  # as a barrier
         return logits
+
+
+def _widest(config: ModelConfig) -> int:
+    """Of the rows that are summed over the ranks."""
+    return max(config.hidden, config.per_layer_width)

@@ -43,7 +43,8 @@ class NativeExperts:
 
         routing = new(
             "routing",
-            logits=floats(self._logits.project(x, norm)),
+            logits=floats(self._logits.project(x, router.own_norm or norm)),
+            expert_scales=floats(router.expert_scales),
             bias=floats(router.bias),
             **{name: for_each_pair(name, 1) for name in ("weights", "places", "rows")},
             blocks=pointer(graph_runner.buffer(("experts", "blocks"), rows, 1 + 3 * (self._count + top_k))),

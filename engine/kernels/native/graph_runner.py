@@ -84,6 +84,7 @@ class CpuGraphRunner:
         """Copies those rows of `source` that `indices` names, or else its first, to the buffer `key`."""
         out = self.buffer(key, rows, width := source.shape[1])
         arguments = new("copy_rows_arguments", source=floats(source), out=pointer(out), width=width)
+        arguments.source_stride = arguments.out_stride = width
         if indices is not None:
             arguments.indices = array_of("int32_t", indices)
         self.call(["copy_rows"], arguments, rows)

@@ -13,14 +13,41 @@ from kvbaton.engine.kernels.native.packing import Packer, pad
 from kvbaton.engine.step import ForwardBatch, Ints
 
 
+def set_bias(graph_runner: CpuGraphRunner, matrix: Pointer, bias: Tensor | None) -> None:
+    """A gated matrix has the gate's bias and then the up projection's, and each fills half of every panel."""
+    if bias is not None:
+        parts = bias.float().view(1 + matrix.gated, -1)
+        width = graph_runner.library.panel_columns() // len(parts)
+        by_panel = pad(parts, 1, width).view(len(parts), -1, width).transpose(0, 1)
+        matrix.bias = floats(graph_runner.arena.zeros(*by_panel.shape).copy_(by_panel))
+
+
+class HeadMatrices:
+    def __init__(self, graph_runner: CpuGraphRunner, matrices: list[Pointer]) -> None:
+        self._graph_runner, self._matrices = graph_runner, ffi.new("matrix[]", [each[0] for each in matrices])
+        self._operand_width = len(matrices) * graph_runner.library.operand_floats(matrices[0])
+        graph_runner.reserve_scratch(graph_runner.library.linear_scratch_bytes())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        buffer, heads = self._graph_runner.buffer, len(self._matrices)
+        out = buffer(("heads", x.shape[1]), len(x), heads * self._matrices[0].outputs)
+        linear = {
+            "x": floats(x),
+            "operand": floats(buffer("operand", len(x), self._operand_width)),
+            "out": floats(out),
+        }
+        arguments = new("head_arguments", linear=linear, matrices=self._matrices, heads=heads)
+        self._graph_runner.call(["prepare_heads", "multiply_heads"], arguments, len(x))
+        return out
+
+
 class PackedMatrix:
     def __init__(
         self, graph_runner: CpuGraphRunner, packer: Packer, matrix: Pointer, bias: Tensor | None
     ) -> None:
         self._graph_runner, self._packer, self._matrix = graph_runner, packer, matrix
         library = graph_runner.library
-        self._bias = None if bias is None else pad(bias.float()[:, None], library.panel_columns()).clone()
-        matrix.bias = floats(self._bias)
+        set_bias(graph_runner, matrix, bias)
         self._inputs, self._outputs = matrix.inputs, matrix.outputs
         self._operand_width = library.operand_floats(matrix)
         self._buffer_key = "project", matrix.inputs, matrix.gated, matrix.activation

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
-from kvbaton.engine.kernels.static.cache import StaticKvCache, slots_at
+from kvbaton.engine.kernels.static.cache import StaticKvCache, grouping_indices, slots_at
 from kvbaton.engine.kernels.static.device import TorchDevice, padded, take
 from kvbaton.engine.step import ForwardBatch, Ints
 
@@ -20,7 +20,7 @@ DECODES_PER_PASS, PREFILL_ROWS_PER_PASS = 32, 128
 
 class PlainKvCache(StaticKvCache):
     def __init__(self, device: TorchDevice, shape: CacheShape, limits: StepLimits) -> None:
-        super().__init__(device, shape, limits, shape.heads, shape.head_size)
+        super().__init__(device, shape, limits, shape.pages[0].heads, shape.pages[0].head_size)
 
     def _metadata(self, batch: ForwardBatch, rows: int, table: int) -> list[Ints]:
         lengths = np.diff(batch.row_starts)
@@ -30,7 +30,10 @@ class PlainKvCache(StaticKvCache):
 
     def _attend(self, q: Tensor, attention: AttentionSpec, positions: Tensor, *metadata: Tensor) -> Tensor:
         jit, window = self._device.jit, attention.window or len(attention.cos_sin)
-        state = jit(_initial_state)(q)
+        sinks, by_kv_head = attention.sinks, grouping_indices(attention.head_starts, q.shape[1])[0]
+        state = jit(_initial_state)(
+            q, *map(self._device.constant_on_device, () if sinks is None else (sinks, by_kv_head))
+        )
         for tiles in metadata:
             state = jit(_accumulate, 1)(state, self.layers[attention.layer], q, positions, tiles, window)
         return jit(_finalise)(state)
@@ -61,11 +64,13 @@ def _passes(
     return passes
 
 
-def _initial_state(q: Tensor) -> Tensor:
+def _initial_state(q: Tensor, sinks: Tensor | None = None, by_kv_head: Tensor | None = None) -> Tensor:
     """The softmax state of each query and of a padding row: weighted values, sum of weights, max score."""
     rows, heads, group, size = q.shape
-    zeros = q.new_zeros(rows + 1, heads, group, size + 1)
-    return torch.cat([zeros, q.new_full((rows + 1, heads, group, 1), -1e30)], -1)
+    zeros, ones = q.new_zeros(rows + 1, heads, group, size), q.new_ones(rows + 1, heads, group, 1)
+    if sinks is None or by_kv_head is None:
+        return torch.cat([zeros, 0 * ones, -1e30 * ones], -1)
+    return torch.cat([zeros, ones, take(sinks, by_kv_head)[..., None] * ones], -1)
 
 
 def _accumulate(

@@ -1,6 +1,6 @@
 """The back end whose tensor shapes are padded to buckets."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvbaton.common.model.feed_forward import Activation
+from kvbaton.common.model.feed_forward import Activation, GatedActivation
 from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
 from kvbaton.engine.kernels.dense_experts import DenseExperts
 from kvbaton.engine.kernels.interface import (
@@ -28,10 +28,10 @@ from kvbaton.engine.kernels.interface import (
 from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
 from kvbaton.engine.kernels.recurrent import normalize_heads
 from kvbaton.engine.kernels.static.attention import PlainKvCache
-from kvbaton.engine.kernels.static.cache import adapters_on_device, rms_norm
+from kvbaton.engine.kernels.static.cache import adapters_on_device, lacks, rms_norm
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
 from kvbaton.engine.kernels.static.sampler import sample
-from kvbaton.engine.kernels.torch_ops import activate_and_multiply, gate, top_logits
+from kvbaton.engine.kernels.torch_ops import activate_and_multiply, gate, join_columns, soft_cap, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen
 from kvbaton.engine.step import ForwardBatch, Ints, SamplingBatch, StepOutput
 
@@ -83,6 +83,9 @@ class StaticBackend:
             self.device, self.device.upload(torch.cat(list(map(widen, gate_up)))), activation=activation
         )
 
+    def head_matrices(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        raise lacks("latent attention")
+
     def experts(
         self,
         router: RouterSpec,
@@ -102,8 +105,15 @@ class StaticBackend:
         weight, eps = (self.device.constant_on_device(norm.weight), norm.eps) if norm else (None, 0)
         return self.device.jit(_add_scaled)(residual, x, factor, weight, eps)
 
-    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
-        return self.device.jit(gate)(x, logits)
+    def gate(self, x: Tensor, logits: Tensor, activation: GatedActivation | None = None) -> Tensor:
+        return self.device.jit(gate)(x, logits, activation)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self.device.jit(soft_cap)(x, cap)
+
+    def join_columns(self, key: str, *parts: tuple[Tensor, range]) -> Tensor:
+        tensors, columns = zip(*parts, strict=True)
+        return self.device.jit(join_columns)(columns, *tensors)
 
     def normalize_heads(self, x: Tensor, squares: Tensor, norm: HeadNorm) -> Tensor:
         weight = self.device.constant_on_device(norm.norm.weight)

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
+from typing import NoReturn
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvbaton.common.errors import KvbatonError
+from kvbaton.common.model.config import Feature
 from kvbaton.engine.kernels.interface import (
     AttentionSpec,
     CacheShape,
@@ -25,6 +28,7 @@ from kvbaton.engine.kernels.interface import (
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded
 from kvbaton.engine.kernels.static.recurrent import Pass, StaticRecurrence
 from kvbaton.engine.kernels.static.state_pages import StatePages
+from kvbaton.engine.kernels.torch_ops import rotate
 from kvbaton.engine.step import ForwardBatch, Ints
 
 COPY_TOKENS = 128  # tokens that a transfer copies at a time
@@ -93,16 +97,18 @@ class StaticKvCache(ABC):
         self, device: TorchDevice, shape: CacheShape, limits: StepLimits, heads: int, width: int
     ) -> None:
         """It stores `heads` heads of `width` channels, which may be padded beyond those in `shape`."""
-        self._device, self.shape, self._limits = device, shape, limits
+        if not shape.has_one_shape:
+            raise lacks("KV of several shapes")
+        self._device, self.shape, self._page, self._limits = device, shape, shape.pages[0], limits
         self._buckets = buckets(limits.rows)
         # An in-place update invalidates the layer's old tensor, which a transfer may be about to read.
         self.lock = threading.RLock()
         self.layers = [
             device.zeros(shape.slots + shape.block_size, 2 * heads, width, dtype=shape.dtype)
-            for _ in range(shape.layers)
+            for _ in range(self._page.layers)
         ]
         padding_slot, one = np.array([shape.slots], np.int32), range(1)
-        wire = torch.zeros(1, 2, 1, 1, shape.head_size, dtype=shape.dtype)
+        wire = torch.zeros(1, 2, 1, 1, self._page.head_size, dtype=shape.dtype)
         self.write(padding_slot, one, one, wire)  # compiles both now, so that no transfer has to
         self.read(padding_slot, one, one, wire)
         if shape.state:
@@ -127,20 +133,25 @@ class StaticKvCache(ABC):
         a, device = attention, self._device
         positions, slots, *metadata = for_table(batch.tensors, a.table, self.shape)
         group_index, ungroup_index = map(
-            device.constant_on_device, _grouping_indices(a.head_starts, self.layers[0].shape[1] // 2)
+            device.constant_on_device, grouping_indices(a.head_starts, self.layers[0].shape[1] // 2)
         )
         q_norm, k_norm = (
             device.constant_on_device(norm.weight) if norm else None for norm in (a.q_norm, a.k_norm)
         )
         cos_sin = device.constant_on_device(a.cos_sin)
         eps = a.q_norm.eps if a.q_norm else 0
-        heads = self.shape.heads
+        constants = self._page.heads if a.stores else 0, q_norm, k_norm, a.v_norm, eps
         with self.lock:
             self.layers[a.layer], q = device.jit(_rotate_and_store, 1)(
-                self.layers[a.layer], qkv, positions, slots, cos_sin, group_index, heads, q_norm, k_norm, eps
+                self.layers[a.layer], qkv, positions, slots, cos_sin, group_index, *constants
             )
             attended = self._attend(q, a, positions, *metadata)
-        return device.jit(_ungroup)(attended, ungroup_index, self.shape.head_size)
+        return device.jit(_ungroup)(attended, ungroup_index, self._page.head_size)
+
+    def store_vector(self, *_: object) -> NoReturn:
+        raise lacks("latent attention")
+
+    select_tokens = attend_latent = store_vector
 
     def recur(
         self, qkvz: Tensor, scalars: Tensor, recurrence: RecurrenceSpec, batch: ForwardBatch
@@ -158,7 +169,7 @@ class StaticKvCache(ABC):
     def write_state(self, slots: Ints, layers: range, wire: Tensor) -> None:
         self._recurrence.pages.write(slots, layers, wire)
 
-    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+    def read(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
         """One program copies every layer and head, whichever are wanted, so that no transfer compiles."""
         for tokens, device_slots in self._slot_batches(slots):
             with self.lock:
@@ -166,7 +177,7 @@ class StaticKvCache(ABC):
             into, wanted = wire[:, :, tokens], whole.cpu()[layers.start : layers.stop]
             into.copy_(wanted[:, :, : into.shape[2], heads.start : heads.stop, : into.shape[-1]])
 
-    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor) -> None:
+    def write(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
         """A layer at a time, because XLA's CPU device makes a float32 copy of all that a program updates."""
         device, (_, stored, width) = self._device, self.layers[0].shape
         wanted = device.upload(np.isin(np.arange(stored) // 2, heads))
@@ -185,6 +196,11 @@ class StaticKvCache(ABC):
             yield tokens, self._device.upload(padded(slots[tokens], COPY_TOKENS, self.shape.slots))
 
 
+def lacks(feature: Feature) -> KvbatonError:
+    """Start-up refuses a served model sooner, by its `Capabilities`. A draft model is refused by this."""
+    return KvbatonError(f"The model has {feature}, which this back end lacks. Pass --device cpu or cuda.")
+
+
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return x if weight is None else x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
@@ -195,7 +211,7 @@ def clamp_finite(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @cache
-def _grouping_indices(head_starts: tuple[int, ...], stored_heads: int) -> tuple[Tensor, Tensor]:
+def grouping_indices(head_starts: tuple[int, ...], stored_heads: int) -> tuple[Tensor, Tensor]:
     """Indices that pad the query heads to an equal number for each stored KV head, and that undo this."""
     groups = [range(start, stop) for start, stop in pairwise(head_starts)]
     size = max(map(len, groups))
@@ -216,20 +232,21 @@ def _rotate_and_store(
     heads: int,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
+    v_norm: bool,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    cos, sin = cos_sin.index_select(0, positions)[:, None].unbind(2)
-
-    def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-    size, (_, stored, width) = 2 * cos_sin.shape[-1], layer.shape
+    """`heads` is 0 if `qkv` has no K and V."""
+    size, (_, stored, width), angles = 2 * cos_sin.shape[-1], layer.shape, cos_sin.index_select(0, positions)
     by_head = qkv.float().unflatten(1, (-1, size))
     q, k, v = by_head.split([by_head.shape[1] - 2 * heads, heads, heads], dim=1)
-    kv = clamp_finite(torch.stack([rotate(rms_norm(k, k_norm, eps)), v], 2).flatten(1, 2), layer.dtype)
-    layer.index_put_((slots,), F.pad(kv, (0, width - size, 0, stored - 2 * heads)))
-    q = F.pad(rotate(rms_norm(q, q_norm, eps)), (0, width - size))
+    if heads:
+        k, v = (
+            rotate(rms_norm(k, k_norm, eps), angles),
+            rms_norm(v, v.new_ones(size) if v_norm else None, eps),
+        )
+        kv = clamp_finite(torch.stack([k, v], 2).flatten(1, 2), layer.dtype)
+        layer.index_put_((slots,), F.pad(kv, (0, width - size, 0, stored - 2 * heads)))
+    q = F.pad(rotate(rms_norm(q, q_norm, eps), angles), (0, width - size))
     return layer, q.index_select(1, group_index.flatten()).unflatten(1, group_index.shape)
 
 

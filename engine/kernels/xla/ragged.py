@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvbaton.engine.devices.tpu import padded_kv_shape
 from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
-from kvbaton.engine.kernels.static.cache import StaticKvCache
+from kvbaton.engine.kernels.static.cache import StaticKvCache, lacks
 from kvbaton.engine.kernels.static.device import TorchDevice, padded
 from kvbaton.engine.step import ForwardBatch, Ints
 
@@ -22,9 +22,8 @@ class RaggedKvCache(StaticKvCache):
     def __init__(
         self, device: TorchDevice, shape: CacheShape, limits: StepLimits, kernel: Callable[..., Tensor]
     ) -> None:
-        super().__init__(
-            device, shape, limits, *padded_kv_shape(shape.heads, shape.head_size, shape.dtype.itemsize)
-        )
+        _, heads, head_size, _ = shape.pages[0]
+        super().__init__(device, shape, limits, *padded_kv_shape(heads, head_size, shape.dtype.itemsize))
         self._kernel = kernel
 
     def _metadata(self, batch: ForwardBatch, rows: int, table: int) -> list[Ints]:
@@ -42,10 +41,12 @@ class RaggedKvCache(StaticKvCache):
         ]
 
     def _attend(self, q: Tensor, attention: AttentionSpec, positions: Tensor, *metadata: Tensor) -> Tensor:
+        if attention.sinks is not None:
+            raise lacks("attention sinks")
         return self._device.jit(self._call)(q, self.layers[attention.layer], attention.window, *metadata)
 
     def _call(self, q: Tensor, layer: Tensor, window: int | None, *metadata: Tensor) -> Tensor:
-        pages, scale = layer.unflatten(0, (-1, self.shape.block_size)), self.shape.head_size**-0.5
+        pages, scale = layer.unflatten(0, (-1, self.shape.block_size)), self._page.head_size**-0.5
         block_size, page_bytes = self.shape.block_size, pages.shape[1:].numel() * layer.dtype.itemsize
         kv_lens, indices, row_starts, sequences = metadata
         tile_pages = min(TILE_PAGES, TILE_KEYS // block_size, TILE_KV_BYTES // page_bytes, indices.shape[1])

@@ -1,33 +1,34 @@
 """A mixture of experts."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.feed_forward import Routed
-from kvbaton.engine.kernels.interface import Backend, ExpertWeights, Linear, Projection, RmsNorm, RouterSpec
+from kvbaton.engine.kernels.interface import Backend, Linear, Projection, RmsNorm, RouterSpec
 from kvbaton.engine.kernels.weights import widen
-from kvbaton.engine.models.checkpoint import StackEntry
 from kvbaton.engine.models.decoder import FeedForwardBlock
 from kvbaton.engine.models.feed_forward.dense import load_gate_up
+from kvbaton.engine.models.feed_forward.expert_weights import read_experts
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms
 from kvbaton.engine.step import ForwardBatch
 
-_STACKED_NAMES = ("mlp.experts.gate_up_proj", "block_sparse_moe.experts.gate_up_proj")
-
 
 def load(spec: Routed, norms: Norms, loader: LayerLoader) -> FeedForwardBlock:
-    weights = _expert_weights(spec, loader, _is_stacked_by_transformers(spec, loader))
-    _leave_out_other_experts(spec, loader)
-    into, back = [loader.linear([each]) for each in spec.latent_matrices] or (None, None)
-    block = loader.backend.experts(_router(spec, norms.before, loader), weights, spec.activation, into)
-    if spec.shared or back:
-        block = _Mixture(loader.backend, block, back, _shared_expert(spec, norms.before, loader))
-    add_block = loader.add_to_residual(block, norms.after)
+    add_block = loader.add_to_residual(load_mixture(spec, norms.before, loader), norms.after)
     return lambda hidden, batch: add_block(hidden, hidden, batch)
+
+
+def load_mixture(spec: Routed, norm: RmsNorm, loader: LayerLoader) -> Projection:
+    """The rank's part of it."""
+    into, back = [loader.linear([each]) for each in spec.latent_matrices] or (None, None)
+    block = loader.backend.experts(
+        _router(spec, norm, loader), read_experts(spec, loader), spec.activation, into
+    )
+    if spec.shared or back:
+        return _Mixture(loader.backend, block, back, _shared_expert(spec, norm, loader))
+    return block
 
 
 @dataclass(frozen=True)
@@ -77,36 +78,14 @@ def _router(spec: Routed, norm: RmsNorm, loader: LayerLoader) -> RouterSpec:
     weights = widen((replace(loader, dtype=torch.float32) if spec.sigmoid else loader).weights(spec.router))
     first_expert = spec.local_experts(loader.shard.tp).start
     router = RouterSpec(norm, weights, spec.top_k, spec.renormalize, spec.scaling, first_expert=first_expert)
+    if spec.bias:
+        router = replace(router, logit_bias=loader.bias(spec.router))
+    if spec.router_scale_names:
+        of_inputs, of_experts = map(loader.small, spec.router_scale_names, [(spec.hidden,), (spec.experts,)])
+        router = replace(
+            router, own_norm=RmsNorm(of_inputs / spec.hidden**0.5, norm.eps), expert_scales=of_experts
+        )
     if not spec.sigmoid:
         return router
     bias = loader.small(spec.sigmoid.bias_name, (spec.experts,))
     return replace(router, bias=bias, groups=spec.sigmoid.groups, top_groups=spec.sigmoid.top_groups)
-
-
-def _is_stacked_by_transformers(spec: Routed, loader: LayerLoader) -> bool:
-    if loader.prefix + spec.stacked_expert.names.down in loader.checkpoint:
-        return True
-    if any(loader.prefix + name in loader.checkpoint for name in _STACKED_NAMES):
-        raise KvbatonError(
-            "The experts were saved with save_original_format=False, which is not supported for this family. "
-            "Load the model with transformers, and save it without that argument."
-        )
-    return False
-
-
-def _leave_out_other_experts(spec: Routed, loader: LayerLoader) -> None:
-    local, names = spec.local_experts(loader.shard.tp), (*spec.names.gate_up, spec.names.down)
-    others = [number for number in range(spec.experts) if number not in local]
-    if modules := tuple(f"{loader.prefix}{name.format(number)}." for number in others for name in names):
-        unread = loader.checkpoint.unread(loader.prefix)
-        loader.checkpoint.mark_as_read(name for name in unread if name.startswith(modules))
-
-
-def _expert_weights(spec: Routed, loader: LayerLoader, is_stacked: bool) -> Iterator[ExpertWeights]:
-    expert = spec.stacked_expert if is_stacked else spec.expert
-    parts = expert.matrices(spec.within_expert(loader.shard.tp))
-    for number in spec.local_experts(loader.shard.tp):
-        entry = replace(loader, checkpoint=StackEntry(loader.checkpoint, number, spec.experts))
-        read = (loader if "{}" in expert.names.down else entry).weights
-        *gate_up, down = (read(part._replace(module=part.module.format(number))) for part in parts)
-        yield ExpertWeights(gate_up, down)

@@ -25,9 +25,16 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
     qkv_rows, gate_rows = _rows(spec, [len(part.rows) for part in parts], order)
     qkv_proj = loader.linear(parts, qkv_rows, spec.qkv_bias)
     gate_proj = loader.linear(parts[:1], gate_rows, spec.qkv_bias) if spec.gated else None
-    q_norm, k_norm = map(head_norm, spec.names.qk_norms) if spec.qk_norm else (None, None)
+    stores = spec.source_layer is None
+    q_norm = head_norm(spec.names.qk_norms[0]) if spec.qk_norm else None
+    k_norm = head_norm(spec.names.qk_norms[1]) if spec.qk_norm and stores else None
+    if not stores:  # The published checkpoints have these tensors, which the model does not use.
+        unused = tuple(f"{loader.prefix}{name}." for name in (*spec.names.qkv[1:], spec.names.qk_norms[1]))
+        loader.checkpoint.mark_as_read(
+            filter(lambda name: name.startswith(unused), loader.checkpoint.unread())
+        )
     joint_norm = _norm_over_all_heads(spec, parts, order, loader) if spec.qk_norm_over_all_heads else None
-    table, place = shard.cache.locate(loader.index)
+    table, place = shard.cache.locate(loader.index if spec.source_layer is None else spec.source_layer)
     attention = AttentionSpec(
         layer=place,
         table=table,
@@ -36,6 +43,11 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
         window=spec.window,
         q_norm=q_norm,
         k_norm=k_norm,
+        sinks=loader.small(spec.names.sinks, (spec.heads,), spec.local_heads(shard.tp))
+        if spec.sinks
+        else None,
+        v_norm=spec.v_norm,
+        stores=stores,
     )
     add_o_proj = loader.row_parallel(output, norms.after, spec.output_bias)
 
@@ -64,9 +76,9 @@ def _norm_over_all_heads(
 
 def _rows(spec: Attention, sizes: list[int], order: list[int] | None) -> tuple[Tensor | None, Tensor | None]:
     """The joined projections' rows for Q, K and V, with RoPE's `order` within a head, and for the gate."""
-    if order is None and not spec.gated:
+    if order is None and not (spec.gated or spec.values_from_keys):
         return None, None
-    q, k, v = (rows.view(-1, spec.head_size) for rows in torch.arange(sum(sizes)).split(sizes))
+    q, *kv = (rows.view(-1, spec.head_size) for rows in torch.arange(sum(sizes)).split(sizes))
     q, gate = (q[0::2], q[1::2].flatten()) if spec.gated else (q, None)
-    rotated = torch.cat([q, k])
-    return torch.cat([rotated if order is None else rotated[:, order], v]).flatten(), gate
+    rotated = torch.cat([q, *kv[:1]])
+    return torch.cat([rotated if order is None else rotated[:, order], *kv[-1:]]).flatten(), gate

@@ -7,7 +7,7 @@
 #include "amx.h"
 #include "kv_cache.h"
 #include "pool.h"
-#include "tile.h"
+#include "softmax.h"
 
 enum {
     TASK_QUERIES = HAS_AMX ? AMX_ROWS : 8 * TILE_ROWS,
@@ -20,6 +20,7 @@ typedef struct {
     int64_t queries;
     int64_t first, tokens;           // the positions that any of the queries sees
     int64_t position[TASK_QUERIES];  // of each query
+    float sink[TASK_QUERIES];
     float *out[TASK_QUERIES];
     const char *keys, *values;
     int64_t *page_offsets;  // bytes from `keys` or `values` to each page from `first` on
@@ -34,8 +35,6 @@ int64_t attention_scratch_bytes(int64_t positions, int64_t head_size) {
     int64_t offsets = tokens / PAGE_TOKENS + 2 * VALUE_PAGES;
     return (int64_t)sizeof(float) * floats + (int64_t)sizeof(int64_t) * offsets;
 }
-
-INLINE float kv_factor(const task *t) { return t->a->cache.type == F8 ? F8_FACTOR : 1; }
 
 INLINE void score_tile(int rows, dtype type, const task *t, int64_t query, int64_t token) {
     if (type == I8) return;  // a KV cache is never I8, so generate no code for it
@@ -75,28 +74,13 @@ INLINE void value_tile(int rows, dtype type, const task *t, int64_t query, span 
     tile_store(rows, &sums, out, t->row_stride);
 }
 
-// Turns one query's scores into unnormalised softmax weights, in place, and returns their sum.
-INLINE float softmax_weights(dtype type, const task *t, int64_t query) {
-    const int64_t tokens = t->tokens, visible = t->position[query] + 1 - t->first;
+// Turns one query's scores into weights, and returns what divides its sums.
+static float weigh_scores(const task *t, int64_t query) {
+    const attention_arguments *a = t->a;
+    const int64_t end = t->position[query] + 1 - t->first;
+    const float scale = kv_factor(&a->cache) / sqrtf((float)a->cache.head_size);
     float *scores = t->scores + query * t->score_stride;
-    for (int64_t i = 0; i < visible - t->a->window; i++) scores[i] = -INFINITY;
-    for (int64_t i = visible; i < tokens; i++) scores[i] = -INFINITY;
-    vec maxima[TILE_VECS];
-    EACH_VEC(v) maxima[v] = vec_all(-INFINITY);
-    for (int64_t i = 0; i < tokens; i += PANEL)
-        EACH_VEC(v) maxima[v] = vec_max(vec_load(scores + i + v * LANES), maxima[v]);
-    EACH_VEC(v) maxima[0] = vec_max(maxima[v], maxima[0]);
-
-    const float highest = vec_reduce_max(maxima[0]);
-    const float scale = kv_factor(t) * (float)M_LOG2E / sqrtf((float)t->a->cache.head_size);
-    vec total = {0};
-    for (int64_t i = 0; i < tokens; i += PANEL) {
-        vec weights[TILE_VECS];
-        EACH_VEC(v) weights[v] = vec_exp2_for(type, (vec_load(scores + i + v * LANES) - highest) * scale);
-        EACH_VEC(v) total += weights[v];
-        EACH_VEC(v) store_operand(type, scores, i + v * LANES, weights[v]);
-    }
-    return vec_sum(total);
+    return softmax_weights(a->cache.type, scores, t->tokens, (span){end - a->window, end}, scale, t->sink[query]);
 }
 
 // Query i of a chunk belongs to token i / group, and to query head i % group of this KV head.
@@ -111,7 +95,8 @@ static void init_task(task *t, const context *c, int64_t chunk, int64_t head, sp
     t->scores = t->sums + TASK_QUERIES * t->row_stride;
     for (int64_t i = 0; i < t->queries; i++) {
         int64_t token = (queries.start + i) / group, row = b->row_starts[chunk] + token;
-        int64_t offset = (a->head_starts[head] + (queries.start + i) % group) * size;
+        int64_t query_head = a->head_starts[head] + (queries.start + i) % group, offset = query_head * size;
+        t->sink[i] = a->sinks ? a->sinks[query_head] : -INFINITY;
         t->position[i] = b->start_positions[chunk] + token;
         t->out[i] = a->out + row * query_heads(a) * size + offset;
         for (int64_t j = 0; j < size; j += LANES)
@@ -206,13 +191,12 @@ static void compute(const task *t) {
     compute_scores(t);
     float totals[TASK_QUERIES];
     for (int64_t query = 0; query < t->queries; query++)
-        totals[query] =
-            depth_of(cache->type) == 2 ? softmax_weights(BF16, t, query) : softmax_weights(F32, t, query);
+        totals[query] = weigh_scores(t, query);
     sum_values(t);
     for (int64_t query = 0; query < t->queries; query++)
         for (int64_t i = 0; i < cache->head_size; i += LANES) {
             vec sums = vec_load(t->sums + query * t->row_stride + i);
-            vec_store_part(t->out[query] + i, sums * (kv_factor(t) / totals[query]), cache->head_size - i);
+            vec_store_part(t->out[query] + i, sums * (kv_factor(cache) / totals[query]), cache->head_size - i);
         }
 }
 

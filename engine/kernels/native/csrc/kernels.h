@@ -8,7 +8,7 @@
 
 enum {
     PAGE_TOKENS = 16,  // K and V are stored in pages of this many slots; a block is whole pages
-    SLAB_PAGES = 32,   // a slab stores this many consecutive pages of each head contiguously
+    SLAB_BITS = 5,     // a slab usually stores 2^SLAB_BITS consecutive pages of each head contiguously
 };
 
 // Consecutive rows that have the same LoRA adapter. The first adapter is 1.
@@ -79,13 +79,20 @@ typedef struct {
     lora lora;
 } linear_arguments;
 
+// A matrix for each head. They all have the same shape and type.
+typedef struct {
+    linear_arguments linear;  // without its matrix. A row of `x`, `operand` or `out` has every head.
+    const matrix *matrices;
+    int64_t heads;
+} head_arguments;
+
 enum { MAX_EXPERTS = 1024 };
 
 // A pair is a row and one of its experts. Pairs are stored sorted by expert, and a pair's place is its index
-// in that order. The kernel `route` fills in all the arrays but the first two.
+// in that order. The kernel `route` fills in all the arrays that are not const.
 typedef struct {
     const float *logits;  // [rows, experts]
-    const float *bias;    // [experts]; this and the numbers below are those of RouterSpec in interface.py
+    const float *bias, *expert_scales;  // [experts]. These and the numbers are RouterSpec's, of interface.py.
     float *weights;       // [rows, top_k]
     int32_t *places;      // [rows, top_k]; -1 if another rank has the expert
     int32_t *rows;        // the row at each place
@@ -119,7 +126,7 @@ typedef struct {
     const float *source;
     const int32_t *indices;  // [rows] the row of `source` for each; NULL for its first rows
     float *out;
-    int64_t width;
+    int64_t width, source_stride, out_stride;
 } copy_rows_arguments;
 
 typedef struct {
@@ -132,24 +139,59 @@ typedef struct {
 // Laid out as data[slab][layer][K, V][head][page]. Attention thus reads long contiguous runs, while a cache
 // that fills from the front touches only one more slab at a time. Inside a page, K is
 // [channel / depth][token][depth] and V is [token / depth][channel][depth], so that attention can use the
-// same inner loop as a linear layer.
+// same inner loop as a linear layer. Latent attention has one plane in place of K and V, as [token][channel].
+//
+// Layers with other heads view the same memory through another `kv_cache`. A slab is then a single page.
 typedef struct {
     char *data;
-    int64_t type, layers, heads, head_size;
+    int64_t type, planes, heads, head_size, slab_bits, slab_bytes;
     int64_t state_page_rows;  // `page_rows` of StateLayout, or 0 if no page ever holds recurrent state
 } kv_cache;
 
 typedef struct {
     kv_cache cache;
-    float *qkv;                    // [rows, (query_heads + 2 * cache.heads) * head_size]; overwritten
+    float *qkv;                    // [rows, (query_heads + 2 * new_heads) * head_size]; overwritten
     float *out;                    // [rows, query_heads * head_size]
     const int32_t *head_starts;    // [cache.heads + 1] each KV head's first query head
     const float *cos_sin;          // [position][cos, sin][head_size / 2]
     const float *q_norm, *k_norm;  // or NULL
+    const float *sinks;            // [query_heads], or NULL
+    int64_t new_heads, v_norm;     // `new_heads` is cache.heads, or 0 if another layer has stored K and V
     int64_t table, layer;          // its block table, and its place within that table's blocks
     int64_t window;                // a query sees `window` positions, its own included
     double eps;
 } attention_arguments;
+
+enum { MAX_LATENT_SIZE = 1024 };
+
+// CachedVector of interface.py.
+typedef struct {
+    kv_cache cache;
+    const float *cos_sin, *weight, *bias;
+    int64_t table, layer, first_channel, channels, normalized, rotated;
+    double eps;
+} cached_vector;
+
+typedef struct {
+    cached_vector vector;
+    float *x;  // [rows, channels]; overwritten
+} store_vector_arguments;
+
+typedef struct {
+    cached_vector key;
+    const float *q, *weights;  // [rows, heads * channels] and [rows, heads]
+    int32_t *selected;         // [rows, top_k]: positions in rising order. An early row has fewer.
+    int64_t heads, top_k;
+} select_arguments;
+
+typedef struct {
+    cached_vector latent;
+    const float *q, *q_rope;  // [rows, heads * (channels - rotated)] and [rows, heads * rotated]
+    float *out;               // as `q`
+    const int32_t *selected;  // NULL if a row sees every position
+    int64_t heads, top_k;
+    double scale;
+} latent_arguments;
 
 enum { STATE_ROW = 64 };  // floats
 
@@ -184,7 +226,14 @@ typedef struct {
     float *x;             // [rows, width]; overwritten
     const float *logits;  // [rows, logits_width], which is `width` or 1
     int64_t width, logits_width;
+    int64_t activates, activation;  // the gate is the activation of the logits, and not their sigmoid
 } gate_arguments;
+
+typedef struct {
+    float *x;  // [rows, width]; overwritten
+    int64_t width;
+    double cap;
+} soft_cap_arguments;
 
 // QkNorm of interface.py, with its activations.
 typedef struct {
@@ -243,17 +292,21 @@ EXPORT void use_huge_pages(char *start, int64_t bytes);
 EXPORT void make_read_only(char *start, int64_t bytes);
 
 EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
+EXPORT int64_t latent_scratch_bytes(int64_t positions, int64_t heads, int64_t channels);
 EXPORT int64_t state_scratch_bytes(int64_t head_rows, int64_t channels);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
 
-EXPORT extern const kernel lookup, copy_rows, scale_rows, gate_rows, qk_mean_squares, normalize_qk, sample;
+EXPORT extern const kernel lookup, copy_rows, scale_rows, gate_rows, soft_cap, qk_mean_squares, normalize_qk;
+EXPORT extern const kernel sample;
+EXPORT extern const kernel store_vector, select_tokens, attend_latent;  // latent.c
+EXPORT extern const kernel prepare_heads, multiply_heads;               // heads.c
 EXPORT extern const kernel convolve, recur, normalize_heads;            // recurrent.c
 EXPORT extern const kernel route, prepare_pairs, multiply_pairs, combine;  // experts.c
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
 EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
 EXPORT extern const kernel publish_part, wait_for_parts, add_up_parts;  // and an all-reduce
 
-// Copies between the cache and wire[layer][K, V][token][head][channel], on the calling thread.
+// Copies between the cache and wire[layer][plane][token][head][channel], on the calling thread.
 EXPORT void kv_copy(const kv_cache *, char *wire, int to_cache, const int32_t *slots, int64_t tokens,
                     int64_t first_layer, int64_t layers, int64_t first_head, int64_t heads);
 // The same for recurrent state, as wire[layer][slot][STATE_ROW].

@@ -19,11 +19,11 @@ static void copy_head(const kv_cache *cache, char *pages, int kind, int64_t slot
     const int size = element_bytes(cache->type), depth = depth_of(cache->type), word = size * depth;
     const int64_t channels = cache->head_size, token = slot % PAGE_TOKENS;
     char *page = pages + page_offset(cache, slot);
-    if (kind == KEYS) {
+    if (kind == KEYS && cache->planes == 2) {
         if (word == 4) copy_strided(row, page + token * 4, to_cache, channels / depth, 4, PAGE_TOKENS * 4);
         else if (word == 2) copy_strided(row, page + token * 2, to_cache, channels, 2, PAGE_TOKENS * 2);
         else copy_strided(row, page + token, to_cache, channels, 1, PAGE_TOKENS);
-    } else if (depth == 2) {
+    } else if (kind == VALUES && depth == 2) {
         copy_strided(row, page + token / 2 * channels * 4 + token % 2 * 2, to_cache, channels, 2, 4);
     } else {
         char *at = page + token * channels * size;
@@ -59,7 +59,7 @@ void kv_copy(const kv_cache *cache, char *wire, int to_cache, const int32_t *slo
              int64_t first_layer, int64_t layers, int64_t first_head, int64_t heads) {
     const int64_t row_bytes = cache->head_size * element_bytes(cache->type), stride = heads * row_bytes;
     for (int64_t layer = first_layer; layer < first_layer + layers; layer++)
-        for (int kind = KEYS; kind <= VALUES; kind++, wire += tokens * stride)
+        for (int kind = KEYS; kind < cache->planes; kind++, wire += tokens * stride)
             for (int64_t i = 0, run; i < tokens; i += run) {
                 for (run = 1; i + run < tokens && slots[i + run] == slots[i] + run; run++)
                     if (slots[i + run] % PAGE_TOKENS == 0) break;
@@ -97,15 +97,18 @@ void state_copy(const kv_cache *cache, float *wire, int to_cache, const int32_t 
 
 // The cache holds only finite values: attention multiplies the unused end of a page by zero, and
 // an infinity left there by one request would turn into NaN for the next.
-static void store_head(const attention_arguments *a, int kind, int64_t head, int64_t slot, const float *x) {
-    const kv_cache *cache = &a->cache;
+void round_for_cache(const kv_cache *cache, const float *x, int64_t count, char *to) {
     const vec limit = vec_all(cache->type == F8 ? 448.0f : cache->type == F16 ? 65504.0f : 0x1.fep127f);
-    char row[MAX_HEAD_SIZE * sizeof(float)];
-    for (int64_t i = 0; i < cache->head_size; i += LANES) {
-        vec v = vec_min(vec_max(vec_load_part(x + i, cache->head_size - i, 0), -limit), limit);
-        store_elements(cache->type, row + i * element_bytes(cache->type), v);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec v = vec_min(vec_max(vec_load_part(x + i, count - i, 0), -limit), limit);
+        store_elements(cache->type, to + i * element_bytes(cache->type), v);
     }
-    copy_head(cache, head_pages(cache, a->layer, kind, head), kind, slot, row, 1);
+}
+
+static void store_head(const attention_arguments *a, int kind, int64_t head, int64_t slot, const float *x) {
+    char row[MAX_HEAD_SIZE * sizeof(float)];
+    round_for_cache(&a->cache, x, a->cache.head_size, row);
+    copy_head(&a->cache, head_pages(&a->cache, a->layer, kind, head), kind, slot, row, 1);
 }
 
 // For the same reason: a page that has held recurrent state has any bits in the slots after this one.
@@ -117,18 +120,17 @@ static void clear_rest_of_page(const attention_arguments *a, int64_t slot) {
 }
 
 static void norm_and_rope(const attention_arguments *a, float *x, const float *norm, int64_t position) {
-    const int64_t size = a->cache.head_size, half = size / 2;
+    const int64_t size = a->cache.head_size;
     if (norm) {
         float scale = inverse_rms(x, size, (float)a->eps);
         for (int64_t i = 0; i < size; i++) x[i] = x[i] * scale * norm[i];
     }
-    const float *restrict cos = a->cos_sin + position * size, *restrict sin = cos + half;
-    float *restrict low = x, *restrict high = x + half;
-    for (int64_t i = 0; i < half; i++) {
-        float l = low[i], h = high[i];
-        low[i] = l * cos[i] - h * sin[i];
-        high[i] = h * cos[i] + l * sin[i];
-    }
+    apply_rope(x, size, a->cos_sin, position);
+}
+
+static void normalize_value(const attention_arguments *a, float *x) {
+    const float scale = inverse_rms(x, a->cache.head_size, (float)a->eps);
+    for (int64_t i = 0; i < a->cache.head_size; i++) x[i] *= scale;
 }
 
 static int64_t count_tasks(const context *c, const void *arguments) {
@@ -139,7 +141,7 @@ static int64_t count_tasks(const context *c, const void *arguments) {
 static int rotate_rows(const context *c, const void *arguments, int64_t task) {
     const attention_arguments *a = arguments;
     const batch *b = c->batch;
-    const int64_t size = a->cache.head_size, heads = a->cache.heads;
+    const int64_t size = a->cache.head_size, heads = a->new_heads;
     const span rows = rows_of_task(c, task);
     for (int64_t row = rows.start, chunk = 0; row < rows.stop; row++) {
         while (row >= b->row_starts[chunk + 1]) chunk++;
@@ -151,6 +153,7 @@ static int rotate_rows(const context *c, const void *arguments, int64_t task) {
         for (int64_t head = 0; head < heads; head++, x += size) {
             norm_and_rope(a, x, a->k_norm, position);
             store_head(a, KEYS, head, slot, x);
+            if (a->v_norm) normalize_value(a, x + heads * size);
             store_head(a, VALUES, head, slot, x + heads * size);
         }
         if (a->cache.state_page_rows && row + 1 == b->row_starts[chunk + 1]) clear_rest_of_page(a, slot);

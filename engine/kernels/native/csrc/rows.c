@@ -1,6 +1,6 @@
 // Kernels that copy, scale, gate or normalise rows of activations.
+#include "activation.h"
 #include "pool.h"
-#include "vector.h"
 
 static int64_t count_tasks(const context *c, const void *arguments) {
     return (void)arguments, count_row_tasks(c, 16);
@@ -10,7 +10,7 @@ static int copy_some_rows(const context *c, const void *arguments, int64_t task)
     const copy_rows_arguments *a = arguments;
     const span rows = rows_of_task(c, task);
     for (int64_t row = rows.start; row < rows.stop; row++)
-        memcpy(a->out + row * a->width, a->source + (a->indices ? a->indices[row] : row) * a->width,
+        memcpy(a->out + row * a->out_stride, a->source + (a->indices ? a->indices[row] : row) * a->source_stride,
                (size_t)a->width * sizeof(float));
     return 1;
 }
@@ -43,13 +43,29 @@ static int gate_some_rows(const context *c, const void *arguments, int64_t task)
         float *x = a->x + row * a->width;
         EACH_PART(i, left, a->width, {
             const vec logit = a->logits_width == 1 ? vec_all(*logits) : vec_load_part(logits + i, left, 0);
-            vec_store_part(x + i, vec_load_part(x + i, left, 0) * vec_sigmoid(logit), left);
+            const vec gate = a->activates ? activated(logit, a->activation) : vec_sigmoid(logit);
+            vec_store_part(x + i, vec_load_part(x + i, left, 0) * gate, left);
         });
     }
     return 1;
 }
 
 const kernel gate_rows = {count_tasks, gate_some_rows};
+
+static int64_t count_rows(const context *c, const void *arguments) { return (void)arguments, c->rows; }
+
+// tanh(x) is 2 * sigmoid(2 * x) - 1.
+static int cap_row(const context *c, const void *arguments, int64_t row) {
+    const soft_cap_arguments *a = arguments;
+    const float cap = (float)a->cap;
+    float *x = a->x + row * a->width;
+    EACH_PART(i, left, a->width, {
+        vec_store_part(x + i, (2 * vec_sigmoid(vec_load_part(x + i, left, 0) * (2 / cap)) - 1) * cap, left);
+    });
+    return (void)c, 1;
+}
+
+const kernel soft_cap = {count_rows, cap_row};
 
 static int square_qk_rows(const context *c, const void *arguments, int64_t task) {
     const qk_norm_arguments *a = arguments;
