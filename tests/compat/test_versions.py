@@ -14,7 +14,12 @@ from kvbaton.protos.v1 import transfer_pb2, worker_pb2
 from tests.compat import CHANGELOG
 
 # After a change, raise PROTOCOL and add its line here.
-PROTOCOLS = {"2": "abc70dbfbcd7f78a", "3": "2c9fe49da7609281", "4": "e4616ed2bb5f8972"}
+PROTOCOLS = {
+    "2": "abc70dbfbcd7f78a",
+    "3": "2c9fe49da7609281",
+    "4": "e4616ed2bb5f8972",
+    "5": "8097b77a154472d2",
+}
 
 
 def test_the_protocols_version_is_raised_when_its_messages_or_the_block_hashes_change():

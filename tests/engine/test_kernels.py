@@ -181,7 +181,8 @@ def test_experts_with_biases_a_clamped_activation_and_a_router_s_own_scales(back
 def test_joined_columns_a_gate_with_an_activation_and_a_soft_cap(backend):
     a, b = 9 * torch.randn(20, 37), torch.randn(20, 50)
     joined = backend.join_columns("", (backend.upload(a), range(30, 37)), (backend.upload(b), range(2, 32)))
-    assert torch.equal(on_host(joined), expected := torch.cat([a[:, 30:], b[:, 2:32]], 1))
+    expected = torch.cat([a[:, 30:], b[:, 2:32]], 1)
+    assert torch.equal(on_host(joined), expected)
     gated = backend.gate(joined, backend.upload(a), "gelu_pytorch_tanh")
     expected *= torch.nn.functional.gelu(a, approximate="tanh")
     torch.testing.assert_close(on_host(gated), expected)
