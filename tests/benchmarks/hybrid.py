@@ -13,24 +13,17 @@ Other flags go to `serve`.
 
 import argparse
 import asyncio
-import json
 import random
 import shutil
-import string
 import time
 from collections import defaultdict
-from itertools import islice, product
 from pathlib import Path
-from statistics import median
 from unittest import mock
 
 import torch
 import transformers
-from tokenizers import Tokenizer
 
-from kvbaton.bench import workloads
-from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
-from kvbaton.bench.run import SETTLE_SECONDS
+from kvbaton.bench.client import random_prompt
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.decode_svc.service import Decode
@@ -39,18 +32,13 @@ from kvbaton.engine.core.drafts.ngram import MATCH_LENGTHS, Match
 from kvbaton.engine.core.loop import Engine
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.worker.process import Worker
-from kvbaton.planner.costs import recurrence_operations
-from kvbaton.selftest.speed import product_rate, read_rate
-from tests.benchmarks.faults import report
+from tests.benchmarks.limits import PREFILL_PROMPT, SINGLE_PROMPT, report_medians, time_beside_limits
 from tests.support.engine import new_sequence
 from tests.support.mesh import Mesh, run
-from tests.support.shapes import config_json
-from tests.support.tiny import REAL_MODEL
+from tests.support.shapes import config_json, tokenizer_of_size
 
-SINGLE_PROMPT, SINGLE_TOKENS, PREFILL_PROMPT = 128, 128, 1024  # as in `kvbaton bench`
 TRANSFORMERS_STEPS = 32  # they all take about the same time
 DRAFTED_TOKENS, RIGHT_SHARE = 200, 0.85
-MARKERS = [f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")]
 
 
 def write(options):
@@ -67,78 +55,15 @@ def write(options):
         shutil.copyfile(options.chat_template, folder / "chat_template.jinja")
 
 
-def tokenizer_of_size(size):
-    """SmolLM2's, with Qwen's markers. Made-up words fill the other ids, so that every sample has a text."""
-    files = ModelFiles.open(REAL_MODEL)
-    definition = files.json("tokenizer.json")
-    ids = definition["model"]["vocab"]
-    words = ("Ġ" + "".join(letters) for letters in product(string.ascii_lowercase, repeat=4))
-    for word in islice((word for word in words if word not in ids), size - len(ids) - len(MARKERS)):
-        ids[word] = len(ids)
-    tokenizer = Tokenizer.from_str(json.dumps(definition))
-    tokenizer.add_tokens(MARKERS)
-    template = files.json("tokenizer_config.json")["chat_template"]
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=template
-    )
-
-
-def report_medians(runs):
-    for name, values in runs.items():
-        report(name, median=median(values), least=min(values), most=max(values))
-
-
 def caches(options):
     with Mesh(options.folder, *options.flags) as mesh:
         servers = (f"--url={url}" for url in [mesh.http, *options.url])
         run("bench", "chat-turns", "system-prompt", *servers, capture_output=False, timeout=None)
 
 
-def step_bytes(config):
-    """What a step of `single` must read, and the state that it must write."""
-    cache = config.cache
-    weights = 2 * (config.layer_parameters + config.vocabulary * config.hidden)
-    return weights + cache.bytes_needed(SINGLE_PROMPT + SINGLE_TOKENS // 2, "bfloat16") + cache.state.bytes
-
-
-def prompt_operations(config):
-    """For `prefill`. Only its last token is sampled."""
-    token = 2 * config.layer_parameters + recurrence_operations(config)
-    token += config.pair_operations * PREFILL_PROMPT / 2
-    return PREFILL_PROMPT * token + 2 * config.vocabulary * config.hidden
-
-
 def speed(options):
-    config, runs = ModelFiles.open(str(options.folder)).config, defaultdict(list)
-    dtype = max(torch.float32, torch.bfloat16, key=lambda each: product_rate(torch.randn(512, 512).to(each)))
-    squares = [torch.randn(size, size).to(dtype) for size in (1024, 2048)]
-    table = torch.ones(step_bytes(config) // 4)
-
-    async def measure(urls):
-        async with open_session() as session:
-            servers = {name: CompletionsClient(session, url, None) for name, url in urls.items()}
-            for server in servers.values():
-                await server.complete(random_prompt(PREFILL_PROMPT), 8)
-            for _ in range(options.repeats):
-                await asyncio.sleep(SETTLE_SECONDS)
-                read, operations = read_rate(table), max(map(product_rate, squares))
-                runs["plain read, GB/s"].append(read / 1e9)
-                runs[f"large product in {dtype}, GFLOP/s"].append(operations / 1e9)
-                limits = {
-                    workloads.single: read / step_bytes(config),
-                    workloads.prefill: PREFILL_PROMPT * operations / prompt_operations(config),
-                }
-                for name, server in servers.items():
-                    await asyncio.sleep(SETTLE_SECONDS)
-                    for workload, limit in limits.items():
-                        (rate,) = (await workload(server, None)).values()
-                        runs[f"{name}, {workload.__name__}, tokens/s"].append(rate)
-                        runs[f"{name}, {workload.__name__}, of its limit"].append(rate / limit)
-
-    report("work", step_mb=step_bytes(config) / 1e6, prompt_gflop=prompt_operations(config) / 1e9)
     with Mesh(options.folder, "--draft-tokens", 0, *options.flags) as mesh:
-        asyncio.run(measure({"kvbaton": mesh.http} | {url: url for url in options.url}))
-    report_medians(runs)
+        time_beside_limits(mesh, options.repeats, options.url)
 
 
 @torch.inference_mode()

@@ -89,6 +89,8 @@ def events(monkeypatch):
 
     def of_chunk(chunk):
         s, held = chunk.sequence, chunk.sequence.tables.state
+        if not held:
+            return {}
         return {
             "hit": held.snapshots and held.borrowed and not s.num_output,
             "fork": held.borrowed and chunk.choices > (0,) and s.num_output == 1,

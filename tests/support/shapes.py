@@ -1,9 +1,16 @@
 """The shapes of large models, as folders with a config and a tokenizer but no weights."""
 
 import json
+import string
+from itertools import islice, product
 
-from tests.support.tiny import BOS, EOS, byte_tokenizer
+import transformers
+from tokenizers import Tokenizer
 
+from kvbaton.common.model.files import ModelFiles
+from tests.support.tiny import BOS, EOS, REAL_MODEL, byte_tokenizer
+
+MARKERS = [f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")]
 _LLAMA_3 = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -50,3 +57,19 @@ def write_shape(folder, name):
     (folder / "config.json").write_text(json.dumps(config_json(name)))
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     return folder
+
+
+def tokenizer_of_size(size):
+    """SmolLM2's, with Qwen's markers. Made-up words fill the other ids, so that every sample has a text."""
+    files = ModelFiles.open(REAL_MODEL)
+    definition = files.json("tokenizer.json")
+    ids = definition["model"]["vocab"]
+    words = ("Ġ" + "".join(letters) for letters in product(string.ascii_lowercase, repeat=4))
+    for word in islice((word for word in words if word not in ids), size - len(ids) - len(MARKERS)):
+        ids[word] = len(ids)
+    tokenizer = Tokenizer.from_str(json.dumps(definition))
+    tokenizer.add_tokens(MARKERS)
+    template = files.json("tokenizer_config.json")["chat_template"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=template
+    )

@@ -1,0 +1,81 @@
+"""Times `single` and `prefill` in turns with the machine's limits: a plain read, and a large product."""
+
+import asyncio
+from collections import defaultdict
+from statistics import median
+
+import torch
+
+from kvbaton.bench import workloads
+from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
+from kvbaton.bench.run import SETTLE_SECONDS
+from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.latent_attention import LatentAttention
+from kvbaton.planner.costs import recurrence_operations
+from kvbaton.selftest.speed import product_rate, read_rate
+from tests.benchmarks.faults import report
+
+SINGLE_PROMPT, SINGLE_TOKENS, PREFILL_PROMPT = 128, 128, 1024  # as in `kvbaton bench`
+MXFP4_BYTES = 17 / 32  # for a weight
+
+
+def report_medians(runs):
+    for name, values in runs.items():
+        report(name, median=median(values), least=min(values), most=max(values))
+
+
+def step_bytes(config):
+    """What a step of `single` must read, and any state that it must write. Only experts may be quantized."""
+    cache, (in_experts, used) = config.cache, config.expert_parameters
+    weights = 2 * (config.layer_parameters - in_experts + config.vocabulary * config.hidden)
+    weights += int(used * (MXFP4_BYTES if config.stored_format else 2))
+    cached = cache.bytes_needed(SINGLE_PROMPT + SINGLE_TOKENS // 2, "bfloat16")
+    return weights + cached + (cache.state.bytes if cache.state else 0)
+
+
+def attention_operations(mixer):
+    """For `prefill`. Latent attention counts as with each head's own keys and values, which takes fewer."""
+    pairs = sum(min(position + 1, mixer.window or PREFILL_PROMPT) for position in range(PREFILL_PROMPT))
+    if isinstance(mixer, LatentAttention):
+        return pairs * 2 * mixer.heads * (mixer.key_size + mixer.rope_size + mixer.value_size)
+    return pairs * mixer.pair_operations
+
+
+def prompt_operations(config):
+    """For `prefill`. Only its last token is sampled."""
+    in_experts, used = config.expert_parameters
+    token = 2 * (config.layer_parameters - in_experts + used) + recurrence_operations(config)
+    attention = sum(attention_operations(layer.mixer) for layer in config.layers)
+    return PREFILL_PROMPT * token + attention + 2 * config.vocabulary * config.hidden
+
+
+def time_beside_limits(mesh, repeats, peers=()):
+    config, runs = ModelFiles.open(str(mesh.model)).config, defaultdict(list)
+    dtype = max(torch.float32, torch.bfloat16, key=lambda each: product_rate(torch.randn(512, 512).to(each)))
+    squares = [torch.randn(size, size).to(dtype) for size in (1024, 2048)]
+    table = torch.ones(min(step_bytes(config), 2 << 30) // 4)
+
+    async def measure(urls):
+        async with open_session() as session:
+            servers = {name: CompletionsClient(session, url, None) for name, url in urls.items()}
+            for server in servers.values():
+                await server.complete(random_prompt(PREFILL_PROMPT), 8)
+            for _ in range(repeats):
+                await asyncio.sleep(SETTLE_SECONDS)
+                read, operations = read_rate(table), max(map(product_rate, squares))
+                runs["plain read, GB/s"].append(read / 1e9)
+                runs[f"large product in {dtype}, GFLOP/s"].append(operations / 1e9)
+                limits = {
+                    workloads.single: read / step_bytes(config),
+                    workloads.prefill: PREFILL_PROMPT * operations / prompt_operations(config),
+                }
+                for name, server in servers.items():
+                    await asyncio.sleep(SETTLE_SECONDS)
+                    for workload, limit in limits.items():
+                        (rate,) = (await workload(server, None)).values()
+                        runs[f"{name}, {workload.__name__}, tokens/s"].append(rate)
+                        runs[f"{name}, {workload.__name__}, of its limit"].append(rate / limit)
+
+    report("work", step_mb=step_bytes(config) / 1e6, prompt_gflop=prompt_operations(config) / 1e9)
+    asyncio.run(measure({"kvbaton": mesh.http} | {url: url for url in peers}))
+    report_medians(runs)
