@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kvbaton.common.model.files import ModelFiles
+from tests.support.gpt_oss import write_mxfp4_experts
 from tests.support.mesh import EXACT, Mesh, fresh_prompt
 from tests.support.quantized import assert_integer_parity, write_grouped
 from tests.support.tiny import HYBRIDS, REAL_MODEL, assert_half_precision_parity, assert_parity, assert_scores
@@ -35,7 +36,6 @@ NINE_AND_THREE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_si
         ("gemma4", {}, "--prefill-tp 3 --decode-block-size 32"),
         ("gemma4_moe", {}, "--prefill-pp 2 --decode-tp 2 --kv-transport tcp"),
         ("gemma4_unified", {}, "--decode-pp 2 --prefill-block-size 48"),
-        ("gpt_oss", {}, "--tp 2 --decode-expert-parallel"),
         ("deepseek_v3", {}, "--prefill-tp 3 --kv-transport grpc"),
         ("glm4_moe_lite", {}, "--decode-tp 2 --decode-block-size 32"),
         ("deepseek_v32", {}, "--prefill-pp 2"),
@@ -99,6 +99,14 @@ def test_whole_quantized_experts_give_the_same_bits_alone_in_a_batch_and_in_eith
         assert (batched.token_ids, batched.logprobs) == (alone.token_ids, alone.logprobs)
         # As after a failover, the tokens that were decoded are now prefilled.
         assert generate(prompts[0] + alone.token_ids[:7], "rest", 5).logprobs == alone.logprobs[7:]
+
+
+def test_gpt_oss_in_mxfp4_with_slices_that_cut_its_groups(tiny, tmp_path):
+    quantized, plain = write_mxfp4_experts(tiny("gpt_oss"), tmp_path)
+    with Mesh(quantized, *HAND_OFF, "--tp", 2, "--decode-expert-parallel") as mesh:
+        (choice,) = mesh.client.generate(prompt := list(range(100)), max_tokens=12, **EXACT).choices
+        assert_parity(plain, prompt, choice)
+        assert mesh.computed("decode") == 11
 
 
 @pytest.mark.parametrize("narrow", ["prefill", "decode"])
