@@ -6,9 +6,9 @@
 #include "minifloats.h"
 
 enum {
-    BLOCK_STEPS = 128,  // in an input block: whole groups, within WIDE_STEPS
-    WIDENED = 32,       // in place of the bits of a value, for the widened copy
-    AHEAD_BYTES = 2048,  // how far a single tile prefetches
+    BLOCK_STEPS = 128,   // in an input block: whole groups, within WIDE_STEPS
+    WIDENED = 32,        // in place of the bits of a value, for the widened copy
+    AHEAD_BYTES = 4096,  // how far a single tile prefetches; on Zen 5, half of it is a tenth slower
 };
 
 // The type that the values are widened to.
@@ -89,7 +89,7 @@ typedef struct {
     float *totals;
     const char *scales;
     span slabs;
-    span ahead;  // the slabs that a tile prefetches while it reads the widened copy
+    columns ahead;  // in each plane, what a tile prefetches while it reads the widened copy
     int64_t x_stride;
 } input_block;
 
@@ -111,15 +111,13 @@ INLINE void add_groups(int rows, int bits, dtype type, const input_block *block)
     const matrix m = *s.matrix;
     const int64_t group_slabs = m.group_size / SLAB_INPUTS, group_steps = group_slabs * slab_steps(type);
     const int64_t scale_bytes = PANEL * element_bytes(m.param_type);
-    const int64_t pace = ceil_div((s.ahead.stop - s.ahead.start) * group_slabs, s.slabs.stop - s.slabs.start);
     for (int64_t first = s.slabs.start; first < s.slabs.stop; first += group_slabs, s.scales += scale_bytes) {
         tile t;
         tile_start(rows, &t, NULL, 0, 0);
         if (bits == WIDENED) {
-            for (int64_t i = 0; i < pace && s.ahead.start < s.ahead.stop; i++)
-                prefetch_bytes(slab_at(&m, m.bits, s.ahead.start++), slab_bytes(m.bits));
             const columns w = packed_columns(s.widened, type, PANEL * sizeof(float));
-            tile_add(rows, type, &t, s.x, s.x_stride, w, group_steps, 0, w);
+            tile_add(rows, type, &t, s.x, s.x_stride, w, group_steps, SLAB_PLANES, s.ahead);
+            for (int plane = 0; plane < SLAB_PLANES; plane++) s.ahead.at[plane] += group_steps * s.ahead.stride;
             s.x += group_steps, s.widened += group_steps * PANEL;
         } else {
             for (int64_t slab = first; slab < first + group_slabs; slab++, s.x += slab_steps(type)) {
@@ -129,6 +127,7 @@ INLINE void add_groups(int rows, int bits, dtype type, const input_block *block)
         }
         prefetch_bytes(s.scales + AHEAD_BYTES, scale_bytes);
         const group_scales scales = load_scales(m.param_type, s.scales);
+        __asm__("" : "+r"(s.totals));  // or GCC keeps a second copy of the totals on the stack
         EACH_ROW(r) EACH_VEC(v) {
             float *total = s.totals + r * PANEL + v * LANES;
             vec_store(total, vec_fma(t.sums[r][v], scales.of[v], vec_load(total)));
@@ -164,21 +163,23 @@ INLINE void widen_slabs(int bits, dtype type, const matrix *m, span slabs, float
 #define WITH_FORMAT(function, m, ...) \
     ((m)->bits == 4 ? WITH_WIDE_TYPE(function, 4, m, __VA_ARGS__) : WITH_WIDE_TYPE(function, 8, m, __VA_ARGS__))
 
-// Each tile prefetches a part of the next input block.
+// The tiles share a widened copy of each input block, and each prefetches a part of the next.
 static void multiply_in_blocks(int64_t panel, int64_t rows, const input_block *whole, float *scratch) {
     const matrix *m = whole->matrix;
-    const int64_t tiles = ceil_div(rows, TILE_ROWS), steps = slab_steps(type_of(m)), block_slabs = BLOCK_STEPS / steps;
-    const int64_t pace = ceil_div(block_slabs, tiles);
+    const int64_t tiles = ceil_div(rows, TILE_ROWS), steps = slab_steps(type_of(m));
     input_block s = {.matrix = m, .widened = scratch, .x_stride = whole->x_stride};
-    for (int64_t slab = whole->slabs.start, done = 0; slab < whole->slabs.stop; slab += block_slabs, done += block_slabs) {
-        s.slabs = (span){slab, MIN(slab + block_slabs, whole->slabs.stop)};
+    s.ahead.stride = ceil_div(slab_bytes(m->bits), SLAB_PLANES * steps * tiles);
+    for (int64_t slab = whole->slabs.start; slab < whole->slabs.stop; slab = s.slabs.stop) {
+        const int64_t done = slab - whole->slabs.start;
+        s.slabs = (span){slab, MIN(slab + BLOCK_STEPS / steps, whole->slabs.stop)};
         s.scales = scales_of(m, panel, done * SLAB_INPUTS);
         WITH_FORMAT(widen_slabs, m, m, s.slabs, scratch);
         for (int64_t i = 0; i < tiles; i++) {
             const int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
             s.x = whole->x + first * s.x_stride + done * steps;
             s.totals = whole->totals + first * PANEL;
-            s.ahead = (span){s.slabs.stop + i * pace, s.slabs.stop + (i + 1) * pace};
+            for (int plane = 0; plane < SLAB_PLANES; plane++)
+                s.ahead.at[plane] = slab_at(m, m->bits, s.slabs.stop + plane) + i * BLOCK_STEPS * s.ahead.stride;
             WITH_WIDE_TYPE(multiply_tile, WIDENED, m, count, &s);
         }
     }
