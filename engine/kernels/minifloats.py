@@ -39,9 +39,9 @@ class MinifloatWeights:
         return self.values.is_meta
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(
-            self, values=self.values[rows], scales=self.scales[rows], output_scales=self.output_scales[rows]
-        )
+        # Indexing with a tensor copies one byte at a time.
+        values = self.values[rows] if isinstance(rows, slice) else self.values.index_select(0, rows)
+        return replace(self, values=values, scales=self.scales[rows], output_scales=self.output_scales[rows])
 
     def floats(self) -> Tensor:
         """float32 [outputs, inputs]."""

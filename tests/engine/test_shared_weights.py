@@ -3,6 +3,7 @@ import os
 import secrets
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from kvbaton.engine.devices.weight_files import hold_weight_files
 from tests.support.backends import NATIVE, make_backend
 from tests.support.mesh import weight_files_of
-from tests.support.quantized import write_fp8, write_grouped
+from tests.support.quantized import random_minifloats, write_compressed, write_fp8, write_grouped
 
 WEIGHTS, X = torch.randn(2, 300, 200).bfloat16(), torch.randn(3, 200)
 
@@ -40,6 +41,17 @@ def test_a_second_rank_uses_the_first_ones_weights(description, quantization):
     ]
     assert [was_packed for was_packed, _ in loaded] == [False, True, False]
     assert all(matrix.project(X).equal(expected) for _, matrix in loaded)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
+def test_a_second_rank_needs_only_the_shapes_of_minifloats(description, format):
+    weights = random_minifloats(format, 300, 200, torch.bfloat16, skipped=5)
+    first, second = make_backend(NATIVE[0]), make_backend(NATIVE[0])
+    shared = first.share_weights(description, WEIGHTS.nbytes)
+    expected = first.matrix(weights).project(X)
+    shared.finish()
+    assert second.share_weights(description, WEIGHTS.nbytes).was_complete
+    assert second.matrix(replace(weights, values=weights.values.to("meta"))).project(X).equal(expected)
 
 
 def test_a_rank_that_stops_while_it_packs_holds_up_nobody(description):
@@ -102,5 +114,8 @@ def test_using_packed_weights_does_not_import_torchs_compiler(tiny, adapter, tmp
         write_grouped(tiny("phi4"), tmp_path / "a", gptq)[0],
         write_grouped(tiny("qwen3_moe"), tmp_path / "b", gptq, same_order=False)[0],
         write_fp8(tiny(), tmp_path / "c", None)[0],
+        write_compressed(
+            tiny(intermediate_size=128), tmp_path / "e", "NVFP4", [("FP8", [r"re:.*\.(k|up)_proj"], {})]
+        )[0],
     ]
     subprocess.run([sys.executable, "-c", ATTACH, NATIVE[0], *map(str, models)], check=True)

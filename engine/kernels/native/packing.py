@@ -94,28 +94,23 @@ class Packer:
     def minifloats(self, parts: Sequence[MinifloatWeights]) -> Pointer:
         """The parts must have the same format."""
         first, library, is_gated = parts[0], self.library, len(parts) == 2
-        bits, size, planes = first.bits, first.group_size, library.SLAB_PLANES
-        matrix = new(
-            "matrix", type=library.MINIFLOATS, inputs=first.inputs, outputs=len(first), gated=is_gated
-        )
+        (outputs, groups), bits, size = first.scales.shape, first.bits, first.group_size
+        matrix = new("matrix", type=library.MINIFLOATS, inputs=first.inputs, outputs=outputs, gated=is_gated)
         matrix.bits, matrix.group_size, matrix.skipped = bits, size, first.skipped
-        matrix.param_type, is_bf16 = c_dtype(library, first.scale_dtype), first.dtype == torch.bfloat16
-        rounds = -(-first.scales.shape[1] * size // (library.SLAB_INPUTS * planes))
-        matrix.padded_inputs = columns = rounds * library.SLAB_INPUTS * planes
-        matrix.activation_bits, depth = (16, library.word_depth(library.BF16)) if is_bf16 else (32, 1)
-        word = torch.int32 if bits == 4 else torch.int16 if depth == 2 else torch.uint8
-        steps = library.SLAB_INPUTS * bits // (8 * word.itemsize)  # in a slab
-        packed = self._allocate_words(matrix, planes, rounds * steps, word)
+        matrix.padded_inputs, matrix.param_type = groups * size, c_dtype(library, first.scale_dtype)
+        matrix.activation_bits = 16 if first.dtype == torch.bfloat16 else 32
+        in_pairs = matrix.activation_bits == 16 and library.word_depth(library.BF16) == 2
+        word = torch.int32 if bits == 4 else torch.int16 if in_pairs else torch.uint8
+        row_bytes = groups * size * bits // 8
+        packed = self._allocate_words(matrix, 1, row_bytes // word.itemsize, word)
         _, panels, _, _, width = packed.shape
-        scales = self.arena.zeros(panels, columns // size, len(parts), width, dtype=first.scales.dtype)
-        output_scales = self.arena.zeros(panels, len(parts), width)
+        scales = self.arena.zeros(1, panels, groups, len(parts), width, dtype=first.scales.dtype)
+        output_scales = self.arena.zeros(1, panels, 1, len(parts), width)
         matrix.group_params, matrix.scales = pointer(scales), pointer(output_scales)
         for index, part in enumerate([] if first.is_meta else parts):
-            _store_words(packed, index, pad(part.values, width, columns * bits // 8).view(word), steps)
-            scales[:, :, index] = (
-                pad(part.scales, width, columns // size).view(panels, width, -1).transpose(1, 2)
-            )
-            output_scales[:, index] = pad(part.output_scales[:, None], width).view(panels, width)
+            _store_words(packed, index, pad(part.values, width, row_bytes).view(word))
+            _store_words(scales, index, pad(part.scales, width))
+            _store_words(output_scales, index, pad(part.output_scales[:, None], width))
         return matrix
 
     def _store(self, tensor: Tensor | None, is_packed: bool) -> Pointer:
@@ -135,8 +130,7 @@ class Packer:
         return torch.unflatten(words[:, :plane], 1, (panels, rounds, parts, width))
 
 
-def _store_words(packed: Tensor, index: int, words: Tensor, run: int = 1) -> None:
-    """`words` is one part, as [output, step]. Each `run` of consecutive steps goes into one plane."""
-    planes, panels, _, _, width = packed.shape
-    runs = words.view(panels, width, -1, planes, run).permute(3, 0, 2, 4, 1)
-    torch.unflatten(packed[:, :, :, index], 2, (-1, run)).copy_(runs)
+def _store_words(packed: Tensor, index: int, words: Tensor) -> None:
+    """`words` is one part, as [output, step]."""
+    planes, panels, rounds, _, width = packed.shape
+    packed[:, :, :, index].copy_(words.view(panels, width, rounds, planes).permute(3, 0, 2, 1))

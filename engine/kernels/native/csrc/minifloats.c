@@ -8,7 +8,7 @@
 enum {
     BLOCK_STEPS = 128,   // in an input block: whole groups, within WIDE_STEPS
     WIDENED = 32,        // in place of the bits of a value, for the widened copy
-    AHEAD_BYTES = 4096,  // how far a single tile prefetches; on Zen 5, half of it is a tenth slower
+    AHEAD_BYTES = 8192,  // how far a single tile prefetches; on Zen 5, a quarter of it is up to a fifth slower
 };
 
 // The type that the values are widened to.
@@ -17,9 +17,8 @@ static dtype type_of(const matrix *m) { return m->activation_bits == 16 && depth
 INLINE int slab_steps(dtype type) { return SLAB_INPUTS / depth_of(type); }
 INLINE int64_t slab_bytes(int64_t bits) { return PANEL * SLAB_INPUTS * bits / 8; }
 
-// `slab` is counted through all the panels.
-INLINE const char *slab_at(const matrix *m, int64_t bits, uint64_t slab) {
-    return m->weights + slab % SLAB_PLANES * m->plane_bytes + slab / SLAB_PLANES * slab_bytes(bits);
+static const char *slab_of(const matrix *m, int64_t panel, int64_t input) {
+    return m->weights + (panel * m->padded_inputs + input) / SLAB_INPUTS * slab_bytes(m->bits);
 }
 
 static const char *scales_of(const matrix *m, int64_t panel, int64_t input) {
@@ -84,49 +83,46 @@ INLINE group_scales load_scales(dtype type, const char *from) {
 
 // Some consecutive groups of a panel, with one tile's activations and totals.
 typedef struct {
-    const matrix *matrix;
-    const float *x, *widened;
+    const float *x;
     float *totals;
-    const char *scales;
-    span slabs;
-    columns ahead;  // in each plane, what a tile prefetches while it reads the widened copy
-    int64_t x_stride;
+    const char *weights, *scales;
+    dtype scale_type;
+    int64_t groups, group_slabs, x_stride;
+    columns ahead;  // what a tile prefetches while it reads the widened copy
 } input_block;
 
 INLINE void prefetch_bytes(const char *from, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
 }
 
-INLINE void add_slab(int rows, int bits, dtype type, tile *t, const char *slab, const float *x, int64_t x_stride) {
+INLINE void add_slab(int rows, int bits, dtype type, tile *t, const input_block *s) {
+    prefetch_bytes(s->weights + AHEAD_BYTES, slab_bytes(bits));
 #pragma GCC unroll 8
     for (int step = 0; step < slab_steps(type); step++) {
         vec words[TILE_VECS];
-        EACH_VEC(v) words[v] = words_of(bits, type, slab, step, v);
-        EACH_ROW(r) EACH_VEC(v) t->sums[r][v] = multiply_add(type, words[v], x + r * x_stride + step, t->sums[r][v]);
+        EACH_VEC(v) words[v] = words_of(bits, type, s->weights, step, v);
+        EACH_ROW(r) EACH_VEC(v) {
+            t->sums[r][v] = multiply_add(type, words[v], s->x + r * s->x_stride + step, t->sums[r][v]);
+        }
     }
 }
 
 INLINE void add_groups(int rows, int bits, dtype type, const input_block *block) {
     input_block s = *block;
-    const matrix m = *s.matrix;
-    const int64_t group_slabs = m.group_size / SLAB_INPUTS, group_steps = group_slabs * slab_steps(type);
-    const int64_t scale_bytes = PANEL * element_bytes(m.param_type);
-    for (int64_t first = s.slabs.start; first < s.slabs.stop; first += group_slabs, s.scales += scale_bytes) {
+    const int64_t steps = s.group_slabs * slab_steps(type), scale_bytes = PANEL * element_bytes(s.scale_type);
+    for (int64_t group = 0; group < s.groups; group++, s.scales += scale_bytes) {
         tile t;
         tile_start(rows, &t, NULL, 0, 0);
         if (bits == WIDENED) {
-            const columns w = packed_columns(s.widened, type, PANEL * sizeof(float));
-            tile_add(rows, type, &t, s.x, s.x_stride, w, group_steps, SLAB_PLANES, s.ahead);
-            for (int plane = 0; plane < SLAB_PLANES; plane++) s.ahead.at[plane] += group_steps * s.ahead.stride;
-            s.x += group_steps, s.widened += group_steps * PANEL;
+            const columns w = packed_columns(s.weights, type, PANEL * sizeof(float));
+            tile_add(rows, type, &t, s.x, s.x_stride, w, steps, 1, s.ahead);
+            s.x += steps, s.weights += steps * w.stride, s.ahead.at[0] += steps * s.ahead.stride;
         } else {
-            for (int64_t slab = first; slab < first + group_slabs; slab++, s.x += slab_steps(type)) {
-                prefetch_bytes(slab_at(&m, bits, slab) + AHEAD_BYTES, slab_bytes(bits));
-                add_slab(rows, bits, type, &t, slab_at(&m, bits, slab), s.x, s.x_stride);
-            }
+            for (int64_t i = 0; i < s.group_slabs; i++, s.x += slab_steps(type), s.weights += slab_bytes(bits))
+                add_slab(rows, bits, type, &t, &s);
         }
-        prefetch_bytes(s.scales + AHEAD_BYTES, scale_bytes);
-        const group_scales scales = load_scales(m.param_type, s.scales);
+        prefetch_bytes(s.scales + AHEAD_BYTES / 4, scale_bytes);
+        const group_scales scales = load_scales(s.scale_type, s.scales);
         __asm__("" : "+r"(s.totals));  // or GCC keeps a second copy of the totals on the stack
         EACH_ROW(r) EACH_VEC(v) {
             float *total = s.totals + r * PANEL + v * LANES;
@@ -147,9 +143,8 @@ INLINE void multiply_tile(int bits, dtype type, int64_t rows, const input_block 
 }
 
 // Fills to[step][PANEL].
-INLINE void widen_slabs(int bits, dtype type, const matrix *m, span slabs, float *to) {
-    for (int64_t i = slabs.start; i < slabs.stop; i++) {
-        const char *slab = slab_at(m, bits, i);
+INLINE void widen_slabs(int bits, dtype type, const char *slab, int64_t count, float *to) {
+    for (int64_t i = 0; i < count; i++, slab += slab_bytes(bits)) {
 #pragma GCC unroll 8
         for (int step = 0; step < slab_steps(type); step++, to += PANEL)
             EACH_VEC(v) vec_store(to + v * LANES, words_of(bits, type, slab, step, v));
@@ -164,22 +159,22 @@ INLINE void widen_slabs(int bits, dtype type, const matrix *m, span slabs, float
     ((m)->bits == 4 ? WITH_WIDE_TYPE(function, 4, m, __VA_ARGS__) : WITH_WIDE_TYPE(function, 8, m, __VA_ARGS__))
 
 // The tiles share a widened copy of each input block, and each prefetches a part of the next.
-static void multiply_in_blocks(int64_t panel, int64_t rows, const input_block *whole, float *scratch) {
-    const matrix *m = whole->matrix;
-    const int64_t tiles = ceil_div(rows, TILE_ROWS), steps = slab_steps(type_of(m));
-    input_block s = {.matrix = m, .widened = scratch, .x_stride = whole->x_stride};
-    s.ahead.stride = ceil_div(slab_bytes(m->bits), SLAB_PLANES * steps * tiles);
-    for (int64_t slab = whole->slabs.start; slab < whole->slabs.stop; slab = s.slabs.stop) {
-        const int64_t done = slab - whole->slabs.start;
-        s.slabs = (span){slab, MIN(slab + BLOCK_STEPS / steps, whole->slabs.stop)};
-        s.scales = scales_of(m, panel, done * SLAB_INPUTS);
-        WITH_FORMAT(widen_slabs, m, m, s.slabs, scratch);
-        for (int64_t i = 0; i < tiles; i++) {
+static void multiply_in_blocks(const matrix *m, int64_t panel, int64_t rows, const input_block *whole) {
+    const int64_t tiles = ceil_div(rows, TILE_ROWS), depth = depth_of(type_of(m));
+    float *widened = whole->totals + BLOCK_ROWS * PANEL;
+    input_block s = *whole;
+    s.weights = (const char *)widened;
+    s.ahead.stride = ceil_div(slab_bytes(m->bits), slab_steps(type_of(m)) * tiles);
+    for (int64_t start = 0; start < m->padded_inputs; start += BLOCK_STEPS * depth) {
+        const int64_t inputs = MIN(BLOCK_STEPS * depth, m->padded_inputs - start);
+        s.groups = inputs / m->group_size;
+        s.scales = scales_of(m, panel, start);
+        s.ahead.at[0] = slab_of(m, panel, start + inputs);
+        WITH_FORMAT(widen_slabs, m, slab_of(m, panel, start), inputs / SLAB_INPUTS, widened);
+        for (int64_t i = 0; i < tiles; i++, s.ahead.at[0] += BLOCK_STEPS * s.ahead.stride) {
             const int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
-            s.x = whole->x + first * s.x_stride + done * steps;
+            s.x = whole->x + first * s.x_stride + start / depth;
             s.totals = whole->totals + first * PANEL;
-            for (int plane = 0; plane < SLAB_PLANES; plane++)
-                s.ahead.at[plane] = slab_at(m, m->bits, s.slabs.stop + plane) + i * BLOCK_STEPS * s.ahead.stride;
             WITH_WIDE_TYPE(multiply_tile, WIDENED, m, count, &s);
         }
     }
@@ -187,17 +182,19 @@ static void multiply_in_blocks(int64_t panel, int64_t rows, const input_block *w
 
 void multiply_minifloat_panel(const linear_arguments *a, int64_t panel, span block, float *sums) {
     const matrix *m = &a->matrix;
-    const int64_t rows = block.stop - block.start, slabs = m->padded_inputs / SLAB_INPUTS;
+    const int64_t rows = block.stop - block.start;
     const input_block whole = {
-        .matrix = m,
         .x = a->operand + block.start * minifloat_operand_floats(m),
         .totals = sums,
+        .weights = slab_of(m, panel, 0),
         .scales = scales_of(m, panel, 0),
-        .slabs = {panel * slabs, (panel + 1) * slabs},
+        .scale_type = m->param_type,
+        .groups = m->padded_inputs / m->group_size,
+        .group_slabs = m->group_size / SLAB_INPUTS,
         .x_stride = minifloat_operand_floats(m),
     };
     memset(sums, 0, (size_t)rows * PANEL * sizeof(float));
-    if (rows > TILE_ROWS) multiply_in_blocks(panel, rows, &whole, sums + BLOCK_ROWS * PANEL);
+    if (rows > TILE_ROWS) multiply_in_blocks(m, panel, rows, &whole);
     else WITH_FORMAT(multiply_tile, m, rows, &whole);
     EACH_VEC(v) {
         const vec scales = vec_load(m->scales + panel * PANEL + v * LANES) * correction_of(m);
@@ -210,7 +207,7 @@ void look_up_minifloats(const matrix *m, int64_t output, float *to) {
     const int64_t panel = output / PANEL, column = output % PANEL, depth = depth_of(type_of(m));
     for (int64_t input = 0; input < m->inputs; input++) {
         const int64_t at = input + m->skipped, i = at % SLAB_INPUTS;
-        const char *slab = slab_at(m, m->bits, (panel * m->padded_inputs + at) / SLAB_INPUTS);
+        const char *slab = slab_of(m, panel, at);
         const char bytes[LANES] = {m->bits == 4 ? slab[column * 4 + i / 2] >> i % 2 * 4
                                                 : slab[(i / depth * PANEL + column) * depth + i % depth]};
         const float value = m->bits == 4 ? from_e2m1((uvec){(uint8_t)bytes[0]})[0] : load_f8(bytes)[0];

@@ -306,8 +306,8 @@ INLINE vec e2m1_words(dtype type, const void *from, int part) {
     const uvec bits = (uvec)vec_load(from) >> 4 * part;
 #if defined(__AVX512BF16__)
     // The lookup goes by 5 bits, so the table has the 16 values twice.
-    const uvec values = {0x3f000000, 0x3fc03f80, 0x40404000, 0x40c04080, 0xbf008000, 0xbfc0bf80, 0xc040c000, 0xc0c0c080,
-                         0x3f000000, 0x3fc03f80, 0x40404000, 0x40c04080, 0xbf008000, 0xbfc0bf80, 0xc040c000, 0xc0c0c080};
+#define E2M1_PAIRS 0x3f000000, 0x3fc03f80, 0x40404000, 0x40c04080, 0xbf008000, 0xbfc0bf80, 0xc040c000, 0xc0c0c080
+    const uvec values = {E2M1_PAIRS, E2M1_PAIRS};
     if (type == BF16) return (vec)_mm512_permutexvar_epi16((__m512i)bits, (__m512i)values);
 #endif
     return (void)type, from_e2m1(bits);

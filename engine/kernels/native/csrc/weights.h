@@ -11,7 +11,7 @@
 typedef enum { F32, F16, BF16, I8, F8, E8M0, GROUPED, MINIFLOATS } dtype;
 typedef enum { SILU, GELU_TANH, SWIGLU_OAI, RELU2 } activation;  // RELU2 is for a matrix that is not gated
 
-enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, SLAB_PLANES = 2 };
+enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8 };
 
 // Packed weights, laid out as weights[plane][panel][round][column][depth].
 //   column  one output channel.
@@ -27,8 +27,8 @@ enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, SLAB_PLANES = 2 
 // them, with the first in the lowest bits, and there are GROUP_PLANES planes.
 //
 // MINIFLOATS weights are e2m1 or e4m3 floats, which stand for value * its group's scale * its column's scale.
-// A `slab` is SLAB_INPUTS consecutive inputs of a panel, and slab s is stored in plane s % SLAB_PLANES. At 4 bits
-// it has 32 bits of each column, with the first input in the lowest. At 8 bits it is [step][column][depth].
+// They have one plane, as [panel][slab]. A `slab` is SLAB_INPUTS consecutive inputs of a panel. At 4 bits it has
+// 32 bits of each column, with the first input in the lowest. At 8 bits it is [step][column][depth].
 typedef struct {
     const char *weights;
     const float *bias;    // in packed column order, or NULL
