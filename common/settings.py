@@ -87,6 +87,7 @@ ReasoningParser = Literal[
     "deepseek_r1",
     "qwen3",
 ]
+ModelImpl = Literal["auto", "native", "transformers"]
 DeviceOrAuto = Literal["auto", "cpu", "cuda", "xla", "npu"]
 S = TypeVar("S", bound="Settings")
 
@@ -237,6 +238,9 @@ class ModelSettings(Settings):
     revision: str | None = setting(None, "A branch, tag or commit of the model on the hub. Default: main.")
     max_model_len: Annotated[int, Field(ge=2)] | None = setting(
         None, "Maximum tokens of prompt plus output. Default: the model's context length."
+    )
+    model_impl: ModelImpl = setting(
+        "auto", "Whose code computes the model; auto takes transformers' for a family that kvbaton lacks."
     )
 
 

@@ -28,6 +28,7 @@ from kvbaton.common.model.hub import (
     set_cached_revision,
 )
 from kvbaton.common.model.matrices import WHOLE
+from kvbaton.common.model.transformers_config import TransformersConfig, lacking
 from kvbaton.common.settings import EngineSettings
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -114,6 +115,8 @@ class _LoraConfig(BaseModel):
 
 def open_adapters(settings: EngineSettings, config: ModelConfig) -> list[Adapter]:
     """In the order of their names. In a step, the first is adapter 1, and 0 is the base model."""
+    if settings.lora and isinstance(config, TransformersConfig):
+        raise lacking("--lora", "Merge the adapter with PEFT's merge_and_unload.")
     adapters = []
     for name, _, source in sorted(each.partition("=") for each in settings.lora):
         with _naming(name):

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.families import parse_config
+from kvbaton.common.model.families import FAMILIES, MULTIMODAL, parse_config
 from kvbaton.common.model.hub import cached_snapshot, download, local_folder, read_json
+from kvbaton.common.model.transformers_config import transformers_config
 from kvbaton.common.sampling import with_defaults
-from kvbaton.common.settings import ModelSettings
+from kvbaton.common.settings import ModelImpl, ModelSettings
 from kvbaton.protos.v1.types_pb2 import Sampling
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -40,10 +41,12 @@ class ModelFiles:
 
     @classmethod
     def of(cls, settings: ModelSettings) -> Self:
-        return cls.open(settings.model, settings.revision, settings.max_model_len)
+        return cls.open(settings.model, settings.revision, settings.max_model_len, settings.model_impl)
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None, max_model_len: int | None = None) -> Self:
+    def open(
+        cls, model: str, revision: str | None = None, max_model_len: int | None = None, impl: ModelImpl = "auto"
+    ) -> Self:
         """Downloads everything except the weights, and refuses a model that cannot be served.
 
         A folder has no revisions, so `revision` is ignored for one, as in transformers.
@@ -54,7 +57,7 @@ class ModelFiles:
             raise KvbatonError(_ADAPTER.format(model))
         if not (folder / "config.json").is_file():
             raise KvbatonError(_NO_CONFIG.format(model))
-        config = parse_config(_read_config(folder), max_model_len)
+        config = _model_config(_read_config(folder), impl, max_model_len)
         if not (folder / "tokenizer.json").is_file():
             raise KvbatonError(
                 f"{model} has no tokenizer.json. transformers writes one: "
@@ -93,14 +96,22 @@ class ModelFiles:
         return paths
 
 
-def refuse_if_unsupported(model: str, revision: str | None) -> None:
+def refuse_if_unsupported(model: str, revision: str | None, impl: ModelImpl) -> None:
     """Raises only for what its config.json says. A model that cannot be found passes."""
     try:
         folder = local_folder(model) or _hub_folder(model, revision)
     except KvbatonError:
         return
     if (folder / "config.json").is_file():
-        parse_config(_read_config(folder))
+        _model_config(_read_config(folder), impl)
+
+
+def _model_config(raw: dict[str, Any], impl: ModelImpl, max_model_len: int | None = None) -> ModelConfig:
+    """With `auto`, a row's refusal stands. It may be of a config.json that transformers would misread."""
+    has_row = raw.get("model_type") in (*FAMILIES, *MULTIMODAL)
+    if impl == "transformers" or (impl == "auto" and not has_row):
+        return transformers_config(raw)
+    return parse_config(raw, max_model_len)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 
 from kvbaton.common.model.adapters import Adapter
+from kvbaton.common.model.transformers_config import TransformersConfig
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.capabilities import capabilities_of
@@ -45,6 +46,8 @@ def load_model(
     compile: bool = True,
 ) -> LoadedModel:
     shard, dtype = process_groups.shard, torch_dtype(sizes.dtype)
+    if isinstance(shard.config, TransformersConfig):
+        return _load_through_transformers(shard.config, checkpoint, backend, sizes, process_groups)
     communicator = process_groups.communicator(backend)
     with _shared_weights(backend, checkpoint, shard, dtype, adapters) as already_packed:
         readers = list(map(AdapterReader, adapters))
@@ -52,10 +55,7 @@ def load_model(
         decoder = loader.decoder(sizes.max_model_len)
         for adapter in adapters:
             adapter.check_unchanged()
-    cache = backend.kv_cache(
-        cache_shape(shard, sizes.num_blocks, sizes.block_size, torch_dtype(sizes.kv_dtype))
-    )
-    is_alone = shard.layout.ranks == 1
+    cache, is_alone = _kv_cache(backend, shard, sizes), shard.layout.ranks == 1
     runner = (AsyncModelRunner if is_alone and isinstance(backend, AsyncBackend) else ModelRunner)(
         backend,
         decoder,
@@ -66,6 +66,28 @@ def load_model(
         defer=is_alone,
     )
     return LoadedModel(runner, cache, communicator.name if communicator else "", checkpoint.bytes_read)
+
+
+def _load_through_transformers(
+    config: TransformersConfig, checkpoint: Checkpoint, backend: Backend, sizes: EngineSizes, alone: ProcessGroups
+) -> LoadedModel:
+    # Only now, since transformers is an extra and takes seconds to import.
+    from kvbaton.engine.models.transformers_impl.load import load
+    from kvbaton.engine.models.transformers_impl.rows import CachedModel
+    from kvbaton.engine.models.transformers_impl.runner import TransformersRunner
+
+    shard, dtype = alone.shard, torch_dtype(sizes.dtype)
+    with _shared_weights(backend, checkpoint, shard, dtype, ()) as already_packed:
+        model = load(config, checkpoint, backend, dtype, sizes.max_batch_tokens, already_packed)
+    cache = _kv_cache(backend, shard, sizes)
+    runner = TransformersRunner(backend, CachedModel(model, shard, cache, sizes.max_model_len), cache, alone)
+    return LoadedModel(runner, cache, "", checkpoint.bytes_read)
+
+
+def _kv_cache(backend: Backend, shard: Shard, sizes: EngineSizes) -> KvCache:
+    return backend.kv_cache(
+        cache_shape(shard, sizes.num_blocks, sizes.block_size, torch_dtype(sizes.kv_dtype))
+    )
 
 
 @contextmanager

@@ -141,7 +141,7 @@ class RankServer:
         s = self._settings
         # On another host, the group's folder may be missing, or be a download that was cut short.
         model = s.model if has_weights(Path(s.model)) else prepare.repository or s.model
-        self._files = await asyncio.to_thread(ModelFiles.open, model, s.revision, s.max_model_len)
+        self._files = await asyncio.to_thread(ModelFiles.of, s.model_copy(update={"model": model}))
         digests = await asyncio.to_thread(
             fingerprint if prepare.check_weights else config_fingerprint, self._files
         )

@@ -7,9 +7,10 @@ from kvbaton.engine.kernels.capabilities import Capabilities
 
 
 def open_draft_model(settings: EngineSettings) -> ModelFiles | None:
+    """It must be of a family that has a row, whatever --model-impl says."""
     try:
         return (
-            ModelFiles.open(settings.draft_model, None, settings.max_model_len)
+            ModelFiles.open(settings.draft_model, None, settings.max_model_len, "native")
             if settings.draft_model
             else None
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.config import ModelConfig
+from kvbaton.common.model.transformers_config import TransformersConfig, lacking
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.devices.hardware import DeviceKind, Node
 from kvbaton.engine.devices.placement import RankPlacement, choose_kind, place
@@ -53,6 +54,7 @@ class GroupPlan:
 
 def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[Node]) -> GroupPlan:
     kind, threads = choose_kind(settings.device, nodes), settings.threads
+    check_model_impl(config, Layout.of(settings), kind)
     _check_formats(settings, kind)
     _check_features(config, settings, kind)
     if settings.kv_transport == "nixl":
@@ -75,6 +77,15 @@ def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[No
 
     sizes = plan_sizes(config, settings, min(map(memory, placements)), _sized_for(kind, placements))
     return GroupPlan(kind, placements, sizes)
+
+
+def check_model_impl(config: ModelConfig, layout: Layout, kind: DeviceKind) -> None:
+    """transformers' code runs on one rank, on CPUs."""
+    if isinstance(config, TransformersConfig):
+        if layout.ranks > 1:
+            raise lacking("--tp" if layout.tp > 1 else "--pp", "Leave it out: one rank uses all its cores.")
+        if kind != "cpu":
+            raise lacking(f"The {kind} back end", "Pass --device cpu.")
 
 
 def _sized_for(kind: DeviceKind, placements: list[RankPlacement]) -> DeviceKind:

@@ -26,6 +26,7 @@ def doctor(
         bool | None,
         typer.Option("--expert-parallel", "--enable-expert-parallel", help="Ranks hold whole experts."),
     ] = None,
+    model_impl: Annotated[OptionalStr, typer.Option(help="auto, native or transformers.")] = None,
     device: Annotated[OptionalStr, typer.Option(help="auto, cpu, cuda, xla or npu.")] = None,
     dtype: Annotated[OptionalStr, typer.Option(help="Type of the weights.")] = None,
     ray_address: Annotated[OptionalStr, typer.Option(help="Inspect each node of this Ray cluster.")] = None,
@@ -41,8 +42,8 @@ def doctor(
     from kvbaton.launch.doctor import diagnose
 
     layout = {"tp": tp, "pp": pp, "expert_parallel": expert_parallel}
-    others = {"model": model or "", "device": device, "dtype": dtype, "ray_address": ray_address}
-    report = diagnose(parse(WorkerSettings, {**layout, **others}), root)
+    others = {"model_impl": model_impl, "device": device, "dtype": dtype, "ray_address": ray_address}
+    report = diagnose(parse(WorkerSettings, {"model": model or "", **layout, **others}), root)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -15,7 +15,7 @@ from kvbaton.common.settings import ServeSettings
 # The settings of `serve` that a plan takes into account, and repeats in its command.
 SETTINGS = [
     *("model", "revision", "max_model_len", "ttft_target", "tpot_target", "dtype", "quantization"),
-    *("kv_dtype", "max_sequences", "max_batch_tokens", "kv_blocks", "kv_memory_fraction"),
+    *("kv_dtype", "max_sequences", "max_batch_tokens", "kv_blocks", "kv_memory_fraction", "model_impl"),
 ]
 
 

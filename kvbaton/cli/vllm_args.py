@@ -9,17 +9,19 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 from typer.core import TyperCommand
 
 from kvbaton.cli.vllm_flags import MANY, RULES, SAME_AS, Outcome, outcome_of
 from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.settings import ModelImpl
 
 Flags = dict[str, list[str]]  # each flag's values
 # Their keys matter, and may be given one by one as --flag.key.
 _BY_KEY = {"--structured-outputs-config", "--speculative-config", "-sc"}
 _REPEATED = {"--api-key", "--lora-modules", *_BY_KEY}  # those with a rule that may be given several times
+_MODEL_FLAGS = "--model", "--revision", "--model-impl"
 # Flags for names and secrets. A value that YAML takes for a number, such as 0123 or 1.10, stays as written.
 _NAMES = re.compile("-(model|tokenizer|name|names|alias|revision|key|token|dir|template)$")
 
@@ -48,7 +50,7 @@ class ServeCommand(TyperCommand):
         outcome = translate(args, own, refusals := Refusals())
         os.environ.update(outcome.variables)
         if refusals:
-            _refuse_an_unsupported_model(*_model_and_revision(outcome.flags))
+            _refuse_an_unsupported_model(*(outcome.flags.get(flag, [None])[0] for flag in _MODEL_FLAGS))
             raise refusals[0]
         if outcome.needs_quantized_model:
             _refuse_a_plain_model(outcome.flags)
@@ -63,7 +65,7 @@ class ServeCommand(TyperCommand):
             return super().invoke(ctx)
         except KvbatonError as error:
             if error.code is Code.INVALID_ARGUMENT:
-                _refuse_an_unsupported_model(ctx.params["model"], ctx.params["revision"])
+                _refuse_an_unsupported_model(ctx.params["model"], ctx.params["revision"], ctx.params["model_impl"])
             raise
 
 
@@ -196,15 +198,13 @@ def _config_entries(path: Path) -> list[tuple[str, Any, Any]]:
     return [(str(name), value, texts.get(name, value)) for name, value in config.items()]
 
 
-def _model_and_revision(flags: Flags) -> tuple[str | None, str | None]:
-    return flags.get("--model", [None])[0], flags.get("--revision", [None])[0]
-
-
-def _refuse_an_unsupported_model(model: str | None, revision: str | None) -> None:
+def _refuse_an_unsupported_model(model: str | None, revision: str | None, impl: str | None) -> None:
     from kvbaton.common.model.files import refuse_if_unsupported
 
+    impl = impl or os.environ.get("KVBATON_MODEL_IMPL")
+    known = next((each for each in get_args(ModelImpl) if each == impl), "auto")
     if model := model or os.environ.get("KVBATON_MODEL"):
-        refuse_if_unsupported(model, revision or os.environ.get("KVBATON_REVISION") or None)
+        refuse_if_unsupported(model, revision or os.environ.get("KVBATON_REVISION") or None, cast(ModelImpl, known))
 
 
 def _refuse_a_plain_model(flags: Flags) -> None:

@@ -223,7 +223,8 @@ _RULES = {
         _KERNELS, 0
     ),
     "--compilation-config -cc -O --optimization-level --attention-backend --max-seq-len-to-capture "
-    "--max-cudagraph-capture-size --model-impl --performance-mode": _not_needed(_KERNELS),
+    "--max-cudagraph-capture-size --performance-mode": _not_needed(_KERNELS),
+    "--model-impl": _becomes("--model-impl", vllm="native"),
     "--moe-backend --linear-backend --mamba-backend --mamba-ssu-algorithm": _not_needed(_KERNELS),
     "--enable-flashinfer-autotune --no-enable-flashinfer-autotune": _not_needed(_KERNELS, 0),
     "--mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-cache-philox-rounds": _not_needed(_STATE),

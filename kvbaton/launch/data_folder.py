@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kvbaton.common.errors import Code, KvbatonError
+from kvbaton.common.state_folder import state_folder
 
 _RESPONSES = "responses-v1"  # Redis's append-only files. The keys in them have versions of their own.
 
 
 def default_data_dir(port: int) -> Path:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "kvbaton", str(port))
+    return state_folder() / str(port)
 
 
 @contextmanager

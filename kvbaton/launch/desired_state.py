@@ -69,7 +69,7 @@ class GroupSpecBuilder:
         same.
         """
         commit = None if local_folder(model) else latest_commit(model, revision)
-        files = ModelFiles.open(model, commit, self._settings.max_model_len)
+        files = ModelFiles.open(model, commit, self._settings.max_model_len, self._settings.model_impl)
         if changed := differences(self._description, self._describe(files)):
             raise KvbatonError(
                 f"{model} differs from the served model in {', '.join(changed)}, and an update changes only "

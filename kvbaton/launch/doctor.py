@@ -12,6 +12,7 @@ from kvbaton.common.model.cache import DTYPE_BYTES
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.transformers_config import TransformersConfig
 from kvbaton.common.settings import Quantization, WorkerSettings
 from kvbaton.engine.devices import diagnostics, host
 from kvbaton.engine.devices.detect import this_host
@@ -47,6 +48,8 @@ def diagnose(settings: WorkerSettings, root: Path | None) -> dict[str, Any]:
         model = config and _describe_model(config, settings, kind, sized_for)
         if config and (note := note_on_widening(config, settings, sized_for)):
             notes.append(note)
+        if isinstance(config, TransformersConfig):
+            notes.append("This model is served through transformers. Start-up checks it with its weights.")
         if nodes and config:
             plan = _plan(config, settings, nodes, kind)
         elif nodes and (settings.device != "auto" or settings.tp * settings.pp > 1):

@@ -14,7 +14,7 @@ from kvbaton.engine.devices.placement import choose_kind, pick_devices
 from kvbaton.engine.kernels.capabilities import NATIVE, capabilities_for
 from kvbaton.engine.kernels.native.variants import choose_kernels
 from kvbaton.engine.planning.draft_model import check_draft_model
-from kvbaton.engine.planning.group_plan import plan_group
+from kvbaton.engine.planning.group_plan import check_model_impl, plan_group
 from kvbaton.engine.planning.sizing import PROCESS_BYTES, rank_needs
 from kvbaton.engine.sharding import Layout
 from kvbaton.launch.private_ray import require_ray
@@ -35,6 +35,7 @@ def plan_group_settings(settings: ServeSettings, files: ModelFiles, node: Node) 
     if settings.ray_address:  # each group inspects the cluster and places its own ranks
         undivided = _undivided_groups(settings, 1 if settings.prefill is None else settings.prefill)
         for _, group in undivided:
+            check_model_impl(files.config, Layout.of(group), "cpu")  # only its cluster can tell its device
             Layout.of(group).check(files.config)
         model, ranks = files.repository or str(files.folder), sum(s.tp * s.pp for _, s in undivided)
         return [

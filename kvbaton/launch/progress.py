@@ -10,6 +10,7 @@ from typing import Any
 from kvbaton.client.messages import DEFAULT_ADDRESS
 from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.model.transformers_config import TransformersConfig
 from kvbaton.engine.planning.pool_room import PoolRoom
 
 
@@ -22,7 +23,8 @@ class Progress:
 
     def model(self, name: str, files: ModelFiles) -> None:
         name, config = f"{name} at commit {files.commit}" if files.commit else name, files.config
-        self.report("model", f"{name}: {config.family}, {config.parameters / 1e6:,.0f}M parameters")
+        impl = " through transformers" * isinstance(config, TransformersConfig)
+        self.report("model", f"{name}: {config.family}{impl}, {config.parameters / 1e6:,.0f}M parameters")
 
     def ready(
         self,

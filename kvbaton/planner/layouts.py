@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from kvbaton.common.errors import Code, KvbatonError, excerpt
 from kvbaton.common.settings import RoleName
+from kvbaton.engine.planning.group_plan import check_model_impl
 from kvbaton.engine.planning.sizing import EngineSizes, plan_sizes, rank_needs
 from kvbaton.engine.sharding import Layout
 from kvbaton.planner.scenario import Scenario
@@ -70,6 +71,7 @@ class GroupSize:
 def size_group(scenario: Scenario, each: Layout, groups_on_host: int) -> GroupSize:
     """Raises if it does not fit. Groups on CPUs share the weights, and divide the rest of the memory."""
     config, platform = scenario.config, scenario.platform
+    check_model_impl(config, each, platform.kind)
     settings = scenario.settings.model_copy(update={"tp": each.tp, "pp": each.pp})
     ranks = rank_needs(config, settings, platform.kind)
     needs = max(ranks, key=lambda rank: rank.weights)

@@ -1,0 +1,5 @@
+"""Serves a family that has no row with transformers' own modelling code, over our matrices and KV cache.
+
+Start at rows.py, which runs one step. describe.py finds out whether a model fits, without its weights, and
+load.py loads it. Only this package imports transformers.
+"""
