@@ -19,7 +19,7 @@ FROM base AS cpu
 # Set this to PyTorch's index of CPU builds to make the image several GB smaller.
 ARG TORCH_INDEX=""
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
-RUN --mount=target=/src,rw pip install "/src[otel,ray]"
+RUN --mount=target=/src,rw pip install "/src[otel,ray,transformers]"
 USER 10001
 
 # torch's own wheels bring CUDA and Triton; the container runtime brings the driver.

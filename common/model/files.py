@@ -45,7 +45,11 @@ class ModelFiles:
 
     @classmethod
     def open(
-        cls, model: str, revision: str | None = None, max_model_len: int | None = None, impl: ModelImpl = "auto"
+        cls,
+        model: str,
+        revision: str | None = None,
+        max_model_len: int | None = None,
+        impl: ModelImpl = "auto",
     ) -> Self:
         """Downloads everything except the weights, and refuses a model that cannot be served.
 
@@ -111,7 +115,12 @@ def _model_config(raw: dict[str, Any], impl: ModelImpl, max_model_len: int | Non
     has_row = raw.get("model_type") in (*FAMILIES, *MULTIMODAL)
     if impl == "transformers" or (impl == "auto" and not has_row):
         return transformers_config(raw)
-    return parse_config(raw, max_model_len)
+    try:
+        return parse_config(raw, max_model_len)
+    except KvbatonError as error:
+        if impl == "auto" and "is not supported" in error.message and not raw.get("quantization_config"):
+            raise KvbatonError(f"{error.message} --model-impl transformers may serve it.") from None
+        raise
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ short-lived process is asked, and its answer is kept in a file for the host's ot
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -17,7 +18,7 @@ from typing import Any, cast, get_args
 
 from pydantic import TypeAdapter
 
-from kvbaton.common.errors import Code, KvbatonError, excerpt
+from kvbaton.common.errors import Code, KvbatonError
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.config_json import require
@@ -29,6 +30,7 @@ from kvbaton.common.state_folder import state_folder
 from kvbaton.common.version import VERSION
 
 REFUSED = 3  # the exit status of a process that has printed a refusal, and no description
+_INSTALL = "`pip install 'kvbaton[transformers]'`"
 _PROGRAM = "kvbaton.engine.models.transformers_impl.describe"
 _WITHOUT_EFFECT = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache")
 
@@ -65,7 +67,7 @@ class Description:
 
 
 def refusal(family: str, reason: str) -> KvbatonError:
-    return KvbatonError(f"model_type {excerpt(family)} is not supported through transformers: {reason}.")
+    return KvbatonError(f"model_type {family} is not supported through transformers: {reason}.")
 
 
 def lacking(flag: str, fix: str) -> KvbatonError:
@@ -73,8 +75,8 @@ def lacking(flag: str, fix: str) -> KvbatonError:
 
 
 def transformers_config(raw: dict[str, Any]) -> TransformersConfig:
-    if not isinstance(family := raw.get("model_type"), str):
-        raise KvbatonError("config.json has no model_type. Give a model in the transformers format.")
+    if not (isinstance(family := raw.get("model_type"), str) and re.fullmatch(r"[\w.-]{1,80}", family)):
+        raise KvbatonError("config.json has no valid model_type. Give a model in the transformers format.")
     if raw.get("quantization_config") or raw.get("compression_config"):
         raise refusal(family, "the checkpoint is quantized. Give an unquantized one, with --quantization")
     dtype = raw.get("dtype") or raw.get("torch_dtype") or "float32"
@@ -82,7 +84,9 @@ def transformers_config(raw: dict[str, Any]) -> TransformersConfig:
     try:
         version = metadata.version("transformers")
     except metadata.PackageNotFoundError:
-        raise refusal(family, "that is not installed. Run `pip install 'kvbaton[transformers]'`") from None
+        raise KvbatonError(
+            f"model_type {family} needs transformers, which is not installed. Run {_INSTALL}."
+        ) from None
     config_json = json.dumps({key: raw[key] for key in raw if key not in _WITHOUT_EFFECT}, sort_keys=True)
     found = _description(config_json, version)
     return TransformersConfig(
@@ -118,7 +122,7 @@ def _description(config_json: str, version: str) -> Description:
         raise KvbatonError(answer.stdout.strip())
     if answer.returncode:
         cause = answer.stderr.strip().rpartition("\n")[2] or f"exit status {answer.returncode}"
-        fix = "Check the free memory, and run `pip install 'kvbaton[transformers]'`."
+        fix = f"Check the free memory, and run {_INSTALL}."
         raise KvbatonError(f"transformers could not describe the model ({cause}). {fix}", Code.INTERNAL)
     with suppress(OSError):  # the folder may be read-only
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -69,7 +69,11 @@ def load_model(
 
 
 def _load_through_transformers(
-    config: TransformersConfig, checkpoint: Checkpoint, backend: Backend, sizes: EngineSizes, alone: ProcessGroups
+    config: TransformersConfig,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    sizes: EngineSizes,
+    alone: ProcessGroups,
 ) -> LoadedModel:
     # Only now, since transformers is an extra and takes seconds to import.
     from kvbaton.engine.models.transformers_impl.load import load
@@ -78,7 +82,7 @@ def _load_through_transformers(
 
     shard, dtype = alone.shard, torch_dtype(sizes.dtype)
     with _shared_weights(backend, checkpoint, shard, dtype, ()) as already_packed:
-        model = load(config, checkpoint, backend, dtype, sizes.max_batch_tokens, already_packed)
+        model = load(config, checkpoint, backend, dtype, sizes.max_batch_tokens, already_packed, cache_shape)
     cache = _kv_cache(backend, shard, sizes)
     runner = TransformersRunner(backend, CachedModel(model, shard, cache, sizes.max_model_len), cache, alone)
     return LoadedModel(runner, cache, "", checkpoint.bytes_read)

@@ -65,7 +65,9 @@ class ServeCommand(TyperCommand):
             return super().invoke(ctx)
         except KvbatonError as error:
             if error.code is Code.INVALID_ARGUMENT:
-                _refuse_an_unsupported_model(ctx.params["model"], ctx.params["revision"], ctx.params["model_impl"])
+                _refuse_an_unsupported_model(
+                    ctx.params["model"], ctx.params["revision"], ctx.params["model_impl"]
+                )
             raise
 
 
@@ -204,7 +206,9 @@ def _refuse_an_unsupported_model(model: str | None, revision: str | None, impl: 
     impl = impl or os.environ.get("KVBATON_MODEL_IMPL")
     known = next((each for each in get_args(ModelImpl) if each == impl), "auto")
     if model := model or os.environ.get("KVBATON_MODEL"):
-        refuse_if_unsupported(model, revision or os.environ.get("KVBATON_REVISION") or None, cast(ModelImpl, known))
+        refuse_if_unsupported(
+            model, revision or os.environ.get("KVBATON_REVISION") or None, cast(ModelImpl, known)
+        )
 
 
 def _refuse_a_plain_model(flags: Flags) -> None:

@@ -37,6 +37,8 @@ def settings_of(monkeypatch, tmp_path):
             "m --max-model-len 8k --max_num_batched_tokens 2K",
             {"max_model_len": 8000, "max_batch_tokens": 2048},
         ),
+        ("m --model-impl vllm", {"model_impl": "native"}),
+        ("m --model_impl=transformers", {"model_impl": "transformers"}),
         ("m --max-model-len -1 --revision r --tokenizer-revision r", {"revision": "r"}),
         ("m --gpu-memory-utilization 0.9 --max-num-seqs 4", {"kv_memory_fraction": 0.9, "max_sequences": 4}),
         ("m --served-model-name a b --port 1", {"served_model_name": "a", "model_alias": ("b",), "port": 1}),
@@ -154,6 +156,13 @@ def test_an_unsupported_model_is_reported_before_any_flag(settings_of, line):
     Path("c.yaml").write_text("worker-cls: auto\nmodel: m")
     with pytest.raises(KvbatonError, match="model_type other is not supported"):
         settings_of(line)
+
+
+def test_a_model_is_judged_for_the_impl_that_is_asked_for(settings_of):
+    Path("m/config.json").write_text('{"model_type": "gpt2"}')
+    for flag in ("--worker-cls auto", "--tp 0"):
+        with pytest.raises(KvbatonError, match="model_type gpt2 is not supported, only llama"):
+            settings_of(f"m {flag} --model-impl vllm")
 
 
 @pytest.mark.parametrize("flags", ["--api-kye secret", "--master-addr secret", "--api-key a secret --what"])

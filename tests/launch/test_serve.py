@@ -79,6 +79,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path
     done = run(
         "serve",
         "distilbert/distilgpt2",
+        "--model-impl=native",
         "--port",
         0,
         "--grpc-port",

@@ -30,6 +30,7 @@ WITHOUT_ROW = {
     "gpt_neox": {},
     "gpt_bigcode": {"num_key_value_heads": 1},
     "gptj": {"rotary_dim": 8},
+    "falcon": {},
     "opt": {"ffn_dim": 104, "word_embed_proj_dim": 48},
     "phi": {"qk_layernorm": True},
     "olmo2": {},

@@ -1,6 +1,6 @@
 """Finds out from its config.json alone whether a model fits, and what its layers store.
 
-It builds the model without weights, runs a few rows through it, and looks at what each layer asks of attention.
+It builds the model without weights, runs a few rows through it, and notes what each layer asks of attention.
 That shows what a comparison of a few tokens would miss, such as a window of thousands.
 
 As a program, it reads config.json from its input. common/model/transformers_config.py starts it.
@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
@@ -86,16 +85,22 @@ class _NoWeights:
         return torch.linspace(-1, 2, self.shape[1]).repeat(len(tokens), 1)
 
 
-class _LongCache(DynamicCache):
+def _ones_like(tensor: Tensor) -> Tensor:
+    """A table, which may be large, takes no memory. A vector may be written to, as RoPE's frequencies are."""
+    return torch.ones(tensor.shape[-1:], dtype=tensor.dtype).expand(tensor.shape)
+
+
+class _LongCache(DynamicCache):  # type: ignore[misc]
     def get_seq_length(self, *_: Any, **__: Any) -> int:
         return 1 << 20
 
 
+@torch.no_grad()
 def _trace(model: PreTrainedModel, context: int) -> tuple[list[AttentionCall], int]:
     """Its calls for attention, and the size of its vocabulary."""
     for stand_in in replace_matrices(model):
         stand_in.use(_NoWeights(stand_in.weights.shape))
-    model._apply(lambda tensor: torch.ones((), dtype=tensor.dtype).expand(tensor.shape))
+    model._apply(_ones_like)
     row_model = RowModel(model)
 
     def run(positions: list[int], **inputs: Any) -> tuple[list[AttentionCall], int]:
@@ -103,8 +108,8 @@ def _trace(model: PreTrainedModel, context: int) -> tuple[list[AttentionCall], i
             calls.append(call)
             return call.q.new_ones(len(call.q), call.q.shape[1] * call.v.shape[-1])
 
-        calls, zeros = list[AttentionCall](), np.zeros(len(positions), np.int32)
-        return calls, row_model.logits(zeros, np.array(positions), zeros, attend, **inputs).shape[1]
+        calls, zeros = list[AttentionCall](), torch.zeros(len(positions), dtype=torch.long)
+        return calls, row_model.forward(zeros, torch.tensor(positions), zeros, attend, **inputs).shape[1]
 
     # A row must depend on its own position alone: not on the step's longest, nor on transformers' cache.
     (calls, vocabulary), (others, _) = run([1]), run([1, context - 1], cache=_LongCache())

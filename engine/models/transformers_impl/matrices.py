@@ -1,14 +1,15 @@
 """Replaces a model's matrices with objects that send torch's products to a back end's kernels.
 
-The model's code stays as it is. torch hands `F.linear(x, self.weight)` to the `__torch_function__` of whatever
-that weight is. Any use that is not listed there raises an error, so none can give a wrong result.
+The model's code stays as it is. torch hands `F.linear(x, self.weight)` to the `__torch_function__` of
+whatever that weight is. Any use that is not listed there raises an error, so none can give a wrong result.
 """
 
+import copy
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from kvbaton.engine.models.transformers_impl.replay import recorder
 from kvbaton.engine.step import Ints
 
 _ROUTER = re.compile(r"(gate|router)(\.|$)")  # of a mixture of experts. It is never packed or quantized.
@@ -49,11 +51,20 @@ class StandIn:
         self.shape, self.is_vocabulary, self._is_transposed = stored.shape, is_vocabulary, is_transposed
         self.weights = stored.T if is_transposed else stored  # [outputs, inputs]
         self._products: Products = Unpacked(self.weights)
-        self._max_rows = sys.maxsize
+        self._outputs, self._max_rows = len(self.weights), sys.maxsize
 
     def use(self, products: Products, max_rows: int = sys.maxsize) -> None:
         """It lets go of the stored weights."""
         self._products, self._max_rows, self.weights = products, max_rows, self.weights.to("meta")
+
+    @property
+    def T(self) -> "StandIn":
+        transposed = copy.copy(self)
+        transposed.shape, transposed._is_transposed = self.shape[::-1], not self._is_transposed
+        return transposed
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        return F.linear(x, cast(Tensor, self.T))
 
     @classmethod
     def __torch_function__(
@@ -68,19 +79,27 @@ class StandIn:
         raise TypeError(f"it uses a matrix in torch's {function.__name__}, and not in a plain product")
 
     def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The result is new memory, since a kernel reuses its own."""
         *leading, inputs = x.shape
-        rows = x.reshape(-1, inputs).contiguous()
-        if not (count := rows.shape[0]):  # as for an expert that no token has chosen
-            return x.new_empty(*leading, len(self.weights))
-        if count > self._max_rows:  # as for a matrix that is applied to each head
-            pieces = [self._linear(piece, bias) for piece in rows.split(self._max_rows)]
-            return torch.cat(pieces).view(*leading, -1)
-        out = self._products.project(rows).view(*leading, -1)
-        return out.clone() if bias is None else out + bias
+        out = self._project(x.reshape(-1, inputs).contiguous()).view(*leading, self._outputs)
+        return out if bias is None else out + bias
+
+    def _project(self, x: Tensor) -> Tensor:
+        """The result is new memory, since a kernel reuses its own."""
+        if recorded := recorder.get():
+            return recorded.kernel(lambda x, _: self._products.project(x), x, self._outputs)
+        if not (rows := x.shape[0]):  # as for an expert that no token has chosen
+            return x.new_empty(0, self._outputs)
+        if rows > self._max_rows:  # as for a matrix that is applied to each head
+            return torch.cat(list(map(self._project, x.split(self._max_rows))))
+        return self._products.project(x).clone()
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        return self._products.lookup(tokens.flatten().int().numpy()).view(*tokens.shape, -1).clone()
+        def look_up(ids: Tensor) -> Tensor:
+            return self._products.lookup(ids.int().numpy()).clone()
+
+        ids, recorded = tokens.flatten(), recorder.get()
+        out = recorded.opaque(look_up, ids, self.shape[1]) if recorded else look_up(ids)
+        return out.view(*tokens.shape, -1)
 
 
 class Stack(tuple[StandIn, ...]):
@@ -96,7 +115,8 @@ def replace_matrices(model: PreTrainedModel) -> list[StandIn]:
     for path, module, name, weights in list(_parameters(model)):
         is_projection = isinstance(module, nn.Linear | Conv1D) and not _ROUTER.search(path)
         if weights.ndim == 3:
-            stand_in: StandIn | Stack = Stack(map(StandIn, weights.data))
+            is_transposed = getattr(module, "is_transposed", False)
+            stand_in: StandIn | Stack = Stack(StandIn(each, is_transposed) for each in weights.data)
         elif name == "weight" and (is_projection or module in vocabulary):
             stand_in = StandIn(weights.data, isinstance(module, Conv1D), module in vocabulary)
         else:

@@ -4,7 +4,7 @@ To the model, each row is a sequence of one token, at the position that it is to
 tokens, of one request or of several. Only our attention does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from kvbaton.common.model.attention import Attention
 from kvbaton.engine.kernels.interface import AttentionSpec, KvCache
 from kvbaton.engine.models.rope import cos_sin_table
+from kvbaton.engine.models.transformers_impl.replay import recorder
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import ForwardBatch, Ints
 
@@ -61,17 +62,22 @@ AttentionMaskInterface.register(_NAME, lambda mask_function, **_: Mask(mask_func
 class RowModel:
     def __init__(self, model: PreTrainedModel) -> None:
         """From now on, the model can be run only through this object."""
-        self._model, self._sampled = model, torch.zeros(1, dtype=torch.int32)
+        self._model, self._sampled = model, torch.zeros(1, dtype=torch.long)
         model.config._attn_implementation = _NAME
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][self._sampled])
+        lm_head = model.get_output_embeddings()
+        lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(0, self._sampled))
 
-    @torch.inference_mode()
-    def logits(self, tokens: Ints, positions: Ints, sampled: Ints, attend: Attend, **inputs: Any) -> Tensor:
-        """[samples, vocabulary], for the `sampled` rows. There must be at least one."""
-        _attend.set(attend)
-        self._sampled = torch.tensor(sampled)
-        ids, position_ids = (torch.tensor(each, dtype=torch.long)[:, None] for each in (tokens, positions))
-        output = self._model(input_ids=ids, position_ids=position_ids, use_cache=False, **inputs)
+    def forward(
+        self, tokens: Tensor, positions: Tensor, sampled: Tensor, attend: Attend, **more: Any
+    ) -> Tensor:
+        """The logits of the `sampled` rows, of which there must be at least one."""
+        # Without a mask for padding, transformers would read the positions to look for packed sequences.
+        more |= {"input_ids": tokens[:, None], "attention_mask": torch.ones_like(tokens[:, None])}
+        self._sampled, previous = sampled, _attend.set(attend)
+        try:
+            output = self._model(position_ids=positions[:, None], use_cache=False, **more)
+        finally:
+            _attend.reset(previous)
         logits: Tensor = output.logits[:, 0].contiguous()
         return logits
 
@@ -80,7 +86,8 @@ class CachedModel:
     """A model with a KV cache. Its nth call for attention in a step is layer n of the cache."""
 
     def __init__(self, model: RowModel, shard: Shard, cache: KvCache, context: int) -> None:
-        self._model, self._cache, self._layers = model, cache, list[AttentionSpec]()
+        self.context, self._model, self._cache, self._layers = context, model, cache, list[AttentionSpec]()
+        self._tables = shard.config.cache.pages_per_block
         mixers = [layer.mixer for layer in shard.config.layers if isinstance(layer.mixer, Attention)]
         no_rotation = cos_sin_table(None, mixers[0].head_size, context)
         for index, mixer in enumerate(mixers):
@@ -88,15 +95,42 @@ class CachedModel:
             spec = AttentionSpec(place, mixer.head_starts(shard.tp), no_rotation, mixer.window, table=table)
             self._layers.append(spec)
 
+    @torch.inference_mode()
     def logits(self, batch: ForwardBatch, sampled: Ints) -> Tensor:
+        tokens, positions = (torch.tensor(each).long() for each in (batch.tokens, positions_of(batch)))
+        return self.forward(tokens, positions, torch.tensor(sampled).long(), batch)
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, sampled: Tensor, batch: ForwardBatch | None
+    ) -> Tensor:
+        """With no batch, the step is being recorded."""
         layers = iter(self._layers)
 
         def attend(call: AttentionCall) -> Tensor:
-            q, usual = call.q, call.q.shape[-1] ** -0.5  # the kernels scale by that
-            if (scaling := call.options.get("scaling")) not in (None, usual):
-                q = q * (scaling / usual)
+            q, (_, heads, _, size), layer = call.q, call.q.shape, next(layers)
+            if (scaling := call.options.get("scaling")) not in (None, size**-0.5):  # the kernels apply that
+                q = q * (scaling * size**0.5)
             qkv = torch.cat([q, call.k, call.v], 1).flatten(1)
-            return self._cache.attend(qkv, next(layers), batch).clone()
+            if recorded := recorder.get():
+                return recorded.kernel(
+                    lambda x, batch: self._cache.attend(x, layer, batch), qkv, heads * size
+                )
+            assert batch
+            return self._cache.attend(qkv, layer, batch).clone()
 
-        offsets = np.repeat(batch.start_positions - batch.row_starts[:-1], np.diff(batch.row_starts))
-        return self._model.logits(batch.tokens, offsets + np.arange(len(offsets)), sampled, attend)
+        return self._model.forward(tokens, positions, sampled, attend)
+
+    def batch_of(self, tokens: Ints, chunks: Sequence[range]) -> ForwardBatch:
+        """For a check. Each chunk has some positions of a sequence, which fits one of the first blocks."""
+        row_starts = np.cumsum([0, *map(len, chunks)], dtype=np.int32)
+        start_positions = np.array([chunk.start for chunk in chunks], np.int32)
+        table_starts = np.arange(len(chunks) + 1, dtype=np.int32)
+        pages = np.arange(self._tables * len(chunks), dtype=np.int32).reshape(self._tables, -1)
+        block_size = self._cache.shape.block_size
+        return ForwardBatch(tokens, row_starts, start_positions, table_starts, pages, block_size)
+
+
+def positions_of(batch: ForwardBatch) -> Ints:
+    """[rows]"""
+    offsets = np.repeat(batch.start_positions - batch.row_starts[:-1], np.diff(batch.row_starts))
+    return offsets + np.arange(len(offsets), dtype=np.int32)

@@ -1,0 +1,36 @@
+"""Records kernels that read and write given tensors, so that one call into C runs them all again."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, cast
+
+from torch import Tensor
+
+from kvbaton.engine.kernels.interface import ForwardFn
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.kernels.native.library import floats, new
+from kvbaton.engine.step import ForwardBatch
+
+
+class FixedCall(NamedTuple):
+    """out = kernel(x, batch)"""
+
+    kernel: ForwardFn
+    x: Tensor
+    out: Tensor
+
+
+def record_calls(
+    graph_runner: CpuGraphRunner, calls: Sequence[FixedCall]
+) -> Callable[[int, ForwardBatch], None]:
+    """The result takes the number of rows and the batch. The caller must keep the tensors."""
+
+    def run(unused: Tensor, batch: ForwardBatch) -> Tensor:
+        for kernel, x, out in calls:
+            result = kernel(x, batch)
+            copy = new("copy_rows_arguments", source=floats(result), out=floats(out), width=out.shape[1])
+            graph_runner.call(["copy_rows"], copy, len(out))
+        return unused
+
+    recorded, _ = graph_runner._record(run, calls[0].x, cast(ForwardBatch, None))
+    return partial(graph_runner._launch, recorded)

@@ -1,0 +1,109 @@
+"""Records a step of a few rows, and replays it without the model's Python: a CUDA graph's idea, on the CPU.
+
+In such a step, Python and the waits for kernels would take longer than the arithmetic. In a recording every
+tensor has a fixed place. So views cost nothing, and kernels that follow each other are one call into C.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kvbaton.engine.kernels.interface import ForwardFn
+from kvbaton.engine.kernels.native.fixed_calls import FixedCall
+
+Operation = Callable[[], object]
+recorder = ContextVar["Recorder | None"]("recorder", default=None)
+
+# These write straight to their result's place. Any other operation's result is copied there.
+_WITH_OUT = {
+    name: getattr(torch, name, None) or getattr(torch._C._nn, name)
+    for name in ("add", "sub", "mul", "div", "neg", "pow", "mean", "rsqrt", "cat", "tanh", "silu", "gelu")
+}
+_BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class NotReplayable(Exception):
+    """What the model does depends on its tensors' values, as in a mixture of experts."""
+
+
+class Recorder(TorchDispatchMode):
+    """Inside it, torch's operations run and are noted. Kernels are only noted."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.steps: list[Operation | list[FixedCall]] = []
+        self._places = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
+        self._free = defaultdict[tuple[int, torch.dtype], list[Tensor]](list)
+
+    def kernel(self, kernel: ForwardFn, x: Tensor, width: int) -> Tensor:
+        out = x.new_empty(len(x), width)
+        if not isinstance(calls := self.steps[-1], list):
+            self.steps.append(calls := [])
+        calls.append(FixedCall(kernel, self.place_of(x), self.place_of(out)))
+        return out
+
+    def opaque(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """For a function that reads the values of `x`, but whose result has a fixed shape."""
+        out = x.new_empty(len(x), width, dtype=torch.float32)
+        self.steps.append(partial(_copy_results, [self.place_of(out)], partial(function, self.place_of(x))))
+        return out
+
+    def place_of(self, tensor: Tensor) -> Tensor:
+        """A tensor that no recorded operation has made, such as a weight, stays where it is."""
+        if (place := self._places.get(tensor.untyped_storage())) is None:
+            return tensor
+        return place.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def __torch_dispatch__(self, op: Any, _: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if _BY_VALUES.intersection(op.tags):
+            raise NotReplayable
+        result, name = op(*args, **(kwargs := kwargs or {})), op.overloadpacket.__name__
+        results = tree_leaves(result)
+        read = [each.untyped_storage() for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        is_new = [each.untyped_storage() not in read for each in results]
+        if not (op._schema.is_mutable or any(is_new)):  # a view
+            return result
+        for each, new in zip(results, is_new, strict=True):
+            if new:
+                self._allocate(each)
+            elif each.untyped_storage() not in self._places:  # it changes what outlasts the step
+                raise NotReplayable
+        args, kwargs, places = tree_map_only(Tensor, self.place_of, (args, kwargs, results))
+        if name in _WITH_OUT and all(is_new):
+            self.steps.append(partial(_WITH_OUT[name], *args, **kwargs, out=places[0]))
+        elif "empty" not in name:
+            self.steps.append(partial(_copy_results, places, partial(op, *args, **kwargs)))
+        return result
+
+    def _allocate(self, tensor: Tensor) -> None:
+        """Its place is free again once the model has let go of it. So all layers use the same few."""
+        storage = tensor.untyped_storage()
+        free = self._free[size := storage.nbytes() // tensor.itemsize, tensor.dtype]
+        place = self._places[storage] = free.pop() if free else torch.zeros(size, dtype=tensor.dtype)
+        weakref.finalize(storage, free.append, place)
+
+
+class NoValuesToPython(TorchFunctionMode):
+    """These read a tensor without an operation that a `Recorder` would see."""
+
+    def __torch_function__(
+        self, function: Any, _: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function.__name__ in ("tolist", "numpy", "__array__"):
+            raise NotReplayable
+        return function(*args, **kwargs or {})
+
+
+def _copy_results(places: list[Tensor], operation: Callable[[], Any]) -> None:
+    results = operation()
+    for place, result in zip(places, [results] if isinstance(results, Tensor) else results, strict=True):
+        place.copy_(result)
