@@ -11,7 +11,7 @@ class Break(NamedTuple):
 
 
 BREAKS = [
-    Break("Protocol 4", "test_each_kind_of_mix_is_a_problem"),
+    Break("Protocol 5", "test_each_kind_of_mix_is_a_problem"),
     Break(
         "Sliding windows free their KV",
         "test_a_model_with_only_windows_serves_its_whole_context_from_a_small_pool",

@@ -108,11 +108,10 @@ LLAMA4 = {"model_type": "llama4_text", "num_hidden_layers": 1, "moe_layers": []}
     ("config", "reason"),
     [
         ({"model_type": "gemma2"}, "its attention has soft-capping"),
-        ({"model_type": "granite_swa"}, "its attention has sinks"),
         ({"model_type": "falcon", "alibi": True}, "its attention has ALiBi"),
         ({"model_type": "mpt"}, "its code computes attention itself"),
         ({"model_type": "minicpm3"}, "as with latent attention"),
-        ({"model_type": "olmo2", "head_dim": 512}, "its head size is 512"),
+        ({"model_type": "olmo2", "head_dim": 1024}, "its head size is 1024"),
         ({"model_type": "bert"}, "its attention is not causal"),
         ({"model_type": "olmo2", "is_causal": False}, "its attention is not causal"),
         ({"model_type": "jamba"}, "recurrent or convolutional layers"),

@@ -43,6 +43,7 @@ WITHOUT_ROW = {
     "helium": {"head_dim": 16},
     "exaone4": WINDOWS,
     "ernie4_5": {"head_dim": 16},
+    "granite_swa": WINDOWS,  # it has sinks
     "olmoe": EXPERTS,
     "qwen2_moe": EXPERTS | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 56},
 }

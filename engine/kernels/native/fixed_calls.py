@@ -29,6 +29,7 @@ def record_calls(
         for kernel, x, out in calls:
             result = kernel(x, batch)
             copy = new("copy_rows_arguments", source=floats(result), out=floats(out), width=out.shape[1])
+            copy.source_stride = copy.out_stride = copy.width
             graph_runner.call(["copy_rows"], copy, len(out))
         return unused
 

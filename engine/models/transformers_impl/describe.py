@@ -28,7 +28,7 @@ from kvbaton.engine.step import Ints
 
 # The options of attention that change nothing, or that are applied. A window is taken from the mask.
 _USUAL_OPTIONS = ("scaling", "dropout", "sliding_window", "is_causal", "position_ids", "output_router_logits")
-_OPTION_NAMES = {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "a position bias"}
+_OPTION_NAMES = {"softcap": "soft-capping", "s_aux": "computed sinks", "position_bias": "a position bias"}
 
 
 def describe(raw: dict[str, Any]) -> Description:
@@ -45,8 +45,6 @@ def describe(raw: dict[str, Any]) -> Description:
         layers = tuple(AttentionShape(*_heads(call), window(call.mask)) for call in calls)
         if len(layers) < config.num_hidden_layers:
             raise Unfit(f"only {len(layers)} of its {config.num_hidden_layers} layers have attention")
-        if len({(layer.kv_heads, layer.head_size) for layer in layers}) > 1:
-            raise Unfit("its layers have KV of several shapes")
         return Description(vocabulary, embedding.shape[1], context, is_tied, parameters, layers)
 
 
@@ -122,7 +120,8 @@ def _trace(model: PreTrainedModel, context: int) -> tuple[list[AttentionCall], i
 def _heads(call: AttentionCall) -> tuple[int, int, int]:
     """Its query heads, KV heads and head size."""
     for name, value in call.options.items():
-        if name not in _USUAL_OPTIONS and value is not None and value is not False:
+        is_applied = name in _USUAL_OPTIONS or (name == "s_aux" and isinstance(value, nn.Parameter))
+        if not is_applied and value is not None and value is not False:
             raise Unfit(f"its attention has {_OPTION_NAMES.get(name, f'the option {name}')}")
     (_, heads, _, size), (_, kv_heads, tokens, _) = call.q.shape, call.k.shape
     if tokens != 1 or heads % kv_heads or call.k.shape != call.v.shape:

@@ -6,7 +6,7 @@ tokens, of one request or of several. Only our attention does.
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,11 +89,11 @@ class CachedModel:
         self.context, self._model, self._cache, self._layers = context, model, cache, list[AttentionSpec]()
         self._tables = shard.config.cache.pages_per_block
         mixers = [layer.mixer for layer in shard.config.layers if isinstance(layer.mixer, Attention)]
-        no_rotation = cos_sin_table(None, mixers[0].head_size, context)
+        no_rotation = {size: cos_sin_table(None, size, context) for size in {m.head_size for m in mixers}}
         for index, mixer in enumerate(mixers):
             table, place = shard.cache.locate(index)
-            spec = AttentionSpec(place, mixer.head_starts(shard.tp), no_rotation, mixer.window, table=table)
-            self._layers.append(spec)
+            starts, cos_sin = mixer.head_starts(shard.tp), no_rotation[mixer.head_size]
+            self._layers.append(AttentionSpec(place, starts, cos_sin, mixer.window, table=table))
 
     @torch.inference_mode()
     def logits(self, batch: ForwardBatch, sampled: Ints) -> Tensor:
@@ -110,6 +110,8 @@ class CachedModel:
             q, (_, heads, _, size), layer = call.q, call.q.shape, next(layers)
             if (scaling := call.options.get("scaling")) not in (None, size**-0.5):  # the kernels apply that
                 q = q * (scaling * size**0.5)
+            if (sinks := call.options.get("s_aux")) is not None:
+                layer = replace(layer, sinks=sinks)
             qkv = torch.cat([q, call.k, call.v], 1).flatten(1)
             if recorded := recorder.get():
                 return recorded.kernel(
