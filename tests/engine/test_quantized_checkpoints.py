@@ -189,11 +189,25 @@ def test_the_plan_has_the_checkpoint_s_size(tiny, tmp_path, format, kind, named)
     assert needs.weights[0] == pytest.approx(stored, rel=0.002)
 
 
-def test_the_plan_has_only_routed_experts_in_gpt_oss_s_format(tiny):
-    raw = json.loads((tiny("qwen3_moe") / "config.json").read_text())
-    config = parse_config(raw | {"quantization_config": {"quant_method": "mxfp4"}})
-    (needs,), experts = rank_needs(config, EngineSettings.without_env(model="m")), config.expert_parameters[0]
-    assert needs.weights[0] == 4 * (config.parameters - experts) + experts * 17 // 32
+def planned(folder, quantization_config):
+    """The config, and its weights' bytes when floats take two."""
+    raw = json.loads((folder / "config.json").read_text())
+    config = parse_config(raw | {"quantization_config": quantization_config})
+    return config, rank_needs(config, EngineSettings.without_env(model="m", dtype="bfloat16"))[0].weights[0]
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma4_moe"])
+def test_the_plan_has_only_routed_experts_in_gpt_oss_s_format(tiny, kind):
+    config, size = planned(tiny(kind), {"quant_method": "mxfp4"})
+    experts = config.expert_parameters[0]
+    assert size == 2 * (config.parameters - experts) + experts * 17 // 32
+
+
+def test_the_plan_has_latent_attention_s_quantized_heads_in_float32(tiny):
+    fp8 = {"quant_method": "fp8"}
+    quantized, floats = (planned(tiny("deepseek_v3"), c)[1] for c in (fp8, fp8 | {"ignore": ["kv_b_proj"]}))
+    heads = sum(w.numel() for name, w in read_weights(tiny("deepseek_v3")).items() if "kv_b_proj" in name)
+    assert quantized - floats == 2 * heads
 
 
 def test_with_mixed_precision_the_closest_target_decides():
