@@ -68,6 +68,17 @@ class Grammars:
         """Returns a new matcher, positioned at the start of the grammar."""
         return self._compiled(grammar).deep_copy()
 
+    def allowed(self, matcher: LLMatcher) -> bytes:
+        """`next_mask`, also where the grammar spells out an added token, such as </think>, as text.
+
+        llguidance forces that token there, and then refuses it. The text is written in ordinary tokens.
+        """
+        mask, forced = next_mask(matcher), matcher.compute_ff_tokens()[:1]
+        if forced and self.tokenizer.is_special_token(forced[0]) and not matcher.validate_tokens(forced):
+            token = self.tokenizer.greedy_tokenize(matcher.compute_ff_bytes().decode(errors="ignore"))[0]
+            return (1 << token).to_bytes(len(mask), "little")
+        return mask
+
     def begin(self, grammar: str, stop_ids: Iterable[int] = ()) -> None:
         """Compiles the grammar that `advance` is to follow. Raises if it cannot be used.
 
@@ -113,7 +124,7 @@ class Grammars:
             matcher.consume_token(token)
 
     def _mask(self, matcher: LLMatcher) -> bytes:
-        mask = bytearray(next_mask(matcher))
+        mask = bytearray(self.allowed(matcher))
         for token in self._stop_ids if matcher.is_accepting() else ():
             mask[token // 8] |= 1 << token % 8
         return bytes(mask)

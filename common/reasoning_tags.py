@@ -6,7 +6,7 @@ from typing import NamedTuple
 class ReasoningTags(NamedTuple):
     start_parts: tuple[str, ...]  # a part may be a single added token
     end: str
-    empty_end: str  # follows a start that is to have no reasoning
+    after_end: str = ""  # what the model writes next, whatever its answer is
 
     @property
     def start(self) -> str:
@@ -16,13 +16,16 @@ class ReasoningTags(NamedTuple):
     def markers(self) -> tuple[str, ...]:
         return (*self.start_parts, self.end)
 
+    def empty_end(self, prompt: str) -> str:
+        """What follows a prompt that ends with the start tag, if there is to be no reasoning."""
+        has_own_lines = prompt.endswith("<think>\n")  # as Qwen's and MiniMax's have, but not GLM-4.7's
+        return f"\n{self.end}\n\n" if has_own_lines else self.end + self.after_end
+
 
 # The values of `AnswerFormat.reasoning_format`, which the journal stores.
 THINK, GEMMA4, HARMONY = "", "gemma4", "harmony"
 REASONING_TAGS = {
-    HARMONY: ReasoningTags(
-        ("<|channel|>", "analysis", "<|message|>"), "<|end|>", "<|end|><|start|>assistant"
-    ),
-    GEMMA4: ReasoningTags(("<|channel>", "thought"), "<channel|>", "<channel|>"),
-    THINK: ReasoningTags(("<think>",), "</think>", "\n</think>\n\n"),
+    HARMONY: ReasoningTags(("<|channel|>", "analysis", "<|message|>"), "<|end|>", "<|start|>assistant"),
+    GEMMA4: ReasoningTags(("<|channel>", "thought"), "<channel|>"),
+    THINK: ReasoningTags(("<think>",), "</think>"),
 }

@@ -58,7 +58,7 @@ def process_input(
 
     prompt, reasoning, generation_prompt_tokens = tokenizer.encode_chat(chat)
     if constrained:  # the grammar leaves no room for reasoning, so the prompt goes on to where it begins
-        text = tags.empty_end if reasoning is Reasoning.OPENED else ""
+        text = tags.empty_end(tokenizer.prompt_end(prompt)) if reasoning is Reasoning.OPENED else ""
         text += "" if tools or chat.continue_final_message else call_format.before_content
         prompt += (ending := tokenizer.encode_text(text) if text else [])
         generation_prompt_tokens += len(ending) if generation_prompt_tokens else 0

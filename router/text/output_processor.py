@@ -20,8 +20,6 @@ from kvbaton.router.text.reasoning import opens_reasoning
 from kvbaton.router.text.tokenizer import Tokenizer
 from kvbaton.router.text.tool_call_parser import ToolCallParser
 
-_PROMPT_END = 32  # tokens; enough for the start tag of reasoning and the whitespace after it
-
 
 class OutputProcessor:
     """All its state follows from the tokens, so another router rebuilds it by adding them again."""
@@ -49,8 +47,7 @@ class OutputProcessor:
         self._stops, self._stand_ins = StopChecker(stops), stops.stand_ins
         self._parser, self._markers = None, {}
         if format and (format.thinking or format.dialect):
-            prompt_end = tokenizer.decode(prompt[-_PROMPT_END:], special=True)
-            is_opened = opens_reasoning(prompt_end, REASONING_TAGS[format.reasoning_format])
+            is_opened = opens_reasoning(tokenizer.prompt_end(prompt), REASONING_TAGS[format.reasoning_format])
             self._parser = ToolCallParser(format, call_id_seed, is_opened)
             self._markers = {} if keep_special else tokenizer.special_markers(self._parser.markers)
 

@@ -23,6 +23,8 @@ from kvbaton.router.text.reasoning import Reasoning, ReasoningRules, call_parser
 from kvbaton.router.text.special_tokens import SpecialTokenEscaper
 from kvbaton.router.text.tools import forbids_calls, tools_of
 
+_PROMPT_END = 32  # tokens
+
 
 @dataclass(frozen=True)
 class TokenizerSpec:
@@ -123,6 +125,10 @@ class Tokenizer:
     def prompt_text(self, ids: list[int]) -> str:
         """The text that a prompt's tokens most likely came from."""
         return self.decode(ids[self._adds_bos and ids[:1] == self._bos :], special=True)
+
+    def prompt_end(self, ids: Sequence[int]) -> str:
+        """Enough of a prompt's text to show a start tag of reasoning at its end, and any whitespace."""
+        return self.decode(ids[-_PROMPT_END:], special=True)
 
     def special_markers(self, texts: Iterable[str]) -> dict[int, str]:
         """Those of the texts that `decode` skips, by id. An end-of-sequence token is not among them."""

@@ -77,13 +77,16 @@ class ToolCallParser:
                     self.complete |= not reader.ran_out  # the model now has to wait for the results
                     return
                 header = yield from harmony.parse_header(reader)
-                if self.complete or (self._is_cut and reader.ran_out):
-                    return
-                if header.author not in ("", "assistant"):
-                    self.complete = True
+                is_cut = self._is_cut and reader.ran_out
+                self.complete |= not (is_cut or header.is_own)
+                if self.complete or not header.is_own:
                     return
                 channel = header.channel or channel
-                (self._emit_reasoning if channel == harmony.ANALYSIS else self._emit_content)(header.text)
+                emit = self._emit_reasoning if channel == harmony.ANALYSIS else self._emit_content
+                if is_cut:
+                    emit("" if header.is_call else harmony.without_cut_header(header.text))
+                    return
+                emit(header.text)
             if channel == harmony.ANALYSIS:
                 found = yield from self._parse_reasoning(other_ends)
             else:

@@ -246,14 +246,56 @@ async def test_a_choice_of_integers_has_no_fraction(tokenizer_of, name):
 
 
 @pytest.mark.parametrize("name", ["glm47", "minimax_m2", "deepseek_v32"])
-async def test_a_choice_of_strings_may_have_the_end_tag_and_has_no_number(tokenizer_of, name):
-    tokenizer, text = tokenizer_of(name, "text"), f"a{TOOL_CALL_FORMATS[name].value_end}b"
+@each_kind_of_marker
+async def test_a_choice_of_strings_may_have_the_end_tag_and_has_no_number(tokenizer_of, name, kind):
+    tokenizer, text = tokenizer_of(name, kind), f"a{TOOL_CALL_FORMATS[name].value_end}b"
     model = sampler(tokenizer, random.Random(0))
     for choices, value in [([text], text), ([1, 2, 3, "a"], "a")]:
         schema = {"properties": {"x": {"type": "string", "enum": choices}}, "required": ["x"]}
         strict = tool(schema, strict=True)
         choice = await generate_choice(tokenizer, model, tools=[strict], tool_choice=strict)
         assert (calls_of(choice), choice.text) == ([("f", {"x": value})], "")
+
+
+@pytest.mark.parametrize("text", ["</think>", "é<arg_key></s>é"])
+async def test_a_constraint_may_spell_out_an_added_token(tokenizer_of, text):
+    tokenizer = tokenizer_of("glm47")
+    model = sampler(tokenizer, random.Random(0))
+    assert (await generate_choice(tokenizer, model, choice=[text])).text == text
+    assert json.loads((await generate_choice(tokenizer, model, json_schema={"const": text})).text) == text
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [("<think>", "</think>"), ("<think>\n", "\n</think>\n\n"), ("<|channel>thought\n", "<channel|>")],
+)
+def test_a_constraint_closes_the_reasoning_in_the_templates_style(tiny, tmp_path, start, end):
+    tokenizer = tokenizer_with(tiny, tmp_path, f"{{{{ {start!r} }}}}")
+    prompt, _, _ = process_input(generate_request(HI, {"regex": "So"}), tokenizer)
+    assert tokenizer.decode(prompt, special=True) == start + end
+
+
+@pytest.mark.parametrize("kind", ["special", "text"])
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<|channel|>final No marker", "", "No marker"),
+        ("<|channel|>analysis No marker <|e", "No marker", ""),
+        ("to=5 is right", "", "to=5 is right"),
+        ("<|channel|>commentary to=funct", "", ""),
+        ("<|channel|>commentary to=functions.f js", "", ""),
+        ("<|channel|>analysis to=browser.open co", "", ""),
+        (f"{FINAL}a<|end|><|start|>assi", "", "a"),
+        (f"{FINAL}a<|end|><|start|>user Made up", "", "a"),
+    ],
+)
+async def test_harmony_that_is_cut_in_a_header_keeps_only_its_text(
+    tokenizer_of, kind, text, reasoning, content
+):
+    tokenizer = tokenizer_of("harmony", kind)
+    length = len(tokenizer.encode_text(text))
+    choice = await generate_choice(tokenizer, writes(tokenizer, text), tools=tools(), max_tokens=length)
+    assert (choice.reasoning, choice.text, choice.finish_reason) == (reasoning, content, "length")
 
 
 CALL_F, PYTHON = "<|tool_call>call:f", "<|tool_call_start|>[f({})]<|tool_call_end|>"

@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 import typing
+from contextlib import suppress
 
 import pytest
 from tokenizers import Tokenizer as HfTokenizer
@@ -12,7 +13,6 @@ from tokenizers import Tokenizer as HfTokenizer
 from kvbaton import KvbatonError
 from kvbaton.client.messages import Completion, Event
 from kvbaton.client.requests import generate_request, tokenize_request
-from kvbaton.common.grammars import next_mask
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import ToolCallParser
 from kvbaton.protos.v1.types_pb2 import Sampling
@@ -54,8 +54,8 @@ async def generate_choice(tokenizer, tokens_for, **options):
     return Completion.of([Event.of(event, event) async for event in request.events([])]).choices[0]
 
 
-def allowed(matcher):
-    mask = int.from_bytes(next_mask(matcher), "little")
+def allowed(tokenizer, matcher):
+    mask = int.from_bytes(tokenizer.grammars.allowed(matcher), "little")
     return [token for token in range(SIZE) if mask >> token & 1 and token != EOS + 1]
 
 
@@ -65,7 +65,7 @@ def sampler(tokenizer, rng, start=""):
     def tokens(grammar):
         matcher, written = tokenizer.grammars.matcher(grammar), tokenizer.encode_text(start)
         while True:
-            choices = allowed(matcher)
+            choices = allowed(tokenizer, matcher)
             token = written.pop(0) if written else EOS if start and EOS in choices else rng.choice(choices)
             assert token in choices
             matcher.consume_token(token)
@@ -280,6 +280,26 @@ async def test_xml_calls_under_a_grammar(tiny, tmp_path, schema, tags, arguments
     model = sampler(tokenizer, random.Random(0), text)
     choice = await generate_choice(tokenizer, model, tools=[tool(schema)], tool_choice=TOOLS[0])
     assert json.loads(choice.tool_calls[0].arguments) == arguments
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting"),
+    [
+        ({"type": "boolean"}, [True, False]),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, [None]),
+        ({"enum": [1, False]}, [False]),
+        ({"type": "integer"}, []),
+    ],
+)
+async def test_xml_calls_may_have_pythons_constants_where_they_fit(tiny, tmp_path, schema, fitting):
+    tokenizer, strict = tokenizer_with(tiny, tmp_path, FORMATS[1][0]), tool({"properties": {"x": schema}})
+    written = []
+    for value in (True, False, None):
+        model = sampler(tokenizer, random.Random(0), f"{FORMATS[1][1]}{value}\n</parameter>")
+        with suppress(AssertionError):
+            choice = await generate_choice(tokenizer, model, tools=[strict], tool_choice=strict)
+            written.append(json.loads(choice.tool_calls[0].arguments)["x"])
+    assert written == fitting
 
 
 def test_templates_that_need_a_list_of_tools_or_an_answer_to_every_question(tiny, tmp_path):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvbaton.common.reasoning_tags import HARMONY, REASONING_TAGS
+from kvbaton.router.text.detokenizer import partial_match_start
 from kvbaton.router.text.lark import Lark, json_rule, without
 from kvbaton.router.text.text_reader import Parse, TextReader
 from kvbaton.router.text.tool_formats.base import NAME, Calls, ToolCallFormat, stream_call
@@ -26,6 +27,8 @@ _AUTHOR, _TO = f"{START}assistant", "to="
 _MARKER = "|".join(map(re.escape, (START, CHANNEL, CONSTRAIN)))
 _FIELD = re.compile(rf"({_MARKER}|\b{_TO})({NAME.pattern})")
 _MARKUP = re.compile(rf"({_MARKER}|\b{_TO}functions\.){NAME.pattern}")  # any other to= may be text
+_BUILT_IN_RECIPIENT = re.compile(rf"\A{_TO}[a-z_.]*\s*")  # such as to=browser.open
+_HEADER_WORDS = (f"{_TO}functions.", "json", "code")
 
 
 class Header(NamedTuple):
@@ -35,6 +38,14 @@ class Header(NamedTuple):
     channel: str = ""
     recipient: str = ""
     text: str = ""  # the message's text, if the model has written it with no <|message|> before it
+
+    @property
+    def is_own(self) -> bool:
+        return self.author in ("", "assistant")
+
+    @property
+    def is_call(self) -> bool:
+        return self.recipient.startswith("functions.")
 
 
 def parse_header(reader: TextReader) -> Parse[Header]:
@@ -46,6 +57,13 @@ def parse_header(reader: TextReader) -> Parse[Header]:
     fields = dict(_FIELD.findall(header := "".join(parts)))
     text = "" if found == MESSAGE else _MARKUP.sub("", header).strip()
     return Header(fields.get(START, ""), fields.get(CHANNEL, ""), fields.get(_TO, ""), text)
+
+
+def without_cut_header(text: str) -> str:
+    """The text of a header that a limit has ended, without what may be the start of more markup."""
+    text = text[: min(partial_match_start(text, marker) for marker in (*HEADER_MARKERS, END))].rstrip()
+    rest = _BUILT_IN_RECIPIENT.sub("", text)
+    return "" if any(word.startswith(rest) for word in _HEADER_WORDS) else text
 
 
 class Harmony(ToolCallFormat):

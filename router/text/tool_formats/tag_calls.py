@@ -1,7 +1,8 @@
 """Formats that have a tag for each argument. A string is written without quotes."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from kvbaton.common.errors import KvbatonError
@@ -9,7 +10,13 @@ from kvbaton.router.text.lark import Lark, json_rule
 from kvbaton.router.text.schemas import ANNOTATIONS, json_types, problem_of, self_contained
 from kvbaton.router.text.text_reader import Parse, TextReader
 from kvbaton.router.text.tool_formats.base import NAME, Calls, ParameterTypes, ToolCallFormat
-from kvbaton.router.text.tool_formats.values import arguments_of, as_json, dumps, string_adder
+from kvbaton.router.text.tool_formats.values import (
+    PYTHON_CONSTANTS,
+    arguments_of,
+    as_json,
+    dumps,
+    string_adder,
+)
 from kvbaton.router.text.tools import Tool
 
 # Keywords that constrain the arguments as a whole, which a sequence of tags cannot follow.
@@ -69,24 +76,29 @@ class TagCalls(ToolCallFormat):
             what = f"The tool {tool.name} has a constraint at #/{unfit[:80]}"
             why = "that cannot be enforced in this model's format of calls"
             raise KvbatonError(f"{what} {why}. Change the schema, or leave strict out.", param="tools")
-        tags, rules, end = [], [], self.padding + self.value_end
+        tags, rules = [], []
         for index, (key, schema) in enumerate(() if unfit else properties.items()):
-            if problem_of(own := self_contained(schema, tool.schema)):  # no value fits this optional one
+            if problem_of(self_contained(schema, tool.schema)):  # no value fits this optional one
                 continue
             value = f"{rule}_{index}"
-            if not (is_text := self._is_text(schema)):
-                rules += [f"{value}: {value}_json {lark.texts(end)}", f"{value}_json: {json_rule(own)}"]
-            elif choices := schema.get("enum"):
-                rules += [f"{value}: " + " | ".join(lark.texts(f"{choice}{end}") for choice in choices)]
-            else:
-                rules += [f"{value}: text_value"]
-            start = lark.texts(f"{self.key_start}{key}{self.after_key(is_text)}")
+            rules.append(self._value_rules(value, schema, tool, lark))
+            start = lark.texts(f"{self.key_start}{key}{self.after_key(self._is_text(schema))}")
             tag = f"{start} {value} {lark.texts(self.newline)}"
             tags.append(tag if key in tool.schema.get("required", ()) else f"({tag})?")
         if unfit or not (properties or tool.schema.get("additionalProperties") is False):
             tags = ["any_parameter*"]
         head, tail = self.around_arguments(tool.name)
         return "\n".join([f"{rule}: {lark.texts(*head)} {' '.join(tags)} {lark.texts(*tail)}", *rules])
+
+    def _value_rules(self, rule: str, schema: Any, tool: Tool, lark: Lark) -> str:
+        """Defines `rule` as a value and its end tag."""
+        end = self.padding + self.value_end
+        if self._is_text(schema):
+            choices = (lark.texts(f"{choice}{end}") for choice in schema.get("enum", ()))
+            return f"{rule}: {' | '.join(choices) or 'text_value'}"
+        own = self_contained(schema, tool.schema)
+        values = [f"{rule}_json", *map(lark.texts, _python_constants(own))]
+        return f"{rule}: ({' | '.join(values)}) {lark.texts(end)}\n{rule}_json: {json_rule(own)}"
 
     def parse_call(self, reader: TextReader, calls: Calls, first: bool) -> Parse[bool]:
         name = yield from self.parse_name(reader, first)
@@ -160,6 +172,15 @@ class TagCalls(ToolCallFormat):
         if not properties and schema.get("additionalProperties") not in (None, True, False, {}):
             paths.append("additionalProperties")
         return next(iter(paths), "")
+
+
+def _python_constants(schema: dict[str, Any]) -> Iterator[str]:
+    """Those that fit the schema. Qwen's templates write True, False and None, and so its models do."""
+    types = json_types(schema, schema)
+    if not types or {"boolean", "null"} & set(types):
+        for word, text in PYTHON_CONSTANTS.items():
+            if not problem_of(schema | {"const": json.loads(text)}):
+                yield word
 
 
 def _properties(tool: Tool) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from kvbaton.router.text.schemas import json_types
 from kvbaton.router.text.text_reader import Emit
 from kvbaton.router.text.tool_formats.base import Calls
 
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as chat templates write them
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as chat templates write them
 
 
 def arguments_of(text: str) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def arguments_of(text: str) -> dict[str, Any]:
 def as_json(text: str, types: list[str]) -> str:
     """The text is taken as a string if it is not JSON, or if only a string fits the parameter."""
     with suppress(ValueError):
-        value = from_json(written := _PYTHON_CONSTANTS.get(text.strip(), text.strip()), allow_inf_nan=False)
+        value = from_json(written := PYTHON_CONSTANTS.get(text.strip(), text.strip()), allow_inf_nan=False)
         if "string" not in types or (
             not isinstance(value, str) and json_types({"const": value}, {})[0] in types
         ):
