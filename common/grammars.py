@@ -73,7 +73,7 @@ class Grammars:
 
         llguidance forces that token there, and then refuses it. The text is written in ordinary tokens.
         """
-        mask, forced = next_mask(matcher), matcher.compute_ff_tokens()[:1]
+        forced, mask = matcher.compute_ff_tokens()[:1], next_mask(matcher)
         if forced and self.tokenizer.is_special_token(forced[0]) and not matcher.validate_tokens(forced):
             token = self.tokenizer.greedy_tokenize(matcher.compute_ff_bytes().decode(errors="ignore"))[0]
             return (1 << token).to_bytes(len(mask), "little")

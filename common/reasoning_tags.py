@@ -23,9 +23,10 @@ class ReasoningTags(NamedTuple):
 
 
 # The values of `AnswerFormat.reasoning_format`, which the journal stores.
-THINK, GEMMA4, HARMONY = "", "gemma4", "harmony"
+THINK, GEMMA4, HARMONY, MINIMAX_M3 = "", "gemma4", "harmony", "minimax_m3"
 REASONING_TAGS = {
     HARMONY: ReasoningTags(("<|channel|>", "analysis", "<|message|>"), "<|end|>", "<|start|>assistant"),
     GEMMA4: ReasoningTags(("<|channel>", "thought"), "<channel|>"),
+    MINIMAX_M3: ReasoningTags(("<mm:think>",), "</mm:think>"),
     THINK: ReasoningTags(("<think>",), "</think>"),
 }

@@ -36,6 +36,8 @@ class _GenerationTag(Extension):
 
 
 _LIST_CHANGES = ("append", "pop")
+# Other names for enable_thinking, with their values for off and on: DeepSeek's and Kimi's, and MiniMax M3's.
+_THINKING_SWITCHES = {"thinking": (False, True), "thinking_mode": ("disabled", "enabled")}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -101,7 +103,7 @@ class ChatTemplate:
         self._for_tools: ChatTemplate | None = second if second and second._own_format else None
         self.tool_call_format: ToolCallFormat = (self._for_tools or self)._own_format or DEFAULT_FORMAT
         self._changes_lists = changes_lists
-        self._switch_is_thinking = "enable_thinking" not in source and self._probe_thinking()
+        self._switches = [] if "enable_thinking" in source else [*filter(self._is_switch, _THINKING_SWITCHES)]
         self._reads_messages = "messages" in source
         self._needs_parts = not self._shows("_TEXT_") and self._shows(_as_parts("_TEXT_"))
         self._moves_system = self._probe_system()
@@ -205,9 +207,9 @@ class ChatTemplate:
         return render(messages)
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        defaults = {"documents": None, "tools": None, "add_generation_prompt": True}
-        if "enable_thinking" in variables and self._switch_is_thinking:
-            defaults["thinking"] = variables["enable_thinking"]  # DeepSeek's and Kimi's name for it
+        defaults: dict[str, Any] = {"documents": None, "tools": None, "add_generation_prompt": True}
+        for name in self._switches if "enable_thinking" in variables else ():
+            defaults[name] = _THINKING_SWITCHES[name][bool(variables["enable_thinking"])]
         context = defaults | variables | {"messages": messages}
         context = deepcopy(context) if self._changes_lists else context  # the chat is rendered several times
         return self._template.render(context) if self._template else ""
@@ -218,14 +220,14 @@ class ChatTemplate:
             return "_TEXT_" in self._render([{"role": "user", "content": content}], {})
         return False
 
-    def _probe_thinking(self) -> bool:
-        """Whether `thinking` decides how the answer begins.
+    def _is_switch(self, name: str) -> bool:
+        """Whether the variable decides how the answer begins.
 
-        In Granite 3's templates it adds instructions instead, which put markup into the answer's content.
+        In Granite 3's templates `thinking` adds instructions, which put markup into the answer's content.
         """
         question = [{"role": "user", "content": "_QUESTION_"}]
         with suppress(Exception):
-            on, off = (self._render(question, {"thinking": value}) for value in (True, False))
+            off, on = (self._render(question, {name: value}) for value in _THINKING_SWITCHES[name])
             return on.rpartition("_QUESTION_")[2] != off.rpartition("_QUESTION_")[2]
         return False
 

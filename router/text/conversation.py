@@ -1,5 +1,6 @@
 """Converts a chat to the message dicts that chat templates expect, as transformers passes them."""
 
+from itertools import groupby
 from typing import Any
 
 from kvbaton.common import limits
@@ -31,6 +32,16 @@ def template_kwargs_of(chat: Chat) -> dict[str, Any]:
 
 def with_developer_as_system(messages: list[Message]) -> list[Message]:
     return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+
+
+def with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Each run of results is in the order of the calls before it."""
+    turns: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = turns[-1].get("tool_calls", ()) if is_result and turns else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        turns += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(calls)))
+    return turns
 
 
 def _message_dict(message: ChatMessage) -> Message:

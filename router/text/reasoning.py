@@ -4,7 +4,7 @@ from enum import Enum, auto
 from typing import Any
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.reasoning_tags import GEMMA4, HARMONY, REASONING_TAGS, THINK, ReasoningTags
+from kvbaton.common.reasoning_tags import GEMMA4, HARMONY, MINIMAX_M3, REASONING_TAGS, THINK, ReasoningTags
 from kvbaton.router.text.tool_formats.base import ToolCallFormat
 from kvbaton.router.text.tool_formats.harmony import Harmony
 
@@ -28,7 +28,8 @@ class ReasoningRules:
             shown = (name for name in (HARMONY, GEMMA4) if REASONING_TAGS[name].start_parts[0] in template)
             self.format = next(shown, call_format.reasoning_format)
         else:
-            self.format = _FORMAT_OF_PARSER.get(parser, THINK)
+            is_m3 = parser.startswith("minimax") and call_format.reasoning_format == MINIMAX_M3
+            self.format = _FORMAT_OF_PARSER.get(parser, MINIMAX_M3 if is_m3 else THINK)
         if (self.format == HARMONY) != (call_format.reasoning_format == HARMONY):
             raise KvbatonError(
                 "Harmony, the format of gpt-oss, has both reasoning and tool calls, so it cannot be mixed "

@@ -14,7 +14,7 @@ from kvbaton.common.grammars import cause_in
 from kvbaton.router.text.lark import json_rule
 
 Schema = dict[str, Any]
-ANY_OBJECT = {"type": "object"}
+ANY_OBJECT, _NULL = {"type": "object"}, {"type": "null"}
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 ANNOTATIONS |= {
     "$comment",
@@ -194,6 +194,18 @@ def json_types(schema: Any, root: Schema, depth: int = 8) -> list[str]:
         case _:
             types = []
     return sorted({"number" if name == "integer" else name for name in types})
+
+
+def without_null(schema: Any) -> Any:
+    """The other option of a schema that is that or null. Any other schema is returned itself."""
+    match schema:
+        case {"anyOf": [_, _] as options} if _NULL in options and schema.keys() <= {"anyOf", *ANNOTATIONS}:
+            return options[options[0] == _NULL]
+        case {"type": [only, "null"] | ["null", only]} if "enum" not in schema:
+            return schema | {"type": only}
+        case {"type": [only, "null"] | ["null", only], "enum": list(values)} if None in values and values[1:]:
+            return schema | {"type": only, "enum": [value for value in values if value is not None]}
+    return schema
 
 
 def self_contained(part: Any, root: Schema) -> Schema:

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from hashlib import blake2b
 
 from kvbaton.common.reasoning_tags import HARMONY, REASONING_TAGS
 from kvbaton.protos.v1.router_pb2 import AnswerFormat, Event
-from kvbaton.router.text.text_reader import Parse, TextReader
+from kvbaton.router.text.detokenizer import partial_match_start
+from kvbaton.router.text.text_reader import WHITESPACE, Parse, TextReader
 from kvbaton.router.text.tool_formats import TOOL_CALL_FORMATS, harmony
 from kvbaton.router.text.tool_formats.base import ParameterTypes, ToolCallFormat
 
@@ -39,6 +41,10 @@ class ToolCallParser:
         if not self.complete:
             next(self._parser, None)
 
+    @property
+    def _has_run_into_limit(self) -> bool:
+        return self._is_cut and self._reader.ran_out
+
     def _parse(self, is_opened: bool) -> Parse[None]:
         format, reader = self._format, self._reader
         call_format = TOOL_CALL_FORMATS.get(format.dialect)
@@ -50,14 +56,20 @@ class ToolCallParser:
                 other_ends.append(call_format.opening)
             yield from self._parse_reasoning(other_ends)
             yield from reader.span()
+        elif format.thinking:
+            if self._has_run_into_limit and (yield from reader.accept(self._tags.start_parts[0])):
+                return  # inside a start tag of several tokens
+            if not format.continues and (yield from reader.accept(self._tags.end)):
+                yield from reader.span()  # MiniMax M3 begins so if it chooses not to reason
         if call_format:
             # Text may come before and between the calls, unless the format has no opening marker.
-            while (yield from reader.until(call_format.opening, self._emit_content)) is not None:
+            emit = partial(self._emit_before_calls, call_format)
+            while (yield from reader.until(call_format.opening, emit)) is not None:
                 self.complete = format.calls_forbidden and bool(call_format.opening)
                 found = yield from self._parse_calls(call_format)
                 if self.complete:
                     return
-                if self._is_cut and reader.ran_out and (found or call_format.opening):
+                if self._has_run_into_limit and (found or call_format.opening):
                     reader.skip_rest()
                 elif not found:
                     self._emit_content(call_format.opening)
@@ -77,7 +89,7 @@ class ToolCallParser:
                     self.complete |= not reader.ran_out  # the model now has to wait for the results
                     return
                 header = yield from harmony.parse_header(reader)
-                is_cut = self._is_cut and reader.ran_out
+                is_cut = self._has_run_into_limit
                 self.complete |= not (is_cut or header.is_own)
                 if self.complete or not header.is_own:
                     return
@@ -146,6 +158,14 @@ class ToolCallParser:
     def parameter_types(self, name: str) -> ParameterTypes:
         types: ParameterTypes = json.loads(self._format.parameter_types[self._format.tools[:].index(name)])
         return types
+
+    def _emit_before_calls(self, call_format: ToolCallFormat, text: str) -> None:
+        """A part of the opening at a limit is taken for text, as "<" may be, unless it has a whole marker."""
+        if self._has_run_into_limit and call_format.opening:
+            start = partial_match_start(text, call_format.opening)
+            if any(marker in text[start:] for marker in call_format.inner_markers):
+                text = text[:start].rstrip(WHITESPACE)
+        self._emit_content(text)
 
     def _emit_content(self, text: str) -> None:
         self._event.text += self._joined("text", text)

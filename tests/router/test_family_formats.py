@@ -33,7 +33,7 @@ PROPERTIES = {"a": {"type": "string"}, "n": {"type": "number"}, "o": {"type": "o
 SCHEMA = {"properties": PROPERTIES, "required": ["n"], "additionalProperties": False}
 ANALYSIS, FINAL, NEXT = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|start|>assistant"
 TO_F = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
-DSML = f"{BAR}DSML{BAR}"
+DSML, MARK = f"{BAR}DSML{BAR}", "]<]minimax[>["
 V31 = [
     f"<{BAR}tool {words}{BAR}>".replace(" ", SPACE)
     for words in ("calls begin", "call begin", "sep", "call end", "calls end")
@@ -107,6 +107,16 @@ FAMILIES = {
         '<minimax:tool_call>\n<invoke name="f">\n'
         + tags('<parameter name="{key}">{value}</parameter>\n')
         + '</invoke>\n<invoke name="g">\n</invoke>\n</minimax:tool_call>',
+    ),
+    "minimax_m3": Family(
+        MARK,
+        [MARK, "<tool_call>", "</tool_call>", "<mm:think>", "</mm:think>"],
+        (
+            f'#<tool_call>\n#<invoke name="f">#<a>{TEXT}#</a>#<n>-1.5#</n>'
+            "#<o>#<k>#<item>x#</item>#<item>true#</item>#<item>null#</item>#</k>#</o>#</invoke>\n"
+            '#<invoke name="g">#</invoke>\n#</tool_call>'
+        ).replace("#", MARK),
+        "<mm:think>Hm.</mm:think>So.",
     ),
     "lfm2": Family(
         "</think>List of tools: ",
@@ -195,6 +205,22 @@ async def test_no_markup_is_returned_as_text_wherever_the_answer_is_cut(tokenize
     for length in range(first, last, 5):
         choice = await generate_choice(tokenizer, model, tools=tools(), max_tokens=length)
         assert (choice.text, choice.finish_reason) == ("So.", "length"), length
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content"),
+    [
+        ("gemma4", "<|channel>tho", ""),
+        ("deepseek_v32", f"So.\n\n<{DSML}func", "So."),
+        ("deepseek_v32", "1 <", "1 <"),
+        ("minimax_m3", f"So.{MARK}", "So."),
+    ],
+)
+async def test_a_marker_of_several_tokens_that_is_cut_is_not_text(tokenizer_of, name, text, content):
+    tokenizer = tokenizer_of(name)
+    length = len(tokenizer.encode_text(text))
+    choice = await generate_choice(tokenizer, writes(tokenizer, text), tools=tools(), max_tokens=length)
+    assert (choice.text, choice.finish_reason) == (content, "length")
 
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 3}}}
@@ -298,6 +324,37 @@ async def test_harmony_that_is_cut_in_a_header_keeps_only_its_text(
     assert (choice.reasoning, choice.text, choice.finish_reason) == (reasoning, content, "length")
 
 
+@pytest.mark.parametrize("name", ["glm47", "minimax_m2", "minimax_m3", "deepseek_v32"])
+@each_kind_of_marker
+@pytest.mark.parametrize("arguments", [{"a": "Oslo", "b": "c"}, {"a": None, "b": None}], ids=["text", "null"])
+async def test_a_string_that_may_be_null_needs_no_quotes(tokenizer_of, name, kind, arguments):
+    a = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    b = {"type": ["string", "null"], "enum": ["c", None]}
+    tokenizer, strict = tokenizer_of(name, kind), tool({"properties": {"a": a, "b": b}}, strict=True)
+    model = sampler(tokenizer, None, TOOL_CALL_FORMATS[name].write([("f", json.dumps(arguments))]))
+    assert calls_of(await generate_choice(tokenizer, model, tools=[strict])) == [("f", arguments)]
+
+
+@each_kind_of_marker
+@pytest.mark.parametrize("strict", [False, True])
+async def test_nested_tags_get_their_schemas_types(tokenizer_of, kind, strict):
+    tokenizer, reference = tokenizer_of("minimax_m3", kind), {"$ref": "#/$defs/Node"}
+    node = {"item": {"type": "string"}, "ids": {"type": "array", "items": {"type": "integer"}}}
+    schema = {
+        "properties": {
+            "all": {"type": "array", "items": reference},
+            "none": {"type": "array", "items": {"anyOf": []}},
+            "one": {"anyOf": [reference, {"type": "null"}]},
+        },
+        "$defs": {"Node": {"type": "object", "properties": node | {"next": reference}}},
+    }
+    arguments = {"all": [{"item": "1", "ids": [1, 2]}, {"item": "", "ids": []}], "none": [], "one": {}}
+    text = TOOL_CALL_FORMATS["minimax_m3"].write([("f", json.dumps(arguments))])
+    model = sampler(tokenizer, None, text) if strict else writes(tokenizer, text)
+    choice = await generate_choice(tokenizer, model, tools=[tool(schema, strict=strict)])
+    assert calls_of(choice) == [("f", arguments)]
+
+
 CALL_F, PYTHON = "<|tool_call>call:f", "<|tool_call_start|>[f({})]<|tool_call_end|>"
 
 
@@ -341,6 +398,7 @@ CALL_F, PYTHON = "<|tool_call>call:f", "<|tool_call_start|>[f({})]<|tool_call_en
             "",
             {"a": "1\n"},
         ),
+        ("minimax_m3", "</mm:think>a", "", "a", None),
         ("kimi_k2", "<think>a{}{} functions.f:0 {} {{}} {}{}".format(*K2), "a", "", {}),
     ],
 )
@@ -354,6 +412,8 @@ def test_the_other_forms_that_models_write(name, text, reasoning, content, argum
 def test_arguments_that_are_nested_without_end_stop_being_parsed():
     choice, _ = split(answer_format("gemma4"), [f"{CALL_F}{{a:" + "[" * 5000])
     assert choice.tool_calls[0].arguments == '{"a": ' + "[" * 64
+    tags = f'{MARK}<tool_call>{MARK}<invoke name="f">' + f"{MARK}<item>" * 5000
+    assert split(answer_format("minimax_m3"), [tags])[0].tool_calls[0].arguments == '{"item": ' + "[" * 65
 
 
 async def test_harmony_without_tools(tokenizer_of):
@@ -427,10 +487,16 @@ def test_an_answer_that_is_sent_back_is_rendered_as_the_model_wrote_it(template,
     assert ChatTemplate(template, {}).render(ROUND, [with_default], {})[-len(end) :] == end
 
 
+def test_kimis_results_are_in_the_order_of_their_calls():
+    template, swapped = ChatTemplate(KIMI, {}), [*ROUND[:2], ROUND[3], ROUND[2]]
+    assert template.render(swapped, tools(), {}) == template.render(ROUND, tools(), {})
+
+
 def test_a_template_may_call_enable_thinking_thinking():
     template = ChatTemplate("{{ thinking }}", {})
     assert template.render(HI, [], {"enable_thinking": True}) == "True"
     assert template.render(HI, [], {"enable_thinking": True, "thinking": False}) == "False"
+    assert ChatTemplate("{{ thinking_mode }}", {}).render(HI, [], {"enable_thinking": False}) == "disabled"
 
 
 def test_enable_thinking_does_not_turn_on_a_templates_instructions():

@@ -5,6 +5,7 @@ from kvbaton.router.text.tool_formats.harmony import Harmony
 from kvbaton.router.text.tool_formats.json_calls import Granite, Hermes, Llama, Mistral, NemotronNano
 from kvbaton.router.text.tool_formats.literal_calls import Gemma4, Lfm2
 from kvbaton.router.text.tool_formats.named_calls import DeepSeek, DeepSeekV31, KimiK2, MistralArgs
+from kvbaton.router.text.tool_formats.nested_tags import MiniMaxM3
 from kvbaton.router.text.tool_formats.xml_calls import (
     DeepSeekV4,
     DeepSeekV32,
@@ -18,7 +19,8 @@ from kvbaton.router.text.tool_formats.xml_calls import (
 TOOL_CALL_FORMATS: dict[str, ToolCallFormat] = {
     format.name: format
     for format in (
-        *(Harmony(), Gemma4(), KimiK2(), MiniMaxM2(), DeepSeekV4(), DeepSeekV32(), Glm47(), Glm45()),
+        *(Harmony(), Gemma4(), KimiK2(), MiniMaxM3(), MiniMaxM2()),
+        *(DeepSeekV4(), DeepSeekV32(), Glm47(), Glm45()),
         *(QwenXml(), Hermes(), MistralArgs(), Mistral(), DeepSeekV31(), DeepSeek(), Granite()),
         *(NemotronNano(), Lfm2(), Llama()),
     )

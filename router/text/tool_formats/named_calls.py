@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import ClassVar
 
-from kvbaton.router.text.conversation import Message
+from kvbaton.router.text.conversation import Message, with_results_in_order
 from kvbaton.router.text.lark import Lark, json_rule
 from kvbaton.router.text.text_reader import Parse, TextReader
 from kvbaton.router.text.tool_formats.base import NAME, Calls, ToolCallFormat, stream_call
@@ -122,9 +122,12 @@ class KimiK2(MarkedCalls):
         return f"{call}\n{id}\n{rule}_arguments: {json_rule(tool.schema)}"
 
     def with_own_ids(self, messages: list[Message]) -> list[Message]:
-        """Its templates write a call's id and not its name, and the model copies the form of earlier ids."""
+        """Its templates write a call's id and not its name, and the model copies the form of earlier ids.
+
+        Some give each result the id of the next call, so results are put in the order of their calls.
+        """
         numbers, new_ids, turns = count(), dict[str, str](), []
-        for message in messages:
+        for message in with_results_in_order(messages):
             calls = []
             for call in message.get("tool_calls", ()):
                 start, number = f"functions.{call['function']['name']}:", next(numbers)

@@ -3,11 +3,19 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import Any, ClassVar
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.router.text.lark import Lark, json_rule
-from kvbaton.router.text.schemas import ANNOTATIONS, json_types, problem_of, self_contained
+from kvbaton.router.text.lark import Lark, json_rule, literal
+from kvbaton.router.text.schemas import (
+    ANNOTATIONS,
+    Schema,
+    json_types,
+    problem_of,
+    self_contained,
+    without_null,
+)
 from kvbaton.router.text.text_reader import Parse, TextReader
 from kvbaton.router.text.tool_formats.base import NAME, Calls, ParameterTypes, ToolCallFormat
 from kvbaton.router.text.tool_formats.values import (
@@ -44,79 +52,104 @@ class TagCalls(ToolCallFormat):
     def after_key(self, is_text: bool) -> str:
         return self.key_end + self.padding
 
+    def after_value_end(self, key: str) -> str:
+        return self.newline
+
     @property
     def key_pattern(self) -> re.Pattern[str]:
         return re.compile(rf"[^{self.key_end[0]}\n]*")
 
     def parameter_types(self, tool: Tool) -> ParameterTypes:
-        is_json = tool.enforced and not self._unfit_constraint(tool)
-        return {
-            key: ["text"] if self._is_text(own) else ["json"] if is_json else json_types(own, tool.schema)
-            for key, own in _properties(tool).items()
-        }
+        is_enforced = tool.enforced and not self.unfit_constraint(tool.schema)
+        properties = properties_of(tool.schema).items()
+        return {key: self.types_of(schema, tool.schema, is_enforced) for key, schema in properties}
+
+    def types_of(self, schema: Any, root: Schema, is_enforced: bool) -> list[str]:
+        if self._is_text(schema):
+            return ["text"]
+        is_json = is_enforced and not self._is_text(without_null(schema))
+        return ["json"] if is_json else json_types(schema, root)
 
     def write_call(self, name: str, arguments: str) -> str:
-        tags = []
-        for key, value in arguments_of(arguments).items():
-            is_text = isinstance(value, str)
-            tags += [self.key_start, key, self.after_key(is_text), value if is_text else dumps(value)]
-            tags += [self.padding, self.value_end, self.newline]
-        return super().write_call(name, "".join(tags))
+        return super().write_call(name, "".join(starmap(self.write_tag, arguments_of(arguments).items())))
+
+    def write_tag(self, key: str, value: Any) -> str:
+        start = f"{self.key_start}{key}{self.after_key(isinstance(value, str))}"
+        return f"{start}{self.write_value(value)}{self.padding}{self.value_end}{self.after_value_end(key)}"
+
+    def write_value(self, value: Any) -> str:
+        return value if isinstance(value, str) else dumps(value)
 
     def rules(self, tools: Sequence[Tool], parallel: bool, lark: Lark) -> str:
-        key = f"{lark.texts(self.key_start)} /{self.key_pattern.pattern[:-1]}+/"
-        after_key = " | ".join(sorted({lark.texts(self.after_key(is_text)) for is_text in (True, False)}))
-        any_rule = f"any_parameter: {key} ({after_key}) text_value {lark.texts(self.newline)}"
         text_rule = lark.text_until("text_value", self.value_end)
-        return f"{super().rules(tools, parallel, lark)}{text_rule}\n{any_rule}\n"
+        any_rules = self.any_tag_rules("any_parameter", f"/{self.key_pattern.pattern[:-1]}+/", lark)
+        return f"{super().rules(tools, parallel, lark)}{text_rule}\n{any_rules}\n"
+
+    def any_tag_rules(self, rule: str, any_key: str, lark: Lark) -> str:
+        after_key = " | ".join(sorted({lark.texts(self.after_key(is_text)) for is_text in (True, False)}))
+        start = f"{lark.texts(self.key_start)} {any_key} ({after_key})"
+        return f"{rule}: {start} text_value {lark.texts(self.newline)}"
 
     def call_rules(self, rule: str, tool: Tool, lark: Lark) -> str:
-        properties, unfit = _properties(tool), self._unfit_constraint(tool)
-        if unfit and tool.strict:
+        if (unfit := self.unfit_constraint(tool.schema)) and tool.strict:
             what = f"The tool {tool.name} has a constraint at #/{unfit[:80]}"
             why = "that cannot be enforced in this model's format of calls"
             raise KvbatonError(f"{what} {why}. Change the schema, or leave strict out.", param="tools")
-        tags, rules = [], []
-        for index, (key, schema) in enumerate(() if unfit else properties.items()):
-            if problem_of(self_contained(schema, tool.schema)):  # no value fits this optional one
-                continue
-            value = f"{rule}_{index}"
-            rules.append(self._value_rules(value, schema, tool, lark))
-            start = lark.texts(f"{self.key_start}{key}{self.after_key(self._is_text(schema))}")
-            tag = f"{start} {value} {lark.texts(self.newline)}"
-            tags.append(tag if key in tool.schema.get("required", ()) else f"({tag})?")
-        if unfit or not (properties or tool.schema.get("additionalProperties") is False):
-            tags = ["any_parameter*"]
         head, tail = self.around_arguments(tool.name)
-        return "\n".join([f"{rule}: {lark.texts(*head)} {' '.join(tags)} {lark.texts(*tail)}", *rules])
+        tags = self.tags_rules(f"{rule}_tags", {} if unfit else tool.schema, tool.schema, lark)
+        return f"{rule}: {lark.texts(*head)} {rule}_tags {lark.texts(*tail)}\n{tags}"
 
-    def _value_rules(self, rule: str, schema: Any, tool: Tool, lark: Lark) -> str:
-        """Defines `rule` as a value and its end tag."""
-        end = self.padding + self.value_end
-        if self._is_text(schema):
-            choices = (lark.texts(f"{choice}{end}") for choice in schema.get("enum", ()))
-            return f"{rule}: {' | '.join(choices) or 'text_value'}"
-        own = self_contained(schema, tool.schema)
-        values = [f"{rule}_json", *map(lark.texts, _python_constants(own))]
-        return f"{rule}: ({' | '.join(values)}) {lark.texts(end)}\n{rule}_json: {json_rule(own)}"
+    def tags_rules(self, rule: str, schema: Schema, root: Schema, lark: Lark) -> str:
+        """Defines `rule` as the tags of an object's members."""
+        if not (properties := properties_of(schema)) and schema.get("additionalProperties") is not False:
+            return f"{rule}: any_parameter*"
+        tags, rules = [], []
+        for index, (key, own) in enumerate(properties.items()):
+            if not problem_of(self_contained(own, root)):  # otherwise no value fits this optional one
+                tags.append(f"{rule}_{index}{'' if key in schema.get('required', ()) else '?'}")
+                rules.append(self.tag_rules(f"{rule}_{index}", key, own, root, lark))
+        return "\n".join([f"{rule}: {' '.join(tags) or literal('')}", *rules])
+
+    def tag_rules(self, rule: str, key: str, schema: Any, root: Schema, lark: Lark) -> str:
+        """Defines `rule` as one tag with its value."""
+        end, own = self.padding + self.value_end, self_contained(schema, root)
+        texts, others, rules = [], [], []
+        if self._is_text(text := without_null(schema)):
+            texts = [lark.texts(choice + end) for choice in text.get("enum", ())] or ["text_value"]
+            others = [lark.texts(word + end) for word in ("null", "None") if text is not schema]
+        else:
+            values = [f"{rule}_json", *map(literal, _python_constants(own))]
+            others, rules = [f"({' | '.join(values)}) {lark.texts(end)}"], [f"{rule}_json: {json_rule(own)}"]
+        tags = (
+            f"{lark.texts(self.key_start + key + self.after_key(is_text))} ({' | '.join(values)})"
+            for is_text, values in ((True, texts), (False, others))
+            if values
+        )
+        return "\n".join([f"{rule}: ({' | '.join(tags)}) {lark.texts(self.after_value_end(key))}", *rules])
 
     def parse_call(self, reader: TextReader, calls: Calls, first: bool) -> Parse[bool]:
         name = yield from self.parse_name(reader, first)
         if not calls.start_call(name):
             return False
-        all_types, comma = calls.parameter_types(name), ""
         calls.add_arguments("{")
-        while (yield from reader.accept(self.key_start)):
-            key = yield from reader.span(self.key_pattern)
-            types = yield from self.parse_after_key(reader, all_types.get(key, []))
-            calls.add_arguments(f"{comma}{dumps(key)}: ")
-            if not (yield from self._parse_value(reader, calls, types)):
-                return True
-            comma = ", "
+        if not (yield from self.parse_tags(reader, calls, calls.parameter_types(name))):
+            return True
         has_end = self.call_end and (yield from reader.accept(self.call_end))
         if has_end or (yield from reader.sees_any(self.closing[-1])):
             calls.add_arguments("}")
             calls.end_call()
+        return True
+
+    def parse_tags(self, reader: TextReader, calls: Calls, all_types: ParameterTypes) -> Parse[bool]:
+        """Adds them as an object's members. False if the output ends inside one."""
+        comma = ""
+        while (yield from reader.accept(self.key_start)):
+            key = yield from reader.span(self.key_pattern)
+            types = yield from self.parse_after_key(reader, all_types.get(key, []))
+            calls.add_arguments(f"{comma}{dumps(key)}: ")
+            if not (yield from self.parse_value(reader, calls, types)):
+                return False
+            comma = ", "
         return True
 
     def parse_name(self, reader: TextReader, first: bool) -> Parse[str]:
@@ -133,7 +166,7 @@ class TagCalls(ToolCallFormat):
             reader.position += len(self.padding)
         return types
 
-    def _parse_value(self, reader: TextReader, calls: Calls, types: list[str]) -> Parse[bool]:
+    def parse_value(self, reader: TextReader, calls: Calls, types: list[str]) -> Parse[bool]:
         """False if the output ends inside it."""
         if types == ["text"]:
             calls.add_arguments('"')
@@ -160,9 +193,9 @@ class TagCalls(ToolCallFormat):
             and all(isinstance(choice, str) and self.value_end not in choice for choice in choices)
         )
 
-    def _unfit_constraint(self, tool: Tool) -> str:
+    def unfit_constraint(self, schema: Schema) -> str:
         """The path of a constraint that a sequence of tags cannot follow, if there is one."""
-        properties, schema = _properties(tool), tool.schema
+        properties = properties_of(schema)
         paths = sorted(_OF_THE_WHOLE & schema.keys())
         paths += [
             f"properties/{key}"
@@ -174,7 +207,7 @@ class TagCalls(ToolCallFormat):
         return next(iter(paths), "")
 
 
-def _python_constants(schema: dict[str, Any]) -> Iterator[str]:
+def _python_constants(schema: Schema) -> Iterator[str]:
     """Those that fit the schema. Qwen's templates write True, False and None, and so its models do."""
     types = json_types(schema, schema)
     if not types or {"boolean", "null"} & set(types):
@@ -183,5 +216,5 @@ def _python_constants(schema: dict[str, Any]) -> Iterator[str]:
                 yield word
 
 
-def _properties(tool: Tool) -> dict[str, Any]:
-    return found if isinstance(found := tool.schema.get("properties"), dict) else {}
+def properties_of(schema: Schema) -> dict[str, Any]:
+    return found if isinstance(found := schema.get("properties"), dict) else {}
