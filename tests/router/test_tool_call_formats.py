@@ -31,7 +31,7 @@ SCHEMA = {"properties": {"x": {"enum": [1, "é"]}}, "required": ["x"], "addition
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 
 
-def tokenizer_with(tiny, tmp_path, template, special=(), added=(), **settings):
+def model_with(tiny, tmp_path, template, special=(), added=()):
     folder = shutil.copytree(tiny(vocab_size=SIZE), tmp_path / "model")
     hf_tokenizer = HfTokenizer.from_file(str(folder / "tokenizer.json"))
     hf_tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", *special])
@@ -39,6 +39,11 @@ def tokenizer_with(tiny, tmp_path, template, special=(), added=(), **settings):
     hf_tokenizer.add_tokens([token for token in plain if token not in special])
     hf_tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def tokenizer_with(tiny, tmp_path, template, special=(), added=(), **settings):
+    folder = model_with(tiny, tmp_path, template, special, added)
     return Tokenizer.open(ModelFiles.open(str(folder)), 8192, **settings)
 
 

@@ -11,29 +11,29 @@ class Answer(NamedTuple):
 
 
 class Chat:
-    """`tools` maps names to schemas. `thinking` is None to leave that to the model."""
+    """`answer` takes `tools` as a schema for each name, and `forced` as one of those names."""
 
-    def __init__(self, clients, stream, tools, thinking=None):
+    def __init__(self, clients, stream):
         self._openai, self._anthropic = clients
-        self._stream, self._tools, self._thinking = stream, tools, thinking
-        self.history, self._call_ids = [], []
+        self._stream, self.history, self._call_ids = stream, [], []
 
     def say(self, text):
         self.history.append({"role": "user", "content": text})
 
 
 class ChatCompletions(Chat):
-    def answer(self, forced=None, schema=None):
-        request = {"model": "model", "messages": self.history, "extra_body": {}}
-        functions = [{"name": name, "parameters": each} for name, each in self._tools.items()]
+    def answer(self, tools, thinking=None, forced=None, schema=None):
+        request = {"model": "model", "messages": self.history}
+        functions = [{"name": name, "parameters": each} for name, each in tools.items()]
         if functions:
             request["tools"] = [{"type": "function", "function": function} for function in functions]
         if forced:
             request["tool_choice"] = {"type": "function", "function": {"name": forced}}
         if schema:
-            request["response_format"] = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
-        if self._thinking is not None:
-            request["reasoning_effort"] = "high" if self._thinking else "none"
+            named = {"name": "s", "schema": schema}
+            request["response_format"] = {"type": "json_schema", "json_schema": named}
+        if thinking is not None:
+            request["reasoning_effort"] = "high" if thinking else "none"
         if self._stream:
             with self._openai.chat.completions.stream(**request) as stream:
                 (choice,) = stream.until_done().current_completion_snapshot.choices
@@ -52,15 +52,15 @@ class ChatCompletions(Chat):
 
 
 class Responses(Chat):
-    def answer(self, forced=None, schema=None):
+    def answer(self, tools, thinking=None, forced=None, schema=None):
         request = {"model": "model", "input": self.history, "store": False}
-        request["tools"] = [{"type": "function", "name": n, "parameters": s} for n, s in self._tools.items()]
+        request["tools"] = [{"type": "function", "name": n, "parameters": s} for n, s in tools.items()]
         if forced:
             request["tool_choice"] = {"type": "function", "name": forced}
         if schema:
             request["text"] = {"format": {"type": "json_schema", "name": "s", "schema": schema}}
-        if self._thinking is not None:
-            request["reasoning"] = {"effort": "high" if self._thinking else "none"}
+        if thinking is not None:
+            request["reasoning"] = {"effort": "high" if thinking else "none"}
         if self._stream:
             with self._openai.responses.stream(**request) as stream:
                 response = stream.get_final_response()
@@ -79,15 +79,15 @@ class Responses(Chat):
 
 
 class Messages(Chat):
-    def answer(self, forced=None, schema=None):
+    def answer(self, tools, thinking=None, forced=None, schema=None):
         request = {"model": "model", "messages": self.history, "max_tokens": 1000}
-        request["tools"] = [{"name": name, "input_schema": each} for name, each in self._tools.items()]
+        request["tools"] = [{"name": name, "input_schema": each} for name, each in tools.items()]
         if forced:
             request["tool_choice"] = {"type": "tool", "name": forced}
         if schema:
             request["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
-        if self._thinking is not None:
-            request["thinking"] = {"type": "adaptive" if self._thinking else "disabled"}
+        if thinking is not None:
+            request["thinking"] = {"type": "adaptive" if thinking else "disabled"}
         if self._stream:
             with self._anthropic.messages.stream(**request) as stream:
                 message = stream.get_final_message()
@@ -97,8 +97,9 @@ class Messages(Chat):
         calls = [block for block in message.content if block.type == "tool_use"]
         assert message.stop_reason == ("tool_use" if calls else "end_turn")
         self._call_ids = [call.id for call in calls]
-        texts = ("".join(getattr(b, kind) for b in message.content if b.type == kind) for kind in ("thinking", "text"))
-        return Answer(*texts, [(call.name, call.input) for call in calls])
+        reasoning = "".join(block.thinking for block in message.content if block.type == "thinking")
+        text = "".join(block.text for block in message.content if block.type == "text")
+        return Answer(reasoning, text, [(call.name, call.input) for call in calls])
 
     def add_results(self, texts):
         pairs = zip(self._call_ids, texts, strict=True)
