@@ -28,6 +28,8 @@ def test_a_hand_off_and_the_prefix_cache(tmp_path, monkeypatch, family):
         assert done.usage.cached_tokens >= 128
         assert mesh.received() > 0
         assert mesh.computed("decode") == 2 * 23
+        for choice in mesh.client.generate([7], n=5, max_tokens=8, seed=1, logprobs=True).choices:
+            assert_parity(mesh.model, [7], choice, greedy=False)
         mesh.assert_clean()
 
 

@@ -18,6 +18,7 @@ class FixedCall(NamedTuple):
     kernel: ForwardFn
     x: Tensor
     out: Tensor
+    reads_batch: bool
 
 
 def record_calls(
@@ -26,7 +27,7 @@ def record_calls(
     """The result takes the number of rows and the batch. The caller must keep the tensors."""
 
     def run(unused: Tensor, batch: ForwardBatch) -> Tensor:
-        for kernel, x, out in calls:
+        for kernel, x, out, _ in calls:
             result = kernel(x, batch)
             copy = new("copy_rows_arguments", source=floats(result), out=floats(out), width=out.shape[1])
             copy.source_stride = copy.out_stride = copy.width
@@ -34,4 +35,6 @@ def record_calls(
         return unused
 
     recorded, _ = graph_runner._record(run, calls[0].x, cast(ForwardBatch, None))
-    return partial(graph_runner._launch, recorded)
+    if any(call.reads_batch for call in calls):
+        return partial(graph_runner._launch, recorded)
+    return lambda rows, _: graph_runner._launch(recorded, rows, None)  # a batch takes time to convert

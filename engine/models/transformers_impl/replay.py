@@ -43,17 +43,27 @@ class Recorder(TorchDispatchMode):
         self.steps: list[Operation | list[FixedCall]] = []
         self._places = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
         self._free = defaultdict[tuple[int, torch.dtype], list[Tensor]](list)
+        self._calls: list[FixedCall] = []  # the last kernels
+        # Since those: what torch has written, and the places that have become free. A kernel that joins them
+        # runs earlier than it was called, so it must not be given such a place.
+        self._written, self._released = weakref.WeakSet[torch.UntypedStorage](), list[Tensor]()
 
-    def kernel(self, kernel: ForwardFn, x: Tensor, width: int) -> Tensor:
+    def kernel(self, kernel: ForwardFn, x: Tensor, width: int, reads_batch: bool = False) -> Tensor:
+        """It joins the last kernels if its input is as it was then, as for an up projection after a gate."""
+        if not self._calls or x.untyped_storage() in self._written:
+            self._calls, self._written = [], weakref.WeakSet()
+            self.steps.append(self._calls)
+            while self._released:
+                place = self._released.pop()
+                self._free[len(place), place.dtype].append(place)
         out = x.new_empty(len(x), width)
-        if not isinstance(calls := self.steps[-1], list):
-            self.steps.append(calls := [])
-        calls.append(FixedCall(kernel, self.place_of(x), self.place_of(out)))
+        self._calls.append(FixedCall(kernel, self.place_of(x), self.place_of(out), reads_batch))
         return out
 
     def opaque(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """For a function that reads the values of `x`, but whose result has a fixed shape."""
         out = x.new_empty(len(x), width, dtype=torch.float32)
+        self._written.add(out.untyped_storage())
         self.steps.append(partial(_copy_results, [self.place_of(out)], partial(function, self.place_of(x))))
         return out
 
@@ -77,10 +87,13 @@ class Recorder(TorchDispatchMode):
                 self._allocate(each)
             elif each.untyped_storage() not in self._places:  # it changes what outlasts the step
                 raise NotReplayable
+        if "empty" in name:
+            return result
+        self._written.update(each.untyped_storage() for each in results)
         args, kwargs, places = tree_map_only(Tensor, self.place_of, (args, kwargs, results))
         if name in _WITH_OUT and all(is_new):
             self.steps.append(partial(_WITH_OUT[name], *args, **kwargs, out=places[0]))
-        elif "empty" not in name:
+        else:
             self.steps.append(partial(_copy_results, places, partial(op, *args, **kwargs)))
         return result
 
@@ -89,7 +102,7 @@ class Recorder(TorchDispatchMode):
         storage = tensor.untyped_storage()
         free = self._free[size := storage.nbytes() // tensor.itemsize, tensor.dtype]
         place = self._places[storage] = free.pop() if free else torch.zeros(size, dtype=tensor.dtype)
-        weakref.finalize(storage, free.append, place)
+        weakref.finalize(storage, self._released.append, place)
 
 
 class NoValuesToPython(TorchFunctionMode):

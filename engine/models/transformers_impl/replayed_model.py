@@ -10,7 +10,7 @@ from kvbaton.engine.models.transformers_impl.replay import NotReplayable, NoValu
 from kvbaton.engine.models.transformers_impl.rows import CachedModel, positions_of
 from kvbaton.engine.step import ForwardBatch, Ints
 
-SIZES = (1, 4, 16, 32)  # in rows. In a larger step, the model's Python is a small part.
+SIZES = (1, 4, 16, 32, 64)  # in rows. In a larger step, the model's Python is a small part.
 
 
 class Recording:
@@ -28,6 +28,8 @@ class Recording:
         self._logits, self._tensors = recorded.place_of(logits), recorded.steps
         calls = [step for step in recorded.steps if isinstance(step, list)]
         if any(len(call.x) != size for step in calls for call in step):  # as for a matrix for each head
+            raise NotReplayable
+        if calls[-1][0].out.shape != logits.shape:  # the LM head must come last
             raise NotReplayable
         # Each is an operation, or kernels with whether they have a row for each sample, as the LM head does.
         self._steps = [

@@ -115,7 +115,7 @@ class CachedModel:
             qkv = torch.cat([q, call.k, call.v], 1).flatten(1)
             if recorded := recorder.get():
                 return recorded.kernel(
-                    lambda x, batch: self._cache.attend(x, layer, batch), qkv, heads * size
+                    lambda x, batch: self._cache.attend(x, layer, batch), qkv, heads * size, reads_batch=True
                 )
             assert batch
             return self._cache.attend(qkv, layer, batch).clone()
