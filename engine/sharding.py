@@ -7,8 +7,7 @@ from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.cache import CacheSpec, RankCache
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.layers import LayerSpec
-from kvbaton.common.model.left_as_floats import is_listed
-from kvbaton.common.model.matrices import TpRank, count_parameters, split_range
+from kvbaton.common.model.matrices import TpRank, split_range
 from kvbaton.common.settings import PoolSettings
 
 
@@ -109,17 +108,6 @@ class Shard:
     @property
     def parameters(self) -> int:
         return sum(layer.parameters(self.tp) for layer in self.layer_specs) + self.sensitive_parameters
-
-    @property
-    def parameters_left_as_floats(self) -> int:
-        """Those of its layers that a quantized checkpoint says that it has not quantized."""
-        patterns = self.config.stored_format.left_as_floats if self.config.stored_format else ()
-        return count_parameters(
-            matrix
-            for index in self.layers
-            for matrix in self.config.layers[index].matrices(self.tp)
-            if is_listed(patterns, f"model.layers.{index}.{matrix.module}")
-        )
 
     @property
     def sensitive_parameters(self) -> int:

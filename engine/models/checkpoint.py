@@ -68,7 +68,7 @@ class Checkpoint:
         return [name for name in self._places if name.startswith(prefix) and name not in self._read]
 
     def mark_as_read(self, names: Iterable[str]) -> None:
-        """For tensors that only other ranks read, or that are not needed."""
+        """For tensors that only other ranks read."""
         self._read.update(names)
 
     def is_zero(self, name: str) -> bool:
@@ -132,9 +132,6 @@ class StackEntry(Checkpoint):
 
     def __contains__(self, name: str) -> bool:
         return self._stack(name) in self._whole
-
-    def mark_as_read(self, names: Iterable[str]) -> None:
-        self._whole.mark_as_read(map(self._stack, names))
 
     def describe(self, name: str) -> tuple[tuple[int, ...], str]:
         shape, dtype = self._whole.describe(self._stack(name))

@@ -25,7 +25,6 @@ _ONE = 127  # in E8M0
 class MinifloatMatrix(StoredMatrix):
     def read(self, dtype: torch.dtype, shapes_only: bool) -> Weights:
         """No back end has a kernel for e5m2 or for blocks of odd widths, so those are widened."""
-        self.checkpoint.mark_as_read([self._full_name("input_global_scale")])  # activations are not quantized
         format, columns, scales = self.format, self.part.columns, self._scales()
         output_scales, block = self._matrix_scale().expand(len(scales)), format.block_inputs
         if self._blocks[1] == 1 and format.bits == 8:

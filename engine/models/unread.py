@@ -13,7 +13,7 @@ _HARMLESS = re.compile(
     r"""^(model\.)?(vision_\w+|visual|audio_\w+|embed_(vision|audio)|\w+_projector)\.  # beside the text model
     | ^(model\.)?(score|v_head|value_head|mtp)\.  # other heads
     | \.rotary_emb\.\w+$ | \.weight_shape$  # derived from the config
-    | \.(input|output|act|activation|q|k|v|kv|prob)_(scale|zero_point)$  # kvbaton scales these itself""",
+    | \.(input|output|act|activation|q|k|v|kv|prob)_((global_)?scale|zero_point)$  # kvbaton has its own""",
     re.VERBOSE,
 )
 # AutoGPTQ gives every matrix a bias, and early compressed-tensors gives it zero points.

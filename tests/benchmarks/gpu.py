@@ -19,6 +19,7 @@ from kvbaton.common.model.families import parse_config
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.kernels.interface import StepLimits
+from kvbaton.engine.kernels.minifloats import MinifloatWeights
 from kvbaton.engine.kernels.weights import QuantizedWeights
 from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.models.async_runner import AsyncModelRunner
@@ -110,15 +111,14 @@ def loader_for(format):
             (outputs, inputs), device = part.shape, self.backend.device.device
             if format == "bfloat16" or not part.module.endswith("_proj"):
                 return torch.empty(part.shape, dtype=self.dtype, device=device).normal_(0, inputs**-0.5)
+            scales = torch.full((outputs, inputs // 128), inputs**-0.5 / 4)
             if format == "fp8":
-                values, zero = torch.randn(part.shape, device=device).mul(4).to(FP8).view(torch.uint8), 0
-            else:
-                values, zero = torch.randint(16, part.shape, dtype=torch.uint8, device=device), 7.5
-            scales = torch.full((outputs, inputs // 128), inputs**-0.5 / 4).half()
-            parameters = scales, torch.full_like(scales, zero), torch.arange(inputs) // 128
-            return QuantizedWeights(
-                8 if format == "fp8" else 4, values, *parameters, 16, self.dtype, not zero
-            )
+                values = torch.randn(part.shape, device=device).mul(4).to(FP8).view(torch.uint8)
+                ones = torch.ones(outputs)
+                return MinifloatWeights(8, values, scales, torch.float32, ones, 128, 0, inputs, self.dtype)
+            values = torch.randint(16, part.shape, dtype=torch.uint8, device=device)
+            parameters = scales.half(), torch.full_like(scales, 7.5).half(), torch.arange(inputs) // 128
+            return QuantizedWeights(4, values, *parameters, 16, self.dtype)
 
     return RandomLoader
 

@@ -23,6 +23,7 @@ from kvbaton.engine.kernels.interface import (
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, SamplingBatch
 from tests.support.backends import FP8, LIMITS, InterpretedCudaDevice, batch_of, ints
+from tests.support.quantized import random_minifloats
 from tests.support.recurrent import Chunk, Layer, Pool
 
 CAPABILITIES = (80, 90, 100, 120)
@@ -56,6 +57,8 @@ def launch_every_kernel(device):
     weights, norm = torch.ones(256, 1024).bfloat16(), RmsNorm(torch.ones(1024), 1e-6)
     for backend, rows in [(plain, 1), (int4, 32), (int4, 200)]:
         backend.activated_matrix([weights, weights]).project(torch.ones(rows, 1024), norm)
+    for format, rows in [("mxfp4", 200), ("nvfp4", 1), ("fp8", 32)]:
+        plain.matrix(random_minifloats(format, 256, 1024, torch.bfloat16)).project(torch.ones(rows, 1024))
     plain.matrix(weights).lookup(ints([0]))
     sigmoid = RouterSpec(norm, weights[:12].float(), 2, True, 2.5, torch.zeros(12), 3, 2)
     plain.experts(sigmoid, [ExpertWeights([weights], weights.T)] * 12, "relu2").project(torch.ones(1, 1024))

@@ -81,18 +81,14 @@ def test_each_size_of_tile(num_sms, rows, quantization):
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize("format", [4, 8, "fp8"])
+@pytest.mark.parametrize("format", [4, 8])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "group_size", "reordered"),
     [(1, 512, 64, 128, False), (20, 33, 70, 32, True), (130, 200, 40, 48, False)],
 )
 def test_quantized_weights_stay_quantized(dtype, error, format, rows, inputs, outputs, group_size, reordered):
     def random_weights():
-        weights = random_integers(8 if format == "fp8" else format, 16, outputs, groups, torch.float16)
-        if format == "fp8":
-            values = torch.randn(outputs, inputs).mul(50).to(FP8).view(torch.uint8)
-            weights = replace(weights, values=values, zeros=weights.zeros * 0, is_fp8=True)
-        return replace(weights, dtype=dtype)
+        return replace(random_integers(format, 16, outputs, groups, torch.float16), dtype=dtype)
 
     backend, groups = (
         make_backend("triton"),

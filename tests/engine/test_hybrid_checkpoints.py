@@ -232,6 +232,6 @@ def test_model_opt_s_own_file_names_its_format(tiny, tmp_path):
     quantized, plain = convert(tiny("nemotron_h"), tmp_path, None, quantize)
     (path := quantized / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert_parity(plain, PROMPT, generate(quantized))
-    path.write_text('{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}')
-    with pytest.raises(KvbatonError, match="quant_algo 'NVFP4' is not supported"):
+    path.write_text('{"quantization": {"quant_algo": "NVFP4_AWQ", "group_size": 16}}')
+    with pytest.raises(KvbatonError, match="quant_algo 'NVFP4_AWQ' is not supported"):
         ModelFiles.open(str(quantized))

@@ -2,6 +2,7 @@
 // activation or residual add after them. weights.h defines panel, plane, round, step and word.
 #include "matrix.h"
 
+#include "activation.h"
 #include "amx.h"
 #include "grouped.h"
 #include "minifloats.h"
@@ -189,20 +190,6 @@ void dequantize_sums(const linear_arguments *a, int64_t panel, span block, float
             vec_store(sums + v * LANES, sum * quant_scale * vec_load(scales + v * LANES));
         }
     }
-}
-
-// SiLU and GELU are the gate times a sigmoid. GELU's tanh form is that of a cubic.
-INLINE vec activated(vec gate, activation kind) {
-    switch (kind) {
-    case SILU: return gate / (1.0f + vec_exp(-gate));
-    case GELU_TANH: return gate / (1.0f + vec_exp(-gate * (1.5957691216f + 0.0713548163f * gate * gate)));
-    case SWIGLU_OAI: {
-        const vec clamped = vec_min(vec_all(7), gate);
-        return clamped / (1.0f + vec_exp(-1.702f * clamped));
-    }
-    case RELU2: return vec_max((vec){0}, gate) * vec_max((vec){0}, gate);
-    }
-    __builtin_trap();
 }
 
 INLINE void finish_rows(const linear_arguments *a, int64_t panel, span block, const float *sums, int gated,
