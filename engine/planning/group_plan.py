@@ -82,10 +82,10 @@ def plan_group(config: ModelConfig, settings: WorkerSettings, nodes: Sequence[No
 def check_model_impl(config: ModelConfig, layout: Layout, kind: DeviceKind) -> None:
     """transformers' code runs on one rank, on CPUs."""
     if isinstance(config, TransformersConfig):
-        if layout.ranks > 1:
-            raise lacking("--tp" if layout.tp > 1 else "--pp", "Leave it out: one rank uses all its cores.")
         if kind != "cpu":
             raise lacking(f"The {kind} back end", "Pass --device cpu.")
+        if layout.ranks > 1:
+            raise lacking("--tp" if layout.tp > 1 else "--pp", "Leave it out: one rank uses all its cores.")
 
 
 def _sized_for(kind: DeviceKind, placements: list[RankPlacement]) -> DeviceKind:
