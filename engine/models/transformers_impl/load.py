@@ -12,6 +12,7 @@ from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.transformers_impl.architecture import find_architecture, refusing
 from kvbaton.engine.models.transformers_impl.check import ShapeOf, checked
 from kvbaton.engine.models.transformers_impl.matrices import replace_matrices
+from kvbaton.engine.models.transformers_impl.norms import replace_norms
 from kvbaton.engine.models.transformers_impl.rows import RowModel
 from kvbaton.engine.sharding import Shard
 
@@ -39,6 +40,7 @@ def load(
     for each in stand_ins:
         weights = each.weights.to("meta") if already_packed else each.weights
         each.use(backend.matrix(weights, sensitive=each.is_vocabulary), max_rows)
+    replace_norms(model, config.hidden, backend)
     return row_model
 
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kvbaton.engine.kernels.interface import ForwardFn
+from kvbaton.engine.kernels.interface import Backend, ForwardFn
 from kvbaton.engine.kernels.native.fixed_calls import FixedCall
 
 Operation = Callable[[], object]
@@ -38,8 +38,9 @@ class NotReplayable(Exception):
 class Recorder(TorchDispatchMode):
     """Inside it, torch's operations run and are noted. Kernels are only noted."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: Backend) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._backend = backend
         self.steps: list[Operation | list[FixedCall]] = []
         self._places = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
         self._free = defaultdict[tuple[int, torch.dtype], list[Tensor]](list)
@@ -87,7 +88,7 @@ class Recorder(TorchDispatchMode):
                 self._allocate(each)
             elif each.untyped_storage() not in self._places:  # it changes what outlasts the step
                 raise NotReplayable
-        if "empty" in name:
+        if "empty" in name or (op is torch.ops.aten.add.Tensor and self._joined_sum(result, *args, **kwargs)):
             return result
         self._written.update(each.untyped_storage() for each in results)
         args, kwargs, places = tree_map_only(Tensor, self.place_of, (args, kwargs, results))
@@ -96,6 +97,25 @@ class Recorder(TorchDispatchMode):
         else:
             self.steps.append(partial(_copy_results, places, partial(op, *args, **kwargs)))
         return result
+
+    def _joined_sum(self, out: Tensor, a: object, b: object, alpha: float = 1) -> bool:
+        """The sum of the last kernel's result and the residual joins that kernel, so that the next can."""
+        if not (self._calls and alpha == 1 and isinstance(a, Tensor) and isinstance(b, Tensor)):
+            return False
+        last, backend = self._calls[-1].out, self._backend
+        for term in (a, b, out):
+            is_like_last = (term.numel(), term.dtype) == (last.numel(), last.dtype) and term.is_contiguous()
+            if not is_like_last or term.untyped_storage() in self._written:
+                return False
+        x, y, place = (self.place_of(each).view(last.shape) for each in (a, b, out))
+        if last.data_ptr() not in (x.data_ptr(), y.data_ptr()):
+            return False
+
+        def add(x: Tensor, _: object) -> Tensor:
+            return backend.add_scaled(backend.scale(x, 1), y, 1, None)
+
+        self._calls.append(FixedCall(add, x, place, reads_batch=False))
+        return True
 
     def _allocate(self, tensor: Tensor) -> None:
         """Its place is free again once the model has let go of it. So all layers use the same few."""

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.fixed_calls import record_calls
-from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.models.transformers_impl.replay import NotReplayable, NoValuesToPython, Recorder, recorder
 from kvbaton.engine.models.transformers_impl.rows import CachedModel, positions_of
 from kvbaton.engine.step import ForwardBatch, Ints
@@ -16,9 +16,9 @@ SIZES = (1, 4, 16, 32, 64)  # in rows. In a larger step, the model's Python is a
 class Recording:
     """torch computes all its rows, and the kernels only the step's. Rows do not affect each other."""
 
-    def __init__(self, model: CachedModel, graph_runner: CpuGraphRunner, size: int) -> None:
+    def __init__(self, model: CachedModel, backend: NativeBackend, size: int) -> None:
         self.size, self._inputs = size, np.zeros((3, size), np.int64)  # tokens, positions and sampled rows
-        token = recorder.set(recorded := Recorder())
+        token = recorder.set(recorded := Recorder(backend))
         try:
             with torch.no_grad(), NoValuesToPython(), recorded:
                 tokens, positions, sampled = torch.from_numpy(self._inputs)
@@ -33,7 +33,7 @@ class Recording:
             raise NotReplayable
         # Each is an operation, or kernels with whether they have a row for each sample, as the LM head does.
         self._steps = [
-            (record_calls(graph_runner, step), step is calls[-1]) if isinstance(step, list) else step
+            (record_calls(backend.graph_runner, step), step is calls[-1]) if isinstance(step, list) else step
             for step in recorded.steps
         ]
 
@@ -50,12 +50,12 @@ class Recording:
         return self._logits[:samples]
 
 
-def record_steps(model: CachedModel, graph_runner: CpuGraphRunner) -> list[Recording]:
+def record_steps(model: CachedModel, backend: NativeBackend) -> list[Recording]:
     """Empty unless a replay gives exactly the logits of the model's own code. It overwrites KV block 0."""
-    if min(graph_runner.max_rows, model.context) < (rows := SIZES[1]):
+    if min(max_rows := backend.graph_runner.max_rows, model.context) < (rows := SIZES[1]):
         return []
     try:
-        recordings = [Recording(model, graph_runner, size) for size in SIZES if size <= graph_runner.max_rows]
+        recordings = [Recording(model, backend, size) for size in SIZES if size <= max_rows]
     except NotReplayable:
         return []
     tokens = sampled = np.arange(rows, dtype=np.int32)

@@ -35,7 +35,6 @@ class Mask:
 class AttentionCall:
     """Tensors are [rows, heads, 1, head size]. The model has applied any RoPE and norms to them."""
 
-    module: nn.Module
     q: Tensor
     k: Tensor
     v: Tensor
@@ -51,7 +50,7 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
 ) -> tuple[Tensor, None]:
     rows, heads, _, _ = query.shape
-    out = _attend.get()(AttentionCall(module, query, key, value, attention_mask, options))
+    out = _attend.get()(AttentionCall(query, key, value, attention_mask, options))
     return out.view(rows, 1, heads, -1), None
 
 

@@ -20,7 +20,7 @@ class TransformersRunner(ModelRunner):
         super().__init__(backend, Decoder(None, [], None), cache, others, compile=False)
         self._model, self.recordings = model, []
         if isinstance(backend, NativeBackend):
-            self.recordings = record_steps(model, backend.graph_runner)
+            self.recordings = record_steps(model, backend)
 
     def _forward(self, batch: ForwardBatch, sampling: SamplingBatch) -> Tensor | None:
         sampled = sampling.rows if len(sampling.rows) else np.zeros(1, np.int32)
