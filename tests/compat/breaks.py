@@ -46,6 +46,7 @@ BREAKS = [
     Break("More vLLM flags are refused", "test_a_refusal_says_what_to_do"),
     Break("Booleans in `--config`", "test_a_templates_variables_have_yamls_types"),
     Break("Tokenizer options", "test_spaces_are_added_as_in_transformers"),
+    Break("FP8 weights are not rounded", "test_every_value_is_widened_exactly"),
     Break("Checkpoints that contradict themselves", "test_tensors_that_disprove_the_config_are_refused"),
     Break("An adapter's own template or tokens", "test_an_adapter_s_own_template_must_be_the_served_one"),
     Break(
