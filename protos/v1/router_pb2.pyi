@@ -880,7 +880,7 @@ class AnswerFormat(_message.Message):
     counted only for a model with recurrent layers.
     """
     reasoning_format: _builtins.str
-    """How reasoning is marked: "gemma4", "harmony", or empty for <think> and </think>."""
+    """How reasoning is marked: "gemma4", "harmony", "minimax_m3", or empty for <think> and </think>."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
