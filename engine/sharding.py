@@ -1,13 +1,14 @@
 """Which part of a model each rank holds. Each kind of layer says how it is split within a stage."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model.cache import CacheSpec, RankCache
+from kvbaton.common.model.cache import CachePart, CacheSpec, RankCache
 from kvbaton.common.model.config import ModelConfig
 from kvbaton.common.model.layers import LayerSpec
-from kvbaton.common.model.matrices import TpRank, split_range
+from kvbaton.common.model.matrices import TpRank
 from kvbaton.common.settings import PoolSettings
 
 
@@ -81,9 +82,7 @@ class Shard:
 
     @property
     def layers(self) -> range:
-        bounds = [*self.config.stage_starts, len(self.config.layers)]
-        own = split_range(len(bounds) - 1, self.layout.pp, self.stage)
-        return range(bounds[own.start], bounds[own.stop])
+        return self.config.stage_layers(self.stage, self.layout.pp)
 
     @property
     def layer_specs(self) -> list[LayerSpec]:
@@ -93,15 +92,19 @@ class Shard:
     def vocabulary(self) -> range:
         return self.tp.share(self.config.vocabulary)
 
-    @property
-    def queries_per_kv(self) -> int:
+    def queries_per_kv(self, part: CachePart) -> int:
         """The largest number of its query heads that share one KV head."""
-        return max(layer.mixer.queries_per_kv(self.tp) for layer in self.layer_specs)
+        return max(self.config.layers[index].mixer.queries_per_kv(self.tp) for index in part.layers)
+
+    @cached_property
+    def group_cache(self) -> CacheSpec:
+        """Of the group's served model, whose pages a draft model has too."""
+        return self.drafts_for or self.config.cache_for(self.layout.tp, self.layout.pp)
 
     @property
     def cache(self) -> RankCache:
-        own, layers = self.config.cache, self.config.layers
-        spec = self.drafts_for.for_draft_model(own) if self.drafts_for else own
+        layers = self.config.layers
+        spec = self.drafts_for.for_draft_model(self.config.cache) if self.drafts_for else self.group_cache
         heads = {part.index: layers[part.layers[0]].mixer.cache_heads(self.tp) for part in spec.all_parts}
         return RankCache.of(spec, self.layers, heads)
 

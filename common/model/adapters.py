@@ -210,7 +210,7 @@ def _find_modules(
             raise wrong_base(f"it has a layer {layer}, and this model has {depth} layers")
         matrices = {each.module: each.shape for each in config.layers[layer].matrices(WHOLE)}
         if not (parts and parts[3] in matrices):
-            names = one_of(name.partition(".")[2] for name in matrices)
+            names = one_of(name.partition(".")[2] or name for name in matrices)
             raise KvbatonError(f"{tensor} is not supported, only LoRA on {names}. {_MERGE}")
         module, (outputs, inputs) = lora.module(parts[1]), matrices[parts[3]]
         for kind, expected in (("A", (module.rank, inputs)), ("B", (outputs, module.rank))):

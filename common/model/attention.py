@@ -13,7 +13,7 @@ from kvbaton.common.model.matrices import (
     count_parameters,
     row_parallel,
 )
-from kvbaton.common.model.rope import Rope
+from kvbaton.common.model.rope import Rope, RopeTable
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Attention:
         return LayerCache(
             self.kv_heads, self.head_size, KeepWindow(self.window) if self.window else KeepAll()
         )
+
+    @property
+    def rope_table(self) -> RopeTable:
+        return RopeTable(self.rope, self.head_size, self.score_multiplier)
 
     @property
     def pair_operations(self) -> int:

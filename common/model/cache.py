@@ -184,6 +184,22 @@ class CacheSpec:
     def has_one_shape(self) -> bool:
         return len({replace(part.stores, keeps=KeepAll()) for part in self.parts}) == 1
 
+    def for_ranks(self, held: list[tuple[int, int]]) -> Self:
+        """With pages that suit ranks which hold at most so many layers and heads of each part of KV."""
+        if self.state:
+            return self
+        sizes = [
+            (layers, replace(part.stores, heads=heads).values)
+            for part, (layers, heads) in zip(self.parts, held, strict=True)
+        ]
+        page = _page_values(sizes)
+        return replace(
+            self,
+            parts=tuple(
+                replace(part, pages=_pages(*size, page)) for part, size in zip(self.parts, sizes, strict=True)
+            ),
+        )
+
     def with_state_pages(self, pages: int) -> Self:
         return replace(self, state=replace(self.state, pages=pages)) if self.state else self
 

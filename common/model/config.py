@@ -6,11 +6,11 @@ from typing import Literal
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.attention import Attention
-from kvbaton.common.model.cache import CacheSpec
+from kvbaton.common.model.cache import CachePart, CacheSpec
 from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.latent_attention import LatentAttention
 from kvbaton.common.model.layers import LayerSpec
-from kvbaton.common.model.matrices import WHOLE
+from kvbaton.common.model.matrices import WHOLE, TpRank, split_range
 from kvbaton.common.model.quantized import StoredFormat
 from kvbaton.common.setting_types import Dtype
 
@@ -50,7 +50,24 @@ class ModelConfig:
 
     @cached_property
     def cache(self) -> CacheSpec:
+        """Its pages are those of a group with one rank."""
         return CacheSpec.of({index: layer.mixer.cache for index, layer in enumerate(self.layers)})
+
+    def cache_for(self, tp: int, pp: int) -> CacheSpec:
+        """The same parts, with the pages of a group that has this layout."""
+
+        def most_held(part: CachePart) -> tuple[int, int]:
+            layers = max(sum(layer in stage for layer in part.layers) for stage in stages)
+            mixer = self.layers[part.layers[0]].mixer
+            return layers, max(len(mixer.cache_heads(TpRank(rank, tp))) for rank in range(tp))
+
+        stages = [self.stage_layers(stage, pp) for stage in range(pp)]
+        return self.cache.for_ranks(list(map(most_held, self.cache.parts)))
+
+    def stage_layers(self, stage: int, stages: int) -> range:
+        bounds = [*self.stage_starts, len(self.layers)]
+        own = split_range(len(self.stage_starts), stages, stage)
+        return range(bounds[own.start], bounds[own.stop])
 
     @property
     def features(self) -> set[Feature]:
@@ -86,6 +103,12 @@ class ModelConfig:
             while source is not None and starts[-1] > source:
                 starts.pop()
         return starts
+
+    @property
+    def rope_values(self) -> int:
+        """For one position, in all the tables of engine/models/rope.py that its layers need."""
+        tables = {layer.mixer.rope_table for layer in self.layers}
+        return sum(table.channels for table in tables if table)
 
     @property
     def mixtures(self) -> list[Routed]:

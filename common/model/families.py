@@ -344,8 +344,10 @@ def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
     kind = raw.get("model_type")
     require("model_type", kind, *FAMILIES, *MULTIMODAL)
     architecture, text_kind = MULTIMODAL.get(str(kind)) or (FAMILIES[str(kind)].architecture, kind)
-    if raw.get("architectures") and architecture not in raw["architectures"]:
-        require("the architecture", raw["architectures"][0], architecture)
+    if (listed := raw.get("architectures")) and not isinstance(listed, list):
+        raise KvbatonError("config.json: architectures must be a list.")
+    if listed and architecture not in listed:
+        require("the architecture", listed[0], architecture)
     if kind == text_kind:
         return raw
     if not isinstance(raw.get("text_config"), dict):

@@ -17,7 +17,7 @@ from kvbaton.common.model.matrices import (
     row_parallel,
     whole_matrix,
 )
-from kvbaton.common.model.rope import Rope
+from kvbaton.common.model.rope import Rope, RopeTable
 
 NORM_EPS = 1e-6  # of its inner norms, whatever rms_norm_eps is
 
@@ -59,6 +59,10 @@ class LatentAttention:
         return LayerCache(
             1, self.rank + self.rope_size + (self.indexer.size if self.indexer else 0), planes=1
         )
+
+    @property
+    def rope_table(self) -> RopeTable:
+        return RopeTable(self.rope, self.rope_size)
 
     @property
     def pair_operations(self) -> int:

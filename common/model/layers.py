@@ -16,6 +16,7 @@ A mixer also has:
     queries_per_kv(tp)      the most query heads that read one KV head, for attention's kernels
     pair_operations         its arithmetic for one query and one earlier token, for the planner
     rope, window            None if it has none; they decide how far YaRN extends the context
+    rope_table              the table of rotations that it needs, or None
     source_layer            an earlier layer whose KV or chosen tokens it uses, or None. They share a stage.
 
 And a feed-forward block has:

@@ -1,6 +1,6 @@
 """Which matrices a quantization_config says that it left as floats.
 
-Only the memory plan asks. The loader reads each matrix as it is stored.
+The loader does not ask: it reads each matrix as it is stored. The memory plan does.
 """
 
 import re

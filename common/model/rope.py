@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
@@ -41,6 +41,14 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
 
     def rotated_channels(self, head_size: int) -> int:
         return int(head_size * self.partial_rotary_factor)
+
+
+class RopeTable(NamedTuple):
+    """All that decides a table of rotations. It has `channels` float32 values for each position."""
+
+    rope: Rope | None
+    channels: int
+    score_multiplier: float = 1.0
 
 
 class _Extensions(BaseModel, allow_inf_nan=False):

@@ -7,6 +7,7 @@ from kvbaton.common.model.matrices import TpRank
 
 class WithoutAttention(ABC):
     rope = None
+    rope_table = None
     window = None
     pair_operations = 0
     source_layer = None

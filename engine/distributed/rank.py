@@ -62,7 +62,7 @@ class Rank:
         self._draft_model = None
         if shard.is_sampler and (draft := open_draft_model(settings)):
             backend = backend.for_another_model(draft_quantization(settings, capabilities_of(backend.name)))
-            alone = ProcessGroups(Shard(draft.config, drafts_for=files.config.cache))
+            alone = ProcessGroups(Shard(draft.config, drafts_for=shard.group_cache))
             self._draft_model = load_model(Checkpoint(draft.weights()), backend, sizes, alone)
         self._last_token_id = files.config.vocabulary - 1
         runtime.init_thread()

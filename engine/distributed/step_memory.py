@@ -34,8 +34,12 @@ def measure_memory(
 
 
 def _one_layer_of_each_kind(shard: Shard) -> ModelConfig:
-    """Each has all the heads, and the same part of the feed-forward block on each of a stage's ranks."""
-    kinds = {(type(layer.mixer), type(layer.feed_forward)): layer for layer in shard.config.layers}
+    """Each has all the heads, and the same part of the feed-forward block on each of a stage's ranks.
+
+    A layer that uses another's KV or indexer does no more than that other, so it is left out.
+    """
+    own = (layer for layer in shard.config.layers if layer.mixer.source_layer is None)
+    kinds = {(type(x.mixer), x.mixer.cache, x.mixer.rope_table, type(x.feed_forward)): x for x in own}
     tp = shard.tp
     layers = tuple(replace(layer, feed_forward=layer.feed_forward.narrowed(tp)) for layer in kinds.values())
     return replace(shard.config, layers=layers, tied_embeddings=True, stored_format=None, names=OuterNames())

@@ -175,6 +175,7 @@ class PageShape(NamedTuple):
     heads: int  # KV heads
     head_size: int
     planes: int = 2  # K and V, or one latent
+    queries_per_kv: int = 1  # the largest number of query heads that share a KV head
 
     @property
     def layer_values(self) -> int:
@@ -189,7 +190,6 @@ class CacheShape:
     slots: int
     dtype: torch.dtype
     block_size: int = 16
-    queries_per_kv: int = 1  # the largest number of query heads that share a KV head
     state: StateLayout | None = None  # if any of its layers is recurrent. A free page may then hold any bits.
 
     @property
@@ -198,7 +198,7 @@ class CacheShape:
 
     @property
     def has_one_shape(self) -> bool:
-        return len(set(self.pages)) == 1
+        return len({(page.layers, page.heads, page.head_size, page.planes) for page in self.pages}) == 1
 
     @property
     def slot_values(self) -> int:

@@ -75,7 +75,11 @@ def as_alike_quantized(parts: Sequence[Weights]) -> list[QuantizedWeights]:
 
 
 def take_rows(weights: Rows, rows: Tensor) -> Rows:
-    return cast(Rows, weights[: len(rows)] if weights.is_meta else weights[rows])
+    """A row may be taken more than once."""
+    if not weights.is_meta:
+        return cast(Rows, weights[rows])
+    enough = join_rows([weights] * -(-len(rows) // len(weights))) if len(rows) > len(weights) else weights
+    return cast(Rows, enough[: len(rows)])
 
 
 def join_rows(parts: Sequence[Weights]) -> Weights:

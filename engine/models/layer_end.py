@@ -20,7 +20,13 @@ def load(spec: LayerSpec, loader: LayerLoader, outer: WeightLoader) -> LayerEnd:
     scalar = float(loader.small(spec.scalar_name, (1,))) if spec.scalar_name else 1
     if scalar == 1:
         return add_input
-    return lambda hidden, inputs, batch: loader.backend.scale(add_input(hidden, inputs, batch), scalar)
+
+    def forward(hidden: Tensor, inputs: Tensor, batch: ForwardBatch) -> Tensor:
+        """It is scaled in place. `scale` would keep a buffer for each layer's factor."""
+        hidden = add_input(hidden, inputs, batch)
+        return loader.backend.add_scaled(hidden, hidden, scalar - 1, None)
+
+    return forward
 
 
 def _per_layer_input(spec: PerLayerInput, loader: LayerLoader, outer: WeightLoader) -> LayerEnd:

@@ -14,6 +14,7 @@ from kvbaton.engine.planning.weight_memory import WeightMemory
 from kvbaton.engine.sharding import Layout, Shard, shards
 
 PROCESS_BYTES = 350 << 20  # a rank's overhead: Python, torch and a step's buffers
+USUAL_ROPE_BYTES = 64 << 20  # the part of that which is for RoPE's tables. Larger ones add to it.
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,12 @@ def plan_sizes(
     dtype, kv_dtype = _resolve_dtypes(config, settings, backend)
     context = config.resolve_max_model_len(settings.max_model_len)
     batch_tokens = settings.max_batch_tokens or backend.max_batch_tokens
-    overhead = max(PROCESS_BYTES + _dense_expert_bytes(config, settings, backend) * batch_tokens, step_bytes)
+    fixed = PROCESS_BYTES + max(DTYPE_BYTES["float32"] * context * config.rope_values - USUAL_ROPE_BYTES, 0)
+    overhead = max(fixed + _dense_expert_bytes(config, settings, backend) * batch_tokens, step_bytes)
     ranks = rank_needs(config, settings, kind)
-    cache = config.cache.with_state_pages(max(rank.state_pages for rank in ranks))
+    cache = config.cache_for(settings.tp, settings.pp).with_state_pages(
+        max(rank.state_pages for rank in ranks)
+    )
     needs = [(sum(rank.weights), rank.block) for rank in ranks]
     weights, block = min(needs, key=lambda need: (memory - need[0] - overhead) / need[1])
     spare = memory - weights - overhead
@@ -60,7 +64,7 @@ def plan_sizes(
         raise KvbatonError(
             f"A rank needs {gib(weights + overhead)} before any KV, {gib(weights)} of it for {stored} "
             f"weights{' and the --draft-model' if settings.draft_model else ''}, but has {gib(memory)}. "
-            f"{for_step if overhead > PROCESS_BYTES else ''}"
+            f"{for_step if overhead > fixed else ''}"
             "Run fewer groups (--prefill 0 is one), spread the "
             "model over more devices or hosts with --tp or --pp, or on CPUs use --quantization int8 or int4.",
             Code.RESOURCE_EXHAUSTED,
@@ -112,14 +116,14 @@ def rank_needs(config: ModelConfig, settings: EngineSettings, kind: DeviceKind =
         adapters = adapter_parameters * DTYPE_BYTES[dtype] * len(shard.layers) // len(config.layers)
         weights, caches = [weight_bytes(shard, settings.quantization) + adapters], [shard.cache]
         if draft and shard.is_sampler:
-            whole = Shard(draft.config, drafts_for=config.cache)
+            whole = Shard(draft.config, drafts_for=shard.group_cache)
             weights.append(weight_bytes(whole, draft_quantization(settings, backend)))
             caches.append(whole.cache)
         token = sum(_padded(cache, kv_dtype, backend).token_bytes(kv_dtype) for cache in caches)
         layouts = filter(None, (cache.state_layout(settings.block_size, kv_dtype) for cache in caches))
         state_pages = max((layout.pages for layout in layouts), default=0)
         state = sum(each.state_rows * each.token_bytes(kv_dtype) for each in shard.cache.slices)
-        block = config.cache.pages_per_block * settings.block_size * token
+        block = shard.group_cache.pages_per_block * settings.block_size * token
         return RankNeeds(tuple(weights), block, state, state_pages)
 
     return list(map(needs, shards(config, Layout.of(settings))))

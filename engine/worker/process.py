@@ -127,7 +127,7 @@ class Worker:
     async def serve(self, group_plan: GroupPlan, ranks: Ranks) -> None:
         s, config, info = self._settings, self._files.config, self._describe(group_plan, ranks)
         grammars = Sandbox[Grammars](ForkedWorkers(partial(Grammars.preloaded, Vocabulary.read(self._files))))
-        engine = Engine(ranks, config.cache, s, grammars)
+        engine = Engine(ranks, config.cache_for(s.tp, s.pp), s, grammars)
         await engine.warm_up()
         gc.freeze()  # otherwise a full collection walks all of torch's objects, and every answer pauses
         with (

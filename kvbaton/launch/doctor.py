@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.cache import DTYPE_BYTES
 from kvbaton.common.model.config import ModelConfig
-from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.transformers_config import TransformersConfig
 from kvbaton.common.settings import Quantization, WorkerSettings
@@ -154,14 +152,13 @@ def _plan(
 
 def _experts(shard: Shard) -> str:
     """Those that the rank holds, whole or in part. It is empty if its layers have none."""
-    blocks = (each.feed_forward for each in shard.layer_specs)
-    mixture = next((each for each in blocks if isinstance(each, Routed)), None)
+    mixture = next((each.mixture for each in shard.layer_specs if each.mixture), None)
     return host.format_ranges(mixture.local_experts(shard.tp) if mixture else ())
 
 
 def _attention_heads(shard: Shard) -> dict[str, str]:
     """Both are empty if the rank has no attention layer."""
-    mixer = next((each.mixer for each in shard.layer_specs if isinstance(each.mixer, Attention)), None)
+    mixer = next((each.mixer for each in shard.layer_specs if each.mixer.pair_operations), None)
     return {
         "heads": host.format_ranges(mixer.local_heads(shard.tp) if mixer else ()),
         "kv_heads": host.format_ranges(mixer.cache_heads(shard.tp) if mixer else ()),

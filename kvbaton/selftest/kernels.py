@@ -107,7 +107,7 @@ def _experts(backend: Backend) -> list[Tensor]:
 
 
 def _attention(backend: Backend) -> list[Tensor]:
-    cache, results = backend.kv_cache(CacheShape((PageShape(1, 2, 128),), 256, DTYPE, 16, 4)), []
+    cache, results = backend.kv_cache(CacheShape((PageShape(1, 2, 128, queries_per_kv=4),), 256, DTYPE)), []
     attention = AttentionSpec(0, (0, 4, 8), cos_sin_table(Rope(), 128, 128), None, _norm(128), _norm(128))
     tables = torch.randperm(16).int().numpy()[None]
     for starts, lengths in [((0, 0), (100, 9)), ((100, 9), (1, 1))]:

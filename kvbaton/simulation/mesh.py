@@ -24,6 +24,7 @@ from kvbaton.client.aio import AsyncClient
 from kvbaton.client.routers import Routers
 from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.files import ModelFiles
+from kvbaton.common.setting_types import ModelImpl
 from kvbaton.common.settings import RoleName, RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.worker.role import RoleService
@@ -56,7 +57,11 @@ class SimulatedMesh:
         rng, costs = Random(seed), costs or Costs()
         self.network = Network(rng, costs.latency)
         tokenizer, cache = _open_model(
-            settings.model, settings.revision, settings.max_model_len, settings.chat_template
+            settings.model,
+            settings.revision,
+            settings.max_model_len,
+            settings.chat_template,
+            settings.model_impl,
         )
         self.tokenizer, self.cache = tokenizer, cache
         environment = Environment(self.network, rng, costs, tokenizer, cache, self._announce_groups)
@@ -118,8 +123,8 @@ async def wait_until(condition: Callable[[], object], seconds: float = 60) -> No
 
 @lru_cache(4)
 def _open_model(
-    model: str, revision: str | None, max_model_len: int | None, chat_template: str | None
+    model: str, revision: str | None, max_model_len: int | None, chat_template: str | None, impl: ModelImpl
 ) -> tuple[Tokenizer, CacheSpec]:
-    files = ModelFiles.open(model, revision)
+    files = ModelFiles.open(model, revision, impl=impl)
     tokenizer = Tokenizer.open(files, files.config.resolve_max_model_len(max_model_len), chat_template)
     return tokenizer, fake_cache(files.config.cache)

@@ -69,7 +69,7 @@ def launch_every_kernel(device):
     plain.sample(weights[:1], sampling)
     for dtype, kv_dtype, size in [(torch.bfloat16, FP8, 128), (torch.float32, torch.float32, 64)]:
         cache, norm = (
-            plain.kv_cache(CacheShape((PageShape(1, 8, size),), 64, kv_dtype, 16, 4)),
+            plain.kv_cache(CacheShape((PageShape(1, 8, size, 2, 4),), 64, kv_dtype)),
             RmsNorm(torch.ones(size), 1e-6),
         )
         attention = AttentionSpec(
@@ -78,14 +78,12 @@ def launch_every_kernel(device):
         batch = cache.prepare(batch_of([(0, 1, [0]), (0, 2, [1])], 16))
         cache.attend(torch.ones(3, 48 * size, dtype=dtype), attention, batch)
     chunks = batch_of([(0, 1, [0], [2]), (0, 2, [1], [3])], 16)
-    cache = plain.kv_cache(
-        CacheShape((PageShape(1, 2, 512), PageShape(2, 2, 256)), 64, torch.bfloat16, 16, 8)
-    )
+    cache = plain.kv_cache(CacheShape((PageShape(1, 2, 512, 2, 8), PageShape(2, 2, 256)), 64, torch.bfloat16))
     wide = AttentionSpec(
         0, (0, 8, 16), cos_sin_table(Rope(), 512, 32), None, sinks=torch.ones(16), stores=False
     )
     cache.attend(torch.ones(3, 16 * 512).bfloat16(), wide, cache.prepare(chunks))
-    cache = plain.kv_cache(CacheShape((PageShape(1, 1, 704, 1),), 64, torch.bfloat16, 16, 64))  # as in GLM-5
+    cache = plain.kv_cache(CacheShape((PageShape(1, 1, 704, 1, 64),), 64, torch.bfloat16))  # as in GLM-5
     latent, batch = CachedVector(0, 0, range(576), cos_sin_table(Rope(), 64, 32), norm), cache.prepare(chunks)
     q, key = torch.ones(3, 64 * 512).bfloat16(), replace(latent, channels=range(576, 704))
     selected = cache.select_tokens(q[:, : 32 * 128], torch.ones(3, 32), key, 2048, batch)

@@ -36,7 +36,7 @@ def assert_same_attention(backend, shape, layers):
     ours, plain = backend.kv_cache(shape), reference.kv_cache(shape)
     for batch in batches([[(0, 37), (0, 1)], [(37, 1), (1, 18)]], shape.tables):
         for layer in layers:
-            _, heads, size, _ = shape.pages[layer.table]
+            _, heads, size, *_ = shape.pages[layer.table]
             qkv = torch.randn(len(batch.tokens), (layer.head_starts[-1] + 2 * heads * layer.stores) * size)
             expected, tolerance = plain.attend(qkv, layer, batch), TOLERANCE[shape.dtype]
             torch.testing.assert_close(
@@ -47,7 +47,7 @@ def assert_same_attention(backend, shape, layers):
 def test_sinks_a_norm_of_values_and_a_layer_that_shares_kv(backend):
     norms, sinks = (random_norm(24), random_norm(24)), torch.tensor([-200.0, 0.0, 3.0, 200.0, 1.0])
     first = AttentionSpec(1, (0, 3, 5), cos_sin_table(Rope(), 24, 64), 20, *norms, sinks=sinks, v_norm=True)
-    shape = CacheShape((PageShape(2, 2, 24),), 320, torch.float32, 16, 3)
+    shape = CacheShape((PageShape(2, 2, 24, queries_per_kv=3),), 320, torch.float32)
     assert_same_attention(backend, shape, [first, replace(first, k_norm=None, sinks=None, stores=False)])
 
 
@@ -56,7 +56,7 @@ def test_sinks_a_norm_of_values_and_a_layer_that_shares_kv(backend):
 def test_pages_of_several_shapes_share_a_pool(backend, dtype):
     wide = AttentionSpec(0, (0, 2), cos_sin_table(Rope(), 512, 64), None)
     narrow = AttentionSpec(2, (0, 1, 2), cos_sin_table(Rope(), 80, 64), 20, table=1)
-    shape = CacheShape((PageShape(1, 1, 512), PageShape(3, 2, 80)), 640, dtype, 16, 2)
+    shape = CacheShape((PageShape(1, 1, 512, queries_per_kv=2), PageShape(3, 2, 80)), 640, dtype)
     assert_same_attention(backend, shape, [wide, narrow, replace(narrow, layer=0)])
 
 
@@ -66,7 +66,7 @@ def test_pages_of_several_shapes_are_copied_in_the_wire_layout(backend, planes):
     pages = PageShape(3, 1, 10, planes), PageShape(2, planes, 14, planes)
     cache, order = backend.kv_cache(CacheShape(pages, 96, torch.bfloat16)), torch.randperm(6).view(2, 3)
     written = []
-    for table, (layers, heads, size, _) in enumerate(pages):
+    for table, (layers, heads, size, *_) in enumerate(pages):
         slots = ints((order[table, :, None] * 16 + torch.arange(16)).flatten().tolist())
         wire = torch.randn(layers, planes, 48, heads, size).bfloat16()
         cache.write(slots, range(layers), range(heads), wire, table)
@@ -92,7 +92,7 @@ def test_latent_attention(backend, dtype, heads, rank, top_k):
     cos_sin, width = cos_sin_table(Rope(), 8, 160), rank + 8 + 24
     latent = CachedVector(0, 1, range(rank + 8), cos_sin, random_norm(rank))
     key = CachedVector(0, 1, range(rank + 8, width), cos_sin, random_norm(24), torch.randn(24))
-    shape = CacheShape((PageShape(2, 1, width, 1),), 320, dtype, 16, heads)
+    shape = CacheShape((PageShape(2, 1, width, 1, heads),), 320, dtype)
     caches, earlier = (backend.kv_cache(shape), reference.kv_cache(shape)), torch.randn(2, 1, 320, 1, width)
     for cache in caches:
         cache.write(ints(range(320)), range(2), range(1), earlier.to(dtype))

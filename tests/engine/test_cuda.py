@@ -146,7 +146,7 @@ def test_experts_whose_matrices_have_different_formats(rows):
 
 
 def test_an_fp8_cache_rounds_and_attends_as_torch_does():
-    backend, shape = make_backend("triton"), CacheShape((PageShape(1, 1, 40),), 112, FP8, 112, 2)
+    backend, shape = make_backend("triton"), CacheShape((PageShape(1, 1, 40, 2, 2),), 112, FP8, 112)
     ours, plain = backend.kv_cache(shape), reference.kv_cache(shape)
     attention, qkv = AttentionSpec(0, (0, 2), cos_sin_table(Rope(), 40, 112), None), torch.randn(100, 160)
     qkv[:, 120:] *= 10.0 ** torch.randint(-4, 4, (100, 40))

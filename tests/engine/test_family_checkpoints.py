@@ -161,3 +161,23 @@ def test_a_device_that_lacks_a_kind_of_layer_refuses_before_it_loads(tiny, kind,
     settings = WorkerSettings.without_env(model="m", device="xla")
     with pytest.raises(KvbatonError, match=f"This model has {feature}, which the xla back end lacks"):
         plan_group(parse_config(config_of(tiny(kind))), settings, [this_host()])
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "layouts"),
+    [
+        (
+            "gemma4_unified",
+            {"num_hidden_layers": 48, "num_key_value_heads": 8, "num_kv_shared_layers": 0},
+            [Layout(tp=2), Layout(tp=8), Layout(pp=4), Layout(4, 2)],
+        ),
+        ("glm_moe_dsa", {"num_hidden_layers": 78, "index_topk_freq": 4}, [Layout(pp=4), Layout(pp=10)]),
+    ],
+)
+def test_pages_suit_the_group_s_layout(tiny, kind, keys, layouts):
+    derived = dict.fromkeys(["layer_types", "mlp_layer_types", "indexer_types", "per_layer_config"])
+    config = parse_config(config_of(tiny(kind)) | derived | keys | {"global_head_dim": 32})
+    for layout in layouts:
+        held = [each.cache for each in shards(config, layout)]
+        needed = max(sum(part.token_bytes("fp8") for part in each.slices) for each in held)
+        assert max(each.token_bytes("fp8") * each.spec.pages_per_block for each in held) < 1.35 * needed

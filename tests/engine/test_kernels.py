@@ -267,7 +267,7 @@ def test_attention(backend, dtype, head_starts, head_size, block_size, window, n
     norms = [RmsNorm(torch.rand(head_size) + 0.5, 1e-6) for _ in range(2)] if normed else []
     attention = AttentionSpec(1, head_starts, cos_sin_table(Rope(), head_size, 330), window, *norms)
     shape = CacheShape(
-        (PageShape(2, heads, head_size),), 3 * per_sequence * block_size, dtype, block_size, head_starts[1]
+        (PageShape(2, heads, head_size, 2, head_starts[1]),), 3 * per_sequence * block_size, dtype, block_size
     )
     ours, plain = backend.kv_cache(shape), reference.kv_cache(shape)
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()

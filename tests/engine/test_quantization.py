@@ -128,7 +128,7 @@ def test_inputs_with_small_weights_and_large_activations_lose_little_at_4_bits(v
 @pytest.mark.parametrize("variant", NATIVE)
 def test_an_fp8_cache_rounds_and_attends_as_torch_does(variant):
     torch.manual_seed(0)
-    backend, shape = make_backend(variant), CacheShape((PageShape(1, 1, 40),), 304, FP8, 304, 2)
+    backend, shape = make_backend(variant), CacheShape((PageShape(1, 1, 40),), 304, FP8, 304)
     ours, plain = backend.kv_cache(shape), reference.kv_cache(shape)
     attention = AttentionSpec(0, (0, 2), cos_sin_table(Rope(), 40, 304), None)
     qkv = torch.randn(300, 160)

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from kvbaton.engine.devices.weight_files import hold_weight_files
-from tests.support.backends import NATIVE, make_backend
+from tests.support.backends import NATIVE, OfflineEngine, make_backend
 from tests.support.mesh import weight_files_of
 from tests.support.quantized import random_minifloats, write_compressed, write_fp8, write_grouped
+from tests.support.tiny import KINDS
 
 WEIGHTS, X = torch.randn(2, 300, 200).bfloat16(), torch.randn(3, 200)
 
@@ -41,6 +42,24 @@ def test_a_second_rank_uses_the_first_ones_weights(description, quantization):
     ]
     assert [was_packed for was_packed, _ in loaded] == [False, True, False]
     assert all(matrix.project(X).equal(expected) for _, matrix in loaded)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_second_rank_of_each_family_gives_the_first_ones_tokens(tiny, description, kind):
+    engines = []
+    for is_second in (False, True):
+        backend = make_backend(NATIVE[0], threads=1)
+        shared = backend.share_weights(description, 0)
+        engines.append(OfflineEngine(tiny(kind), backend, shapes_only=is_second))
+        shared.finish()
+    first, second = (engine.generate(([1, 2, 3], {"max_tokens": 2})) for engine in engines)
+    assert first == second
+
+
+def test_a_rank_that_expects_other_matrices_fails(description):
+    _, _first = load(description)
+    with pytest.raises(RuntimeError, match="expects shared weights of"):
+        make_backend(NATIVE[0]).share_weights(description, 0).finish()
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "fp8"])

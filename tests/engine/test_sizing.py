@@ -8,7 +8,7 @@ from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import EngineSettings, WorkerSettings
 from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.pool_room import PoolRoom
-from kvbaton.engine.planning.sizing import PROCESS_BYTES, plan_sizes, rank_needs
+from kvbaton.engine.planning.sizing import PROCESS_BYTES, USUAL_ROPE_BYTES, plan_sizes, rank_needs
 from kvbaton.launch.partition import weight_copies
 from tests.support.engine import new_scheduler, new_sequence
 from tests.support.shapes import config_json, write_shape
@@ -164,6 +164,7 @@ def test_a_pool_too_small_for_one_sequence_and_its_state_is_refused(flags, least
 
 def test_memory_that_leaves_room_for_kv_but_not_for_a_state_is_refused():
     memory = 2 * QWEN_9B.parameters + PROCESS_BYTES + 3 * STATE_BYTES
+    memory += 262144 * 256 * 4 - USUAL_ROPE_BYTES
     with pytest.raises(KvbatonError, match=r"too small for one sequence.* Raise --kv-memory-fraction"):
         hybrid_sizes(memory)
     assert hybrid_sizes(memory, kv_memory_fraction=0.9).max_model_len > 1000

@@ -9,6 +9,7 @@ from kvbaton.common.model.families import parse_config
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.settings import WorkerSettings
 from kvbaton.engine.distributed.step_memory import measure_memory
+from kvbaton.engine.kernels.capabilities import STATIC
 from kvbaton.engine.kernels.runtimes import CpuRuntime
 from kvbaton.engine.planning.sizing import plan_sizes
 from kvbaton.engine.sharding import Layout, Shard
@@ -42,7 +43,9 @@ def measured(config, kernels, rows, **layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_step_of_every_family_is_measured(tiny, kind):
-    assert measured(ModelFiles.open(str(tiny(kind))).config, "static", 16).step > 0
+    config = ModelFiles.open(str(tiny(kind))).config
+    needs_cuda = config.features.intersection(STATIC.lacks)
+    assert measured(config, *(("triton", 2) if needs_cuda else ("static", 16))).step > 0
 
 
 @pytest.mark.parametrize("kernels", DEVICES)

@@ -138,7 +138,7 @@ def attend(backend, cache, qkv, attention, batch):
 def check_block_tables(backend, make_cache, dtype):
     """A full and a windowed layer have the same place in a page. Page 0 is not theirs, and is all NaN."""
     torch.manual_seed(0)
-    shape = CacheShape((PageShape(1, 1, 32),) * 2, 29 * 16, dtype, 16, 2)
+    shape = CacheShape((PageShape(1, 1, 32, queries_per_kv=2),) * 2, 29 * 16, dtype)
     full = AttentionSpec(0, (0, 2), cos_sin_table(Rope(), 32, 112), None)
     layers = full, replace(full, window=20, table=1)
     kept, freed = make_cache(shape), make_cache(shape)
@@ -176,6 +176,7 @@ class OfflineEngine:
         blocks=256,
         batch_tokens=256,
         lora=(),
+        shapes_only=False,
     ):
         """`kernels` is a back end, or the name of one. `dtype` may be a quantization, or "fp8" for KV.
 
@@ -191,9 +192,9 @@ class OfflineEngine:
         c = files.config
         settings = EngineSettings.without_env(model="", lora=[f"{i}={path}" for i, path in enumerate(lora)])
         adapters = list(map(AdapterReader, open_adapters(settings, c)))
-        decoder = Loader(Shard(c), Checkpoint(files.weights()), backend, dtype, adapters=adapters).decoder(
-            1024
-        )
+        decoder = Loader(
+            Shard(c), Checkpoint(files.weights()), backend, dtype, None, shapes_only, adapters
+        ).decoder(1024)
         shape = cache_shape(Shard(c), blocks, block_size, kv_dtype or dtype)
         if state_pages := shape.state.pages if shape.state else 0:  # `blocks` are for KV, beside eight states
             blocks += 8 * state_pages

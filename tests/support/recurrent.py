@@ -91,7 +91,7 @@ class Pool:
         pages = blocks * (layout.pages + 1)  # another rank needs one more for a block
         self.blocks = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(blocks, -1)
         shape = CacheShape(
-            (PageShape(2, 1, head_size),), pages * block_size, dtype, block_size, 2, state=layout
+            (PageShape(2, 1, head_size, 2, 2),), pages * block_size, dtype, block_size, state=layout
         )
         self.cache = (make_cache or backend.kv_cache)(shape)
         bits = torch.full((2, 2, shape.slots, 1, head_size * dtype.itemsize), 255, dtype=torch.uint8)

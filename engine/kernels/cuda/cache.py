@@ -17,6 +17,7 @@ from kvbaton.engine.kernels.interface import (
     CachedVector,
     CacheShape,
     ConvolutionSpec,
+    PageShape,
     RecurrenceSpec,
     StepLimits,
 )
@@ -48,14 +49,24 @@ def _padded_size(size: int) -> int:
     return max(int(triton.next_power_of_2(size)), 16)
 
 
+def _tile_queries(page: PageShape) -> int:
+    """Of a prefill. Wide heads have fewer, so that a tile fits in shared memory."""
+    return max(min(64, 16384 // _padded_size(page.head_size)), _padded_size(page.queries_per_kv))
+
+
+def _tile_rows(page: PageShape) -> int:
+    return 1 if page.planes == 1 else _tile_queries(page) // page.queries_per_kv
+
+
 class _TableStep(NamedTuple):
-    """A step's tensors for one block table."""
+    """A step's tensors for one block table, and the shape of that table's pages."""
 
     positions: Tensor
     slots: Tensor
     decodes: Tensor  # these two are tiles
     prefills: Tensor
     block_tables: Tensor
+    page: PageShape
 
 
 class CudaKvCache:
@@ -64,10 +75,6 @@ class CudaKvCache:
         self._is_fp8 = shape.dtype.itemsize == 1
         stored = torch.uint8 if self._is_fp8 else shape.dtype
         self._layers = layers_of_pool(shape, shape.slots + 1, partial(device.zeros, dtype=stored))
-        # A prefill tile has fewer queries with wide heads, so that it fits in shared memory.
-        queries = min(64, 16384 // _padded_size(max(page.head_size for page in shape.pages)))
-        self._tile_queries = max(queries, triton.next_power_of_2(shape.queries_per_kv))
-        self._tile_rows = 1 if shape.pages[0].planes == 1 else self._tile_queries // shape.queries_per_kv
         # All steps share one buffer, because a CUDA graph reads the addresses that it was captured with.
         max_table_entries = limits.sequences * -(-limits.max_model_len // shape.block_size)
         for_each_table = 5 * limits.rows + 20 + max_table_entries
@@ -82,17 +89,19 @@ class CudaKvCache:
             self._states.prepare(batch)
         lengths, rows = np.diff(batch.row_starts), len(batch.tokens)
         decodes = batch.tiles(lengths == 1, 1)
-        prefills = batch.tiles(lengths > 1, self._tile_rows)
-        for tiles in (decodes, prefills):
+        prefills = {
+            height: batch.tiles(lengths > 1, height) for height in set(map(_tile_rows, self.shape.pages))
+        }
+        for tiles in (decodes, *prefills.values()):
             tiles[:, 0] = batch.table_starts[tiles[:, 0]]
-        if not len(prefills):
+        if len(decodes) == rows:
             rows = next((size for size in self._graph_sizes if size >= rows), rows)
             decodes = padded(decodes, rows)
 
         def tiles_in(table: int) -> list[Ints]:
             offset = np.array([table * batch.block_tables.shape[1], 0, 0, 0], np.int32)
             # A chunk's last tile has the longest context, so it starts first.
-            return [decodes + offset, prefills[::-1] + offset]
+            return [decodes + offset, prefills[_tile_rows(self.shape.pages[table])][::-1] + offset]
 
         parts = [*describe_step(batch, rows, self.shape, tiles_in), batch.block_tables[: self.shape.tables]]
         # Each part is aligned to 16 bytes, or Triton would recompile its kernels for an unaligned address.
@@ -115,7 +124,7 @@ class CudaKvCache:
         )
         layer, q = self._layers[a.table][a.layer], self._rotate_and_store(qkv, a, step)
         sinks = None if a.sinks is None else self._device.constant_on_device(a.sinks)
-        group = self.shape.queries_per_kv
+        group = step.page.queries_per_kv
         return self._attend(
             q, layer, step, a.head_starts, group, a.window or len(a.cos_sin), size**-0.5, sinks
         )
@@ -204,7 +213,9 @@ class CudaKvCache:
     def _step(self, batch: ForwardBatch, table: int) -> _TableStep:
         assert isinstance(batch, DeviceBatch)
         *described, block_tables = batch.tensors
-        return _TableStep._make([*for_table(described, table, self.shape), block_tables])
+        return _TableStep._make(
+            [*for_table(described, table, self.shape), block_tables, self.shape.pages[table]]
+        )
 
     def _tile_keys(self, size: int) -> int:
         """Few enough for two software pipeline stages to fit in shared memory."""
@@ -243,7 +254,7 @@ class CudaKvCache:
             )
 
         if len(step.prefills):
-            launch(step.prefills, out, 1, self._tile_queries if q_rope is None else for_one_row)
+            launch(step.prefills, out, 1, _tile_queries(step.page) if q_rope is None else for_one_row)
         if len(decodes := step.decodes):
             splits = self._splits(len(decodes) * groups)
             parts = q.new_empty(len(decodes), heads, splits, size + 1, dtype=torch.float32)

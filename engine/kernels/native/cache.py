@@ -64,7 +64,7 @@ class NativeKvCache:
         return batch
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
-        a, graph_runner, (_, heads, head_size, _) = (
+        a, graph_runner, (_, heads, head_size, *_) = (
             attention,
             self._graph_runner,
             self.shape.pages[attention.table],

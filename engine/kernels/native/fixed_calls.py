@@ -34,7 +34,7 @@ def record_calls(
             graph_runner.call(["copy_rows"], copy, len(out))
         return unused
 
-    recorded, _ = graph_runner._record(run, calls[0].x, cast(ForwardBatch, None))
+    recorded, _ = graph_runner.record(run, calls[0].x, cast(ForwardBatch, None))
     if any(call.reads_batch for call in calls):
-        return partial(graph_runner._launch, recorded)
-    return lambda rows, _: graph_runner._launch(recorded, rows, None)  # a batch takes time to convert
+        return partial(graph_runner.launch, recorded)
+    return lambda rows, _: graph_runner.launch(recorded, rows, None)  # a batch takes time to convert

@@ -76,7 +76,7 @@ class CpuGraphRunner:
         """Runs these kernels in turn, all with the same arguments."""
         calls = [(self._kernel(kernel), arguments) for kernel in kernels]
         if self._recording is None:
-            self._launch(_CallList(calls), rows, batch)
+            self.launch(_CallList(calls), rows, batch)
         else:
             self._recording += calls
 
@@ -99,8 +99,8 @@ class CpuGraphRunner:
             rows, width = x.shape
             self.copy_rows(x, replay, rows)
             if recorded is None:
-                recorded = self._record(layers, self.buffer(replay, self.max_rows, width), batch)
-            self._launch(recorded[0], rows, batch)
+                recorded = self.record(layers, self.buffer(replay, self.max_rows, width), batch)
+            self.launch(recorded[0], rows, batch)
             return self._first_rows(recorded[1], rows)
 
         return replay
@@ -124,7 +124,7 @@ class CpuGraphRunner:
         scratch = pointer(self._scratch), self._scratch.shape[1]
         self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch)
 
-    def _record(self, layers: ForwardFn, x: Tensor, batch: ForwardBatch) -> tuple["_CallList", Tensor]:
+    def record(self, layers: ForwardFn, x: Tensor, batch: ForwardBatch) -> tuple["_CallList", Tensor]:
         self._recording = []
         try:
             with OnlyViews():
@@ -133,7 +133,7 @@ class CpuGraphRunner:
         finally:
             self._recording = None
 
-    def _launch(self, calls: "_CallList", rows: int, batch: ForwardBatch | None) -> None:
+    def launch(self, calls: "_CallList", rows: int, batch: ForwardBatch | None) -> None:
         self._queued.append((calls, rows))
         self._batch = batch or self._batch
         if not self._deferring:

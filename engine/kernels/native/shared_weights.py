@@ -21,7 +21,7 @@ from kvbaton.engine.kernels.native.library import ffi, load, pointer
 from kvbaton.engine.kernels.native.variants import library_path
 
 LAYOUT_VERSION = 4  # raise it when the loader or packing.py changes what is stored, or in which order
-_HEADER_BYTES = 64  # its first byte says whether the file is complete
+_HEADER_BYTES = 64  # it begins with the bytes that are used, or 0 until the file is complete
 
 
 class SharedWeights:
@@ -40,7 +40,8 @@ class SharedWeights:
         weakref.finalize(self, self._file.close)
         self._memory = torch.frombuffer(ffi.buffer(address, size), dtype=torch.uint8)
         self._used = _HEADER_BYTES
-        self.was_complete = bool(self._memory[0])
+        self._stored_size = self._memory[:8].view(torch.int64)
+        self.was_complete = bool(self._stored_size)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Whatever another rank has already written there is not zero."""
@@ -51,5 +52,8 @@ class SharedWeights:
         return tensor
 
     def finish(self) -> None:
-        self._memory[0] = 1
+        if int(self._stored_size) not in (0, self._used):
+            sizes = f"{self._used} bytes, but another rank packed {int(self._stored_size)}"
+            raise RuntimeError(f"This rank expects shared weights of {sizes}.")
+        self._stored_size.fill_(self._used)
         self._library.make_read_only(pointer(self._memory), len(self._memory))

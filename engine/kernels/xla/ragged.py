@@ -22,7 +22,7 @@ class RaggedKvCache(StaticKvCache):
     def __init__(
         self, device: TorchDevice, shape: CacheShape, limits: StepLimits, kernel: Callable[..., Tensor]
     ) -> None:
-        _, heads, head_size, _ = shape.pages[0]
+        _, heads, head_size, *_ = shape.pages[0]
         super().__init__(device, shape, limits, *padded_kv_shape(heads, head_size, shape.dtype.itemsize))
         self._kernel = kernel
 

@@ -39,7 +39,7 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
         layer=place,
         table=table,
         head_starts=spec.head_starts(shard.tp),
-        cos_sin=loader.cos_sin(spec.rope, spec.head_size, spec.score_multiplier),
+        cos_sin=loader.cos_sin(*spec.rope_table),
         window=spec.window,
         q_norm=q_norm,
         k_norm=k_norm,

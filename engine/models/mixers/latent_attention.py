@@ -26,7 +26,7 @@ def load(spec: LatentAttention, norms: Norms, loader: LayerLoader) -> MixerBlock
     latent = CachedVector(
         *loader.shard.cache.locate(loader.index),
         range(spec.rank + spec.rope_size),
-        loader.cos_sin(spec.rope, spec.rope_size, 1),
+        loader.cos_sin(*spec.rope_table),
         _inner_norm(loader, "kv_a_layernorm", spec.rank),
     )
     to_query_latent = loader.linear(spec.to_query_latent, has_bias=spec.bias) if spec.query_rank else None
