@@ -82,10 +82,11 @@ def _max_batch_tokens(values: list[str]) -> Outcome:
 
 def _quantization(values: list[str]) -> Outcome:
     if re.fullmatch(
-        r"(auto_)?(awq|gptq)(_marlin)?|marlin|compressed-tensors|modelopt\w*|fp8|None", values[0]
+        r"(auto_)?(awq|gptq)(_marlin)?|marlin|compressed-tensors|modelopt\w*|fp8|(gpt_oss_)?mxfp4|None",
+        values[0],
     ):
         note = "is not needed: a checkpoint names its own format. To quantize a plain one, give int8 or int4"
-        return Outcome(note=note, needs_quantized_model=values[0] == "fp8")
+        return Outcome(note=note, needs_quantized_model=values[0] in ("fp8", "mxfp4"))
     return Outcome({"--quantization": values})
 
 

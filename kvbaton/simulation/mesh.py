@@ -24,8 +24,14 @@ from kvbaton.client.aio import AsyncClient
 from kvbaton.client.routers import Routers
 from kvbaton.common.model.cache import CacheSpec
 from kvbaton.common.model.files import ModelFiles
-from kvbaton.common.setting_types import ModelImpl
-from kvbaton.common.settings import RoleName, RouterSettings, RoutingSettings, ServeSettings, WorkerSettings
+from kvbaton.common.settings import (
+    ModelImpl,
+    RoleName,
+    RouterSettings,
+    RoutingSettings,
+    ServeSettings,
+    WorkerSettings,
+)
 from kvbaton.decode_svc.service import Decode
 from kvbaton.engine.worker.role import RoleService
 from kvbaton.prefill_svc.service import Prefill

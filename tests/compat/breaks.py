@@ -44,6 +44,7 @@ BREAKS = [
     Break("`batch` can fail", "test_a_rerun_tries_the_failed_lines_again_also_across_a_kill"),
     Break("`--reasoning-parser` takes effect", "test_reasoning_is_split_from_the_answer"),
     Break("More vLLM flags are refused", "test_a_refusal_says_what_to_do"),
+    Break("`--model-impl` takes effect", "test_flags_are_mapped"),
     Break("Booleans in `--config`", "test_a_templates_variables_have_yamls_types"),
     Break("Tokenizer options", "test_spaces_are_added_as_in_transformers"),
     Break("FP8 weights are not rounded", "test_every_value_is_widened_exactly"),
