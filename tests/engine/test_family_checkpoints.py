@@ -62,7 +62,7 @@ def test_gpt_oss_in_mxfp4(tiny, tmp_path, kernels):
 
 
 def test_deepseek_in_block_fp8(tiny, tmp_path):
-    quantized, plain = write_fp8(tiny("deepseek_v32"), tmp_path, (8, 8), skip=["weights_proj"])
+    quantized, plain = write_fp8(tiny("deepseek_v32", index_topk=40), tmp_path, (8, 8), skip=["weights_proj"])
     assert_parity(plain, PROMPT, generate(quantized))
 
 
@@ -94,9 +94,10 @@ def test_gemma_4_with_its_experts_one_by_one_in_nvfp4(tiny, tmp_path):
     ],
 )
 def test_adapters(tiny, tmp_path, kind, targets):
-    lora = write_adapter(tmp_path, tiny(kind), target_modules=targets)
-    (adapted,) = OfflineEngine(tiny(kind), NATIVE[0], lora=[lora]).generate((PROMPT, GREEDY | {"adapter": 1}))
-    assert_parity((tiny(kind), lora), PROMPT, adapted)
+    model = tiny(kind, **({"index_topk": 40} if "dsa" in kind else {}))
+    lora = write_adapter(tmp_path, model, target_modules=targets)
+    (adapted,) = OfflineEngine(model, NATIVE[0], lora=[lora]).generate((PROMPT, GREEDY | {"adapter": 1}))
+    assert_parity((model, lora), PROMPT, adapted)
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_no_history_changes_a_token_on_the_native_kernels(tiny, monkeypatch, eve
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma4", "gpt_oss", "glm_moe_dsa"])
 def test_nor_does_any_with_the_other_kinds_of_attention(tiny, monkeypatch, events, kind):
-    use_native_kernels(monkeypatch, model := tiny(kind))
+    use_native_kernels(monkeypatch, model := tiny(kind, **({"index_topk": 20} if "dsa" in kind else {})))
     cases = run_simulation(related_cases(model))
     for seed in range(SEEDS):
         run_simulation(histories(model, cases, seed, state_pages=1))

@@ -59,8 +59,9 @@ LATENT = {
 LATENT |= {"num_key_value_heads": 8, "n_routed_experts": 6, "n_group": 3, "topk_group": 2}
 LATENT |= {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
 LATENT_YARN = YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}
-# With fewer heads, the scores of several tokens would all be 0, and either could be chosen.
-INDEXER = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 40, "first_k_dense_replace": 1}
+# transformers may choose the other of two tokens whose scores are equal within rounding. So few rows have to
+# choose, and there are enough heads that no score is 0.
+INDEXER = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 140, "first_k_dense_replace": 1}
 KINDS = {
     "llama2": (
         "llama",
