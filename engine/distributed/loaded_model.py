@@ -12,8 +12,9 @@ from kvbaton.common.model.transformers_config import TransformersConfig
 from kvbaton.engine.core.step_builder import max_samples
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.capabilities import capabilities_of
-from kvbaton.engine.kernels.interface import AsyncBackend, Backend, KvCache, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend, Backend, KvCache
 from kvbaton.engine.kernels.native.backend import NativeBackend
+from kvbaton.engine.kernels.specs import StepLimits
 from kvbaton.engine.kernels.torch_ops import torch_dtype
 from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.models.adapter_reader import AdapterReader

@@ -13,7 +13,8 @@ from torch import Tensor
 from kvbaton.common.model.config import ModelConfig, OuterNames
 from kvbaton.engine.distributed.loaded_model import load_model, step_limits
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import Runtime, WarmupShape
+from kvbaton.engine.kernels.interface import Runtime
+from kvbaton.engine.kernels.specs import WarmupShape
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.planning.group_plan import DeviceMemory
 from kvbaton.engine.planning.sizing import EngineSizes

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.feed_forward import Activation
-from kvbaton.engine.kernels.interface import Jit, LoraWeights, Matrix, RmsNorm
+from kvbaton.engine.kernels.interface import Jit, Matrix
+from kvbaton.engine.kernels.specs import LoraWeights, RmsNorm
 from kvbaton.engine.kernels.torch_ops import activate_and_multiply
 from kvbaton.engine.step import ForwardBatch
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.feed_forward import Activation
-from kvbaton.engine.kernels.interface import Backend, ExpertWeights, Jit, Linear, RouterSpec
+from kvbaton.engine.kernels.interface import Backend, Jit, Linear
+from kvbaton.engine.kernels.specs import ExpertWeights, RouterSpec
 from kvbaton.engine.kernels.torch_ops import activate_and_multiply
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.step import ForwardBatch

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW
-from kvbaton.engine.kernels.interface import CacheShape, RecurrenceSpec
+from kvbaton.engine.kernels.specs import CacheShape, RecurrenceSpec
 from kvbaton.engine.step import ForwardBatch
 
 UNIT_LENGTH_EPS = 1e-6

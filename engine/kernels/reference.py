@@ -12,18 +12,17 @@ from kvbaton.common.model.feed_forward import Activation, GatedActivation
 from kvbaton.engine.kernels import qk_norm, recurrent
 from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
 from kvbaton.engine.kernels.dense_experts import DenseExperts
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.interface import ForwardFn, Linear
+from kvbaton.engine.kernels.reference_cache import TorchKvCache
+from kvbaton.engine.kernels.specs import (
     CacheShape,
     ExpertWeights,
-    ForwardFn,
     HeadNorm,
-    Linear,
     LoraWeights,
     QkNorm,
     RmsNorm,
     RouterSpec,
 )
-from kvbaton.engine.kernels.reference_cache import TorchKvCache
 from kvbaton.engine.kernels.torch_ops import (
     CpuBackendMixin,
     activate_and_multiply,

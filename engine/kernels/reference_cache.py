@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW
 from kvbaton.engine.kernels import recurrent
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CachedVector,
     CacheShape,

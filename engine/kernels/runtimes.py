@@ -15,11 +15,12 @@ from kvbaton.engine.devices.core_table import UNPINNED, RankCores, open_rows
 from kvbaton.engine.devices.hardware import DeviceKind
 from kvbaton.engine.devices.runtimes import INSTALL_CUDA, device_error_message
 from kvbaton.engine.kernels.communicators import DeviceCommunicator
-from kvbaton.engine.kernels.interface import Backend, Communicator, Runtime, StepLimits
+from kvbaton.engine.kernels.interface import Backend, Communicator, Runtime
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.variants import choose_kernels
 from kvbaton.engine.kernels.reference import TorchBackend
+from kvbaton.engine.kernels.specs import StepLimits
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import TorchDevice
 

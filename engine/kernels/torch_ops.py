@@ -16,7 +16,7 @@ from kvbaton.common.model.feed_forward import (
     GatedActivation,
     is_gated,
 )
-from kvbaton.engine.kernels.interface import CacheShape, RmsNorm, WarmupShape
+from kvbaton.engine.kernels.specs import CacheShape, RmsNorm, WarmupShape
 from kvbaton.engine.step import Ints
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

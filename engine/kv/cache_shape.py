@@ -2,7 +2,7 @@
 
 import torch
 
-from kvbaton.engine.kernels.interface import CacheShape, PageShape
+from kvbaton.engine.kernels.specs import CacheShape, PageShape
 from kvbaton.engine.kernels.torch_ops import dtype_name
 from kvbaton.engine.sharding import Shard
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.adapters import Adapter
 from kvbaton.common.model.matrices import MatrixSlice
-from kvbaton.engine.kernels.interface import LoraWeights
+from kvbaton.engine.kernels.specs import LoraWeights
 from kvbaton.engine.models.checkpoint import Checkpoint
 
 

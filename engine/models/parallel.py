@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Communicator, Matrix, Projection, RmsNorm
+from kvbaton.engine.kernels.interface import Communicator, Matrix, Projection
+from kvbaton.engine.kernels.specs import RmsNorm
 from kvbaton.engine.step import ForwardBatch, Ints
 
 

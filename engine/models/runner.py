@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Backend, CacheShape, KvCache, WarmupShape
+from kvbaton.engine.kernels.interface import Backend, KvCache
+from kvbaton.engine.kernels.specs import CacheShape, WarmupShape
 from kvbaton.engine.models.decoder import Decoder
 from kvbaton.engine.step import (
     LOGIT_ADJUSTMENT,

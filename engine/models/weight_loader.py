@@ -9,15 +9,8 @@ from torch import Tensor
 
 from kvbaton.common.model.matrices import MatrixSlice
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import (
-    Backend,
-    Communicator,
-    Linear,
-    LoraWeights,
-    Matrix,
-    Projection,
-    RmsNorm,
-)
+from kvbaton.engine.kernels.interface import Backend, Communicator, Linear, Matrix, Projection
+from kvbaton.engine.kernels.specs import LoraWeights, RmsNorm
 from kvbaton.engine.kernels.weights import Rows, Weights, join_rows, take_rows
 from kvbaton.engine.models.adapter_reader import AdapterReader
 from kvbaton.engine.models.checkpoint import Checkpoint

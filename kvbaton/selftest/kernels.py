@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.interface import Backend
+from kvbaton.engine.kernels.reference import TorchBackend
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
-    Backend,
     CacheShape,
     ExpertWeights,
     PageShape,
@@ -19,7 +20,6 @@ from kvbaton.engine.kernels.interface import (
     RouterSpec,
     StepLimits,
 )
-from kvbaton.engine.kernels.reference import TorchBackend
 from kvbaton.engine.kernels.weights import QuantizedWeights
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.step import (

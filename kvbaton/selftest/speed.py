@@ -17,7 +17,8 @@ from kvbaton.common.addresses import join_address
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import AsyncBackend, Runtime, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend, Runtime
+from kvbaton.engine.kernels.specs import StepLimits
 from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.kv.transfer_memory import CPU_PIECE_BYTES, DEVICE_PIECE_BYTES, KvCacheMemory
 from kvbaton.engine.models.async_runner import AsyncModelRunner

@@ -18,8 +18,8 @@ from safetensors.torch import save_file
 from kvbaton.common.model.families import parse_config
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
-from kvbaton.engine.kernels.interface import StepLimits
 from kvbaton.engine.kernels.minifloats import MinifloatWeights
+from kvbaton.engine.kernels.specs import StepLimits
 from kvbaton.engine.kernels.weights import QuantizedWeights
 from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.models.async_runner import AsyncModelRunner

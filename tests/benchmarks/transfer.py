@@ -15,10 +15,10 @@ import uvloop
 
 from kvbaton.common import rpc
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
-from kvbaton.engine.kernels.interface import CacheShape, PageShape
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.variants import usable_variants
+from kvbaton.engine.kernels.specs import CacheShape, PageShape
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.kvtransfer.nixl import NixlAgent
 from kvbaton.kvtransfer.plan import slot_mapping

@@ -10,7 +10,7 @@ from triton.compiler import ASTSource
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.cuda.backend import CudaBackend
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CachedVector,
     CacheShape,

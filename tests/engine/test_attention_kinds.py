@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import AttentionSpec, CachedVector, CacheShape, PageShape, RmsNorm
+from kvbaton.engine.kernels.specs import AttentionSpec, CachedVector, CacheShape, PageShape, RmsNorm
 from kvbaton.engine.models.rope import cos_sin_table
 from tests.support.backends import DEVICES, FP8, NATIVE, attend, batch_of, ints, make_backend
 

@@ -17,7 +17,7 @@ import torch
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.core.batching import prepare_input
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CacheShape,
     ExpertWeights,

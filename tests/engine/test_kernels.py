@@ -11,7 +11,9 @@ import torch
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.devices import host
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.native import library, variants
+from kvbaton.engine.kernels.native.variants import VARIANTS
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CacheShape,
     ExpertWeights,
@@ -20,8 +22,6 @@ from kvbaton.engine.kernels.interface import (
     RmsNorm,
     RouterSpec,
 )
-from kvbaton.engine.kernels.native import library, variants
-from kvbaton.engine.kernels.native.variants import VARIANTS
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.step import LOGIT_ADJUSTMENT, SAMPLING_PARAMS
 from tests.support.backends import (

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvbaton.common.errors import KvbatonError
-from kvbaton.engine.kernels.interface import ExpertWeights, RmsNorm, RouterSpec
+from kvbaton.engine.kernels.specs import ExpertWeights, RmsNorm, RouterSpec
 from kvbaton.engine.kernels.weights import join_rows, widen
 from tests.support.backends import DEVICES, NATIVE, ints, make_backend
 from tests.support.quantized import MINIFLOATS, random_integers, random_minifloats

@@ -5,8 +5,8 @@ import torch
 
 from kvbaton.common.model.rope import Rope
 from kvbaton.engine.kernels.grouped import quantize_rows, regroup
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, PageShape, RmsNorm
 from kvbaton.engine.kernels.native.quantize import quantize_groups
+from kvbaton.engine.kernels.specs import AttentionSpec, CacheShape, PageShape, RmsNorm
 from kvbaton.engine.kernels.torch_ops import saturate
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.rope import cos_sin_table

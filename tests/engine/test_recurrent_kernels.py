@@ -10,12 +10,7 @@ import torch.nn.functional as F
 
 from kvbaton.common.model.cache import STATE_ROW
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import (
-    AttentionSpec,
-    HeadNorm,
-    RmsNorm,
-    StepLimits,
-)
+from kvbaton.engine.kernels.specs import AttentionSpec, HeadNorm, RmsNorm, StepLimits
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.step import StateBatch
 from tests.support.backends import (

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvbaton.common.model.cache import KvSlice
-from kvbaton.engine.kernels.interface import CacheShape, PageShape
+from kvbaton.engine.kernels.specs import CacheShape, PageShape
 from kvbaton.engine.kv.transfer_memory import DEVICE_PIECE_BYTES, KvCacheMemory
 from kvbaton.kvtransfer.plan import split
 from kvbaton.kvtransfer.staging import Staging

@@ -17,7 +17,7 @@ import torch
 from kvbaton import KvbatonError
 from kvbaton.common import rpc
 from kvbaton.common.watchdog import within
-from kvbaton.engine.kernels.interface import CacheShape, PageShape
+from kvbaton.engine.kernels.specs import CacheShape, PageShape
 from kvbaton.engine.kv.transfer_memory import KvCacheMemory
 from kvbaton.kvtransfer import peers
 from kvbaton.kvtransfer.nixl import NixlAgent

@@ -19,11 +19,12 @@ from kvbaton.engine.core.sequence import Draft
 from kvbaton.engine.devices.core_table import UNPINNED, RankCores
 from kvbaton.engine.distributed.process_groups import ProcessGroups
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import AsyncBackend, AttentionSpec, CacheShape, PageShape, StepLimits
+from kvbaton.engine.kernels.interface import AsyncBackend
 from kvbaton.engine.kernels.native.backend import NativeBackend
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.variants import usable_variants
 from kvbaton.engine.kernels.reference import TorchBackend
+from kvbaton.engine.kernels.specs import AttentionSpec, CacheShape, PageShape, StepLimits
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.device import TorchDevice
 from kvbaton.engine.kv.cache_shape import cache_shape

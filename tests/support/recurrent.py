@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from kvbaton.common.model.cache import STATE_ROW, STATE_ROW_BYTES, StateLayout
-from kvbaton.engine.kernels.interface import CacheShape, ConvolutionSpec, PageShape, RecurrenceSpec
+from kvbaton.engine.kernels.specs import CacheShape, ConvolutionSpec, PageShape, RecurrenceSpec
 from kvbaton.engine.step import StateBatch
 from tests.support.backends import batch_of, ints
 

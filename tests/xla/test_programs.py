@@ -10,7 +10,7 @@ from torch_xla.debug import metrics
 from torch_xla.experimental import custom_kernel
 
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, PageShape, RmsNorm, StepLimits
+from kvbaton.engine.kernels.specs import AttentionSpec, CacheShape, PageShape, RmsNorm, StepLimits
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.ragged import RaggedKvCache
 from kvbaton.engine.models.rope import cos_sin_table

@@ -11,7 +11,7 @@ from torch_xla.experimental.pallas_kernels.ragged_paged_attention_v2 import ragg
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.matrices import TpRank
 from kvbaton.common.model.rope import Rope
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, PageShape, StepLimits
+from kvbaton.engine.kernels.specs import AttentionSpec, CacheShape, PageShape, StepLimits
 from kvbaton.engine.kernels.xla.ragged import VMEM_LIMITS, RaggedKvCache
 from kvbaton.engine.models.rope import cos_sin_table
 from tests.support.backends import attend, batch_of, make_backend

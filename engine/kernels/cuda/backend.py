@@ -17,19 +17,18 @@ from kvbaton.engine.kernels.cuda.matrix import TILE_ROWS, CudaMatrix
 from kvbaton.engine.kernels.cuda.sampler import start_sampling
 from kvbaton.engine.kernels.cuda.states import normalize_heads
 from kvbaton.engine.kernels.cuda.weights import CudaWeights
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.interface import ForwardFn, Linear
+from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
+from kvbaton.engine.kernels.specs import (
     CacheShape,
     ExpertWeights,
-    ForwardFn,
     HeadNorm,
-    Linear,
     QkNorm,
     RmsNorm,
     RouterSpec,
     StepLimits,
     WarmupShape,
 )
-from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
 from kvbaton.engine.kernels.static.cache import DeviceBatch
 from kvbaton.engine.kernels.torch_ops import gate, join_columns, multiply_heads, soft_cap, top_logits
 from kvbaton.engine.kernels.weights import Weights, widen

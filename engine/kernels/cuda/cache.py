@@ -12,7 +12,7 @@ from kvbaton.engine.kernels.cuda.attention import attend_kernel, index_scores_ke
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fused import PROGRAM_ELEMENTS, rotate_and_store_kernel
 from kvbaton.engine.kernels.cuda.states import CudaStates
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CachedVector,
     CacheShape,

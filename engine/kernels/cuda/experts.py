@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.engine.kernels.cuda.matrix import TILE_ROWS, CudaMatrix, Routing, choose_tiles
-from kvbaton.engine.kernels.interface import Linear, RouterSpec
+from kvbaton.engine.kernels.interface import Linear
+from kvbaton.engine.kernels.specs import RouterSpec
 from kvbaton.engine.step import ForwardBatch
 
 MAX_TILE_ROWS = 64  # an expert has only a part of the rows

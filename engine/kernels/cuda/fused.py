@@ -8,7 +8,7 @@ from torch import Tensor
 from kvbaton.common.model.feed_forward import Activation, is_gated
 from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.fp8 import to_fp8
-from kvbaton.engine.kernels.interface import RmsNorm
+from kvbaton.engine.kernels.specs import RmsNorm
 
 PROGRAM_ELEMENTS = 4096  # roughly how many elements one Triton program handles
 

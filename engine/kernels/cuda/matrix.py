@@ -15,7 +15,8 @@ from kvbaton.engine.kernels.cuda.device import CudaDevice
 from kvbaton.engine.kernels.cuda.matmul import lookup_kernel, matmul_kernel
 from kvbaton.engine.kernels.cuda.weights import CudaWeights
 from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
-from kvbaton.engine.kernels.interface import FIRST_PENDING_TOKEN, LoraWeights, RmsNorm
+from kvbaton.engine.kernels.interface import FIRST_PENDING_TOKEN
+from kvbaton.engine.kernels.specs import LoraWeights, RmsNorm
 from kvbaton.engine.kernels.static.cache import adapters_on_device
 from kvbaton.engine.step import ForwardBatch, Ints
 

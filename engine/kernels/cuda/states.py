@@ -10,8 +10,8 @@ from torch import Tensor
 from kvbaton.common.model.cache import STATE_ROW
 from kvbaton.engine.kernels.cuda import recurrent as kernels
 from kvbaton.engine.kernels.cuda.device import CudaDevice
-from kvbaton.engine.kernels.interface import CacheShape, ConvolutionSpec, HeadNorm, RecurrenceSpec, StepLimits
 from kvbaton.engine.kernels.recurrent import as_state_rows
+from kvbaton.engine.kernels.specs import CacheShape, ConvolutionSpec, HeadNorm, RecurrenceSpec, StepLimits
 from kvbaton.engine.kernels.static.device import padded
 from kvbaton.engine.step import ForwardBatch, Ints
 

@@ -8,16 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from kvbaton.common.model.feed_forward import Activation, GatedActivation
-from kvbaton.engine.kernels.interface import (
-    CacheShape,
-    ExpertWeights,
-    ForwardFn,
-    HeadNorm,
-    Linear,
-    QkNorm,
-    RmsNorm,
-    RouterSpec,
-)
+from kvbaton.engine.kernels.interface import ForwardFn, Linear
 from kvbaton.engine.kernels.native.cache import NativeKvCache
 from kvbaton.engine.kernels.native.experts import NativeExperts
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
@@ -25,6 +16,7 @@ from kvbaton.engine.kernels.native.library import Pointer, array_of, ffi, floats
 from kvbaton.engine.kernels.native.matrix import HeadMatrices, PackedMatrix, set_bias
 from kvbaton.engine.kernels.native.packing import Packer
 from kvbaton.engine.kernels.native.shared_weights import SharedWeights
+from kvbaton.engine.kernels.specs import CacheShape, ExpertWeights, HeadNorm, QkNorm, RmsNorm, RouterSpec
 from kvbaton.engine.kernels.torch_ops import CpuBackendMixin
 from kvbaton.engine.kernels.weights import Weights
 from kvbaton.engine.step import Ints, SamplingBatch, StepOutput

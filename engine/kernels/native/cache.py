@@ -4,15 +4,15 @@ import numpy as np
 from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
+from kvbaton.engine.kernels.native.library import Pointer, array_of, c_dtype, ffi, floats, new, pointer
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CachedVector,
     CacheShape,
     ConvolutionSpec,
     RecurrenceSpec,
 )
-from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
-from kvbaton.engine.kernels.native.library import Pointer, array_of, c_dtype, ffi, floats, new, pointer
 from kvbaton.engine.step import ForwardBatch, Ints
 
 # How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Linear, Matrix, RouterSpec
+from kvbaton.engine.kernels.interface import Linear, Matrix
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, ffi, floats, new, pointer
+from kvbaton.engine.kernels.specs import RouterSpec
 from kvbaton.engine.step import ForwardBatch
 
 _CONSTANTS = "top_k", "renormalize", "scaling", "groups", "top_groups", "first_expert"  # of `routing`

@@ -6,10 +6,10 @@ from typing import Self
 
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import LoraWeights, RmsNorm
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, array_of, ffi, floats, new, pointer
 from kvbaton.engine.kernels.native.packing import Packer, pad
+from kvbaton.engine.kernels.specs import LoraWeights, RmsNorm
 from kvbaton.engine.step import ForwardBatch, Ints
 
 

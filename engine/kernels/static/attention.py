@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
+from kvbaton.engine.kernels.specs import AttentionSpec, CacheShape, StepLimits
 from kvbaton.engine.kernels.static.cache import StaticKvCache, grouping_indices, slots_at
 from kvbaton.engine.kernels.static.device import TorchDevice, padded, take
 from kvbaton.engine.step import ForwardBatch, Ints

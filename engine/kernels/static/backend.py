@@ -11,13 +11,13 @@ from torch import Tensor
 from kvbaton.common.model.feed_forward import Activation, GatedActivation
 from kvbaton.engine.kernels.dense_adapters import DenseAdapters, stack_adapters
 from kvbaton.engine.kernels.dense_experts import DenseExperts
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.interface import ForwardFn, KvCache, Linear
+from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
+from kvbaton.engine.kernels.recurrent import normalize_heads
+from kvbaton.engine.kernels.specs import (
     CacheShape,
     ExpertWeights,
-    ForwardFn,
     HeadNorm,
-    KvCache,
-    Linear,
     LoraWeights,
     QkNorm,
     RmsNorm,
@@ -25,8 +25,6 @@ from kvbaton.engine.kernels.interface import (
     StepLimits,
     WarmupShape,
 )
-from kvbaton.engine.kernels.qk_norm import normalize_qk, qk_mean_squares
-from kvbaton.engine.kernels.recurrent import normalize_heads
 from kvbaton.engine.kernels.static.attention import PlainKvCache
 from kvbaton.engine.kernels.static.cache import adapters_on_device, lacks, rms_norm
 from kvbaton.engine.kernels.static.device import TorchDevice, bucket_of, buckets, padded

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.config import Feature
-from kvbaton.engine.kernels.interface import (
+from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CacheShape,
     ConvolutionSpec,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW_BYTES
 from kvbaton.engine.kernels import recurrent
-from kvbaton.engine.kernels.interface import ConvolutionSpec, RecurrenceSpec
+from kvbaton.engine.kernels.specs import ConvolutionSpec, RecurrenceSpec
 from kvbaton.engine.kernels.static.device import TorchDevice, padded, take
 from kvbaton.engine.kernels.static.state_pages import StatePages
 from kvbaton.engine.step import ForwardBatch

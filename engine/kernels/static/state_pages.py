@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW, STATE_ROW_BYTES, StateLayout
-from kvbaton.engine.kernels.interface import CacheShape, ConvolutionSpec
+from kvbaton.engine.kernels.specs import CacheShape, ConvolutionSpec
 from kvbaton.engine.kernels.static.device import TorchDevice, padded
 from kvbaton.engine.kernels.torch_ops import saturate
 from kvbaton.engine.step import Ints

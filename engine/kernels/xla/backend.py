@@ -7,7 +7,8 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 
 from kvbaton.engine.kernels.communicators import gather_columns
-from kvbaton.engine.kernels.interface import CacheShape, ForwardFn, StepLimits
+from kvbaton.engine.kernels.interface import ForwardFn
+from kvbaton.engine.kernels.specs import CacheShape, StepLimits
 from kvbaton.engine.kernels.static.attention import PlainKvCache
 from kvbaton.engine.kernels.static.backend import StaticBackend
 from kvbaton.engine.kernels.static.cache import DeviceBatch, StaticKvCache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.devices.tpu import padded_kv_shape
-from kvbaton.engine.kernels.interface import AttentionSpec, CacheShape, StepLimits
+from kvbaton.engine.kernels.specs import AttentionSpec, CacheShape, StepLimits
 from kvbaton.engine.kernels.static.cache import StaticKvCache, lacks
 from kvbaton.engine.kernels.static.device import TorchDevice, padded
 from kvbaton.engine.step import ForwardBatch, Ints

@@ -12,7 +12,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
-from kvbaton.engine.kernels.interface import Communicator, StepLimits
+from kvbaton.engine.kernels.interface import Communicator
+from kvbaton.engine.kernels.specs import StepLimits
 from kvbaton.engine.kernels.xla.backend import XlaBackend, XlaCommunicator
 from kvbaton.engine.kernels.xla.device import XlaDevice
 from kvbaton.engine.kernels.xla.ragged import VMEM_LIMITS

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.feed_forward import Routed
 from kvbaton.common.model.matrices import MatrixSlice
-from kvbaton.engine.kernels.interface import ExpertWeights
+from kvbaton.engine.kernels.specs import ExpertWeights
 from kvbaton.engine.kernels.weights import Weights, take_rows
 from kvbaton.engine.models.checkpoint import StackEntry
 from kvbaton.engine.models.quantized import is_quantized

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.feed_forward import Routed
-from kvbaton.engine.kernels.interface import Backend, Linear, Projection, RmsNorm, RouterSpec
+from kvbaton.engine.kernels.interface import Backend, Linear, Projection
+from kvbaton.engine.kernels.specs import RmsNorm, RouterSpec
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.decoder import FeedForwardBlock
 from kvbaton.engine.models.feed_forward.dense import load_gate_up

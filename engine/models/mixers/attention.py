@@ -7,7 +7,8 @@ from torch import Tensor
 
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.matrices import MatrixSlice
-from kvbaton.engine.kernels.interface import AttentionSpec, KvCache, QkNorm, RmsNorm
+from kvbaton.engine.kernels.interface import KvCache
+from kvbaton.engine.kernels.specs import AttentionSpec, QkNorm, RmsNorm
 from kvbaton.engine.models.decoder import MixerBlock
 from kvbaton.engine.models.rope import channel_order
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms

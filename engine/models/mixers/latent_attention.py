@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.latent_attention import NORM_EPS, Indexer, LatentAttention
-from kvbaton.engine.kernels.interface import CachedVector, KvCache, RmsNorm
+from kvbaton.engine.kernels.interface import KvCache
+from kvbaton.engine.kernels.specs import CachedVector, RmsNorm
 from kvbaton.engine.kernels.weights import widen
 from kvbaton.engine.models.decoder import MixerBlock
 from kvbaton.engine.models.quantized import is_quantized

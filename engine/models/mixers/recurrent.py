@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.recurrent import JoinedRows, Recurrent
-from kvbaton.engine.kernels.interface import HeadNorm, KvCache, Linear, RecurrenceSpec, RmsNorm
+from kvbaton.engine.kernels.interface import KvCache, Linear
+from kvbaton.engine.kernels.specs import HeadNorm, RecurrenceSpec, RmsNorm
 from kvbaton.engine.models.decoder import MixerBlock
 from kvbaton.engine.models.mixers.short_conv import load_convolution
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms

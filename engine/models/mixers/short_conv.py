@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from kvbaton.common.model.short_conv import ShortConv
-from kvbaton.engine.kernels.interface import ConvolutionSpec, KvCache
+from kvbaton.engine.kernels.interface import KvCache
+from kvbaton.engine.kernels.specs import ConvolutionSpec
 from kvbaton.engine.models.decoder import MixerBlock
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms
 from kvbaton.engine.step import ForwardBatch

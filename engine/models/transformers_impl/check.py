@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from kvbaton.engine.kernels.interface import CacheShape
 from kvbaton.engine.kernels.reference import TorchBackend
+from kvbaton.engine.kernels.specs import CacheShape
 from kvbaton.engine.models.transformers_impl.architecture import Unfit
 from kvbaton.engine.models.transformers_impl.rows import CachedModel, RowModel
 from kvbaton.engine.sharding import Shard

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kvbaton.engine.kernels.interface import Backend, RmsNorm
+from kvbaton.engine.kernels.interface import Backend
+from kvbaton.engine.kernels.specs import RmsNorm
 from kvbaton.engine.models.transformers_impl.replay import recorder
 
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from kvbaton.common.model.attention import Attention
-from kvbaton.engine.kernels.interface import AttentionSpec, KvCache
+from kvbaton.engine.kernels.interface import KvCache
+from kvbaton.engine.kernels.specs import AttentionSpec
 from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.models.transformers_impl.replay import recorder
 from kvbaton.engine.sharding import Shard

@@ -79,8 +79,9 @@ static float weigh_scores(const task *t, int64_t query) {
     const attention_arguments *a = t->a;
     const int64_t end = t->position[query] + 1 - t->first;
     const float scale = kv_factor(&a->cache) / sqrtf((float)a->cache.head_size);
+    const span visible = {end - a->window, end};
     float *scores = t->scores + query * t->score_stride;
-    return softmax_weights(a->cache.type, scores, t->tokens, (span){end - a->window, end}, scale, t->sink[query]);
+    return softmax_weights(a->cache.type, scores, t->tokens, visible, scale, t->sink[query]);
 }
 
 // Query i of a chunk belongs to token i / group, and to query head i % group of this KV head.

@@ -65,8 +65,10 @@ static void choose_experts(const routing *r, int64_t row, int32_t *chosen) {
     const float *logits = r->logits + row * r->experts;
     float *weights = r->weights + row * r->top_k;
     const float total = (r->bias ? choose_by_sigmoid : choose_by_softmax)(r, logits, chosen, weights);
-    for (int64_t i = 0; i < r->top_k; i++)
-        weights[i] = weights[i] / total * (float)r->scaling * (r->expert_scales ? r->expert_scales[chosen[i]] : 1);
+    for (int64_t i = 0; i < r->top_k; i++) {
+        weights[i] = weights[i] / total * (float)r->scaling;
+        if (r->expert_scales) weights[i] *= r->expert_scales[chosen[i]];
+    }
 }
 
 static int64_t one_task(const context *c, const void *arguments) { return (void)c, (void)arguments, 1; }

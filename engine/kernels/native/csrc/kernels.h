@@ -92,7 +92,7 @@ enum { MAX_EXPERTS = 1024 };
 // in that order. The kernel `route` fills in all the arrays that are not const.
 typedef struct {
     const float *logits;  // [rows, experts]
-    const float *bias, *expert_scales;  // [experts]. These and the numbers are RouterSpec's, of interface.py.
+    const float *bias, *expert_scales;  // [experts]. These and the numbers are RouterSpec's, of specs.py.
     float *weights;       // [rows, top_k]
     int32_t *places;      // [rows, top_k]; -1 if another rank has the expert
     int32_t *rows;        // the row at each place
@@ -164,7 +164,7 @@ typedef struct {
 
 enum { MAX_LATENT_SIZE = 1024 };
 
-// CachedVector of interface.py.
+// CachedVector of specs.py.
 typedef struct {
     kv_cache cache;
     const float *cos_sin, *weight, *bias;
@@ -195,7 +195,7 @@ typedef struct {
 
 enum { STATE_ROW = 64 };  // floats
 
-// The next three are ConvolutionSpec, RecurrenceSpec and HeadNorm of interface.py, with their activations.
+// The next three are ConvolutionSpec, RecurrenceSpec and HeadNorm of specs.py, with their activations.
 typedef struct {
     kv_cache cache;
     const float *x;  // [rows, (b, c, x)] for a lone convolution, or else [rows, (q, k, v, z)]
@@ -235,7 +235,7 @@ typedef struct {
     double cap;
 } soft_cap_arguments;
 
-// QkNorm of interface.py, with its activations.
+// QkNorm of specs.py, with its activations.
 typedef struct {
     float *qkv;           // [rows, width]; `normalize_qk` overwrites it
     float *mean_squares;  // [rows, 2]; `qk_mean_squares` fills it in

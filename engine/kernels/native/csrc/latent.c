@@ -21,7 +21,8 @@ typedef struct {
 
 int64_t latent_scratch_bytes(int64_t positions, int64_t heads, int64_t channels) {
     const int64_t for_query = 2 * (round_up(channels, PANEL) + 16), tokens = round_up(positions, PANEL) + 16;
-    return (PACKED_STEPS * PANEL + MAX(heads, TASK_QUERIES) * for_query + TASK_QUERIES * tokens) * (int64_t)sizeof(float);
+    const int64_t floats = PACKED_STEPS * PANEL + MAX(heads, TASK_QUERIES) * for_query + TASK_QUERIES * tokens;
+    return floats * (int64_t)sizeof(float);
 }
 
 static int64_t chunk_of(const batch *b, int64_t row) {
@@ -74,7 +75,8 @@ INLINE void pack_keys(dtype type, const char **tokens, span steps, float *packed
         for (int64_t step = steps.start; step < steps.stop; step += LANES) {
             vec m[LANES];
 #pragma GCC unroll 16
-            for (int i = 0; i < LANES; i++) m[i] = load_words(type, tokens[column + i] + step * word_bytes(type));
+            for (int i = 0; i < LANES; i++)
+                m[i] = load_words(type, tokens[column + i] + step * word_bytes(type));
             transpose(m);
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++) vec_store(packed + (step - steps.start + i) * PANEL + column, m[i]);
@@ -116,8 +118,10 @@ INLINE void multiply_tile(int rows, dtype type, const panel_product *p, int64_t 
 }
 
 static void multiply_rows(dtype type, const panel_product *p, int64_t rows) {
-    for (int64_t i = 0, tiles = ceil_div(rows, TILE_ROWS); i < tiles; i++)
-        SPECIALISED(multiply_tile, rows * (i + 1) / tiles - rows * i / tiles, packed_type(type), p, rows * i / tiles)
+    for (int64_t i = 0, tiles = ceil_div(rows, TILE_ROWS); i < tiles; i++) {
+        const int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
+        SPECIALISED(multiply_tile, count, packed_type(type), p, first)
+    }
 }
 
 // A task's part of the scratch.
@@ -127,7 +131,8 @@ typedef struct {
 } workspace;
 
 static workspace workspace_for(const context *c, const cached_vector *v, int64_t queries) {
-    workspace w = {.packed = (float *)c->scratch, .queries = queries, .row_stride = round_up(v->channels, PANEL) + 16};
+    workspace w = {.packed = (float *)c->scratch, .queries = queries};
+    w.row_stride = round_up(v->channels, PANEL) + 16;
     w.q = w.packed + PACKED_STEPS * PANEL;
     w.sums = w.q + queries * w.row_stride;
     w.scores = w.sums + queries * w.row_stride;
@@ -153,7 +158,8 @@ static void score_panel(const workspace *w, const token_list *l, int64_t first, 
     for (int64_t step = 0, end = l->v->channels / depth_of(type); step < end; step += PACKED_STEPS) {
         const span steps = {step, MIN(step + PACKED_STEPS, end)};
         WITH_CACHE_TYPE(pack_keys, type, tokens, steps, w->packed)
-        const panel_product p = {w->q + step, w->packed, scores, w->row_stride, stride, steps.stop - step, step > 0};
+        const panel_product p = {w->q + step, w->packed, scores,
+                                 w->row_stride, stride, steps.stop - step, step > 0};
         multiply_rows(type, &p, w->queries);
     }
 }
@@ -166,7 +172,8 @@ static void sum_values(const workspace *w, const token_list *l, int64_t score_st
         find_tokens(l, step * depth_of(type), steps * depth_of(type), tokens);
         for (int64_t channel = 0; channel < l->v->channels - l->v->rotated; channel += PANEL) {
             WITH_CACHE_TYPE(pack_values, type, tokens, steps, channel, w->packed)
-            const panel_product p = {w->scores + step, w->packed, w->sums + channel, score_stride, w->row_stride, steps, step > 0};
+            const panel_product p = {w->scores + step, w->packed, w->sums + channel,
+                                     score_stride, w->row_stride, steps, step > 0};
             multiply_rows(type, &p, w->queries);
         }
     }
@@ -187,7 +194,8 @@ static void attend_rows(const context *c, const latent_arguments *a, int64_t chu
         index[i] = (rows.start + i / heads) * a->heads + own_heads.start + i % heads;
         set_query(&w, v, i, a->q + index[i] * rank, a->q_rope + index[i] * v->rotated, position + i / heads);
     }
-    for (int64_t token = 0; token < tokens; token += PANEL) score_panel(&w, &list, token, w.scores + token, stride);
+    for (int64_t token = 0; token < tokens; token += PANEL)
+        score_panel(&w, &list, token, w.scores + token, stride);
     const float factor = kv_factor(&v->cache), scale = factor * (float)a->scale;
     float totals[TASK_QUERIES];
     for (int64_t i = 0; i < w.queries; i++) {
@@ -216,10 +224,11 @@ static int run_attention_task(const context *c, const void *arguments, int64_t t
     const latent_arguments *a = arguments;
     const int64_t height = task_rows(a), parts = c->tasks / count_row_tasks(c, height), part = task % parts;
     const int64_t end = MIN((task / parts + 1) * height, c->rows);
+    const span heads = {a->heads * part / parts, a->heads * (part + 1) / parts};
     for (int64_t row = task / parts * height, stop; row < end; row = stop) {
         const int64_t chunk = chunk_of(c->batch, row);
         stop = MIN(end, c->batch->row_starts[chunk + 1]);
-        attend_rows(c, a, chunk, (span){row, stop}, (span){a->heads * part / parts, a->heads * (part + 1) / parts});
+        attend_rows(c, a, chunk, (span){row, stop}, heads);
     }
     return 1;
 }
@@ -309,7 +318,8 @@ static int store_rows(const context *c, const void *arguments, int64_t task) {
         normalize(v, x);
         apply_rope(x + v->channels - v->rotated, v->rotated, v->cos_sin, position);
         round_for_cache(&v->cache, x, v->channels, rounded);
-        memcpy(stored_at(v, c->batch, chunk, position), rounded, (size_t)(v->channels * element_bytes(v->cache.type)));
+        memcpy(stored_at(v, c->batch, chunk, position), rounded,
+               (size_t)(v->channels * element_bytes(v->cache.type)));
     }
     return 1;
 }

@@ -10,7 +10,8 @@ static int copy_some_rows(const context *c, const void *arguments, int64_t task)
     const copy_rows_arguments *a = arguments;
     const span rows = rows_of_task(c, task);
     for (int64_t row = rows.start; row < rows.stop; row++)
-        memcpy(a->out + row * a->out_stride, a->source + (a->indices ? a->indices[row] : row) * a->source_stride,
+        memcpy(a->out + row * a->out_stride,
+               a->source + (a->indices ? a->indices[row] : row) * a->source_stride,
                (size_t)a->width * sizeof(float));
     return 1;
 }
