@@ -56,7 +56,7 @@ async def serve_router(
 ) -> None:
     dialer, fingerprint = rpc.Dialer(settings.credentials()), router_fingerprint(files, settings)
     registry = WorkerRegistry(
-        fingerprint, files.config.cache, boundary=MeshBoundary(me, bool(settings.mesh_name))
+        fingerprint, files.config.cache_for, boundary=MeshBoundary(me, bool(settings.mesh_name))
     )
     tokenizer = Tokenizer.open(
         files,

@@ -121,6 +121,7 @@ def _description(config_json: str, version: str) -> Description:
     if answer.returncode == REFUSED:
         raise KvbatonError(answer.stdout.strip())
     if answer.returncode:
+        _ask.cache_clear()  # the next try may succeed
         cause = answer.stderr.strip().rpartition("\n")[2] or f"exit status {answer.returncode}"
         fix = f"Check the free memory, and run {_INSTALL}."
         raise KvbatonError(f"transformers could not describe the model ({cause}). {fix}", Code.INTERNAL)

@@ -25,7 +25,7 @@ from kvbaton.protos.v1 import router_pb2 as pb
 from kvbaton.router.requests.caller import Caller
 from kvbaton.simulation.mesh import SimulatedMesh
 from kvbaton.simulation.processors import Devices, Processor, SharedCores
-from kvbaton.simulation.ranks import Costs
+from kvbaton.simulation.ranks import Costs, fake_cache
 from kvbaton.simulation.services import SimulatedGroup
 from kvbaton.simulation.timed_ranks import Link, TimedRanks
 
@@ -64,7 +64,12 @@ class SimulatedTrial:
         self._shares = {role: self._slice.pools[role].groups / p.groups for role, p in layout.pools.items()}
         self._decoded = self._shares["decode"] / max(self._shares.values())  # of the slice's requests
         state_pages = {role: capacity.groups[role].size.sizes.state_pages for role in layout.pools}
-        self._mesh = SimulatedMesh(self._settings(), NETWORK, state_pages=state_pages)
+        self._mesh = SimulatedMesh(
+            self._settings(),
+            NETWORK,
+            state_pages=state_pages,
+            cache_for=lambda tp, pp: fake_cache(self._scenario.config.cache_for(tp, pp)),
+        )
         self._ranks: dict[SimulatedGroup, TimedRanks] = {}
         self._causes, self._peak_kv_blocks, self._ids = Counter[Limit](), Counter[str](), count()
         self._attach_hardware()

@@ -58,8 +58,12 @@ class SimulatedMesh:
         costs: Costs | None = None,
         seed: int = 0,
         state_pages: Mapping[RoleName, int] | None = None,
+        cache_for: Callable[[int, int], CacheSpec] | None = None,
     ) -> None:
-        """`state_pages` are those of a recurrent state in each pool, for ranks without the fake model."""
+        """The last two are for ranks without the fake model, whose pages are the same in every layout.
+
+        They give the pages of a recurrent state in each pool, and those of KV for a group's TP and PP.
+        """
         rng, costs = Random(seed), costs or Costs()
         self.network = Network(rng, costs.latency)
         tokenizer, cache = _open_model(
@@ -70,12 +74,15 @@ class SimulatedMesh:
             settings.model_impl,
         )
         self.tokenizer, self.cache = tokenizer, cache
-        environment = Environment(self.network, rng, costs, tokenizer, cache, self._announce_groups)
+        for_layout = cache_for or (lambda tp, pp: cache)
+        environment = Environment(
+            self.network, rng, costs, tokenizer, cache, for_layout, self._announce_groups
+        )
 
         def pool(role: type[RoleService], size: int) -> list[SimulatedGroup]:
             own = WorkerSettings.without_env(**settings.pool_settings(role.name))
             pages = (state_pages or {}).get(role.name, cache.state_pages)
-            sized = replace(environment, cache=cache.with_state_pages(pages))
+            sized = replace(environment, cache=for_layout(own.tp, own.pp).with_state_pages(pages))
             return [SimulatedGroup(f"{role.name}-{i}", sized, role, own) for i in range(size)]
 
         self.prefill = pool(Prefill, 1 if settings.prefill is None else settings.prefill)

@@ -42,6 +42,7 @@ class Environment:
     costs: Costs
     tokenizer: Tokenizer
     cache: CacheSpec
+    cache_for: Callable[[int, int], CacheSpec]  # by a group's TP and PP
     on_ready: Callable[[], None]  # called when any service has started
 
 
@@ -109,7 +110,7 @@ class SimulatedRouter(SimulatedService):
             RouterStatus(id=id, address=self.address),
             environment.tokenizer,
             Sandbox(InlineWorker(environment.tokenizer)),
-            WorkerRegistry({}, environment.cache, environment.rng),
+            WorkerRegistry({}, environment.cache_for, environment.rng),
             rpc.Dialer(api=grpc),
             clock=asyncio.get_running_loop().time,
         )

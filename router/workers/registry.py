@@ -1,7 +1,7 @@
 """The worker groups that are connected to this router, in a prefill pool and a decode pool."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from random import Random
 
 from kvbaton.common.model.cache import CacheSpec
@@ -18,12 +18,15 @@ class WorkerRegistry:
     def __init__(
         self,
         fingerprint: Mapping[str, str],
-        cache: CacheSpec,
+        cache_for: Callable[[int, int], CacheSpec],
         rng: Random | None = None,
         boundary: MeshBoundary | None = None,
     ) -> None:
-        """The first two are of the router's own model. With no `boundary`, every group is the mesh's."""
-        self._cache = cache
+        """The first two are of the router's own model, and the second takes a group's TP and PP.
+
+        With no `boundary`, every group is the mesh's.
+        """
+        self._cache_for = cache_for
         self._fingerprint, self.boundary = (
             fingerprint,
             boundary or MeshBoundary(RouterStatus(), is_named=True),
@@ -35,7 +38,8 @@ class WorkerRegistry:
 
     def add(self, first_report: Report) -> WorkerGroup:
         info = first_report.info
-        group = WorkerGroup(info, self._cache, self._incompatibility(info))
+        problem = self._incompatibility(info)  # Another model's layout may not fit ours.
+        group = WorkerGroup(info, self._cache_for(*(1, 1) if problem else (info.tp, info.pp)), problem)
         if group.problem:
             group.send(Command(incompatible=Empty()))
         self.groups[info.id] = group

@@ -23,6 +23,7 @@ from kvbaton.engine.devices.detect import this_host
 from kvbaton.engine.planning.group_plan import plan_group
 from tests.support.backends import NATIVE
 from tests.support.mesh import fresh_prompt, weight_files_of
+from tests.support.quantized import write_copy
 from tests.support.through_transformers import (
     WITHOUT_ROW,
     TransformersEngine,
@@ -92,6 +93,21 @@ def test_a_window_is_found_however_long_it_is():
     assert [layer.mixer.window for layer in config.layers] == [30000, None]
 
 
+def test_a_mistral_with_layer_types_has_them():
+    keys = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "num_hidden_layers": 2}
+    keys |= {"sliding_window": 24, "head_dim": 128, "layer_types": ["sliding_attention", "full_attention"]}
+    assert [layer.mixer.window for layer in transformers_config(keys).layers] == [24, None]
+
+
+def test_gpt2_s_old_buffers_are_ignored(tmp_path):
+    plain = write_model(tmp_path / "plain", "gpt2")
+    weights = load_file(plain / "model.safetensors") | {
+        "transformer.h.0.attn.masked_bias": torch.tensor(-1e4)
+    }
+    old = write_copy(plain, tmp_path / "old", weights)
+    assert_chunked_and_batched_parity(plain, TransformersEngine(old, NATIVE[0]))
+
+
 def test_the_context_ends_before_rope_would_change_cached_keys():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 512}
     rope |= {"short_factor": [1.0] * 64, "long_factor": [4.0] * 64}
@@ -114,6 +130,7 @@ LLAMA4 = {"model_type": "llama4_text", "num_hidden_layers": 1, "moe_layers": []}
         ({"model_type": "olmo2", "head_dim": 1024}, "its head size is 1024"),
         ({"model_type": "bert"}, "its attention is not causal"),
         ({"model_type": "olmo2", "is_causal": False}, "its attention is not causal"),
+        ({"model_type": "bamba", "time_step_limit": [0.0, {"__float__": "Infinity"}]}, "recurrent or conv"),
         ({"model_type": "jamba"}, "recurrent or convolutional layers"),
         ({"model_type": "minimax"}, "layers of the type linear_attention"),
         (LLAMA4, "layers of the type chunked_attention"),

@@ -29,7 +29,9 @@ def add(registry, id, weights, protocol=PROTOCOL, **fields):
 
 
 def registry_of(me, is_named=False):
-    return WorkerRegistry({"protocol": PROTOCOL}, ONE_PART, boundary=MeshBoundary(me, is_named))
+    return WorkerRegistry(
+        {"protocol": PROTOCOL}, lambda tp, pp: ONE_PART, boundary=MeshBoundary(me, is_named)
+    )
 
 
 def test_routers_of_one_mesh_may_differ_in_one_way():

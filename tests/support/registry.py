@@ -7,7 +7,7 @@ from tests.support.engine import ONE_PART
 
 
 def simulated_registry(prefill, decode, max_model_lens=(32_768,)):
-    registry = WorkerRegistry({}, ONE_PART)
+    registry = WorkerRegistry({}, lambda tp, pp: ONE_PART)
     for number, role in enumerate([ROLE_PREFILL] * prefill + [ROLE_DECODE] * decode):
         info = GroupInfo(id=str(number), role=role, block_size=16, kv_blocks_total=30_000)
         info.max_tokens = max_model_lens[number % len(max_model_lens)]

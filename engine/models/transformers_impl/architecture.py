@@ -1,11 +1,20 @@
 """Finds transformers' own classes for a config.json. No code that a checkpoint brings or names is run."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from kvbaton.common.errors import KvbatonError
 from kvbaton.common.model.transformers_config import refusal
@@ -36,15 +45,29 @@ def find_architecture(raw: dict[str, Any]) -> tuple[type[PreTrainedModel], PreTr
         if raw.get("auto_map"):
             raise Unfit("it needs the code that its auto_map names, and a checkpoint's code is never run")
         raise Unfit(f"transformers {transformers.__version__} does not know it. A later version may")
-    config = CONFIG_MAPPING[raw["model_type"]].from_dict(dict(raw))
+    config = _read_config(raw)
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Unfit("it is not a decoder that generates text")
     if config.get_text_config() is not config:
         raise Unfit("it is multimodal")
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if config.architectures and architecture.__name__.lower() not in map(str.lower, config.architectures):
+    is_renamed = config.model_type != raw["model_type"]
+    if (
+        config.architectures
+        and not is_renamed
+        and architecture.__name__.lower() not in map(str.lower, config.architectures)
+    ):
         raise Unfit(f"its architecture is {config.architectures[0]}, and not {architecture.__name__}")
     # config.json may name kernels on the hub for these, which transformers would download and run.
     config._attn_implementation = config._experts_implementation = "eager"
     config.return_dict, config.output_attentions, config.output_hidden_states = True, False, False
     return architecture, config
+
+
+def _read_config(raw: dict[str, Any]) -> PreTrainedConfig:
+    """From a file, as its users do. Only then is a mistral with layer_types taken for a ministral."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(raw))
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
+    return config

@@ -16,6 +16,7 @@ from kvbaton.engine.models.transformers_impl.norms import replace_norms
 from kvbaton.engine.models.transformers_impl.rows import RowModel
 from kvbaton.engine.sharding import Shard
 
+_OLD_BUFFERS = ".masked_bias"  # a constant that early versions of transformers saved
 _DISAGREEMENTS = {
     "missing_keys": "The weights lack {}, which config.json calls for",
     "unexpected_keys": "The weights have {}, which config.json does not call for",
@@ -47,9 +48,8 @@ def load(
 def _with_weights(config: TransformersConfig, checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """transformers is given no folder, so it can find neither code nor a pickle."""
     architecture, their_config = find_architecture(json.loads(config.config_json))
-    tensors = {
-        name: checkpoint.read_as_stored(name, checkpoint.describe(name)[0]) for name in checkpoint.unread()
-    }
+    names = [name for name in checkpoint.unread() if not name.endswith(_OLD_BUFFERS)]
+    tensors = {name: checkpoint.read_as_stored(name, checkpoint.describe(name)[0]) for name in names}
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "dtype": dtype}
     options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
     model, report = architecture.from_pretrained(None, config=their_config, state_dict=tensors, **options)

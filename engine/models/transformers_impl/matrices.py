@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from kvbaton.engine.kernels.weights import SLICE_ROWS
 from kvbaton.engine.models.transformers_impl.replay import recorder
 from kvbaton.engine.step import Ints
 
@@ -33,12 +34,12 @@ class Products(Protocol):
 
 @dataclass(frozen=True)
 class Unpacked:
-    """It computes in float32, and widens the weights anew for each product, so that it takes no memory."""
+    """It computes in float32, and widens a few rows of the weights at a time to save memory."""
 
     weights: Tensor  # [outputs, inputs]
 
     def project(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weights.float())
+        return torch.cat([F.linear(x, rows.float()) for rows in self.weights.split(SLICE_ROWS)], 1)
 
     def lookup(self, tokens: Ints) -> Tensor:
         return self.weights[torch.from_numpy(tokens)].float()

@@ -87,7 +87,7 @@ class CachedModel:
 
     def __init__(self, model: RowModel, shard: Shard, cache: KvCache, context: int) -> None:
         self.context, self._model, self._cache, self._layers = context, model, cache, list[AttentionSpec]()
-        self._tables = shard.config.cache.pages_per_block
+        self._tables = shard.group_cache.pages_per_block
         mixers = [layer.mixer for layer in shard.config.layers if isinstance(layer.mixer, Attention)]
         no_rotation = {size: cos_sin_table(None, size, context) for size in {m.head_size for m in mixers}}
         for index, mixer in enumerate(mixers):
