@@ -77,7 +77,7 @@ def test_quantized_checkpoints_between_unequal_layouts(tiny, tmp_path, format):
     with Mesh(quantized, *HAND_OFF, "--prefill-tp", 3 if format.islower() else 2) as mesh:
         (choice,) = mesh.client.generate(prompt := list(range(70)), max_tokens=50, **EXACT).choices
         assert mesh.computed("decode") == 49
-        assert ("no kernel for fp8" in mesh.output) == ("FP8" in format)
+        assert "no kernel for" not in mesh.output
     if "FP8" in format:
         assert_parity(plain, prompt, choice)
     else:

@@ -94,7 +94,7 @@ class CudaKvCache:
         }
         for tiles in (decodes, *prefills.values()):
             tiles[:, 0] = batch.table_starts[tiles[:, 0]]
-        if len(decodes) == rows:
+        if len(decodes) == len(lengths):
             rows = next((size for size in self._graph_sizes if size >= rows), rows)
             decodes = padded(decodes, rows)
 
