@@ -28,7 +28,10 @@ def connect(stack, address, data=b""):
 
 def posting(body):
     data = json.dumps(body).encode()
-    return b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (
+        len(data),
+        data,
+    )
 
 
 def test_a_schema_that_crashes_its_compiler_is_refused(mesh):

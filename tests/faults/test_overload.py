@@ -59,7 +59,8 @@ def test_an_http_client_that_never_reads_holds_no_blocks(mesh):
     before = mesh.total("decode", "kvbaton_sampled_tokens_total")
     with socket.create_connection(tuple(mesh.http.split(":"))) as connection:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         wait_until(
             lambda: mesh.total("decode", "kvbaton_sampled_tokens_total") == before + 8 * 299, "the answer"
@@ -70,9 +71,12 @@ def test_an_http_client_that_never_reads_holds_no_blocks(mesh):
 @pytest.mark.parametrize(
     ("start", "more"),
     [
-        (b"GET /health HTTP/1.1\r\nLong: ", b"a"),
-        (b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n", b"Trailer: a\r\n"),
-        (b"", b"GET /none HTTP/1.1\r\n\r\n"),
+        (b"GET /health HTTP/1.1\r\nHost: localhost\r\nLong: ", b"a"),
+        (
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n",
+            b"Trailer: a\r\n",
+        ),
+        (b"", b"GET /none HTTP/1.1\r\nHost: localhost\r\n\r\n"),
     ],
 )
 def test_headers_trailers_and_pipelined_requests_without_end_are_cut_off(mesh, start, more):

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from kvbaton.common import limits
 from kvbaton.gateway.connection import MAX_PIPELINED, Connections
 
-GET = b"GET / HTTP/1.1\r\n\r\n"
+GET = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
 LARGE = 32 << 20  # more than the kernel buffers
 
 
@@ -63,7 +63,7 @@ async def test_headers_that_take_too_long_end_the_connection(connect, monkeypatc
 
 async def test_a_reply_that_is_read_slowly_outlasts_the_time_for_the_next_headers(connect, monkeypatch):
     monkeypatch.setattr(limits, "UPLOAD_SECONDS", 0.3)
-    reader, _ = await connect(b"GET /large HTTP/1.1\r\n\r\n")
+    reader, _ = await connect(b"GET /large HTTP/1.1\r\nHost: localhost\r\n\r\n")
     await reader.readuntil(b"\r\n\r\n")
     idle, _ = await connect()
     await rest_of(idle)  # its time began later, so the other's is over too
@@ -71,7 +71,9 @@ async def test_a_reply_that_is_read_slowly_outlasts_the_time_for_the_next_header
 
 
 async def test_headers_that_are_too_large_get_the_reason(connect):
-    reader, _ = await connect(b"GET / HTTP/1.1\r\nLong: ".ljust(limits.MAX_HEADER_BYTES + 1, b"a"))
+    reader, _ = await connect(
+        b"GET / HTTP/1.1\r\nHost: localhost\r\nLong: ".ljust(limits.MAX_HEADER_BYTES + 1, b"a")
+    )
     reply = await reader.read()
     assert (reply[:12], reply.endswith(b"headers are over 64 KiB.")) == (b"HTTP/1.1 400", True)
 
@@ -88,7 +90,7 @@ async def test_at_the_limit_an_idle_connection_makes_room_and_a_busy_one_does_no
     monkeypatch.setattr(limits, "MAX_CONNECTIONS", 1)
     idle, _ = await connect(GET)
     await idle.readuntil(b"end")
-    busy, _ = await connect(b"GET /wait HTTP/1.1\r\n\r\n")
+    busy, _ = await connect(b"GET /wait HTTP/1.1\r\nHost: localhost\r\n\r\n")
     assert (await busy.readline(), await rest_of(idle)) == (b"HTTP/1.1 200 OK\r\n", b"")
     refused, _ = await connect()
     assert (await refused.readline()).startswith(b"HTTP/1.1 503")

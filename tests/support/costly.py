@@ -11,4 +11,7 @@ def chained_schema(length):
 
 def half_sent(size):
     """The start of an HTTP request whose body lacks its last byte."""
-    return b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (size + 1) + b" " * size
+    return (
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % (size + 1)
+        + b" " * size
+    )
