@@ -150,8 +150,8 @@ def test_fused_projections_partial_rope_and_experts(tiny, tmp_path, format, kind
         ("gptq", "qwen3_moe"),
         ("awq", "mixtral"),
         ("fp8 blocks", "phi4"),
-        ("NVFP4 and FP8", "llama2"),
-        ("MXFP4", "llama2"),
+        # torch_xla's environment has no compressed-tensors to write these. It reads gpt-oss's MXFP4.
+        *([("NVFP4 and FP8", "llama2"), ("MXFP4", "llama2")] if "static" in DEVICES else []),
     ],
 )
 def test_parity_on_accelerators(tiny, tmp_path, kernels, format, kind):

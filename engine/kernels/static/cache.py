@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -140,11 +140,14 @@ class StaticKvCache(ABC):
         )
         cos_sin = device.constant_on_device(a.cos_sin)
         eps = a.q_norm.eps if a.q_norm else 0
-        constants = self._page.heads if a.stores else 0, q_norm, k_norm, a.v_norm, eps
+        for_queries = positions, cos_sin, group_index, self.layers[0].shape[2], q_norm, eps
         with self.lock:
-            self.layers[a.layer], q = device.jit(_rotate_and_store, 1)(
-                self.layers[a.layer], qkv, positions, slots, cos_sin, group_index, *constants
-            )
+            if a.stores:
+                self.layers[a.layer], q = device.jit(_rotate_and_store, 1)(
+                    self.layers[a.layer], qkv, slots, self._page.heads, k_norm, a.v_norm, *for_queries
+                )
+            else:
+                q = device.jit(_queries)(qkv, *for_queries)
             attended = self._attend(q, a, positions, *metadata)
         return device.jit(_ungroup)(attended, ungroup_index, self._page.head_size)
 
@@ -222,32 +225,38 @@ def grouping_indices(head_starts: tuple[int, ...], stored_heads: int) -> tuple[T
     return group_index, torch.tensor(ungroup_index, dtype=torch.int32)
 
 
+def _queries(
+    q: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    group_index: Tensor,
+    width: int,
+    norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    size = 2 * cos_sin.shape[-1]
+    by_head = rms_norm(q.float().unflatten(1, (-1, size)), norm, eps)
+    rotated = F.pad(rotate(by_head, cos_sin.index_select(0, positions)), (0, width - size))
+    return torch.unflatten(rotated.index_select(1, group_index.flatten()), 1, group_index.shape)
+
+
 def _rotate_and_store(
     layer: Tensor,
     qkv: Tensor,
-    positions: Tensor,
     slots: Tensor,
-    cos_sin: Tensor,
-    group_index: Tensor,
     heads: int,
-    q_norm: Tensor | None,
     k_norm: Tensor | None,
     v_norm: bool,
-    eps: float,
+    *for_queries: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`heads` is 0 if `qkv` has no K and V."""
-    size, (_, stored, width), angles = 2 * cos_sin.shape[-1], layer.shape, cos_sin.index_select(0, positions)
-    by_head = qkv.float().unflatten(1, (-1, size))
-    q, k, v = by_head.split([by_head.shape[1] - 2 * heads, heads, heads], dim=1)
-    if heads:
-        k, v = (
-            rotate(rms_norm(k, k_norm, eps), angles),
-            rms_norm(v, v.new_ones(size) if v_norm else None, eps),
-        )
-        kv = clamp_finite(torch.stack([k, v], 2).flatten(1, 2), layer.dtype)
-        layer.index_put_((slots,), F.pad(kv, (0, width - size, 0, stored - 2 * heads)))
-    q = F.pad(rotate(rms_norm(q, q_norm, eps), angles), (0, width - size))
-    return layer, q.index_select(1, group_index.flatten()).unflatten(1, group_index.shape)
+    positions, cos_sin, _, width, _, eps = for_queries
+    size = 2 * cos_sin.shape[-1]
+    q, k, v = qkv.float().split([qkv.shape[1] - 2 * heads * size, heads * size, heads * size], dim=1)
+    k = rotate(rms_norm(k.unflatten(1, (heads, size)), k_norm, eps), cos_sin.index_select(0, positions))
+    v = rms_norm(v.unflatten(1, (heads, size)), v.new_ones(size) if v_norm else None, eps)
+    kv = clamp_finite(torch.stack([k, v], 2).flatten(1, 2), layer.dtype)
+    layer.index_put_((slots,), F.pad(kv, (0, width - size, 0, layer.shape[1] - 2 * heads)))
+    return layer, _queries(q, *for_queries)
 
 
 def _ungroup(attended: Tensor, ungroup_index: Tensor, head_size: int) -> Tensor:
