@@ -46,6 +46,9 @@ def _serve_calls(connection: socket.socket, target: object) -> None:
         os.nice(max(niceness - os.nice(0), 0))
         signal.setitimer(signal.ITIMER_PROF, seconds)
         fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
+        with suppress(BlockingIOError):
+            if not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):  # it was closed before that
+                return
         result = _call(work, target)
         fcntl.fcntl(connection, fcntl.F_SETFL, 0)
         signal.setitimer(signal.ITIMER_PROF, 0)

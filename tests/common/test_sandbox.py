@@ -66,6 +66,19 @@ async def test_quick_work_passes_slow_work_which_stops_when_its_caller_leaves(sa
     assert not sandbox.sessions
 
 
+async def test_work_does_not_start_if_its_caller_has_left_already(sandbox, tmp_path):
+    session, worker = await sandbox.open("a", sandboxed.pid, first_level=2)
+    os.kill(worker, signal.SIGSTOP)
+    await wait_until(lambda: psutil.Process(worker).status() == psutil.STATUS_STOPPED)
+    call = asyncio.create_task(sandbox.call(session, spinning(600, tmp_path / "started")))
+    await asyncio.sleep(0)  # it sends the work
+    call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+    os.kill(worker, signal.SIGCONT)
+    await wait_until(lambda: not alive(worker))
+    assert not (tmp_path / "started").exists()
+
+
 async def test_a_killed_fork_server_is_replaced_and_closing_leaves_no_process(sandbox):
     session, worker = await sandbox.open("a", sandboxed.pid)
     os.kill(server := psutil.Process(worker).ppid(), signal.SIGKILL)
