@@ -220,8 +220,8 @@ def _refuse_a_plain_model(flags: Flags) -> None:
         return
     if not files.config.stored_format:
         raise KvbatonError(
-            "vLLM's --quantization fp8 is not supported for a checkpoint that is not in FP8. "
-            "Give --quantization int8, or serve an FP8 checkpoint."
+            "vLLM's --quantization fp8 or mxfp4 is not supported for a checkpoint that is not quantized. "
+            "Give --quantization int8, or serve an FP8 or MXFP4 checkpoint."
         )
 
 

@@ -254,14 +254,15 @@ def test_a_config_files_unclear_value_is_refused(settings_of, tmp_path, line, ad
         settings_of(f"m --config {path}")
 
 
-def test_quantization_fp8_is_accepted_only_for_a_quantized_checkpoint(settings_of, tiny, tmp_path):
-    with pytest.raises(KvbatonError, match="--quantization int8"):
-        settings_of(f"{tiny()} -q fp8")
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_quantization_fp8_is_accepted_only_for_a_quantized_checkpoint(settings_of, tiny, tmp_path, method):
+    with pytest.raises(KvbatonError, match=f"{method}.*--quantization int8"):
+        settings_of(f"{tiny()} -q {method}")
     path = shutil.copytree(tiny(), tmp_path / "model") / "config.json"
     path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "fp8"}})
+        json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": method}})
     )
-    assert settings_of(f"{path.parent} -q fp8") == {"model": str(path.parent)}
+    assert settings_of(f"{path.parent} -q {method}") == {"model": str(path.parent)}
 
 
 def test_the_docs_name_only_flags_that_are_known():
