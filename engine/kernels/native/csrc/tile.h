@@ -2,7 +2,7 @@
 // registers. Each sum adds its terms in order, so a row's result does not depend on the tile's other rows.
 #pragma once
 
-#include "vector.h"
+#include "integers.h"
 
 enum { TILE_ROWS = 6, PANEL = TILE_VECS * LANES };
 
@@ -18,6 +18,11 @@ typedef struct {
     const char *at[TILE_VECS];
     int64_t stride;
 } columns;
+
+INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
+    if (type != I8) return add_products(type, w, x, sum);
+    return (vec)add_integers(PAIRS, (ivec)w, load_pair(x) + (ivec){0}, (ivec)sum);
+}
 
 INLINE void tile_start(int rows, tile *t, const float *from, int64_t stride, int resume) {
     EACH_ROW(r) EACH_VEC(v) t->sums[r][v] = resume ? vec_load(from + r * stride + v * LANES) : (vec){0};

@@ -1,0 +1,50 @@
+// The part of the vector layer that multiplies integers.
+#pragma once
+
+#include "vector.h"
+
+// The exact integer products of each lane of `w` and of `x`, added to that lane of `sum`.
+typedef enum {
+    PAIRS,         // two int16 by two int16. For I8 weights, a tile keeps these sums in its float vectors.
+    QUADS,         // four uint8 by four int8, which may be at most QUAD_LIMIT in size
+    NARROW_QUADS,  // the same, for w under 16 and any x, into two int16 sums that hold NARROW_INPUTS inputs
+} product;
+
+enum { NARROW_INPUTS = 32 };
+
+// They are in assembly because, with intrinsics, GCC reorders the sums and runs out of registers.
+#if defined(__AVX512VNNI__)
+enum { QUAD_LIMIT = 127, HAS_NARROW_QUADS = 0 };
+
+INLINE ivec add_integers(product kind, ivec w, ivec x, ivec sum) {
+    if (kind == PAIRS) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    else __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+}
+#elif defined(__AVX2__)
+enum { QUAD_LIMIT = 64, HAS_NARROW_QUADS = 1 };  // so that two products fit an int16
+
+INLINE ivec add_integers(product kind, ivec w, ivec x, ivec sum) {
+    static const int32_t ones[LANES] = {[0 ... LANES - 1] = 0x10001};
+    ivec t;
+    if (kind == PAIRS) __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(t) : "v"(w), "v"(x));
+    else if (kind == NARROW_QUADS)
+        __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(t) : "v"(w), "v"(x));
+    else
+        __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                : "+v"(sum), "=&v"(t)
+                : "v"(w), "v"(x), "m"(ones));
+    return sum;
+}
+#else
+enum { QUAD_LIMIT = 0, HAS_NARROW_QUADS = 0 };  // it has only PAIRS
+
+INLINE ivec add_integers(product kind, ivec w, ivec x, ivec sum) {
+    (void)kind;
+    return sum + ((ivec)((uvec)w << 16) >> 16) * ((ivec)((uvec)x << 16) >> 16) + (w >> 16) * (x >> 16);
+}
+#endif
+
+INLINE ivec int32_sums(product kind, ivec sum) {
+    return kind == NARROW_QUADS ? add_integers(PAIRS, sum, 0x10001 + (ivec){0}, (ivec){0}) : sum;
+}
