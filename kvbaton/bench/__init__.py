@@ -1,4 +1,4 @@
 """`kvbaton bench`: a load generator that measures any OpenAI-compatible server.
 
-Start at run.py. workloads.py defines what is measured, and client.py sends and times each request.
+Start at run.py. workloads/ defines what is measured, and client.py sends and times each request.
 """

@@ -1,6 +1,8 @@
 """Sends streamed completions to one server and times their chunks."""
 
+import asyncio
 import random
+import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -26,6 +28,15 @@ def random_prompt(tokens: int, rng: random.Random | None = None) -> list[int]:
     return (rng or random).choices(TOKEN_IDS, k=tokens)
 
 
+def message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def new_reference() -> str:
+    """Digits, so that every reference takes about as many tokens."""
+    return f"{secrets.randbelow(10**8):08}"
+
+
 @dataclass(frozen=True)
 class Timing:
     sent_at: float
@@ -35,7 +46,12 @@ class Timing:
     phases: Mapping[str, float] = field(default_factory=dict)  # ms in each phase, if the server reports them
     token_ids: list[int] = field(default_factory=list)  # if they were asked for
     prompt_tokens: int = 0
-    content: str = ""  # of a chat's answer, without its reasoning
+    content: str = ""  # of a chat's first choice, without its reasoning
+    reports_cache: bool = False  # whether the server gave cached_tokens
+
+    @property
+    def seconds(self) -> float:
+        return self.chunk_times[-1] - self.sent_at
 
     @property
     def ttft(self) -> float:
@@ -72,12 +88,24 @@ class CompletionsClient:
         self.url, self._session, self._model = url, session, model
         self.attainment: dict[float, float] = {}  # request rate -> share of requests that met their targets
         self._api = f"{url if '://' in url else f'http://{url}'}".rstrip("/").removesuffix("/v1") + "/v1"
+        self.begin_run()
+
+    def begin_run(self, reference: str | None = None) -> None:
+        """Later requests get a new cache_salt, so they gain neither KV nor drafts from earlier ones.
+        Runs on different servers send the same prompts if they have the same `reference`."""
+        self._salt, self._reference = secrets.token_hex(8), reference or new_reference()
+
+    def with_reference(self, text: str) -> str:
+        """No earlier run has then cached it, even on a server that ignores cache_salt."""
+        return f"Reference {self._reference}. {text}"
 
     async def find_model(self) -> str:
         if self._model is None:
-            async with self._request("GET", "models", None) as response:
-                self._model = str((await response.json())["data"][0]["id"])
+            self._model = str((await self._first_model())["id"])
         return self._model
+
+    async def is_llama_cpp(self) -> bool:
+        return (await self._first_model()).get("owned_by") == "llamacpp"
 
     async def complete(self, prompt: list[int], tokens: int, n: int = 1, **options: object) -> Timing:
         body = {"prompt": prompt, "max_tokens": tokens, "n": n, "ignore_eos": True, **options}
@@ -88,8 +116,15 @@ class CompletionsClient:
             )
         return replace(timing, tokens=tokens)
 
+    async def complete_after(self, seconds: float, prompt: list[int], tokens: int) -> Timing:
+        await asyncio.sleep(seconds)
+        return await self.complete(prompt, tokens)
+
     async def chat(self, messages: Messages, **options: object) -> Timing:
-        return await self._stream("chat/completions", {"messages": messages, **options})
+        timing = await self._stream("chat/completions", {"messages": messages, **options})
+        if not timing.prompt_tokens:  # chunks cannot be counted instead, as one may hold several tokens
+            raise KvbatonError(f"{self.url} reported no usage. It must honour stream_options.include_usage.")
+        return timing
 
     async def history_tokens(self, messages: Messages) -> int | None:
         """Up to the end of the last message. None unless the server has vLLM's /tokenize."""
@@ -111,12 +146,17 @@ class CompletionsClient:
                 totals.update({name: count for name, count in group.items() if isinstance(count, int)})
         return totals
 
+    async def _first_model(self) -> dict[str, Any]:
+        async with self._request("GET", "models", None) as response:
+            return dict((await response.json())["data"][0])
+
     async def _stream(self, route: str, options: Mapping[str, object]) -> Timing:
-        body = {"model": await self.find_model(), **options}
+        body = {"model": await self.find_model(), "cache_salt": self._salt, **options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
         server_timings: dict[str, float] = {}
         sent, chunks, token_ids, content = time.perf_counter(), [], list[int](), ""
+        indexes, has_logprobs = set[int](), False
         async with self._request("POST", route, body) as response:
             async for line in response.content:
                 now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
@@ -127,19 +167,29 @@ class CompletionsClient:
                     raise KvbatonError(f"{self.url} broke off: {chunk['error']}", Code.UNAVAILABLE)
                 if chunk.get("choices"):
                     chunks.append(now)
-                    token_ids += chunk["choices"][0].get("token_ids") or []
-                    content += (chunk["choices"][0].get("delta") or {}).get("content") or ""
+                for choice in chunk.get("choices") or []:
+                    indexes.add(index := choice.get("index", 0))
+                    has_logprobs |= bool(choice.get("logprobs"))
+                    if index == 0:
+                        token_ids += choice.get("token_ids") or []
+                        content += (choice.get("delta") or {}).get("content") or ""
                 usage, server_timings = chunk.get("usage") or usage, chunk.get("timings") or server_timings
         if not chunks:
             raise KvbatonError(f"{self.url} made no tokens.")
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        if len(indexes) != (n := options.get("n", 1)):
+            raise KvbatonError(f"{self.url} made {len(indexes)} of {n} choices. It must honour n.")
+        if options.get("logprobs") and not has_logprobs:
+            raise KvbatonError(f"{self.url} gave no logprobs, though it was asked for them.")
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         phases = (
             {phase: server_timings.get(f"{phase}_ms", 0) for phase in PHASES}
             if "queue_ms" in server_timings
             else {}
         )
         tokens, prompt_tokens = usage.get("completion_tokens", len(chunks)), usage.get("prompt_tokens", 0)
-        return Timing(sent, chunks, tokens, cached, phases, token_ids, prompt_tokens, content)
+        return Timing(
+            sent, chunks, tokens, cached or 0, phases, token_ids, prompt_tokens, content, cached is not None
+        )
 
     @asynccontextmanager
     async def _request(self, method: str, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -11,8 +11,10 @@ from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
-from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS, Measurements, WorkloadOptions
+from kvbaton.bench.client import CompletionsClient, new_reference, open_session, random_prompt
+from kvbaton.bench.workloads import LONG_WORKLOADS, SHORT_WORKLOADS
+from kvbaton.bench.workloads.figures import Measurements
+from kvbaton.bench.workloads.options import WorkloadOptions
 from kvbaton.common.cache_sources import CACHE_SOURCES
 from kvbaton.common.errors import KvbatonError, excerpt, first_cause, one_of
 from kvbaton.engine.devices import host
@@ -42,8 +44,9 @@ async def compare(
             await asyncio.sleep(SETTLE_SECONDS if len(urls) > 1 else 0)
             yield
 
-    async def measure(name: str, server: CompletionsClient) -> None:
-        for _ in range(repeats if name in SHORT_WORKLOADS else 1):
+    async def measure(name: str, server: CompletionsClient, references: list[str]) -> None:
+        for reference in references:
+            server.begin_run(reference)
             async with nullcontext() if name == "goodput" else turn():  # that takes a turn for each trial
                 before = await server.group_totals()
                 figures = await workloads[name](server, options)
@@ -59,9 +62,10 @@ async def compare(
             await server.complete(random_prompt(32), 8)
         try:
             for name in names:
+                references = [new_reference() for _ in range(repeats if name in SHORT_WORKLOADS else 1)]
                 async with asyncio.TaskGroup() as tasks:
                     for server in servers:
-                        tasks.create_task(measure(name, server))
+                        tasks.create_task(measure(name, server, references))
         except* KvbatonError as errors:
             raise first_cause(errors) from None
         models = {server.url: await server.find_model() for server in servers}

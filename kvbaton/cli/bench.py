@@ -14,8 +14,8 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Any of single, prefill, batch, stall, hand-off, chat, edit, goodput, trace, turns, "
-            "chat-turns, system-prompt and latency. Default: the first four."
+            help="Any of single, prefill, batch, stall, hand-off, shared, long, chat, edit, agent, rollouts, "
+            "schema, goodput, trace, turns, chat-turns, system-prompt and latency. Default: the first four."
         ),
     ] = None,
     url: Annotated[
@@ -62,6 +62,9 @@ def bench(
     ] = 200,
     trace: Annotated[Path | None, typer.Option(help="trace: a file in Mooncake's or Azure's format.")] = None,
     stretch: Annotated[float, typer.Option(min=0, help="trace: multiply the arrival times by this.")] = 2.0,
+    texts: Annotated[
+        str, typer.Option(help="agent, rollouts, schema: held-out, or tuning while you tune a server.")
+    ] = "held-out",
 ) -> None:
     """Measure any OpenAI-compatible server."""
     import uvloop
@@ -69,8 +72,9 @@ def bench(
     from kvbaton.bench.goodput import LatencyTargets
     from kvbaton.bench.plot import plot
     from kvbaton.bench.run import compare
+    from kvbaton.bench.texts.sets import TextSet
     from kvbaton.bench.traffic import Lengths, RandomTraffic
-    from kvbaton.bench.workloads import WorkloadOptions
+    from kvbaton.bench.workloads.options import WorkloadOptions
     from kvbaton.cli.table import print_table
 
     check_writable("--json", json_path)
@@ -83,7 +87,16 @@ def bench(
     )
     search = (rate, min(min_rate, rate), targets, traffic)
     options = WorkloadOptions(
-        input_len, output_len, batch_size, n, num_iters, *search, requests, trace, stretch
+        input_len,
+        output_len,
+        batch_size,
+        n,
+        num_iters,
+        *search,
+        requests,
+        trace,
+        stretch,
+        TextSet.read(texts),
     )
     urls = list(dict.fromkeys(url or ["http://127.0.0.1:8000"]))
     report = uvloop.run(

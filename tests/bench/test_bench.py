@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton.bench import workloads
 from kvbaton.bench.client import CompletionsClient, Timing, open_session
 from kvbaton.bench.goodput import LatencyTargets, find_goodput
 from kvbaton.bench.trace import read_trace
+from kvbaton.bench.workloads import prefixes
 from tests.support.mesh import free_port, metric, run
 
 LINES = [
@@ -153,17 +153,17 @@ def test_chat_turns_counts_what_is_cached_of_the_last_turn_s_messages(mesh, monk
     async def no_count(server, messages):
         return None
 
-    monkeypatch.setattr(workloads, "CONVERSATION", [text[:150] for text in workloads.CONVERSATION[:2]])
+    monkeypatch.setattr(prefixes, "CONVERSATION", [text[:150] for text in prefixes.CONVERSATION[:2]])
     if not has_tokenize:
         monkeypatch.setattr(CompletionsClient, "history_tokens", no_count)
-    # The first message ends after 178 tokens, and its prompt after 188. Eleven blocks are then full.
-    cached = figures_of(workloads.chat_turns, mesh)["history cached, %"]
-    assert cached == pytest.approx(100 * 176 / (178 if has_tokenize else 188))
+    # The first message ends after 181 tokens, and its prompt after 191. Eleven blocks are then full.
+    cached = figures_of(prefixes.chat_turns, mesh)["history cached, %"]
+    assert cached == pytest.approx(100 * 176 / (181 if has_tokenize else 191))
 
 
 def test_system_prompt_counts_what_is_cached_of_that_alone(mesh, monkeypatch):
-    monkeypatch.setattr(workloads, "SYSTEM_PROMPT", workloads.SYSTEM_PROMPT[:300])
-    assert figures_of(workloads.system_prompt, mesh)["system prompt cached, %"] == 100
+    monkeypatch.setattr(prefixes, "SYSTEM_PROMPT", prefixes.SYSTEM_PROMPT[:300])
+    assert figures_of(prefixes.system_prompt, mesh)["system prompt cached, %"] == 100
 
 
 def test_a_missing_server_is_named():

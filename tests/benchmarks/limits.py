@@ -6,9 +6,9 @@ from statistics import median
 
 import torch
 
-from kvbaton.bench import workloads
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.bench.run import SETTLE_SECONDS
+from kvbaton.bench.workloads import kernels
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.latent_attention import LatentAttention
 from kvbaton.planner.costs import recurrence_operations
@@ -66,12 +66,13 @@ def time_beside_limits(mesh, repeats, peers=()):
                 runs["plain read, GB/s"].append(read / 1e9)
                 runs[f"large product in {dtype}, GFLOP/s"].append(operations / 1e9)
                 limits = {
-                    workloads.single: read / step_bytes(config),
-                    workloads.prefill: PREFILL_PROMPT * operations / prompt_operations(config),
+                    kernels.single: read / step_bytes(config),
+                    kernels.prefill: PREFILL_PROMPT * operations / prompt_operations(config),
                 }
                 for name, server in servers.items():
                     await asyncio.sleep(SETTLE_SECONDS)
                     for workload, limit in limits.items():
+                        server.begin_run()
                         (rate,) = (await workload(server, None)).values()
                         runs[f"{name}, {workload.__name__}, tokens/s"].append(rate)
                         runs[f"{name}, {workload.__name__}, of its limit"].append(rate / limit)

@@ -102,6 +102,7 @@ def test_a_wheel_built_from_the_sdist(tiny, repository, venv, tmp_path):
     sh("env", f"CC={compiler}", sys.executable, "-m", "build", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"kvbaton"}
+    assert "kvbaton/bench/texts/held-out.toml" in zipfile.ZipFile(wheel).namelist()
     install(venv, wheel)
     kernels, _ = serve_across_a_hand_off(venv, tiny(), tmp_path / "app")
     assert kernels.startswith("native")

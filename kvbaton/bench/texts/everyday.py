@@ -1,4 +1,4 @@
-"""The prompts of the workloads that need real text, for the sake of drafts or of a chat template."""
+"""The prompts of `chat`, `edit`, `chat-turns` and `system-prompt`."""
 
 QUESTIONS = (
     "Explain why the seasons change, as you would to a curious child.",

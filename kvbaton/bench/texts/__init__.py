@@ -1,0 +1,1 @@
+"""The real text that workloads send. A model wrote all of it."""
