@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from itertools import cycle
 from statistics import fmean, median
+from typing import NamedTuple
 
 from kvbaton.bench.client import CompletionsClient, Timing, message
 from kvbaton.bench.texts.everyday import EDIT_REQUEST, QUESTIONS
@@ -12,8 +13,19 @@ from kvbaton.bench.texts.sets import RECORD_INSTRUCTION, TASK_INSTRUCTION, Json,
 from kvbaton.bench.workloads.figures import Measurements, work_done
 from kvbaton.bench.workloads.options import WorkloadOptions
 
-# An agent's turns ask for these in rotation. Each has the most tokens of its answer.
-AGENT_TURNS = (("call", 60), ("edit", 250), ("explanation", 60))
+
+class TurnKind(NamedTuple):
+    max_tokens: int
+    is_strict_call: bool = False
+    reminder: str = ""  # ends the request
+
+
+# In rotation: a call, an edit and an explanation. With no reminder, small models answer with another call.
+AGENT_TURNS = (
+    TurnKind(60, is_strict_call=True),
+    TurnKind(250, reminder=" Reply with source code only, starting with ```."),
+    TurnKind(60),
+)
 ROLLOUTS = 8  # of each task
 # Servers differ in their defaults: llama.cpp's cut the distribution's tail.
 WHOLE_DISTRIBUTION = {"top_k": 0, "top_p": 1, "min_p": 0}
@@ -36,12 +48,11 @@ async def agent(server: CompletionsClient, options: WorkloadOptions) -> Measurem
 
     async def converse(turns: Sequence[Turn]) -> None:
         messages = [system]
-        for turn, (kind, max_tokens) in zip(turns, cycle(AGENT_TURNS)):
-            messages.append(message("user", turn.text))
-            constraint = strict_call if kind == "call" else {}
-            timings.append(
-                timing := await server.chat(messages, max_tokens=max_tokens, temperature=0, **constraint)
-            )
+        for turn, kind in zip(turns, cycle(AGENT_TURNS)):
+            messages.append(message("user", turn.text + kind.reminder))
+            constraint = strict_call if kind.is_strict_call else {}
+            timing = await server.chat(messages, max_tokens=kind.max_tokens, temperature=0, **constraint)
+            timings.append(timing)
             messages.append(message("assistant", timing.content))
 
     started = time.perf_counter()
