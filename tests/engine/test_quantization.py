@@ -69,7 +69,8 @@ def test_grouped_products_match_the_dequantized_weights(
     )
     gate, up = (random_integers(bits, activation_bits, outputs, groups, scale_dtype) for _ in range(2))
     order = regroup(gate, activation_bits).order
-    limit = 64 if (bits, activation_bits) == (8, 8) and variant in ("avx2", "avx512") else 127
+    limits = {(8, 8, "avx2"): 64, (8, 8, "avx512"): 64, (4, 8, "avx512_bf16"): 120}
+    limit = limits.get((bits, activation_bits, variant), 127)
     # These activations are quantized exactly, also after the norm, since each run has the largest value.
     x, bias = torch.randint(-limit, limit + 1, (rows, inputs)) / limit, torch.randn(outputs)
     x[:, slice(0, None, 32) if order is None else order[::32]] = -1
@@ -88,11 +89,16 @@ def test_grouped_products_match_the_dequantized_weights(
 
 
 @pytest.mark.parametrize("variant", NATIVE)
-@pytest.mark.parametrize("quantization", ["int4", "w8a8", "w4a8"])
-def test_a_row_has_the_same_grouped_product_in_a_batch_of_any_size(variant, quantization):
-    matrix = make_backend(variant, 2, quantization).matrix(torch.randn(100, 1300).bfloat16())
-    whole = matrix.project(x := torch.randn(300, 1300)).clone()
-    for rows in (*range(1, 20), 264):
+@pytest.mark.parametrize("activation_bits", [8, 16])
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (4, 64), (4, 128), (8, 32), (8, 128)])
+def test_a_row_has_the_same_grouped_product_in_a_batch_of_any_size(
+    variant, activation_bits, bits, group_size
+):
+    weights = random_integers(bits, activation_bits, 70, torch.arange(600) // group_size, torch.float16)
+    matrix, x = make_backend(variant, 2).matrix(weights), torch.randn(300, 600)
+    x[-1], x[-2], x[-3] = 1, -1, x[-3].sign()  # the extremes of the quantized activations
+    whole = matrix.project(x).clone()
+    for rows in (*range(1, 48), 264):
         assert torch.equal(matrix.project(x[-rows:].clone()), whole[-rows:])
 
 

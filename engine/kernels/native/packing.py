@@ -82,11 +82,8 @@ class Packer:
             self._store(t, is_packed) for t in (first.order, first.input_scales)
         )
         for index, part in enumerate([] if is_packed else parts):
-            values = pad(part.values, width, size)
-            if format.bits == 4:  # two to a byte, with the first in the low bits
-                pairs = values.view(torch.int16)
-                values = (pairs | pairs >> 4).to(torch.uint8)
-            _store_words(packed, index, values.view(torch.int32))
+            values = pad(part.values, 1, size)
+            library.pack_groups(matrix, index, pointer(values))
             for kind, each in enumerate((part.scales, part.zeros)):
                 group_params[:, :, kind, index] = pad(each, width).view(panels, width, -1).transpose(1, 2)
         return matrix

@@ -48,3 +48,34 @@ INLINE ivec add_integers(product kind, ivec w, ivec x, ivec sum) {
 INLINE ivec int32_sums(product kind, ivec sum) {
     return kind == NARROW_QUADS ? add_integers(PAIRS, sum, 0x10001 + (ivec){0}, (ivec){0}) : sum;
 }
+
+INLINE ivec add_to_bytes(ivec v, int amount) {
+    typedef uint8_t bytes __attribute__((vector_size(sizeof v)));
+    return (ivec)((bytes)v + (uint8_t)amount);
+}
+
+// Winograd's inner product does two steps, a and b, with one multiplication and two additions:
+//   f(x, w) = (xa + wb + A) * (xb + wa + B), and so  xa * wa + xb * wb = f(x, w) - f(x, 0) - f(0, w) + f(0, 0).
+// The last three terms are shared by a whole row or column. It is exact, since the sums only wrap around.
+// It pays where four vector pipes add and only two multiply, as on AMD's CPUs with AVX-512.
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+enum { HAS_WINOGRAD = 1 };
+
+// Adds f(x, w) to `sum`. `wa` includes B, and `wb` includes A.
+INLINE ivec add_winograd(product kind, ivec wa, ivec wb, ivec xa, ivec xb, ivec sum) {
+    ivec first, second;
+#define WINOGRAD(add, multiply)                                                  \
+    __asm__(add " %5, %4, %1; " add " %6, %3, %2; " multiply " %2, %1, %0"       \
+            : "+v"(sum), "=&v"(first), "=&v"(second)                             \
+            : "v"(wa), "v"(wb), "v"(xa), "v"(xb))
+    if (kind == PAIRS) WINOGRAD("vpaddw", "vpdpwssd");
+    else WINOGRAD("vpaddb", "vpdpbusd");
+    return sum;
+}
+#else
+enum { HAS_WINOGRAD = 0 };
+
+INLINE ivec add_winograd(product kind, ivec wa, ivec wb, ivec xa, ivec xb, ivec sum) {
+    return (void)kind, (void)wa, (void)wb, (void)xa, (void)xb, sum;
+}
+#endif

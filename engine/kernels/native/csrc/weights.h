@@ -24,7 +24,7 @@ enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8 };
 // A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
 //
 // GROUPED weights are unsigned integers, which stand for (value - zero) * scale. A word is then 32 bits of
-// them, with the first in the lowest bits, and there are GROUP_PLANES planes.
+// them, in the order of grouped_weights.c, and there are GROUP_PLANES planes.
 //
 // MINIFLOATS weights are e2m1 or e4m3 floats, which stand for value * its group's scale * its column's scale.
 // They have one plane, as [panel][slab]. A `slab` is SLAB_INPUTS consecutive inputs of a panel. At 4 bits it has
@@ -49,6 +49,9 @@ EXPORT int weight_planes(void);
 EXPORT int word_depth(dtype);
 EXPORT int64_t operand_floats(const matrix *);
 EXPORT int64_t linear_scratch_bytes(void);
+
+// Stores values[outputs][padded_inputs] as the weights of a GROUPED matrix, or as `part` 0 or 1 of a gated one.
+EXPORT void pack_groups(const matrix *, int part, const uint8_t *values);
 
 // Rounds each `size` consecutive weights to `bits`, with a float16 scale and zero point, on the calling thread.
 EXPORT void quantize_groups(const float *weights, int64_t groups, int64_t size, int bits, uint8_t *values,

@@ -1,0 +1,62 @@
+// Puts the values of GROUPED weights into their words, and reads them back.
+#include "grouped_format.h"
+
+// The lowest bit of a word's weight `i`.
+INLINE int place_in_word(int parts, product kind, int i) {
+    const int depth = product_depth(kind);
+    return (i % depth * parts + i / depth) * (32 / (parts * depth));
+}
+
+INLINE uint32_t *word_at(const matrix *m, const char *words, uint64_t step) {
+    return (uint32_t *)(words + step % GROUP_PLANES * m->plane_bytes + step / GROUP_PLANES * STEP_BYTES);
+}
+
+INLINE void pack_columns(int parts, product kind, const matrix *m, const uint8_t *values, const char *words,
+                         int64_t columns) {
+    const int per_word = parts * product_depth(kind);
+    const int64_t inputs = m->padded_inputs;
+    for (int64_t step = 0; step < inputs / per_word; step++, values += per_word) {
+        uint32_t *to = word_at(m, words, step);
+        for (int64_t column = 0; column < columns; column++) {
+            uint32_t word = 0;
+#pragma GCC unroll 8
+            for (int i = 0; i < per_word; i++)
+                word |= (uint32_t)values[column * inputs + i] << place_in_word(parts, kind, i);
+            to[column] = word;
+        }
+    }
+}
+
+void pack_groups(const matrix *m, int part, const uint8_t *values) {
+    const int64_t width = m->gated ? PANEL / 2 : PANEL;
+    for (int64_t first = 0; first < m->outputs; first += width, values += width * m->padded_inputs) {
+        const char *words = words_of(m, first / width, 0) + part * width * 4;
+        WITH_PARTS(pack_columns, parts_of(m), product_of(m), m, values, words, MIN(width, m->outputs - first));
+    }
+}
+
+static float param_at(dtype type, const char *params, int i) {
+    return load_elements(type, params + i / LANES * LANES * element_bytes(type))[i % LANES];
+}
+
+INLINE void read_column(int parts, product kind, const matrix *m, int64_t panel, int column, float *to) {
+    const int per_word = parts * product_depth(kind);
+    const char *words = words_of(m, panel, 0);
+    for (int64_t start = 0; start < m->padded_inputs; start += m->group_size) {
+        const char *params = params_of(m, panel, start);
+        const float scale = param_at(m->param_type, params, column);
+        const float zero = param_at(m->param_type, params, PANEL + column);
+        for (int64_t i = start; i < start + m->group_size; i++) {
+            const uint32_t word = word_at(m, words, i / per_word)[column];
+            const uint32_t value = word >> place_in_word(parts, kind, i % per_word) & ((1u << m->bits) - 1);
+            const int64_t input = m->order ? m->order[i] : i;
+            if (input < 0 || input >= m->inputs) continue;
+            to[input] = ((float)value - zero) * scale;
+            if (m->input_scales) to[input] *= m->input_scales[input];
+        }
+    }
+}
+
+void look_up_grouped(const matrix *m, int64_t output, float *to) {
+    WITH_PARTS(read_column, parts_of(m), product_of(m), m, output / PANEL, output % PANEL, to);
+}
