@@ -21,6 +21,7 @@ from kvbaton.engine.kernels.native.shared_weights import SharedWeights
 from kvbaton.engine.kernels.weights import Weights, widen
 
 _PLANE_GAP = 288  # words between planes, so that they do not map to the same CPU cache sets
+_MAX_EXCEPTIONS = 0.15  # of a matrix's steps in 12 bits. Each costs a mispredicted branch.
 
 
 def pad(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
@@ -44,7 +45,35 @@ class Packer:
         quantize = partial(quantize_groups, self.variant)
         if groups := to_groups(parts, quantization, sensitive, quantize, not sensitive):
             return self.grouped(groups)
-        return self.plain(list(map(widen, parts)), quantization == "int8")
+        floats, int8 = list(map(widen, parts)), quantization == "int8"
+        return (not int8 and self.bf12(floats)) or self.plain(floats, int8)
+
+    def bf12(self, parts: Sequence[Tensor]) -> Pointer | None:
+        """Packs bfloat16 into 12 bits with no loss. It gives None where 16 bits are as fast."""
+        (outputs, inputs), library, zeros = parts[0].shape, self.library, self.arena.zeros
+        if parts[0].dtype != torch.bfloat16 or not library.has_bf12() or inputs % library.BF12_INPUTS:
+            return None
+        matrix = new("matrix", type=library.BF16, inputs=inputs, outputs=outputs, gated=len(parts) == 2)
+        parts = [] if parts[0].is_meta else [part.contiguous() for part in parts]
+        sources = ffi.new("uint16_t *[]", list(map(pointer, parts)))
+        # The layout depends on the values, so a rank that has only shapes reads it from here.
+        header = zeros(2, dtype=torch.int64)
+        if parts:
+            header[0] = library.choose_bf12_window(matrix, sources)
+            header[1] = matrix.window_start
+        exceptions, matrix.window_start = header.tolist()
+        columns = library.panel_columns()
+        panels = -(-outputs * (1 + matrix.gated) // columns)
+        steps = panels * inputs // 2
+        if exceptions > _MAX_EXCEPTIONS * steps:
+            return None
+        matrix.bits, matrix.weights = 12, pointer(zeros(steps, 3 * columns, dtype=torch.uint8))
+        matrix.rests = pointer(zeros(exceptions, columns, dtype=torch.uint8))
+        matrix.exceptions = pointer(zeros(exceptions + 1, dtype=torch.int32))
+        matrix.first_exceptions = pointer(zeros(panels, dtype=torch.int32))
+        if parts:
+            library.pack_bf12(matrix, sources)
+        return matrix
 
     def plain(self, parts: Sequence[Tensor], int8: bool) -> Pointer:
         (outputs, inputs), dtype = parts[0].shape, torch.int8 if int8 else parts[0].dtype

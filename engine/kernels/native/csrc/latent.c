@@ -53,21 +53,6 @@ static void find_tokens(const token_list *l, int64_t first, int64_t count, const
 // A packed panel has pairs of bfloat16 if the CPU multiplies those, and otherwise floats.
 INLINE dtype packed_type(dtype type) { return depth_of(type) == 2 ? BF16 : F32; }
 
-// Each pass interleaves the first half of the vectors with the second.
-INLINE void transpose(vec m[LANES]) {
-    ivec low;
-    for (int i = 0; i < LANES; i++) low[i] = i / 2 + i % 2 * LANES;
-#pragma GCC unroll 4
-    for (int pass = 1; pass < LANES; pass *= 2) {
-        vec next[LANES];
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++)
-            next[i] = __builtin_shuffle(m[i / 2], m[i / 2 + LANES / 2], low + i % 2 * (LANES / 2));
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) m[i] = next[i];
-    }
-}
-
 // The next two fill packed[step][PANEL]. They may read past a token's channels, for steps or columns that are
 // never used. In the first a column is a token, and in the second a channel.
 INLINE void pack_keys(dtype type, const char **tokens, span steps, float *packed) {

@@ -4,13 +4,13 @@
 
 #include "activation.h"
 #include "amx.h"
+#include "bf12.h"
 #include "grouped.h"
 #include "minifloats.h"
 
 enum {
-    INPUT_BLOCK_BYTES = 96 << 10,  // a panel is multiplied in blocks of this size, prefetching the next
-    AMX_ROUNDS = 18,               // in an input block on AMX: half a panel of it fits the L1 cache
-    AMX_FEW_ROUNDS = 4,            // the same for a single tile, which waits for memory
+    AMX_ROUNDS = 18,     // in an input block on AMX: half a panel of it fits the L1 cache
+    AMX_FEW_ROUNDS = 4,  // the same for a single tile, which waits for memory
 };
 
 int panel_columns(void) { return PANEL; }
@@ -175,6 +175,10 @@ static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span
 void compute_sums(const linear_arguments *a, int64_t panel, span block, float *sums, int adds) {
     if (a->matrix.type == GROUPED) return multiply_grouped_panel(a, panel, block, sums);
     if (a->matrix.type == MINIFLOATS) return multiply_minifloat_panel(a, panel, block, sums);
+    if (is_bf12(&a->matrix)) {
+        const int64_t stride = operand_stride(&a->matrix), rows = block.stop - block.start;
+        return multiply_bf12_panel(&a->matrix, panel, a->operand + block.start * stride, stride, rows, sums);
+    }
 #if defined(__AMX_BF16__)
     if (a->matrix.type == BF16) return multiply_panel_on_amx(a, panel, block, sums, adds);
 #endif
@@ -243,6 +247,10 @@ static int look_up_rows(const context *c, const void *arguments, int64_t task) {
         }
         if (m->type == GROUPED || m->type == MINIFLOATS) {
             (m->type == GROUPED ? look_up_grouped : look_up_minifloats)(m, token, out);
+            continue;
+        }
+        if (is_bf12(m)) {
+            look_up_bf12(m, token, out);
             continue;
         }
         const char *column = m->weights + (token / PANEL * rounds_of(m) * PANEL + token % PANEL) * word;

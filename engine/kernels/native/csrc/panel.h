@@ -1,5 +1,5 @@
 // What all products with packed weights share. Each of these uses only those after it: experts.c, linear.c,
-// lora.c, matrix.c, grouped.c and minifloats.c, and this file.
+// lora.c, matrix.c, bf12.c, grouped.c and minifloats.c, and this file.
 #pragma once
 
 #include "pool.h"
@@ -14,8 +14,9 @@ enum { PLANES = 8 };
 #endif
 
 enum {
-    BLOCK_ROWS = 44 * TILE_ROWS,  // the most rows that share one pass over the weights
-    WIDE_STEPS = 192,             // the scratch after the sums holds this many steps of a panel, at 32 bits
+    INPUT_BLOCK_BYTES = 96 << 10,  // a panel is multiplied in blocks of this size, prefetching the next
+    BLOCK_ROWS = 44 * TILE_ROWS,   // the most rows that share one pass over the weights
+    WIDE_STEPS = 192,              // the scratch after the sums holds this many steps of a panel, at 32 bits
 };
 
 // `scale` is the row's inverse RMS.

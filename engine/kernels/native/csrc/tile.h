@@ -67,6 +67,21 @@ INLINE void widen_columns(dtype type, columns from, int64_t steps, float *to) {
         EACH_VEC(v) vec_store(to + v * LANES, load_elements(type, from.at[v] + step * from.stride));
 }
 
+// Each pass interleaves the first half of the vectors with the second.
+INLINE void transpose(vec m[LANES]) {
+    ivec low;
+    for (int i = 0; i < LANES; i++) low[i] = i / 2 + i % 2 * LANES;
+#pragma GCC unroll 4
+    for (int pass = 1; pass < LANES; pass *= 2) {
+        vec next[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+            next[i] = __builtin_shuffle(m[i / 2], m[i / 2 + LANES / 2], low + i % 2 * (LANES / 2));
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) m[i] = next[i];
+    }
+}
+
 // Calls `function(rows, type, ...)` with both as constants, so that the tile stays in registers.
 #define WITH_TYPE(function, rows, type, ...)                   \
     switch (type) {                                            \

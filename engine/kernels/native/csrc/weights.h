@@ -11,7 +11,7 @@
 typedef enum { F32, F16, BF16, I8, F8, E8M0, GROUPED, MINIFLOATS } dtype;
 typedef enum { SILU, GELU_TANH, SWIGLU_OAI, RELU2 } activation;  // RELU2 is for a matrix that is not gated
 
-enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8 };
+enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, BF12_INPUTS = 32 };
 
 // Packed weights, laid out as weights[plane][panel][round][column][depth].
 //   column  one output channel.
@@ -29,6 +29,11 @@ enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8 };
 // MINIFLOATS weights are e2m1 or e4m3 floats, which stand for value * its group's scale * its column's scale.
 // They have one plane, as [panel][slab]. A `slab` is SLAB_INPUTS consecutive inputs of a panel. At 4 bits it has
 // 32 bits of each column, with the first input in the lowest. At 8 bits it is [step][column][depth].
+//
+// BF16 weights whose `bits` are 12 have one plane, as [panel][step], and lose nothing. Nearly all weights of a
+// matrix lie in a `window` of 16 adjacent exponents, so a code of 4 bits can stand for a weight's high byte. A
+// step is then three vectors in place of four: two of low bytes and one of codes. A step with a weight outside
+// the window is an `exception`. It has its first three vectors of words in that place, and the fourth in `rests`.
 typedef struct {
     const char *weights;
     const float *bias;    // in packed column order, or NULL
@@ -42,6 +47,11 @@ typedef struct {
     int64_t plane_bytes;
     int64_t bits, group_size, activation_bits, padded_inputs, param_type;  // GROUPED and MINIFLOATS
     int64_t skipped;  // MINIFLOATS only: the weights at the start of each column that are for no input
+    // The others are only for BF16 in 12 bits.
+    int64_t window_start;             // the window's lowest high byte
+    const int32_t *exceptions;        // their steps, counted from the matrix's first; then -1
+    const int32_t *first_exceptions;  // for each panel, the number of exceptions before it
+    const char *rests;
 } matrix;
 
 EXPORT int panel_columns(void);
@@ -52,6 +62,14 @@ EXPORT int64_t linear_scratch_bytes(void);
 
 // Stores values[outputs][padded_inputs] as the weights of a GROUPED matrix, or as `part` 0 or 1 of a gated one.
 EXPORT void pack_groups(const matrix *, int part, const uint8_t *values);
+
+// The two after this exist only where it is true. They run on the calling thread. `parts` is the weights as
+// [output][input], or the gate's and the up projection's, and the inputs must be a multiple of BF12_INPUTS.
+EXPORT int has_bf12(void);
+// Sets the window that gives the fewest exceptions, and returns their number.
+EXPORT int64_t choose_bf12_window(matrix *, const uint16_t *const *parts);
+// Fills in the memory that the matrix points to. It writes each byte once, and reads none.
+EXPORT void pack_bf12(const matrix *, const uint16_t *const *parts);
 
 // Rounds each `size` consecutive weights to `bits`, with a float16 scale and zero point, on the calling thread.
 EXPORT void quantize_groups(const float *weights, int64_t groups, int64_t size, int bits, uint8_t *values,
