@@ -1,6 +1,9 @@
 """The cache on the C library, and the kernels that use it: attention and the recurrent mixers."""
 
+from collections.abc import Hashable
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvbaton.common.model.cache import STATE_ROW
@@ -43,6 +46,7 @@ class NativeKvCache:
             for page in shape.pages
         ]
         self._head_starts: dict[tuple[int, ...], Ints] = {}
+        self._plans: dict[Hashable, Tensor] = {}
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
         if len(batch.block_tables) < self.shape.tables:
@@ -69,12 +73,13 @@ class NativeKvCache:
             self._graph_runner,
             self.shape.pages[attention.table],
         )
-        graph_runner.reserve_scratch(graph_runner.library.attention_scratch_bytes(len(a.cos_sin), head_size))
+        graph_runner.reserve_scratch(graph_runner.library.attention_scratch_bytes(head_size))
         out = graph_runner.buffer("attend", len(qkv), a.head_starts[-1] * head_size)
         head_starts = self._head_starts.setdefault(a.head_starts, np.array(a.head_starts, np.int32))
         arguments = new(
             "attention_arguments",
             cache=self._views[a.table][0],
+            plan=pointer(self._plan(a, head_size)),
             qkv=floats(qkv),
             out=floats(out),
             head_starts=array_of("int32_t", head_starts),
@@ -89,7 +94,7 @@ class NativeKvCache:
             window=a.window or len(a.cos_sin),
             eps=a.q_norm.eps if a.q_norm else 0,
         )
-        graph_runner.call(["rotate_and_store", "attend"], arguments, len(qkv), batch)
+        graph_runner.call(["rotate_and_store", "attend", "merge_attention"], arguments, len(qkv), batch)
         return out
 
     def store_vector(self, x: Tensor, vector: CachedVector, batch: ForwardBatch) -> None:
@@ -179,6 +184,15 @@ class NativeKvCache:
         extent = (len(slots), layers.start, len(layers), self.shape.block_size)
         library = self._graph_runner.library
         library.state_copy(self._views[0], floats(wire), to_cache, array_of("int32_t", slots), *extent)
+
+    def _plan(self, a: AttentionSpec, head_size: int) -> Tensor:
+        """The memory in which the kernel keeps a step's tasks, for all the layers that have the same ones."""
+        key, runner = (a.table, a.head_starts, a.window or len(a.cos_sin)), self._graph_runner
+        if key not in self._plans:
+            group = int(np.diff(a.head_starts).max())
+            size = runner.library.attention_plan_bytes(runner.max_rows, group, head_size, runner.threads)
+            self._plans[key] = runner.arena.zeros(size, dtype=torch.uint8)
+        return self._plans[key]
 
     def _vector(self, v: CachedVector, indexer_heads: int = 0) -> dict[str, object]:
         sizes = len(v.cos_sin), indexer_heads, len(v.channels)

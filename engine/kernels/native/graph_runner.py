@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
-from itertools import groupby
+from itertools import count, groupby
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ class CpuGraphRunner:
         self._kernel: Callable[[str], Pointer] = cache(partial(ffi.addressof, self.library))
         self.variant, self.arena, self.max_rows = variant, Arena(), max_rows
         table, threads = cores.table, len(cores.rights)
+        self.threads, self._batch_numbers = threads, count()
         leases, rights = array_of("uint8_t", table.leases), array_of("uint8_t", cores.rights)
         cpus = array_of("int32_t", table.cpus)
         self._pool = self.library.pool_open(threads, cpus, leases, rights, cores.row + 1)
@@ -120,7 +121,7 @@ class CpuGraphRunner:
             return
         segments = [(calls.array, len(calls.array), rows) for calls, rows in queued]
         tiles = _adapter_tiles(batch) if batch and len(batch.adapters) else NO_ADAPTERS
-        c_batch = _c_batch(batch, tiles) if batch else ffi.NULL
+        c_batch = _c_batch(batch, tiles, next(self._batch_numbers)) if batch else ffi.NULL
         scratch = pointer(self._scratch), self._scratch.shape[1]
         self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch)
 
@@ -146,7 +147,7 @@ class _CallList:
         self.array = ffi.new("call[]", calls)
 
 
-def _c_batch(batch: ForwardBatch, adapter_tiles: Ints) -> Pointer:
+def _c_batch(batch: ForwardBatch, adapter_tiles: Ints, number: int) -> Pointer:
     c_batch = new(
         "batch",
         row_starts=array_of("int32_t", batch.row_starts),
@@ -158,6 +159,7 @@ def _c_batch(batch: ForwardBatch, adapter_tiles: Ints) -> Pointer:
         table_entries=batch.block_tables.shape[1],
         num_adapter_tiles=len(adapter_tiles),
         block_size=batch.block_size,
+        number=number,
     )
     if batch.states:
         c_batch.state_loads, c_batch.state_saves, c_batch.save_rows = (

@@ -1,7 +1,7 @@
 // The library's interface. library.py gives it to cffi, which has no preprocessor: EXPORT is its only macro.
 //
 // Results do not depend on the batch, the chunking, the block size or the thread count, because of one rule:
-// each output is summed by a single thread, in an order that depends only on that output's position.
+// each output is summed in an order that depends only on that output's position.
 #pragma once
 
 #include "weights.h"
@@ -25,6 +25,7 @@ typedef struct {
     const adapter_tile *adapter_tiles;  // the rows of the base model are in none
     const int32_t *state_loads, *state_saves, *save_rows;  // StateBatch of engine/step.py
     int64_t chunks, table_entries, num_adapter_tiles, block_size, state_pages, num_saves;
+    int64_t number;  // no other batch of the same pool has it
 } batch;
 
 typedef struct pool pool;
@@ -148,8 +149,11 @@ typedef struct {
     int64_t state_page_rows;  // `page_rows` of StateLayout, or 0 if no page ever holds recurrent state
 } kv_cache;
 
+typedef struct attention_plan attention_plan;
+
 typedef struct {
     kv_cache cache;
+    attention_plan *plan;          // zeroed at first; for all layers with the same table, heads and window
     float *qkv;                    // [rows, (query_heads + 2 * new_heads) * head_size]; overwritten
     float *out;                    // [rows, query_heads * head_size]
     const int32_t *head_starts;    // [cache.heads + 1] each KV head's first query head
@@ -291,7 +295,8 @@ EXPORT void unmap_shared(char *start, int64_t bytes);
 EXPORT void use_huge_pages(char *start, int64_t bytes);
 EXPORT void make_read_only(char *start, int64_t bytes);
 
-EXPORT int64_t attention_scratch_bytes(int64_t positions, int64_t head_size);
+EXPORT int64_t attention_scratch_bytes(int64_t head_size);
+EXPORT int64_t attention_plan_bytes(int64_t rows, int64_t group, int64_t head_size, int64_t threads);
 EXPORT int64_t latent_scratch_bytes(int64_t positions, int64_t heads, int64_t channels);
 EXPORT int64_t state_scratch_bytes(int64_t head_rows, int64_t channels);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
@@ -303,7 +308,7 @@ EXPORT extern const kernel prepare_heads, multiply_heads;               // heads
 EXPORT extern const kernel convolve, recur, normalize_heads;            // recurrent.c
 EXPORT extern const kernel route, prepare_pairs, multiply_pairs, combine;  // experts.c
 EXPORT extern const kernel prepare_operand, multiply;                  // a linear layer is these in turn
-EXPORT extern const kernel rotate_and_store, attend;                   // so is attention
+EXPORT extern const kernel rotate_and_store, attend, merge_attention;  // so is attention
 EXPORT extern const kernel publish_part, wait_for_parts, add_up_parts;  // and an all-reduce
 
 // Copies between the cache and wire[layer][plane][token][head][channel], on the calling thread.

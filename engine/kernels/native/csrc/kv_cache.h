@@ -24,9 +24,13 @@ INLINE int64_t page_offset(const kv_cache *cache, int64_t slot) {
     return slab * cache->slab_bytes + (page - (slab << cache->slab_bits)) * page_bytes(cache);
 }
 
+INLINE const int32_t *blocks_of(const batch *b, int64_t table, int64_t chunk) {
+    return b->block_tables + table * b->table_entries + b->table_starts[chunk];
+}
+
 INLINE int64_t slot_of(const batch *b, int64_t table, int64_t chunk, int64_t position) {
-    const int32_t *blocks = b->block_tables + table * b->table_entries + b->table_starts[chunk];
-    return blocks[position / b->block_size] * b->block_size + position % b->block_size;
+    const uint32_t at = (uint32_t)position, size = (uint32_t)b->block_size;  // 64 bits divide slowly
+    return blocks_of(b, table, chunk)[at / size] * b->block_size + at % size;
 }
 
 INLINE int64_t query_heads(const attention_arguments *a) { return a->head_starts[a->cache.heads]; }

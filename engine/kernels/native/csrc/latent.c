@@ -185,7 +185,9 @@ static void attend_rows(const context *c, const latent_arguments *a, int64_t chu
     float totals[TASK_QUERIES];
     for (int64_t i = 0; i < w.queries; i++) {
         const span visible = {0, MIN(position + i / heads + 1, list.count)};
-        totals[i] = softmax_weights(v->cache.type, w.scores + i * stride, tokens, visible, scale, -INFINITY);
+        float *scores = w.scores + i * stride;
+        const float highest = mask_scores(scores, tokens, visible);
+        totals[i] = vec_sum(softmax_weights(v->cache.type, scores, tokens, highest, scale));
     }
     sum_values(&w, &list, stride);
     for (int64_t i = 0; i < w.queries; i++)

@@ -314,10 +314,10 @@ INLINE vec vec_exp2(vec x) {
     return (vec)((x > -125.0f) & (ivec)((uvec)series + ((uvec)shifted << 23)));
 }
 
-// The same for x <= 0, when the result will be rounded to `type`. On AMX the softmax takes longer than the
-// products around it, so it uses a fit that is only within 9e-05.
+// The same for x <= 0, when the result will be rounded to `type`. Beside bfloat16 products the softmax is
+// much of attention's time, so it uses a fit that is only within 9e-05.
 INLINE vec vec_exp2_for(dtype type, vec x) {
-#if defined(__AMX_BF16__)
+#if defined(__AVX512BF16__)
     if (type == BF16) {
         vec r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // x - floor(x)
         vec series = vec_fma(vec_fma(vec_all(0.07706704f), r, vec_all(0.22764499f)), r, vec_all(0.69511679f));
