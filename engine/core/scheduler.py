@@ -254,7 +254,7 @@ class Scheduler:
             return
         waiting = self._order(list(self.waiting), now)
         for needy in shares.without_deferred(waiting, [], now - self.policy.overdue_after):
-            if self._has_room(needy) or needy.request.awaits_look_up or self._must_wait_to_fetch(needy):
+            if self._has_room(needy) or needy.request.awaits_look_up or self._must_wait_for_prefix(needy):
                 return
             for victim in reversed(keep_order(self.running)):
                 if not self.kv.is_pinned(victim) and shares.goes_before(needy, victim):
@@ -303,7 +303,7 @@ class Scheduler:
     def _allocate(self, sequence: Sequence, now: float) -> bool:
         if len(self.running) >= self.policy.max_sequences or sequence.request.awaits_look_up:
             return False
-        if self._must_wait_to_fetch(sequence) or (cached := self.kv.allocate(sequence)) is None:
+        if self._must_wait_for_prefix(sequence) or (cached := self.kv.allocate(sequence)) is None:
             return False
         sequence.num_computed = sequence.num_scheduled = cached
         is_hand_off = sequence.state is State.WAITING_TO_RECEIVE
@@ -318,17 +318,20 @@ class Scheduler:
             self._newly_allocated.append(sequence)
         return True
 
-    def _must_wait_to_fetch(self, sequence: Sequence) -> bool:
-        """A prefix that many want is fetched once, and the others then find it in the cache."""
-        cached = self.kv.num_cached(sequence) if sequence.num_to_fetch else 0
-        if sequence.num_to_fetch <= cached:
-            return False
-        fetching = [s for s in self.running if s.state is State.RECEIVING and s.request.num_prefix_tokens]
-        first_missing = slice(cached // self.kv.block_size, cached // self.kv.block_size + 1)
-        is_coming = any(
-            s.block_hashes[first_missing] == sequence.block_hashes[first_missing] for s in fetching
-        )
-        return is_coming or len(fetching) >= MAX_PREFIX_FETCHES
+    def _must_wait_for_prefix(self, sequence: Sequence) -> bool:
+        """A prefix that many want is computed or fetched once, and the others then find it in the cache."""
+        cached, size = self.kv.num_cached(sequence), self.kv.block_size
+        first_missing = slice(cached // size, cached // size + 1)
+        end = cached + size
+        coming = [s for s in self.running if s.num_computed < end <= s.num_scheduled]
+        if sequence.num_to_fetch > cached:
+            fetching = [s for s in self.running if s.state is State.RECEIVING and s.request.num_prefix_tokens]
+            if len(fetching) >= MAX_PREFIX_FETCHES:
+                return True
+            coming += fetching
+        can_reuse = sequence.may_use_cache and end < len(sequence.tokens)
+        wanted = sequence.block_hashes[first_missing]
+        return can_reuse and any(s.block_hashes[first_missing] == wanted for s in coming)
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Gets it blocks for so many tokens, preempting others if it must. False if it has to wait."""

@@ -321,12 +321,21 @@ class KvManager:
 
     def _cache(self, sequence: BlockOwner, part: CachePart, numbers: range) -> None:
         blocks, hashes = sequence.tables.blocks[part.index], self._hashes(sequence)
-        keys = zip(numbers, block_keys(part, hashes[numbers.start : numbers.stop]), strict=True)
-        new = {number: key for number, key in keys if self.pool.cache(blocks[number], key)}
+        keys = dict(zip(numbers, block_keys(part, hashes[numbers.start : numbers.stop]), strict=True))
+        new = {number: key for number, key in keys.items() if self.pool.cache(blocks[number], key)}
+        if len(new) < len(numbers) and not self.is_pinned(sequence):
+            self._share(sequence.tables, part, keys)
         if self.on_cached:
             # The next request is likely to leave this one's tokens within their last window, if not later.
             first = part.first_block(part.first_needed(len(sequence.tokens)), self.block_size)
             self.on_cached(part, [key for number, key in new.items() if number >= first])
+
+    def _share(self, tables: BlockTables, part: CachePart, keys: dict[int, bytes]) -> None:
+        """Exchanges its blocks for the cached ones. Hand-offs that overlap each receive their common prefix,
+        which the pool should hold, and attention read, only once."""
+        own = tables.remove(part, keys)
+        tables.add(part, {number: self.pool.reuse(self.pool.cached[key]) for number, key in keys.items()})
+        self.pool.release(own)
 
     def _hashes(self, sequence: BlockOwner) -> list[bytes]:
         s = sequence

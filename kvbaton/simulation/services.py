@@ -125,7 +125,7 @@ class SimulatedRouter(SimulatedService):
             "queue entries": len(router.manager.queue),
             "dispatched requests": len(router.dispatcher.attempts),
             "attempts": sum(len(group.attempts) for group in groups),
-            "expected prompts": sum(len(group.expected_tokens) for group in groups),
+            "expected prompts": sum(len(g.expected_tokens) + len(g.pending_prompts) for g in groups),
         }
 
 

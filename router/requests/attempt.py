@@ -110,7 +110,7 @@ class Attempt:
         )
         self._decode: WorkerGroup | None = None
         self._prefill: WorkerGroup | None = None
-        self._likely_prefill: WorkerGroup | None = None  # its load counts this prompt while RESERVING
+        self._likely_prefill: WorkerGroup | None = None  # placement counts on it to compute this prompt
         self._first_tokens: list[SampledToken] = []
 
     @property
@@ -131,10 +131,12 @@ class Attempt:
         elif tokens_left == 1:
             self._move(_S.PREFILL_ONLY)
             self._prefill = self._add_to(prefill)
+            self._expect_at(prefill.group)
         else:
             self._move(_S.RESERVING)
             self._add.hand_off = True
-            self._decode, self._likely_prefill = self._add_to(decode), prefill.group
+            self._decode = self._add_to(decode)
+            self._expect_at(prefill.group)
             prefill.group.expected_tokens[self._id] = prefill.to_compute
 
     def close(self) -> None:
@@ -171,6 +173,7 @@ class Attempt:
             self._first_tokens.append(token)
             if len(self._first_tokens) == len(self.choices):  # they all come in one report
                 self._move(_S.TRANSFERRING)
+                self._forget_likely_prefill()
                 tokens = [first for first in self._first_tokens if self._is_unfinished(first.choice)]
                 self._tell_decode(Command(start_decode=StartDecode(first_tokens=tokens)))
         elif self.state is _S.DECODING and not continues:  # the group cannot see a stop string by itself
@@ -204,6 +207,7 @@ class Attempt:
         if prefill := self._selector.prefill(decode):
             self._move(_S.PREFILL_QUEUED)
             self._prefill = self._add_to(prefill)
+            self._expect_at(prefill.group)
         else:
             self._move(_S.DECODING)
             self._on_prompt_begun(cached_at_decode)
@@ -234,9 +238,14 @@ class Attempt:
         command.attempt_id = self._id
         self._decode.send(command)
 
+    def _expect_at(self, prefill: WorkerGroup) -> None:
+        self._likely_prefill = prefill
+        prefill.pending_prompts[self._id] = self._selector.hashes_for(prefill.block_size)
+
     def _forget_likely_prefill(self) -> None:
         if self._likely_prefill:
             self._likely_prefill.expected_tokens.pop(self._id, None)
+            self._likely_prefill.pending_prompts.pop(self._id, None)
 
     def _is_unfinished(self, choice: int) -> bool:
         return not self._request.choices[choice].finish_reason

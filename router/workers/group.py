@@ -69,6 +69,8 @@ class WorkerGroup:
         # a decode group has reserved blocks; and in order, those of each request that was sent since.
         self.expected_tokens: dict[int, int] = {}
         self._unreported_tokens: deque[int] = deque()
+        # By attempt: the block hashes of each prompt that this prefill group has yet to finish.
+        self.pending_prompts: dict[int, list[bytes]] = {}
         self.requests_sent = 0
         self._isolated_attempt_id = 0
 
@@ -96,8 +98,9 @@ class WorkerGroup:
     def candidate(self, num_tokens: int, hashes: list[bytes], share_ahead: float) -> Candidate["WorkerGroup"]:
         size, load = self.block_size, self.load
         queued = load.pending_tokens + sum(self._unreported_tokens) + sum(self.expected_tokens.values())
-        uncached = num_tokens - self.num_cached(num_tokens, hashes)
-        lacks_kv = uncached
+        cached = self.num_cached(num_tokens, hashes)
+        pending = self._num_pending(hashes[: (num_tokens - 1) // size], cached)
+        lacks_kv = uncached = num_tokens - cached
         if self._cache.state:
             kv_blocks = reusable_blocks(self._cache.without_state, hashes, self.cached, num_tokens, size)
             lacks_kv = num_tokens - size * kv_blocks
@@ -113,7 +116,16 @@ class WorkerGroup:
             pull_speed=load.pull_speed,
             kv_only=uncached - lacks_kv,
             state_tokens=self._cache.state_tokens(size),
+            pending=pending,
         )
+
+    def _num_pending(self, hashes: list[bytes], cached: int) -> int:
+        """The tokens after `cached` that another prompt here shares. A hybrid would lack a snapshot there."""
+        count = cached // self.block_size
+        for other in () if self._cache.state else self.pending_prompts.values():
+            while count < min(len(hashes), len(other)) and hashes[count] == other[count]:
+                count += 1
+        return count * self.block_size - cached
 
     def add_request(
         self, attempt_id: int, add: AddRequest, listener: AttemptListener, placed: Candidate["WorkerGroup"]
@@ -128,7 +140,9 @@ class WorkerGroup:
             prefix, source = command.add_request.prefix, placed.source.info
             prefix.group_id, prefix.address, prefix.role = source.id, source.address, source.role
             prefix.block_size = source.block_size
-            prefix.tokens = len(add.prompt_token_ids) + len(add.output_token_ids) - placed.to_compute
+            prefix.tokens = (
+                len(add.prompt_token_ids) + len(add.output_token_ids) - placed.uncached + placed.pulled
+            )
         if is_prefill:  # it samples one token, so its pool need not fit the answer
             sampling = command.add_request.sampling
             sampling.max_tokens = len(add.output_token_ids) + 1

@@ -31,10 +31,11 @@ class Candidate(NamedTuple, Generic[G]):
     pulled: int = 0  # of the uncached tokens, those that it would pull
     kv_only: int = 0  # of the uncached tokens, those for which it has KV but no recurrent state
     state_tokens: int = 0  # pulling a recurrent state takes as long as pulling so many tokens' KV
+    pending: int = 0  # of the uncached tokens, those that it will have got for an earlier request
 
     @property
     def to_compute(self) -> int:
-        return self.uncached - self.pulled
+        return self.uncached - max(self.pulled, self.pending)
 
     @property
     def to_receive(self) -> int:
@@ -59,7 +60,9 @@ class Candidate(NamedTuple, Generic[G]):
 def with_prefix(candidate: Candidate[G], source: G, pulled: int) -> Candidate[G]:
     """The candidate as it would pull so many tokens from `source`, if that is sooner than computing them."""
     pulling = candidate._replace(source=source, pulled=pulled)
-    return pulling if pulled > 0 and pulling.prompt_seconds < candidate.prompt_seconds else candidate
+    # Whichever of the requests with a pending prefix reaches the group first must be able to pull it.
+    is_sooner = pulling._replace(pending=0).prompt_seconds < candidate._replace(pending=0).prompt_seconds
+    return pulling if pulled > 0 and is_sooner else candidate
 
 
 def pick_prefill(candidates: Sequence[Candidate[G]]) -> Candidate[G]:
@@ -82,10 +85,10 @@ def pick_decode(candidates: Sequence[Candidate[G]], tokens_left: int, can_hand_o
 def worth_a_hand_off(decode: Candidate[G], prefill: Candidate[G], ttft_target: float) -> bool:
     """A prompt goes where it is ready soonest, with a margin that keeps it away from the decode group's
     streams while the prefill pool keeps up. An idle prefill group keeps up, whatever speed it last measured.
+    To compute a pending prefix a second time would delay other requests as long, so it counts twice.
     """
     computed = prefill.predicted_ttft if prefill.queued else 0
     handed_off = max(computed, decode.pull_seconds(decode.to_receive))  # KV is pulled while more is computed
-    return (
-        decode.to_compute > SHORT_PROMPT
-        and handed_off <= decode.predicted_ttft + HAND_OFF_MARGIN * ttft_target
-    )
+    again = max(decode.to_compute - prefill.to_compute, 0) if prefill.pending else 0
+    at_decode = decode.predicted_ttft + again / decode.speed
+    return decode.to_compute > SHORT_PROMPT and handed_off <= at_decode + HAND_OFF_MARGIN * ttft_target

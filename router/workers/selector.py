@@ -27,7 +27,7 @@ class GroupSelector:
     def decode(self, eligible: GroupFilter, tokens_left: int) -> Candidate[WorkerGroup]:
         """At least one decode group must be eligible."""
         self.find_sources()
-        groups = self._registry.decode.shortlist(eligible, self._hashes_for)
+        groups = self._registry.decode.shortlist(eligible, self.hashes_for)
         can_hand_off = any(group.fingerprint in self._registry.prefill.by_fingerprint for group in groups)
         return pick_decode(self._candidates(groups), tokens_left, can_hand_off)
 
@@ -42,21 +42,21 @@ class GroupSelector:
                 and len(self._tokens) < group.max_model_len
             )
 
-        groups = self._registry.prefill.shortlist(eligible, self._hashes_for)
+        groups = self._registry.prefill.shortlist(eligible, self.hashes_for)
         return pick_prefill(self._candidates(groups)) if groups else None
 
     def find_sources(self) -> None:
         """Lists the groups that have a prefix of the prompt: the longest first, and then the least busy."""
         pools = (self._registry.decode, self._registry.prefill) if self._may_pull else ()
-        groups = (group for pool in pools for group in pool.likely_sources(self._hashes_for))
-        cached = ((g.num_cached(len(self._tokens), self._hashes_for(g.block_size)), g) for g in groups)
+        groups = (group for pool in pools for group in pool.likely_sources(self.hashes_for))
+        cached = ((g.num_cached(len(self._tokens), self.hashes_for(g.block_size)), g) for g in groups)
         self._sources = [(tokens, group) for tokens, group in cached if tokens]
         self._sources.sort(key=lambda pair: (-pair[0], pair[1].draining, pair[1].load.running))
 
     def _candidates(self, groups: list[WorkerGroup]) -> list[Candidate[WorkerGroup]]:
         num_tokens, candidates = len(self._tokens), []
         for group in groups:
-            candidate = group.candidate(num_tokens, self._hashes_for(group.block_size), self._share_ahead)
+            candidate = group.candidate(num_tokens, self.hashes_for(group.block_size), self._share_ahead)
             cached = num_tokens - candidate.uncached
             for tokens, source in self._sources:
                 if tokens > cached and group.may_pull_from(source, self._adapter):
@@ -65,7 +65,7 @@ class GroupSelector:
             candidates.append(candidate)
         return candidates
 
-    def _hashes_for(self, block_size: int) -> list[bytes]:
+    def hashes_for(self, block_size: int) -> list[bytes]:
         if not self._hashes:
             digest = self._registry.decode.adapters.get(self._adapter, "")
             self._hashes[UNIT] = extend_hashes([], self._tokens, UNIT, self._cache_salt, digest)

@@ -222,8 +222,8 @@ def test_prompts_get_the_time_that_streams_and_first_tokens_leave(streams, targe
     for token in range(streams):
         scheduler.add(sequence([token], max_tokens=100))
     complete(scheduler, scheduler.schedule())
-    for length in (5, 300, 300):
-        scheduler.add(sequence(range(length)))
+    for first, length in enumerate((5, 300, 300)):
+        scheduler.add(sequence(range(first, first + length)))
     assert least < true_seconds(size_of(scheduler.schedule())) < most
     assert len(scheduler.waiting) == 1  # a prompt that is not in the step has no blocks yet
 

@@ -3,6 +3,8 @@
 import asyncio
 from dataclasses import replace
 
+import pytest
+
 from kvbaton.engine.core.load_meter import PULL_MEMORY_SECONDS
 from kvbaton.protos.v1.types_pb2 import Load
 from kvbaton.simulation.clock import run_simulation
@@ -84,5 +86,24 @@ def test_a_decode_group_computes_prompts_when_prefill_falls_behind(tiny):
             assert computed(mesh.prefill[0]) == 8000
             assert choices == await answer(mesh, prompt, options | {"cache_salt": "handed off"})
             assert computed(mesh.prefill[0]) == 8100
+
+    run_simulation(main())
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_prompts_that_arrive_together_compute_and_hold_their_common_prefix_once(tiny, prefill):
+    async def main():
+        layout = {"prefill": prefill, "max_batch_tokens": 256, "ttft_target": 0.05, "transfer_timeout": 9}
+        async with mesh_of(tiny(), costs=replace(COSTS, transfer_token=0), **layout) as mesh:
+            common = fresh_prompt(640)
+            streams = [mesh.client.stream(common + fresh_prompt(20), ignore_eos=True) for _ in range(4)]
+            for _ in range(3):
+                await asyncio.gather(*map(anext, streams))
+            running = mesh.decode[0].role.scheduler.running
+            assert len({tuple(s.tables.pages[0, :40]) for s in running}) == 1 < len(running)
+            assert sum(map(computed, mesh.groups)) < 640 + 4 * 20 + sum(s.num_output for s in running) + 5
+            for stream in streams:
+                await stream.aclose()
+            await assert_clean(mesh)
 
     run_simulation(main())
