@@ -6,11 +6,12 @@ llguidance can crash on a grammar, or work on it for minutes. So all but `tokeni
 import json
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Self
+from itertools import islice
+from typing import NamedTuple, Self
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -33,6 +34,19 @@ class Vocabulary:
     def read(cls, files: ModelFiles) -> Self:
         definition = tokenizer_json(files)
         return cls(definition, files.config.vocabulary, eos_ids(files, definition))
+
+
+class Guess(NamedTuple):
+    """A choice's next tokens, as guessed without its grammar."""
+
+    tokens: tuple[int, ...]
+    max_length: int  # of the draft that the grammar makes of it
+
+
+class DraftToken(NamedTuple):
+    id: int
+    next_mask: bytes
+    is_forced: bool  # the grammar allows no other text here
 
 
 class Grammars:
@@ -89,29 +103,44 @@ class Grammars:
         self._stop_ids = self._vocabulary.eos_ids.union(stop_ids)
 
     def advance(
-        self, new_tokens: dict[int, list[int]], drafts: dict[int, tuple[int, ...]]
-    ) -> dict[int, list[bytes]]:
+        self, new_tokens: dict[int, list[int]], guesses: dict[int, Guess]
+    ) -> dict[int, tuple[bytes, list[DraftToken]]]:
         """Takes the tokens that some choices have gained since the last call.
 
-        Returns each choice's mask, and then the mask after each token of its draft that the grammar allows.
+        Returns each choice's mask, and a draft for each that has a guess.
         """
         deadline, masks = time.thread_time() + MAX_DRAFT_SECONDS, {}
         for choice, tokens in new_tokens.items():
             matcher = self._matchers[choice] = self._matchers.get(choice) or self.matcher(self._grammar)
             for token in tokens:
                 self._consume(matcher, token)
-            masks[choice] = [self._mask(matcher)]
-        for choice, draft in drafts.items():
-            if time.thread_time() > deadline:
-                break
-            matcher, own = self._matchers[choice].deep_copy(), masks[choice]
-            with suppress(KvbatonError):  # the request fails only if it really gets that far
-                for token in draft:
-                    if time.thread_time() > deadline or not own[-1][token // 8] >> token % 8 & 1:
-                        break
-                    self._consume(matcher, token)
-                    own.append(self._mask(matcher))
-        return masks
+            masks[choice] = self._mask(matcher)
+        drafts = {
+            choice: list(islice(self._draft(choice, masks[choice], guess.tokens, deadline), guess.max_length))
+            for choice, guess in guesses.items()
+        }
+        return {choice: (mask, drafts.get(choice, [])) for choice, mask in masks.items()}
+
+    def _draft(
+        self, choice: int, mask: bytes, guess: tuple[int, ...], deadline: float
+    ) -> Iterator[DraftToken]:
+        """The guess as far as the grammar allows it, and then the text that the grammar forces."""
+        matcher = self._matchers[choice].deep_copy()
+        with suppress(KvbatonError):  # the request fails only if it really gets that far
+            while time.thread_time() < deadline and not matcher.is_stopped():
+                forced = matcher.compute_ff_bytes()
+                if guess and _allows(mask, guess[0]):
+                    token, guess = guess[0], guess[1:]
+                elif spelled := [t for t in self._first_token(matcher, forced) if _allows(mask, t)]:
+                    token, guess = spelled[0], ()
+                else:
+                    return
+                self._consume(matcher, token)
+                yield DraftToken(token, mask := self._mask(matcher), bool(forced))
+
+    def _first_token(self, matcher: LLMatcher, forced: bytes) -> list[int]:
+        """llguidance holds back the end of a forced text, which a longer token may begin with."""
+        return (matcher.compute_ff_tokens() or self.tokenizer.tokenize_bytes(forced))[:1] if forced else []
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
@@ -136,6 +165,10 @@ def next_mask(matcher: LLMatcher) -> bytes:
     if matcher.is_error():
         raise KvbatonError(f"The constraint cannot be used: {cause_in(matcher.get_error())}")
     return mask
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
 
 
 def cause_in(error: str) -> str:

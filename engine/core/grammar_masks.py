@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvbaton.common.grammars import Grammars
+from kvbaton.common.grammars import Grammars, Guess
 from kvbaton.common.sandbox.pool import Sandbox, Session
 from kvbaton.common.sandbox.process import WorkerDied
 from kvbaton.engine.core.request import EngineRequest
@@ -86,18 +86,19 @@ class GrammarMasks:
             progress.level = progress.session.level
         # A sequence that has several choices has no output yet, so any one of them can stand for it.
         asked = {s: (s.choices[0], s.num_output, s.draft) for s in self._lacking_masks(request)}
-        new_tokens, drafts = {}, {}
+        new_tokens, guesses = {}, {}
         for sequence, (choice, num_output, draft) in asked.items():
             new_tokens[choice] = sequence.tokens[len(request.prompt) + progress.num_consumed[choice] :]
             progress.num_consumed[choice] = num_output
-            if draft.tokens and not progress.level:  # so a draft never causes the last level's failure
-                drafts[choice] = draft.tokens
-        advance = partial(Grammars.advance, new_tokens=new_tokens, drafts=drafts)
-        masks = await self._sandbox.call(progress.session, advance)
-        for sequence, (choice, num_output, draft) in asked.items():
+            if draft.max_length and not progress.level:  # so a draft never causes the last level's failure
+                guesses[choice] = Guess(draft.tokens, draft.max_length)
+        advance = partial(Grammars.advance, new_tokens=new_tokens, guesses=guesses)
+        results = await self._sandbox.call(progress.session, advance)
+        for sequence, (choice, num_output, _) in asked.items():
             if sequence.num_output == num_output:  # otherwise a hand-off has ended meanwhile
-                sequence.grammar_mask, *after_draft = masks[choice]
-                sequence.draft = Draft(draft.tokens, tuple(after_draft))
+                sequence.grammar_mask, drafted = results[choice]
+                tokens, masks, forced = zip(*drafted, strict=True) if drafted else ((), (), ())
+                sequence.draft = Draft(tokens, masks, forced)
 
     def _stop(self, progress: _Progress) -> None:
         def release(*_: object) -> None:

@@ -142,8 +142,9 @@ class Engine:
             self._woken.clear()
             while self._in_flight and self._in_flight[0].output.done():
                 listener.on_outputs(self._finish_step(self._in_flight.popleft()))
-            await self._update_drafts(listener)
+            await self._propose_drafts(listener)
             await self._update_masks(listener)
+            self._drafter.choose_lengths()
             await self._start_steps(listener)
             if self.scheduler.allocate_for_receivers(self.clock()):
                 self.wake()
@@ -184,12 +185,12 @@ class Engine:
         except TimeoutError:
             raise _hung_step() from None
 
-    async def _update_drafts(self, listener: EngineListener) -> None:
+    async def _propose_drafts(self, listener: EngineListener) -> None:
         depth, num_in_flight = self.ranks.pipeline_depth, len(self._in_flight)
         if self._drafter.model:  # the last step's tokens must not wait for its passes
             self._report(listener)
         if num_in_flight < depth or depth == 1:
-            await self._drafter.update(num_in_flight)
+            await self._drafter.propose(num_in_flight)
 
     async def _start_steps(self, listener: EngineListener) -> None:
         scheduler, in_flight, depth = self.scheduler, self._in_flight, self.ranks.pipeline_depth

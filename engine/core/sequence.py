@@ -38,6 +38,11 @@ class Draft(NamedTuple):
 
     tokens: tuple[int, ...] = ()
     grammar_masks: tuple[bytes, ...] = ()  # with a grammar, the mask after each token, once it is computed
+    forced: tuple[bool, ...] = ()  # with those, whether the grammar forces each token's text
+    max_length: int = 0  # up to which a grammar may add tokens
+
+    def first(self, count: int) -> "Draft":
+        return Draft(self.tokens[:count], self.grammar_masks[:count])
 
 
 NO_DRAFT = Draft()

@@ -70,10 +70,10 @@ class StepBuilder:
 
     def with_draft(self, chunk: Chunk) -> Chunk:
         """A decode chunk, with as much of its sequence's draft as fits."""
-        tokens, masks = chunk.sequence.draft
-        length = len(masks) if chunk.sequence.request.grammar else len(tokens)
+        draft = chunk.sequence.draft
+        length = len(draft.grammar_masks if chunk.sequence.request.grammar else draft.tokens)
         length = min(length, self.tokens_left - (chunk.stop - chunk.start), self._samples_left - 1)
-        return replace(chunk, stop=chunk.stop + length, draft=Draft(tokens[:length], masks[:length]))
+        return replace(chunk, stop=chunk.stop + length, draft=draft.first(length))
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)

@@ -146,3 +146,30 @@ def test_the_draft_model_computes_a_prompt_once_and_only_for_a_long_answer(tiny)
     layout = {"prompt": random.Random(0).choices(range(256), k=900), "draft_model": str(tiny())}
     assert counts_for(tiny(), {"max_tokens": 5}, **layout)[2] == 0
     assert 900 < counts_for(tiny(), *[{"max_tokens": 60}] * 2, **layout)[2] < 1300
+
+
+def test_text_that_a_grammar_forces_comes_from_drafts(tiny):
+    options = {"regex": "[0-9]the quick brown fox [0-9] jumps over a lazy dog", "ignore_eos": False}
+    drafted, accepted, _ = counts_for(tiny(), options | {"max_tokens": 60})
+    assert drafted == accepted > 30
+
+
+@pytest.mark.parametrize(
+    ("second", "is_drafted"), [({}, True), ({"key": "b" * 16}, False), ({"cache_salt": "other"}, False)]
+)
+def test_drafts_come_from_earlier_answers_to_the_same_key_and_salt_alone(tiny, second, is_drafted):
+    async def run():
+        layout = {"api_key": ["a" * 16, "b" * 16], "share_cache_across_keys": True, "draft_tokens": 16}
+        async with mesh_of(tiny(), **layout) as mesh:
+            for more in ({}, second):
+                options = {"key": "a" * 16, "ignore_eos": True, "seed": 1, "max_tokens": 80} | more
+                await answer(mesh, [1, 2, 3], options, key=options.pop("key"))
+            return draft_counts(mesh)[1]
+
+    accepted = run_simulation(run())
+    assert accepted > 60 if is_drafted else accepted < 5
+
+
+def test_a_choice_that_is_behind_drafts_from_one_that_is_ahead(tiny):
+    options = {"n": 2, "temperature": 0, "max_tokens": 80}
+    assert counts_for(tiny(), options, max_sequences=1)[1] > 60

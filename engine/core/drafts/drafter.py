@@ -6,11 +6,12 @@ from kvbaton.engine.core.cost_model import StepSize
 from kvbaton.engine.core.drafts.acceptance import Acceptance
 from kvbaton.engine.core.drafts.decode_times import DecodeTimes
 from kvbaton.engine.core.drafts.draft_model import DraftModel
+from kvbaton.engine.core.drafts.earlier_outputs import EarlierOutputs
 from kvbaton.engine.core.drafts.lengths import MAX_SLOWDOWN, DraftCosts, choose_lengths
 from kvbaton.engine.core.drafts.proposer import ANY_MODEL, Proposer
 from kvbaton.engine.core.policy import HEADROOM
 from kvbaton.engine.core.scheduler import Scheduler
-from kvbaton.engine.core.sequence import Draft, Sequence, SequenceState
+from kvbaton.engine.core.sequence import Sequence, SequenceState
 from kvbaton.engine.core.step_builder import max_samples
 
 LIKELY_OUTPUT = 256  # tokens. max_tokens is often far more than an answer uses.
@@ -27,15 +28,24 @@ class Drafter:
         self.decode_times = DecodeTimes(scheduler.policy.cost_model)
         self.drafts_pay = False  # if so, no step is scheduled ahead, because a draft needs the last token
         self._acceptance = Acceptance()
+        self._earlier = EarlierOutputs()
         self._proposers: dict[Sequence, Proposer] = {}
+        self._proposed: dict[Proposer, None] = {}  # those whose drafts' lengths are not chosen yet
 
-    async def update(self, steps_in_flight: int) -> None:
-        """While every pipeline stage has a step, it only finds out whether drafts would pay."""
+    async def propose(self, steps_in_flight: int) -> None:
+        """Gives each sequence that has gained tokens its longest draft, for a grammar to amend.
+
+        While every pipeline stage has a step, the draft model does not run.
+        """
         step_is_running = steps_in_flight >= self._scheduler.policy.pipeline_depth
         if not self._max_length:
             return
+        for proposer in self._proposers.values():
+            proposer.remember_output()
         decoding = [s for s in self._scheduler.running if s.is_decoding and not s.num_tokens_to_isolate]
-        self._proposers = {s: self._proposers.get(s) or Proposer(s, self._acceptance) for s in decoding}
+        self._proposers = {
+            s: self._proposers.get(s) or Proposer(s, self._acceptance, self._earlier) for s in decoding
+        }
         if not self._has_spare_time(len(decoding)):
             self.drafts_pay = False
             return
@@ -48,15 +58,27 @@ class Drafter:
         for proposer in proposers:
             pays = model_is_free and self._model_pays(proposer.sequence, step_seconds(0) / len(proposers))
             proposer.renew(self._max_length, may_use_model=pays)
-        lengths = self._choose_lengths(proposers, step_seconds, spent=0)
+        if self.model and not step_is_running:
+            await self._run_model(proposers, step_seconds)
+        for proposer in proposers:
+            proposer.sequence.draft, self._proposed[proposer] = proposer.draft, None
+
+    def choose_lengths(self) -> None:
+        """Call before a step is scheduled. Cuts the proposed drafts to the lengths that pay."""
+        current = [p for p in self._proposed if p.sequence.is_decoding and p.start == len(p.sequence.tokens)]
+        self._proposed = {p: None for p in current if p.sequence.lacks_mask}
+        if not (proposers := [p for p in current if not p.sequence.lacks_mask]):
+            return
+        for proposer in proposers:
+            if proposer.sequence.request.grammar:
+                proposer.take_from_grammar(proposer.sequence.draft)
+        lengths = self._best_lengths(proposers, self._step_seconds(proposers), spent=0)
+        for proposer, length in zip(proposers, lengths, strict=True):
+            proposer.sequence.draft = proposer.sequence.draft.first(length)
         self.drafts_pay = any(lengths)
         if self.model and not self.drafts_pay:
             for acceptance in (self._acceptance, *(proposer.acceptance for proposer in proposers)):
                 acceptance.fade(ANY_MODEL, FADE)
-        if self.drafts_pay and not step_is_running:
-            lengths = await self._run_model(proposers, lengths, step_seconds)
-            for proposer, length in zip(proposers, lengths, strict=True):
-                proposer.sequence.draft = Draft(tuple(proposer.tokens[:length]))
 
     def _has_spare_time(self, num_decoding: int) -> bool:
         """Drafts spend arithmetic to save time, so they would slow any prompt that waits."""
@@ -82,7 +104,7 @@ class Drafter:
         tokens_left = min(sequence.request.sampling.max_tokens - sequence.num_output, LIKELY_OUTPUT)
         return self.model.catch_up_seconds(sequence) <= LIKELY_SAVING * tokens_left * seconds_per_token
 
-    def _choose_lengths(
+    def _best_lengths(
         self, proposers: list[Proposer], step_seconds: Callable[[int], float], spent: float
     ) -> list[int]:
         policy, context = self._scheduler.policy, sum(p.start for p in proposers)
@@ -92,10 +114,9 @@ class Drafter:
         costs = DraftCosts(step_seconds, pass_seconds, spent, HEADROOM * policy.tpot_target)
         return choose_lengths([p.offer() for p in proposers], costs, spare_rows)
 
-    async def _run_model(
-        self, proposers: list[Proposer], lengths: list[int], step_seconds: Callable[[int], float]
-    ) -> list[int]:
+    async def _run_model(self, proposers: list[Proposer], step_seconds: Callable[[int], float]) -> None:
         """Runs passes until each draft has its length, which is chosen again as its tokens become known."""
+        lengths = self._best_lengths(proposers, step_seconds, spent=0)
         start_time, catch_up_seconds = self._clock(), step_seconds(0)
         if len(self._proposers) > 1:  # one sequence's long prompt must not make the others late
             spare = HEADROOM * self._scheduler.policy.tpot_target - step_seconds(0)
@@ -108,5 +129,6 @@ class Drafter:
                     proposer.add_from_model(*sampled[proposer.sequence])
                 else:
                     proposer.stop_growing()
-            lengths = self._choose_lengths(proposers, step_seconds, self._clock() - start_time)
-        return lengths
+            lengths = self._best_lengths(proposers, step_seconds, self._clock() - start_time)
+        for proposer in proposers:
+            proposer.stop_growing()

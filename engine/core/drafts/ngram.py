@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 WINDOW = 16384  # how many of its last tokens are searched
-MATCH_LENGTHS = (2, 4, 8, 16)  # tokens. The longest that has appeared before is used.
+MATCH_LENGTHS = (1, 2, 4, 8, 16)  # tokens. The longest that has appeared before is used.
 
 
 class Match(NamedTuple):
