@@ -33,26 +33,37 @@ def step_bytes(config):
     return weights + cached + (cache.state.bytes if cache.state else 0)
 
 
-def attention_operations(mixer):
-    """For `prefill`. Latent attention counts as with each head's own keys and values, which takes fewer."""
-    pairs = sum(min(position + 1, mixer.window or PREFILL_PROMPT) for position in range(PREFILL_PROMPT))
+def attention_operations(mixer, positions):
+    """Latent attention counts as with each head's own keys and values, which takes fewer."""
+    pairs = sum(min(position + 1, mixer.window or positions.stop) for position in positions)
     if isinstance(mixer, LatentAttention):
         return pairs * 2 * mixer.heads * (mixer.key_size + mixer.rope_size + mixer.value_size)
     return pairs * mixer.pair_operations
 
 
-def prompt_operations(config):
-    """For `prefill`. Only its last token is sampled."""
+def operations_of(config, positions, samples):
+    """For a sequence's tokens at these positions, of which `samples` give logits."""
     in_experts, used = config.expert_parameters
     token = 2 * (config.layer_parameters - in_experts + used) + recurrence_operations(config)
-    attention = sum(attention_operations(layer.mixer) for layer in config.layers)
-    return PREFILL_PROMPT * token + attention + 2 * config.vocabulary * config.hidden
+    attention = sum(attention_operations(layer.mixer, positions) for layer in config.layers)
+    return len(positions) * token + attention + samples * 2 * config.vocabulary * config.hidden
+
+
+class LargeProduct:
+    """In torch's faster dtype."""
+
+    def __init__(self):
+        dtypes = (torch.float32, torch.bfloat16)
+        self.dtype = max(dtypes, key=lambda each: product_rate(torch.randn(512, 512).to(each)))
+        self._squares = [torch.randn(size, size).to(self.dtype) for size in (1024, 2048)]
+
+    def rate(self):
+        return max(map(product_rate, self._squares))
 
 
 def time_beside_limits(mesh, repeats, peers=()):
     config, runs = ModelFiles.open(str(mesh.model)).config, defaultdict(list)
-    dtype = max(torch.float32, torch.bfloat16, key=lambda each: product_rate(torch.randn(512, 512).to(each)))
-    squares = [torch.randn(size, size).to(dtype) for size in (1024, 2048)]
+    product, prompt_operations = LargeProduct(), operations_of(config, range(PREFILL_PROMPT), samples=1)
     table = torch.ones(min(step_bytes(config), 2 << 30) // 4)
 
     async def measure(urls):
@@ -62,12 +73,12 @@ def time_beside_limits(mesh, repeats, peers=()):
                 await server.complete(random_prompt(PREFILL_PROMPT), 8)
             for _ in range(repeats):
                 await asyncio.sleep(SETTLE_SECONDS)
-                read, operations = read_rate(table), max(map(product_rate, squares))
+                read, operations = read_rate(table), product.rate()
                 runs["plain read, GB/s"].append(read / 1e9)
-                runs[f"large product in {dtype}, GFLOP/s"].append(operations / 1e9)
+                runs[f"large product in {product.dtype}, GFLOP/s"].append(operations / 1e9)
                 limits = {
                     kernels.single: read / step_bytes(config),
-                    kernels.prefill: PREFILL_PROMPT * operations / prompt_operations(config),
+                    kernels.prefill: PREFILL_PROMPT * operations / prompt_operations,
                 }
                 for name, server in servers.items():
                     await asyncio.sleep(SETTLE_SECONDS)
@@ -77,6 +88,6 @@ def time_beside_limits(mesh, repeats, peers=()):
                         runs[f"{name}, {workload.__name__}, tokens/s"].append(rate)
                         runs[f"{name}, {workload.__name__}, of its limit"].append(rate / limit)
 
-    report("work", step_mb=step_bytes(config) / 1e6, prompt_gflop=prompt_operations(config) / 1e9)
+    report("work", step_mb=step_bytes(config) / 1e6, prompt_gflop=prompt_operations / 1e9)
     asyncio.run(measure({"kvbaton": mesh.http} | {url: url for url in peers}))
     report_medians(runs)
