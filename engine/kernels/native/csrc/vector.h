@@ -1,6 +1,6 @@
-// The vector layer. Only this file and amx.h use the instructions of a specific CPU. The build compiles every
-// kernel once for each variant, with that variant's flags and with -ffp-contract=off. So a multiply and an add
-// are fused only by vec_fma, and inlining cannot change a result.
+// The vector layer. Only the headers that it includes, integers.h and amx.h use the instructions of a specific
+// CPU. The build compiles every kernel once for each variant, with that variant's flags and with
+// -ffp-contract=off. So a multiply and an add are fused only by vec_fma, and inlining cannot change a result.
 #pragma once
 
 #include <math.h>
@@ -10,10 +10,8 @@
 #include "kernels.h"
 
 #if defined(__AVX512F__)
-#include <immintrin.h>
 enum { LANES = 16, TILE_VECS = 4 };
 #elif defined(__AVX2__)
-#include <immintrin.h>
 enum { LANES = 8, TILE_VECS = 2 };
 #else
 enum { LANES = 4, TILE_VECS = 2 };
@@ -75,76 +73,36 @@ INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
-// vec_max and vec_min give `b` where `a` is NaN.
-#if defined(__AVX512F__)
-INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
-INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
-INLINE uint32_t lanes_at_least(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
-INLINE uvec widen(hvec h) { return (uvec)_mm512_cvtepu16_epi32((__m256i)h); }
-INLINE vec from_f16(hvec h) { return _mm512_cvtph_ps((__m256i)h); }
-INLINE hvec to_f16(vec v) { return (hvec)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
-#elif defined(__AVX2__)
-INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
-INLINE vec vec_min(vec a, vec b) { return _mm256_min_ps(a, b); }
-INLINE uint32_t lanes_at_least(vec a, vec b) { return (uint32_t)_mm256_movemask_ps((vec)(a >= b)); }
-INLINE uvec widen(hvec h) { return (uvec)_mm256_cvtepu16_epi32((__m128i)h); }
-INLINE vec from_f16(hvec h) { return _mm256_cvtph_ps((__m128i)h); }
-INLINE hvec to_f16(vec v) { return (hvec)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
-#else
-INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
-INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
-INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, b); }
-INLINE uvec widen(hvec h) { return __builtin_convertvector(h, uvec); }
-
-INLINE uint32_t lanes_at_least(vec a, vec b) {
-    ivec bits = (a >= b) & (ivec){1, 2, 4, 8};
-    return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
-}
-
-// Finite values only. The product moves the exponent from float16's bias to float32's.
-INLINE vec from_f16(hvec h) {
-    uvec bits = widen(h);
-    return (vec)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
-}
-
-INLINE hvec to_f16(vec v) {
-    uvec size = (uvec)v & 0x7fffffff;
-    uvec normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-    // After adding 0.5, a float32's last bit is worth 2^-24, which is the spacing of float16's subnormals.
-    uvec subnormal = (uvec)((vec)size + 0.5f) - (uvec)vec_all(0.5f);
-    uvec bits = (uvec)vec_select((vec)size < 0x1p-14f, (vec)subnormal, (vec)normal);
-    return __builtin_convertvector(bits | ((uvec)v >> 16 & 0x8000), hvec);
-}
-#endif
-
-#if defined(__AVX512F__)
-INLINE ivec widen_pairs(hvec h) { return (ivec)_mm512_cvtepi8_epi16((__m256i)h); }
-#elif defined(__AVX2__)
-INLINE ivec widen_pairs(hvec h) { return (ivec)_mm256_cvtepi8_epi16((__m128i)h); }
-#else
-INLINE ivec widen_pairs(hvec h) {
-    const uvec both = widen(h);
-    return (ivec)((uvec)((ivec)(both << 24) >> 8) >> 16 | ((uvec)((ivec)(both << 16) >> 8) & 0xffff0000));
-}
-#endif
-
 INLINE int32_t load_pair(const float *x) {
     int32_t pair;
     memcpy(&pair, x, sizeof pair);
     return pair;
 }
 
-#if defined(__AVX512BF16__)
-// Two bfloat16 products go into each lane at once, so bfloat16 data is stored in pairs.
-INLINE int depth_of(dtype type) { return type == BF16 || type == I8 ? 2 : 1; }
-INLINE hvec to_bf16(vec v) { return (hvec)_mm512_cvtneps_pbh(v); }
+// Each instruction set's header defines these.
+INLINE vec vec_fma(vec a, vec b, vec c);
+INLINE vec vec_max(vec a, vec b);  // this and vec_min give `b` where either is NaN
+INLINE vec vec_min(vec a, vec b);
+INLINE uint32_t lanes_at_least(vec a, vec b);  // a bit for each lane
+INLINE uvec widen(hvec h);
+INLINE ivec widen_pairs(hvec h);  // each int8 to an int16
+INLINE hvec load_int8s(const void *from);
+INLINE uvec load_uint8s(const void *from);
+INLINE vec from_f16(hvec h);
+INLINE hvec to_f16(vec v);
+INLINE vec from_bf16(hvec h);
+INLINE vec from_e2m1(uvec bits);  // of the lowest 4 bits of each lane
 
-INLINE vec add_products(dtype type, vec w, const float *x, vec sum) {
-    if (type != BF16) return vec_fma(w, vec_all(*x), sum);
-    return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)_mm512_set1_epi32(load_pair(x)));
-}
+#if defined(__AVX2__)
+#include "vector_x86.h"
+#else
+#include "vector_portable.h"
+#endif
+
+// With HAS_BF16 two bfloat16 products go into each lane at once, so bfloat16 data is stored in pairs. The
+// header then also defines to_bf16, add_bf16_pairs, e2m1_pairs and e4m3_pairs.
+#if defined(HAS_BF16)
+INLINE int depth_of(dtype type) { return type == BF16 || type == I8 ? 2 : 1; }
 #else
 INLINE int depth_of(dtype type) { return type == I8 ? 2 : 1; }
 
@@ -152,11 +110,14 @@ INLINE hvec to_bf16(vec v) {
     uvec bits = (uvec)v;
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, hvec);
 }
+#endif
 
 INLINE vec add_products(dtype type, vec w, const float *x, vec sum) {
+#if defined(HAS_BF16)
+    if (type == BF16) return add_bf16_pairs(w, x, sum);
+#endif
     return (void)type, vec_fma(w, vec_all(*x), sum);
 }
-#endif
 
 // A word is what one lane takes in one step of a product: depth_of(type) elements.
 INLINE int element_bytes(dtype type) { return type == F32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
@@ -172,17 +133,7 @@ INLINE void copy_word(char *to, const char *from, int bytes) {
 // 1 / F8_FACTOR of their value, and attention corrects its results for that.
 enum { F8_FACTOR = 256 };
 
-INLINE vec load_f8(const void *from) {
-#if defined(__AVX512F__)
-    const hvec h = (hvec)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
-#elif defined(__AVX2__)
-    const hvec h = (hvec)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
-#else
-    hvec h;
-    for (int i = 0; i < LANES; i++) h[i] = (uint16_t)((const int8_t *)from)[i];
-#endif
-    return from_f16(h << 7 & 0xbf80);
-}
+INLINE vec load_f8(const void *from) { return from_f16(load_int8s(from) << 7 & 0xbf80); }
 
 // For values up to 448 in size. It rounds to the nearest, and ties to even.
 INLINE bvec to_f8(vec v) {
@@ -199,7 +150,7 @@ INLINE vec load_elements(dtype type, const void *from) {
     if (type == F8) return load_f8(from);
     hvec h;
     memcpy(&h, from, sizeof h);
-    return type == F16 ? from_f16(h) : (vec)(widen(h) << 16);
+    return type == F16 ? from_f16(h) : from_bf16(h);
 }
 
 INLINE void store_elements(dtype type, void *to, vec v) {
@@ -222,58 +173,21 @@ INLINE vec load_words(dtype type, const void *from) {
 }
 
 // Each byte is a float32's exponent. So 0, which stands for 2^-127, is read as zero.
-INLINE vec load_e8m0(const void *from) {
-#if defined(__AVX512F__)
-    const uvec exponents = (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
-#elif defined(__AVX2__)
-    const uvec exponents = (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
-#else
-    uvec exponents;
-    for (int i = 0; i < LANES; i++) exponents[i] = ((const uint8_t *)from)[i];
-#endif
-    return (vec)(exponents << 23);
-}
-
-// The e2m1 float in the lowest 4 bits of each lane.
-INLINE vec from_e2m1(uvec bits) {
-#if defined(__AVX512F__)
-    const vec values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return _mm512_permutexvar_ps((__m512i)bits, values);
-#elif defined(__AVX2__)
-    // The shifted bits have the sign, but also the magnitude's code, which the table's entries cancel.
-    const uvec sizes = (uvec)(vec){0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ (uvec){0, 1, 2, 3, 4, 5, 6, 7} << 28;
-    return (vec)((uvec)_mm256_permutevar8x32_ps((vec)sizes, (__m256i)bits) ^ bits << 28);
-#else
-    const vec if_normal = (vec)(((bits & 7) << 22) + (126u << 23));
-    return (vec)((uvec)vec_min(if_normal, if_normal + if_normal - 1) | (bits & 8) << 28);
-#endif
-}
+INLINE vec load_e8m0(const void *from) { return (vec)(load_uint8s(from) << 23); }
 
 // These two give words for multiply_add with weights of `type`, which is F32 or BF16. Both hold every value.
 // The first takes the e2m1 float at `part` of each lane. For pairs, it takes that of each half of the lane.
 INLINE vec e2m1_words(dtype type, const void *from, int part) {
-    const uvec bits = (uvec)vec_load(from) >> 4 * part;
-#if defined(__AVX512BF16__)
-    // The lookup goes by 5 bits, so the table has the 16 values twice.
-#define E2M1_PAIRS 0x3f000000, 0x3fc03f80, 0x40404000, 0x40c04080, 0xbf008000, 0xbfc0bf80, 0xc040c000, 0xc0c0c080
-    const uvec values = {E2M1_PAIRS, E2M1_PAIRS};
-    if (type == BF16) return (vec)_mm512_permutexvar_epi16((__m512i)bits, (__m512i)values);
+#if defined(HAS_BF16)
+    if (type == BF16) return e2m1_pairs(from, part);
 #endif
-    return (void)type, from_e2m1(bits);
+    return (void)type, from_e2m1((uvec)vec_load(from) >> 4 * part);
 }
 
 // As with load_f8, the result is 1 / F8_FACTOR of the value.
 INLINE vec e4m3_words(dtype type, const void *from) {
-#if defined(__AVX512BF16__)
-    if (type == BF16) {
-        const __m512i bytes = _mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
-        const __m512i if_normal = (__m512i)(((uvec)_mm512_slli_epi16(bytes, 4) & 0x87f087f0) | 0x38003800);
-        // How much too large that is for each of the 8 subnormal magnitudes, as an integer.
-        const uvec excess = {0x01103800, 0x007000a0, 0x00300040, 0x00100020};
-        const __mmask32 is_subnormal = _mm512_testn_epi16_mask(bytes, _mm512_set1_epi16(0x78));
-        const __m512i too_much = _mm512_maskz_permutexvar_epi16(is_subnormal, bytes, (__m512i)excess);
-        return (vec)_mm512_sub_epi16(if_normal, too_much);
-    }
+#if defined(HAS_BF16)
+    if (type == BF16) return e4m3_pairs(from);
 #endif
     return (void)type, load_f8(from);
 }
@@ -318,11 +232,7 @@ INLINE vec vec_exp2(vec x) {
 // much of attention's time, so it uses a fit that is only within 9e-05.
 INLINE vec vec_exp2_for(dtype type, vec x) {
 #if defined(__AVX512BF16__)
-    if (type == BF16) {
-        vec r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // x - floor(x)
-        vec series = vec_fma(vec_fma(vec_all(0.07706704f), r, vec_all(0.22764499f)), r, vec_all(0.69511679f));
-        return _mm512_maskz_scalef_ps(lanes_at_least(x, vec_all(-125)), vec_fma(series, r, vec_all(1)), x);
-    }
+    if (type == BF16) return rough_exp2(x);
 #endif
     return (void)type, vec_exp2(x);
 }
