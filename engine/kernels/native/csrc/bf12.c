@@ -10,7 +10,6 @@ enum {
     WINDOW = 8,        // the magnitudes that a code can stand for, with either sign
     MAGNITUDES = 128,  // those of a high byte, which is a sign and 7 bits of exponent
     BLOCK_STEPS = INPUT_BLOCK_BYTES / STEP_BYTES,
-    AHEAD_BYTES = 32 * STEP_BYTES,  // how far ahead of its reads a single tile prefetches
 };
 
 // The high byte that each code stands for, in every 16 bytes.
@@ -111,7 +110,7 @@ void multiply_bf12_panel(const matrix *m, int64_t panel, const float *x, int64_t
             .ahead_stride = ceil_div(STEP_BYTES, tiles),
         };
         // As in multiply_panel.
-        s.ahead = r.weights + (tiles > 1 ? s.steps * STEP_BYTES : AHEAD_BYTES);
+        s.ahead = r.weights + (tiles > 1 ? s.steps * STEP_BYTES : TILE_AHEAD_BYTES);
         for (int64_t i = 0; i < tiles; i++, s.ahead += s.steps * s.ahead_stride) {
             const int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;
             s.x = x + first * x_stride + step;

@@ -3,8 +3,7 @@
 
 #include "panel.h"
 
-// Without an instruction that multiplies bfloat16, one row waits for its own sums and not for memory. AMX loads
-// its weights straight from memory.
+// It needs a step to be four vectors of pairs. AMX loads its weights straight from memory.
 #if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
 #define HAS_BF12 1
 #else

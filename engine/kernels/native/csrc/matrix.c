@@ -125,7 +125,7 @@ static void multiply_panel(const linear_arguments *a, int64_t panel, span block,
         };
         // With several tiles, each prefetches a part of the next input block. A single tile prefetches just
         // ahead of its own reads.
-        s.ahead = s.weights + (tiles > 1 ? s.rounds * step_bytes : 1024);
+        s.ahead = s.weights + (tiles > 1 ? s.rounds * step_bytes : MAX(TILE_AHEAD_BYTES / PLANES, 1024));
         if (wide) widen_input_block(m->type, &s, wide);
         for (int64_t i = 0; i < tiles; i++, s.ahead += s.rounds * s.ahead_stride) {
             int64_t first = rows * i / tiles, count = rows * (i + 1) / tiles - first;

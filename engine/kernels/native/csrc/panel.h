@@ -15,6 +15,7 @@ enum { PLANES = 8 };
 
 enum {
     INPUT_BLOCK_BYTES = 96 << 10,  // a panel is multiplied in blocks of this size, prefetching the next
+    TILE_AHEAD_BYTES = 6 << 10,    // how far a single tile prefetches ahead of its reads, over all planes
     BLOCK_ROWS = 44 * TILE_ROWS,   // the most rows that share one pass over the weights
     WIDE_STEPS = 192,              // the scratch after the sums holds this many steps of a panel, at 32 bits
 };
