@@ -1,5 +1,5 @@
-// The vector layer. Only the headers that it includes, integers.h and amx.h use the instructions of a specific
-// CPU. The build compiles every kernel once for each variant, with that variant's flags and with
+// The vector layer. Only the headers that it includes, integers.h, amx.h and bf12.c use the instructions of a
+// specific CPU. The build compiles every kernel once for each variant, with that variant's flags and with
 // -ffp-contract=off. So a multiply and an add are fused only by vec_fma, and inlining cannot change a result.
 #pragma once
 
