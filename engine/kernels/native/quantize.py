@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.kernels.grouped import GroupedWeights
-from kvbaton.engine.kernels.native.library import floats, load, pointer
-from kvbaton.engine.kernels.weights import SLICE_ROWS
+from kvbaton.engine.kernels.native.library import c_dtype, floats, load, new, pointer
 from kvbaton.engine.quantization import GroupFormat
 
 
@@ -16,12 +15,10 @@ def quantize_groups(
     groups = -(-inputs // size)
     values = weights.new_empty(outputs, groups * size, dtype=torch.uint8)
     scales, zeros = weights.new_empty(2, outputs, groups, dtype=torch.float16)
-    buffer = torch.zeros(SLICE_ROWS, groups * size)
-    for start in range(0, 0 if weights.is_meta else outputs, SLICE_ROWS):
-        rows = weights[start : start + SLICE_ROWS]
-        part = buffer[: len(rows), :inputs].copy_(rows)
-        if input_scales is not None:
-            part /= input_scales
-        results = (pointer(each[start]) for each in (values, scales, zeros))
-        load(variant).quantize_groups(floats(buffer), len(rows) * groups, size, format.bits, *results)
+    if not weights.is_meta:
+        library, weights = load(variant), weights.contiguous()
+        a = new("quantize_arguments", outputs=outputs, inputs=inputs, bits=format.bits, group_size=size)
+        a.weights, a.values, a.scales, a.zeros = map(pointer, (weights, values, scales, zeros))
+        a.type, a.input_scales = c_dtype(library, weights.dtype), floats(input_scales)
+        library.quantize_groups(a)
     return GroupedWeights(format, inputs, values, scales, zeros, input_scales=input_scales)

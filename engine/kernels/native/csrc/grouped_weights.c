@@ -11,18 +11,26 @@ INLINE uint32_t *word_at(const matrix *m, const char *words, uint64_t step) {
     return (uint32_t *)(words + step % GROUP_PLANES * m->plane_bytes + step / GROUP_PLANES * STEP_BYTES);
 }
 
+// It takes a few rounds at a time, so that the lines that it fills stay in the cache.
 INLINE void pack_columns(int parts, product kind, const matrix *m, const uint8_t *values, const char *words,
                          int64_t columns) {
+    enum { BLOCK_STEPS = 32 };
     const int per_word = parts * product_depth(kind);
-    const int64_t inputs = m->padded_inputs;
-    for (int64_t step = 0; step < inputs / per_word; step++, values += per_word) {
-        uint32_t *to = word_at(m, words, step);
-        for (int64_t column = 0; column < columns; column++) {
-            uint32_t word = 0;
+    const int64_t steps = m->padded_inputs / per_word;
+    for (int64_t first = 0; first < steps; first += BLOCK_STEPS) {
+        const int64_t count = MIN(BLOCK_STEPS, steps - first);
+        uint32_t block[PANEL][BLOCK_STEPS];
+        for (int64_t column = 0; column < columns; column++)
+            for (int64_t step = 0; step < count; step++) {
+                const uint8_t *from = values + (column * steps + first + step) * per_word;
+                uint32_t word = 0;
 #pragma GCC unroll 8
-            for (int i = 0; i < per_word; i++)
-                word |= (uint32_t)values[column * inputs + i] << place_in_word(parts, kind, i);
-            to[column] = word;
+                for (int i = 0; i < per_word; i++) word |= (uint32_t)from[i] << place_in_word(parts, kind, i);
+                block[column][step] = word;
+            }
+        for (int64_t step = 0; step < count; step++) {
+            uint32_t *to = word_at(m, words, first + step);
+            for (int64_t column = 0; column < columns; column++) to[column] = block[column][step];
         }
     }
 }

@@ -49,6 +49,14 @@ INLINE ivec int32_sums(product kind, ivec sum) {
     return kind == NARROW_QUADS ? add_integers(PAIRS, sum, 0x10001 + (ivec){0}, (ivec){0}) : sum;
 }
 
+// Stores the lanes as the int16 or the int8 that `kind` multiplies.
+INLINE void store_narrowed(product kind, void *to, ivec v) {
+    const hvec halves = __builtin_convertvector(v, hvec);
+    const bvec bytes = __builtin_convertvector(halves, bvec);
+    if (kind == PAIRS) memcpy(to, &halves, sizeof halves);
+    else memcpy(to, &bytes, sizeof bytes);
+}
+
 INLINE ivec add_to_bytes(ivec v, int amount) {
     typedef uint8_t bytes __attribute__((vector_size(sizeof v)));
     return (ivec)((bytes)v + (uint8_t)amount);

@@ -11,7 +11,7 @@
 typedef enum { F32, F16, BF16, I8, F8, E8M0, GROUPED, MINIFLOATS } dtype;
 typedef enum { SILU, GELU_TANH, SWIGLU_OAI, RELU2 } activation;  // RELU2 is for a matrix that is not gated
 
-enum { GROUP_PLANES = 4, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, BF12_INPUTS = 32 };
+enum { GROUP_PLANES = 4, MIN_GROUP_SIZE = 32, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, BF12_INPUTS = 32 };
 
 // Packed weights, laid out as weights[plane][panel][round][column][depth].
 //   column  one output channel.
@@ -71,6 +71,13 @@ EXPORT int64_t choose_bf12_window(matrix *, const uint16_t *const *parts);
 // Fills in the memory that the matrix points to. It writes each byte once, and reads none.
 EXPORT void pack_bf12(const matrix *, const uint16_t *const *parts);
 
-// Rounds each `size` consecutive weights to `bits`, with a float16 scale and zero point, on the calling thread.
-EXPORT void quantize_groups(const float *weights, int64_t groups, int64_t size, int bits, uint8_t *values,
-                            uint16_t *scales, uint16_t *zeros);
+typedef struct {
+    const char *weights;        // [outputs][inputs] of `type`
+    const float *input_scales;  // [inputs] by which the weights are first divided, or NULL
+    uint8_t *values;            // [outputs][groups][group_size]
+    uint16_t *scales, *zeros;   // [outputs][groups] of float16
+    int64_t type, outputs, inputs, bits, group_size;
+} quantize_arguments;
+
+// It runs on the calling thread.
+EXPORT void quantize_groups(const quantize_arguments *);
