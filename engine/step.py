@@ -3,8 +3,10 @@
 A row is one token of a step: activations are [rows, width]. A sample is one token to be sampled.
 """
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +66,28 @@ class ForwardBatch:
             return np.zeros(self.row_starts[-1], np.int32)
         return np.repeat(self.adapters, np.diff(self.row_starts))
 
+    def from_rows_on(self, rows: Sequence[int]) -> tuple["ForwardBatch", list[int]]:
+        """The chunks that have any of these ascending rows, each from its first such row to its end.
+
+        The result has no states. It comes with the row of this batch that each of its rows was.
+        """
+        starts, ends = self.row_starts.tolist(), dict[int, range]()
+        for row in rows:
+            chunk = bisect(starts, row) - 1
+            ends.setdefault(chunk, range(row, starts[chunk + 1]))
+        chunks, kept = list(ends), [row for end in ends.values() for row in end]
+        skipped = np.array([end.start - starts[chunk] for chunk, end in ends.items()], np.int32)
+        batch = replace(
+            self,
+            tokens=self.tokens[kept],
+            row_starts=np.array([0, *accumulate(map(len, ends.values()))], np.int32),
+            start_positions=self.start_positions[chunks] + skipped,
+            table_starts=self.table_starts[[*chunks, -1]],
+            adapters=self.adapters[chunks] if len(self.adapters) else NO_ADAPTERS,
+            states=None,
+        )
+        return batch, kept
+
     def tiles(self, selected: NDArray[np.bool_], height: int) -> Ints:
         """Splits the selected chunks into tiles of up to `height` rows.
 
@@ -81,7 +105,7 @@ class ForwardBatch:
 class SamplingBatch:
     """The tokens to sample in one step. Several samples may use the same row, one for each choice."""
 
-    rows: Ints  # [samples] the row whose logits each sample uses
+    rows: Ints  # [samples] the row whose logits each sample uses, in ascending order
     params: NDArray[np.void]  # [samples] of SAMPLING_PARAMS
     adjustments: NDArray[np.void]  # of LOGIT_ADJUSTMENT, for all samples together
     masks: tuple[bytes, ...] = ()  # grammar masks: one bit for each token id, lowest bit first

@@ -133,6 +133,14 @@ class KvCache(Protocol):
 
 
 @runtime_checkable
+class StoringCache(Protocol):
+    """A KV cache that can store without attending, and whose kernels also take part of a prepared batch."""
+
+    def store(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> None:
+        """Stores the K and V that `attend` would. It may overwrite `qkv`."""
+
+
+@runtime_checkable
 class PinningCache(Protocol):
     """A KV cache whose device can copy straight into pinned host memory."""
 

@@ -1,7 +1,7 @@
 """The one model definition, for every family, back end and layout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -14,11 +14,28 @@ FeedForwardBlock = Callable[[Tensor, ForwardBatch], Tensor]
 LayerEnd = Callable[[Tensor, Tensor, ForwardBatch], Tensor]  # It also takes the stage's input.
 
 
+def skip(hidden: Tensor, *_: object) -> Tensor:
+    """In place of any of the three."""
+    return hidden
+
+
+@dataclass(frozen=True)
+class SeparableMixer:
+    """A mixer that can also store its KV and do no more. It may then be run on any chunk's last rows."""
+
+    forward: MixerBlock
+    store: MixerBlock  # It needs a `StoringCache`, and adds nothing to the residual stream.
+
+    def __call__(self, hidden: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:
+        return self.forward(hidden, cache, batch)
+
+
 @dataclass(frozen=True)
 class Layer:
     mixer: MixerBlock
     feed_forward: FeedForwardBlock
-    end: LayerEnd = lambda hidden, inputs, batch: hidden
+    end: LayerEnd = skip
+    stores: bool = False  # whether its mixer writes KV or a state
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,7 @@ class Decoder:
     embed: Callable[[Ints], Tensor] | None  # None except on the first stage
     layers: list[Layer]
     lm_head: Callable[[Tensor], Tensor] | None  # last stage only: hidden states to [rows, vocabulary]
+    hidden_size: int = 0  # last stage only
     first_hidden: Callable[[Tensor], Tensor] = lambda inputs: inputs  # leaves out any per-layer embeddings
 
     def forward(self, cache: KvCache, inputs: Tensor, batch: ForwardBatch) -> Tensor:
@@ -37,3 +55,13 @@ class Decoder:
             hidden = layer.feed_forward(hidden, batch)
             hidden = layer.end(hidden, inputs, batch)
         return hidden
+
+    def split(self) -> tuple[list[Layer], list[Layer]]:
+        """The layers up to the last write to the cache, and the rest, which only sampled rows need."""
+        count = max((index + 1 for index, layer in enumerate(self.layers) if layer.stores), default=0)
+        if not count:
+            return [], self.layers
+        *before, last = self.layers[:count]
+        mixer = last.mixer
+        storing, rest = (mixer.store, mixer.forward) if isinstance(mixer, SeparableMixer) else (mixer, skip)
+        return [*before, Layer(storing, skip)], [replace(last, mixer=rest), *self.layers[count:]]

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from kvbaton.common.model.layers import LayerSpec
 from kvbaton.common.model.per_layer_input import PerLayerInput
-from kvbaton.engine.models.decoder import Layer, LayerEnd
+from kvbaton.engine.models.decoder import LayerEnd, skip
 from kvbaton.engine.models.weight_loader import LayerLoader, WeightLoader
 from kvbaton.engine.step import ForwardBatch
 
 
 def load(spec: LayerSpec, loader: LayerLoader, outer: WeightLoader) -> LayerEnd:
     """`outer` reads the tensors that are outside the layers."""
-    add_input = _per_layer_input(spec.per_layer_input, loader, outer) if spec.per_layer_input else Layer.end
+    add_input = _per_layer_input(spec.per_layer_input, loader, outer) if spec.per_layer_input else skip
     scalar = float(loader.small(spec.scalar_name, (1,))) if spec.scalar_name else 1
     if scalar == 1:
         return add_input

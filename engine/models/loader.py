@@ -13,7 +13,7 @@ from kvbaton.common.model.matrices import MatrixSlice
 from kvbaton.common.model.per_layer_input import TABLE_NAME
 from kvbaton.engine.kernels.interface import Matrix
 from kvbaton.engine.models import layer_end
-from kvbaton.engine.models.decoder import Decoder, Layer
+from kvbaton.engine.models.decoder import Decoder, Layer, skip
 from kvbaton.engine.models.feed_forward import FEED_FORWARDS
 from kvbaton.engine.models.mixers import MIXERS
 from kvbaton.engine.models.parallel import VocabParallelMatrix
@@ -47,7 +47,7 @@ class Loader(WeightLoader):
 
         def load(block: Mixer | FeedForward, names: NormNames, kinds: Mapping[type, Any]) -> Any:
             if isinstance(block, Absent):
-                return lambda residual, *_: residual
+                return skip
             before = loader.norm(names.before, hidden)
             norms = Norms(before, loader.norm(names.after, hidden) if names.after else None)
             return kinds[type(block)](block, norms, loader)
@@ -56,6 +56,7 @@ class Loader(WeightLoader):
             load(spec.mixer, spec.mixer_norms, MIXERS),
             load(spec.feed_forward, spec.feed_forward_norms, FEED_FORWARDS),
             layer_end.load(spec, loader, self),
+            stores=spec.mixer.cache is not None,
         )
 
     def _with_vocabulary(self, layers: list[Layer]) -> Decoder:
@@ -69,7 +70,7 @@ class Loader(WeightLoader):
         embed = self._embed(vocab_matrix(embedding)) if s.has_embedding else None
         if not s.has_lm_head:
             return Decoder(embed, layers, None)
-        return Decoder(embed, layers, self._lm_head(vocab_matrix(lm_head)))
+        return Decoder(embed, layers, self._lm_head(vocab_matrix(lm_head)), c.hidden)
 
     def _with_per_layer_embeddings(self, decoder: Decoder) -> Decoder:
         c, join, embed = self.shard.config, self.backend.join_columns, decoder.embed

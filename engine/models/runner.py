@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.kernels.interface import Backend, KvCache
+from kvbaton.engine.kernels.interface import Backend, KvCache, StoringCache
 from kvbaton.engine.kernels.specs import CacheShape, WarmupShape
 from kvbaton.engine.models.decoder import Decoder
+from kvbaton.engine.models.split_step import SplitStep
 from kvbaton.engine.step import (
     LOGIT_ADJUSTMENT,
     SAMPLING_PARAMS,
@@ -58,8 +59,10 @@ class ModelRunner:
         self._others = others
         self._is_sampler = is_sampler
         self._cache = cache
-        layers = partial(decoder.forward, cache)
-        self._layers = backend.compile(layers) if compile else layers
+        compiled = backend.compile if compile else lambda layers: layers
+        self._layers = compiled(partial(decoder.forward, cache))
+        can_split = decoder.lm_head and isinstance(cache, StoringCache)
+        self._split_step = SplitStep(backend, decoder, cache, compiled) if can_split else None
 
     def run(self, step: StepInput) -> StepOutput:
         """The output is empty except on the rank that samples. On return, the step's KV is in the cache."""
@@ -75,14 +78,19 @@ class ModelRunner:
     def _forward(self, batch: ForwardBatch, sampling: SamplingBatch) -> Tensor | None:
         """The logits, if this rank has any to sample from."""
         backend, embed, lm_head = self._backend, self._decoder.embed, self._decoder.lm_head
-        hidden = embed(batch.tokens) if embed else backend.upload(self._others.receive(len(batch.tokens)))
-        hidden = self._layers(hidden, batch)
+        inputs = embed(batch.tokens) if embed else backend.upload(self._others.receive(len(batch.tokens)))
         if lm_head is None:
-            self._others.send(hidden.cpu())
-        elif len(sampling.rows):
-            logits = lm_head(backend.select_rows(hidden, sampling.rows))
-            return logits if self._is_sampler else None
-        return None
+            self._others.send(self._layers(inputs, batch).cpu())
+            return None
+        sampled = self._sampled_hidden(inputs, batch, sampling.rows)
+        logits = None if sampled is None else lm_head(sampled)
+        return logits if self._is_sampler else None
+
+    def _sampled_hidden(self, inputs: Tensor, batch: ForwardBatch, rows: Ints) -> Tensor | None:
+        if self._split_step and len(rows) < len(batch.tokens):
+            return self._split_step.run(inputs, batch, rows)
+        hidden = self._layers(inputs, batch)
+        return self._backend.select_rows(hidden, rows) if len(rows) else None
 
     def warm_up(self, block_size: int, progress: Callable[[int, int], object]) -> None:
         """Every rank of a group must call this before its first step. It overwrites KV block 0."""

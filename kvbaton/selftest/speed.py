@@ -17,7 +17,7 @@ from kvbaton.common.addresses import join_address
 from kvbaton.engine.core.batching import prepare_input
 from kvbaton.engine.core.step_builder import Chunk
 from kvbaton.engine.distributed.process_groups import ProcessGroups
-from kvbaton.engine.kernels.interface import AsyncBackend, Runtime
+from kvbaton.engine.kernels.interface import AsyncBackend, Runtime, StoringCache
 from kvbaton.engine.kernels.specs import StepLimits
 from kvbaton.engine.kv.cache_shape import cache_shape
 from kvbaton.engine.kv.transfer_memory import CPU_PIECE_BYTES, DEVICE_PIECE_BYTES, KvCacheMemory
@@ -69,6 +69,8 @@ class SpeedChecks:
         c, prompt, step = self._config, self._workload.prompt, self._step(0)
         seconds = _seconds(lambda: self._runner.run(step))
         operations = prompt * (2 * c.layer_parameters + c.pair_operations * prompt / 2)
+        if isinstance(self._cache, StoringCache):  # the last layer then does little but store KV
+            operations *= 1 - 1 / len(c.layers)
         # torch's bfloat16 is far slower than float32 on most CPUs.
         size, dtype = (1024, torch.float32) if self._on_cpu else (8192, torch.bfloat16)
         square = self._backend.upload(torch.randn(size, size).to(dtype))

@@ -68,6 +68,14 @@ class NativeKvCache:
         return batch
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
+        return self._call_attention(["rotate_and_store", "attend", "merge_attention"], qkv, attention, batch)
+
+    def store(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> None:
+        self._call_attention(["rotate_and_store"], qkv, attention, batch)
+
+    def _call_attention(
+        self, kernels: list[str], qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch
+    ) -> Tensor:
         a, graph_runner, (_, heads, head_size, *_) = (
             attention,
             self._graph_runner,
@@ -94,7 +102,7 @@ class NativeKvCache:
             window=a.window or len(a.cos_sin),
             eps=a.q_norm.eps if a.q_norm else 0,
         )
-        graph_runner.call(["rotate_and_store", "attend", "merge_attention"], arguments, len(qkv), batch)
+        graph_runner.call(kernels, arguments, len(qkv), batch)
         return out
 
     def store_vector(self, x: Tensor, vector: CachedVector, batch: ForwardBatch) -> None:

@@ -52,8 +52,8 @@ class CpuGraphRunner:
         self._first_rows: Callable[[Tensor, int], Tensor] = lru_cache(4096)(lambda all, rows: all[:rows])
         self._scratch = self.arena.zeros(threads + 1, 0, dtype=torch.uint8)
         self._recording: list[_Call] | None = None
-        self._queued: list[tuple[_CallList, int]] = []  # each with its rows
-        self._batch: ForwardBatch | None = None  # of the queued calls
+        self._queued: list[tuple[_CallList, int, ForwardBatch | None]] = []  # each with its rows
+        self._queued_indices: list[Ints] = []  # kept until the calls that point to them have run
         self._deferring = False
 
     def buffer(self, key: Hashable, rows: int, width: int) -> Tensor:
@@ -88,6 +88,7 @@ class CpuGraphRunner:
         arguments.source_stride = arguments.out_stride = width
         if indices is not None:
             arguments.indices = array_of("int32_t", indices)
+            self._queued_indices.append(indices)
         self.call(["copy_rows"], arguments, rows)
         return out
 
@@ -116,14 +117,20 @@ class CpuGraphRunner:
 
     def wait(self) -> None:
         """Runs the queued calls."""
-        queued, batch, self._queued, self._batch = self._queued, self._batch, [], None
+        queued, self._queued = self._queued, []
         if not queued:
             return
-        segments = [(calls.array, len(calls.array), rows) for calls, rows in queued]
-        tiles = _adapter_tiles(batch) if batch and len(batch.adapters) else NO_ADAPTERS
-        c_batch = _c_batch(batch, tiles, next(self._batch_numbers)) if batch else ffi.NULL
-        scratch = pointer(self._scratch), self._scratch.shape[1]
-        self.library.pool_run(self._pool, segments, len(queued), c_batch, *scratch)
+        batches = {id(batch): batch for *_, batch in queued if batch}
+        tiles = {key: _adapter_tiles(batch) for key, batch in batches.items()}
+        c_batches = {key: _c_batch(batches[key], tiles[key], next(self._batch_numbers)) for key in batches}
+        segments = [
+            (calls.array, len(calls.array), rows, c_batches.get(id(batch), ffi.NULL))
+            for calls, rows, batch in queued
+        ]
+        self.library.pool_run(
+            self._pool, segments, len(queued), pointer(self._scratch), self._scratch.shape[1]
+        )
+        self._queued_indices.clear()
 
     def record(self, layers: ForwardFn, x: Tensor, batch: ForwardBatch) -> tuple["_CallList", Tensor]:
         self._recording = []
@@ -135,8 +142,7 @@ class CpuGraphRunner:
             self._recording = None
 
     def launch(self, calls: "_CallList", rows: int, batch: ForwardBatch | None) -> None:
-        self._queued.append((calls, rows))
-        self._batch = batch or self._batch
+        self._queued.append((calls, rows, batch))
         if not self._deferring:
             self.wait()
 
@@ -171,6 +177,8 @@ def _c_batch(batch: ForwardBatch, adapter_tiles: Ints, number: int) -> Pointer:
 
 def _adapter_tiles(batch: ForwardBatch) -> Ints:
     """[tiles, (adapter, first row, end)]: consecutive rows that have the same adapter."""
+    if not len(batch.adapters):
+        return NO_ADAPTERS
     tiles, start, height = [], 0, ADAPTER_TILE_ROWS
     ends = zip(batch.adapters.tolist(), batch.row_starts[1:].tolist(), strict=True)
     for adapter, chunks in groupby(ends, lambda chunk: chunk[0]):

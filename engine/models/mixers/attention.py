@@ -1,15 +1,16 @@
 """Grouped-query attention."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from kvbaton.common.model.attention import Attention
 from kvbaton.common.model.matrices import MatrixSlice
-from kvbaton.engine.kernels.interface import KvCache
+from kvbaton.engine.kernels.interface import KvCache, StoringCache
 from kvbaton.engine.kernels.specs import AttentionSpec, QkNorm, RmsNorm
-from kvbaton.engine.models.decoder import MixerBlock
+from kvbaton.engine.models.decoder import MixerBlock, SeparableMixer
 from kvbaton.engine.models.rope import channel_order
 from kvbaton.engine.models.weight_loader import LayerLoader, Norms
 from kvbaton.engine.step import ForwardBatch
@@ -52,17 +53,26 @@ def load(spec: Attention, norms: Norms, loader: LayerLoader) -> MixerBlock:
     )
     add_o_proj = loader.row_parallel(output, norms.after, spec.output_bias)
 
-    def forward(hidden: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:
+    def project(hidden: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = qkv_proj.project(hidden, norms.before, batch=batch)  # [rows, all heads * head size]
         if joint_norm:
             mean_squares = loader.summed_over_ranks(backend.qk_mean_squares(qkv, joint_norm))
             qkv = backend.normalize_qk(qkv, mean_squares, joint_norm)
-        attended = cache.attend(qkv, attention, batch)  # [rows, query heads * head size]
+        return qkv
+
+    def store(hidden: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:
+        cast(StoringCache, cache).store(project(hidden, batch), attention, batch)
+        if loader.communicator:  # A barrier: the step may end here, and one rank reports that for them all.
+            loader.summed_over_ranks(backend.join_columns("barrier", (hidden, range(1))))
+        return hidden
+
+    def forward(hidden: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:
+        attended = cache.attend(project(hidden, batch), attention, batch)  # [rows, query heads * head size]
         if gate_proj:
             attended = backend.gate(attended, gate_proj.project(hidden, norms.before, batch=batch))
         return add_o_proj(hidden, attended, batch)
 
-    return forward
+    return SeparableMixer(forward, store)
 
 
 def _norm_over_all_heads(

@@ -51,10 +51,11 @@ typedef struct {
     const void *arguments;
 } call;
 
-// Calls that all have the same number of rows.
+// Calls that all have the same rows.
 typedef struct {
     const call *calls;
     int64_t count, rows;
+    const batch *batch;  // NULL if none of them reads it
 } segment;
 
 // It adds b @ a to a matrix. `b` has that matrix's columns. Both are zeroed if it leaves the matrix as it is.
@@ -284,8 +285,7 @@ typedef struct {
 EXPORT pool *pool_open(int threads, const int32_t *cpus, void *leases, const uint8_t *rights, unsigned rank);
 EXPORT void pool_close(pool *);
 // `scratch` is for the threads and then the caller.
-EXPORT void pool_run(pool *, const segment *, int64_t segments, const batch *, char *scratch,
-                     int64_t scratch_bytes_per_thread);
+EXPORT void pool_run(pool *, const segment *, int64_t segments, char *scratch, int64_t scratch_bytes_per_thread);
 
 // Faults the pages in on a background thread. It returns at once, and changes no contents.
 EXPORT void prefault(char *start, int64_t bytes);

@@ -88,7 +88,7 @@ static int start_next_kernel(pool *p, int index) {
         while (p->next_call < p->segment->count && p->segment->rows) {
             const call *next = p->call = &p->segment->calls[p->next_call++];
             const int threads = p->threads_with_core;
-            c->rows = p->segment->rows;
+            c->rows = p->segment->rows, c->batch = p->segment->batch;
             c->threads = MAX(threads, 1);
             const int64_t tasks = c->tasks = next->kernel->count_tasks(c, next->arguments);
             if (!tasks) continue;
@@ -243,13 +243,12 @@ void pool_close(pool *p) {
     free(p);
 }
 
-void pool_run(pool *p, const segment *segments, int64_t count, const batch *b, char *scratch,
-              int64_t scratch_bytes_per_thread) {
+void pool_run(pool *p, const segment *segments, int64_t count, char *scratch, int64_t scratch_bytes_per_thread) {
     p->segment = segments;
     p->end = segments + count;
     p->next_call = 0;
     p->scratch_bytes = scratch_bytes_per_thread;
-    p->shared = (context){.batch = b, .scratch = scratch};
+    p->shared = (context){.scratch = scratch};
     p->state = RUNNING;
     if (start_next_kernel(p, p->num_threads)) {
         // Borrowers leave at once. Otherwise our threads would wait until Linux preempts them.
