@@ -10,7 +10,7 @@
 #define HAS_BF12 0
 #endif
 
-INLINE int is_bf12(const matrix *m) { return HAS_BF12 && m->type == BF16 && m->bits == 12; }
+INLINE int is_bf12(const matrix *m) { return m->type == BF16 && m->bits == 12; }
 
 // Computes sums[row][column] for one panel. `x` is the operand's first row.
 void multiply_bf12_panel(const matrix *, int64_t panel, const float *x, int64_t x_stride, int64_t rows,

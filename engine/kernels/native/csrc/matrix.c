@@ -175,11 +175,12 @@ static void multiply_panel_on_amx(const linear_arguments *a, int64_t panel, span
 void compute_sums(const linear_arguments *a, int64_t panel, span block, float *sums, int adds) {
     if (a->matrix.type == GROUPED) return multiply_grouped_panel(a, panel, block, sums);
     if (a->matrix.type == MINIFLOATS) return multiply_minifloat_panel(a, panel, block, sums);
+#if HAS_BF12
     if (is_bf12(&a->matrix)) {
         const int64_t stride = operand_stride(&a->matrix), rows = block.stop - block.start;
         return multiply_bf12_panel(&a->matrix, panel, a->operand + block.start * stride, stride, rows, sums);
     }
-#if defined(__AMX_BF16__)
+#elif defined(__AMX_BF16__)
     if (a->matrix.type == BF16) return multiply_panel_on_amx(a, panel, block, sums, adds);
 #endif
     multiply_panel(a, panel, block, sums, adds);
@@ -249,10 +250,12 @@ static int look_up_rows(const context *c, const void *arguments, int64_t task) {
             (m->type == GROUPED ? look_up_grouped : look_up_minifloats)(m, token, out);
             continue;
         }
+#if HAS_BF12
         if (is_bf12(m)) {
             look_up_bf12(m, token, out);
             continue;
         }
+#endif
         const char *column = m->weights + (token / PANEL * rounds_of(m) * PANEL + token % PANEL) * word;
         for (int64_t i = 0; i < m->inputs; i += LANES) {
             char elements[sizeof(vec)] = {0};
