@@ -81,6 +81,12 @@ def thread_budget(cores: int, root: Path = ROOT) -> int:
     return max(1, int(min(cores, cpu_quota(root))))
 
 
+def idle_seconds(root: Path = ROOT) -> dict[int, float]:
+    """How long each CPU has been idle since the host started."""
+    found = re.findall(r"^cpu(\d+)(?: \d+){3} (\d+)", read(root / "proc/stat"), re.MULTILINE)
+    return {int(cpu): int(ticks) / os.sysconf("SC_CLK_TCK") for cpu, ticks in found}
+
+
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be allocated, within the host's memory and every enclosing cgroup's."""
     available = [1024 * _read_counter(root / "proc/meminfo", "MemAvailable:")]

@@ -81,3 +81,8 @@ def test_core_lists():
 )
 def test_advertised_addresses(given, address):
     assert join_address(*advertised("127.0.0.1", 7, given)) == address
+
+
+def test_idle_time_is_read_for_each_cpu(tmp_path):
+    stat = "cpu  9 0 9 1050 7 0\ncpu0 4 0 5 250 3 0\ncpu12 5 0 4 800 4 0\nintr 1 2 3 4 5"
+    assert host.idle_seconds(tree(tmp_path, {"proc/stat": stat})) == {0: 2.5, 12: 8}

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvbaton.common.model.cache import STATE_ROW
 from kvbaton.engine.kernels.native.graph_runner import CpuGraphRunner
 from kvbaton.engine.kernels.native.library import Pointer, array_of, c_dtype, ffi, floats, new, pointer
+from kvbaton.engine.kernels.native.prefault import Prefaulter
 from kvbaton.engine.kernels.specs import (
     AttentionSpec,
     CachedVector,
@@ -18,8 +19,9 @@ from kvbaton.engine.kernels.specs import (
 )
 from kvbaton.engine.step import ForwardBatch, Ints
 
-# How much of the KV cache is faulted in ahead of the highest slot in use. The rest costs no memory yet.
-PREFAULT_BYTES = 256 << 20
+# The memory for so many more tokens is made resident: at once, and in idle time. The margin is two slabs,
+# since a step that writes one page of a slab touches all of it.
+MARGIN_TOKENS, RESERVE_TOKENS = 1024, 16384
 
 
 class NativeKvCache:
@@ -30,7 +32,14 @@ class NativeKvCache:
         slab_slots = library.PAGE_TOKENS << slab_bits
         slabs = -(-shape.slots // slab_slots)
         self._data = graph_runner.arena.zeros(slabs, slab_slots * shape.slot_values, dtype=shape.dtype)
-        self._prefaulted_bytes = 0
+        data, self._slot_bytes = self._data, shape.slot_values * shape.dtype.itemsize
+        token_bytes = shape.tables * self._slot_bytes
+        self._prefaulter = Prefaulter(
+            lambda start, stop: library.prefault(ffi.cast("char *", pointer(data)) + start, stop - start),
+            size=data.nbytes,
+            margin=MARGIN_TOKENS * token_bytes,
+            reserve=min(RESERVE_TOKENS * token_bytes, data.nbytes // 2),
+        )
         self._views = [  # for each block table
             new(
                 "kv_cache",
@@ -53,18 +62,8 @@ class NativeKvCache:
             raise ValueError(f"{len(batch.block_tables)} block tables, but the cache has {self.shape.tables}")
         if self.shape.state and not (batch.states and batch.states.loads.shape[1] >= self.shape.state.pages):
             raise ValueError(f"the batch has no states of {self.shape.state.pages} pages")
-        if self._prefaulted_bytes == (total := self._data.nbytes):
-            return batch
-        page_bytes = batch.block_size * total // self.shape.slots
-        wanted = min((int(batch.block_tables.max()) + 1) * page_bytes + PREFAULT_BYTES, total)
-        if wanted - self._prefaulted_bytes > PREFAULT_BYTES // 8 or self._prefaulted_bytes < wanted == total:
-            # A queue of hand-offs may have reserved gigabytes below these pages. Faulting those in at once
-            # would stall the whole process.
-            start = max(
-                self._prefaulted_bytes, wanted - PREFAULT_BYTES - batch.block_tables.size * page_bytes
-            )
-            self._graph_runner.library.prefault(self._views[0].data + start, wanted - start)
-            self._prefaulted_bytes = wanted
+        pages, size = batch.block_tables, batch.block_size
+        self._use_slots((int(pages.max(initial=0)) + 1) * size, pages.size * size)
         return batch
 
     def attend(self, qkv: Tensor, attention: AttentionSpec, batch: ForwardBatch) -> Tensor:
@@ -173,7 +172,12 @@ class NativeKvCache:
         self._copy(slots, layers, heads, wire, table, to_cache=False)
 
     def write(self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int = 0) -> None:
+        self._use_slots(int(slots.max(initial=0)) + 1, len(slots))
         self._copy(slots, layers, heads, wire, table, to_cache=True)
+
+    def _use_slots(self, stop: int, count: int) -> None:
+        """At most `count` slots are about to be written, all below `stop`."""
+        self._prefaulter.use((stop - count) * self._slot_bytes, stop * self._slot_bytes)
 
     def _copy(
         self, slots: Ints, layers: range, heads: range, wire: Tensor, table: int, to_cache: bool

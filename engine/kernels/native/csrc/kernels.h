@@ -287,7 +287,7 @@ EXPORT void pool_close(pool *);
 // `scratch` is for the threads and then the caller.
 EXPORT void pool_run(pool *, const segment *, int64_t segments, char *scratch, int64_t scratch_bytes_per_thread);
 
-// Faults the pages in on a background thread. It returns at once, and changes no contents.
+// Makes the pages resident. It changes no contents, so other threads may be using them.
 EXPORT void prefault(char *start, int64_t bytes);
 // Maps a file at the start of a huge page. NULL if it cannot.
 EXPORT char *map_shared(int descriptor, int64_t bytes);

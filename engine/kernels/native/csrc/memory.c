@@ -1,9 +1,6 @@
 // The system calls on memory that Python lacks.
 #define _GNU_SOURCE
-#include <pthread.h>
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include "kernels.h"
 
@@ -11,27 +8,10 @@
 enum { POPULATE_WRITE = 23, COLLAPSE = 25 };
 enum { HUGE_PAGE = 2 << 20 };
 
-typedef struct {
-    char *start, *stop;
-} region;
-
-static void *populate(void *argument) {
-    region r = *(region *)argument;
-    free(argument);
-    // Affects only this thread. At a still lower priority it would hold the process's mmap lock for too long.
-    setpriority(PRIO_PROCESS, 0, 10);
-    for (; r.start < r.stop; r.start += HUGE_PAGE) madvise(r.start, HUGE_PAGE, POPULATE_WRITE);
-    return NULL;
-}
-
-// Otherwise a step that touches a new huge page would wait while Linux zeroes all of it.
+// One huge page at a time, since each call keeps the process's other threads from mapping memory.
 void prefault(char *start, int64_t bytes) {
-    region *r = malloc(sizeof *r);
-    if (!r) return;
-    *r = (region){start - (uintptr_t)start % HUGE_PAGE, start + bytes};
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, populate, r)) free(r);
-    else pthread_detach(thread);
+    for (char *page = start - (uintptr_t)start % HUGE_PAGE; page < start + bytes; page += HUGE_PAGE)
+        madvise(page, HUGE_PAGE, POPULATE_WRITE);
 }
 
 char *map_shared(int descriptor, int64_t bytes) {
