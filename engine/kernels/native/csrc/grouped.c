@@ -36,6 +36,7 @@ typedef struct {
 #define ADVANCE(pointer, by) __asm__ volatile("" : "=r"(pointer) : "0"(pointer + (by)))
 
 INLINE ivec in_every_lane(const float *x) { return load_pair(x) + (ivec){0}; }
+INLINE ivec in_every_byte(int x) { return (ivec)((uint8_t)x * 0x1010101u + (uvec){0}); }
 
 INLINE ivec part_of(int parts, product kind, const void *step, int v, int part) {
     const int bits = 32 / (parts * product_depth(kind));
@@ -75,12 +76,16 @@ INLINE void add_step(int rows, int parts, product kind, integer_tile *t, const v
     }
 }
 
+// Adds Winograd's f(x, w). The unpacked weights include A and B.
 INLINE void add_two_steps(int rows, product kind, integer_tile *t, const float *steps, int at) {
     ivec wa[TILE_VECS], wb[TILE_VECS];
     EACH_VEC(v) wa[v] = (ivec)vec_load(steps + v * LANES), wb[v] = (ivec)vec_load(steps + PANEL + v * LANES);
     EACH_ROW(r) {
         const ivec xa = in_every_lane(t->x[r] + at), xb = in_every_lane(t->x[r] + at + 1);
-        EACH_VEC(v) t->sums[r][v] = add_winograd(kind, wa[v], wb[v], xa, xb, t->sums[r][v]);
+        EACH_VEC(v) {
+            const ivec first = add_elements(kind, xa, wb[v]), second = add_elements(kind, xb, wa[v]);
+            t->sums[r][v] = add_integers(kind, first, second, t->sums[r][v]);
+        }
     }
     KEEP_ORDER();
 }
@@ -128,12 +133,13 @@ INLINE void add_packed_runs(int rows, int parts, product kind, const input_block
 
 // Gives each part a step of its own. For Winograd's product, the even ones are step a and the odd ones step b.
 INLINE void unpack_step(int parts, product kind, const char *step, float *to, ivec *column_terms) {
+    const ivec a = in_every_byte(winograd_a(kind)), b = in_every_byte(winograd_b(kind));
     EACH_VEC(v) {
         ivec w[4];
         for (int part = 0; part < parts; part++) w[part] = part_of(parts, kind, step, v, part);
         for (int part = 0; allows_winograd(parts) && part < parts; part += 2) {
-            w[part] = add_to_bytes(w[part], winograd_b(kind));
-            w[part + 1] = add_to_bytes(w[part + 1], winograd_a(kind));
+            w[part] = add_elements(kind, w[part], b);
+            w[part + 1] = add_elements(kind, w[part + 1], a);
             column_terms[v] = add_integers(kind, w[part + 1], w[part], column_terms[v]);
         }
         for (int part = 0; part < parts; part++) vec_store(to + part * PANEL + v * LANES, (vec)w[part]);

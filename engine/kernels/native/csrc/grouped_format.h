@@ -13,7 +13,7 @@
 enum { STEP_BYTES = PANEL * 4 };
 
 // In the operand, a run's activations are followed by these words. ROW_TERM is Winograd's -f(x, 0), as an int32.
-enum { SCALE, MINUS_SUM, ROW_TERM, RUN_WORDS = ROW_TERM + HAS_WINOGRAD };
+enum { SCALE, MINUS_SUM, ROW_TERM, RUN_WORDS = ROW_TERM + HAS_SPARE_ADDERS };
 
 INLINE product product_of(const matrix *m) {
     if (m->activation_bits == 16 || !QUAD_LIMIT) return PAIRS;
@@ -23,9 +23,11 @@ INLINE product product_of(const matrix *m) {
 INLINE int product_depth(product kind) { return kind == PAIRS ? 2 : 4; }
 INLINE int parts_of(const matrix *m) { return 32 / ((int)m->bits * product_depth(product_of(m))); }
 
-// Winograd's product adds a weight to an activation, so the weight must be narrower. For QUADS, its A and B
-// make one sum a uint8 and the other an int8.
-INLINE int allows_winograd(int parts) { return HAS_WINOGRAD && parts > 1; }
+// Winograd's inner product does two steps, a and b, with one multiplication and two additions:
+//   f(x, w) = (xa + wb + A) * (xb + wa + B), and so  xa * wa + xb * wb = f(x, w) - f(x, 0) - f(0, w) + f(0, 0).
+// A whole row or column shares each of the last three terms. It is exact, since the int32 sums wrap around.
+// A weight must be narrower than an activation. For QUADS, A and B make one factor a uint8 and the other an int8.
+INLINE int allows_winograd(int parts) { return HAS_SPARE_ADDERS && parts > 1; }
 INLINE int winograd_a(product kind) { return kind == PAIRS ? 0 : 120; }
 INLINE int winograd_b(product kind) { return kind == PAIRS ? 0 : -8; }
 

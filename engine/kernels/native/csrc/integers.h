@@ -57,33 +57,16 @@ INLINE void store_narrowed(product kind, void *to, ivec v) {
     else memcpy(to, &bytes, sizeof bytes);
 }
 
-INLINE ivec add_to_bytes(ivec v, int amount) {
-    typedef uint8_t bytes __attribute__((vector_size(sizeof v)));
-    return (ivec)((bytes)v + (uint8_t)amount);
+// Adds each int16 or each byte, whichever `kind` multiplies. The sums wrap around.
+INLINE ivec add_elements(product kind, ivec a, ivec b) {
+    typedef uint16_t halves __attribute__((vector_size(sizeof a)));
+    typedef uint8_t bytes __attribute__((vector_size(sizeof a)));
+    return kind == PAIRS ? (ivec)((halves)a + (halves)b) : (ivec)((bytes)a + (bytes)b);
 }
 
-// Winograd's inner product does two steps, a and b, with one multiplication and two additions:
-//   f(x, w) = (xa + wb + A) * (xb + wa + B), and so  xa * wa + xb * wb = f(x, w) - f(x, 0) - f(0, w) + f(0, 0).
-// The last three terms are shared by a whole row or column. It is exact, since the sums only wrap around.
-// It pays where four vector pipes add and only two multiply, as on AMD's CPUs with AVX-512.
+// Whether twice as many vector pipes add integers as multiply them, as on AMD's CPUs with AVX-512.
 #if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
-enum { HAS_WINOGRAD = 1 };
-
-// Adds f(x, w) to `sum`. `wa` includes B, and `wb` includes A.
-INLINE ivec add_winograd(product kind, ivec wa, ivec wb, ivec xa, ivec xb, ivec sum) {
-    ivec first, second;
-#define WINOGRAD(add, multiply)                                                  \
-    __asm__(add " %5, %4, %1; " add " %6, %3, %2; " multiply " %2, %1, %0"       \
-            : "+v"(sum), "=&v"(first), "=&v"(second)                             \
-            : "v"(wa), "v"(wb), "v"(xa), "v"(xb))
-    if (kind == PAIRS) WINOGRAD("vpaddw", "vpdpwssd");
-    else WINOGRAD("vpaddb", "vpdpbusd");
-    return sum;
-}
+enum { HAS_SPARE_ADDERS = 1 };
 #else
-enum { HAS_WINOGRAD = 0 };
-
-INLINE ivec add_winograd(product kind, ivec wa, ivec wb, ivec xa, ivec xb, ivec sum) {
-    return (void)kind, (void)wa, (void)wb, (void)xa, (void)xb, sum;
-}
+enum { HAS_SPARE_ADDERS = 0 };
 #endif
