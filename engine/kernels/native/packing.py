@@ -101,8 +101,8 @@ class Packer:
         matrix = new("matrix", type=library.GROUPED, inputs=first.inputs, outputs=outputs, gated=is_gated)
         matrix.bits, matrix.group_size, matrix.activation_bits = format.bits, size, format.activation_bits
         matrix.padded_inputs, matrix.param_type = groups * size, c_dtype(library, param_type)
-        rounds = groups * size * format.bits // (32 * library.GROUP_PLANES)
-        packed = self._allocate_words(matrix, library.GROUP_PLANES, rounds, torch.int32)
+        planes, steps = library.group_planes(), groups * size * format.bits // 32
+        packed = self._allocate_words(matrix, planes, steps // planes, torch.int32)
         _, panels, _, _, width = packed.shape
         group_params = self.arena.zeros(panels, groups, 2, len(parts), width, dtype=param_type)
         matrix.group_params = pointer(group_params)

@@ -20,7 +20,7 @@ from kvbaton.engine.kernels.native.arena import HUGE_PAGE
 from kvbaton.engine.kernels.native.library import ffi, load, pointer
 from kvbaton.engine.kernels.native.variants import library_path
 
-LAYOUT_VERSION = 6  # raise it when the loader or packing.py changes what is stored, or in which order
+LAYOUT_VERSION = 7  # raise it when the loader or packing.py changes what is stored, or in which order
 _HEADER_BYTES = 64  # it begins with the bytes that are used, or 0 until the file is complete
 
 

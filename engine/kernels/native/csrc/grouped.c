@@ -7,14 +7,17 @@
 #include "grouped_format.h"
 
 enum {
-    BLOCK_INPUTS = 256,  // whole groups. Unpacked, they fit WIDE_STEPS and stay in the L1 cache.
-    AHEAD_BYTES = 2048,  // of a prefetch, in each plane
-    UNPACKED_ROWS = 20,  // from this many rows on, unpacking pays
-    WINOGRAD_ROWS = 4,   // in a tile, which then holds two steps of weights
+    BLOCK_INPUTS = 256,                 // whole groups, which stay in the L1 cache when they are unpacked
+    AHEAD_BYTES = 8192 / GROUP_PLANES,  // of a prefetch, in each plane
+    UNPACKED_ROWS = 20,                 // from this many rows on, unpacking pays
+    WINOGRAD_ROWS = 4,                  // in a tile, whose registers then also hold two steps of weights
 };
 
 // An unpacked run is its steps, and then these. COLUMN_TERMS are Winograd's f(0, 0) - f(0, w), as int32.
 enum { SCALES = 0, ZEROS = PANEL, COLUMN_TERMS = 2 * PANEL, UNPACKED_PARAMS = 3 * PANEL };
+
+_Static_assert(BLOCK_INPUTS / 2 + BLOCK_INPUTS / MIN_GROUP_SIZE * UNPACKED_PARAMS / PANEL <= WIDE_STEPS,
+               "an unpacked block must fit the scratch");
 
 // Some consecutive runs of a panel, with one tile's activations and totals.
 typedef struct {
@@ -180,7 +183,8 @@ INLINE void add_unpacked_runs(int rows, int parts, product kind, const input_blo
         }
         do {
             EACH_ROW(r) __builtin_prefetch(t.x[r] + next_tile);
-            for (int plane = 0; plane < GROUP_PLANES; plane++) __builtin_prefetch(ahead + plane * s->plane_bytes, 0, 2);
+            for (int plane = 0; plane < GROUP_PLANES; plane++)
+                __builtin_prefetch(ahead + plane * s->plane_bytes, 0, 2);
             ADVANCE(ahead, s->ahead_stride);
 #pragma GCC unroll 16
             for (int step = 0; step < round_steps; step += 1 + winograd) {
@@ -216,11 +220,13 @@ INLINE void add_unpacked_tile(int parts, product kind, int64_t rows, const input
 }
 
 // These are not inlined, so that each has all the registers.
-static __attribute__((noinline)) void multiply_packed(int parts, product kind, int64_t rows, const input_block *s) {
+__attribute__((noinline))
+static void multiply_packed(int parts, product kind, int64_t rows, const input_block *s) {
     WITH_PARTS(add_packed_tile, parts, kind, rows, s);
 }
 
-static __attribute__((noinline)) void multiply_unpacked(int parts, product kind, int64_t rows, const input_block *s) {
+__attribute__((noinline))
+static void multiply_unpacked(int parts, product kind, int64_t rows, const input_block *s) {
     WITH_PARTS(add_unpacked_tile, parts, kind, rows, s);
 }
 

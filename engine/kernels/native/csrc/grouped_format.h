@@ -10,7 +10,10 @@
 
 #include "grouped.h"
 
-enum { STEP_BYTES = PANEL * 4 };
+enum {
+    GROUP_PLANES = MIN(PLANES, 4),  // so that the smallest group is whole rounds
+    STEP_BYTES = PANEL * 4,
+};
 
 // In the operand, a run's activations are followed by these words. ROW_TERM is Winograd's -f(x, 0), as an int32.
 enum { SCALE, MINUS_SUM, ROW_TERM, RUN_WORDS = ROW_TERM + HAS_SPARE_ADDERS };
@@ -31,7 +34,10 @@ INLINE int allows_winograd(int parts) { return HAS_SPARE_ADDERS && parts > 1; }
 INLINE int winograd_a(product kind) { return kind == PAIRS ? 0 : 120; }
 INLINE int winograd_b(product kind) { return kind == PAIRS ? 0 : -8; }
 
-INLINE int64_t run_inputs(const matrix *m) { return product_of(m) == NARROW_QUADS ? NARROW_INPUTS : m->group_size; }
+INLINE int64_t run_inputs(const matrix *m) {
+    return product_of(m) == NARROW_QUADS ? NARROW_INPUTS : m->group_size;
+}
+
 INLINE int64_t run_floats(const matrix *m) { return run_inputs(m) / product_depth(product_of(m)) + RUN_WORDS; }
 INLINE int64_t rounds_in(const matrix *m, int64_t inputs) { return inputs * m->bits / (32 * GROUP_PLANES); }
 

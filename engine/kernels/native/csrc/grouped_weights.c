@@ -1,6 +1,8 @@
 // Puts the values of GROUPED weights into their words, and reads them back.
 #include "grouped_format.h"
 
+int group_planes(void) { return GROUP_PLANES; }
+
 // The lowest bit of a word's weight `i`.
 INLINE int place_in_word(int parts, product kind, int i) {
     const int depth = product_depth(kind);

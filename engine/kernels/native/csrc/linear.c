@@ -6,7 +6,8 @@
 
 // The adapters' tiles are the first tasks, because they take longer.
 static int64_t count_prepare_tasks(const context *c, const void *arguments) {
-    return count_adapter_tiles(c, arguments) + count_row_tasks(c, 16);
+    const int quantizes_groups = ((const linear_arguments *)arguments)->matrix.type == GROUPED;  // which is slower
+    return count_adapter_tiles(c, arguments) + count_row_tasks(c, quantizes_groups ? 4 : 16);
 }
 
 static int prepare_rows(const context *c, const void *arguments, int64_t task) {

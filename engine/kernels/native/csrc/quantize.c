@@ -86,8 +86,8 @@ void quantize_groups(const quantize_arguments *arguments) {
         const vec inverse = 1 / g.scale;
         for (int64_t lane = 0; lane < count; lane++)
             for (int64_t i = 0; i < size; i += LANES) {
-                const vec w = vec_load(by_group[lane] + i);
-                const vec q = nearest_values(w, vec_all(inverse[lane]), vec_all(g.offset[lane]), (1 << a.bits) - 1);
+                const vec w = vec_load(by_group[lane] + i), offset = vec_all(g.offset[lane]);
+                const vec q = nearest_values(w, vec_all(inverse[lane]), offset, (1 << a.bits) - 1);
                 const bvec bytes = __builtin_convertvector(__builtin_convertvector(q, ivec), bvec);
                 memcpy(a.values + (first + lane) * size + i, &bytes, sizeof bytes);
             }

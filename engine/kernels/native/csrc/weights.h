@@ -11,7 +11,7 @@
 typedef enum { F32, F16, BF16, I8, F8, E8M0, GROUPED, MINIFLOATS } dtype;
 typedef enum { SILU, GELU_TANH, SWIGLU_OAI, RELU2 } activation;  // RELU2 is for a matrix that is not gated
 
-enum { GROUP_PLANES = 4, MIN_GROUP_SIZE = 32, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, BF12_INPUTS = 32 };
+enum { MIN_GROUP_SIZE = 32, MAX_GROUP_SIZE = 128, SLAB_INPUTS = 8, BF12_INPUTS = 32 };
 
 // Packed weights, laid out as weights[plane][panel][round][column][depth].
 //   column  one output channel.
@@ -24,7 +24,7 @@ enum { GROUP_PLANES = 4, MIN_GROUP_SIZE = 32, MAX_GROUP_SIZE = 128, SLAB_INPUTS 
 // A thread thus reads PLANES sequential runs of memory at once, which gives more bandwidth than one run.
 //
 // GROUPED weights are unsigned integers, which stand for (value - zero) * scale. A word is then 32 bits of
-// them, in the order of grouped_weights.c, and there are GROUP_PLANES planes.
+// them, in the order of grouped_weights.c, and there are group_planes() planes.
 //
 // MINIFLOATS weights are e2m1 or e4m3 floats, which stand for value * its group's scale * its column's scale.
 // They have one plane, as [panel][slab]. A `slab` is SLAB_INPUTS consecutive inputs of a panel. At 4 bits it has
@@ -56,6 +56,7 @@ typedef struct {
 
 EXPORT int panel_columns(void);
 EXPORT int weight_planes(void);
+EXPORT int group_planes(void);
 EXPORT int word_depth(dtype);
 EXPORT int64_t operand_floats(const matrix *);
 EXPORT int64_t linear_scratch_bytes(void);
