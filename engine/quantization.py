@@ -20,14 +20,18 @@ _GROUP_FORMATS = {
     "w4a8": GroupFormat(4, 64, 8),
     "w8a8": GroupFormat(8, 128, 8),
 }
-_FOR_SENSITIVE = GroupFormat(8, 128, 16)
+# With 8-bit activations, the LM head would nearly double the loss of `w8a8`. It adds little to `w4a8`'s.
+_SENSITIVE_FORMATS = {
+    "int4": GroupFormat(8, 128, 16),
+    "w4a8": GroupFormat(8, 128, 8),
+    "w8a8": GroupFormat(8, 128, 16),
+}
 MINIFLOAT_GROUP_SIZES = (128, 64, 32, 16, 8)  # that the kernels have
 
 
 def group_format(quantization: str, sensitive: bool) -> GroupFormat | None:
     """None for `none`, and for `int8`, which has one scale for each output."""
-    usual = _GROUP_FORMATS.get(quantization)
-    return _FOR_SENSITIVE if usual and sensitive else usual
+    return (_SENSITIVE_FORMATS if sensitive else _GROUP_FORMATS).get(quantization)
 
 
 def bytes_per_weight(quantization: str, dtype: str, sensitive: bool) -> float:

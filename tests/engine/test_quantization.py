@@ -123,6 +123,23 @@ def test_rounding_to_groups_loses_little(variant, bits, error):
 
 
 @pytest.mark.parametrize("variant", NATIVE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_row_is_rounded_the_same_alone_and_from_any_dtype(variant, dtype):
+    weights, scales, format = torch.randn(7, 203).to(dtype), torch.rand(203) + 0.5, GroupFormat(4, 64, 8)
+    whole = dequantized(quantize_groups(variant, weights, format, scales))
+    for row, rounded in zip(weights, whole, strict=True):
+        assert torch.equal(dequantized(quantize_groups(variant, row[None] / scales, format))[0], rounded)
+
+
+@pytest.mark.parametrize("variant", NATIVE)
+@pytest.mark.parametrize("quantization", ["int4", "w8a8", "w4a8"])
+def test_a_nan_activation_reaches_all_of_its_own_row_and_no_other(variant, quantization):
+    matrix, x = make_backend(variant, 1, quantization).matrix(torch.randn(50, 300)), torch.randn(48, 300)
+    x[3, 77] = torch.nan
+    assert torch.equal(matrix.project(x).isnan(), (torch.arange(48) == 3)[:, None].expand(48, 50))
+
+
+@pytest.mark.parametrize("variant", NATIVE)
 def test_inputs_with_small_weights_and_large_activations_lose_little_at_4_bits(variant):
     weights, x = torch.randn(200, 500), torch.randn(9, 500)
     weights[:, ::10], x[:, ::10] = weights[:, ::10] / 16, x[:, ::10] * 16
