@@ -20,9 +20,17 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
 BF16 = [*VNNI, "-mavx512bf16"]
 AMX = [*BF16, "-mamx-tile", "-mamx-bf16"]
-VARIANTS: dict[str, list[str]] = {"portable": []}
-if platform.machine() == "x86_64":
-    VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": BF16, "amx": AMX}
+# GCC's first scheduling pass would start a tile's loads so early that its sums no longer fit the registers.
+NEON = ["-DUSE_NEON", "-fno-schedule-insns"]
+BY_MACHINE = {
+    "x86_64": {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": BF16, "amx": AMX},
+    "aarch64": {
+        "neon": [*NEON, "-march=armv8-a"],
+        "neon_dotprod": [*NEON, "-march=armv8.2-a+dotprod"],
+        "neon_bf16": [*NEON, "-march=armv8.2-a+dotprod+bf16"],
+    },
+}
+VARIANTS: dict[str, list[str]] = {"portable": [], **BY_MACHINE.get(platform.machine(), {})}
 
 
 class ParallelBuild(build_ext):

@@ -289,9 +289,19 @@ class EngineSettings(ModelSettings, PoolSettings, TimingSettings, DrainSettings)
     draft_quantization: Quantization | None = setting(
         None, "--quantization for the draft model. Default: int8 on the native CPU kernels, else none."
     )
-    kernels: Literal["auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "torch"] = (
-        setting("auto", "CPU kernels; auto picks the fastest that this CPU supports.")
-    )
+    kernels: Literal[
+        "auto",
+        "amx",
+        "avx512_bf16",
+        "avx512_vnni",
+        "avx512",
+        "avx2",
+        "neon_bf16",
+        "neon_dotprod",
+        "neon",
+        "portable",
+        "torch",
+    ] = setting("auto", "CPU kernels; auto picks the fastest that this CPU supports.")
     max_sequences: PositiveInt = setting(128, "Maximum sequences that a group runs at once.", le=4096)
     memory: ByteSize | None = setting(None, "Memory to plan with, such as 16GiB. Default: what is free.")
     kv_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = setting(

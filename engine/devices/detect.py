@@ -12,7 +12,17 @@ from kvbaton.engine.devices.gpu_npu import VISIBLE_DEVICES_VARIABLES, detect_asc
 from kvbaton.engine.devices.hardware import CpuInfo, Hardware, Node
 from kvbaton.engine.devices.tpu import detect_tpu
 
-INSTRUCTION_SETS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "asimd", "sve", "bf16")
+INSTRUCTION_SETS = (
+    "avx2",
+    "avx512f",
+    "avx512_bf16",
+    "avx512_vnni",
+    "amx_bf16",
+    "asimd",
+    "asimddp",
+    "sve",
+    "bf16",
+)
 _BOOT_ID = "proc/sys/kernel/random/boot_id"
 
 
@@ -52,7 +62,7 @@ def this_host(root: Path | None = None, cores: str | None = None, devices: str |
 def _cpu(root: Path, wanted: str | None) -> CpuInfo:
     node_of = host.numa_node_of_cpus(root)
     cores = sorted(host.usable_cores(root, host.allowed_cores(wanted)), key=lambda core: node_of[core])
-    flags = (host.cpu_field("flags", root) or host.cpu_field("Features", root)).split()
+    flags = host.cpu_flags(root)
     return CpuInfo(
         model=host.cpu_field("model name", root) or platform.machine(),
         instruction_sets=tuple(name for name in INSTRUCTION_SETS if name in flags),

@@ -33,6 +33,11 @@ def cpu_field(name: str, root: Path = ROOT) -> str:
     return found[1].strip() if found else ""
 
 
+def cpu_flags(root: Path = ROOT) -> set[str]:
+    """Linux calls them flags on x86, and features on Arm."""
+    return set((cpu_field("flags", root) or cpu_field("Features", root)).split())
+
+
 def allowed_cores(wanted: str | None) -> set[int]:
     """The cores of a --cores setting, or all that this process may run on."""
     allowed = os.sched_getaffinity(0)

@@ -50,11 +50,11 @@ def on_host(x):
 
 
 def test_every_variant_that_this_cpu_runs_was_built():
-    flags = set(host.cpu_field("flags").split())
+    flags = host.cpu_flags()
     if "amx_tile" in flags and not variants.request_amx():
         flags.remove("amx_tile")
     assert {name for name, needs in VARIANTS.items() if needs <= flags} == set(NATIVE)
-    assert len(NATIVE) > (platform.machine() == "x86_64")
+    assert len(NATIVE) > (platform.machine() in ("x86_64", "aarch64"))
 
 
 @pytest.mark.parametrize(
@@ -87,15 +87,30 @@ def test_a_back_end_can_be_collected_while_cffi_holds_its_lock():
 )
 def test_the_bf16_variant_is_not_chosen_where_it_is_slow(monkeypatch, vendor, more_flags, fastest):
     fields = {"vendor_id": vendor, "flags": " ".join([*VARIANTS["avx512_bf16"], more_flags])}
-    monkeypatch.setattr(host, "cpu_field", fields.get)
+    monkeypatch.setattr(host, "cpu_field", lambda name, *_: fields.get(name, ""))
     monkeypatch.setattr(variants, "built_variants", lambda: list(VARIANTS))
     assert variants.choose_kernels("auto") == fastest
+
+
+@pytest.mark.parametrize(
+    ("implementer", "features", "usable"),
+    [
+        ("0x41", "fp asimd", ["neon"]),
+        ("0x41", "fp asimd atomics asimdrdm asimddp", ["neon_dotprod", "neon"]),
+        ("0x41", "fp asimd atomics asimdrdm asimddp bf16", ["neon_bf16", "neon_dotprod", "neon"]),
+        ("0x61", "fp asimd atomics asimdrdm asimddp bf16", ["neon_dotprod", "neon", "neon_bf16"]),
+    ],
+)
+def test_an_arm_cpu_s_variants_follow_its_features(monkeypatch, implementer, features, usable):
+    monkeypatch.setattr(host, "read", lambda _: f"Features\t: {features}\nCPU implementer\t: {implementer}\n")
+    monkeypatch.setattr(variants, "built_variants", lambda: list(VARIANTS))
+    assert variants.usable_variants() == [*usable, "portable"]
 
 
 @pytest.mark.parametrize(("granted", "fastest"), [(True, "amx"), (False, "avx512_vnni")])
 def test_amx_is_chosen_only_if_linux_grants_it(monkeypatch, granted, fastest):
     fields = {"vendor_id": "GenuineIntel", "flags": " ".join([*VARIANTS["amx"], "avx512_fp16"])}
-    monkeypatch.setattr(host, "cpu_field", fields.get)
+    monkeypatch.setattr(host, "cpu_field", lambda name, *_: fields.get(name, ""))
     monkeypatch.setattr(variants, "built_variants", lambda: list(VARIANTS))
     monkeypatch.setattr(variants, "request_amx", lambda: granted)
     assert variants.choose_kernels("auto") == fastest

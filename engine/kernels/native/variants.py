@@ -13,6 +13,8 @@ NOT_BUILT = (
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_DOTPROD = {"asimd", "asimddp", "asimdrdm", "atomics"}  # the last two come with Armv8.2
+_APPLE = "0x61"
 # Fastest first, with the CPU flags that each needs.
 VARIANTS = {
     "amx": _AVX512 | {"avx512_bf16", "avx512_vnni", "amx_tile", "amx_bf16"},
@@ -20,6 +22,9 @@ VARIANTS = {
     "avx512_vnni": _AVX512 | {"avx512_vnni"},
     "avx512": _AVX512,
     "avx2": _AVX2,
+    "neon_bf16": _DOTPROD | {"bf16"},
+    "neon_dotprod": _DOTPROD,
+    "neon": {"asimd"},
     "portable": set(),
 }
 
@@ -43,13 +48,16 @@ def request_amx() -> bool:
 
 def usable_variants() -> list[str]:
     """The variants that were built and that this CPU can run, fastest first."""
-    flags = set(host.cpu_field("flags").split())
+    flags = host.cpu_flags()
     usable = [variant for variant in built_variants() if VARIANTS[variant] <= flags]
     if "amx" in usable and not request_amx():
         usable.remove("amx")
     # From Sapphire Rapids on, Intel's BF16 instruction does half as much a second as its float32 one.
     if "avx512_fp16" in flags and host.cpu_field("vendor_id") == "GenuineIntel":
         usable.sort(key=lambda variant: (not variant.startswith(("amx", "avx512")), variant == "avx512_bf16"))
+    # So does Apple's, in published measurements of the M2 and M4.
+    if host.cpu_field("CPU implementer") == _APPLE:
+        usable.sort(key=lambda variant: (variant == "portable", variant == "neon_bf16"))
     return usable
 
 

@@ -93,9 +93,10 @@ INLINE void add_two_steps(int rows, product kind, integer_tile *t, const float *
     KEEP_ORDER();
 }
 
-INLINE void end_run(int rows, product kind, integer_tile *t, const float *params, float *totals) {
+INLINE void end_run(int rows, int parts, product kind, integer_tile *t, const float *params, float *totals) {
     EACH_VEC(v) {
-        const vec scales = vec_load(params + SCALES + v * LANES), zeros = vec_load(params + ZEROS + v * LANES);
+        const vec scales = vec_load(params + SCALES + v * LANES);
+        const vec zeros = vec_load(params + ZEROS + v * LANES) - (float)weight_offset(parts);
         EACH_ROW(r) {
             vec sum = __builtin_convertvector(int32_sums(kind, t->sums[r][v]), vec);
             sum = vec_fma(zeros, vec_all(t->x[r][MINUS_SUM]), sum) * scales;
@@ -130,7 +131,7 @@ INLINE void add_packed_runs(int rows, int parts, product kind, const input_block
             ADVANCE(weights, STEP_BYTES - GROUP_PLANES * plane_bytes);
             EACH_ROW(r) ADVANCE(t.x[r], GROUP_PLANES * parts);
         } while (--rounds);
-        end_run(rows, kind, &t, s->unpacked, s->totals);
+        end_run(rows, parts, kind, &t, s->unpacked, s->totals);
     }
 }
 
@@ -194,7 +195,7 @@ INLINE void add_unpacked_runs(int rows, int parts, product kind, const input_blo
             EACH_ROW(r) ADVANCE(t.x[r], round_steps);
             ADVANCE(words, round_steps * PANEL);
         } while (words < params);
-        end_run(rows, kind, &t, words, s->totals);
+        end_run(rows, parts, kind, &t, words, s->totals);
         ADVANCE(words, UNPACKED_PARAMS);
     }
 }

@@ -34,6 +34,9 @@ INLINE int allows_winograd(int parts) { return HAS_SPARE_ADDERS && parts > 1; }
 INLINE int winograd_a(product kind) { return kind == PAIRS ? 0 : 120; }
 INLINE int winograd_b(product kind) { return kind == PAIRS ? 0 : -8; }
 
+// With SIGNED_QUADS a weight that fills its byte is stored less this, and its zero point is lowered to match.
+INLINE int weight_offset(int parts) { return SIGNED_QUADS && parts == 1 ? 128 : 0; }
+
 INLINE int64_t run_inputs(const matrix *m) {
     return product_of(m) == NARROW_QUADS ? NARROW_INPUTS : m->group_size;
 }

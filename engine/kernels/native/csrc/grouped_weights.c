@@ -9,6 +9,9 @@ INLINE int place_in_word(int parts, product kind, int i) {
     return (i % depth * parts + i / depth) * (32 / (parts * depth));
 }
 
+// Subtracts weight_offset from each byte, or adds it back.
+INLINE uint32_t flip_offset(int parts, uint32_t word) { return word ^ weight_offset(parts) * 0x1010101u; }
+
 INLINE uint32_t *word_at(const matrix *m, const char *words, uint64_t step) {
     return (uint32_t *)(words + step % GROUP_PLANES * m->plane_bytes + step / GROUP_PLANES * STEP_BYTES);
 }
@@ -28,7 +31,7 @@ INLINE void pack_columns(int parts, product kind, const matrix *m, const uint8_t
                 uint32_t word = 0;
 #pragma GCC unroll 8
                 for (int i = 0; i < per_word; i++) word |= (uint32_t)from[i] << place_in_word(parts, kind, i);
-                block[column][step] = word;
+                block[column][step] = flip_offset(parts, word);
             }
         for (int64_t step = 0; step < count; step++) {
             uint32_t *to = word_at(m, words, first + step);
@@ -57,7 +60,7 @@ INLINE void read_column(int parts, product kind, const matrix *m, int64_t panel,
         const float scale = param_at(m->param_type, params, column);
         const float zero = param_at(m->param_type, params, PANEL + column);
         for (int64_t i = start; i < start + m->group_size; i++) {
-            const uint32_t word = word_at(m, words, i / per_word)[column];
+            const uint32_t word = flip_offset(parts, word_at(m, words, i / per_word)[column]);
             const uint32_t value = word >> place_in_word(parts, kind, i % per_word) & ((1u << m->bits) - 1);
             const int64_t input = m->order ? m->order[i] : i;
             if (input < 0 || input >= m->inputs) continue;

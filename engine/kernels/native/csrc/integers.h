@@ -5,12 +5,18 @@
 
 // The exact integer products of each lane of `w` and of `x`, added to that lane of `sum`.
 typedef enum {
-    PAIRS,         // two int16 by two int16. For I8 weights, a tile keeps these sums in its float vectors.
+    PAIRS,         // two int16 by two int16
     QUADS,         // four uint8 by four int8, which may be at most QUAD_LIMIT in size
     NARROW_QUADS,  // the same, for w under 16 and any x, into two int16 sums that hold NARROW_INPUTS inputs
 } product;
 
 enum { NARROW_INPUTS = 32 };
+
+#if defined(USE_NEON)
+enum { SIGNED_QUADS = 1 };  // `w` is int8 too
+#else
+enum { SIGNED_QUADS = 0 };
+#endif
 
 // They are in assembly because, with intrinsics, GCC reorders the sums and runs out of registers.
 #if defined(__AVX512VNNI__)
@@ -36,6 +42,29 @@ INLINE ivec add_integers(product kind, ivec w, ivec x, ivec sum) {
                 : "v"(w), "v"(x), "m"(ones));
     return sum;
 }
+#elif defined(USE_NEON)
+#if defined(__ARM_FEATURE_DOTPROD)
+enum { QUAD_LIMIT = 127, HAS_NARROW_QUADS = 0 };
+#else
+enum { QUAD_LIMIT = 0, HAS_NARROW_QUADS = 0 };
+#endif
+
+// The rows of a tile share the shuffle. It is a macro, because `sum` may be of either vector type.
+#define ADD_PAIRS(sum, w, word)                                                                      \
+    do {                                                                                             \
+        const uint8x16_t even_then_odd = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};     \
+        const uint8x16_t halves = vqtbl1q_u8((uint8x16_t)w, even_then_odd);                          \
+        __asm__("smlal %0.4s, %1.4h, %2.h[0]" : "+w"(sum) : "w"(halves), "x"(word));                 \
+        __asm__("smlal2 %0.4s, %1.8h, %2.h[1]" : "+w"(sum) : "w"(halves), "x"(word));                \
+    } while (0)
+
+// Only the first lane of `x` is read, as all are equal. So its load needs no vector pipe to fill the others.
+INLINE ivec add_integers(product kind, ivec w, ivec x, ivec sum) {
+    const float word = ((vec)x)[0];
+    if (QUAD_LIMIT && kind == QUADS) __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(w), "w"(word));
+    else ADD_PAIRS(sum, w, word);
+    return sum;
+}
 #else
 enum { QUAD_LIMIT = 0, HAS_NARROW_QUADS = 0 };  // it has only PAIRS
 
@@ -44,6 +73,16 @@ INLINE ivec add_integers(product kind, ivec w, ivec x, ivec sum) {
     return sum + ((ivec)((uvec)w << 16) >> 16) * ((ivec)((uvec)x << 16) >> 16) + (w >> 16) * (x >> 16);
 }
 #endif
+
+// PAIRS, for a tile that keeps the sums in float vectors.
+INLINE vec add_pairs_in_floats(vec w, const float *x, vec sum) {
+#if defined(USE_NEON)
+    ADD_PAIRS(sum, w, *x);  // with casts, GCC copies and spills the sums in every step
+    return sum;
+#else
+    return (vec)add_integers(PAIRS, (ivec)w, load_pair(x) + (ivec){0}, (ivec)sum);
+#endif
+}
 
 INLINE ivec int32_sums(product kind, ivec sum) {
     return kind == NARROW_QUADS ? add_integers(PAIRS, sum, 0x10001 + (ivec){0}, (ivec){0}) : sum;

@@ -48,13 +48,23 @@ INLINE vec in_order_of_pairs(vec v) {
     return __builtin_shuffle(v, order);
 }
 
+// The same, where a vector is half of a slab.
+INLINE vec pairs_of_half_slab(const linear_arguments *a, const float *x, float scale, int64_t i) {
+    const int64_t first = i / SLAB_INPUTS * SLAB_INPUTS + i % SLAB_INPUTS / 2 - a->matrix.skipped;
+    const vec low = activations_at(a, x, scale, first), high = activations_at(a, x, scale, first + LANES);
+    return (vec){low[0], high[0], low[1], high[1]};
+}
+
 void prepare_minifloat_row(const linear_arguments *a, int64_t row, float scale) {
     const matrix *m = &a->matrix;
     const dtype type = type_of(m);
     float *operand = a->operand + row * minifloat_operand_floats(m);
     for (int64_t i = 0; i < m->padded_inputs; i += LANES) {
-        const vec v = activations_at(a, a->x + row * m->inputs, scale, i - m->skipped);
-        store_operand(type, operand, i, type == BF16 && m->bits == 4 ? in_order_of_pairs(v) : v);
+        const float *x = a->x + row * m->inputs;
+        vec v = activations_at(a, x, scale, i - m->skipped);
+        if (type == BF16 && m->bits == 4)
+            v = 2 * LANES == SLAB_INPUTS ? pairs_of_half_slab(a, x, scale, i) : in_order_of_pairs(v);
+        store_operand(type, operand, i, v);
     }
 }
 

@@ -4,6 +4,10 @@
 //
 // A kernel's tasks are divided into shares of consecutive ones, so that a thread reads consecutive weights.
 // A thread takes tasks from the front of its own share, and then steals from the back of the others.
+//
+// Nothing relies on x86's order of memory accesses. The atomics here, in cores.c and in all_reduce.c are
+// sequentially consistent unless they name an order. A kernel's plain fields are published by the store to
+// `unclaimed`, and a task's results by the decrement of `unfinished`.
 #define _GNU_SOURCE
 #include "pool.h"
 
@@ -67,6 +71,8 @@ void spin_wait(int64_t spins) {
     else if (spins > SPINS_BEFORE_YIELD) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");  // YIELD does nothing on a core with one thread
 #endif
 }
 

@@ -21,7 +21,7 @@ typedef struct {
 
 INLINE vec multiply_add(dtype type, vec w, const float *x, vec sum) {
     if (type != I8) return add_products(type, w, x, sum);
-    return (vec)add_integers(PAIRS, (ivec)w, load_pair(x) + (ivec){0}, (ivec)sum);
+    return add_pairs_in_floats(w, x, sum);
 }
 
 INLINE void tile_start(int rows, tile *t, const float *from, int64_t stride, int resume) {

@@ -9,10 +9,13 @@
 
 #include "kernels.h"
 
+// A tile is TILE_VECS vectors wide: 4 where there are 32 registers, and 2 where there may be only 16.
 #if defined(__AVX512F__)
 enum { LANES = 16, TILE_VECS = 4 };
 #elif defined(__AVX2__)
 enum { LANES = 8, TILE_VECS = 2 };
+#elif defined(USE_NEON)
+enum { LANES = 4, TILE_VECS = 4 };
 #else
 enum { LANES = 4, TILE_VECS = 2 };
 #endif
@@ -95,6 +98,8 @@ INLINE vec from_e2m1(uvec bits);  // of the lowest 4 bits of each lane
 
 #if defined(__AVX2__)
 #include "vector_x86.h"
+#elif defined(USE_NEON)
+#include "vector_neon.h"
 #else
 #include "vector_portable.h"
 #endif
