@@ -10,7 +10,7 @@ KERNELS := $(wildcard engine/kernels/native/csrc/*)
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I. kvbaton/protos/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: install redis tools system-packages serve test test-launch test-mesh test-engine test-rest test-installs test-xla quick chaos lint protos clean
+.PHONY: install redis tools system-packages serve test test-launch test-mesh test-engine test-rest test-installs test-xla test-arm quick chaos lint protos clean
 
 install: .venv/installed redis
 
@@ -45,7 +45,7 @@ MESH_TESTS := tests/faults tests/mesh
 
 test:
 	$(MAKE) -j2 .venv/installed system-packages
-	$(MAKE) -j3 test-launch test-mesh test-installs test-engine test-rest lint
+	$(MAKE) -j3 test-launch test-mesh test-installs test-engine test-rest test-arm lint
 
 # One after the other, since both may call apt.
 system-packages: redis
@@ -69,6 +69,17 @@ test-installs: install tools
 
 test-xla: .venv-xla/installed redis
 	.venv-xla/bin/pytest -q -m xla tests/engine tests/xla
+
+# The Arm kernels under qemu. The fullest variant gets all but the longest cases, and the other two get those
+# where their instructions differ. ARGS='-k neon' runs every case on all three. On Arm, test-engine runs them.
+ARM_TESTS := kernels attention_kinds long_attention quantization minifloat_kernels recurrent_kernels sampler lora
+ARM_CASES := neon_bf16 and not (share_its_prefix and None or test_lora.py and not (half_precision or w4a8)) \
+	or neon and (dequantized or widened_exactly or test_lookup or as_torch_rounds or test_latent_attention)
+
+test-arm: install tools
+ifeq ($(shell uname -m),x86_64)
+	EMULATE_ARM=1 $(BIN)/pytest -q $(ARM_TESTS:%=tests/engine/test_%.py) -k '$(ARM_CASES)' $(ARGS)
+endif
 
 quick: install
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile $(ARGS)

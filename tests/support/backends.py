@@ -1,6 +1,7 @@
 """Back ends, and an engine without gRPC services, for tests that need no mesh."""
 
 import functools
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -36,9 +37,10 @@ from kvbaton.engine.models.rope import cos_sin_table
 from kvbaton.engine.models.runner import ModelRunner
 from kvbaton.engine.sharding import Shard
 from kvbaton.engine.step import ForwardBatch
+from tests.support.emulated_arm import emulate
 from tests.support.engine import new_scheduler, new_sequence
 
-NATIVE = usable_variants()
+NATIVE = emulate() if os.environ.get("EMULATE_ARM") else usable_variants()
 # For costly tests: `make quick` runs them on the fastest variant alone.
 NATIVE_PARAMS = [NATIVE[0], *(pytest.param(variant, marks=pytest.mark.slow) for variant in NATIVE[1:])]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
