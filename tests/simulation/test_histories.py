@@ -185,6 +185,31 @@ def test_a_fault_after_each_message_of_a_hand_off(tiny, role, fault):
     assert states >= every_state
 
 
+@pytest.mark.parametrize(
+    "seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 2)) for s in range(SEEDS // 6)]
+)
+def test_histories_of_prompts_that_arrive_together_with_a_common_prefix(tiny, seed):
+    rng, kind = random.Random(seed), list(MODELS)[seed % 3]
+    model, common = tiny(kind, **MODELS[kind]), rng.choices(range(256), k=64)
+
+    async def main():
+        cases = []
+        async with mesh_of(model, prefill=0) as mesh:
+            for i in range(12):
+                own, options = random_request(rng)
+                prompt = common[: rng.choice([32, 50, 64])] + own[: rng.choice([0, 1, 16])]
+                cases.append((prompt, options, await answer(mesh, prompt, options | {"cache_salt": str(i)})))
+        drafts = rng.choice([{}, {"draft_model": str(model)}])
+        layout = random_layout(rng) | drafts | {"kv_blocks": rng.choice([8, 12, 32])}
+        async with mesh_of(model, seed, share_cache_across_keys=True, **layout) as mesh:
+            for _ in range(10):
+                faults = {rng.randrange(100): random_fault(mesh, rng)}
+                leave_after = rng.choice([None, 1])
+                await run_history(mesh, rng.sample(cases, 5), faults, rng.choice("abcdef"), leave_after)
+
+    run_simulation(main())
+
+
 def trust_unconfirmed_kv(real):
     return lambda self, s, _, *rest: real(
         self, s, Received(self.kv.reserve(s, len(s.tokens)), len(s.tokens), 0), *rest
