@@ -118,6 +118,7 @@ class Grammars:
         drafts = {
             choice: list(islice(self._draft(choice, masks[choice], guess.tokens, deadline), guess.max_length))
             for choice, guess in guesses.items()
+            if time.thread_time() < deadline
         }
         return {choice: (mask, drafts.get(choice, [])) for choice, mask in masks.items()}
 
@@ -134,6 +135,8 @@ class Grammars:
                 elif spelled := [t for t in self._first_token(matcher, forced) if _allows(mask, t)]:
                     token, guess = spelled[0], ()
                 else:
+                    return
+                if token in self._stop_ids:  # the answer usually ends there, and the matcher would not move
                     return
                 self._consume(matcher, token)
                 yield DraftToken(token, mask := self._mask(matcher), bool(forced))

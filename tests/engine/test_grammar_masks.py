@@ -1,7 +1,9 @@
 import asyncio
 from functools import partial
+from unittest.mock import Mock
 
-from kvbaton.common.grammars import Vocabulary
+from kvbaton.common import grammars
+from kvbaton.common.grammars import Grammars, Guess, Vocabulary
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.sandbox.pool import TooCostly
 from kvbaton.engine.core.grammar_masks import GrammarMasks
@@ -32,3 +34,14 @@ async def test_a_slow_broken_or_crashing_grammar_holds_up_only_its_own_sequence(
     assert failures == {broken.request: False, crashing.request: True}
     masks.update([])
     await wait_until(lambda: not sandbox.sessions, 5)
+
+
+def test_no_matcher_is_copied_once_the_time_for_drafts_is_up(tiny, monkeypatch):
+    """Copies for many choices could pass the sandbox's time limit."""
+    monkeypatch.setattr(grammars, "MAX_DRAFT_SECONDS", 0)
+    own = Grammars(Vocabulary.read(ModelFiles.open(str(tiny()))))
+    own.begin(grammar := 'start: "abc"')
+    matcher = Mock(wraps=own.matcher(grammar))
+    monkeypatch.setattr(own, "matcher", lambda _: matcher)
+    assert own.advance({0: []}, {0: Guess((), 4)})[0][1] == []
+    matcher.deep_copy.assert_not_called()

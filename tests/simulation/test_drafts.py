@@ -27,6 +27,11 @@ OPTIONS = [
     {"logit_bias": {ord("a"): 100}, "stop": "a" * 13},
     {"regex": "(abc|abd){3,9}e"},
     {"regex": "a{9}b{9}[ab]{9}", "logprobs": True, "frequency_penalty": 0.1},
+    {"regex": "([ab]é日本😀 ){2,4}", "logprobs": True},
+    {"regex": "[ab]{2}cdefg[ab]{2}hijk", "ignore_eos": True},
+    {"regex": "[ab]{3}cdefgh[ab]{3}", "stop_token_ids": [ord("g")]},
+    {"regex": "([ab]cdefg){9}", "stop": "gbcd"},
+    {"json_schema": {"properties": {"first": {"enum": ["ab", "ac"]}}, "required": ["first"]}},
 ]
 
 
@@ -142,6 +147,11 @@ def test_a_draft_model_that_is_always_wrong_is_seldom_tried(tiny):
     assert counts_for(tiny(), options, draft_model=str(tiny()))[0] < 80
 
 
+def test_a_draft_model_whose_tokens_a_grammar_refuses_is_seldom_tried(tiny):
+    options = {"max_tokens": 400, "regex": "[0-9]{400}"}
+    assert counts_for(tiny(), options, draft_model=str(tiny()))[2] < 450  # catching up takes 400 rows
+
+
 def test_the_draft_model_computes_a_prompt_once_and_only_for_a_long_answer(tiny):
     layout = {"prompt": random.Random(0).choices(range(256), k=900), "draft_model": str(tiny())}
     assert counts_for(tiny(), {"max_tokens": 5}, **layout)[2] == 0
@@ -152,6 +162,12 @@ def test_text_that_a_grammar_forces_comes_from_drafts(tiny):
     options = {"regex": "[0-9]the quick brown fox [0-9] jumps over a lazy dog", "ignore_eos": False}
     drafted, accepted, _ = counts_for(tiny(), options | {"max_tokens": 60})
     assert drafted == accepted > 30
+
+
+def test_forced_text_is_not_drafted_past_a_stop_token(tiny):
+    options = {"regex": "[0-9]abcdefgh", "stop_token_ids": [ord("f")], "ignore_eos": False}
+    drafted, accepted, _ = counts_for(tiny(), options | {"max_tokens": 60})
+    assert drafted == accepted > 0
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Hashable
-from itertools import chain, islice, repeat, takewhile
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from kvbaton.engine.core.drafts.acceptance import Acceptance
@@ -33,7 +33,7 @@ class Proposer:
         self._owner = hash((sequence.request.tenant, sequence.cache_salt))
         self._num_remembered = len(sequence.request.prompt)
         self._max_length = 0
-        self._from_model = self._can_grow = False
+        self._can_grow = False
         self._sampled: list[int] = []  # by the draft model. A grammar may replace some of them.
 
     @property
@@ -56,10 +56,10 @@ class Proposer:
         self._max_length = min(max_length, s.request.sampling.max_tokens - s.num_output - 1)
         found = filter(None, (self._from_own_text(), self._from_earlier_outputs()))
         ngrams = max(found, key=lambda guesses: rate(guesses[0].kind), default=[])
-        self._from_model = may_use_model and not (
+        self._can_grow = may_use_model and not (
             ngrams and rate(ngrams[0].kind) + NGRAM_PREFERENCE >= rate(ANY_MODEL)
         )
-        self._guesses, self._can_grow = [] if self._from_model else ngrams, self._from_model
+        self._guesses = [] if self._can_grow else ngrams
 
     def offer(self) -> Offer:
         chances = [self.acceptance.rate(guess.kind) for guess in self._guesses]
@@ -97,13 +97,19 @@ class Proposer:
     def _score(self) -> None:
         """Compares its tokens with those that came. So the rates are known even while no step has drafts."""
         s = self.sequence
-        for (guessed, kind), token in zip(self._guesses, s.tokens[self.start :], strict=False):
-            self.acceptance.observe(kind, guessed == token)
-            if self._from_model and kind != FORCED:
-                self.acceptance.observe(ANY_MODEL, guessed == token)
-            if guessed != token:
-                break
+        self._observe(self._guesses)
+        # A token that the grammar has refused counts too, since its pass took time.
+        num_right = self._observe([_Guess(token, ANY_MODEL) for token in self._sampled])
         if self._sampled and s.num_draft_computed == self.start:
             # The draft model has computed the KV of each token that it sampled, except the last.
-            came = zip(self._sampled[:-1], s.tokens[self.start :], strict=False)
-            s.num_draft_computed += len(list(takewhile(lambda pair: pair[0] == pair[1], came)))
+            s.num_draft_computed += min(num_right, len(self._sampled) - 1)
+
+    def _observe(self, guesses: list[_Guess]) -> int:
+        """Counts them up to the first wrong one. Returns how many were right."""
+        num_right = 0
+        for (guessed, kind), token in zip(guesses, self.sequence.tokens[self.start :], strict=False):
+            self.acceptance.observe(kind, guessed == token)
+            if guessed != token:
+                break
+            num_right += 1
+        return num_right
