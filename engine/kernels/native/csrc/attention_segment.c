@@ -1,4 +1,4 @@
-// It computes the scores against the keys, a softmax for each query, then the weighted sum of the values.
+// One segment's attention: the keys' scores, a softmax for each query, then the weighted sum of the values.
 //
 // Masked positions get a weight of exactly zero, which changes no sum. So a query's result does not depend on
 // the other queries.
