@@ -2,6 +2,7 @@ import ctypes
 import mmap
 import os
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -75,6 +76,16 @@ def test_only_a_core_that_the_thread_may_use_counts_as_idle(monkeypatch, own, ot
     readings = iter([{cpu: 5, cpu + 1: 5}, {cpu: 5 + own, cpu + 1: 5 + other}])
     monkeypatch.setattr(prefault, "idle_seconds", lambda: next(readings))
     assert prefault.await_idle_core() == is_idle
+
+
+def test_the_thread_is_never_the_one_to_free_a_pool():
+    """torch aborts the process if Python exits while a daemon thread frees a tensor."""
+    shape = CacheShape((PageShape(layers=1, heads=1, head_size=16),), slots=64, dtype=torch.bfloat16)
+    cache = make_backend(NATIVE[0]).kv_cache(shape)
+    held_by_thread, memory = cache._prefaulter, weakref.ref(cache._data)
+    del cache
+    assert memory() is None
+    held_by_thread._touch(0, 1)
 
 
 def is_resident(tensor):

@@ -32,13 +32,16 @@ class NativeKvCache:
         slab_slots = library.PAGE_TOKENS << slab_bits
         slabs = -(-shape.slots // slab_slots)
         self._data = graph_runner.arena.zeros(slabs, slab_slots * shape.slot_values, dtype=shape.dtype)
-        data, self._slot_bytes = self._data, shape.slot_values * shape.dtype.itemsize
+        self._slot_bytes = shape.slot_values * shape.dtype.itemsize
         token_bytes = shape.tables * self._slot_bytes
+        # Its thread gets no tensor: torch aborts if Python exits while a daemon thread frees one. Touching
+        # changes no byte, so a last piece after the pool is freed does no harm.
+        address, size = ffi.cast("char *", pointer(self._data)), self._data.nbytes
         self._prefaulter = Prefaulter(
-            lambda start, stop: library.prefault(ffi.cast("char *", pointer(data)) + start, stop - start),
-            size=data.nbytes,
+            lambda start, stop: library.prefault(address + start, stop - start),
+            size=size,
             margin=MARGIN_TOKENS * token_bytes,
-            reserve=min(RESERVE_TOKENS * token_bytes, data.nbytes // 2),
+            reserve=min(RESERVE_TOKENS * token_bytes, size // 2),
         )
         self._views = [  # for each block table
             new(
@@ -49,7 +52,7 @@ class NativeKvCache:
                 heads=page.heads,
                 head_size=page.head_size,
                 slab_bits=slab_bits,
-                slab_bytes=self._data.nbytes // slabs,
+                slab_bytes=size // slabs,
                 state_page_rows=shape.state.page_rows if shape.state else 0,
             )
             for page in shape.pages

@@ -77,6 +77,6 @@ class Prefaulter:
 
 
 def _work(reference: Callable[[], Prefaulter | None]) -> None:
-    """The reference is weak, so that a host that is never idle does not keep a dropped pool alive."""
+    """The reference is weak, so that the thread ends with its pool even if no core is ever idle."""
     while (prefaulter := reference()) and prefaulter.advance():
         del prefaulter
