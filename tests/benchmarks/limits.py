@@ -9,6 +9,7 @@ import torch
 from kvbaton.bench.client import CompletionsClient, open_session, random_prompt
 from kvbaton.bench.run import SETTLE_SECONDS
 from kvbaton.bench.workloads import kernels
+from kvbaton.common.model.config import WHOLE
 from kvbaton.common.model.files import ModelFiles
 from kvbaton.common.model.latent_attention import LatentAttention
 from kvbaton.planner.costs import recurrence_operations
@@ -42,11 +43,20 @@ def attention_operations(mixer, positions):
 
 
 def operations_of(config, positions, samples):
-    """For a sequence's tokens at these positions, of which `samples` give logits."""
-    in_experts, used = config.expert_parameters
-    token = 2 * (config.layer_parameters - in_experts + used) + recurrence_operations(config)
-    attention = sum(attention_operations(layer.mixer, positions) for layer in config.layers)
-    return len(positions) * token + attention + samples * 2 * config.vocabulary * config.hidden
+    """For a sequence's tokens at these positions, of which the last `samples` give logits.
+
+    Only those count in the last layer that stores anything, and after it.
+    """
+    last_storing = max(max(part.layers) for part in config.cache.all_parts)
+    operations = (
+        len(positions) * recurrence_operations(config) + samples * 2 * config.vocabulary * config.hidden
+    )
+    for index, layer in enumerate(config.layers):
+        rows = positions if index < last_storing else positions[len(positions) - samples :]
+        in_experts, used = layer.feed_forward.expert_parameters(WHOLE)
+        operations += len(rows) * 2 * (layer.parameters(WHOLE) - in_experts + used)
+        operations += attention_operations(layer.mixer, rows)
+    return operations
 
 
 class LargeProduct:
