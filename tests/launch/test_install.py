@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(900)
 ROOT = Path(__file__).parents[2]
 # The other tests run the optimized kernels. These only need them built, and -O0 is three times as fast.
 QUICK_COMPILER = 'exec cc "$@" -O0'
-OLD_COMPILER = f'case "$*" in *-mavx*) exit 1 ;; *) {QUICK_COMPILER} ;; esac'
+OLD_COMPILER = f'case "$*" in *-mavx*|*USE_NEON*) exit 1 ;; *) {QUICK_COMPILER} ;; esac'
 
 
 def sh(*command, **options):
