@@ -7,6 +7,9 @@ from dataclasses import dataclass
 DECAY = 0.995  # each new step multiplies the weight of all earlier ones by this
 SETTLED_AFTER = 16  # steps
 RECENT_WEIGHT = 0.25  # of the last step, in how much slower than the fit the group now is
+PAIRS_IN_A_TOKEN = (
+    2048  # so many attention pairs take less arithmetic than a token's matrices, in real models
+)
 _TERMS = 4
 
 
@@ -59,6 +62,8 @@ class StepCostModel:
                     self._costs[i] = max(self._costs[i] + error / row[i], 0.0)
                 # Steps of one size cannot tell the fixed cost from the rest, and the budget makes them alike.
                 self._costs[0] = min(self._costs[0], 2 * self.quickest_step)
+                if not is_settled:  # nor can a few short prompts tell attention's cost from the rest
+                    self._costs[3] = min(self._costs[3], self._costs[1] / PAIRS_IN_A_TOKEN)
 
     def seconds(self, size: StepSize) -> float:
         return self._fitted(size) * max(self._slowdown, 1)

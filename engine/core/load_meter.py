@@ -101,5 +101,5 @@ class LoadMeter:
 def _tokens_to_come(s: Sequence) -> int:
     """What this group will compute of a sequence that waits for blocks, a hand-off or a prefix."""
     if s.state is SequenceState.WAITING:
-        return len(s.tokens) - s.num_to_fetch
+        return len(s.tokens) - s.num_expected_hits
     return len(s.tokens) - s.request.num_prefix_tokens if s.request.num_prefix_tokens else 0

@@ -120,7 +120,9 @@ class SchedulingPolicy:
     def prompt_speed(self, running: list[Sequence]) -> float:
         """Predicted tokens a second for a typical prompt, beside the sequences that are decoding."""
         streams, cost = [s for s in running if s.is_decoding], self.cost_model
-        budget = self.budget(streams, running, min((s.last_token_time for s in streams), default=0))
+        # A prefix's pull shortens the steps only for a moment.
+        lasting = [s for s in running if s.state is SequenceState.RUNNING or s.request.is_handed_off]
+        budget = self.budget(streams, lasting, min((s.last_token_time for s in streams), default=0))
         context = sum(s.num_scheduled for s in budget.streams)
         seconds, decodes = budget.seconds, StepSize(len(budget.streams), context, context)
         count = max(

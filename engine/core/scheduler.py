@@ -241,6 +241,7 @@ class Scheduler:
         """The caller must try to allocate each waiting sequence that this gives."""
         if not self.waiting:
             return sequences
+        sequences = (s for s in sequences if not (s.is_waiting and self._must_wait_for_prefix(s)))
         return self._shares().without_deferred(sequences, self._blocked, now - self.policy.overdue_after)
 
     def _preempt_for_fairness(self, now: float) -> None:
@@ -303,7 +304,7 @@ class Scheduler:
     def _allocate(self, sequence: Sequence, now: float) -> bool:
         if len(self.running) >= self.policy.max_sequences or sequence.request.awaits_look_up:
             return False
-        if self._must_wait_for_prefix(sequence) or (cached := self.kv.allocate(sequence)) is None:
+        if (cached := self.kv.allocate(sequence)) is None:
             return False
         sequence.num_computed = sequence.num_scheduled = cached
         is_hand_off = sequence.state is State.WAITING_TO_RECEIVE
@@ -320,18 +321,20 @@ class Scheduler:
 
     def _must_wait_for_prefix(self, sequence: Sequence) -> bool:
         """A prefix that many want is computed or fetched once, and the others then find it in the cache."""
-        cached, size = self.kv.num_cached(sequence), self.kv.block_size
-        first_missing = slice(cached // size, cached // size + 1)
-        end = cached + size
-        coming = [s for s in self.running if s.num_computed < end <= s.num_scheduled]
-        if sequence.num_to_fetch > cached:
-            fetching = [s for s in self.running if s.state is State.RECEIVING and s.request.num_prefix_tokens]
-            if len(fetching) >= MAX_PREFIX_FETCHES:
-                return True
-            coming += fetching
-        can_reuse = sequence.may_use_cache and end < len(sequence.tokens)
-        wanted = sequence.block_hashes[first_missing]
-        return can_reuse and any(s.block_hashes[first_missing] == wanted for s in coming)
+        hashes, size = sequence.block_hashes, self.kv.block_size
+        fetching = [s for s in self.running if s.state is State.RECEIVING and s.request.num_prefix_tokens]
+        computing = (s for s in self.running if s.state is State.RUNNING and not s.is_decoding)
+        leaders = [*fetching, *(s for s in computing if s.priority <= sequence.priority)]
+        leaders = [s for s in leaders if s.block_hashes[:1] == hashes[:1]]
+        if not (sequence.may_use_cache and (leaders or sequence.num_to_fetch)):
+            return False
+        cached = self.kv.num_cached(sequence)
+        if sequence.num_to_fetch > cached and len(fetching) >= MAX_PREFIX_FETCHES:
+            return True
+        first_missing, end = slice(cached // size, cached // size + 1), cached + size
+        return end < len(sequence.tokens) and any(
+            s.num_computed < end and s.block_hashes[first_missing] == hashes[first_missing] for s in leaders
+        )
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         """Gets it blocks for so many tokens, preempting others if it must. False if it has to wait."""
