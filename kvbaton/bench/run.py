@@ -59,7 +59,7 @@ async def compare(
         servers = [CompletionsClient(session, url, model, turn) for url in urls]
         for server in servers:
             # A warm-up, which also reports an unreachable server early.
-            await server.complete(random_prompt(32), 8)
+            await server.complete(random_prompt(32), 8, temperature=0, top_k=0)
         try:
             for name in names:
                 references = [new_reference() for _ in range(repeats if name in SHORT_WORKLOADS else 1)]
