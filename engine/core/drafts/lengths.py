@@ -41,11 +41,13 @@ def choose_lengths(offers: list[Offer], costs: DraftCosts, max_tokens: int) -> l
         return best
     plain = costs.spent + costs.step(0)
     best_speed, slowest = MIN_GAIN * len(offers) / plain, max(costs.per_token_target, MAX_SLOWDOWN * plain)
-    lengths, expected, passes = [*best], [1.0] * len(offers), 0
+    lengths, expected, passes, seconds = [*best], [1.0] * len(offers), 0, plain
     for num_tokens, (minus_chance, index) in enumerate(ranked[: max(max_tokens, 0)], 1):
         lengths[index] += 1
         expected[index] -= minus_chance
         passes = max(passes, lengths[index] - offers[index].num_ready)
+        if sum(expected) / seconds <= best_speed:  # even if the step took no longer than a shorter one
+            continue
         seconds = costs.spent + passes * costs.draft_pass + costs.step(num_tokens)
         if (speed := sum(expected) / seconds) > best_speed and seconds / min(expected) <= slowest:
             best, best_speed = [*lengths], speed

@@ -1,13 +1,13 @@
 """Proposes one sequence's draft tokens, and measures how many of its earlier ones were right."""
 
 from bisect import bisect
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from kvbaton.engine.core.drafts.acceptance import Acceptance
 from kvbaton.engine.core.drafts.earlier_outputs import EarlierOutputs
-from kvbaton.engine.core.drafts.lengths import Offer
+from kvbaton.engine.core.drafts.lengths import MIN_CHANCE, Offer
 from kvbaton.engine.core.drafts.ngram import MATCH_LENGTHS, NgramLookup
 from kvbaton.engine.core.sequence import Draft, Sequence
 
@@ -54,7 +54,7 @@ class Proposer:
         s, rate = self.sequence, self.acceptance.rate
         self.start, self._sampled = len(s.tokens), []
         self._max_length = min(max_length, s.request.sampling.max_tokens - s.num_output - 1)
-        found = filter(None, (self._from_own_text(), self._from_earlier_outputs()))
+        found = filter(None, map(self._while_likely, (self._from_own_text(), self._from_earlier_outputs())))
         ngrams = max(found, key=lambda guesses: rate(guesses[0].kind), default=[])
         self._can_grow = may_use_model and not (
             ngrams and rate(ngrams[0].kind) + NGRAM_PREFERENCE >= rate(ANY_MODEL)
@@ -82,17 +82,23 @@ class Proposer:
             for token, is_forced, kind in zip(draft.tokens, draft.forced, kinds, strict=False)
         ]
 
-    def _from_own_text(self) -> list[_Guess]:
-        if not (match := self._lookup.find(self.sequence.tokens, self._max_length)):
-            return []
-        return [
-            _Guess(token, (OWN_TEXT, bisect(MATCH_LENGTHS, length)))
-            for length, token in enumerate(match.following, match.length)
-        ]
+    def _from_own_text(self) -> Iterator[_Guess]:
+        if match := self._lookup.find(self.sequence.tokens, self._max_length):
+            for length, token in enumerate(match.following, match.length):
+                yield _Guess(token, (OWN_TEXT, bisect(MATCH_LENGTHS, length)))
 
-    def _from_earlier_outputs(self) -> list[_Guess]:
-        following = islice(self._earlier.following(self._owner, self.sequence.tokens), self._max_length)
-        return [_Guess(token, (EARLIER_OUTPUT, length)) for token, length in following]
+    def _from_earlier_outputs(self) -> Iterator[_Guess]:
+        for token, length in self._earlier.following(self._owner, self.sequence.tokens):
+            yield _Guess(token, (EARLIER_OUTPUT, length))
+
+    def _while_likely(self, guesses: Iterator[_Guess]) -> list[_Guess]:
+        """The first unlikely one is kept, so that its kind's rate is still measured."""
+        likely, chance = [], 1.0
+        for guess in islice(guesses, self._max_length):
+            likely.append(guess)
+            if (chance := chance * self.acceptance.rate(guess.kind)) < MIN_CHANCE:
+                break
+        return likely
 
     def _score(self) -> None:
         """Compares its tokens with those that came. So the rates are known even while no step has drafts."""

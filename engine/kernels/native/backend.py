@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager
 from functools import cache
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from kvbaton.common.limits import MAX_TOP_LOGPROBS
 from kvbaton.common.model.feed_forward import Activation, GatedActivation
 from kvbaton.engine.kernels.interface import ForwardFn, Linear
 from kvbaton.engine.kernels.native.cache import NativeKvCache
@@ -157,6 +159,16 @@ class NativeBackend(CpuBackendMixin):
         self.graph_runner.call(["sample"], arguments, rows)
         self.wait()
         return StepOutput(tokens.tolist(), logprobs.tolist())
+
+    def top_logits(self, logits: Tensor, tokens: Ints) -> Tensor:
+        rows, vocabulary = logits.shape
+        ids, gaps = top = np.empty((2, rows, min(MAX_TOP_LOGPROBS, vocabulary)), np.float32)
+        a = new("top_logits_arguments", logits=floats(logits), tokens=array_of("int32_t", tokens))
+        a.ids, a.gaps = array_of("float", ids), array_of("float", gaps)
+        a.vocabulary, a.count = vocabulary, ids.shape[1]
+        self.graph_runner.call(["top_logits"], a, rows)
+        self.wait()
+        return torch.from_numpy(top)
 
     def _call_qk_norm(self, kernel: str, qkv: Tensor, mean_squares: Tensor, norm: QkNorm) -> None:
         weight = floats(norm.norm.weight)

@@ -270,6 +270,13 @@ typedef struct {
     int64_t vocabulary;
 } sample_arguments;
 
+typedef struct {
+    const float *logits;    // [rows, vocabulary]
+    const int32_t *tokens;  // [rows]
+    float *ids, *gaps;      // [rows, count]: the largest logits' tokens, and those logits minus that of `tokens`
+    int64_t vocabulary, count;
+} top_logits_arguments;
+
 enum { COUNTER_BYTES = 128 };  // so that no two ranks' counters share a cache line
 
 typedef struct {
@@ -302,7 +309,7 @@ EXPORT int64_t state_scratch_bytes(int64_t head_rows, int64_t channels);
 EXPORT int64_t sample_scratch_bytes(int64_t vocabulary);
 
 EXPORT extern const kernel lookup, copy_rows, scale_rows, gate_rows, soft_cap, qk_mean_squares, normalize_qk;
-EXPORT extern const kernel sample;
+EXPORT extern const kernel sample, top_logits;
 EXPORT extern const kernel store_vector, select_tokens, attend_latent;  // latent.c
 EXPORT extern const kernel prepare_heads, multiply_heads;               // heads.c
 EXPORT extern const kernel convolve, recur, normalize_heads;            // recurrent.c

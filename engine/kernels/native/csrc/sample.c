@@ -150,3 +150,25 @@ static int run_task(const context *c, const void *arguments, int64_t row) {
 }
 
 const kernel sample = {count_tasks, run_task};
+
+// An insertion sort. Few logits reach the smallest of those so far, so most vectors take one comparison.
+static int find_top_logits(const context *c, const void *arguments, int64_t row) {
+    const top_logits_arguments *a = arguments;
+    const int64_t n = a->vocabulary, last = a->count - 1;
+    const float *logits = a->logits + row * n;
+    float *ids = a->ids + row * a->count, *values = a->gaps + row * a->count;
+    for (int64_t place = 0; place <= last; place++) ids[place] = (float)place, values[place] = -INFINITY;
+    for (int64_t i = 0; i < n; i += LANES)
+        for (uint32_t lanes = lanes_at_least(vec_load_part(logits + i, n - i, NAN), vec_all(values[last])); lanes;
+             lanes &= lanes - 1) {
+            const int64_t token = i + __builtin_ctz(lanes);
+            int64_t place = last + 1;
+            for (; place && logits[token] > values[place - 1]; place--)
+                if (place <= last) ids[place] = ids[place - 1], values[place] = values[place - 1];
+            if (place <= last) ids[place] = (float)token, values[place] = logits[token];
+        }
+    for (int64_t place = 0; place <= last; place++) values[place] -= logits[a->tokens[row]];
+    return (void)c, 1;
+}
+
+const kernel top_logits = {count_tasks, find_top_logits};
