@@ -74,8 +74,14 @@ def keep_order(running: list[Sequence]) -> list[Sequence]:
 
 
 def fewest_to_serve_an_owner(sequences: list[Sequence]) -> int:
-    """So many of them, taken `in_turn`, are sure to include all of some parent's."""
-    sizes = Counter((s.request.tenant, s.request.parent) for s in sequences)
+    """So many of them, taken `in_turn`, are sure to include all of some parent's.
+
+    All of a request's choices count. If some have yet to begin or have ended, short steps for the others
+    would slow every stream, and still not keep that request on target.
+    """
+    sizes = Counter[tuple[str, Hashable]]()
+    for request, count in Counter(s.request for s in sequences).items():
+        sizes[request.tenant, request.parent] += max(count, request.sampling.n)
     parents = Counter(tenant for tenant, _ in sizes)
     return len(parents) * min(parents[tenant] * size for (tenant, _), size in sizes.items())
 
