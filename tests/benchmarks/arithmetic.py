@@ -1,7 +1,8 @@
-"""`python -m tests.benchmarks.arithmetic MODEL URL WORKLOAD...` gives a mesh's share of the arithmetic limit.
+"""`python -m tests.benchmarks.arithmetic MODEL WORKLOAD... --url URL...` runs servers in turns, as `bench`.
 
-That is the time that torch's fastest large product would take for the operations of the tokens that were not
-cached, attention included. It is for `agent`, `rollouts`, `shared` and `long`, whose prompt alone counts.
+It adds each one's share of the arithmetic limit: the time that torch's fastest large product would take for
+the tokens that were not cached, attention included. It is for `agent`, `rollouts`, `shared` and `long`, whose
+prompt alone counts.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import asyncio
 from collections import defaultdict
 from types import SimpleNamespace
 
-from kvbaton.bench.client import CompletionsClient, open_session
+from kvbaton.bench.client import CompletionsClient, new_reference, open_session
 from kvbaton.bench.run import SETTLE_SECONDS
 from kvbaton.bench.texts.sets import TextSet
 from kvbaton.bench.workloads import SHORT_WORKLOADS
@@ -41,25 +42,28 @@ def operations_and_seconds(config, workload, requests):
 
 async def measure(options):
     config, product, runs = ModelFiles.open(options.model).config, LargeProduct(), defaultdict(list)
+    texts = SimpleNamespace(texts=TextSet.read(options.texts))
     async with open_session() as session:
-        server = RecordingClient(session, options.url, None)
+        servers = [RecordingClient(session, url, None) for url in options.url]
         for workload in options.workloads * options.repeats:
-            await asyncio.sleep(SETTLE_SECONDS)
-            runs["large product, GFLOP/s"].append((limit := product.rate()) / 1e9)
-            server.requests = []
-            server.begin_run()
-            await SHORT_WORKLOADS[workload](server, SimpleNamespace(texts=TextSet.read(options.texts)))
-            operations, seconds = operations_and_seconds(config, workload, server.requests)
-            runs[f"{workload}, GFLOP/s"].append(operations / seconds / 1e9)
-            runs[f"{workload}, of its limit"].append(operations / seconds / limit)
-    report_medians(runs)
+            reference = new_reference()
+            for server in servers:
+                await asyncio.sleep(SETTLE_SECONDS)
+                runs["large product, GFLOP/s"].append((limit := product.rate()) / 1e9)
+                server.requests = []
+                server.begin_run(reference)
+                figures = await SHORT_WORKLOADS[workload](server, texts)
+                operations, seconds = operations_and_seconds(config, workload, server.requests)
+                for figure, value in (figures | {"of its limit": operations / seconds / limit}).items():
+                    runs[f"{workload}, {figure}, {server.url}"].append(value)
+    report_medians(dict(sorted(runs.items())))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("url")
     parser.add_argument("workloads", nargs="+")
+    parser.add_argument("--url", nargs="+", required=True)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--texts", default="held-out")
     asyncio.run(measure(parser.parse_args()))
