@@ -74,7 +74,10 @@ def test_a_dropped_pool_ends_its_thread_though_no_core_is_ever_idle():
 def test_only_a_core_that_the_thread_may_use_counts_as_idle(monkeypatch, own, other, is_idle):
     cpu = max(os.sched_getaffinity(0))
     readings = iter([{cpu: 5, cpu + 1: 5}, {cpu: 5 + own, cpu + 1: 5 + other}])
-    monkeypatch.setattr(prefault, "idle_seconds", lambda: next(readings))
+    ours, real = threading.current_thread(), prefault.idle_seconds  # other tests' pools may be watching too
+    monkeypatch.setattr(
+        prefault, "idle_seconds", lambda: next(readings) if threading.current_thread() is ours else real()
+    )
     assert prefault.await_idle_core() == is_idle
 
 
