@@ -7,9 +7,8 @@ from dataclasses import dataclass
 DECAY = 0.995  # each new step multiplies the weight of all earlier ones by this
 SETTLED_AFTER = 16  # steps
 RECENT_WEIGHT = 0.25  # of the last step, in how much slower than the fit the group now is
-PAIRS_IN_A_TOKEN = (
-    2048  # so many attention pairs take less arithmetic than a token's matrices, in real models
-)
+# In real models, so many attention pairs take less arithmetic than one token's matrices.
+PAIRS_IN_A_TOKEN = 2048
 _TERMS = 4
 
 
